@@ -1,0 +1,37 @@
+"""Uncertainty estimation in federated deep learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feduq.errors import FeduqError, FeduqWarning
+
+if TYPE_CHECKING:
+    from feduq import metrics
+    from feduq.api import Comparison, Prediction, Predictor, compare, evaluate, fit, load, partition
+
+__all__ = [
+    "Comparison",
+    "FeduqError",
+    "FeduqWarning",
+    "Prediction",
+    "Predictor",
+    "compare",
+    "evaluate",
+    "fit",
+    "load",
+    "metrics",
+    "partition",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `feduq --help` must not pay.
+    if name == "metrics":
+        return import_module("feduq.metrics")
+    if name in __all__:
+        return getattr(import_module("feduq.api"), name)
+    raise AttributeError(f"module 'feduq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from feduq.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Argument handling and printing."""

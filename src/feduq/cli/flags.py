@@ -1,0 +1,56 @@
+"""The settings as command-line flags, and their merging with a config file."""
+
+from dataclasses import field, make_dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from cyclopts import Group, Parameter
+
+from feduq.config.files import read_config
+from feduq.config.settings import FIELDS
+from feduq.config.values import words
+
+GROUPS = {
+    name: Group(name, sort_key=place)
+    for place, name in enumerate(dict.fromkeys(setting.metadata["group"] for setting in FIELDS.values()))
+}
+_LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] is words}
+
+
+def basic(help: str, **options: Any) -> Parameter:
+    return Parameter(help=help, group=GROUPS["Basics"], negative=(), show_default=False, **options)
+
+
+def help_text(name: str) -> str:
+    setting = FIELDS[name]
+    quiet = setting.default is None or setting.default == () or setting.default is False
+    return str(setting.metadata["help"]) + ("" if quiet else f" Default: {setting.default}.")
+
+
+def flags(*without: str) -> Any:
+    """A dataclass with a flag for each setting. All default to None, which tells that a flag was not given."""
+    fields = []
+    for name, setting in FIELDS.items():
+        if name not in without:
+            simple = [kind for kind in (setting.type, *get_args(setting.type)) if kind in (bool, int, float)]
+            kind: Any = list[str] if name in _LISTS else simple[0] if simple else str
+            group, negative = GROUPS[setting.metadata["group"]], None if kind is bool else ()
+            parameter = Parameter(help=help_text(name), group=group, negative=negative, show_default=False)
+            fields.append((name, Annotated[kind | None, parameter], field(default=None)))
+    made = make_dataclass("Flags", fields, kw_only=True)
+    made.__module__ = __name__  # cyclopts would take a class of the module `types` for a plain value
+    return Annotated[made, Parameter(name="*")]
+
+
+def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
+    """The config file's values, with the flags' in their place where both have one."""
+    chosen = {name: value for name, value in ((vars(given) if given else {}) | others).items() if value is not None}
+    for name in chosen.keys() & _LISTS:
+        chosen[name] = [word for item in chosen[name] for word in words(item)]
+    values = read_config(config) if config else {}
+    for flag, displaced in (("local_epochs", "local_steps"), ("local_steps", "local_epochs")):
+        if flag in chosen:
+            values.pop(displaced, None)
+    if chosen.get("model", values.get("model")) != values.get("model", chosen.get("model")):
+        values = {name: value for name, value in values.items() if name not in ("hidden", "width", "dropout")}
+    return values | chosen

@@ -1,0 +1,42 @@
+"""The entry point: exit 0 on success, and 2 with one message on the user's mistake."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+from feduq.cli import commands
+from feduq.cli.printing import say, talking
+from feduq.errors import FeduqError
+
+app = App(
+    name="feduq",
+    help="Uncertainty estimation in federated deep learning. Begin with: feduq demo",
+    version=lambda: version("feduq"),
+    help_format="plaintext",
+    result_action="return_value",
+)
+for place, name in enumerate(("demo", "compare", "fit", "predict", "evaluate")):
+    app.command(getattr(commands, name), sort_key=place)
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        with talking():
+            app(list(arguments), exit_on_error=False, print_error=False)
+            sys.stdout.flush()
+    except (FeduqError, CycloptsError) as error:
+        say(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("Stopped.")
+        return 130
+    except BrokenPipeError:  # as in `feduq predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

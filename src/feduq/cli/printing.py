@@ -1,0 +1,75 @@
+"""What the commands print."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from feduq.errors import FeduqWarning
+from feduq.progress import log
+
+if TYPE_CHECKING:
+    from feduq.report.comparison import Comparison
+
+
+def say(message: str) -> None:
+    """To standard error, without the control characters that a label or a file's name may hold."""
+    print("".join(c if c.isprintable() or c == "\n" else " " for c in message), file=sys.stderr)
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def talking() -> Iterator[None]:
+    """Print feduq's notes, and each warning once, as plain lines."""
+    handler, level, seen = _Say(), log.level, set()
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            say(f"Warning: {message}")
+
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", FeduqWarning)
+            warnings.showwarning = show
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def print_results(comparison: "Comparison", out: Path) -> None:
+    from feduq.report.tables import main_table
+    from feduq.report.verdict import verdict
+
+    results = main_table(comparison.runs)
+    shown = [
+        place
+        for place, column in enumerate(results.columns)
+        if column.path[0] in ("accuracy", "ece", "bytes_up") or column.title == "entropy"
+    ]
+    table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for column in (results.columns[place] for place in shown):
+        title = column.group if column.group.endswith("AUROC") else column.title
+        table.add_column(Text("bytes up" if title == "up" else title), justify="right", overflow="fold")
+    for keys, cells in results.rows:
+        table.add_row(Text(keys[0]), *(cells[place].text for place in shown))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print(" ".join(verdict(comparison.runs)))
+    print(f"\nReport: {out / 'report.html'}")

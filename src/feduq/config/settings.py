@@ -1,0 +1,122 @@
+"""Every setting, with its default, its check and its help. None means "chosen from the data"."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from feduq.config.values import Parser, choice, integer, number, partition, switch, text, widths, words
+from feduq.errors import FeduqError, nearest
+
+
+def _setting(default: Any, group: str, parse: Parser, help: str) -> Any:
+    return field(default=default, metadata={"group": group, "parse": parse, "help": help})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    method: str = _setting("global", "Basics", text,
+        "The uncertainty method to fit.")
+    methods: tuple[str, ...] | None = _setting(None, "Basics", words,
+        "The methods to compare, such as global,swag. Default: all that apply.")
+    ood_classes: tuple[str, ...] = _setting((), "Basics", words,
+        "Classes kept out of training and used as unfamiliar input, such as 8,9.")
+
+    workers: int | None = _setting(None, "Splits", integer(1, 100_000),
+        "How many workers one training set is split among. Default: 10.")
+    partition: str | None = _setting(None, "Splits", partition,
+        "How it is split: iid (the default), dirichlet:0.3 or classes:2.")
+    test_share: float = _setting(0.2, "Splits", number("(0, 1)"),
+        "The share of rows that a comparison holds back when it has no test set.")
+    group: str | None = _setting(None, "Splits", text,
+        "A column or .npz key, such as the patient. No split parts a group.")
+
+    model: str = _setting("auto", "Model", text,
+        "auto, linear, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
+    hidden: tuple[int, ...] | None = _setting(None, "Model", widths,
+        "The hidden layers of mlp. Default: 128,128.")
+    width: int | None = _setting(None, "Model", integer(1, 1024),
+        "Channels in the first convolution. Default: 16 for cnn, 64 for resnet9.")
+    dropout: float | None = _setting(None, "Model", number("[0, 1)"),
+        "The dropout rate of a built-in model. Default: 0.1.")
+
+    rounds: int | None = _setting(None, "Training", integer(0, 10_000_000),
+        "Rounds of download, local training and upload. Default: from the data's size.")
+    local_epochs: int | None = _setting(None, "Training", integer(1, 100_000),
+        "Passes over its rows that a worker makes in a round. Default: 1 if rounds is set.")
+    local_steps: int | None = _setting(None, "Training", integer(1, 1_000_000),
+        "Steps that a worker takes in a round, in place of local_epochs.")
+    batch_size: int = _setting(32, "Training", integer(1),
+        "Rows in a step.")
+    optimizer: str = _setting("sgd", "Training", choice("sgd", "adamw"),
+        "sgd or adamw.")
+    lr: float | None = _setting(None, "Training", number("(0, inf)"),
+        "The learning rate at its peak. Default: from the optimiser and the model.")
+    lr_schedule: str = _setting("cosine", "Training", choice("constant", "linear", "cosine"),
+        "How the rate falls from round to round: constant, linear or cosine.")
+    warmup: float = _setting(0.0, "Training", number("[0, inf)"),
+        "How long the rate rises at first: a share of the rounds if below 1, else a number of rounds.")
+    momentum: float = _setting(0.9, "Training", number("[0, 1)"),
+        "The momentum of sgd, and the first beta of adamw.")
+    keep_momentum: bool = _setting(False, "Training", switch,
+        "Workers keep their optimiser's state from round to round.")
+    weight_decay: float = _setting(1e-4, "Training", number("[0, inf)"),
+        "Weight decay, as torch's optimisers define it.")
+    class_weight: str | None = _setting(None, "Training", choice("balanced"),
+        "balanced gives every class the same weight in the loss, counted over all workers.")
+    participation: float = _setting(1.0, "Training", number("(0, 1]"),
+        "The share of workers that train in a round.")
+    proximal: float = _setting(0.0, "Training", number("[0, inf)"),
+        "FedProx's mu, which pulls a worker toward the weights that it began the round with.")
+    seed: int = _setting(0, "Training", integer(0),
+        "The seed of every random choice.")
+    repeats: int = _setting(1, "Training", integer(1, 1000),
+        "How often a comparison runs, each time with the next seed and its own splits.")
+
+    weighting: str = _setting("size", "Averaging", choice("size", "equal"),
+        "A worker counts by its number of rows (size), or all count the same (equal).")
+
+    members: int | None = _setting(None, "Uncertainty", integer(1, 1000),
+        "Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3.")
+    samples: int = _setting(10, "Uncertainty", integer(2, 1000),
+        "Predictions that dropout or a Gaussian over the weights gives for a row.")
+    swag_steps: int = _setting(30, "Uncertainty", integer(2, 1_000_000),
+        "Steps over which a worker collects SWAG's moments.")
+    swag_lr: float | None = _setting(None, "Uncertainty", number("(0, inf)"),
+        "The constant rate while SWAG collects. Default: from lr.")
+
+    engine: str = _setting("auto", "Running", choice("auto", "loop", "batched"),
+        "loop trains workers one after another, batched many at once; auto picks the faster.")
+    device: str = _setting("auto", "Running", text,
+        "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
+    precision: str = _setting("auto", "Running", choice("auto", "float32", "bfloat16"),
+        "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
+# fmt: on
+
+
+FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    """Check what the user gave. A value of None leaves the default."""
+    values = {}
+    for name, value in given.items():
+        if name not in FIELDS:
+            raise FeduqError(f'There is no setting "{name}". {nearest(name, FIELDS)}')
+        if value is not None:
+            try:
+                values[name] = FIELDS[name].metadata["parse"](value)
+            except ValueError as error:
+                raise FeduqError(f"{name} cannot be {value!r}. {error}") from None
+    if "local_epochs" in values and "local_steps" in values:
+        raise FeduqError("Give local_epochs or local_steps, not both.")
+    return Settings(**values)
+
+
+def as_config(settings: Settings) -> dict[str, Any]:
+    """The settings as JSON and TOML hold them: lists for tuples, and no entry for what is unset."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in asdict(settings).items()
+        if value is not None and value != ()
+    }

@@ -1,0 +1,89 @@
+"""Parsers for settings. Each takes a value from Python, TOML or a flag, and raises ValueError with what it wants."""
+
+import csv
+import math
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from feduq.errors import nearest
+
+Parser = Callable[[Any], Any]
+
+
+def integer(least: int, most: int = 2**62) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"It must be a whole number of at least {least}.")
+        if int(value) > most:
+            raise ValueError(f"The limit is {most:,}.")
+        return int(value)
+
+    return parse
+
+
+def number(interval: str) -> Parser:
+    """A number in an interval written as in mathematics, such as "[0, 1)"."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    wanted = f"{'of at least' if interval[0] == '[' else 'above'} {low:g}"
+    if math.isfinite(high):
+        wanted += f" and {'at most' if interval[-1] == ']' else 'below'} {high:g}"
+
+    def parse(value: Any) -> float:
+        if isinstance(value, Real) and not isinstance(value, bool):
+            x = float(value)
+            if low < x < high or (x, interval[0]) == (low, "[") or (x, interval[-1]) == (high, "]"):
+                return x
+        raise ValueError(f"It must be a number {wanted}.")
+
+    return parse
+
+
+def choice(*known: str) -> Parser:
+    def parse(value: Any) -> str:
+        if value not in known:
+            raise ValueError(nearest(str(value), known))
+        return str(value)
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("It must be true or false.")
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("It must be text.")
+    return value
+
+
+def words(value: Any) -> tuple[str, ...]:
+    """A list, or text with commas between its items. Double quotes protect a comma."""
+    if isinstance(value, str):
+        value = [word.strip() for word in next(csv.reader([value], skipinitialspace=True))]
+    return tuple(str(item) for item in value) if isinstance(value, Iterable) else (str(value),)
+
+
+def widths(value: Any) -> tuple[int, ...]:
+    items = words(value)
+    if not items or not all(item.isdecimal() and 0 < int(item) <= 65_536 for item in items):
+        raise ValueError("It must list whole numbers from 1 to 65,536, such as 128,128.")
+    return tuple(int(item) for item in items)
+
+
+def partition(value: Any) -> str:
+    kind, _, amount = text(value).partition(":")
+    try:
+        valid = {
+            "iid": lambda: not amount,
+            "dirichlet": lambda: 0 < float(amount) < math.inf,
+            "classes": lambda: int(amount) > 0,
+        }[kind]()
+    except (KeyError, ValueError):
+        valid = False
+    if not valid:
+        raise ValueError("Write iid, dirichlet:0.3 (any number above 0) or classes:2 (classes a worker).")
+    return str(value)

@@ -1,0 +1,99 @@
+"""Rows from arrays, tensors and .npz files."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from feduq.data.rows import Array, Rows
+from feduq.errors import FeduqError, cause, listing
+
+_CHUNK = 2**20  # values checked at a time
+
+
+def read_npz(path: Path, group: str | None) -> Rows:
+    if not zipfile.is_zipfile(path):
+        raise FeduqError(
+            f"{path} is not a whole .npz file: it is truncated, or a pickle or another format. "
+            "Write it with numpy.savez(path, x=x, y=y)."
+        )
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            keys = file.files
+            arrays = {key: file[key] for key in ("x", "y", group) if key in keys}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise FeduqError(
+                f"{path} holds pickled objects, which feduq never loads. "
+                "Save plain arrays, with text labels as y.astype(str)."
+            ) from error
+        raise FeduqError(f"{path} is damaged ({cause(error)}).") from error
+    if "x" not in arrays:
+        raise FeduqError(f'{path} has no array "x". It holds: {listing(keys) or "nothing"}.')
+    return from_arrays(str(path), arrays["x"], arrays.get("y"), arrays.get(group))
+
+
+def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None) -> Rows:
+    features = check_features(origin, as_array(origin, "x", x))
+    labels, members = (
+        None if values is None else _one_each(origin, name, values, len(features))
+        for name, values in (("y", y), ("the group", groups))
+    )
+    return Rows(origin, features, labels, members, isinstance(x, torch.Tensor))
+
+
+def as_array(origin: str, name: str, values: Any) -> Array:
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise FeduqError(f"{origin}: the rows of {name} differ in shape.") from error
+
+
+def check_features(origin: str, x: Array) -> Array:
+    if x.dtype.kind not in "biuf":
+        raise FeduqError(f"{origin}: x must be a dense array of numbers, but it holds {x.dtype}.")
+    if x.ndim < 2 or 0 in x.shape[1:]:
+        raise FeduqError(
+            f"{origin}: x has shape {x.shape}, but it needs rows and features. "
+            "Use x[None] for a single row, or x[:, None] for a single feature."
+        )
+    if x.dtype == np.uint8 and x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
+        raise FeduqError(
+            f"{origin}: uint8 images must be N×H×W×C, but {x.shape} looks like N×C×H×W. "
+            "Move the channels last, or pass floats."
+        )
+    if x.dtype.kind == "f" and len(x):
+        largest, step = np.finfo(np.float32).max, max(1, _CHUNK // x[0].size)
+        for start in range(0, len(x), step):
+            part = x[start : start + step]
+            if not -largest <= part.min() <= part.max() <= largest:
+                row, *rest = np.argwhere(~(np.abs(part) <= largest))[0].tolist()
+                value = part[(row, *rest)]
+                raise FeduqError(
+                    f"{origin}: x{[start + row, *rest]} is {'NaN' if np.isnan(value) else value}, but every "
+                    "value must be a finite float32. Fill it in, or remove the row."
+                )
+    return x
+
+
+def _one_each(origin: str, name: str, given: Any, rows: int) -> Array:
+    values = as_array(origin, name, given)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1:
+        raise FeduqError(
+            f"{origin}: {name} has shape {values.shape}, but it needs one value for each row. "
+            "Turn one-hot labels into y.argmax(1)."
+        )
+    if len(values) != rows:
+        raise FeduqError(f"{origin}: x has {rows:,} rows, but {name} has {len(values):,}.")
+    missing = ~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)
+    if missing.any():
+        raise FeduqError(f"{origin}: {name} is NaN, infinite or missing in row {missing.argmax()}.")
+    return np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values

@@ -1,0 +1,46 @@
+"""One data set, as read and before any encoding."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feduq.errors import FeduqError
+
+Array = NDArray[Any]
+Index = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Rows:
+    origin: str  # what messages call it
+    x: Array
+    y: Array | None = None
+    groups: Array | None = None
+    tensors: bool = False  # the user gave tensors, so their own functions get tensors back
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def labels(self) -> Array:
+        assert self.y is not None, "the readers refuse rows without labels wherever labels are needed"
+        return self.y
+
+    def take(self, index: Index) -> "Rows":
+        y, groups = (None if values is None else values[index] for values in (self.y, self.groups))
+        return replace(self, x=self.x[index], y=y, groups=groups)
+
+    @staticmethod
+    def join(origin: str, parts: "list[Rows]") -> "Rows":
+        """Labelled rows, end to end."""
+        first = parts[0]
+        for part in parts:
+            if part.x.shape[1:] != first.x.shape[1:]:
+                raise FeduqError(
+                    f"The rows differ in shape: {first.x.shape[1:]} in {first.origin}, but {part.x.shape[1:]} in "
+                    f"{part.origin}."
+                )
+        y = np.concatenate([part.labels.astype(object) for part in parts])
+        return Rows(origin, np.concatenate([part.x for part in parts]), y, None, first.tensors)

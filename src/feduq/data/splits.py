@@ -1,0 +1,76 @@
+"""Dealing rows out to workers, and holding rows back. No split parts a group."""
+
+import numpy as np
+import pandas as pd
+
+from feduq.data.rows import Index, Rows
+from feduq.errors import FeduqError
+
+
+def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> list[Index]:
+    """The rows of each worker. Every row is used once, and every worker gets at least one."""
+    unit = _units(rows)
+    first = np.unique(unit, return_index=True)[1]
+    if workers > len(first):
+        what = "rows" if rows.groups is None else "groups"
+        raise FeduqError(
+            f"{rows.origin} has {len(first):,} {what} to train on, too few for {workers:,} workers. Lower workers."
+        )
+    kind, _, amount = partition.partition(":")
+    if kind == "iid":
+        owner = rng.permutation(len(first)) % workers
+    else:
+        classes = pd.factorize(rows.labels[first])[0]
+        count = classes.max() + 1
+        if kind == "dirichlet":
+            shares = rng.dirichlet(np.full(workers, float(amount)), count)
+        else:
+            shares = _class_shares(count, workers, int(amount), rng)
+        owner = _by_shares(classes, shares, rng)
+        _fill_empty(owner, workers)
+    owner = owner[unit]
+    return np.split(np.argsort(owner, kind="stable"), np.cumsum(np.bincount(owner))[:-1])
+
+
+def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[np.typing.NDArray[np.bool_]]:
+    """Mark `share` of each set's rows, or of the groups, which may span sets."""
+    if sets[0].groups is None:
+        return [rng.permutation(len(rows)) < min(round(share * len(rows)), len(rows) - 1) for rows in sets]
+    unit, groups = pd.factorize(np.concatenate([np.asarray(rows.groups).astype(str) for rows in sets]))
+    held = rng.permutation(len(groups)) < min(round(share * len(groups)), len(groups) - 1)
+    return np.split(held[unit], np.cumsum([len(rows) for rows in sets])[:-1])
+
+
+def _units(rows: Rows) -> Index:
+    return np.arange(len(rows)) if rows.groups is None else pd.factorize(rows.groups)[0]
+
+
+def _class_shares(classes: int, workers: int, each: int, rng: np.random.Generator) -> np.typing.NDArray[np.float64]:
+    """[classes, workers]: workers take turns at the next `each` classes of a shuffled cycle."""
+    if each > classes or each * workers < classes:
+        raise FeduqError(
+            f"partition classes:{each} does not fit {classes} classes and {workers} workers. "
+            f"Use between {-(-classes // workers)} and {classes} classes a worker."
+        )
+    turns = np.arange(workers * each)
+    holds = np.zeros((classes, workers))
+    holds[rng.permutation(classes)[turns % classes], turns // each] = 1
+    return holds / holds.sum(1, keepdims=True)
+
+
+def _by_shares(classes: Index, shares: np.typing.NDArray[np.float64], rng: np.random.Generator) -> Index:
+    owner = np.empty(len(classes), np.int64)
+    for label, share in enumerate(shares):
+        members = rng.permutation(np.flatnonzero(classes == label))
+        places = (np.arange(len(members)) + 0.5) / len(members)
+        owner[members] = np.searchsorted(np.cumsum(share)[:-1], places)
+    return owner
+
+
+def _fill_empty(owner: Index, workers: int) -> None:
+    """Give each empty worker one row of the largest. Redrawing until none is empty may never end."""
+    sizes = np.bincount(owner, minlength=workers)
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        owner[np.argmax(owner == largest)] = empty
+        sizes[largest] -= 1

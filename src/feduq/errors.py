@@ -1,0 +1,35 @@
+"""How feduq tells the user that something is wrong."""
+
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FeduqError(ValueError):
+    """A mistake that the user can correct. The message names the cause."""
+
+
+class FeduqWarning(UserWarning):
+    """Something that the user should know, although the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FeduqWarning, stacklevel=2)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or lists them where none is close."""
+    words = list(known)
+    close = get_close_matches(word, words, n=1)
+    return f'Did you mean "{close[0]}"?' if close else f"Choose from: {listing(words, 15)}."
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error on one line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -1,0 +1,1 @@
+"""Judging predictions on test rows and unfamiliar input."""

@@ -1,0 +1,22 @@
+"""Everything that a comparison found, as the report needs it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from feduq.data.schema import Schema
+from feduq.evaluation.exam import Exam
+from feduq.evaluation.trials import Trial
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`runs` covers all repeats. The rest is of the first repeat alone."""
+
+    config: dict[str, Any]
+    runs: list[dict[str, Any]]
+    schema: Schema
+    exam: Exam
+    trials: dict[str, Trial]  # by method
+    class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
+    losses: dict[str, list[float]] = field(default_factory=dict)  # by training run, for each round
+    curves: dict[str, dict[int, float]] = field(default_factory=dict)  # test quality, by run and round

@@ -1,0 +1,1 @@
+"""The coordinator's side: the Workers protocol, schedules, averaging and the round loop."""

@@ -1,0 +1,62 @@
+"""What a method has to work with: the workers, the settings, and the runs made so far."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from feduq.config.settings import Settings
+from feduq.federation.protocol import MeasureRequest, Plan, Setup, Statistic, Workers
+from feduq.federation.rates import rate_factor
+from feduq.federation.rounds import Course, Run, Watcher, run_rounds
+from feduq.federation.schedules import Roster, Schedule
+from feduq.models.layout import State
+from feduq.models.network import Network
+
+
+@dataclass(frozen=True)
+class Coordinator:
+    workers: Workers
+    setup: Setup
+    network: Network
+    settings: Settings  # with nothing left to choose
+    plan: Plan
+    sizes: dict[str, int]  # training rows of each worker that has any, in name order
+    start: State | None = None  # [M] weights to begin from, in place of fresh ones
+    watch: Watcher | None = None
+    runs: dict[str, Run] = field(default_factory=dict)  # finished, for the methods that share them
+
+    @property
+    def rounds(self) -> int:
+        assert self.settings.rounds is not None
+        return self.settings.rounds
+
+    @property
+    def members(self) -> int:
+        assert self.settings.members is not None
+        return self.settings.members
+
+    @property
+    def roster(self) -> Roster:
+        return Roster(tuple(self.sizes), self.settings.participation, self.settings.seed)
+
+    def starts(self, members: Iterable[int]) -> dict[int, State]:
+        if self.start is None:
+            return {member: self.network.initial(self.settings.seed, member) for member in members}
+        return {member: self.start[member % len(self.start)] for member in members}
+
+    def train(self, name: str, schedule: Schedule, starts: dict[int, State]) -> Run:
+        """The configured training on a schedule. A name is trained once."""
+        if name not in self.runs:
+            s = self.settings
+            rate = partial(rate_factor, rounds=self.rounds, schedule=s.lr_schedule, warmup=s.warmup)
+            self.runs[name] = self.run(Course(name, schedule, self.rounds, self.plan, rate), starts, self.watch)
+        return self.runs[name]
+
+    def run(self, course: Course, starts: dict[int, State], watch: Watcher | None = None) -> Run:
+        by_size = self.settings.weighting == "size"
+        weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
+        return run_rounds(self.workers, self.setup, course, starts, weights, self.settings.seed, watch)
+
+    def measure(self, statistic: str, **arguments: Any) -> Iterator[tuple[str, Statistic]]:
+        return self.workers.measure(MeasureRequest(statistic, arguments, self.setup))

@@ -1,0 +1,94 @@
+"""The one door to private data. Requests and replies hold only tensors and JSON values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from feduq.data.schema import Schema
+from feduq.models.builtin import ModelSpec
+from feduq.models.layout import State
+
+Statistic = dict[str, Any]
+
+EVERYONE = "(all workers)"  # in a simulation alone, the name of a worker that holds all training rows
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker needs to encode its rows and build the network."""
+
+    schema: Schema
+    model: ModelSpec
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The local training of one round."""
+
+    epochs: int | None
+    steps: int | None  # used where epochs is None
+    batch_size: int
+    optimizer: str
+    lr: float
+    lr_factor: float  # apart from lr, so that it can scale the rate of the user's own optimiser
+    momentum: float
+    keep_momentum: bool
+    weight_decay: float
+    proximal: float
+    class_weights: tuple[float, ...] | None
+    engine: str
+    precision: str
+    moments: bool = False  # reply with the mean and variance of the weights over the steps
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    worker: str
+    member: int  # the member that it starts from
+    into: int | None  # the member that it is averaged into; with None the worker keeps the weights
+    from_kept: bool = False  # start from the weights that the worker kept, and download nothing
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    setup: Setup
+    plan: Plan
+    run: str  # with the worker and the member, the key of kept state
+    seed: int
+    round: int
+    last: bool  # kept state is not needed after this round
+    starts: dict[int, State]  # by member
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class TrainReply:
+    """The outcome of some of a request's jobs. Either all of them upload or none does."""
+
+    jobs: tuple[Job, ...]
+    loss: Tensor  # [jobs] mean over the rows of all steps
+    state: State | None = None  # [jobs, moving]; with moments, the trainable part is their mean
+    variance: Tensor | None = None  # [jobs, trainable]
+
+
+@dataclass(frozen=True)
+class MeasureRequest:
+    statistic: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    setup: Setup | None = None  # None while the schema is being agreed
+
+
+class Workers(Protocol):
+    """Replies come as a stream, so that memory need not grow with the number of workers.
+
+    Their order depends on the request alone, which makes sums over them repeatable.
+    A worker that does not answer is simply not among them.
+    """
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        """Run the jobs."""
+
+    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
+        """Each worker's name and its share of an additive statistic, in name order."""

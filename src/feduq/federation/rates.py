@@ -1,0 +1,12 @@
+"""The learning rate's course over the rounds."""
+
+import math
+
+
+def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float:
+    """The share of the peak rate in a round, counted from 0. It is never 0, so no round is wasted."""
+    rising = min(rounds, round(warmup * rounds if warmup < 1 else warmup))
+    if round_ < rising:
+        return (round_ + 1) / (rising + 1)
+    done = (round_ - rising) / (rounds - rising)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]

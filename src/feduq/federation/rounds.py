@@ -1,0 +1,102 @@
+"""The round loop, which every method shares."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from feduq.errors import FeduqError, listing, warn
+from feduq.federation.averaging import Average
+from feduq.federation.protocol import Plan, Setup, TrainRequest, Workers
+from feduq.federation.schedules import Schedule
+from feduq.federation.traffic import Cost, Metered
+from feduq.models.layout import State
+from feduq.progress import bar
+
+# Cross-entropy and standardised regression begin near 1. Weights that give this are lost, though finite.
+_HOPELESS_LOSS = 1e6
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a run does."""
+
+    name: str
+    schedule: Schedule
+    rounds: int
+    plan: Plan
+    rate: Callable[[int], float]  # a round's share of the plan's rate
+
+
+@dataclass
+class Run:
+    """What came of it."""
+
+    name: str
+    members: dict[int, State]
+    cost: Cost = field(default_factory=Cost)
+    losses: list[float] = field(default_factory=list)
+    variance: Tensor | None = None  # of the first member, if the plan asked for moments
+
+
+Watcher = Callable[[Run, int], None]  # called after each round that uploads, with the number of rounds to come
+
+
+def run_rounds(
+    workers: Workers,
+    setup: Setup,
+    course: Course,
+    members: Mapping[int, State],
+    weights: Mapping[str, float],
+    seed: int,
+    watch: Watcher | None = None,
+) -> Run:
+    run, metered, seconds = Run(course.name, dict(members)), Metered(workers), 0.0
+    reported: set[str] = set()
+    updated: set[int] = set()
+    with bar(course.name, course.rounds) as advance:
+        for r, jobs in zip(range(course.rounds), course.schedule, strict=False):
+            began = time.perf_counter()
+            plan = replace(course.plan, lr_factor=course.rate(r))
+            starts = {job.member: run.members[job.member] for job in jobs if not job.from_kept}
+            last = r == course.rounds - 1
+            request = TrainRequest(setup, plan, course.name, seed, r, last, starts, tuple(jobs))
+            average, loss, weight = Average(run.members, weights), 0.0, 0.0
+            for reply in metered.train(request):
+                average.add(reply)
+                for job, value in zip(reply.jobs, reply.loss.tolist(), strict=True):
+                    if math.isfinite(value):
+                        loss, weight = loss + value * weights[job.worker], weight + weights[job.worker]
+            new = average.members()
+            if not weight or loss / weight > _HOPELESS_LOSS or (average.left_out and not new):
+                raise _diverged(course, r)
+            if fresh := set(average.left_out) - reported:
+                warn(
+                    f"{course.name}, round {r + 1}: {listing(sorted(fresh))} returned NaN or infinity and "
+                    "was left out, as in any later round where it does. A lower lr may help."
+                )
+                reported |= fresh
+            run.members |= new
+            updated |= new.keys()
+            run.losses.append(loss / weight)
+            if plan.moments:
+                run.variance = average.variance(min(new))
+            seconds += time.perf_counter() - began
+            advance(f"loss {loss / weight:.3f}")
+            if watch and new:
+                watch(run, course.rounds - 1 - r)
+    if course.rounds:
+        # A member whose every upload was left out is still its random start.
+        run.members = {member: state for member, state in run.members.items() if member in updated}
+    run.cost = Cost(metered.up, metered.down, seconds)
+    return run
+
+
+def _diverged(course: Course, round_: int) -> FeduqError:
+    setting = "swag_lr" if course.name.startswith("swag") else "lr"
+    return FeduqError(
+        f"Training diverged in round {round_ + 1} of {course.name}: the loss or the weights are no longer "
+        f"usable numbers. Try a lower learning rate ({setting}), such as a tenth of the present one."
+    )

@@ -1,0 +1,61 @@
+"""Who trains which member in each round, and which member the result is averaged into."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from feduq.federation.protocol import Job
+from feduq.seeds import stream
+
+Schedule = Iterator[list[Job]]
+
+
+@dataclass(frozen=True)
+class Roster:
+    workers: tuple[str, ...]
+    participation: float
+    seed: int
+
+    def present(self, among: Sequence[str], *key: int | str, least: int = 1) -> Sequence[str]:
+        """Those who take part in one round."""
+        wanted = max(least, round(self.participation * len(among)))
+        if wanted >= len(among):
+            return among
+        drawn = stream(self.seed, "participation", *key).choice(len(among), wanted, replace=False)
+        return [among[index] for index in sorted(drawn)]
+
+    def groups(self, among: Sequence[str], number: int, *key: int | str) -> list[list[str]]:
+        """Disjoint groups that cover everyone, and whose sizes differ by one at most."""
+        rng = stream(self.seed, "groups", *key)
+        order = rng.permutation(len(among))
+        return [[among[i] for i in sorted(order[first::number])] for first in rng.permutation(number)]
+
+
+def independent(roster: Roster, members: Sequence[int]) -> Schedule:
+    """Every member is a federation of all workers."""
+    for r in count():
+        yield [Job(worker, m, m) for m in members for worker in roster.present(roster.workers, m, r)]
+
+
+def alone(roster: Roster, rounds: int) -> Schedule:
+    """Every worker is its own member, and uploads once."""
+    for r in count():
+        last = r == rounds - 1
+        yield [Job(worker, m, m if last else None, from_kept=r > 0) for m, worker in enumerate(roster.workers)]
+
+
+def fixed_groups(roster: Roster, members: int) -> Schedule:
+    """Every member is a federation of its own group of workers."""
+    groups = roster.groups(roster.workers, members)
+    for r in count():
+        yield [Job(worker, m, m) for m, group in enumerate(groups) for worker in roster.present(group, m, r)]
+
+
+def random_groups(roster: Roster, members: int) -> Schedule:
+    """A worker trains the member that it last reported to, and reports to one drawn afresh."""
+    last = {worker: m for m, group in enumerate(roster.groups(roster.workers, members)) for worker in group}
+    for r in count():
+        groups = roster.groups(roster.present(roster.workers, r, least=members), members, r)
+        jobs = [Job(worker, last[worker], m) for m, group in enumerate(groups) for worker in group]
+        last |= {worker: m for m, group in enumerate(groups) for worker in group}
+        yield jobs

@@ -1,0 +1,1 @@
+"""The uncertainty methods: each is a schedule and a posterior."""

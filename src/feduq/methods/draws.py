@@ -1,0 +1,41 @@
+"""Turning draws of the trainable weights into whole networks."""
+
+import time
+from dataclasses import replace
+
+from torch import Tensor
+
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.sums import total
+from feduq.federation.traffic import Cost, Metered
+from feduq.methods.averaged import Fitted
+from feduq.models.layout import State
+from feduq.models.posterior import Posterior
+
+_ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
+
+
+def drawn(coordinator: Coordinator, mean: State, offsets: Tensor, cost: Cost) -> Fitted:
+    """The posterior whose draws are `mean` plus each row of `offsets`, [samples, trainable]."""
+    draws = State.stack([mean] * len(offsets))
+    draws.floats[:, : offsets.shape[1]] += offsets
+    if coordinator.network.batch_norms:
+        began, metered = time.perf_counter(), Metered(coordinator.workers)
+        refresh_batch_norm(replace(coordinator, workers=metered), draws)
+        cost += Cost(metered.up, metered.down, time.perf_counter() - began)
+    return Fitted(Posterior(mean[None], draws), cost)
+
+
+def refresh_batch_norm(coordinator: Coordinator, draws: State) -> None:
+    """Statistics that were gathered under other weights do not fit a draw, so the workers measure them anew."""
+    share = min(1.0, _ROWS / sum(coordinator.sizes.values()))
+    sums = total(coordinator.measure("batch_norm", states=draws, share=share, seed=coordinator.settings.seed))
+    views = coordinator.network.layout.views(draws)
+    for layer, values in sums.items():
+        count, first, second = values.unbind(1)  # [samples, channels] each
+        # A layer that the user's `train` keeps in evaluation mode is frozen, and so are its statistics.
+        frozen = not coordinator.network.module.train().get_submodule(layer).training
+        prefix = f"{layer}." if layer else ""
+        if f"{prefix}running_mean" in views and count.min() > 1 and not frozen:
+            views[f"{prefix}running_mean"].copy_(first / count)
+            views[f"{prefix}running_var"].copy_(((second - first**2 / count) / (count - 1)).clamp(min=0))

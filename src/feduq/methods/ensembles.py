@@ -1,0 +1,45 @@
+"""Ensembles in which a worker trains one member a round, after Linsner."""
+
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.schedules import alone, fixed_groups, random_groups
+from feduq.methods.averaged import Fitted
+
+
+def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
+    schedule = alone(coordinator.roster, coordinator.rounds)
+    starts = coordinator.starts(range(len(coordinator.sizes)))
+    return Fitted.of(coordinator.train("local-ensemble", schedule, starts))
+
+
+def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:
+    schedule = fixed_groups(coordinator.roster, coordinator.members)
+    starts = coordinator.starts(range(coordinator.members))
+    return Fitted.of(coordinator.train("coordinators-fixed", schedule, starts))
+
+
+def fit_coordinators_random(coordinator: Coordinator) -> Fitted:
+    # Members are averaged with one another here, which only makes sense from one common start.
+    members = range(coordinator.members)
+    starts = dict.fromkeys(members, coordinator.starts([0])[0]) if coordinator.rounds else coordinator.starts(members)
+    schedule = random_groups(coordinator.roster, coordinator.members)
+    return Fitted.of(coordinator.train("coordinators-random", schedule, starts))
+
+
+def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> str | None:
+    members = members or coordinator.members
+    given = 0 if coordinator.start is None else len(coordinator.start)
+    if coordinator.rounds == 0 and given < members:
+        return f"with rounds=0 its {members} members would be copies of the {given} that it starts from"
+    return None
+
+
+def local_obstacle(coordinator: Coordinator) -> str | None:
+    workers = len(coordinator.sizes)
+    return "it needs at least two workers" if workers < 2 else ensemble_obstacle(coordinator, workers)
+
+
+def coordinators_obstacle(coordinator: Coordinator) -> str | None:
+    members, workers = coordinator.members, len(coordinator.sizes)
+    if members > workers:
+        return f"its {members} coordinators need a worker each, and there are {workers}; lower members"
+    return ensemble_obstacle(coordinator)

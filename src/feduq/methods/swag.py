@@ -1,0 +1,29 @@
+"""Federated diagonal SWAG (Linsner, after Maddox et al.).
+
+After `global`, each worker takes `swag_steps` at a constant rate and uploads the mean μᵢ and variance σᵢ²
+of its weights over them. With averaging weights aᵢ, predictions are drawn from N(Σ aᵢ μᵢ, Σ aᵢ² σᵢ²).
+"""
+
+from dataclasses import replace
+
+import torch
+
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.rounds import Course
+from feduq.federation.schedules import independent
+from feduq.methods.averaged import Fitted, fit_global
+from feduq.methods.draws import drawn
+from feduq.seeds import stream
+
+
+def fit_swag(coordinator: Coordinator) -> Fitted:
+    trained, settings = fit_global(coordinator), coordinator.settings
+    assert settings.swag_lr is not None
+    factor = settings.swag_lr / coordinator.plan.lr
+    plan = replace(coordinator.plan, epochs=None, steps=settings.swag_steps, moments=True, keep_momentum=False)
+    course = Course("swag", independent(coordinator.roster, [0]), 1, plan, lambda _: factor)
+    run = coordinator.run(course, {0: trained.posterior.members[0]})
+    assert run.variance is not None
+    noise = stream(settings.seed, "swag").standard_normal((settings.samples, len(run.variance)), "f")
+    offsets = torch.from_numpy(noise).to(run.variance.device).mul_(run.variance.sqrt())
+    return drawn(coordinator, run.members[0], offsets, trained.cost + run.cost)

@@ -1,0 +1,80 @@
+"""Figures of merit. Labels are column numbers of `probabilities`; an undefined figure is None."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+
+from feduq.errors import FeduqError
+
+__all__ = ["aupr", "auroc", "brier", "ece", "fpr95", "nll"]
+
+Floats = NDArray[np.float64]
+
+
+def auroc(negatives: ArrayLike, positives: ArrayLike) -> float | None:
+    """The chance that a positive scores above a negative. A tie counts half."""
+    ranked = _ranking(negatives, positives)
+    return None if ranked is None else float(roc_auc_score(*ranked))
+
+
+def aupr(negatives: ArrayLike, positives: ArrayLike) -> float | None:
+    """Average precision in finding the positives."""
+    ranked = _ranking(negatives, positives)
+    return None if ranked is None else float(average_precision_score(*ranked))
+
+
+def fpr95(negatives: ArrayLike, positives: ArrayLike) -> float | None:
+    """The share of negatives flagged by the highest threshold that flags 95% of the positives."""
+    ranked = _ranking(negatives, positives)
+    if ranked is None:
+        return None
+    false, true, _ = roc_curve(*ranked, drop_intermediate=False)
+    return float(false[np.searchsorted(true, 0.95)])
+
+
+def nll(probabilities: ArrayLike, labels: ArrayLike) -> float:
+    """Mean negative log-likelihood in nats. A probability of 0 counts as the smallest float64."""
+    p, y = _answers(probabilities, labels)
+    return float(-np.log(np.maximum(p[np.arange(len(y)), y], np.finfo(float).tiny)).mean())
+
+
+def brier(probabilities: ArrayLike, labels: ArrayLike) -> float:
+    """Mean squared distance from the one-hot label, summed over classes."""
+    p, y = _answers(probabilities, labels)
+    return float(((p**2).sum(1) - 2 * p[np.arange(len(y)), y] + 1).mean())
+
+
+def ece(probabilities: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:
+    """Expected calibration error of the top class, over bins (a, b] of equal width."""
+    p, y = _answers(probabilities, labels)
+    if bins < 1:
+        raise FeduqError("bins must be at least 1.")
+    rows, confidence, accuracy = _reliability(p.max(1), p.argmax(1) == y, bins)
+    return float(rows @ np.abs(confidence - accuracy) / len(y))
+
+
+def _reliability(confidence: Floats, right: NDArray[np.bool_], bins: int) -> tuple[Floats, Floats, Floats]:
+    """Rows, mean confidence and accuracy of each bin that holds a row."""
+    index = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence)
+    rows, sure, correct = (np.bincount(index, w, bins) for w in (np.ones(len(right)), confidence, right))
+    used = rows > 0
+    return rows[used].astype(float), sure[used] / rows[used], correct[used] / rows[used]
+
+
+def _ranking(negatives: ArrayLike, positives: ArrayLike) -> tuple[NDArray[np.bool_], Floats] | None:
+    low, high = np.asarray(negatives, float).ravel(), np.asarray(positives, float).ravel()
+    scores = np.concatenate([low, high])
+    if not np.isfinite(scores).all():
+        raise FeduqError("The scores hold NaN or infinity.")
+    return (np.arange(len(scores)) >= len(low), scores) if len(low) and len(high) else None
+
+
+def _answers(probabilities: ArrayLike, labels: ArrayLike) -> tuple[Floats, NDArray[np.int64]]:
+    p, y = np.asarray(probabilities, float), np.asarray(labels)
+    if p.ndim != 2 or y.shape != p.shape[:1] or not len(y):
+        raise FeduqError(f"Expected [N, K] probabilities and [N] labels, but got {p.shape} and {y.shape}.")
+    if not np.isin(y, np.arange(p.shape[1])).all():
+        raise FeduqError(f"Labels must be column numbers from 0 to {p.shape[1] - 1}.")
+    if not ((p >= 0) & (p <= 1 + 1e-6)).all():
+        raise FeduqError("Probabilities must lie between 0 and 1. Apply a softmax to logits first.")
+    return p, y.astype(np.int64)

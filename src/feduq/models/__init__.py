@@ -1,0 +1,1 @@
+"""Networks: the built-in ones, their weights as rows, and running them."""

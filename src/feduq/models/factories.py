@@ -1,0 +1,75 @@
+"""Turning what the user calls a model into a function that makes one."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from feduq.data.schema import Schema
+from feduq.errors import FeduqError, cause, nearest
+from feduq.models.builtin import BUILT_IN, ModelSpec
+
+Factory = Callable[..., nn.Module]
+
+
+def own_factory(model: Any) -> Factory | None:
+    """The user's factory, imported if it is named. None for a built-in model."""
+    if isinstance(model, nn.Module):
+        raise FeduqError(
+            "model must be a function that returns a new nn.Module, such as lambda: Net(), and not the "
+            "module itself. To begin from its weights, pass start_from=module.state_dict() as well."
+        )
+    if callable(model):
+        return model
+    if isinstance(model, str) and ":" in model:
+        return _imported(model)
+    known = ["auto", *BUILT_IN]
+    if not isinstance(model, str) or model not in known:
+        raise FeduqError(
+            f'There is no model "{model!s:.60}". {nearest(str(model), known)} Your own is file.py:factory.'
+        )
+    return None
+
+
+def bind(spec: ModelSpec, own: Factory | None, schema: Schema) -> Callable[[], nn.Module]:
+    if own is None:
+        return partial(BUILT_IN[spec.name], spec, schema.shape, schema.outputs)
+    offered = {"input_shape": schema.shape, "outputs": schema.outputs}
+    wanted = inspect.signature(own).parameters
+    return partial(own, **{name: value for name, value in offered.items() if name in wanted})
+
+
+def _imported(reference: str) -> Factory:
+    place, _, name = reference.rpartition(":")
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
+        raise FeduqError(f"The model's file {place} does not exist.")
+    # As when Python runs a script, the user's code may import its neighbours.
+    folder = str(Path(place).absolute().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        module = _run_file(Path(place)) if is_file else importlib.import_module(place)
+    except Exception as error:
+        raise FeduqError(f"Importing {place} failed ({cause(error)}).") from error
+    finally:
+        with suppress(ValueError):
+            sys.path.remove(folder)
+    factory = getattr(module, name, None)
+    if not callable(factory) or isinstance(factory, nn.Module):
+        raise FeduqError(f'{place} has no function or class "{name}" that makes a model.')
+    return factory
+
+
+def _run_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"feduq_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None  # noqa: PT018
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,50 @@
+"""Writing output whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from feduq.errors import FeduqError
+
+
+def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
+    """Refuse a place that cannot be written, so that the user hears of it before the work."""
+    if path.exists():
+        if path.is_dir() != folder:
+            raise FeduqError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another.")
+        if not overwrite and (not folder or any(path.iterdir())):
+            raise FeduqError(f"{path} exists already. Choose another place, or pass --overwrite.")
+    home = _home(path)
+    if not home.is_dir() or not os.access(home, os.W_OK):
+        raise FeduqError(f"Cannot write {path}: {home} is not a folder that you may write to.")
+
+
+@contextmanager
+def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds.
+
+    In a folder that exists, only the files written here are replaced: the user's own stay.
+    """
+    check_free(path, overwrite, folder)
+    try:
+        with tempfile.TemporaryDirectory(dir=_home(path), prefix=".feduq-") as scratch:
+            stage = Path(scratch, "output")
+            if folder:
+                stage.mkdir()
+            yield stage
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                for file in stage.iterdir():
+                    file.replace(path / file.name)
+            else:
+                stage.replace(path)
+    except OSError as error:
+        raise FeduqError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _home(path: Path) -> Path:
+    """The nearest existing place on the same file system, from where a rename is atomic."""
+    path = path.absolute()
+    return path if path.is_dir() else next(parent for parent in path.parents if parent.exists())

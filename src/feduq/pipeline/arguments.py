@@ -1,0 +1,124 @@
+"""The arguments of `fit` and `compare`, checked and sorted into settings and the user's own code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from feduq.config.settings import Settings, parse_settings
+from feduq.data import sources
+from feduq.errors import FeduqError
+from feduq.methods.registry import check_names
+from feduq.models.factories import Factory, own_factory
+from feduq.predictor import storage
+from feduq.predictor.predictor import Predictor, restore
+from feduq.predictor.scores import Score
+from feduq.worker.tasks import Extensions
+
+# What a model that is trained further brings along, unless the user says otherwise.
+_INHERITED = (
+    "seed",
+    "ood_classes",
+    "group",
+    "batch_size",
+    "momentum",
+    "weight_decay",
+    "class_weight",
+    "weighting",
+)
+_ARCHITECTURE = ("hidden", "width", "dropout")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    settings: Settings
+    factory: Factory | None  # None for a built-in model
+    extensions: Extensions
+    scores: Mapping[str, Score]
+    start: Predictor | Mapping[str, Any] | None
+    sources: dict[str, Any]  # the files that were named, for the config
+
+
+def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    start_from, loss, scores = given.pop("start_from", None), given.pop("loss", None), given.pop("scores", {})
+    optimizer = given.pop("optimizer") if callable(given.get("optimizer")) else None
+    if not (loss is None or callable(loss)):
+        raise FeduqError("loss must be a function from (logits, y) to a loss for each row.")
+    if optimizer and "lr" in given:
+        raise FeduqError("Your own optimiser sets its own rate. Pass lr to it, and not to feduq.")
+    check_functions("scores", scores)
+    model = "auto" if model is None else model
+    factory = own_factory(model)
+    given["model"] = _name(model)
+    parse_settings(given)  # before anything slow
+    start = _start(start_from, factory, given.get("device", "auto"))
+    if isinstance(start, Predictor):
+        factory = factory or start._factory
+        given = _continued(given, start, factory is not None, split=not sources.several(data))
+    if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
+        raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
+    settings = parse_settings(given)
+    check_names([settings.method, *(settings.methods or ())])
+    if settings.rounds == 0 and start is None:
+        raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
+    files: dict[str, Any] = {key: sources.recorded(value) for key, value in {"train": data, **others}.items()}
+    if isinstance(start_from, str | PathLike):
+        files["start_from"] = str(Path(start_from).absolute())
+    files = {key: value for key, value in files.items() if value}
+    return Arguments(settings, factory, Extensions(loss, optimizer), scores, start, files)
+
+
+def check_functions(name: str, functions: Any) -> None:
+    if not isinstance(functions, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in functions.items()):
+        raise FeduqError(f'{name} must map names to functions, as in {name}={{"mine": function}}.')
+
+
+def _name(model: Any) -> str:
+    if not isinstance(model, str):
+        return f"{getattr(model, '__module__', 'own')}:{getattr(model, '__qualname__', 'model')}"
+    place, _, function = model.rpartition(":")
+    return f"{Path(place).absolute()}:{function}" if place.endswith(".py") else model
+
+
+def _start(start_from: Any, factory: Factory | None, device: str) -> Predictor | Mapping[str, Any] | None:
+    if start_from is None or isinstance(start_from, Predictor | Mapping):
+        return start_from
+    if not isinstance(start_from, str | PathLike):
+        raise FeduqError("start_from takes a saved model, a predictor, a state_dict or a safetensors file.")
+    path = Path(start_from)
+    if not path.is_file():
+        return restore(storage.read(path), factory, device, {})
+    try:
+        return load_file(fspath(path))
+    except (SafetensorError, OSError) as error:
+        raise FeduqError(
+            f"{path} is not a whole safetensors file, and feduq never loads pickles such as .pt files. "
+            "Write the state_dict with safetensors.torch.save_file."
+        ) from error
+
+
+def _continued(given: dict[str, Any], start: Predictor, own: bool, split: bool) -> dict[str, Any]:
+    before = start.config
+    inherited = [*_INHERITED, *(["workers", "partition"] if split else [])]
+    if given.get("optimizer", before["optimizer"]) == before["optimizer"]:
+        inherited += ["optimizer", "lr"]
+    if not own:
+        inherited += _ARCHITECTURE
+        settings, old = (
+            parse_settings(given),
+            parse_settings({k: before.get(k) for k in ("model", *_ARCHITECTURE)}),
+        )
+        for name in ("model", "hidden", "width"):
+            if getattr(settings, name) not in (None, "auto", getattr(old, name)):
+                raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
+    result = {name: before[name] for name in inherited if name in before} | given
+    if given["model"] == "auto":
+        result["model"] = before["model"]
+    if given.get("rounds") == 0 and len(start._posterior.members) > 1:
+        result.setdefault("members", len(start._posterior.members))
+    return result

@@ -1,0 +1,137 @@
+"""Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from feduq.config.settings import Settings, as_config
+from feduq.data.rows import Rows
+from feduq.data.schema import describe
+from feduq.errors import FeduqError, cause, listing, warn
+from feduq.federation.agreement import Agreement, agree
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.protocol import Plan, Setup
+from feduq.methods.registry import METHODS
+from feduq.models.factories import bind
+from feduq.models.layout import State
+from feduq.models.network import Network, choose_device
+from feduq.pipeline.arguments import Arguments
+from feduq.pipeline.defaults import choose_model, choose_training, model_spec
+from feduq.predictor.predictor import Predictor
+from feduq.predictor.scores import check_scores
+from feduq.predictor.storage import Record
+from feduq.progress import log
+from feduq.worker.local import LocalWorkers
+from feduq.worker.tasks import OptimizerFactory
+
+
+@dataclass(frozen=True)
+class Federation:
+    arguments: Arguments
+    agreement: Agreement
+    coordinator: Coordinator
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.arguments.sources | as_config(self.coordinator.settings)
+
+    def fit(self, method: str) -> Predictor:
+        coordinator, arguments = self.coordinator, self.arguments
+        fitted = METHODS[method].fit(coordinator)
+        record = Record(method, coordinator.setup, self.config, self.agreement.sizes, fitted.cost)
+        return Predictor(record, coordinator.network, fitted.posterior, arguments.factory, arguments.scores)
+
+    def announce(self) -> None:
+        s, schema, sizes = self.coordinator.settings, self.agreement.schema, self.agreement.sizes.values()
+        spread = f"{min(sizes):,}" + (f" to {max(sizes):,}" if min(sizes) < max(sizes) else "")
+        local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
+        log.info(
+            f"Rows: {sum(sizes):,} {describe(schema.kind, schema.shape)}; workers: {len(sizes):,}, with {spread} each."
+        )
+        log.info(f"Classes: {listing(schema.classes, 12)}.")
+        weights = self.coordinator.network.layout.trainable
+        log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
+
+
+def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows]) -> Federation:
+    device, start = choose_device(settings.device), arguments.start
+
+    @lru_cache(1)
+    def build(setup: Setup) -> Network:
+        return Network(bind(setup.model, arguments.factory, setup.schema), setup.schema, device)
+
+    workers = LocalWorkers(holdings, build, arguments.extensions)
+    given = start._schema if isinstance(start, Predictor) else None
+    agreement = agree(workers, standardise=arguments.factory is None, given=given)
+    for rows in holdings.values():
+        agreement.schema.check(rows)
+    check_scores(arguments.scores, agreement.schema.outputs)
+    settings = choose_model(settings, agreement.schema)
+    setup = Setup(agreement.schema, model_spec(settings))
+    network = build(setup)
+    if arguments.extensions.optimizer:
+        settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
+    settings = choose_training(settings, list(agreement.sizes.values()))
+    _check_batches(network, agreement.sizes)
+    settings = replace(settings, engine="loop", precision="float32")
+    plan = _plan(settings, agreement)
+    coordinator = Coordinator(workers, setup, network, settings, plan, agreement.sizes, _start(arguments, network))
+    return Federation(arguments, agreement, coordinator)
+
+
+def _plan(s: Settings, agreement: Agreement) -> Plan:
+    assert s.lr is not None
+    class_weights = None
+    if s.class_weight:
+        counts = np.sum(list(agreement.class_counts.values()), 0)
+        class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
+    return Plan(
+        epochs=s.local_epochs,
+        steps=s.local_steps,
+        batch_size=s.batch_size,
+        optimizer=s.optimizer,
+        lr=s.lr,
+        lr_factor=1.0,
+        momentum=s.momentum,
+        keep_momentum=s.keep_momentum,
+        weight_decay=s.weight_decay,
+        proximal=s.proximal,
+        class_weights=class_weights,
+        engine=s.engine,
+        precision=s.precision,
+    )
+
+
+def _start(arguments: Arguments, network: Network) -> State | None:
+    start = arguments.start
+    if start is None:
+        return None
+    if not isinstance(start, Predictor):
+        return network.adopt(start, "start_from")[None]
+    if start._network.layout.entries == network.layout.entries:
+        return start._posterior.members.to(network.device)
+    # The same network with other layers frozen has another layout.
+    return State.stack([network.adopt(weights, "start_from") for weights in start.state_dicts()])
+
+
+def _check_batches(network: Network, sizes: Mapping[str, int]) -> None:
+    if not network.batch_norms:
+        return
+    single = [name for name, size in sizes.items() if size == 1]
+    if len(single) == len(sizes):
+        raise FeduqError("The model has BatchNorm, which needs two rows in a batch, but every worker has one.")
+    if single:
+        warn(f"BatchNorm needs two rows in a batch, so workers with one take no steps: {listing(single)}.")
+
+
+def _own_rate(factory: OptimizerFactory, network: Network) -> float:
+    try:
+        return float(factory([w for w in network.module.parameters() if w.requires_grad]).param_groups[0]["lr"])
+    except Exception as error:
+        raise FeduqError(
+            "optimizer must be sgd, adamw, or a function from a list of parameters to a torch optimiser "
+            f"({cause(error)})."
+        ) from error

@@ -1,0 +1,1 @@
+"""A trained model: prediction, scores, saving and loading."""

@@ -1,0 +1,57 @@
+"""The answers for a set of rows."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from feduq.data.rows import Array, Index
+from feduq.predictor.scores import Score, class_scores, own_scores
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Numpy arrays with one entry for each row. What does not apply is None."""
+
+    probabilities: Array | None = None  # [N, K], in the order of the predictor's classes
+    labels: Array | None = None  # [N]
+    scores: dict[str, Array] = field(default_factory=dict)  # [N] each; higher means less sure
+    sets: Array | None = None  # [N, K]
+    status: Array | None = None  # [N]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.scores.values())))
+
+
+def from_probabilities(samples: Array, classes: Array, scores: Mapping[str, Score]) -> Prediction:
+    mean = samples.mean(0)
+    return Prediction(mean, classes[mean.argmax(1)], class_scores(samples) | own_scores(samples, scores))
+
+
+def joined(parts: Iterable[Prediction], rows: int) -> Prediction:
+    """Consecutive parts as one. Each is copied in as it comes, so that they never pile up."""
+    whole, start = None, 0
+    for part in parts:
+        if whole is None:
+            whole = _mapped(part, lambda values: np.empty((rows, *values.shape[1:]), values.dtype))
+        for target, values in zip(_arrays(whole), _arrays(part), strict=True):
+            target[start : start + len(part)] = values
+        start += len(part)
+    assert whole is not None
+    return whole
+
+
+def subset(prediction: Prediction, index: Index) -> Prediction:
+    return _mapped(prediction, lambda values: values[index])
+
+
+def _arrays(prediction: Prediction) -> list[Array]:
+    values = [getattr(prediction, f.name) for f in fields(prediction)]
+    return [*prediction.scores.values(), *(value for value in values if isinstance(value, np.ndarray))]
+
+
+def _mapped(prediction: Prediction, function: Callable[[Array], Array]) -> Prediction:
+    values: dict[str, Any] = {f.name: getattr(prediction, f.name) for f in fields(prediction)}
+    arrays: dict[str, Any] = {k: function(v) for k, v in values.items() if isinstance(v, np.ndarray)}
+    return Prediction(scores={name: function(score) for name, score in prediction.scores.items()}, **arrays)

@@ -1,0 +1,52 @@
+"""The result of a comparison, and its files."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from feduq.config.files import write_config
+from feduq.evaluation.findings import Findings
+from feduq.output import staged
+from feduq.predictor.export import inert
+from feduq.report.summary import flatten
+
+FORMAT = 1
+_NESTED = ("classes", "workers", "tests")  # too many for one row of a table
+
+
+class Comparison:
+    """What `compare` returns. Its constructor is internal."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    @property
+    def runs(self) -> list[dict[str, Any]]:
+        """One dict for each method and repeat, as in results.json."""
+        return self._findings.runs
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings, those that feduq chose included."""
+        return self._findings.config
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each run, with columns such as `accuracy` and `errors.entropy.auroc`."""
+        return pd.DataFrame([flatten({k: v for k, v in run.items() if k not in _NESTED}) for run in self.runs])
+
+    def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
+        """Write results.json, results.csv, config.toml and report.html into a folder."""
+        from feduq.report.page import render  # matplotlib is slow to import, and only this needs it
+
+        with staged(Path(path), overwrite) as folder:
+            results = {"format": FORMAT, "config": self.config, "runs": self.runs}
+            (folder / "results.json").write_text(json.dumps(results, indent=1, allow_nan=False), encoding="utf-8")
+            self.to_frame().map(inert).to_csv(folder / "results.csv", index=False)
+            write_config(folder, self.config)
+            (folder / "report.html").write_text(render(self._findings), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {', '.join(self._findings.trials)}: {len(self.runs)} runs>"

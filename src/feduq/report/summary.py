@@ -1,0 +1,52 @@
+"""Mean and spread over repeats, and what may be concluded from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+Path = tuple[str, ...]  # the keys that lead to a figure in a run
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float | None  # the sample standard deviation; None for one repeat
+
+
+def lookup(run: dict[str, Any], path: Path) -> Any:
+    value: Any = run
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def methods(runs: Sequence[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(run["method"] for run in runs))
+
+
+def spreads(runs: Sequence[dict[str, Any]], path: Path) -> dict[str, Spread]:
+    """For each method that has the figure."""
+    values: dict[str, list[float]] = {}
+    for run in runs:
+        if (value := lookup(run, path)) is not None:
+            values.setdefault(run["method"], []).append(value)
+    return {name: Spread(fmean(v), stdev(v) if len(v) > 1 else None) for name, v in values.items()}
+
+
+def winner(figures: dict[str, Spread], higher: bool = True) -> str | None:
+    """The federated method whose lead over every other exceeds the two spreads together, if there is one."""
+    rivals = {name: spread for name, spread in figures.items() if name != "pooled"}
+    if len(rivals) < 2 or any(spread.std is None for spread in rivals.values()):
+        return None
+    best = (max if higher else min)(rivals, key=lambda name: rivals[name].mean)
+    top = rivals.pop(best)
+    clear = all(abs(top.mean - other.mean) > (top.std or 0) + (other.std or 0) for other in rivals.values())
+    return best if clear else None
+
+
+def flatten(run: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in run.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

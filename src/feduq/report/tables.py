@@ -1,0 +1,124 @@
+"""The report's tables, as text that any medium can lay out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from feduq.report.summary import Path, Spread, lookup, methods, spreads, winner
+
+Runs = Sequence[dict[str, Any]]
+_MOST_PARTS = 100
+
+
+def percent(value: float) -> str:
+    return f"{100 * value:.2f}"
+
+
+def decimal(value: float) -> str:
+    return f"{value:.3f}"
+
+
+def size(value: float) -> str:
+    power = min(4, (len(str(int(value))) - 1) // 3)
+    return f"{value / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+@dataclass(frozen=True)
+class Column:
+    group: str
+    title: str
+    path: Path
+    show: Callable[[float], str] = decimal
+    higher: bool | None = None  # which way is better; None where no winner is marked
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    spread: str = ""
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    keys: tuple[str, ...]  # headings of the cells that name a row
+    columns: list[Column]
+    rows: list[tuple[tuple[str, ...], list[Cell]]]
+    note: str = ""
+
+
+def targets(runs: Runs) -> dict[Path, str]:
+    """What the scores are asked to detect."""
+    found: dict[Path, str] = {("ood", name): f"Unfamiliar: {name}" for name in runs[0]["ood"]}
+    return found | {("errors",): "Wrong answers"}
+
+
+def score_names(runs: Runs) -> list[str]:
+    return list(dict.fromkeys(score for run in runs for score in run["errors"]))
+
+
+def main_table(runs: Runs) -> Table:
+    columns = _quality_columns("Test rows")
+    for path, title in targets(runs).items():
+        for score in score_names(runs):
+            if score != "mutual_information":
+                columns.append(Column(f"{title}, AUROC", score, (*path, score, "auroc"), higher=True))
+    columns += [
+        Column("Cost", "up", ("bytes_up",), size),
+        Column("Cost", "down", ("bytes_down",), size),
+        Column("Cost", "seconds", ("train_seconds",), "{:.1f}".format),
+    ]
+    return _table("", runs, columns)
+
+
+def detail_tables(runs: Runs) -> list[Table]:
+    tables = []
+    for path, title in targets(runs).items():
+        columns = [
+            Column(score, figure.upper(), (*path, score, figure), higher=figure != "fpr95")
+            for score in score_names(runs)
+            for figure in ("auroc", "aupr", "fpr95")
+        ]
+        tables.append(_table(f"{title}: every score", runs, columns))
+    rows = Column("", "rows", ("rows",), "{:,.0f}".format)
+    by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
+    tables.append(_parts("By class", "class", runs, "classes", [rows, *by_class]))
+    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns("")]))
+    tables.append(_parts("By worker", "worker", runs, "workers", [rows, *_quality_columns("")]))
+    return [table for table in tables if table.rows]
+
+
+def _quality_columns(group: str) -> list[Column]:
+    losses = [Column(group, name, (name.lower(),), higher=False) for name in ("NLL", "ECE", "Brier")]
+    return [Column(group, "accuracy %", ("accuracy",), percent, higher=True), *losses]
+
+
+def _table(title: str, runs: Runs, columns: list[Column]) -> Table:
+    figures = {column: found for column in columns if (found := spreads(runs, column.path))}
+    best = {c: None if c.higher is None else winner(found, c.higher) for c, found in figures.items()}
+    rows: list[tuple[tuple[str, ...], list[Cell]]] = [
+        ((name,), [_cell(c, found.get(name), best[c] == name) for c, found in figures.items()])
+        for name in methods(runs)
+    ]
+    return Table(title, ("method",), list(figures), rows if figures else [])
+
+
+def _parts(title: str, word: str, runs: Runs, key: str, columns: list[Column]) -> Table:
+    parts = list(dict.fromkeys(part for run in runs for part in lookup(run, (key,)) or ()))
+    figures = {(p, c): spreads(runs, (key, p, *c.path)) for p in parts[:_MOST_PARTS] for c in columns}
+    columns = [c for c in columns if any(figures[part, c] for part in parts[:_MOST_PARTS])]
+    rows: list[tuple[tuple[str, ...], list[Cell]]] = [
+        ((part, name), [_cell(c, figures[part, c].get(name)) for c in columns])
+        for part in parts[:_MOST_PARTS]
+        for name in methods(runs)
+    ]
+    cut = f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
+    return Table(title, (word, "method"), columns, rows, cut)
+
+
+def _cell(column: Column, figure: Spread | None, best: bool = False) -> Cell:
+    if figure is None:
+        return Cell("–")
+    spread = figure.std is not None and column.group != "Cost" and column.title != "rows"
+    return Cell(column.show(figure.mean), f"± {column.show(figure.std or 0)}" if spread else "", best)

@@ -1,0 +1,33 @@
+"""Random streams that depend on what they are for, and never on what ran before them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+
+import numpy as np
+import torch
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that is the same on every machine."""
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def stream(*parts: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*parts))
+
+
+@contextmanager
+def seeded(*parts: int | str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generator for the block, and give the caller's state back afterwards."""
+    generators = [torch.default_generator]
+    if device is not None and device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(derive(*parts))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,94 @@
+"""Workers in this process: the simulation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feduq.data.rows import Rows
+from feduq.federation.protocol import (
+    EVERYONE,
+    Job,
+    MeasureRequest,
+    Setup,
+    Statistic,
+    TrainReply,
+    TrainRequest,
+)
+from feduq.models.layout import State
+from feduq.models.network import Network
+from feduq.worker.loop import Loop
+from feduq.worker.pool import Pool
+from feduq.worker.profiles import RAW_STATISTICS
+from feduq.worker.statistics import STATISTICS
+from feduq.worker.tasks import Engine, Extensions, Outcome, Task, make_task
+
+
+@dataclass(frozen=True, slots=True)
+class _Kept:
+    state: State | None = None
+    momentum: Any = None
+
+
+@dataclass(frozen=True)
+class _Ready:
+    setup: Setup
+    network: Network
+    pool: Pool
+    engines: dict[str, Engine]
+
+
+class LocalWorkers:
+    def __init__(self, holdings: Mapping[str, Rows], build: Callable[[Setup], Network], extensions: Extensions) -> None:
+        self._holdings = dict(sorted(holdings.items()))
+        self._build, self._extensions = build, extensions
+        self._ready: _Ready | None = None
+        self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        ready = self._prepare(request.setup)
+        moving = ready.network.layout.moving
+        for uploads in (True, False):
+            jobs = [job for job in request.jobs if (job.into is not None) == uploads]
+            jobs.sort(key=lambda job: (job.member, job.worker))
+            tasks = [self._task(request, job, ready) for job in jobs]
+            for outcome in ready.engines[request.plan.engine].run(tasks, request.plan):
+                self._keep(request, outcome, uploads)
+                state = State(outcome.state.floats[:, :moving], outcome.state.integers) if uploads else None
+                yield TrainReply(tuple(task.job for task in outcome.tasks), outcome.loss, state, outcome.variance)
+        if request.last:
+            self._kept = {key: kept for key, kept in self._kept.items() if key[0] != request.run}
+
+    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
+        if request.setup is None:
+            raw = RAW_STATISTICS[request.statistic]
+            return ((name, raw(rows, **request.arguments)) for name, rows in self._holdings.items())
+        ready = self._prepare(request.setup)
+        measure = STATISTICS[request.statistic](ready.network, ready.pool, **request.arguments)
+        return ((name, measure(name)) for name in self._holdings)
+
+    def _prepare(self, setup: Setup) -> _Ready:
+        if self._ready is None or (self._ready.setup is not setup and self._ready.setup != setup):
+            network = self._build(setup)
+            pool = Pool(self._holdings, setup.schema, network.device)
+            self._ready = _Ready(setup, network, pool, {"loop": Loop(network, pool, self._extensions)})
+        return self._ready
+
+    def _task(self, request: TrainRequest, job: Job, ready: _Ready) -> Task:
+        kept = self._kept.get((request.run, job.worker, job.member), _NOTHING)
+        start = kept.state if job.from_kept else request.starts[job.member]
+        assert start is not None, "a job starts from kept weights only after one that kept them"
+        rows = ready.pool.all_training if job.worker == EVERYONE else ready.pool.training[job.worker]
+        return make_task(request, job, start, kept.momentum, rows, pairs=bool(ready.network.batch_norms))
+
+    def _keep(self, request: TrainRequest, outcome: Outcome, uploaded: bool) -> None:
+        if uploaded and not outcome.momentum:
+            return
+        # Momentum that has met NaN would spoil every later round of this worker.
+        sound = (outcome.loss + outcome.state.floats[:, :1].sum(1)).isfinite().tolist()
+        for place, task in enumerate(outcome.tasks):
+            momentum = outcome.momentum[place] if outcome.momentum and sound[place] else None
+            key = (request.run, task.job.worker, task.job.member)
+            self._kept[key] = _Kept(None if uploaded else outcome.state[place], momentum)
+
+
+_NOTHING = _Kept()

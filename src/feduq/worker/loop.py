@@ -1,0 +1,74 @@
+"""The reference engine: one worker after another, in plain PyTorch."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from feduq.errors import FeduqError, cause
+from feduq.federation.protocol import Plan
+from feduq.models.network import Network
+from feduq.seeds import seeded
+from feduq.worker.pool import Pool
+from feduq.worker.tasks import Extensions, Outcome, Task, Welford, row_losses
+
+
+class Loop:
+    def __init__(self, network: Network, pool: Pool, extensions: Extensions) -> None:
+        self._network, self._pool, self._extensions = network, pool, extensions
+
+    def run(self, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
+        for task in tasks:
+            try:
+                with seeded(task.seed, device=self._network.device), torch.enable_grad():
+                    outcome = self._train(task, plan)
+            except FeduqError:
+                raise
+            except Exception as error:
+                raise FeduqError(f"Training failed at {task.job.worker} ({cause(error)}).") from error
+            yield outcome
+
+    def _train(self, task: Task, plan: Plan) -> Outcome:
+        network, layout = self._network, self._network.layout
+        module = network.module.train()
+        layout.write(module, task.start)
+        weights = [module.get_parameter(entry.name) for entry in layout.learnt]
+        anchors = [entry.view(task.start) for entry in layout.learnt] if plan.proximal else []
+        optimizer = self._optimizer(weights, plan, task)
+        losses = row_losses(self._extensions.loss, plan, network.device)
+        moments = Welford(task.start.floats[None, : layout.trainable]) if plan.moments else None
+        total = torch.zeros(1, device=network.device)
+        for rows in np.split(task.rows, np.cumsum(task.sizes))[:-1]:
+            x, y = self._pool.batch(rows)
+            optimizer.zero_grad()
+            with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
+                outputs = module(x)
+            loss = losses(outputs.float(), y).mean()
+            loss.backward()
+            for weight, anchor in zip(weights, anchors, strict=False):
+                if weight.grad is not None:
+                    weight.grad.add_(weight.detach() - anchor, alpha=plan.proximal)
+            optimizer.step()
+            total += loss.detach() * len(rows)
+            if moments:
+                moments.add(layout.read(module).floats[None, : layout.trainable])
+        state = layout.read(module)[None]
+        if moments:
+            state.floats[:, : layout.trainable] = moments.mean
+        kept = [optimizer.state_dict()["state"]] if plan.keep_momentum else []
+        return Outcome([task], total / max(1, len(task.rows)), state, moments.variance if moments else None, kept)
+
+    def _optimizer(self, weights: list[nn.Parameter], plan: Plan, task: Task) -> torch.optim.Optimizer:
+        if self._extensions.optimizer:
+            optimizer = self._extensions.optimizer(weights)
+        elif plan.optimizer == "adamw":
+            optimizer = torch.optim.AdamW(weights, plan.lr, (plan.momentum, 0.999), weight_decay=plan.weight_decay)
+        else:
+            optimizer = torch.optim.SGD(weights, plan.lr, plan.momentum, weight_decay=plan.weight_decay)
+        if task.momentum is not None:
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": copy.deepcopy(task.momentum)})
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * plan.lr_factor
+        return optimizer

@@ -1,0 +1,105 @@
+"""What an engine is asked to do, and what it gives back."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from feduq.data.rows import Index
+from feduq.errors import FeduqError
+from feduq.federation.protocol import Job, Plan, TrainRequest
+from feduq.models.layout import State
+from feduq.seeds import derive, stream
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Extensions:
+    """The user's own code, which only a simulation can run."""
+
+    loss: Loss | None = None
+    optimizer: OptimizerFactory | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    job: Job
+    start: State
+    momentum: Any  # the optimiser's kept state, in the engine's own form, or None
+    rows: Index  # the places in the pool of all steps' rows, end to end
+    sizes: Index  # [steps] rows in each step
+    seed: int  # for dropout and other noise in the model
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tasks: Sequence[Task]
+    loss: Tensor  # [tasks]
+    state: State  # [tasks]; with moments, the trainable part is their mean
+    variance: Tensor | None  # [tasks, trainable]
+    momentum: Sequence[Any]  # empty unless the plan keeps it
+
+
+class Engine(Protocol):
+    def run(self, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
+        """Do every task once, some at a time."""
+
+
+def make_task(request: TrainRequest, job: Job, start: State, momentum: Any, rows: Index, pairs: bool) -> Task:
+    """A worker walks through an endless row of shuffled epochs, and each round takes the next stretch.
+
+    With `pairs`, a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
+    """
+    plan, key = request.plan, (request.seed, job.worker, job.member)
+    size = plan.batch_size
+    used = len(rows) - (pairs and len(rows) % size == 1)
+    each = -(-used // size)  # steps an epoch
+    steps = plan.epochs * each if plan.epochs else plan.steps or 0
+    seed = derive(*key, "noise", request.round)
+    if not used:
+        return Task(job, start, momentum, rows[:0], rows[:0], seed)
+    first, end = request.round * steps, (request.round + 1) * steps
+    stretches = []
+    for epoch in range(first // each, -(-end // each)):
+        order = stream(*key, "order", epoch).permutation(len(rows))[:used]
+        stretches.append(order[max(0, first - epoch * each) * size : (end - epoch * each) * size])
+    sizes = np.full(steps, size)
+    sizes[(each - 1 - first) % each :: each] = used - (each - 1) * size
+    return Task(job, start, momentum, rows[np.concatenate(stretches)], sizes, seed)
+
+
+def row_losses(own: Loss | None, plan: Plan, device: torch.device) -> Loss:
+    """The function from [N, outputs] and [N] targets to each row's loss."""
+    weights = None if plan.class_weights is None else torch.tensor(plan.class_weights, device=device)
+
+    def losses(outputs: Tensor, y: Tensor) -> Tensor:
+        values = F.cross_entropy(outputs, y, reduction="none") if own is None else own(outputs, y)
+        if not isinstance(values, Tensor) or values.shape != y.shape:
+            raise FeduqError('loss must return one value for each row. With torch\'s own, pass reduction="none".')
+        return values if weights is None else values * weights[y]
+
+    return losses
+
+
+class Welford:
+    """Running mean and population variance of the first rows of a matrix, which may become fewer."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.mean, self._deviation = start.clone(), torch.zeros_like(start)
+        self._count = start.new_zeros(len(start), 1)
+
+    def add(self, values: Tensor) -> None:
+        rows = len(values)
+        gap = values - self.mean[:rows]
+        self.mean[:rows].addcdiv_(gap, self._count[:rows].add_(1))
+        self._deviation[:rows].addcmul_(gap, values - self.mean[:rows])
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._deviation / self._count.clamp(min=1)).clamp_(min=0)
