@@ -18,23 +18,27 @@ def plain(label: object) -> Label:
     return value if isinstance(value, Label) else str(value)
 
 
-def spell(label: object) -> str:
-    """The text by which labels are matched."""
-    return str(plain(label))
-
-
 def shared_order(labels: Iterable[Label]) -> tuple[Label, ...]:
     """All workers' labels, once each and sorted. If any is text, all are."""
     found = list(labels)
     if any(isinstance(label, str) for label in found):
-        return tuple(sorted({spell(label) for label in found}))
+        return tuple(sorted({str(label) for label in found}))
     return tuple(sorted(set(found)))
+
+
+def distinct(y: Array) -> tuple[list[Label], Index]:
+    """The labels that occur, and each row's place among them."""
+    codes, found = pd.factorize(y)
+    return (found.tolist() if y.dtype.kind in "biuU" else [plain(label) for label in found]), codes
 
 
 def positions(y: Array, classes: Sequence[Label]) -> Index:
     """Each row's place in `classes`, or -1."""
-    places: dict[Label, int] = {label: place for place, label in enumerate(classes)}
-    places |= {spell(label): place for label, place in places.items()}
-    codes, found = pd.factorize(y)
-    known = [places.get(plain(label), places.get(spell(label), -1)) for label in found]
-    return np.array(known, np.int64)[codes]
+    found, codes = distinct(y)
+    return np.array(places(found, classes), np.int64)[codes]
+
+
+def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
+    known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
+    known |= {str(label): place for label, place in known.items()}
+    return [known[label] if label in known else known.get(str(label), -1) for label in labels]

@@ -12,6 +12,11 @@ Array = NDArray[Any]
 Index = NDArray[np.int64]
 
 
+def joined(parts: list[Array]) -> Array:
+    """Labels or groups end to end. numpy alone would turn numbers beside text into other text."""
+    return np.concatenate(parts, dtype=object if len({part.dtype.kind for part in parts}) > 1 else None)
+
+
 @dataclass(frozen=True)
 class Rows:
     origin: str  # what messages call it
@@ -42,5 +47,5 @@ class Rows:
                     f"The rows differ in shape: {first.x.shape[1:]} in {first.origin}, but {part.x.shape[1:]} in "
                     f"{part.origin}."
                 )
-        y = np.concatenate([part.labels.astype(object) for part in parts])
+        y = joined([part.labels for part in parts])
         return Rows(origin, np.concatenate([part.x for part in parts]), y, None, first.tensors)

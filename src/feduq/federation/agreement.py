@@ -1,12 +1,11 @@
 """Agreeing on one schema from the workers' statistics. No row is pooled."""
 
-import json
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from feduq.data.labels import Label, positions, shared_order
+from feduq.data.labels import places, shared_order
 from feduq.data.schema import Schema, describe
 from feduq.errors import FeduqError, listing
 from feduq.federation.protocol import MeasureRequest, Statistic, Workers
@@ -32,14 +31,13 @@ def agree(workers: Workers, standardise: bool, given: Schema | None = None) -> A
         raise FeduqError(f"The labels have more than {MOST_CLASSES:,} classes, which is the limit.")
     wanted = standardise and given is None
     summaries = dict(workers.measure(MeasureRequest("summary", {"moments": wanted})))
-    labels = {name: {json.loads(k): n for k, n in s["labels"].items()} for name, s in summaries.items()}
     if given is None:
-        schema = replace(schema, classes=shared_order(label for found in labels.values() for label in found))
+        schema = replace(schema, classes=shared_order(label for s in summaries.values() for label in s["labels"]))
     if len(schema.classes) < 2:
         raise FeduqError(f'All training rows have the label "{schema.classes[0]}". At least two classes are needed.')
     if wanted:
         schema = _standardised(schema, Moments.merge(s["moments"] for s in summaries.values()))
-    counts = {name: _in_order(name, found, schema) for name, found in labels.items()}
+    counts = {name: _in_order(name, s, schema) for name, s in summaries.items()}
     return Agreement(schema, {name: profile["rows"] for name, profile in profiles.items()}, counts)
 
 
@@ -65,11 +63,11 @@ def _standardised(schema: Schema, moments: Moments) -> Schema:
     return replace(schema, mean=tuple(moments.mean.tolist()), std=tuple(std.tolist()))
 
 
-def _in_order(worker: str, found: dict[Label, int], schema: Schema) -> list[int]:
-    places = positions(np.array(list(found), object), schema.classes)
-    if unknown := [label for label, place in zip(found, places, strict=True) if place < 0]:
+def _in_order(worker: str, summary: Statistic, schema: Schema) -> list[int]:
+    at = places(summary["labels"], schema.classes)
+    if unknown := [label for label, place in zip(summary["labels"], at, strict=True) if place < 0]:
         raise FeduqError(
             f"{worker} has labels that the model to start from does not know: {listing(unknown)}. "
             f"Its classes are {listing(schema.classes)}."
         )
-    return np.bincount(places, list(found.values()), len(schema.classes)).astype(int).tolist()
+    return np.bincount(at, summary["counts"], len(schema.classes)).astype(int).tolist()

@@ -31,12 +31,16 @@ class FixedDropout:
             self._asleep = _NORMS
 
     def is_random(self) -> bool:
-        x = self._network.example(4)
-        return bool(self._masks) or not torch.equal(self.forward(x, 0, 0), self.forward(x, 0, 1))
+        outputs = (self.forward(self._network.module, self._network.example(4), 0, sample) for sample in (0, 1))
+        return bool(self._masks) or not torch.equal(*outputs)
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self._masks)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, seed: int, sample: int) -> Tensor:
-        """One sample's output, with the weights that the module holds."""
+    def forward(self, run: Callable[[Tensor], Tensor], x: Tensor, seed: int, sample: int) -> Tensor:
+        """One sample's output. `run` calls the network's module."""
         calls = 0
 
         def drop(function: Callable[..., Tensor], values: Tensor, p: float) -> Tensor:
@@ -52,7 +56,7 @@ class FixedDropout:
             return values * values.new_tensor(keep / (1 - p) if p < 1 else keep)
 
         with self._awake(drop), seeded(seed, "noise", sample, device=x.device):
-            return self._network.module(x)
+            return run(x)
 
     def _shapes(self, rows: int) -> list[tuple[int, ...]]:
         shapes = []
@@ -72,7 +76,7 @@ class FixedDropout:
             if isinstance(layer, self._asleep):
                 layer.eval()
         try:
-            with _Intercept(drop):
+            with Intercept(drop, frozen_norms=True):
                 yield
         finally:
             module.eval()
@@ -87,10 +91,12 @@ def _alpha(function: Callable[..., Tensor], values: Tensor, p: float, shape: tup
     return ends[0] + values * (ends[1] - ends[0])
 
 
-class _Intercept(TorchFunctionMode):
-    def __init__(self, drop: Callable[..., Tensor]) -> None:
+class Intercept(TorchFunctionMode):
+    """Hands every active dropout call to `drop`, as (function, values, p)."""
+
+    def __init__(self, drop: Callable[..., Tensor], frozen_norms: bool) -> None:
         super().__init__()
-        self._drop = drop
+        self._drop, self._frozen_norms = drop, frozen_norms
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -98,6 +104,6 @@ class _Intercept(TorchFunctionMode):
         if func in (F.dropout, *_CHANNELWISE, *_ALPHA) and kwargs["training"] and kwargs["p"] > 0:
             dropped = self._drop(func, args[0], kwargs["p"])
             return args[0].copy_(dropped) if kwargs["inplace"] else dropped
-        if func is F.batch_norm and args[1] is not None:
+        if self._frozen_norms and func is F.batch_norm and args[1] is not None:
             kwargs = {**kwargs, "training": False}
         return func(*args, **kwargs)

@@ -72,8 +72,10 @@ class Layout:
         device = tensors[self.floats[0].name].device
 
         def row(entries: list[Entry], dtype: torch.dtype) -> Tensor:
-            parts = [tensors[entry.name].detach().reshape(*leading, -1).to(dtype) for entry in entries]
-            return torch.cat(parts, -1) if parts else torch.zeros(*leading, 0, dtype=dtype, device=device)
+            result = torch.empty(*leading, entries[-1].span.stop if entries else 0, dtype=dtype, device=device)
+            for entry in entries:
+                result[..., entry.span].view((*leading, *entry.shape)).copy_(tensors[entry.name].detach())
+            return result
 
         return State(row(self.floats, torch.float32), row(self.integers, torch.int64))
 

@@ -33,6 +33,10 @@ class Network:
         self.layout = Layout(self.module)
         if not self.layout.trainable:
             raise FeduqError("The model has no trainable weights.")
+        self.sample_state = self.layout.read(self.module)  # sound weights for trials
+
+    def copy(self) -> nn.Module:
+        return _own_copy(self.module)
 
     def initial(self, seed: int, member: int) -> State:
         return self.layout.read(self._build(seed, member)).to(self.device)

@@ -1,7 +1,7 @@
 """What a method leaves behind, and how that becomes several outputs for each row."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from feduq.models.dropout import FixedDropout
 from feduq.models.layout import State
 from feduq.models.network import Network
+from feduq.models.stackable import for_prediction
+from feduq.models.stacked import Stacked, quietly
 from feduq.seeds import seeded
 
 _VALUES = 2**22  # alive in one forward pass
@@ -36,6 +38,7 @@ class Posterior:
 class Sampler:
     def __init__(self, network: Network, posterior: Posterior) -> None:
         self.network, self.posterior = network, posterior
+        self._stacked = Stacked(network.module, network.layout) if for_prediction(network) else None
 
     @property
     def rows_at_once(self) -> int:
@@ -46,15 +49,27 @@ class Sampler:
     def __call__(self, x: Tensor) -> Tensor:
         """[S, N, outputs] for at most `rows_at_once` rows of network input."""
         network, posterior = self.network, self.posterior
-        outputs = []
-        for sample in range(len(posterior)):
-            # Each pass gets a fresh state and input, since a module may change either in place.
-            network.layout.write(network.module, posterior.weights[0 if posterior.dropout_samples else sample])
+        network.module.eval()
+        with seeded(posterior.seed, "noise", device=x.device), quietly():
             if posterior.dropout_samples:
-                outputs.append(self._dropout.forward(x.clone(), posterior.seed, sample))
-            else:
-                with seeded(posterior.seed, "noise", sample, device=x.device):
-                    outputs.append(network.module.eval()(x.clone()))
+                run = partial(self._run, posterior.members[:1], stacked=self._dropout.has_masks)
+                samples = range(posterior.dropout_samples)
+                return torch.cat([self._dropout.forward(run, x, posterior.seed, sample) for sample in samples])
+            # Few rows leave room for many members in one pass.
+            step = max(1, _VALUES // (len(x) * network.work.values + network.layout.trainable))
+            return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
+
+    def _run(self, states: State, x: Tensor, stacked: bool = True) -> Tensor:
+        """Every pass gets its own buffers and input, since a module may change either in place."""
+        network, layout = self.network, self.network.layout
+        if stacked and self._stacked:
+            tensors = layout.views(states)
+            tensors |= {entry.name: tensors[entry.name].clone() for entry in layout.running + layout.integers}
+            return self._stacked(tensors, x.expand(len(states), *x.shape).clone())
+        outputs = []
+        for place in range(len(states)):
+            layout.write(network.module, states[place])
+            outputs.append(network.module(x.clone()))
         return torch.stack(outputs)
 
     @cached_property

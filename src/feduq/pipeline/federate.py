@@ -24,6 +24,7 @@ from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.predictor.storage import Record
 from feduq.progress import log
+from feduq.worker.choice import choose_engine, choose_precision
 from feduq.worker.local import LocalWorkers
 from feduq.worker.tasks import OptimizerFactory
 
@@ -33,6 +34,7 @@ class Federation:
     arguments: Arguments
     agreement: Agreement
     coordinator: Coordinator
+    running: str  # how it runs, and why
 
     @property
     def config(self) -> dict[str, Any]:
@@ -54,6 +56,7 @@ class Federation:
         log.info(f"Classes: {listing(schema.classes, 12)}.")
         weights = self.coordinator.network.layout.trainable
         log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
+        log.info(self.running)
 
 
 def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows]) -> Federation:
@@ -76,10 +79,13 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
         settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
     settings = choose_training(settings, list(agreement.sizes.values()))
     _check_batches(network, agreement.sizes)
-    settings = replace(settings, engine="loop", precision="float32")
+    engine, why_engine = choose_engine(settings, network, arguments.extensions)
+    precision, why_precision = choose_precision(settings, network)
+    settings = replace(settings, engine=engine, precision=precision)
     plan = _plan(settings, agreement)
     coordinator = Coordinator(workers, setup, network, settings, plan, agreement.sizes, _start(arguments, network))
-    return Federation(arguments, agreement, coordinator)
+    running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
+    return Federation(arguments, agreement, coordinator, running)
 
 
 def _plan(s: Settings, agreement: Agreement) -> Plan:

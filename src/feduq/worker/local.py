@@ -16,6 +16,7 @@ from feduq.federation.protocol import (
 )
 from feduq.models.layout import State
 from feduq.models.network import Network
+from feduq.worker.batched import Batched
 from feduq.worker.loop import Loop
 from feduq.worker.pool import Pool
 from feduq.worker.profiles import RAW_STATISTICS
@@ -70,7 +71,11 @@ class LocalWorkers:
         if self._ready is None or (self._ready.setup is not setup and self._ready.setup != setup):
             network = self._build(setup)
             pool = Pool(self._holdings, setup.schema, network.device)
-            self._ready = _Ready(setup, network, pool, {"loop": Loop(network, pool, self._extensions)})
+            engines: dict[str, Engine] = {
+                "loop": Loop(network, pool, self._extensions),
+                "batched": Batched(network, pool, self._extensions),
+            }
+            self._ready = _Ready(setup, network, pool, engines)
         return self._ready
 
     def _task(self, request: TrainRequest, job: Job, ready: _Ready) -> Task:

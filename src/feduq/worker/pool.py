@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.data.rows import Index, Rows
+from feduq.data.rows import Index, Rows, joined
 from feduq.data.schema import Schema
 
 
@@ -24,7 +24,7 @@ class Pool:
             self._x[start : start + len(rows)] = schema.store(rows.x)
             self.training[name] = np.arange(start, start + len(rows))
             start += len(rows)
-        self._y = torch.cat([schema.targets(rows.labels) for rows in holdings.values()]).to(device)
+        self._y = schema.targets(joined([rows.labels for rows in holdings.values()])).to(device)
 
     @cached_property
     def all_training(self) -> Index:

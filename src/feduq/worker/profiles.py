@@ -1,14 +1,11 @@
 """Statistics of a worker's raw rows, from which the schema is agreed."""
 
-import json
-from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
 import torch
 
-from feduq.data.labels import plain
+from feduq.data.labels import distinct
 from feduq.data.rows import Rows
 from feduq.data.schema import form, scaled_together
 from feduq.federation.protocol import Statistic
@@ -20,23 +17,24 @@ _CHUNK = 2**18  # values in float64 at a time
 def profile(rows: Rows) -> Statistic:
     """The form of the rows, with no value in it."""
     kind, shape = form(rows.x)
-    found = pd.unique(rows.labels)
+    found = distinct(rows.labels)[0]
     return {
         "rows": len(rows),
         "kind": kind,
         "shape": list(shape),
         "dtype": rows.x.dtype.name,
         "labels": len(found),
-        "fractions": any(isinstance(plain(label), float) for label in found),
+        "fractions": any(isinstance(label, float) for label in found),
     }
 
 
 def summary(rows: Rows, moments: bool) -> Statistic:
-    codes, found = pd.factorize(rows.labels)
-    labels: Counter[str] = Counter()
-    for label, count in zip(found, np.bincount(codes).tolist(), strict=True):
-        labels[json.dumps(plain(label))] += count
-    return {"labels": dict(labels), **({"moments": _moments(rows).pack()} if moments else {})}
+    labels, codes = distinct(rows.labels)
+    return {
+        "labels": labels,
+        "counts": np.bincount(codes).tolist(),
+        **({"moments": _moments(rows).pack()} if moments else {}),
+    }
 
 
 def _moments(rows: Rows) -> Moments:

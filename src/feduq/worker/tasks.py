@@ -13,7 +13,7 @@ from feduq.data.rows import Index
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Job, Plan, TrainRequest
 from feduq.models.layout import State
-from feduq.seeds import derive, stream
+from feduq.seeds import derive, shuffled
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -67,11 +67,13 @@ def make_task(request: TrainRequest, job: Job, start: State, momentum: Any, rows
     first, end = request.round * steps, (request.round + 1) * steps
     stretches = []
     for epoch in range(first // each, -(-end // each)):
-        order = stream(*key, "order", epoch).permutation(len(rows))[:used]
+        order = shuffled(len(rows), *key, "order", epoch)[:used]
         stretches.append(order[max(0, first - epoch * each) * size : (end - epoch * each) * size])
     sizes = np.full(steps, size)
     sizes[(each - 1 - first) % each :: each] = used - (each - 1) * size
-    return Task(job, start, momentum, rows[np.concatenate(stretches)], sizes, seed)
+    return Task(
+        job, start, momentum, rows[np.concatenate(stretches) if len(stretches) > 1 else stretches[0]], sizes, seed
+    )
 
 
 def row_losses(own: Loss | None, plan: Plan, device: torch.device) -> Loss:

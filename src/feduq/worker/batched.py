@@ -1,0 +1,124 @@
+"""The fast engine: many workers, of any members, take each step in the same kernels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Index
+from feduq.errors import FeduqError, cause
+from feduq.federation.protocol import Plan
+from feduq.models.network import Network
+from feduq.models.stackable import for_training
+from feduq.models.stacked import Stacked, Step, quietly
+from feduq.seeds import seeded
+from feduq.worker.pool import Pool
+from feduq.worker.stack import Stack
+from feduq.worker.tasks import Extensions, Outcome, Task, Welford, row_losses
+
+# Values, of activations and weights, that a chunk may hold. On a CPU, more than the cache holds is slower.
+_CPU_VALUES, _OTHER_VALUES = 6 * 2**20, 2**28
+
+
+class Batched:
+    def __init__(self, network: Network, pool: Pool, extensions: Extensions) -> None:
+        self._network, self._pool, self._loss = network, pool, extensions.loss
+
+    def run(self, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
+        for chunk in self._chunks(tasks):
+            try:
+                with seeded(chunk[0].seed, device=self._network.device), torch.enable_grad(), quietly():
+                    outcome = self._train(chunk, plan)
+            except FeduqError:
+                raise
+            except Exception as error:
+                raise FeduqError(f"Training failed ({cause(error)}). The engine loop names the worker.") from error
+            yield outcome
+
+    @cached_property
+    def _stacked(self) -> Stacked:
+        return Stacked(self._network.module, self._network.layout)
+
+    def _chunks(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
+        """Longest first, so that those who still have steps to take are always the front of their chunk."""
+        network = self._network
+        budget = _CPU_VALUES if network.device.type == "cpu" else _OTHER_VALUES
+        pads = for_training(network).pads
+        chunk: list[Task] = []
+        widest = 0
+        for task in sorted(tasks, key=lambda task: (-len(task.sizes), -len(task.rows))):
+            width = max(task.sizes[:2].tolist(), default=0)  # two short batches never follow each other
+            each = max(width, widest) * network.work.values + 3 * network.layout.trainable
+            if chunk and ((len(chunk) + 1) * each > budget or not (pads or np.array_equal(task.sizes, chunk[0].sizes))):
+                yield chunk
+                chunk, widest = [], 0
+            chunk.append(task)
+            widest = max(width, widest)
+        if chunk:
+            yield chunk
+
+    def _train(self, tasks: list[Task], plan: Plan) -> Outcome:
+        network, layout, device = self._network, self._network.layout, self._network.device
+        network.module.train()
+        starts = [task.start for task in tasks]
+        stack = Stack(layout, starts, [task.momentum for task in tasks], plan)
+        losses = row_losses(self._loss, plan, device)
+        noise = _Sources([task.seed for task in tasks]) if device.type == "cpu" else None
+        moments = Welford(stack.trainable()) if plan.moments else None
+        totals, active = torch.zeros(len(tasks), device=device), len(tasks)
+        autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
+        for rows, real, share, padded in _steps(tasks, device):
+            if len(rows) < active:
+                stack.narrow(active := len(rows))
+            x, y = self._pool.batch(rows.ravel())
+            with autocast:
+                outputs = self._stacked(
+                    stack.tensors, x.unflatten(0, rows.shape), Step(real if padded else None, noise)
+                )
+            loss = losses(outputs.float().flatten(0, 1), y).view(rows.shape)
+            stack.step(torch.autograd.grad(loss, stack.leaves, share, allow_unused=True))
+            totals[:active] += (loss.detach() * real).sum(1)
+            if moments:
+                moments.add(stack.trainable())
+        state, kept = stack.finish()
+        if moments:
+            state.floats[:, : layout.trainable] = moments.mean
+        totals /= totals.new_tensor([max(1, len(task.rows)) for task in tasks])
+        return Outcome(tasks, totals, state, moments.variance if moments else None, kept)
+
+
+def _steps(tasks: list[Task], device: torch.device) -> Iterator[tuple[Index, Tensor, Tensor, bool]]:
+    """For each step, three [active workers, width]: the rows, which of them are real, and each one's share of
+    its worker's mean loss; and whether any is padding. A short batch is padded with its own last row."""
+    sizes = np.concatenate([task.sizes for task in tasks])
+    if not len(sizes):
+        return
+    step = np.concatenate([np.arange(len(task.sizes)) for task in tasks])
+    order = np.argsort(step, kind="stable")
+    firsts, sizes = (np.cumsum(sizes) - sizes)[order, None], sizes[order, None]
+    columns = np.arange(sizes.max())
+    rows = np.concatenate([task.rows for task in tasks])[firsts + np.minimum(columns, sizes - 1)]
+    real = torch.from_numpy(columns < sizes).to(device, torch.float32)
+    share = real / real.sum(1, keepdim=True)
+    edges = np.concatenate([[0], np.cumsum(np.bincount(step))])
+    widths, least = (end.reduceat(sizes[:, 0], edges[:-1]).tolist() for end in (np.maximum, np.minimum))
+    for (low, high), width, shortest in zip(pairwise(edges.tolist()), widths, least, strict=True):
+        yield rows[low:high, :width], real[low:high, :width], share[low:high, :width], shortest < width
+
+
+class _Sources:
+    """Each worker's random bits, made only if the model asks for them."""
+
+    def __init__(self, seeds: list[int]) -> None:
+        self._seeds = seeds
+
+    @cached_property
+    def _sources(self) -> list[np.random.PCG64]:
+        return [np.random.PCG64(seed) for seed in self._seeds]
+
+    def __iter__(self) -> Iterator[np.random.PCG64]:
+        return iter(self._sources)
