@@ -151,6 +151,9 @@ class _Widen(TorchFunctionMode):
         real = real.repeat_interleave(len(x) // real.shape[1], 1)
         return self.wrap(widened.padded_batch_norm(*tensors, real, options["momentum"], options["eps"]), 1)
 
+    def group_norm(self, _: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+        return self.wrap(widened.group_norm(self.bare(x), groups, self.bare(weight), self.bare(bias), eps), 1)
+
     def dropout(self, _: Any, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor | None:
         """Masks from each network's own stream, so that they do not depend on its neighbours.
 
@@ -177,6 +180,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: _Widen.linear,
     F.conv2d: _Widen.conv2d,
     F.batch_norm: _Widen.batch_norm,
+    F.group_norm: _Widen.group_norm,
     F.dropout: _Widen.dropout,
     Tensor.view: _Widen.view,
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _Widen.relu),

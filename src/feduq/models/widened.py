@@ -49,6 +49,11 @@ def batch_norm(
     return _parted(F.batch_norm(_wide(x), *running, *affine, **options), len(x))  # type: ignore[arg-type]
 
 
+def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
+    return _parted(F.group_norm(_wide(x), groups * len(x), weight, bias, eps), len(x))
+
+
 def padded_batch_norm(
     x: Tensor,
     mean: Tensor | None,

@@ -1,0 +1,61 @@
+from collections import Counter
+from itertools import islice, pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from feduq.federation.rates import rate_factor
+from feduq.federation.schedules import Roster, alone, fixed_groups, independent, random_groups
+
+
+def roster(workers, participation=1.0, seed=0):
+    return Roster(tuple(f"w{n:02}" for n in range(workers)), participation, seed)
+
+
+@given(st.integers(1, 5), st.integers(0, 20), st.integers(0, 99), st.sampled_from([fixed_groups, random_groups]))
+def test_groups_are_disjoint_and_even_and_cover_all_workers(members, more, seed, schedule):
+    everyone = roster(members + more, seed=seed)
+    for jobs in islice(schedule(everyone, members), 4):
+        assert sorted(job.worker for job in jobs) == list(everyone.workers)
+        sizes = Counter(job.into for job in jobs)
+        assert len(sizes) == members
+        assert max(sizes.values()) - min(sizes.values()) <= 1
+
+
+def test_fixed_groups_stay_and_random_groups_change():
+    assert all(a == b for a, b in pairwise(islice(fixed_groups(roster(12), 3), 4)))
+    assert all(a != b for a, b in pairwise(islice(random_groups(roster(12), 3), 4)))
+
+
+@pytest.mark.parametrize("participation", [1, 0.4])
+def test_a_worker_starts_from_the_coordinator_that_it_last_reported_to(participation):
+    last = {}
+    for jobs in islice(random_groups(roster(12, participation), 3), 10):
+        assert all(job.member == last.get(job.worker, job.member) for job in jobs)
+        last |= {job.worker: job.into for job in jobs}
+
+
+def test_participation_draws_that_share_afresh_each_round():
+    rounds = [frozenset(job.worker for job in jobs) for jobs in islice(independent(roster(20, 0.25), [0]), 30)]
+    assert {len(present) for present in rounds} == {5}
+    assert len(frozenset.union(*rounds)) == 20
+
+
+def test_workers_alone_download_once_and_upload_once():
+    jobs = [jobs[1] for jobs in islice(alone(roster(2), 3), 3)]
+    assert [(job.from_kept, job.into) for job in jobs] == [(False, None), (True, None), (True, 1)]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "expected"),
+    [
+        ("constant", 0, [1, 1, 1, 1]),
+        ("linear", 0, [1, 0.75, 0.5, 0.25]),
+        ("cosine", 0, [1, 0.853553, 0.5, 0.146447]),
+        ("linear", 0.5, [1 / 3, 2 / 3, 1, 0.5]),
+        ("constant", 1, [0.5, 1, 1, 1]),
+    ],
+)
+def test_rate_schedules(schedule, warmup, expected):
+    assert [rate_factor(r, 4, schedule, warmup) for r in range(4)] == pytest.approx(expected, abs=1e-6)

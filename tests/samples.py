@@ -1,0 +1,59 @@
+"""Small data sets and networks that the tests share."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from feduq.config.settings import parse_settings
+from feduq.pipeline.arguments import check_arguments
+from feduq.pipeline.federate import federate
+from feduq.pipeline.rows import lay_out, read_material
+
+PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant"}
+
+
+def blobs(rows, classes=3, features=4, seed=0, spread=1.0):
+    rng = np.random.default_rng(seed)
+    y = np.arange(rows) % classes
+    centres = 3 * np.eye(max(classes, features))[:classes, :features]
+    return (centres[y] + spread * rng.standard_normal((rows, features))).astype("f"), y
+
+
+def sites(*sizes, **options):
+    return [blobs(size, seed=seed, **options) for seed, size in enumerate(sizes)]
+
+
+def images(rows, side=8, channels=(), seed=0):
+    rng = np.random.default_rng(seed)
+    y = np.arange(rows) % 2
+    x = rng.integers(0, 100, (rows, side, side, *channels))
+    x[y == 1, : side // 2] += 150
+    return x.astype(np.uint8), y
+
+
+def net(dropout=0.3):
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 3))
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3))
+
+
+def fixed(factory, seed=0):
+    """A factory whose weights the test knows too."""
+
+    def make():
+        torch.manual_seed(seed)
+        return factory()
+
+    return make
+
+
+def coordinator(model, data, **settings):
+    arguments = check_arguments(model, data, settings)
+    holdings, _ = lay_out(read_material(data, None, None, parse_settings({})), arguments.settings, examined=False)
+    return federate(arguments, arguments.settings, holdings).coordinator
+
+
+def assert_same_weights(a, b, **tolerance):
+    torch.testing.assert_close(dict(a), dict(b), **(tolerance or {"rtol": 1e-4, "atol": 1e-5}))

@@ -1,0 +1,224 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from samples import PLAIN_SGD, assert_same_weights, coordinator, net, sites
+from torch import nn
+
+import feduq
+from feduq.models.stackable import for_training
+from feduq.worker import batched, choice
+
+
+class Functional(nn.Module):
+    """Residual, in place, with a scalar weight, an unused layer and a buffer that is assigned anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.gain = nn.Parameter(torch.randn(6, 6) / 3), nn.Parameter(torch.tensor(0.5))
+        self.unused, self.norm, self.head = nn.Linear(2, 2), nn.LayerNorm(6), nn.Linear(6, 3, bias=False)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls = self.calls + self.training
+        h = F.gelu(F.linear(x, self.weight)) * self.gain
+        h += torch.tanh(x @ self.weight)
+        return self.head(self.norm(h + x))
+
+
+class Skips(nn.Module):
+    """Uses a ReLU's output both pooled and whole, and views what is channels-last in the batched engine."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(8, 4, 3, stride=2, padding=1, groups=2)
+        self.head = nn.Linear(36, 3)
+
+    def forward(self, x):
+        h = self.a(x)
+        F.relu(h, inplace=True)
+        pooled = F.interpolate(F.max_pool2d(h, 2), scale_factor=2)
+        h = self.b(torch.cat([h, pooled], dim=1)).relu()
+        return self.head(h.view(h.size(0), -1))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.layer(x).mean(1))
+
+
+class Centred(nn.Linear):
+    """Its rows affect each other, so padding would change them."""
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0) / 2)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(1, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.unsqueeze(2))[0][:, -1])
+
+
+def convolutional(norm):
+    layers = [nn.Conv2d(2, 4, 3, padding=1, bias=False), norm, nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1)]
+    return nn.Sequential(*layers, nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3))
+
+
+def normed():
+    return nn.Sequential(nn.Linear(6, 5, bias=False), nn.BatchNorm1d(5, eps=0.1), nn.Tanh(), nn.Linear(5, 3))
+
+
+def signal():
+    return nn.Sequential(nn.Conv1d(2, 3, 3, bias=False), nn.BatchNorm1d(3), nn.SiLU(), nn.Flatten(), nn.Linear(9, 3))
+
+
+MODELS = {
+    "mlp": ((6,), lambda: nn.Sequential(nn.Linear(6, 5), nn.ReLU(inplace=True), nn.Linear(5, 3))),
+    "batch norm": ((6,), normed),
+    "functional": ((6,), Functional),
+    "rows interact": ((6,), lambda: Centred(6, 3)),
+    "convolution, batch norm": ((2, 6, 6), lambda: convolutional(nn.BatchNorm2d(4))),
+    "convolution, group norm": ((2, 6, 6), lambda: convolutional(nn.GroupNorm(2, 4))),
+    "skips": ((2, 6, 6), Skips),
+    "signal": ((2, 5), signal),
+    "attention": ((3, 4), Attention),
+    "embedding": ((3,), lambda: nn.Sequential(nn.Embedding(5, 2), nn.Flatten(), nn.Linear(6, 3))),
+}
+
+
+def data_for(name, sizes, seed):
+    rng, shape = np.random.default_rng(seed), MODELS[name][0]
+    draw = (lambda s: rng.integers(0, 5, s)) if name == "embedding" else rng.standard_normal
+    return [(draw((size, *shape)), np.arange(size) % 3) for size in sizes]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=8)
+@given(
+    sizes=st.lists(st.integers(3, 22), min_size=2, max_size=4),
+    seed=st.integers(0, 99),
+    batch_size=st.integers(4, 9),
+    local=st.sampled_from([{"local_epochs": 1}, {"local_steps": 3}]),
+    optimizer=st.sampled_from([{"momentum": 0}, {"lr": 0.03}, {"optimizer": "adamw", "lr": 0.002}]),
+    keep_momentum=st.booleans(),
+    proximal=st.sampled_from([0, 0.5]),
+    method=st.sampled_from(["global", "global-ensemble", "local-ensemble", "coordinators-random", "swag"]),
+)
+def test_batched_equals_loop(name, sizes, local, optimizer, **common):
+    common |= {"rounds": 2, "members": 2, "swag_steps": 3, "samples": 2, "precision": "float32", **local, **optimizer}
+    data = data_for(name, sizes, common["seed"])
+    loop, fast = (feduq.fit(MODELS[name][1], data, engine=engine, **common) for engine in ("loop", "batched"))
+    np.testing.assert_allclose(fast.sample(data[0][0]), loop.sample(data[0][0]), atol=2e-4)
+    for a, b in zip(loop.state_dicts(), fast.state_dicts(), strict=True):
+        # The keys' bias has no effect on attention, and Adam blows the rounding in its gradient up to whole steps.
+        compared = [key for key in a if not key.endswith("in_proj_bias")]
+        assert_same_weights({k: a[k] for k in compared}, {k: b[k] for k in compared}, rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_padding_is_used_unless_rows_affect_each_other(name):
+    network = coordinator(MODELS[name][1], data_for(name, [6], 0)).network
+    assert for_training(network).pads == (name != "rows interact")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_prediction_equals_the_plain_module(name):
+    data = data_for(name, [9, 12], 0)
+    predictor = feduq.fit(MODELS[name][1], data, method="global-ensemble", rounds=1)
+    x, module = torch.tensor(data[0][0]), MODELS[name][1]().eval()
+    for weights, got in zip(predictor.state_dicts(), predictor.sample(x), strict=True):
+        module.load_state_dict(weights)
+        np.testing.assert_allclose(got, module(x if name == "embedding" else x.float()).softmax(1).detach(), atol=1e-5)
+
+
+def test_resnet9_trains_alike_on_both_engines():
+    rng = np.random.default_rng(0)
+    data = [(rng.integers(0, 255, (size, 8, 8, 3), np.uint8), np.arange(size) % 2) for size in (12, 20)]
+    common = {"rounds": 1, "width": 2, "dropout": 0, "batch_size": 8, "lr": 0.01, "precision": "float32"}
+    loop, fast = (feduq.fit("resnet9", data, engine=e, **common).state_dicts()[0] for e in ("loop", "batched"))
+    assert_same_weights(loop, fast, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_each_worker_has_its_own_dropout_masks_at_the_right_rate(engine):
+    def model():
+        layer = nn.Linear(2000, 2, bias=False)
+        nn.init.zeros_(layer.weight)
+        return nn.Sequential(nn.Dropout(0.25), layer)
+
+    data = [(np.ones((1, 2000)), [label]) for label in (0, 0, 1)]
+    members = feduq.fit(model, data, method="local-ensemble", rounds=1, lr=1, engine=engine, **PLAIN_SGD).state_dicts()
+    first, second = (weights["1.weight"][0] for weights in members[:2])
+    assert first.unique().tolist() == pytest.approx([0, 0.5 / 0.75])
+    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.04)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.25**2, abs=0.025)
+
+
+def test_the_size_of_a_chunk_changes_nothing_not_even_dropout(monkeypatch):
+    def weights():
+        return feduq.fit(net, sites(9, 30, 17, 30), rounds=3, batch_size=8, engine="batched").state_dicts()[0]
+
+    together = weights()
+    monkeypatch.setattr(batched, "_CPU_VALUES", 1)
+    assert_same_weights(weights(), together)
+
+
+def test_auto_trains_an_lstm_on_the_loop_and_says_why(caplog):
+    data = sites(90, 90, spread=0.3)
+    with caplog.at_level(logging.INFO, "feduq"):
+        predictor = feduq.fit(Recurrent, data, rounds=15, optimizer="adamw", lr=0.03)
+    assert "Engine: loop, since recurrent" in caplog.text
+    assert feduq.evaluate(predictor, data[0])["accuracy"] > 0.9
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "why"),
+    [
+        (lambda: Branching(4, 3), {}, "control flow"),
+        (net, {"optimizer": lambda weights: torch.optim.SGD(weights, 0.1)}, "own optimiser"),
+        (net, {"loss": lambda logits, y: F.cross_entropy(logits - logits.mean(0), y, reduction="none")}, "other rows"),
+    ],
+)
+def test_what_cannot_be_batched_falls_back_or_is_refused_with_the_reason(model, more, why):
+    assert feduq.fit(model, sites(9, 9), rounds=1, **more).config["engine"] == "loop"
+    with pytest.raises(feduq.FeduqError, match=why):
+        feduq.fit(model, sites(9, 9), rounds=1, engine="batched", **more)
+
+
+@pytest.mark.parametrize(
+    ("native", "width", "expected"), [(True, 24, "bfloat16"), (True, 2, "float32"), (False, 24, "float32")]
+)
+def test_auto_takes_bfloat16_for_large_models_on_hardware_that_has_it(monkeypatch, native, width, expected):
+    monkeypatch.setattr(choice, "has_bfloat16", lambda device: native)
+    data = [(np.zeros((4, 32, 32, 3), np.uint8), np.arange(4) % 2)]
+    assert coordinator("resnet9", data, width=width).settings.precision == expected
+
+
+@pytest.mark.filterwarnings("ignore:This hardware only emulates")
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_bfloat16_stays_near_float32_with_batch_norm_and_padding(engine):
+    data = data_for("convolution, batch norm", [11, 20], 0)
+    exact, rough = (
+        feduq.fit(
+            MODELS["convolution, batch norm"][1], data, rounds=2, batch_size=8, engine=engine, precision=precision
+        )
+        for precision in ("float32", "bfloat16")
+    )
+    assert 0 < np.abs(exact.sample(data[0][0]) - rough.sample(data[0][0])).max() < 0.02
