@@ -1,10 +1,10 @@
 """Small data sets and networks that the tests share."""
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
-from feduq.config.settings import parse_settings
 from feduq.pipeline.arguments import check_arguments
 from feduq.pipeline.federate import federate
 from feduq.pipeline.rows import lay_out, read_material
@@ -51,9 +51,26 @@ def fixed(factory, seed=0):
 
 def coordinator(model, data, **settings):
     arguments = check_arguments(model, data, settings)
-    holdings, _ = lay_out(read_material(data, None, None, parse_settings({})), arguments.settings, examined=False)
+    holdings, _ = lay_out(read_material(data, None, None, arguments.settings), arguments.settings, examined=False)
     return federate(arguments, arguments.settings, holdings).coordinator
 
 
 def assert_same_weights(a, b, **tolerance):
     torch.testing.assert_close(dict(a), dict(b), **(tolerance or {"rtol": 1e-4, "atol": 1e-5}))
+
+
+def patients(rows, seed=0):
+    """A table with every kind of column. The label follows weight and smoking."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "age": rng.integers(20, 90, rows),
+            "weight": rng.normal(75, 12, rows).round(1),
+            "income": rng.uniform(900, 9000, rows).round(2),
+            "smoker": rng.choice(["never", "früher", "daily"], rows),
+            "seen": pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(0, 900, rows), "D"),
+        }
+    )
+    frame["outcome"] = np.where(frame["weight"] + 15 * (frame["smoker"] == "daily") > 80, "ill", "gesünder")
+    frame.loc[::7, "income"] = np.nan
+    return frame

@@ -1,20 +1,27 @@
 """The public functions. Their keyword settings are those of `feduq.config.settings.Settings`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
+from torch.utils.data import Subset
 
-from feduq.config.settings import Settings, parse_settings
+from feduq.config.settings import parse_settings
 from feduq.data import sources
-from feduq.data.arrays import from_arrays
+from feduq.data.arrays import one_each
+from feduq.data.rows import Index, Rows
+from feduq.data.schema import as_given
 from feduq.data.splits import deal
+from feduq.data.streams import Stream
 from feduq.errors import FeduqError
 from feduq.evaluation.trials import Rival, try_rival
 from feduq.pipeline.arguments import check_arguments, check_functions
-from feduq.pipeline.study import compare_all, examine, fit_one, given_exam
+from feduq.pipeline.rows import read_exam
+from feduq.pipeline.study import compare_all, examine, fit_one
 from feduq.predictor import storage
 from feduq.predictor.prediction import Prediction
 from feduq.predictor.predictor import Predictor, restore
@@ -25,21 +32,32 @@ from feduq.seeds import seeded, stream
 __all__ = ["Comparison", "Prediction", "Predictor", "compare", "evaluate", "fit", "load", "partition"]
 
 
-def partition(data: Any, workers: int = 10, partition: str = "iid", seed: int = 0, *, group: Any = None) -> list[Any]:
-    """Deal one data set out, as `fit` would with the same settings: a list of (x, y), one for each worker.
+def partition(
+    data: Any, workers: int = 10, partition: str = "iid", seed: int = 0, *, group: Any = None, target: str | None = None
+) -> list[Any]:
+    """Deal one data set out, as `fit` would with the same settings: a list with one data set for each worker.
 
-    `group` is an .npz key or an array with one value for each row. A group goes to one worker whole.
+    `group` is a column, an .npz key or an array with one value for each row. A group goes to one worker whole.
     """
-    key = group if isinstance(group, str) else None
-    settings = parse_settings({"workers": workers, "partition": partition, "seed": seed, "group": key})
+    column = group if isinstance(group, str) else None
+    given = {"workers": workers, "partition": partition, "seed": seed, "group": column, "target": target}
+    settings = parse_settings(given)
     rows = sources.read(data, "data", settings, labelled=True)
-    if key is None and group is not None:
-        rows = from_arrays("data", torch.from_numpy(rows.x) if rows.tensors else rows.x, rows.y, group)
-    if key is not None and rows.groups is None:
-        raise FeduqError(f'{rows.origin} has no "{key}" to group by.')
-    parts = [rows.take(index) for index in deal(rows, workers, partition, stream(settings.seed, "partition"))]
-    as_tensors = rows.tensors and rows.labels.dtype.kind in "biuf"
-    return [(torch.from_numpy(p.x), torch.from_numpy(p.labels)) if as_tensors else (p.x, p.y) for p in parts]
+    if column is None and group is not None:
+        rows = replace(rows, groups=one_each("data", "group", group, len(rows)))
+    if column is not None and rows.groups is None:
+        raise FeduqError(f'{rows.origin} has no "{column}".')
+    return [_part(data, rows, at) for at in deal(rows, workers, partition, stream(settings.seed, "partition"))]
+
+
+def _part(data: Any, rows: Rows, index: Index) -> Any:
+    part = rows.take(index)
+    if isinstance(part.x, Stream):
+        return Subset(data, index.tolist())
+    if isinstance(data, pd.DataFrame):
+        return data.iloc[part.x.rows]
+    x, y = as_given(part.x), part.labels
+    return (torch.from_numpy(x), torch.from_numpy(y)) if rows.tensors and y.dtype.kind in "biuf" else (x, y)
 
 
 def fit(model: Any, data: Any, **settings: Any) -> Predictor:
@@ -49,6 +67,8 @@ def fit(model: Any, data: Any, **settings: Any) -> Predictor:
     data set for each worker, or one data set to be split. Beside the settings, such as `method` and
     `rounds`, it takes `start_from`, and your own `loss`, `optimizer` and `scores`.
     """
+    if "methods" in settings and "method" not in settings:
+        raise FeduqError("fit trains one method: pass method=, or call compare.")
     with seeded(0):
         return fit_one(check_arguments(model, data, settings), data)
 
@@ -67,6 +87,8 @@ def compare(
     `test` and `ood` are each a data set, or several by name. Without `test`, `test_share` of every
     worker's rows is held back. `others` names your own methods: functions from x to [S, N, K].
     """
+    if "method" in settings and "methods" not in settings:
+        raise FeduqError("compare takes a list of methods: pass methods=, or call fit.")
     check_functions("others", others or {})
     with seeded(0):
         arguments = check_arguments(model, data, settings, test=test, ood=ood)
@@ -74,18 +96,29 @@ def compare(
 
 
 def evaluate(
-    predictor: Predictor | Rival, test: Any, ood: Any = None, *, scores: Mapping[str, Score] | None = None
+    predictor: Predictor | Rival,
+    test: Any,
+    ood: Any = None,
+    *,
+    scores: Mapping[str, Score] | None = None,
+    target: str | None = None,
 ) -> dict[str, Any]:
-    """Judge a predictor, or any function from x to probabilities [S, N, K]. Gives one run of results.json."""
+    """Judge a predictor, or any function from x to probabilities [S, N, K]. Gives one run of results.json.
+
+    `target` names a table's column of labels, where it is not the one that the predictor was trained on.
+    """
     scores = scores or {}
     check_functions("scores", scores)
     if isinstance(predictor, Predictor):
         check_scores(scores, predictor._schema.outputs)
-        return examine(predictor, test, ood, scores).runs[0]
+        return examine(predictor, test, ood, scores, {"target": target}).runs[0]
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
     name = getattr(predictor, "__name__", type(predictor).__name__)
-    return try_rival(name, predictor, given_exam(test, ood, Settings()), None, 0, scores).run
+    exam = read_exam(test, ood, parse_settings({"target": target}), (), {})
+    if not exam.tests:
+        raise FeduqError("There are no test rows to judge the function on.")
+    return try_rival(name, predictor, exam, None, 0, scores).run
 
 
 def load(

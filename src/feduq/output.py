@@ -21,6 +21,13 @@ def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
         raise FeduqError(f"Cannot write {path}: {home} is not a folder that you may write to.")
 
 
+def check_folder(path: Path, overwrite: bool, foreign: str) -> None:
+    """A model and results cannot share a folder, since each has its own config.toml."""
+    if (path / foreign).exists():
+        raise FeduqError(f"{path} holds another kind of output ({foreign}). Choose another folder.")
+    check_free(path, overwrite)
+
+
 @contextmanager
 def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds.

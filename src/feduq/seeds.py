@@ -1,5 +1,6 @@
 """Random streams that depend on what they are for, and never on what ran before them."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
@@ -25,15 +26,20 @@ def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
 
 @contextmanager
 def seeded(*parts: int | str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generator for the block, and give the caller's state back afterwards."""
-    generators = [torch.default_generator]
+    """Seed the global generators for the block, and give the caller's states back afterwards."""
+    seed, generators = derive(*parts), [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
     states = [generator.get_state() for generator in generators]
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)  # noqa: NPY002
     for generator in generators:
-        generator.manual_seed(derive(*parts))
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
     try:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -51,6 +51,18 @@ def test_the_written_config_repeats_the_run_and_flags_win(cli, files):
     assert cli("fit --config a/config.toml --out model")[0] == 0
 
 
+def test_a_flag_undoes_the_choices_that_followed_from_the_configs_value(cli, files):
+    assert cli("fit --train train.npz --rounds 1 --out a")[0] == 0
+    assert cli("fit --config a/config.toml --optimizer adamw --train train.npz --train test.npz --out b")[0] == 0
+    assert feduq.load("b").config["lr"] < feduq.load("a").config["lr"] / 10
+
+
+def test_overwrite_spares_the_input_and_other_kinds_of_output(cli, files):
+    assert cli("fit --train train.npz --rounds 1 --out model")[0] == 0
+    for line in ("predict model test.npz --out test.npz", "evaluate model --test test.npz --out model"):
+        assert cli(f"{line} --overwrite")[0] == 2
+
+
 def test_an_own_model_is_named_again_to_load_it_and_can_get_swag_later(cli, files):
     (files / "mine.py").write_text(MODELS)
     assert cli("fit --train train.npz --train test.npz --model mine.py:make --rounds 2 --out model")[0] == 0

@@ -29,7 +29,19 @@ def around(layer):
     return lambda: nn.Sequential(nn.Linear(4, 32), nn.Unflatten(1, (8, 2, 2)), layer, nn.Flatten(), nn.Linear(32, 3))
 
 
-MODELS = [normed, lambda: Functional(4, 3), RowsSecond, around(nn.Dropout2d()), around(nn.AlphaDropout())]
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + self.training * torch.randn_like(x))
+
+
+MODELS = [
+    normed,
+    lambda: nn.Sequential(Noisy(4, 8), nn.Dropout(), nn.Linear(8, 3)),
+    lambda: Functional(4, 3),
+    RowsSecond,
+    around(nn.Dropout2d()),
+    around(nn.AlphaDropout()),
+]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -60,7 +72,7 @@ def test_predicting_changes_nothing_and_twice_gives_the_same():
     assert not any(layer.training for layer in predictor._network.module.modules())
 
 
-@pytest.mark.parametrize("model", ["linear", lambda: net(dropout=0)])
+@pytest.mark.parametrize("model", ["linear", lambda: net(dropout=0), lambda: Noisy(4, 3)])
 def test_a_model_without_dropout_is_refused_before_training(monkeypatch, model):
     monkeypatch.delattr(LocalWorkers, "train")
     with pytest.raises(feduq.FeduqError, match="no dropout"):

@@ -153,3 +153,35 @@ def test_a_seed_gives_one_result_and_the_callers_state_is_left_alone(engine):
     assert states() == before
     assert_same_weights(body.state_dict(), kept, rtol=0, atol=0)
     np.testing.assert_equal(data, DATA)
+
+
+def test_a_frozen_batch_norm_stays_frozen_while_later_ones_are_refreshed():
+    class Model(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    federation = coordinator(
+        lambda: Model(nn.BatchNorm1d(1), nn.BatchNorm1d(1), nn.Linear(1, 2)), [([[4.0], [6.0]], [0, 1])]
+    )
+    draws = federation.starts([0])[0][None]
+    refresh_batch_norm(federation, draws)
+    views = federation.network.layout.views(draws)
+    assert (views["0.running_mean"].item(), views["1.running_mean"].item()) == pytest.approx((0, 5), abs=1e-3)
+
+
+def test_a_finished_model_is_not_tested_on_rows_that_it_trained_on():
+    with pytest.raises(feduq.FeduqError, match="Pass --test"):
+        feduq.compare(net, DATA, start_from=feduq.fit(net, DATA, rounds=1), rounds=0)
+
+
+def test_a_config_does_not_pass_an_own_optimiser_off_as_sgd():
+    config = feduq.fit(net, DATA, rounds=1, optimizer=lambda weights: torch.optim.Adam(weights)).config
+    with pytest.raises(feduq.FeduqError, match="your own optimizer"):
+        feduq.fit(net, DATA, **{key: value for key, value in config.items() if key != "model"})
+
+
+def test_a_model_that_ends_in_a_softmax_gets_a_warning():
+    with pytest.warns(feduq.FeduqWarning, match="softmax"):
+        feduq.fit(lambda: nn.Sequential(net(), nn.Softmax(1)), DATA, rounds=1)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from samples import blobs, images, net, sites
 from scipy.stats import entropy
+from torch import nn
 
 import feduq
 from feduq.models import posterior
@@ -43,6 +44,14 @@ def test_chunks_change_nothing(ensemble, monkeypatch):
     monkeypatch.setattr(posterior, "_VALUES", 300)
     assert ensemble._sampler.rows_at_once < 10
     np.testing.assert_allclose(ensemble.predict(X).probabilities, whole.probabilities, atol=1e-6)
+
+
+def test_a_model_that_squeezes_answers_for_one_row():
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    assert feduq.fit(lambda: Squeezing(4, 3), sites(33), rounds=1).predict(X[:1]).probabilities.shape == (1, 3)
 
 
 def test_no_rows_give_empty_answers(ensemble):

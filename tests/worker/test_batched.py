@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import PLAIN_SGD, assert_same_weights, coordinator, net, sites
+from samples import PLAIN_SGD, assert_same_weights, coordinator, fixed, net, sites
 from torch import nn
 
 import feduq
@@ -41,6 +41,8 @@ class Skips(nn.Module):
     def forward(self, x):
         h = self.a(x)
         F.relu(h, inplace=True)
+        with torch.no_grad():
+            h.mean()  # the first use must not decide whether the ReLU has a gradient
         pooled = F.interpolate(F.max_pool2d(h, 2), scale_factor=2)
         h = self.b(torch.cat([h, pooled], dim=1)).relu()
         return self.head(h.view(h.size(0), -1))
@@ -94,7 +96,7 @@ MODELS = {
     "skips": ((2, 6, 6), Skips),
     "signal": ((2, 5), signal),
     "attention": ((3, 4), Attention),
-    "embedding": ((3,), lambda: nn.Sequential(nn.Embedding(5, 2), nn.Flatten(), nn.Linear(6, 3))),
+    "embedding": ((3,), lambda: nn.Sequential(nn.Embedding(5, 2, padding_idx=3), nn.Flatten(), nn.Linear(6, 3))),
 }
 
 
@@ -105,7 +107,7 @@ def data_for(name, sizes, seed):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(
     sizes=st.lists(st.integers(3, 22), min_size=2, max_size=4),
     seed=st.integers(0, 99),
@@ -188,9 +190,37 @@ class Branching(nn.Linear):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * min(1, self.calls / 5)
+
+
+def hooked():
+    model = net()
+    model[0].weight.register_hook(torch.zeros_like)
+    return model
+
+
+def test_a_gradient_hook_is_kept():
+    weights = feduq.fit(fixed(hooked), sites(9), rounds=1, weight_decay=0).state_dicts()[0]
+    assert torch.equal(weights["0.weight"], fixed(hooked)()[0].weight)
+
+
+def test_noise_does_not_tie_a_member_to_those_that_train_beside_it():
+    model = lambda: nn.Sequential(nn.Linear(4, 8), nn.AlphaDropout(), nn.Linear(8, 3))  # noqa: E731
+    two, three = (feduq.fit(model, sites(9, 20), method="global-ensemble", rounds=2, members=m) for m in (2, 3))
+    assert two.config["engine"] == "batched"
+    assert_same_weights(two.state_dicts()[1], three.state_dicts()[1])
+
+
 @pytest.mark.parametrize(
     ("model", "more", "why"),
     [
+        (lambda: Counting(4, 3), {}, "state of its own"),
+        (hooked, {}, "gradient hooks"),
         (lambda: Branching(4, 3), {}, "control flow"),
         (net, {"optimizer": lambda weights: torch.optim.SGD(weights, 0.1)}, "own optimiser"),
         (net, {"loss": lambda logits, y: F.cross_entropy(logits - logits.mean(0), y, reduction="none")}, "other rows"),

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from feduq.cli.flags import basic, flags, merged
 from feduq.cli.printing import print_results, say
+from feduq.config.settings import READING
+from feduq.config.values import words
 from feduq.errors import FeduqError
-from feduq.output import check_free, staged
+from feduq.output import check_folder, check_free, staged
 
 if TYPE_CHECKING:
     FitFlags = Any
     CompareFlags = Any
+    ReadingFlags = Any
 else:
     FitFlags, CompareFlags = flags("methods", "repeats", "test_share"), flags("method")
+    ReadingFlags = flags(only=("columns", "missing", "decimal", "date_order"))
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
 Test = Annotated[list[str] | None, basic("Test rows. Repeat it for several sets.")]
@@ -60,9 +64,11 @@ def fit(
 ) -> None:
     """Train one method and save the model."""
     values = merged(config, settings, train=train, start_from=start_from)
-    values = {name: value for name, value in values.items() if name not in ("test", "ood")}
+    values = {name: value for name, value in values.items() if name not in ("test", "ood", "methods")}
     data = _training_data(values)
-    check_free(out, overwrite)
+    check_folder(out, overwrite, "results.json")
+    if "start_from" in values and Path(values["start_from"]).resolve() == out.resolve():
+        raise FeduqError(f"{out} is the model to start from, which the new one's config names. Choose another --out.")
     from feduq import api
 
     api.fit(values.pop("model", None), data, **values).save(out, overwrite)
@@ -75,48 +81,61 @@ def predict(
     /,
     *,
     out: Annotated[Path | None, basic("A CSV file. Default: standard output.")] = None,
+    keep: Annotated[list[str] | None, basic("Columns to copy into the output, such as an identifier.")] = None,
     model: OwnModel = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
+    settings: ReadingFlags = None,
 ) -> None:
     """Write the answer and the uncertainty for each row as CSV."""
     if out is not None:
+        if out.exists() and (out.resolve() == Path(source).resolve() or out.resolve().parent == saved.resolve()):
+            raise FeduqError(f"{out} is part of the input. Choose another --out.")
         check_free(out, overwrite, folder=False)
     from feduq import api
     from feduq.predictor.export import export
 
     predictor = api.load(saved, model, device=device)
+    columns, reading = [word for item in keep or () for word in words(item)], predictor._reading(merged(None, settings))
     if out is None:
-        export(predictor, source, sys.stdout)
+        export(predictor, source, sys.stdout, columns, reading)
         return
     with staged(out, overwrite, folder=False) as stage, stage.open("w", encoding="utf-8", newline="") as file:
-        export(predictor, source, file)
+        export(predictor, source, file, columns, reading)
 
 
 def evaluate(
     saved: Saved,
     /,
     *,
-    test: Annotated[list[str], basic("Test rows. Repeat it for several sets.")],
+    test: Test = None,
     ood: Ood = None,
     out: Results,
+    config: Annotated[Path | None, basic("A TOML file that names the test and unfamiliar sets.")] = None,
     model: OwnModel = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
+    settings: ReadingFlags = None,
 ) -> None:
     """Judge a saved model, and write a report."""
-    check_free(out, overwrite)
+    values = merged(config, settings, test=test, ood=ood)
+    if not values.get("test"):
+        raise FeduqError("There is nothing to judge the model on. Pass --test.")
+    check_folder(out, overwrite, "model.json")
     from feduq import api
     from feduq.pipeline.study import examine
 
-    comparison = api.Comparison(examine(api.load(saved, model, device=device), test, ood, {}))
+    reading = {name: values.get(name) for name in READING}
+    findings = examine(api.load(saved, model, device=device), values["test"], values.get("ood"), {}, reading)
+    comparison = api.Comparison(findings)
     comparison.save(out, overwrite)
     print_results(comparison, out)
 
 
 def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
     data = _training_data(values)
-    check_free(out, overwrite)
+    values.pop("method", None)
+    check_folder(out, overwrite, "model.json")
     from feduq import api
 
     comparison = api.compare(values.pop("model", None), data, **values)

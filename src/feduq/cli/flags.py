@@ -1,5 +1,6 @@
 """The settings as command-line flags, and their merging with a config file."""
 
+from collections.abc import Sequence
 from dataclasses import field, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -14,6 +15,17 @@ GROUPS = {
     name: Group(name, sort_key=place)
     for place, name in enumerate(dict.fromkeys(setting.metadata["group"] for setting in FIELDS.values()))
 }
+# A flag that changes a setting also undoes what a config says about those that follow from it.
+_DEPENDENT = {
+    "local_epochs": ("local_steps",),
+    "local_steps": ("local_epochs",),
+    "model": ("hidden", "width", "dropout", "engine", "precision"),
+    "optimizer": ("lr", "swag_lr"),
+    "lr": ("swag_lr",),
+    "target": ("task",),
+    "train": ("workers", "partition"),
+    "worker_column": ("workers", "partition"),
+}
 _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] is words}
 
 
@@ -27,11 +39,11 @@ def help_text(name: str) -> str:
     return str(setting.metadata["help"]) + ("" if quiet else f" Default: {setting.default}.")
 
 
-def flags(*without: str) -> Any:
+def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
     """A dataclass with a flag for each setting. All default to None, which tells that a flag was not given."""
     fields = []
     for name, setting in FIELDS.items():
-        if name not in without:
+        if name in only and name not in without:
             simple = [kind for kind in (setting.type, *get_args(setting.type)) if kind in (bool, int, float)]
             kind: Any = list[str] if name in _LISTS else simple[0] if simple else str
             group, negative = GROUPS[setting.metadata["group"]], None if kind is bool else ()
@@ -48,9 +60,15 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
     for name in chosen.keys() & _LISTS:
         chosen[name] = [word for item in chosen[name] for word in words(item)]
     values = read_config(config) if config else {}
-    for flag, displaced in (("local_epochs", "local_steps"), ("local_steps", "local_epochs")):
-        if flag in chosen:
-            values.pop(displaced, None)
-    if chosen.get("model", values.get("model")) != values.get("model", chosen.get("model")):
-        values = {name: value for name, value in values.items() if name not in ("hidden", "width", "dropout")}
+    train = chosen.get("train") or ()
+    changed = [name for name, value in chosen.items() if values.get(name) != value]
+    for flag in changed:
+        # A config that names no model or optimiser leaves them to the flags.
+        if (flag in values or flag not in ("model", "optimizer", "lr", "target")) and (
+            flag != "train" or len(train) > 1
+        ):
+            for name in _DEPENDENT.get(flag, ()):
+                values.pop(name, None)
+    if "workers" in chosen and 1 < chosen["workers"] < values.get("members", 0):
+        del values["members"]
     return values | chosen

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from feduq.cli import commands
 from feduq.cli.printing import say, talking
@@ -27,6 +27,10 @@ def run(arguments: Sequence[str]) -> int:
         with talking():
             app(list(arguments), exit_on_error=False, print_error=False)
             sys.stdout.flush()
+    except UnusedCliTokensError as error:
+        stray = " ".join(error.unused_tokens or ())
+        say(f"Error: {stray} belongs to no option. Repeat an option for each file, and join other lists with commas.")
+        return 2
     except (FeduqError, CycloptsError) as error:
         say(f"Error: {error}")
         return 2

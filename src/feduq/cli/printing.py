@@ -57,18 +57,13 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     from feduq.report.verdict import verdict
 
     results = main_table(comparison.runs)
-    shown = [
-        place
-        for place, column in enumerate(results.columns)
-        if column.path[0] in ("accuracy", "ece", "bytes_up") or column.title == "entropy"
-    ]
+    entropies = [place for place, column in enumerate(results.columns) if column.title == "entropy"]
     table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.columns[0].no_wrap = True
+    shown = [0, *entropies[:1], *entropies[1:][-1:]]  # more do not fit a terminal
     for column in (results.columns[place] for place in shown):
-        title = column.group if column.group.endswith("AUROC") else column.title
-        table.add_column(Text("bytes up" if title == "up" else title), justify="right", overflow="fold")
+        table.add_column(Text(column.group if column.title == "entropy" else column.title), justify="right")
     for keys, cells in results.rows:
-        table.add_row(Text(keys[0]), *(cells[place].text for place in shown))
+        table.add_row(Text(keys[0]), *(f"{cells[place].text} {cells[place].spread}".strip() for place in shown))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
     console.print(" ".join(verdict(comparison.runs)))

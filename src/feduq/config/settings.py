@@ -22,6 +22,31 @@ class Settings:
     ood_classes: tuple[str, ...] = _setting((), "Basics", words,
         "Classes kept out of training and used as unfamiliar input, such as 8,9.")
 
+    target: str | None = _setting(None, "Data", text,
+        "The column of a table to predict.")
+    task: str | None = _setting(None, "Data", choice("classification", "regression"),
+        "classification or regression. Default: from the target's values.")
+    positive: tuple[str, ...] = _setting((), "Data", words,
+        "Labels that become class 1, while all others become 0, such as 1,2,3,4.")
+    ignore: tuple[str, ...] = _setting((), "Data", words,
+        "Columns to leave out.")
+    categorical: tuple[str, ...] = _setting((), "Data", words,
+        "Columns whose values are categories, whatever they look like.")
+    missing: tuple[str, ...] = _setting((), "Data", words,
+        "More values that stand for missing: chol:0 in one column, or unknown in all.")
+    columns: tuple[str, ...] = _setting((), "Data", words,
+        "The names of the columns, for files without a header.")
+    decimal: str | None = _setting(None, "Data", choice("point", "comma"),
+        "point or comma: the decimal mark, for a file that does not show what 1,234 means.")
+    date_order: str | None = _setting(None, "Data", choice("dmy", "mdy"),
+        "dmy or mdy, for a file that does not show what 01/02/2020 means.")
+    min_rows: int = _setting(5, "Data", integer(1),
+        "Categories with fewer rows than this are merged into one.")
+    image_size: int | None = _setting(None, "Data", integer(1, 1024),
+        "The side of the square that image files are resized to. Default: their own size, or 64 if larger.")
+
+    worker_column: str | None = _setting(None, "Splits", text,
+        "A column or .npz key with one value for each worker. It is then no feature.")
     workers: int | None = _setting(None, "Splits", integer(1, 100_000),
         "How many workers one training set is split among. Default: 10.")
     partition: str | None = _setting(None, "Splits", partition,
@@ -93,6 +118,13 @@ class Settings:
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
 # fmt: on
 
+
+# How files are read. A saved model reads new files as it read those that it was trained on.
+READING = (
+    *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
+    "ood_classes",
+)
+OWN = "own"  # stands in a config for a function of the user's
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
 

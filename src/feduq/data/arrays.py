@@ -15,7 +15,7 @@ from feduq.errors import FeduqError, cause, listing
 _CHUNK = 2**20  # values checked at a time
 
 
-def read_npz(path: Path, group: str | None) -> Rows:
+def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
     if not zipfile.is_zipfile(path):
         raise FeduqError(
             f"{path} is not a whole .npz file: it is truncated, or a pickle or another format. "
@@ -24,7 +24,7 @@ def read_npz(path: Path, group: str | None) -> Rows:
     try:
         with np.load(path, allow_pickle=False) as file:
             keys = file.files
-            arrays = {key: file[key] for key in ("x", "y", group) if key in keys}
+            arrays = {key: file[key] for key in ("x", "y", group, owner) if key in keys}
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise FeduqError(
@@ -34,16 +34,16 @@ def read_npz(path: Path, group: str | None) -> Rows:
         raise FeduqError(f"{path} is damaged ({cause(error)}).") from error
     if "x" not in arrays:
         raise FeduqError(f'{path} has no array "x". It holds: {listing(keys) or "nothing"}.')
-    return from_arrays(str(path), arrays["x"], arrays.get("y"), arrays.get(group))
+    return from_arrays(str(path), arrays["x"], arrays.get("y"), arrays.get(group), arrays.get(owner))
 
 
-def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None) -> Rows:
+def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: Any = None) -> Rows:
     features = check_features(origin, as_array(origin, "x", x))
-    labels, members = (
-        None if values is None else _one_each(origin, name, values, len(features))
-        for name, values in (("y", y), ("the group", groups))
+    labels, members, workers = (
+        None if values is None else one_each(origin, name, values, len(features))
+        for name, values in (("y", y), ("the group", groups), ("the worker", owners))
     )
-    return Rows(origin, features, labels, members, isinstance(x, torch.Tensor))
+    return Rows(origin, features, labels, members, workers, isinstance(x, torch.Tensor))
 
 
 def as_array(origin: str, name: str, values: Any) -> Array:
@@ -82,7 +82,7 @@ def check_features(origin: str, x: Array) -> Array:
     return x
 
 
-def _one_each(origin: str, name: str, given: Any, rows: int) -> Array:
+def one_each(origin: str, name: str, given: Any, rows: int) -> Array:
     values = as_array(origin, name, given)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]

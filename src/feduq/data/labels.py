@@ -39,6 +39,13 @@ def positions(y: Array, classes: Sequence[Label]) -> Index:
 
 
 def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
+    """A label that matches no class exactly may match one in another case."""
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
     known |= {str(label): place for label, place in known.items()}
-    return [known[label] if label in known else known.get(str(label), -1) for label in labels]
+
+    def find(label: Label) -> int:
+        text = str(label)
+        matches = (at for at, name in enumerate(classes) if str(name).casefold() == text.casefold())
+        return known[text] if text in known else next(matches, -1)
+
+    return [known[label] if label in known else find(label) for label in labels]

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feduq.errors import FeduqError
-
 Array = NDArray[Any]
 Index = NDArray[np.int64]
 
@@ -20,9 +18,10 @@ def joined(parts: list[Array]) -> Array:
 @dataclass(frozen=True)
 class Rows:
     origin: str  # what messages call it
-    x: Array
+    x: Any  # an array, or a Table, Pictures, Stream or Chain: each has a length and takes an index
     y: Array | None = None
     groups: Array | None = None
+    owners: Array | None = None  # the worker that each row belongs to, where a column tells
     tensors: bool = False  # the user gave tensors, so their own functions get tensors back
 
     def __len__(self) -> int:
@@ -34,18 +33,32 @@ class Rows:
         return self.y
 
     def take(self, index: Index) -> "Rows":
-        y, groups = (None if values is None else values[index] for values in (self.y, self.groups))
-        return replace(self, x=self.x[index], y=y, groups=groups)
+        y, groups, owners = (None if values is None else values[index] for values in (self.y, self.groups, self.owners))
+        return replace(self, x=self.x[index], y=y, groups=groups, owners=owners)
 
     @staticmethod
     def join(origin: str, parts: "list[Rows]") -> "Rows":
         """Labelled rows, end to end."""
-        first = parts[0]
-        for part in parts:
-            if part.x.shape[1:] != first.x.shape[1:]:
-                raise FeduqError(
-                    f"The rows differ in shape: {first.x.shape[1:]} in {first.origin}, but {part.x.shape[1:]} in "
-                    f"{part.origin}."
-                )
-        y = joined([part.labels for part in parts])
-        return Rows(origin, np.concatenate([part.x for part in parts]), y, None, first.tensors)
+        x = Chain([part.x for part in parts], np.arange(sum(map(len, parts))))
+        return Rows(origin, x, joined([part.labels for part in parts]), tensors=parts[0].tensors)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The input of several sets as one, without copying it."""
+
+    sets: list[Any]
+    rows: Index
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Chain":
+        return Chain(self.sets, self.rows[index])
+
+    def parts(self) -> list[Any]:
+        """The chosen rows in their order, in runs that each come from one set."""
+        starts = np.cumsum([0, *map(len, self.sets)])
+        owner = np.searchsorted(starts, self.rows, "right") - 1
+        runs = np.split(np.arange(len(self)), np.flatnonzero(np.diff(owner)) + 1)
+        return [self.sets[owner[run[0]]][self.rows[run] - starts[owner[run[0]]]] for run in runs if len(run)]

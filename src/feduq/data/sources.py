@@ -1,32 +1,62 @@
 """The one door through which the user's data comes in, whatever its form."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from feduq.config.settings import Settings
-from feduq.data.arrays import from_arrays, read_npz
+from feduq.data.arrays import from_arrays, one_each, read_npz
 from feduq.data.named import is_named, read_named
+from feduq.data.pictures import read_folder
 from feduq.data.rows import Rows
+from feduq.data.streams import read_dataset
+from feduq.data.tables.table import read_table, stream_table, table_rows
+from feduq.data.tables.typed import from_frame
 from feduq.errors import FeduqError
 
+_UNREAD = {
+    **dict.fromkeys(
+        (".pkl", ".pickle", ".pt", ".pth"), "is a pickle, which feduq never loads. Save it as .npz or CSV."
+    ),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "is a kind of workbook that feduq does not read. Save it as .xlsx."),
+    **dict.fromkeys((".png", ".jpg", ".jpeg"), "is a single image. Name the folder that holds it."),
+    ".npy": "is a single array. Save it with numpy.savez(path, x=x, y=y).",
+    ".zip": "is an archive. Unpack it first.",
+}
 
-def read(source: Any, origin: str, settings: Settings, labelled: bool) -> Rows:
-    """Read one data set. `origin` names it in messages, unless it is a file."""
+
+def read(source: Any, origin: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Rows:
+    """Read one data set. `origin` names it in messages unless it is a file; `features` help to find a header."""
     if isinstance(source, str | PathLike):
-        rows = _read_path(fspath(source), settings)
-    elif _is_pair(source):
-        rows = from_arrays(origin, *source)
-    else:
+        rows = _read_path(fspath(source), settings, labelled, features)
+    elif isinstance(source, pd.DataFrame):
+        rows = table_rows(from_frame(origin, source, settings), labelled, source)
+    elif isinstance(source, torch.utils.data.Dataset) or _is_like_a_dataset(source):
+        rows = read_dataset(origin, source, labelled)
+    elif not _is_pair(source):
         rows = from_arrays(origin, source)
+    elif isinstance(source[0], pd.DataFrame):
+        rows = table_rows(from_frame(origin, source[0], settings), False, source[0])
+        rows = replace(rows, y=one_each(origin, "y", source[1], len(rows)))
+    else:
+        rows = from_arrays(origin, *source)
     if labelled and rows.y is None:
         raise FeduqError(f'{rows.origin} has no labels. Give (x, y), or an .npz file with "x" and "y".')
     return rows
+
+
+def stream(source: Any, settings: Settings, features: Sequence[str]) -> Iterator[Rows]:
+    """Unlabelled rows in stretches, so that a table of any length takes little memory."""
+    if isinstance(source, str | PathLike) and _is_table(Path(source)):
+        return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
+    return iter([read(source, "The input", settings, False, features)])
 
 
 def several(sources: Any) -> bool:
@@ -52,7 +82,7 @@ def numbered(word: str, count: int) -> list[str]:
 
 def recorded(sources: Any) -> list[str] | None:
     """The sources as a config file can name them, or None if they are held in memory."""
-    items = list(named(sources, "").values())
+    items = [] if sources is None else list(named(sources, "").values())
     if not items or not all(isinstance(item, str | PathLike) for item in items):
         return None
     return [path if is_named(path) else str(Path(path).absolute()) for path in map(fspath, items)]
@@ -63,13 +93,14 @@ def _is_pair(source: Any) -> bool:
         return False
     x, y = source
     if isinstance(source, tuple):
-        return not isinstance(x, tuple | str | PathLike)
+        both_sets = isinstance(x, pd.DataFrame) and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        return not (both_sets or isinstance(x, tuple | str | PathLike | torch.utils.data.Dataset))
     return isinstance(x, np.ndarray | torch.Tensor) and np.ndim(y) == 1 < x.ndim
 
 
 def _file_names(paths: list[Path]) -> list[str]:
     """Stems, with as many folders in front as it takes to tell equal ones apart."""
-    trails = [(*path.resolve().parent.parts, Path(path.absolute().name.removesuffix(".gz")).stem) for path in paths]
+    trails = [(*path.resolve().parent.parts, _stem(path)) for path in paths]
     for path, trail in zip(paths, trails, strict=True):
         if trails.count(trail) > 1:
             raise FeduqError(f"{path} is given twice, or beside another file of the same name.")
@@ -82,12 +113,33 @@ def _file_names(paths: list[Path]) -> list[str]:
         depths = [depth + (counts[name] > 1) for depth, name in zip(depths, names, strict=True)]
 
 
-def _read_path(source: str, settings: Settings) -> Rows:
-    if is_named(source):
-        return read_named(source)
+def _stem(path: Path) -> str:
+    if str(path).startswith("hf:"):
+        return path.name.removeprefix("hf:").replace(":", "_")
+    return path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+
+
+def _is_like_a_dataset(source: Any) -> bool:
+    """DataLoader takes any object with a length and items, and so does feduq."""
+    known = isinstance(source, Sequence | Mapping) or hasattr(source, "shape")
+    return not known and hasattr(source, "__getitem__") and hasattr(source, "__len__")
+
+
+def _is_table(path: Path) -> bool:
+    return path.is_file() and not is_named(str(path)) and path.suffix.lower() not in (".npz", *_UNREAD)
+
+
+def _read_path(source: str, settings: Settings, labelled: bool, features: Sequence[str]) -> Rows:
     path = Path(source)
-    if not path.exists():
-        raise FeduqError(f"{path} does not exist.")
-    if path.suffix.lower() != ".npz":
-        raise FeduqError(f"{path} is not an .npz file. feduq never loads pickles, such as .pkl and .pt files.")
-    return read_npz(path, settings.group)
+    if is_named(source):
+        return read_named(source, settings, labelled)
+    if path.is_dir():
+        return read_folder(path, settings.image_size, labelled)
+    if _is_table(path):
+        wanted = [settings.target] if labelled and settings.target else features
+        return table_rows(read_table(path, wanted, settings), labelled)
+    if not path.is_file():
+        raise FeduqError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
+    if path.suffix.lower() in _UNREAD:
+        raise FeduqError(f"{path} {_UNREAD[path.suffix.lower()]}")
+    return read_npz(path, *((settings.group, settings.worker_column) if labelled else (None, None)))

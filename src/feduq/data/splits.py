@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from feduq.data.rows import Index, Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.errors import FeduqError
 
 
@@ -20,7 +20,7 @@ def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> 
     if kind == "iid":
         owner = rng.permutation(len(first)) % workers
     else:
-        classes = pd.factorize(rows.labels[first])[0]
+        classes = _strata(rows.labels[first])
         count = classes.max() + 1
         if kind == "dirichlet":
             shares = rng.dirichlet(np.full(workers, float(amount)), count)
@@ -39,6 +39,14 @@ def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[
     unit, groups = pd.factorize(np.concatenate([np.asarray(rows.groups).astype(str) for rows in sets]))
     held = rng.permutation(len(groups)) < min(round(share * len(groups)), len(groups) - 1)
     return np.split(held[unit], np.cumsum([len(rows) for rows in sets])[:-1])
+
+
+def _strata(y: Array) -> Index:
+    """The classes, or for a quantity its tenths."""
+    classes = pd.factorize(y)[0]
+    if y.dtype.kind == "f" and (classes.max() >= 100 or (y != y.round()).any()):
+        return pd.factorize(np.searchsorted(np.quantile(y, np.arange(1, 10) / 10), y))[0]
+    return classes
 
 
 def _units(rows: Rows) -> Index:

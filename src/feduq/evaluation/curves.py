@@ -1,11 +1,14 @@
 """Test quality in the course of training."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from feduq.data.rows import Rows
 from feduq.evaluation.exam import Exam
 from feduq.federation.rounds import Run
+from feduq.models.layout import State
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 
@@ -19,20 +22,24 @@ class Curves:
     def __init__(self, network: Network, exam: Exam) -> None:
         rng, share = np.random.default_rng(0), min(1.0, ROWS / len(exam))
         self._network = network
-        self._rows: list[Rows] = [
-            rows.take(rng.permutation(len(rows))[: max(1, round(share * len(rows)))]) for rows in exam.tests.values()
+        self._sets = [
+            rows.take(np.sort(rng.permutation(len(rows))[: max(1, round(share * len(rows)))]))
+            for rows in exam.tests.values()
         ]
         self.points: dict[str, dict[int, float]] = {}
 
     def watch(self, run: Run, remaining: int) -> None:
         done = len(run.losses)
-        if done > 1 and remaining % -(-(done + remaining) // _POINTS):
-            return
-        schema = self._network.schema
-        sampler = Sampler(self._network, Posterior(run.members[min(run.members)][None]))
-        right = []
-        for rows in self._rows:
-            parts = schema.store(rows.x).to(self._network.device).split(sampler.rows_at_once)
-            outputs = torch.cat([sampler(schema.feed(part))[0] for part in parts]).cpu()
-            right.append(outputs.argmax(1) == schema.targets(rows.labels))
-        self.points.setdefault(run.name, {})[done] = float(torch.cat(right).float().mean())
+        if done == 1 or remaining % -(-(done + remaining) // _POINTS) == 0:
+            first = run.members[min(run.members)]
+            self.points.setdefault(run.name, {})[done] = quality(self._network, first, self._sets)
+
+
+def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:
+    """One network's accuracy, or in regression its RMSE."""
+    schema, sampler = network.schema, Sampler(network, Posterior(state[None]))
+    outputs = torch.cat([part[0] for rows in sets for part in sampler.outputs(rows.x)])
+    y = torch.cat([schema.targets(rows.labels) for rows in sets])
+    if schema.regression:
+        return float((outputs[:, 0] - y).square().mean().sqrt()) * schema.target_std
+    return float((outputs.argmax(1) == y).double().mean())

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feduq.data.labels import Label, positions
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.labels import Label, distinct, positions
+from feduq.data.rows import Array, Index, Rows, joined
 from feduq.data.schema import Schema
 from feduq.errors import FeduqError, listing, warn
 
@@ -26,16 +26,26 @@ class Exam:
         ends = np.cumsum([len(rows) for rows in self.tests.values()])
         return dict(zip(self.tests, np.split(np.arange(len(self)), ends[:-1]), strict=True))
 
-    def truth(self, classes: Sequence[Label]) -> Array:
-        """Each test row's place in `classes`, or -1."""
-        return np.concatenate([positions(rows.labels, classes) for rows in self.tests.values()])
+    def truth(self, schema: Schema) -> Array:
+        """Each test row's value, or its place among the classes or -1."""
+        labels = joined([rows.labels for rows in self.tests.values()])
+        return labels.astype(float) if schema.regression else positions(labels, schema.classes)
 
     def check(self, schema: Schema) -> None:
+        if not self.tests:
+            raise FeduqError("There are no test rows to judge the model on.")
         for rows in (*self.tests.values(), *self.ood.values()):
             schema.check(rows)
-        self.check_labels(schema.classes)
+            arrays = schema.kind == "float" and schema.mean
+            if arrays and (distance := float(schema.store(rows.x[:256]).abs().mean())) > 20:
+                warn(f"{rows.origin} lies {distance:,.0f} standard deviations from training. Is it scaled alike?")
+        for rows in self.tests.values():
+            if schema.regression and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
+                raise FeduqError(f"The model predicts a number, but the targets of {rows.origin} are words.")
+        if not schema.regression:
+            self._check_labels(schema.classes)
 
-    def check_labels(self, classes: Sequence[Label]) -> None:
+    def _check_labels(self, classes: Sequence[Label]) -> None:
         for rows in self.tests.values():
             strange = rows.labels[positions(rows.labels, classes) < 0]
             labels = listing(sorted({str(label) for label in strange}))

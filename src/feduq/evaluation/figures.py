@@ -1,39 +1,47 @@
 """The figures of one run of results.json."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from feduq import metrics
-from feduq.data.labels import Label
 from feduq.data.rows import Array
+from feduq.data.schema import Schema
+from feduq.errors import warn
 from feduq.evaluation.exam import Exam
-from feduq.predictor.prediction import Prediction, subset
+from feduq.predictor.prediction import Prediction, present, subset
 
 
-def figures(exam: Exam, classes: Sequence[Label], test: Prediction, ood: Mapping[str, Prediction]) -> dict[str, Any]:
-    truth = exam.truth(classes)
-    result = _quality(test, truth)
+def figures(exam: Exam, schema: Schema, test: Prediction, ood: Mapping[str, Prediction]) -> dict[str, Any]:
+    truth = exam.truth(schema)
+    quality = _of_quantities if schema.regression else _of_classes
+    result, wrong = quality(test, truth), mistakes(test, truth)
     result["ood"] = {
-        name: {score: _detection(values, strange.scores[score]) for score, values in test.scores.items()}
+        name: {score: _detection(score, values, strange.scores[score]) for score, values in test.scores.items()}
         for name, strange in ood.items()
     }
-    wrong = _probabilities(test).argmax(1) != truth
-    result["errors"] = {score: _detection(values[~wrong], values[wrong]) for score, values in test.scores.items()}
-    result["classes"] = {str(label): _one_class(test, truth, place) for place, label in enumerate(classes)}
-    parts = {
-        "tests": exam.places if len(exam.tests) > 1 and not exam.workers else {},
-        "workers": exam.workers,
+    result["errors"] = {
+        score: _detection(score, values[~wrong], values[wrong]) for score, values in test.scores.items()
     }
-    for key, places in parts.items():
+    if not schema.regression:
+        result["classes"] = {str(label): _one_class(test, truth, place) for place, label in enumerate(schema.classes)}
+    for key, places in {"tests": exam.places if len(exam.tests) > 1 else {}, "workers": exam.workers}.items():
         if places:
-            result[key] = {name: _quality(subset(test, at), truth[at]) for name, at in places.items() if len(at)}
+            result[key] = {name: quality(subset(test, at), truth[at]) for name, at in places.items()}
     return result
 
 
-def _quality(prediction: Prediction, truth: Array) -> dict[str, Any]:
-    p, known = _probabilities(prediction), truth >= 0
+def mistakes(prediction: Prediction, truth: Array) -> Array:
+    """The wrong answers. In regression they are the tenth with the largest errors."""
+    if prediction.probabilities is not None:
+        return prediction.probabilities.argmax(1) != truth
+    error = np.abs(present(prediction.mean) - truth)
+    return error > np.quantile(error, 0.9)
+
+
+def _of_classes(prediction: Prediction, truth: Array) -> dict[str, Any]:
+    p, known = present(prediction.probabilities), truth >= 0
     # A label outside the model's classes is one more class, which it gives no probability.
     extended = np.pad(p, ((0, 0), (0, 1))), np.where(known, truth, p.shape[1])
     return {
@@ -45,14 +53,27 @@ def _quality(prediction: Prediction, truth: Array) -> dict[str, Any]:
     }
 
 
-def _detection(negatives: Array, positives: Array) -> dict[str, float | None]:
-    defined = np.isfinite(negatives).all() and np.isfinite(positives).all()  # the user's own score may not be
+def _of_quantities(prediction: Prediction, truth: Array) -> dict[str, Any]:
+    error, std = present(prediction.mean) - truth, present(prediction.std)
+    return {
+        "rows": len(truth),
+        "rmse": float(np.sqrt(np.mean(error**2))),
+        "mae": float(np.abs(error).mean()),
+        "nll": float(np.mean(np.log(2 * np.pi * std**2) + (error / std) ** 2) / 2),
+        **dict.fromkeys(("accuracy", "ece", "brier")),
+    }
+
+
+def _detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:
+    defined = np.isfinite(negatives).all() and np.isfinite(positives).all()
+    if not defined:
+        warn(f'The score "{score}" is NaN or infinite for some rows, so its figures are undefined.')
     measures = {"auroc": metrics.auroc, "aupr": metrics.aupr, "fpr95": metrics.fpr95}
     return {name: measure(negatives, positives) if defined else None for name, measure in measures.items()}
 
 
 def _one_class(prediction: Prediction, truth: Array, place: int) -> dict[str, Any]:
-    p = _probabilities(prediction)
+    p = present(prediction.probabilities)
     said, real = p.argmax(1) == place, truth == place
     return {
         "rows": int(real.sum()),
@@ -64,8 +85,3 @@ def _one_class(prediction: Prediction, truth: Array, place: int) -> dict[str, An
 
 def _share(flags: Array) -> float | None:
     return float(flags.mean()) if len(flags) else None
-
-
-def _probabilities(prediction: Prediction) -> Array:
-    assert prediction.probabilities is not None
-    return prediction.probabilities

@@ -17,6 +17,8 @@ class Findings:
     schema: Schema
     exam: Exam
     trials: dict[str, Trial]  # by method
+    sizes: dict[str, int]  # training rows, by worker
     class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
+    dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     losses: dict[str, list[float]] = field(default_factory=dict)  # by training run, for each round
     curves: dict[str, dict[int, float]] = field(default_factory=dict)  # test quality, by run and round

@@ -1,19 +1,20 @@
 """Putting a predictor, or a rival's function, through an exam."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from feduq.data.arrays import as_array
-from feduq.data.labels import Label, plain, shared_order
-from feduq.data.rows import Rows
+from feduq.data.labels import distinct, shared_order
+from feduq.data.rows import Array, Rows
+from feduq.data.schema import Schema, as_given
 from feduq.errors import FeduqError, cause
 from feduq.evaluation.exam import Exam
 from feduq.evaluation.figures import figures
-from feduq.predictor.prediction import Prediction, from_probabilities, joined
+from feduq.predictor.prediction import Prediction, from_samples, joined
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import Score
 
@@ -36,51 +37,59 @@ def try_predictor(predictor: Predictor, exam: Exam, scores: Mapping[str, Score])
     cost = predictor._record.cost
     head = {"method": predictor.method, "seed": predictor.config["seed"]}
     tail = {"bytes_up": cost.bytes_up, "bytes_down": cost.bytes_down, "train_seconds": cost.seconds}
-    return _trial(predict, exam, predictor.classes, head, tail)
+    return _trial(predict, exam, predictor._schema, head, tail)
 
 
 def try_rival(
-    name: str,
-    rival: Rival,
-    exam: Exam,
-    classes: Sequence[Label] | None,
-    seed: int,
-    scores: Mapping[str, Score],
+    name: str, rival: Rival, exam: Exam, schema: Schema | None, seed: int, scores: Mapping[str, Score]
 ) -> Trial:
-    """Without `classes`, they are told from the test labels and the width of the rival's answer."""
-    if classes is None:
-        classes = _classes(name, exam, sample_rival(name, rival, next(iter(exam.tests.values())), 2).shape[2])
+    """Without a schema, the task is told from the test labels and the width of the rival's answer."""
+    known = schema or _guessed(name, exam, _answer(name, rival, next(iter(exam.tests.values())), 2).shape[2])
 
     def predict(rows: Rows) -> Prediction:
-        return from_probabilities(sample_rival(name, rival, rows, classes=len(classes)), np.array(classes), scores)
+        return from_samples(sample_rival(name, rival, rows, known), known, scores)
 
     tail = dict.fromkeys(("bytes_up", "bytes_down", "train_seconds"))
-    return _trial(predict, exam, classes, {"method": name, "seed": seed}, tail)
+    return _trial(predict, exam, known, {"method": name, "seed": seed}, tail)
 
 
-def sample_rival(name: str, rival: Rival, rows: Rows, most: int | None = None, classes: int | None = None) -> Any:
-    x = np.array(rows.x[:most])
-    try:
-        answer = rival(torch.from_numpy(x) if rows.tensors else x)
-    except Exception as error:
-        raise FeduqError(f'The method "{name}" failed on {rows.origin} ({cause(error)}).') from error
-    samples = as_array(f'The method "{name}"', "its answer", answer).astype(float)
-    if samples.ndim != 3 or not len(samples) or samples.shape[1:] != (len(x), classes or samples.shape[2]):
-        raise FeduqError(
-            f'The method "{name}" must give probabilities [S, {len(x)}, {classes or "K"}] for {len(x)} rows, '
-            f"but it gave {list(samples.shape)}. For a single prediction, return p[None]."
-        )
+def sample_rival(name: str, rival: Rival, rows: Rows, schema: Schema, most: int | None = None) -> Array:
+    samples = _answer(name, rival, rows, most)
+    if schema.regression:
+        if samples.shape[2] != 2 or not (np.isfinite(samples).all() and samples[..., 1].min() > 0):
+            raise FeduqError(f'The method "{name}" must give [S, N, 2]: a mean, and a standard deviation above 0.')
+        return samples
+    if samples.shape[2] != schema.outputs:
+        raise FeduqError(f'The method "{name}" gives {samples.shape[2]} probabilities for {schema.outputs} classes.')
     if not (samples.min() >= 0 and np.allclose(samples.sum(2), 1, atol=0.02)):
         raise FeduqError(f'The method "{name}" must give probabilities that sum to 1. Apply a softmax to logits.')
     return samples / samples.sum(2, keepdims=True)
 
 
-def _classes(name: str, exam: Exam, width: int) -> Sequence[Label]:
-    found = shared_order(plain(label) for rows in exam.tests.values() for label in set(rows.labels.tolist()))
+def _answer(name: str, rival: Rival, rows: Rows, most: int | None) -> Array:
+    x = as_given(rows.x[:most])
+    try:
+        answer = rival(torch.from_numpy(x) if rows.tensors else x)
+    except Exception as error:
+        raise FeduqError(f'The method "{name}" failed on {rows.origin} ({cause(error)}).') from error
+    samples = as_array(f'The method "{name}"', "its answer", answer).astype(float)
+    if samples.ndim != 3 or not len(samples) or samples.shape[1] != len(x):
+        raise FeduqError(
+            f'The method "{name}" must give [S, {len(x)}, K] for {len(x)} rows, but it gave {list(samples.shape)}. '
+            "For a single prediction, return p[None]."
+        )
+    return samples
+
+
+def _guessed(name: str, exam: Exam, width: int) -> Schema:
+    found = shared_order(label for rows in exam.tests.values() for label in distinct(rows.labels)[0])
+    blank = Schema("float", (), "float32")
     if len(found) == width:
-        return found
+        return replace(blank, classes=found)
     if set(found) <= set(range(width)):
-        return range(width)
+        return replace(blank, classes=tuple(range(width)))
+    if width == 2 and not isinstance(found[0], str):
+        return blank
     raise FeduqError(
         f'The method "{name}" gives {width} probabilities, but the test rows have {len(found)} classes. '
         f"Label them 0 to {width - 1}, by column."
@@ -88,12 +97,8 @@ def _classes(name: str, exam: Exam, width: int) -> Sequence[Label]:
 
 
 def _trial(
-    predict: Callable[[Rows], Prediction],
-    exam: Exam,
-    classes: Sequence[Label],
-    head: dict[str, Any],
-    tail: dict[str, Any],
+    predict: Callable[[Rows], Prediction], exam: Exam, schema: Schema, head: dict[str, Any], tail: dict[str, Any]
 ) -> Trial:
     test = joined(map(predict, exam.tests.values()), len(exam))
     ood = {name: predict(rows) for name, rows in exam.ood.items()}
-    return Trial(head | figures(exam, classes, test, ood) | tail, test, ood)
+    return Trial(head | figures(exam, schema, test, ood) | tail, test, ood)

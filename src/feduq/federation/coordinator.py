@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from feduq.config.settings import Settings
+from feduq.errors import warn
 from feduq.federation.protocol import MeasureRequest, Plan, Setup, Statistic, Workers
 from feduq.federation.rates import rate_factor
 from feduq.federation.rounds import Course, Run, Watcher, run_rounds
@@ -41,15 +41,22 @@ class Coordinator:
         return Roster(tuple(self.sizes), self.settings.participation, self.settings.seed)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
-        if self.start is None:
-            return {member: self.network.initial(self.settings.seed, member) for member in members}
-        return {member: self.start[member % len(self.start)] for member in members}
+        if self.start is not None:
+            return {member: self.start[member % len(self.start)] for member in members}
+        starts = {member: self.network.initial(self.settings.seed, member) for member in members}
+        if len(starts) > 1 and starts[min(starts)].floats.equal(starts[max(starts)].floats):
+            warn(
+                "The factory gives the same weights every time, so an ensemble's members start alike and differ little."
+            )
+        return starts
 
-    def train(self, name: str, schedule: Schedule, starts: dict[int, State]) -> Run:
+    def train(self, name: str, schedule: Schedule, starts: dict[int, State], scale: float = 1.0) -> Run:
         """The configured training on a schedule. A name is trained once."""
         if name not in self.runs:
-            s = self.settings
-            rate = partial(rate_factor, rounds=self.rounds, schedule=s.lr_schedule, warmup=s.warmup)
+
+            def rate(round_: int) -> float:
+                return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
+
             self.runs[name] = self.run(Course(name, schedule, self.rounds, self.plan, rate), starts, self.watch)
         return self.runs[name]
 

@@ -10,3 +10,8 @@ def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float
         return (round_ + 1) / (rising + 1)
     done = (round_ - rising) / (rounds - rising)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
+
+
+def momentum_gain(momentum: float, steps: float) -> float:
+    """How much further a steady gradient carries SGD in a step, on average, if its momentum starts at zero."""
+    return (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)

@@ -33,9 +33,7 @@ def refresh_batch_norm(coordinator: Coordinator, draws: State) -> None:
     views = coordinator.network.layout.views(draws)
     for layer, values in sums.items():
         count, first, second = values.unbind(1)  # [samples, channels] each
-        # A layer that the user's `train` keeps in evaluation mode is frozen, and so are its statistics.
-        frozen = not coordinator.network.module.train().get_submodule(layer).training
         prefix = f"{layer}." if layer else ""
-        if f"{prefix}running_mean" in views and count.min() > 1 and not frozen:
+        if f"{prefix}running_mean" in views and count.min() > 1:
             views[f"{prefix}running_mean"].copy_(first / count)
             views[f"{prefix}running_var"].copy_(((second - first**2 / count) / (count - 1)).clamp(min=0))

@@ -1,14 +1,20 @@
 """Ensembles in which a worker trains one member a round, after Linsner."""
 
 from feduq.federation.coordinator import Coordinator
+from feduq.federation.rounds import Run
 from feduq.federation.schedules import alone, fixed_groups, random_groups
 from feduq.methods.averaged import Fitted
 
 
 def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
+    return Fitted.of(train_alone(coordinator))
+
+
+def train_alone(coordinator: Coordinator) -> Run:
+    """Member m is the m-th worker's own model."""
     schedule = alone(coordinator.roster, coordinator.rounds)
     starts = coordinator.starts(range(len(coordinator.sizes)))
-    return Fitted.of(coordinator.train("local-ensemble", schedule, starts))
+    return coordinator.train("local-ensemble", schedule, starts)
 
 
 def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:

@@ -13,6 +13,6 @@ def fit_mc_dropout(coordinator: Coordinator) -> Fitted:
 
 
 def dropout_obstacle(coordinator: Coordinator) -> str | None:
-    if FixedDropout(coordinator.network).is_random():
+    if FixedDropout(coordinator.network).exists:
         return None
     return "the model has no dropout with a rate above 0, so all its samples would be the same"

@@ -1,9 +1,11 @@
 """The baseline without federation: one model on everyone's rows, for as many epochs as `global` makes."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import EVERYONE
+from feduq.federation.rates import momentum_gain
 from feduq.federation.schedules import independent
 from feduq.federation.traffic import Cost
 from feduq.methods.averaged import Fitted
@@ -11,11 +13,20 @@ from feduq.methods.averaged import Fitted
 
 def fit_pooled(coordinator: Coordinator) -> Fitted:
     plan, sizes, roster = coordinator.plan, list(coordinator.sizes.values()), coordinator.roster
-    epochs = [plan.epochs or (plan.steps or 0) / -(-size // plan.batch_size) for size in sizes]
+
+    def epoch(rows: int) -> int:
+        return -(-rows // plan.batch_size)
+
+    local = [plan.epochs * epoch(size) if plan.epochs else plan.steps or 0 for size in sizes]
     share = len(roster.present(roster.workers)) / len(sizes)
-    rows = share * sum(size * passes for size, passes in zip(sizes, epochs, strict=True))  # in a round
+    passes = share * fmean([steps / epoch(size) for steps, size in zip(local, sizes, strict=True)], sizes)
+    steps = max(1, round(passes * epoch(sum(sizes))))
     if not plan.epochs or share < 1:
-        plan = replace(plan, epochs=None, steps=max(1, round(rows / sum(sizes) * -(-sum(sizes) // plan.batch_size))))
+        plan = replace(plan, epochs=None, steps=steps)
     single = replace(coordinator, plan=replace(plan, proximal=0.0), sizes={EVERYONE: sum(sizes)})
-    fitted = Fitted.of(single.train("pooled", independent(single.roster, [0]), single.starts([0])))
+    # Its rounds have more steps, in which momentum builds up further. A lower rate keeps the steps as long.
+    scale = 1.0
+    if plan.optimizer == "sgd" and not plan.keep_momentum:
+        scale = momentum_gain(plan.momentum, fmean(local, sizes)) / momentum_gain(plan.momentum, steps)
+    fitted = Fitted.of(single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale))
     return Fitted(fitted.posterior, Cost(seconds=fitted.cost.seconds))

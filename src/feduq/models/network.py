@@ -1,19 +1,25 @@
 """A checked module together with the layout of its weights."""
 
 import copy
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from feduq.data.schema import Schema, describe
-from feduq.errors import FeduqError, cause, listing
+from feduq.errors import FeduqError, cause, listing, warn
 from feduq.models.layout import Layout, State
 from feduq.seeds import seeded
+
+# A network's module is scratch space, which predictors may share, and so is torch's global generator.
+RUNNING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -68,28 +74,15 @@ class Network:
 
     @cached_property
     def batch_norms(self) -> dict[str, _BatchNorm]:
-        return {name: m for name, m in self.module.named_modules() if isinstance(m, _BatchNorm)}
+        """Those that train. The user's `train` may keep others frozen."""
+        return {name: m for name, m in self.module.train().named_modules() if isinstance(m, _BatchNorm) and m.training}
 
     @cached_property
     def work(self) -> Work:
         x = self.example(2)
-        values, products = x.numel(), 2 * self.layout.trainable
-
-        def count(layer: nn.Module, inputs: Any, output: Any) -> None:
-            nonlocal values, products
-            output = output[0] if isinstance(output, tuple) else output
-            if isinstance(output, Tensor):
-                values += output.numel()
-                if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
-                    products += max(0, output.numel() * layer.weight[0].numel() - 2 * layer.weight.numel())
-
-        leaves = [m for m in self.module.modules() if not [*m.children()]]
-        hooks = [m.register_forward_hook(count) for m in leaves if not isinstance(m, torch.jit.ScriptModule)]
-        with torch.no_grad(), seeded(0, device=self.device):
+        with torch.no_grad(), seeded(0, device=self.device), _Tally() as tally:
             self.module.eval()(x)
-        for hook in hooks:
-            hook.remove()
-        return Work(values // 2, products // 2)
+        return Work((x.numel() + tally.values) // 2, max(self.layout.trainable, tally.products // 2))
 
     def _build(self, seed: int, member: int) -> nn.Module:
         with seeded(seed, "start", member):
@@ -114,15 +107,33 @@ class Network:
         except Exception as error:
             raise FeduqError(
                 f"The model cannot take {describe(schema.kind, schema.shape)}, which it gets as a tensor of "
-                f"shape {['N', *schema.shape]} ({cause(error)})."
+                f"shape N×{'×'.join(map(str, schema.shape))} ({cause(error)})."
             ) from error
         if not isinstance(output, Tensor):
             raise FeduqError(f"The model must return a tensor of logits, not {type(output).__name__}.")
+        wanted = "a mean and a log-variance" if schema.regression else "a logit for each class"
         if output.shape != (rows, schema.outputs):
             raise FeduqError(
                 f"The model's output has shape {list(output.shape)} for {rows} rows, but it must be "
-                f"{[rows, schema.outputs]}: one logit for each of the {schema.outputs} classes."
+                f"{[rows, schema.outputs]}: {wanted}."
             )
+        if output.min() >= 0 and torch.allclose(output.sum(1), torch.ones(rows), atol=1e-5):
+            warn("The model's outputs sum to 1. feduq needs logits: remove the last softmax.")
+
+
+class _Tally(TorchFunctionMode):
+    values = products = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        output = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(output, Tensor) and output._base is None and not (args and output is args[0]):
+            self.values += output.numel()
+        if func in (F.linear, F.conv1d, F.conv2d, F.conv3d) and len(args) > 1:
+            self.products += output.numel() * args[1][0].numel()
+        if func is F.multi_head_attention_forward:  # the weights of all pairs, before and after the softmax
+            self.values += 2 * args[4] * args[0][..., 0].numel() * len(args[1]) + 4 * output.numel()
+        return result
 
 
 def _own_copy(module: nn.Module) -> nn.Module:
@@ -130,7 +141,11 @@ def _own_copy(module: nn.Module) -> nn.Module:
     # weight_norm and pruning leave computed tensors on a module, which deepcopy refuses.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     memo = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(module, memo)
+    own = copy.deepcopy(module, memo)
+    for weight, twin in zip(module.parameters(), own.parameters(), strict=True):
+        for hook in (weight._backward_hooks or {}).values():  # deepcopy drops them
+            twin.register_hook(hook)
+    return own
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,14 +1,16 @@
 """What a method leaves behind, and how that becomes several outputs for each row."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from feduq.models.dropout import FixedDropout
 from feduq.models.layout import State
-from feduq.models.network import Network
+from feduq.models.network import RUNNING, Network
 from feduq.models.stackable import for_prediction
 from feduq.models.stacked import Stacked, quietly
 from feduq.seeds import seeded
@@ -45,12 +47,18 @@ class Sampler:
         outputs = 8 * len(self.posterior) * self.network.schema.outputs  # several float64 copies are made
         return max(1, _VALUES // max(self.network.work.values, outputs))
 
+    def outputs(self, x: Any) -> Iterator[Tensor]:
+        """[S, some rows, outputs] on the CPU, for rows as they were read."""
+        schema, step = self.network.schema, self.rows_at_once
+        for start in range(0, len(x), step):
+            yield self(schema.feed(schema.store(x[start : start + step]).to(self.network.device))).cpu()
+
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         """[S, N, outputs] for at most `rows_at_once` rows of network input."""
         network, posterior = self.network, self.posterior
-        network.module.eval()
-        with seeded(posterior.seed, "noise", device=x.device), quietly():
+        with RUNNING, seeded(posterior.seed, "noise", device=x.device), quietly():
+            network.module.eval()
             if posterior.dropout_samples:
                 run = partial(self._run, posterior.members[:1], stacked=self._dropout.has_masks)
                 samples = range(posterior.dropout_samples)
@@ -62,15 +70,16 @@ class Sampler:
     def _run(self, states: State, x: Tensor, stacked: bool = True) -> Tensor:
         """Every pass gets its own buffers and input, since a module may change either in place."""
         network, layout = self.network, self.network.layout
+        shape = (len(states), len(x), network.schema.outputs)  # a model's squeeze() drops a single row's dimension
         if stacked and self._stacked:
             tensors = layout.views(states)
             tensors |= {entry.name: tensors[entry.name].clone() for entry in layout.running + layout.integers}
-            return self._stacked(tensors, x.expand(len(states), *x.shape).clone())
+            return self._stacked(tensors, x.expand(len(states), *x.shape).clone()).reshape(shape)
         outputs = []
         for place in range(len(states)):
             layout.write(network.module, states[place])
             outputs.append(network.module(x.clone()))
-        return torch.stack(outputs)
+        return torch.stack(outputs).reshape(shape)
 
     @cached_property
     def _dropout(self) -> FixedDropout:

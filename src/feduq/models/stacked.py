@@ -84,6 +84,7 @@ class _Widen(TorchFunctionMode):
         super().__init__()
         self._level, self._networks, self._step = level, networks, step
         self._deferred: dict[int, list[Tensor]] = {}  # by id: a ReLU's input, and then its output once needed
+        self._gradients = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -101,7 +102,8 @@ class _Widen(TorchFunctionMode):
         if (entry := self._deferred.get(id(value))) is None:
             return value
         if len(entry) == 1:
-            entry.append(value.relu())
+            with torch.set_grad_enabled(self._gradients):
+                entry.append(value.relu())
         return entry[1]
 
     def bare(self, tensor: Any) -> Any:
@@ -123,7 +125,7 @@ class _Widen(TorchFunctionMode):
 
     def relu(self, function: Any, x: Tensor, inplace: bool = False) -> Tensor | None:
         """On images it waits for its use: after max-pooling it gives the same for a quarter of the work."""
-        if x.ndim != 4:
+        if x.ndim != 4 or torch.is_grad_enabled() != self._gradients:
             return None
         plain, dim = functorch._unwrap_batched(x, self._level)
         if dim is None:
@@ -154,6 +156,12 @@ class _Widen(TorchFunctionMode):
     def group_norm(self, _: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
         return self.wrap(widened.group_norm(self.bare(x), groups, self.bare(weight), self.bare(bias), eps), 1)
 
+    def embedding(self, _: Any, x: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
+        """vmap's own rule keeps the padding entry fixed for the first network only."""
+        if options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
+            raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse")
+        return self.wrap(widened.embedding(self.bare(x), self.bare(weight), padding_idx), 0)
+
     def dropout(self, _: Any, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor | None:
         """Masks from each network's own stream, so that they do not depend on its neighbours.
 
@@ -181,6 +189,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.conv2d: _Widen.conv2d,
     F.batch_norm: _Widen.batch_norm,
     F.group_norm: _Widen.group_norm,
+    F.embedding: _Widen.embedding,
     F.dropout: _Widen.dropout,
     Tensor.view: _Widen.view,
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _Widen.relu),

@@ -18,6 +18,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if x.ndim == 3 else _alias(y, (*x.shape[:-1], -1))
 
 
+def embedding(x: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    index = x.reshape(len(x), -1, 1).long()
+    y = weight.gather(1, index.expand(-1, -1, weight.shape[2]))
+    if padding is not None:
+        y = torch.where(index == padding % weight.shape[1], y.detach(), y)
+    return _alias(y, (*x.shape, -1))
+
+
 def conv2d(
     x: Tensor,
     weight: Tensor,

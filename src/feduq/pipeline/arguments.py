@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from feduq.config.settings import Settings, parse_settings
+from feduq.config.settings import OWN, READING, Settings, parse_settings
 from feduq.data import sources
 from feduq.errors import FeduqError
 from feduq.methods.registry import check_names
@@ -20,16 +20,7 @@ from feduq.predictor.scores import Score
 from feduq.worker.tasks import Extensions
 
 # What a model that is trained further brings along, unless the user says otherwise.
-_INHERITED = (
-    "seed",
-    "ood_classes",
-    "group",
-    "batch_size",
-    "momentum",
-    "weight_decay",
-    "class_weight",
-    "weighting",
-)
+_INHERITED = (*READING, "seed", "group", "batch_size", "momentum", "weight_decay", "class_weight", "weighting")
 _ARCHITECTURE = ("hidden", "width", "dropout")
 
 
@@ -45,10 +36,17 @@ class Arguments:
 
 def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
     given = {name: value for name, value in keywords.items() if value is not None}
+    if marked := [name for name in ("loss", "optimizer") if given.get(name) == OWN]:
+        raise FeduqError(f"That run used your own {marked[0]}, which a config cannot hold. Repeat it from its script.")
+    if not isinstance(given.get("optimizer", ""), str) and not callable(given["optimizer"]):
+        raise FeduqError("optimizer must be a name or a function, such as lambda weights: torch.optim.Adam(weights).")
     start_from, loss, scores = given.pop("start_from", None), given.pop("loss", None), given.pop("scores", {})
     optimizer = given.pop("optimizer") if callable(given.get("optimizer")) else None
-    if not (loss is None or callable(loss)):
-        raise FeduqError("loss must be a function from (logits, y) to a loss for each row.")
+    if isinstance(loss, type) or not (loss is None or callable(loss)):
+        raise FeduqError(
+            "loss must be a function from (logits, y) to a loss for each row, such as "
+            'nn.CrossEntropyLoss(reduction="none").'
+        )
     if optimizer and "lr" in given:
         raise FeduqError("Your own optimiser sets its own rate. Pass lr to it, and not to feduq.")
     check_functions("scores", scores)
@@ -59,7 +57,9 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     start = _start(start_from, factory, given.get("device", "auto"))
     if isinstance(start, Predictor):
         factory = factory or start._factory
-        given = _continued(given, start, factory is not None, split=not sources.several(data))
+        given = _continued(given, start, factory is not None, several=sources.several(data))
+        if optimizer:
+            given.pop("lr", None)
     if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
     settings = parse_settings(given)
@@ -80,7 +80,7 @@ def check_functions(name: str, functions: Any) -> None:
 
 def _name(model: Any) -> str:
     if not isinstance(model, str):
-        return f"{getattr(model, '__module__', 'own')}:{getattr(model, '__qualname__', 'model')}"
+        return f"{getattr(model, '__module__', 'own')}:{getattr(model, '__qualname__', '<function>')}"
     place, _, function = model.rpartition(":")
     return f"{Path(place).absolute()}:{function}" if place.endswith(".py") else model
 
@@ -93,6 +93,8 @@ def _start(start_from: Any, factory: Factory | None, device: str) -> Predictor |
     path = Path(start_from)
     if not path.is_file():
         return restore(storage.read(path), factory, device, {})
+    if path.name == "weights.safetensors" and path.with_name("model.json").exists():
+        raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
     try:
         return load_file(fspath(path))
     except (SafetensorError, OSError) as error:
@@ -102,10 +104,15 @@ def _start(start_from: Any, factory: Factory | None, device: str) -> Predictor |
         ) from error
 
 
-def _continued(given: dict[str, Any], start: Predictor, own: bool, split: bool) -> dict[str, Any]:
+def _continued(given: dict[str, Any], start: Predictor, own: bool, several: bool) -> dict[str, Any]:
     before = start.config
-    inherited = [*_INHERITED, *(["workers", "partition"] if split else [])]
-    if given.get("optimizer", before["optimizer"]) == before["optimizer"]:
+    inherited = [
+        *_INHERITED,
+        *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
+    ]
+    if learnt := set(parse_settings(given).ood_classes) & set(map(str, start.classes)):
+        raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
+    if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
         inherited += ["optimizer", "lr"]
     if not own:
         inherited += _ARCHITECTURE

@@ -7,6 +7,7 @@ from typing import Any
 from feduq.config.settings import Settings
 from feduq.data.schema import Schema
 from feduq.errors import FeduqError
+from feduq.federation.rates import momentum_gain
 from feduq.models.builtin import BUILT_IN, ModelSpec
 
 _TAKES: dict[str, dict[str, Any]] = {
@@ -35,25 +36,34 @@ def model_spec(settings: Settings) -> ModelSpec:
     return ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0)
 
 
-def choose_training(settings: Settings, sizes: list[int]) -> Settings:
-    """Train for some epochs but never for few steps, and average often: drift costs more than it saves."""
+def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_optimizer: bool) -> Settings:
     epoch = math.ceil(sum(sizes) / len(sizes) / settings.batch_size)  # steps of a worker of mean size
-    steps = max(400, min(5 * epoch, 20_000), epoch)
+    cheap = schema.kind == "table" or len(schema.shape) == 1
+    # A small table is overfitted long before a network has learnt images of the same number.
+    least = min(1000, round(6 * math.sqrt(sum(sizes)))) if cheap else 400
+    steps = max(least, min(5 * epoch, 20_000), epoch)
     rounds, local_epochs, local_steps = settings.rounds, settings.local_epochs, settings.local_steps
     if local_epochs is None and local_steps is None:
-        if rounds is None:
-            local_steps = math.ceil(steps / 100)
-        else:
+        if rounds is not None:
             local_epochs = 1
-    if rounds is None:
-        rounds = max(5, math.ceil(steps / (local_steps or (local_epochs or 1) * epoch)))
-    lr = settings.lr or (0.003 if settings.optimizer == "adamw" else 0.05)
+        elif cheap and settings.optimizer == "sgd" and not own_optimizer:
+            local_steps = math.ceil(steps / 400)  # sites of a table differ most, and drift apart within a few steps
+        else:
+            local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
+    each = local_steps or (local_epochs or 1) * epoch
+    carry = 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, each)
+    lr = settings.lr or (0.003 if settings.optimizer == "adamw" else _rounded(min(0.3, 0.4 / carry)))
+    swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / carry if settings.optimizer == "sgd" else 1
     return replace(
         settings,
-        rounds=rounds,
+        rounds=max(5, math.ceil(steps / each)) if rounds is None else rounds,
         local_epochs=local_epochs,
         local_steps=local_steps,
         lr=lr,
-        swag_lr=settings.swag_lr or lr / 5,
+        swag_lr=settings.swag_lr or _rounded(lr / 5 / swag_gain),
         members=settings.members or (len(sizes) if len(sizes) in (2, 3) else 4),
     )
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")

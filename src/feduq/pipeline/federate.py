@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from feduq.config.settings import Settings, as_config
+from feduq.config.settings import OWN, Settings, as_config
 from feduq.data.rows import Rows
-from feduq.data.schema import describe
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
@@ -38,25 +37,14 @@ class Federation:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.arguments.sources | as_config(self.coordinator.settings)
+        own = {name: OWN for name, function in vars(self.arguments.extensions).items() if function}
+        return self.arguments.sources | as_config(self.coordinator.settings) | own
 
     def fit(self, method: str) -> Predictor:
         coordinator, arguments = self.coordinator, self.arguments
         fitted = METHODS[method].fit(coordinator)
         record = Record(method, coordinator.setup, self.config, self.agreement.sizes, fitted.cost)
         return Predictor(record, coordinator.network, fitted.posterior, arguments.factory, arguments.scores)
-
-    def announce(self) -> None:
-        s, schema, sizes = self.coordinator.settings, self.agreement.schema, self.agreement.sizes.values()
-        spread = f"{min(sizes):,}" + (f" to {max(sizes):,}" if min(sizes) < max(sizes) else "")
-        local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
-        log.info(
-            f"Rows: {sum(sizes):,} {describe(schema.kind, schema.shape)}; workers: {len(sizes):,}, with {spread} each."
-        )
-        log.info(f"Classes: {listing(schema.classes, 12)}.")
-        weights = self.coordinator.network.layout.trainable
-        log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
-        log.info(self.running)
 
 
 def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows]) -> Federation:
@@ -68,22 +56,25 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
 
     workers = LocalWorkers(holdings, build, arguments.extensions)
     given = start._schema if isinstance(start, Predictor) else None
-    agreement = agree(workers, standardise=arguments.factory is None, given=given)
+    agreement = agree(workers, settings, standardise=arguments.factory is None, given=given)
     for rows in holdings.values():
         agreement.schema.check(rows)
     check_scores(arguments.scores, agreement.schema.outputs)
+    if agreement.schema.regression and settings.class_weight:
+        raise FeduqError("class_weight needs classes, but the target is a quantity.")
+    settings = replace(settings, task="regression" if agreement.schema.regression else "classification")
     settings = choose_model(settings, agreement.schema)
     setup = Setup(agreement.schema, model_spec(settings))
     network = build(setup)
     if arguments.extensions.optimizer:
         settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
-    settings = choose_training(settings, list(agreement.sizes.values()))
-    _check_batches(network, agreement.sizes)
+    sizes = _able_to_train(network, agreement.sizes)
+    settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(arguments.extensions.optimizer))
     engine, why_engine = choose_engine(settings, network, arguments.extensions)
-    precision, why_precision = choose_precision(settings, network)
+    precision, why_precision = choose_precision(settings, network, engine)
     settings = replace(settings, engine=engine, precision=precision)
-    plan = _plan(settings, agreement)
-    coordinator = Coordinator(workers, setup, network, settings, plan, agreement.sizes, _start(arguments, network))
+    plan = _plan(replace(settings, optimizer=OWN) if arguments.extensions.optimizer else settings, agreement)
+    coordinator = Coordinator(workers, setup, network, settings, plan, sizes, _start(arguments, network))
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
     return Federation(arguments, agreement, coordinator, running)
 
@@ -117,27 +108,31 @@ def _start(arguments: Arguments, network: Network) -> State | None:
         return None
     if not isinstance(start, Predictor):
         return network.adopt(start, "start_from")[None]
+    if len(start._posterior.members) > 1:
+        log.info("The model to start from is an ensemble. A method with one member takes its first.")
     if start._network.layout.entries == network.layout.entries:
         return start._posterior.members.to(network.device)
     # The same network with other layers frozen has another layout.
     return State.stack([network.adopt(weights, "start_from") for weights in start.state_dicts()])
 
 
-def _check_batches(network: Network, sizes: Mapping[str, int]) -> None:
-    if not network.batch_norms:
-        return
-    single = [name for name, size in sizes.items() if size == 1]
+def _able_to_train(network: Network, sizes: dict[str, int]) -> dict[str, int]:
+    single = [name for name, size in sizes.items() if size == 1] if network.batch_norms else []
     if len(single) == len(sizes):
         raise FeduqError("The model has BatchNorm, which needs two rows in a batch, but every worker has one.")
     if single:
-        warn(f"BatchNorm needs two rows in a batch, so workers with one take no steps: {listing(single)}.")
+        warn(f"BatchNorm needs two rows in a batch, so workers with one are skipped: {listing(single)}.")
+    return {name: size for name, size in sizes.items() if size > 1 or not single}
 
 
 def _own_rate(factory: OptimizerFactory, network: Network) -> float:
+    weights = [weight for weight in network.module.parameters() if weight.requires_grad]
     try:
-        return float(factory([w for w in network.module.parameters() if w.requires_grad]).param_groups[0]["lr"])
+        groups = factory(weights).param_groups
+        if not {id(weight) for group in groups for weight in group["params"]} <= set(map(id, weights)):
+            raise ValueError("it steps other parameters than those that it is given")
+        return float(groups[0]["lr"])
     except Exception as error:
         raise FeduqError(
-            "optimizer must be sgd, adamw, or a function from a list of parameters to a torch optimiser "
-            f"({cause(error)})."
+            f"optimizer must be sgd, adamw, or a function from a list of parameters to an optimiser ({cause(error)})."
         ) from error

@@ -1,6 +1,7 @@
 """From the user's sources to each worker's rows and the exam."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,74 +9,80 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.data.labels import positions
+from feduq.data.labels import distinct, positions
 from feduq.data.rows import Rows
 from feduq.data.splits import deal, hold_back
+from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.exam import Exam
 from feduq.seeds import stream
+
+Sets = dict[str, Rows]
+_WORKERS = 10
 
 
 @dataclass(frozen=True)
 class Material:
     """All rows, read once for all repeats."""
 
-    train: dict[str, Rows]
+    train: Sets
     split: bool  # one set to be dealt out, and not one set for each worker
-    tests: dict[str, Rows]
-    ood: dict[str, Rows]
+    tests: Sets
+    ood: Sets
 
 
 def read_material(data: Any, test: Any, ood: Any, settings: Settings) -> Material:
-    split = not sources.several(data)
-    train = _read_sets(data, "data" if split else "worker", settings, labelled=True)
-    if settings.group is not None:
-        for rows in train.values():
-            if rows.groups is None:
-                raise FeduqError(f'{rows.origin} has no "{settings.group}" to group by.')
-    tests, strange = read_exam(test, ood, settings)
-    train, unfamiliar = set_aside(train, settings, must_find=True)
-    tests, unfamiliar_tests = set_aside(tests, settings)
+    several = sources.several(data)
+    train = _read_sets(data, "worker" if several else "data", settings, labelled=True)
+    for rows in train.values():
+        for column, values in ((settings.group, rows.groups), (settings.worker_column, rows.owners)):
+            if column is not None and values is None:
+                raise FeduqError(f'{rows.origin} has no "{column}".')
+    _check_found(train, "ood_classes", settings.ood_classes, every=True)
+    _check_found(train, "positive", settings.positive, every=False)
+    train, unfamiliar = _relabelled(train, settings)
     if not any(map(len, train.values())):
         raise FeduqError("There are no rows to train on.")
+    tables = [rows.x for rows in train.values() if isinstance(rows.x, Table)]
+    exam = read_exam(test, ood, settings, list(tables[0].cells.columns) if tables else [], unfamiliar)
+    if settings.worker_column is not None:
+        train = _by_owner(train)
+    split = not several and settings.worker_column is None
     if not split and settings.partition is not None:
         raise FeduqError("partition splits one data set, but this data is already one set for each worker.")
     if not split and settings.workers not in (None, len(train)):
         raise FeduqError(f"workers is {settings.workers}, but the data is already {len(train)} workers' sets.")
-    return Material(train, split, _filled(tests), strange | (unfamiliar_tests or unfamiliar))
+    return Material(train, split, exam.tests, exam.ood)
 
 
-def read_exam(test: Any, ood: Any, settings: Settings) -> tuple[dict[str, Rows], dict[str, Rows]]:
-    tests, strange = (
-        _read_sets(test, "test", settings, labelled=True),
-        _read_sets(ood, "ood", settings, False),
-    )
-    return _filled(tests), _filled(strange)
+def read_exam(test: Any, ood: Any, settings: Settings, features: Sequence[str], unfamiliar: Sets) -> Exam:
+    """`unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none."""
+    settings = replace(settings, group=None, worker_column=None)
+    tests, strange = _read_sets(test, "test", settings, True), _read_sets(ood, "ood", settings, False, features)
+    for rows in (*tests.values(), *strange.values()):
+        if not len(rows):
+            raise FeduqError(f"{rows.origin} has no rows to judge the model on.")
+    known, aside = _relabelled(tests, settings)
+    known = {name: rows for name, rows in known.items() if len(rows)}
+    if tests and not known:
+        raise FeduqError("All test rows belong to ood_classes.")
+    return Exam(known, strange | (aside or unfamiliar))
 
 
-def set_aside(
-    sets: Mapping[str, Rows], settings: Settings, must_find: bool = False
-) -> tuple[dict[str, Rows], dict[str, Rows]]:
-    """The sets without the rows of `ood_classes`, and those rows as one unfamiliar set if there are any."""
-    classes = settings.ood_classes
-    if not classes or not sets:
-        return dict(sets), {}
-    places = {name: positions(rows.labels, classes) for name, rows in sets.items()}
-    found = {int(place) for at in places.values() for place in np.unique(at)}
-    if must_find and (absent := [label for place, label in enumerate(classes) if place not in found]):
-        raise FeduqError(f"ood_classes names {listing(absent)}, but no training row has that label.")
-    kept = {name: rows.take(np.flatnonzero(places[name] < 0)) for name, rows in sets.items()}
-    aside = [rows.take(np.flatnonzero(places[name] >= 0)) for name, rows in sets.items()]
-    name = "-".join(["classes", *classes])
-    return kept, {name: Rows.join(name, aside)} if found - {-1} else {}
+def with_split(settings: Settings, material: Material) -> Settings:
+    if not material.split:
+        return settings
+    return replace(settings, workers=settings.workers or _WORKERS, partition=settings.partition or "iid")
 
 
-def lay_out(material: Material, settings: Settings, examined: bool) -> tuple[dict[str, Rows], Exam]:
+def lay_out(material: Material, settings: Settings, examined: bool) -> tuple[Sets, Exam]:
     """One repeat's splits. Test rows are held back from each worker, so they follow its own mix."""
     holdings = material.train
     if material.split:
         (rows,) = holdings.values()
-        parts = deal(rows, settings.workers or 10, settings.partition or "iid", stream(settings.seed, "partition"))
+        parts = deal(
+            rows, settings.workers or _WORKERS, settings.partition or "iid", stream(settings.seed, "partition")
+        )
         names = sources.numbered("worker", len(parts))
         holdings = {name: rows.take(part) for name, part in zip(names, parts, strict=True)}
     if empty := [name for name, rows in holdings.items() if not len(rows)]:
@@ -94,17 +101,47 @@ def lay_out(material: Material, settings: Settings, examined: bool) -> tuple[dic
     )
     if not tests:
         raise FeduqError(f"test_share {settings.test_share} leaves no test rows. Raise it, or give a test set.")
-    exam = Exam({"test": Rows.join("the held-back rows", list(tests.values()))}, material.ood)
-    return train, replace(exam, workers=Exam(tests, {}).places)
+    joined = Rows.join("the held-back rows", list(tests.values()))
+    return train, Exam({"test": joined}, material.ood, Exam(tests, {}).places)
 
 
-def _read_sets(given: Any, word: str, settings: Settings, labelled: bool) -> dict[str, Rows]:
+def _read_sets(given: Any, word: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Sets:
     named = {} if given is None else sources.named(given, word)
-    return {name: sources.read(source, name, settings, labelled) for name, source in named.items()}
+    return {name: sources.read(source, name, settings, labelled, features) for name, source in named.items()}
 
 
-def _filled(sets: dict[str, Rows]) -> dict[str, Rows]:
-    for rows in sets.values():
-        if not len(rows):
-            raise FeduqError(f"{rows.origin} has no rows to judge the model on.")
-    return sets
+def _check_found(sets: Sets, setting: str, labels: Sequence[str], every: bool) -> None:
+    if not labels:
+        return
+    found = {int(place) for rows in sets.values() for place in np.unique(positions(rows.labels, labels))}
+    if absent := [label for place, label in enumerate(labels) if place not in found]:
+        present = listing(sorted({str(label) for rows in sets.values() for label in distinct(rows.labels)[0]}))
+        message = f"{setting} names {listing(absent)}, but no training row has that label. They have {present}."
+        if every or len(absent) == len(labels):
+            raise FeduqError(message)
+        warn(message)
+
+
+def _relabelled(sets: Mapping[str, Rows], settings: Settings) -> tuple[Sets, Sets]:
+    """The sets with `positive` applied and without the rows of `ood_classes`; and those rows, if there are any."""
+    kept, aside = dict(sets), []
+    for name, rows in sets.items() if settings.ood_classes else ():
+        strange = positions(rows.labels, settings.ood_classes) >= 0
+        kept[name] = rows.take(np.flatnonzero(~strange))
+        aside += [rows.take(np.flatnonzero(strange))] if strange.any() else []
+    for name, rows in kept.items() if settings.positive else ():
+        kept[name] = replace(rows, y=(positions(rows.labels, settings.positive) >= 0).astype(np.int64))
+    title = "-".join(["classes", *settings.ood_classes])
+    return kept, {title: Rows.join(title, aside)} if aside else {}
+
+
+def _by_owner(sets: Sets) -> Sets:
+    """A value that several files use is told apart by the file."""
+    parts = []
+    for source, rows in sets.items():
+        assert rows.owners is not None
+        owners, codes = distinct(rows.owners)
+        places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        parts += [(source, str(owner), rows.take(at)) for owner, at in zip(owners, places, strict=False)]
+    uses = Counter(owner for _, owner, _ in parts)
+    return {owner if uses[owner] == 1 else f"{source}/{owner}": rows for source, owner, rows in parts}

@@ -1,19 +1,24 @@
 """Running methods from end to end: one for `fit`, many over several repeats for `compare`."""
 
+import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from feduq.config.settings import Settings
-from feduq.errors import FeduqError
+from feduq.data import sources
+from feduq.errors import FeduqError, FeduqWarning, warn
 from feduq.evaluation.curves import Curves
-from feduq.evaluation.exam import Exam
 from feduq.evaluation.findings import Findings
+from feduq.evaluation.gains import add_gains, quality_alone
 from feduq.evaluation.trials import Rival, sample_rival, try_predictor, try_rival
+from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import METHODS, applicable
 from feduq.pipeline.arguments import Arguments
+from feduq.pipeline.briefing import brief
 from feduq.pipeline.federate import federate
-from feduq.pipeline.rows import Material, lay_out, read_exam, read_material, set_aside
+from feduq.pipeline.rows import Material, lay_out, read_exam, read_material, with_split
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import Score
 from feduq.progress import log
@@ -21,13 +26,15 @@ from feduq.progress import log
 
 def fit_one(arguments: Arguments, data: Any) -> Predictor:
     material = read_material(data, None, None, arguments.settings)
-    settings = _with_split(replace(arguments.settings, methods=None), material)
-    federation = federate(arguments, settings, lay_out(material, settings, examined=False)[0])
+    settings = with_split(replace(arguments.settings, methods=None), material)
+    holdings = lay_out(material, settings, examined=False)[0]
+    federation = federate(arguments, settings, holdings)
     (method,) = applicable(federation.coordinator, [settings.method])
-    federation.announce()
+    brief(federation)
     predictor = federation.fit(method)
     # A last step can ruin the weights after the last loss was seen.
-    predictor.predict(next(rows for rows in material.train.values() if len(rows)).x[:2])
+    rows = next(iter(holdings.values()))
+    next(predictor._samples(replace(rows, x=rows.x[:2])))
     return predictor
 
 
@@ -36,34 +43,31 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
         raise FeduqError(f'The method "{min(taken)}" is built in. Give yours another name.')
     if arguments.settings.methods == () and not others:
         raise FeduqError("methods is empty, so there is nothing to compare.")
+    if test is None and isinstance(arguments.start, Predictor):
+        raise FeduqError("The model to start from may have trained on the rows that would be held back. Pass --test.")
+    if test is None and arguments.start is not None:
+        warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
+    if seen := set(arguments.sources.get("train", ())) & set(arguments.sources.get("test", ())):
+        warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
     material = read_material(data, test, ood, arguments.settings)
-    first, settings = _repeat(arguments, _with_split(arguments.settings, material), material, others, True)
+    first, settings = _repeat(arguments, with_split(arguments.settings, material), material, others, True)
     runs = list(first.runs)
     for repeat in range(1, settings.repeats):
         runs += _repeat(arguments, replace(settings, seed=settings.seed + repeat), material, others, False)[0].runs
     return replace(first, runs=runs)
 
 
-def examine(predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score]) -> Findings:
-    settings = Settings(ood_classes=tuple(predictor.config.get("ood_classes", ())))
-    exam = given_exam(test, ood, settings)
-    exam.check(predictor._schema)
+def examine(
+    predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score], reading: Mapping[str, Any]
+) -> Findings:
+    schema = predictor._schema
+    exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
+    exam.check(schema)
     trial = try_predictor(predictor, exam, scores)
-    return Findings(predictor.config, [trial.run], predictor._schema, exam, {predictor.method: trial})
-
-
-def given_exam(test: Any, ood: Any, settings: Settings) -> Exam:
-    tests, strange = read_exam(test, ood, settings)
-    tests, unfamiliar = set_aside(tests, settings)
-    if not any(map(len, tests.values())):
-        raise FeduqError("There are no test rows to judge the model on.")
-    return Exam({name: rows for name, rows in tests.items() if len(rows)}, strange | unfamiliar)
-
-
-def _with_split(settings: Settings, material: Material) -> Settings:
-    if not material.split:
-        return settings
-    return replace(settings, workers=settings.workers or 10, partition=settings.partition or "iid")
+    config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
+    config |= {name: value for name, value in reading.items() if value is not None}
+    config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
+    return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, predictor._record.workers)
 
 
 def _repeat(
@@ -71,11 +75,12 @@ def _repeat(
 ) -> tuple[Findings, Settings]:
     """One repeat's findings, and its settings with all choices made, which the later repeats keep."""
     holdings, exam = lay_out(material, settings, examined=True)
-    federation = federate(arguments, settings, holdings)
-    coordinator, schema = federation.coordinator, federation.agreement.schema
+    with nullcontext() if first else warnings.catch_warnings(action="ignore", category=FeduqWarning):
+        federation = federate(arguments, settings, holdings)
+    coordinator, agreement, schema = federation.coordinator, federation.agreement, federation.agreement.schema
     exam.check(schema)
     for name, rival in others.items():
-        sample_rival(name, rival, next(iter(exam.tests.values())), 2, schema.outputs)
+        sample_rival(name, rival, next(iter(exam.tests.values())), schema, 2)
     methods = applicable(coordinator, settings.methods)
     shown = list(dict.fromkeys(settings.methods or methods))
     curves = Curves(coordinator.network, exam)
@@ -83,16 +88,24 @@ def _repeat(
     coordinator = replace(coordinator, settings=settings, watch=curves.watch if first else None)
     federation = replace(federation, coordinator=coordinator)
     if first:
-        federation.announce()
+        brief(federation)
     trials = {}
     for method in methods:
-        trial = trials[method] = try_predictor(federation.fit(method), exam, {})
-        log.info(f"Seed {settings.seed}, {method}: accuracy {trial.run['accuracy']:.2%}")
+        trials[method] = try_predictor(federation.fit(method), exam, {})
+        run = trials[method].run
+        quality = f"RMSE {run['rmse']:.4g}" if schema.regression else f"accuracy {run['accuracy']:.2%}"
+        log.info(f"Seed {settings.seed}, {method}: {quality}")
     trials = {method: trials[method] for method in shown}
     for name, rival in others.items():
-        trials[name] = try_rival(name, rival, exam, schema.classes, settings.seed, arguments.scores)
-    config = {name: value for name, value in federation.config.items() if name != "method"}
+        trials[name] = try_rival(name, rival, exam, schema, settings.seed, arguments.scores)
     runs = [trial.run for trial in trials.values()]
     losses = {name: run.losses for name, run in coordinator.runs.items() if run.losses}
-    counts = federation.agreement.class_counts
-    return Findings(config, runs, schema, exam, trials, counts, losses, curves.points), settings
+    # Sites want to know what joining gains them. For workers that a study has made up, it is not worth a run.
+    sites = not material.split and (schema.kind == "table" or "train" in arguments.sources)
+    if (sites or "local-ensemble" in methods) and not local_obstacle(coordinator):
+        members = train_alone(replace(coordinator, watch=None)).members
+        own = {name: members[place] for place, name in enumerate(coordinator.sizes) if place in members}
+        add_gains(runs, quality_alone(coordinator.network, own, exam), schema.regression)
+    config = {name: value for name, value in federation.config.items() if name != "method"}
+    parts = (agreement.sizes, agreement.class_counts, agreement.dropped, losses, curves.points)
+    return Findings(config, runs, schema, exam, trials, *parts), settings

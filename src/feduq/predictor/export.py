@@ -1,14 +1,20 @@
-"""Predictions as CSV."""
+"""Predictions as CSV, written as they come."""
 
 import csv
 import re
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from feduq.predictor.prediction import Prediction
+from feduq.config.settings import Settings
+from feduq.data import sources
+from feduq.data.pictures import Pictures
+from feduq.data.rows import Rows
+from feduq.data.tables.table import Table
+from feduq.errors import FeduqError
+from feduq.predictor.prediction import Prediction, present
 from feduq.predictor.predictor import Predictor
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def inert(value: Any) -> Any:
@@ -17,24 +23,42 @@ def inert(value: Any) -> Any:
     return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
 
 
-def export(predictor: Predictor, source: Any, file: TextIO) -> None:
-    writer, start, classes = csv.writer(file, lineterminator="\n"), 0, predictor.classes
-    for number, part in enumerate(predictor._predictions(predictor._read(source), {})):
-        columns = {"row": range(start, start + len(part)), **_columns(part, classes)}
-        if number == 0:
-            writer.writerow(map(inert, columns))
-        writer.writerows(zip(*columns.values(), strict=True))
-        start += len(part)
+def export(predictor: Predictor, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
+    writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
+    for rows in sources.stream(source, reading, [feature.name for feature in predictor._schema.features]):
+        predictor._schema.check(rows)
+        kept, start = _kept(rows, keep), 0
+        for part in predictor._predictions(rows, {}):
+            columns = {"row": range(done, done + len(part)), **_columns(part, predictor.classes)}
+            for name, values in kept.items():
+                columns[f"input_{name}" if name in columns else name] = map(inert, values[start : start + len(part)])
+            if not headed:
+                headed = bool(writer.writerow(map(inert, columns)))
+            writer.writerows(zip(*columns.values(), strict=True))
+            start, done = start + len(part), done + len(part)
+
+
+def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
+    if isinstance(rows.x, Table):
+        return {column.name: column.raw.to_pylist() for column in map(rows.x.cells.column, keep)}
+    if isinstance(rows.x, Pictures) and set(keep) <= {"file"}:
+        return {"file": [name for name, _ in rows.x.files]}
+    if keep:
+        raise FeduqError(f"--keep carries a table's columns through, and {rows.origin} is no table.")
+    return {}
 
 
 def _columns(part: Prediction, classes: Sequence[Any]) -> dict[str, Any]:
-    assert part.probabilities is not None and part.labels is not None  # noqa: PT018
     blank = [""] * len(part)
+    scores = {name: score.tolist() for name, score in part.scores.items()}
+    if part.probabilities is None:
+        answer = {"prediction": present(part.mean).tolist(), "status": blank}
+        return {**answer, **scores, "std": present(part.std).tolist(), "lower": blank, "upper": blank}
     return {
-        "prediction": [inert(label) for label in part.labels.tolist()],
+        "prediction": [inert(label) for label in present(part.labels).tolist()],
         "confidence": part.probabilities.max(1).tolist(),
         "status": blank,
         "set": blank,
-        **{name: score.tolist() for name, score in part.scores.items()},
+        **scores,
         **{f"p_{label}": p.tolist() for label, p in zip(classes, part.probabilities.T, strict=True)},
     }

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from feduq.data.rows import Array, Index
-from feduq.predictor.scores import Score, class_scores, own_scores
+from feduq.data.schema import Schema
+from feduq.predictor.scores import Score, class_scores, own_scores, quantity_scores
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,30 @@ class Prediction:
     scores: dict[str, Array] = field(default_factory=dict)  # [N] each; higher means less sure
     sets: Array | None = None  # [N, K]
     status: Array | None = None  # [N]
+    mean: Array | None = None  # [N], as the next three, in regression
+    std: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.scores.values())))
 
 
-def from_probabilities(samples: Array, classes: Array, scores: Mapping[str, Score]) -> Prediction:
+def from_samples(samples: Array, schema: Schema, scores: Mapping[str, Score]) -> Prediction:
+    """The mixture of the samples, [S, N, outputs]."""
+    own = own_scores(samples, scores)
+    if schema.regression:
+        means, stds = samples[..., 0], samples[..., 1]
+        std = np.sqrt((stds**2).mean(0) + means.var(0))
+        return Prediction(scores=quantity_scores(means, stds, std) | own, mean=means.mean(0), std=std)
     mean = samples.mean(0)
-    return Prediction(mean, classes[mean.argmax(1)], class_scores(samples) | own_scores(samples, scores))
+    return Prediction(mean, np.array(schema.classes)[mean.argmax(1)], class_scores(samples) | own)
+
+
+def present(values: Array | None) -> Array:
+    """A field that the caller knows to apply."""
+    assert values is not None
+    return values
 
 
 def joined(parts: Iterable[Prediction], rows: int) -> Prediction:

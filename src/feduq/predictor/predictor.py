@@ -1,6 +1,5 @@
 """A trained model."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -9,22 +8,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from feduq.config.settings import Settings
+from feduq.config.settings import READING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.rows import Array, Rows
-from feduq.errors import FeduqError, cause
+from feduq.errors import FeduqError, cause, warn
 from feduq.models.builtin import BUILT_IN
 from feduq.models.factories import Factory, bind, own_factory
-from feduq.models.network import Network, choose_device
+from feduq.models.network import RUNNING, Network, choose_device
+from feduq.models.objective import as_samples
 from feduq.models.posterior import Posterior, Sampler
-from feduq.output import staged
+from feduq.output import check_folder, staged
 from feduq.predictor import storage
-from feduq.predictor.prediction import Prediction, from_probabilities, joined
+from feduq.predictor.prediction import Prediction, from_samples, joined
 from feduq.predictor.scores import Score, check_scores
 from feduq.predictor.storage import Record
-
-# A network's module is scratch space, which the predictors of one comparison share.
-_RUNNING = threading.RLock()
 
 
 class Predictor:
@@ -49,7 +46,7 @@ class Predictor:
 
     @property
     def classes(self) -> list[Any]:
-        """The labels, sorted: the order of the columns of all probabilities."""
+        """The labels, sorted: the order of the columns of all probabilities. Empty in regression."""
         return list(self._schema.classes)
 
     @property
@@ -63,7 +60,7 @@ class Predictor:
         return joined(self._predictions(rows, self._scores), len(rows))
 
     def sample(self, x: Any) -> Array:
-        """[S, N, K]: the probabilities of each member or draw."""
+        """[S, N, K]: each member's or draw's probabilities, or in regression its mean and standard deviation."""
         rows = self._read(x)
         result, start = np.empty((len(self._posterior), len(rows), self._schema.outputs)), 0
         for samples in self._samples(rows):
@@ -74,43 +71,51 @@ class Predictor:
     def state_dicts(self) -> list[dict[str, Tensor]]:
         """One ordinary state_dict for each member, on the CPU."""
         members = self._posterior.members
-        with _RUNNING:
+        with RUNNING:
             return [self._network.state_dict(members[m]) for m in range(len(members))]
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write a folder that `feduq.load` opens."""
+        check_folder(Path(path), overwrite, "results.json")
         with staged(Path(path), overwrite) as folder:
             storage.write(folder, self._record, self._posterior, self._network.layout)
 
     def __repr__(self) -> str:
         return f"<Predictor {self.method}, {self._record.setup.model.name}, {len(self._posterior)} predictions a row>"
 
+    def _reading(self, changes: Mapping[str, Any]) -> Settings:
+        """Files are read as in training, but for the changes."""
+        saved = {name: self._record.config.get(name) for name in READING}
+        return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
+
     def _read(self, x: Any) -> Rows:
-        return sources.read(x, "The input", Settings(), labelled=False)
+        rows = sources.read(
+            x, "The input", self._reading({}), False, [feature.name for feature in self._schema.features]
+        )
+        self._schema.check(rows)
+        return rows
 
     def _predictions(self, rows: Rows, scores: Mapping[str, Score]) -> Iterator[Prediction]:
-        classes = np.array(self._schema.classes)
-        return (from_probabilities(samples, classes, scores) for samples in self._samples(rows))
+        return (from_samples(samples, self._schema, scores) for samples in self._samples(rows))
 
     def _samples(self, rows: Rows) -> Iterator[Array]:
-        schema, step = self._schema, self._sampler.rows_at_once
-        schema.check(rows)
+        """For rows that the schema has checked."""
         if not len(rows):
-            yield np.empty((len(self._posterior), 0, schema.outputs))
-        for start in range(0, len(rows), step):
-            x = schema.feed(schema.store(rows.x[start : start + step]).to(self._network.device))
-            try:
-                with _RUNNING:
-                    samples = self._sampler(x).cpu().double().softmax(-1).numpy()
-            except (RuntimeError, IndexError) as error:
-                raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
-            if not np.isfinite(samples).all():
-                row = start + np.isnan(samples).any((0, 2)).argmax()
-                raise FeduqError(
-                    f"{rows.origin}: the model's output for row {row} is not finite. Its values are extreme, "
-                    "or training diverged and needs a lower lr."
-                )
-            yield samples
+            yield np.ones((len(self._posterior), 0, self._schema.outputs))
+        start = 0
+        try:
+            for outputs in self._sampler.outputs(rows.x):
+                samples = as_samples(outputs, self._schema).numpy()
+                if not np.isfinite(samples).all():
+                    row = start + np.isfinite(samples).all((0, 2)).argmin()
+                    raise FeduqError(
+                        f"{rows.origin}: the model's output for row {row} is not finite. "
+                        "Its values are extreme, or training diverged and needs a lower lr."
+                    )
+                start += samples.shape[1]
+                yield samples
+        except (RuntimeError, IndexError) as error:
+            raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 
 
 def restore(saved: storage.Saved, model: Any, device: str, scores: Mapping[str, Score]) -> Predictor:
@@ -121,6 +126,9 @@ def restore(saved: storage.Saved, model: Any, device: str, scores: Mapping[str, 
             f"{saved.path} was trained with your own model ({setup.model.name}), and loading runs no code that "
             "a file names. Pass it again, with model= or --model file.py:factory."
         )
+    old, new = setup.model.name.rpartition(":")[2].rpartition(".")[2], getattr(factory, "__name__", "")
+    if old != new and old.isidentifier() and new.isidentifier():
+        warn(f"{saved.path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.outputs)
     network = Network(bind(setup.model, factory, setup.schema), setup.schema, choose_device(device))
     return Predictor(saved.record, network, saved.posterior(network.layout).to(network.device), factory, scores)

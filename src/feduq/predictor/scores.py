@@ -21,6 +21,15 @@ def class_scores(samples: Array) -> dict[str, Array]:
     return scores
 
 
+def quantity_scores(means: Array, stds: Array, std: Array) -> dict[str, Array]:
+    """From [S, N] Gaussians. Their mixture is taken as one Gaussian, of standard deviation `std`."""
+    scores = {"entropy": np.log(std * np.sqrt(2 * np.pi * np.e))}
+    if len(means) > 1:
+        scores["variance"] = means.var(0)
+        scores["mutual_information"] = np.maximum(np.log(std) - np.log(stds).mean(0), 0)
+    return scores
+
+
 def own_scores(samples: Array, scores: Mapping[str, Score]) -> dict[str, Array]:
     result = {}
     for name, score in scores.items():

@@ -9,7 +9,7 @@ import pandas as pd
 
 from feduq.config.files import write_config
 from feduq.evaluation.findings import Findings
-from feduq.output import staged
+from feduq.output import check_folder, staged
 from feduq.predictor.export import inert
 from feduq.report.summary import flatten
 
@@ -41,10 +41,11 @@ class Comparison:
         """Write results.json, results.csv, config.toml and report.html into a folder."""
         from feduq.report.page import render  # matplotlib is slow to import, and only this needs it
 
+        check_folder(Path(path), overwrite, "model.json")
         with staged(Path(path), overwrite) as folder:
             results = {"format": FORMAT, "config": self.config, "runs": self.runs}
             (folder / "results.json").write_text(json.dumps(results, indent=1, allow_nan=False), encoding="utf-8")
-            self.to_frame().map(inert).to_csv(folder / "results.csv", index=False)
+            self.to_frame().map(inert).rename(columns=inert).to_csv(folder / "results.csv", index=False)
             write_config(folder, self.config)
             (folder / "report.html").write_text(render(self._findings), encoding="utf-8")
 

@@ -7,8 +7,10 @@ import numpy as np
 from PIL import Image
 
 from feduq.data.rows import Array, Rows
+from feduq.data.schema import Schema
+from feduq.evaluation.figures import mistakes
 from feduq.evaluation.findings import Findings
-from feduq.predictor.prediction import Prediction
+from feduq.predictor.prediction import Prediction, present
 from feduq.report.canvas import data_url
 
 _SHOWN = 12
@@ -26,22 +28,25 @@ def gallery(findings: Findings) -> dict[str, list[Tile]]:
     if findings.schema.kind != "image":
         return {}
     trial, exam = next(iter(findings.trials.values())), findings.exam
-    truth = exam.truth(findings.schema.classes)
-    strips = _ends("test images", list(exam.tests.values()), trial.test, truth)
+    wrong = mistakes(trial.test, exam.truth(findings.schema))
+    strips = _ends(findings.schema, "test images", list(exam.tests.values()), trial.test, wrong)
     for name, rows in exam.ood.items():
-        strips |= _ends(f"of {name}", [rows], trial.ood[name], None)
+        strips |= _ends(findings.schema, f"of {name}", [rows], trial.ood[name], None)
     return strips
 
 
-def _ends(what: str, sets: list[Rows], prediction: Prediction, truth: Array | None) -> dict[str, list[Tile]]:
+def _ends(
+    schema: Schema, what: str, sets: list[Rows], prediction: Prediction, wrong: Array | None
+) -> dict[str, list[Tile]]:
     places = [(rows, row) for rows in sets for row in range(len(rows))]
 
     def tile(place: int) -> Tile:
-        assert prediction.labels is not None and prediction.probabilities is not None  # noqa: PT018
         rows, row = places[place]
-        wrong = truth is not None and prediction.probabilities[place].argmax() != truth[place]
-        image = _thumbnail(np.asarray(rows.x[row : row + 1])[0])
-        return Tile(image, str(prediction.labels[place]), str(rows.labels[row]) if wrong else None)
+        answer = (
+            f"{present(prediction.mean)[place]:.4g}" if schema.regression else str(present(prediction.labels)[place])
+        )
+        image = _thumbnail(schema.store(rows.x[row : row + 1])[0].numpy())
+        return Tile(image, answer, f"{rows.labels[row]!s:.20}" if wrong is not None and wrong[place] else None)
 
     order = np.argsort(prediction.scores["entropy"], kind="stable")
     return {
@@ -51,8 +56,7 @@ def _ends(what: str, sets: list[Rows], prediction: Prediction, truth: Array | No
 
 
 def _thumbnail(pixels: Array) -> str:
-    if pixels.ndim == 3:
-        pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((128, 128))
     image.save(file, "PNG")

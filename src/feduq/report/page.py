@@ -9,10 +9,11 @@ from feduq.report import score_figures, training_figures
 from feduq.report.canvas import styled
 from feduq.report.gallery import gallery
 from feduq.report.summary import methods
-from feduq.report.tables import Table, detail_tables, main_table
+from feduq.report.tables import Table, detail_tables, gain_table, main_table
 from feduq.report.verdict import verdict
 
 _FIGURES = (
+    score_figures.against_truth,
     score_figures.roc_curves,
     score_figures.histograms,
     score_figures.reliability,
@@ -33,6 +34,7 @@ def render(findings: Findings) -> str:
         repeats=len(runs) // len(methods(runs)),
         verdict=verdict(runs),
         table=main_table(runs),
+        gains=gain_table(runs),
         details=detail_tables(runs),
         pictures=pictures,
         gallery=gallery(findings),

@@ -1,15 +1,19 @@
 """Figures on how well the scores and probabilities of the first repeat can be trusted."""
 
 import numpy as np
+import torch
 from sklearn.metrics import roc_curve
 
 from feduq.data.rows import Array
+from feduq.evaluation.figures import mistakes
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.trials import Trial
 from feduq.metrics import _reliability
+from feduq.predictor.prediction import present
 from feduq.report.canvas import Picture, colours, panels, picture, short
 
 _GRID = np.linspace(0, 1, 401)
+_DOTS = 400
 
 
 def roc_curves(findings: Findings) -> Picture | None:
@@ -24,7 +28,8 @@ def roc_curves(findings: Findings) -> Picture | None:
                 false, true, _ = roc_curve(truth, np.concatenate([negatives, positives]))
                 ax.plot([0, *_GRID], [0, *np.interp(_GRID, false, true)], color=colour, label=name)
     titles = [(f"Unfamiliar: {short(key)}", "test rows", "unfamiliar rows") for key in sets]
-    for ax, (title, x, y) in zip(axes, [*titles, ("Wrong answers", "right answers", "wrong answers")], strict=True):
+    good, bad = _words(findings)
+    for ax, (title, x, y) in zip(axes, [*titles, (bad.capitalize(), good, bad)], strict=True):
         ax.plot([0, 1], [0, 1], ":", color="#999999")
         ax.set(title=title, xlabel=f"share of {x} flagged", ylabel=f"share of {y} flagged")
     caption = "Flagging rows by entropy, at every threshold. The top left is perfect, and the diagonal is chance."
@@ -35,9 +40,9 @@ def histograms(findings: Findings) -> Picture | None:
     figure, axes = panels(len(findings.trials), across=4, height=2.2, sharey=True)
     for ax, (name, trial) in zip(axes, findings.trials.items(), strict=True):
         score, right = trial.test.scores["entropy"], _right(findings, trial)
-        groups = {"right answers": score[right], "wrong answers": score[~right]}
+        groups = dict(zip(_words(findings), (score[right], score[~right]), strict=True))
         groups |= {f"unfamiliar: {key}": strange.scores["entropy"] for key, strange in trial.ood.items()}
-        edges = np.linspace(0, np.log(findings.schema.outputs) + 1e-9, 25)
+        edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), 24)
         for (label, values), colour in zip(groups.items(), colours(groups).values(), strict=True):
             shares = np.histogram(values, edges)[0] / max(1, len(values))
             ax.stairs(shares, edges, fill=True, alpha=0.45, color=colour, label=label)
@@ -48,31 +53,61 @@ def histograms(findings: Findings) -> Picture | None:
 
 def reliability(findings: Findings) -> Picture | None:
     figure, axes = panels(len(findings.trials), across=4, height=2.4, sharex=True, sharey=True)
+    regression = findings.schema.regression
     for ax, (name, colour) in zip(axes, colours(findings.trials).items(), strict=True):
         trial = findings.trials[name]
-        assert trial.test.probabilities is not None
-        rows, confidence, accuracy = _reliability(trial.test.probabilities.max(1), _right(findings, trial), 15)
         ax.plot([0, 1], [0, 1], ":", color="#999999")
+        if regression:
+            error = np.abs(present(trial.test.mean) - findings.exam.truth(findings.schema)) / present(trial.test.std)
+            levels = np.sort(torch.erf(torch.from_numpy(error / np.sqrt(2))).numpy())
+            ax.plot(_GRID, np.searchsorted(levels, _GRID, "right") / len(levels), color=colour)
+            ax.set(title=short(name), xlabel="level of the Gaussian's interval")
+            continue
+        rows, confidence, accuracy = _reliability(present(trial.test.probabilities).max(1), _right(findings, trial), 15)
         ax.plot(confidence, accuracy, color=colour, linewidth=0.7)
         ax.scatter(confidence, accuracy, 4 + 90 * np.sqrt(rows / rows.sum()), color=colour, clip_on=False)
         ax.set(title=f"{short(name)}, ECE {trial.run['ece']:.3f}", xlabel="confidence")
-    axes[0].set_ylabel("accuracy")
-    caption = "Below the diagonal a model is too sure, and above it too modest. A larger dot holds more rows."
-    return picture("Reliability", caption, figure)
+    axes[0].set_ylabel("share of rows inside" if regression else "accuracy")
+    caption = "Below the diagonal a model is too sure, and above it too modest."
+    return picture("Reliability", caption + ("" if regression else " A larger dot holds more rows."), figure)
 
 
 def retention(findings: Findings) -> Picture | None:
     figure, (ax,) = panels(1)
+    regression = findings.schema.regression
     for name, colour in colours(findings.trials).items():
         trial = findings.trials[name]
-        right = _right(findings, trial)[np.argsort(trial.test.scores["entropy"], kind="stable")]
-        kept = np.unique(np.ceil(_GRID[20:] * len(right)).astype(int))
-        ax.plot(100 * kept / len(right), 100 * np.cumsum(right)[kept - 1] / kept, color=colour, label=name)
-    ax.set(xlabel="answers kept, %", ylabel="accuracy of those kept, %")
+        if regression:
+            values = (present(trial.test.mean) - findings.exam.truth(findings.schema)) ** 2
+        else:
+            values = 100.0 * _right(findings, trial)
+        kept = np.unique(np.ceil(_GRID[20:] * len(values)).astype(int))
+        means = np.cumsum(values[np.argsort(trial.test.scores["entropy"], kind="stable")])[kept - 1] / kept
+        ax.plot(100 * kept / len(values), np.sqrt(means) if regression else means, color=colour, label=name)
+    ax.set(xlabel="answers kept, %", ylabel="RMSE of those kept" if regression else "accuracy of those kept, %")
     caption = "The answers of lowest entropy are kept, and the rest handed to a person."
-    return picture("Accuracy against the share of answers kept", caption, figure)
+    return picture(f"{'Error' if regression else 'Accuracy'} against the share of answers kept", caption, figure)
+
+
+def against_truth(findings: Findings) -> Picture | None:
+    if not findings.schema.regression:
+        return None
+    figure, axes = panels(len(findings.trials), across=4, height=2.6, sharex=True, sharey=True)
+    truth = findings.exam.truth(findings.schema)
+    shown = np.random.default_rng(0).permutation(len(truth))[:_DOTS]
+    for ax, (name, colour) in zip(axes, colours(findings.trials).items(), strict=True):
+        ax.axline((truth.mean(), truth.mean()), slope=1, linestyle=":", color="#999999")
+        ax.plot(
+            truth[shown], present(findings.trials[name].test.mean)[shown], ".", color=colour, alpha=0.4, markersize=4
+        )
+        ax.set(title=short(name), xlabel="true value")
+    axes[0].set_ylabel("prediction")
+    return picture("Predictions against the truth", f"At most {_DOTS} test rows.", figure)
+
+
+def _words(findings: Findings) -> tuple[str, str]:
+    return ("other answers", "largest errors") if findings.schema.regression else ("right answers", "wrong answers")
 
 
 def _right(findings: Findings, trial: Trial) -> Array:
-    assert trial.test.probabilities is not None
-    return trial.test.probabilities.argmax(1) == findings.exam.truth(findings.schema.classes)
+    return ~mistakes(trial.test, findings.exam.truth(findings.schema))

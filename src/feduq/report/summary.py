@@ -26,23 +26,28 @@ def methods(runs: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def spreads(runs: Sequence[dict[str, Any]], path: Path) -> dict[str, Spread]:
-    """For each method that has the figure."""
+    """For each method that has the figure. A rival's function is not trained anew, so it may show no spread."""
     values: dict[str, list[float]] = {}
     for run in runs:
         if (value := lookup(run, path)) is not None:
             values.setdefault(run["method"], []).append(value)
-    return {name: Spread(fmean(v), stdev(v) if len(v) > 1 else None) for name, v in values.items()}
+    rivals = {run["method"] for run in runs if run.get("train_seconds", 0) is None}
+    return {
+        name: Spread(fmean(v), stdev(v) if len(set(v) if name in rivals else v) > 1 else None)
+        for name, v in values.items()
+    }
 
 
-def winner(figures: dict[str, Spread], higher: bool = True) -> str | None:
+def winner(figures: dict[str, Spread], higher: bool = True, chance: float | None = None) -> str | None:
     """The federated method whose lead over every other exceeds the two spreads together, if there is one."""
     rivals = {name: spread for name, spread in figures.items() if name != "pooled"}
-    if len(rivals) < 2 or any(spread.std is None for spread in rivals.values()):
+    if len(rivals) < 2:
         return None
     best = (max if higher else min)(rivals, key=lambda name: rivals[name].mean)
     top = rivals.pop(best)
-    clear = all(abs(top.mean - other.mean) > (top.std or 0) + (other.std or 0) for other in rivals.values())
-    return best if clear else None
+    if top.std is None or (chance is not None and top.mean <= chance):
+        return None
+    return best if all(abs(top.mean - other.mean) > top.std + (other.std or 0) for other in rivals.values()) else None
 
 
 def flatten(run: dict[str, Any], prefix: str = "") -> dict[str, Any]:

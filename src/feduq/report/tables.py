@@ -1,7 +1,7 @@
 """The report's tables, as text that any medium can lay out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feduq.report.summary import Path, Spread, lookup, methods, spreads, winner
@@ -11,11 +11,16 @@ _MOST_PARTS = 100
 
 
 def percent(value: float) -> str:
-    return f"{100 * value:.2f}"
+    return f"{100 * value:z.2f}"
 
 
 def decimal(value: float) -> str:
     return f"{value:.3f}"
+
+
+def amount(value: float) -> str:
+    """In the target's unit, whatever its size."""
+    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
 
 
 def size(value: float) -> str:
@@ -48,10 +53,20 @@ class Table:
     note: str = ""
 
 
+def is_regression(runs: Runs) -> bool:
+    return "rmse" in runs[0]
+
+
+def headline(runs: Runs, group: str = "") -> Column:
+    if is_regression(runs):
+        return Column(group, "RMSE", ("rmse",), amount, higher=False)
+    return Column(group, "accuracy %", ("accuracy",), percent, higher=True)
+
+
 def targets(runs: Runs) -> dict[Path, str]:
     """What the scores are asked to detect."""
     found: dict[Path, str] = {("ood", name): f"Unfamiliar: {name}" for name in runs[0]["ood"]}
-    return found | {("errors",): "Wrong answers"}
+    return found | {("errors",): "Largest errors" if is_regression(runs) else "Wrong answers"}
 
 
 def score_names(runs: Runs) -> list[str]:
@@ -59,7 +74,7 @@ def score_names(runs: Runs) -> list[str]:
 
 
 def main_table(runs: Runs) -> Table:
-    columns = _quality_columns("Test rows")
+    columns = _quality_columns(runs, "Test rows")
     for path, title in targets(runs).items():
         for score in score_names(runs):
             if score != "mutual_information":
@@ -84,19 +99,54 @@ def detail_tables(runs: Runs) -> list[Table]:
     rows = Column("", "rows", ("rows",), "{:,.0f}".format)
     by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
     tables.append(_parts("By class", "class", runs, "classes", [rows, *by_class]))
-    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns("")]))
-    tables.append(_parts("By worker", "worker", runs, "workers", [rows, *_quality_columns("")]))
+    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns(runs, "")]))
+    tables.append(
+        _parts("By worker", "worker", runs, "workers", [rows, *_quality_columns(runs, ""), *_gain_columns(runs)])
+    )
     return [table for table in tables if table.rows]
 
 
-def _quality_columns(group: str) -> list[Column]:
+def gain_table(runs: Runs) -> Table | None:
+    """For each worker: its own model, and what each method gains over it."""
+    workers = list(
+        dict.fromkeys(name for run in runs for name, own in run.get("workers", {}).items() if "alone" in own)
+    )
+    if not workers:
+        return None
+    workers.sort(key=lambda name: name.zfill(20) if name.isdecimal() else name)
+    first, (alone, gain) = headline(runs), _gain_columns(runs)
+    columns = [Column("", "test rows", ("rows",), "{:,.0f}".format), replace(alone, group=first.title)]
+    columns += [replace(gain, group="Gain over training alone", title=name) for name in methods(runs)]
+    rows: list[tuple[tuple[str, ...], list[Cell]]] = []
+    for worker in workers[:_MOST_PARTS]:
+        count, own, gains = (spreads(runs, ("workers", worker, key)) for key in ("rows", "alone", "gain"))
+        cells = [Cell(columns[0].show(next(iter(count.values())).mean)), _cell(alone, next(iter(own.values())))]
+        rows.append(((worker,), cells + [_cell(gain, gains.get(name)) for name in methods(runs)]))
+    return Table(
+        "What each worker gains", ("worker",), [replace(columns[0], group=" "), *columns[1:]], rows, _cut(workers)
+    )
+
+
+def _quality_columns(runs: Runs, group: str) -> list[Column]:
     losses = [Column(group, name, (name.lower(),), higher=False) for name in ("NLL", "ECE", "Brier")]
-    return [Column(group, "accuracy %", ("accuracy",), percent, higher=True), *losses]
+    return [headline(runs, group), Column(group, "MAE", ("mae",), amount, higher=False), *losses]
+
+
+def _gain_columns(runs: Runs) -> list[Column]:
+    show = headline(runs).show
+    return [Column("", "alone", ("alone",), show), Column("", "gain", ("gain",), lambda v: "+" * (v > 0) + show(v))]
+
+
+def _cut(parts: list[str]) -> str:
+    return f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
 
 
 def _table(title: str, runs: Runs, columns: list[Column]) -> Table:
     figures = {column: found for column in columns if (found := spreads(runs, column.path))}
-    best = {c: None if c.higher is None else winner(found, c.higher) for c, found in figures.items()}
+    best = {
+        c: None if c.higher is None else winner(found, c.higher, 0.5 if "auroc" in c.path else None)
+        for c, found in figures.items()
+    }
     rows: list[tuple[tuple[str, ...], list[Cell]]] = [
         ((name,), [_cell(c, found.get(name), best[c] == name) for c, found in figures.items()])
         for name in methods(runs)
@@ -113,12 +163,11 @@ def _parts(title: str, word: str, runs: Runs, key: str, columns: list[Column]) -
         for part in parts[:_MOST_PARTS]
         for name in methods(runs)
     ]
-    cut = f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
-    return Table(title, (word, "method"), columns, rows, cut)
+    return Table(title, (word, "method"), columns, rows, _cut(parts))
 
 
 def _cell(column: Column, figure: Spread | None, best: bool = False) -> Cell:
     if figure is None:
         return Cell("–")
     spread = figure.std is not None and column.group != "Cost" and column.title != "rows"
-    return Cell(column.show(figure.mean), f"± {column.show(figure.std or 0)}" if spread else "", best)
+    return Cell(column.show(figure.mean), f"± {column.show(figure.std or 0).lstrip('+')}" if spread else "", best)

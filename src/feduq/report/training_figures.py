@@ -8,7 +8,7 @@ from feduq.evaluation.curves import ROWS
 from feduq.evaluation.findings import Findings
 from feduq.report.canvas import Picture, colours, panels, picture, short
 from feduq.report.summary import spreads
-from feduq.report.tables import targets
+from feduq.report.tables import headline, targets
 
 _MOST_WORKERS, _MOST_CLASSES = 100, 20
 
@@ -20,7 +20,7 @@ def traffic(findings: Findings) -> Picture | None:
     if len(sent) < 2:
         return None
     path, title = next(iter(targets(runs).items()))
-    shown = {"accuracy": ("accuracy",), f"{short(title, 36)}, AUROC": (*path, "entropy", "auroc")}
+    shown = {_quality(findings): headline(runs).path, f"{short(title, 36)}, AUROC": (*path, "entropy", "auroc")}
     figure, axes = panels(len(shown))
     for ax, (label, keys) in zip(axes, shown.items(), strict=True):
         figures = spreads(runs, keys)
@@ -47,10 +47,10 @@ def learning_curves(findings: Findings) -> Picture | None:
         points = findings.curves.get(name, {})
         right.plot(list(points), list(points.values()), marker=".", **style)  # type: ignore[arg-type]
     left.set(xlabel="round", ylabel="training loss at the workers")
-    right.set(xlabel="round", ylabel="test accuracy of the first member")
+    right.set(xlabel="round", ylabel=f"test {_quality(findings)} of the first member")
     for ax in (left, right):
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    caption = f"Methods that build on global share its curve. Accuracy is taken on at most {ROWS:,} test rows."
+    caption = f"Methods that build on global share its curve. The right shows one member, on at most {ROWS:,} rows."
     return picture("Learning curves", caption, figure)
 
 
@@ -81,3 +81,7 @@ def class_mix(findings: Findings) -> Picture | None:
     ax.grid(False, axis="x")
     cut = f" Only the first {_MOST_WORKERS} workers are drawn." if len(findings.class_counts) > len(names) else ""
     return picture("Each worker's classes", "The more the bars differ, the harder averaging is." + cut, figure)
+
+
+def _quality(findings: Findings) -> str:
+    return "RMSE" if findings.schema.regression else "accuracy"

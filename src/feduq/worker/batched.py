@@ -36,7 +36,9 @@ class Batched:
             except FeduqError:
                 raise
             except Exception as error:
-                raise FeduqError(f"Training failed ({cause(error)}). The engine loop names the worker.") from error
+                raise FeduqError(
+                    f"Training failed ({cause(error)}). Try the engine loop, which takes any model."
+                ) from error
             yield outcome
 
     @cached_property
@@ -47,13 +49,19 @@ class Batched:
         """Longest first, so that those who still have steps to take are always the front of their chunk."""
         network = self._network
         budget = _CPU_VALUES if network.device.type == "cpu" else _OTHER_VALUES
-        pads = for_training(network).pads
+        stackable = for_training(network)
+        # Noise from the shared generator must not make a member's weights depend on which others train with it.
+        apart = stackable.noisy and len({task.job.worker for task in tasks}) < len(tasks)
         chunk: list[Task] = []
         widest = 0
-        for task in sorted(tasks, key=lambda task: (-len(task.sizes), -len(task.rows))):
+        for task in sorted(tasks, key=lambda task: (apart and task.job.member, -len(task.sizes), -len(task.rows))):
             width = max(task.sizes[:2].tolist(), default=0)  # two short batches never follow each other
             each = max(width, widest) * network.work.values + 3 * network.layout.trainable
-            if chunk and ((len(chunk) + 1) * each > budget or not (pads or np.array_equal(task.sizes, chunk[0].sizes))):
+            if chunk and (
+                (len(chunk) + 1) * each > budget
+                or not (stackable.pads or np.array_equal(task.sizes, chunk[0].sizes))
+                or (apart and task.job.member != chunk[0].job.member)
+            ):
                 yield chunk
                 chunk, widest = [], 0
             chunk.append(task)
@@ -79,7 +87,7 @@ class Batched:
                 outputs = self._stacked(
                     stack.tensors, x.unflatten(0, rows.shape), Step(real if padded else None, noise)
                 )
-            loss = losses(outputs.float().flatten(0, 1), y).view(rows.shape)
+            loss = losses(outputs.float().reshape(len(y), -1), y).view(rows.shape)
             stack.step(torch.autograd.grad(loss, stack.leaves, share, allow_unused=True))
             totals[:active] += (loss.detach() * real).sum(1)
             if moments:

@@ -5,7 +5,7 @@ import torch
 from feduq.config.settings import Settings
 from feduq.errors import FeduqError, warn
 from feduq.models.network import Network
-from feduq.models.stackable import for_training
+from feduq.models.stackable import for_training, trains_in_bfloat16
 from feduq.worker.tasks import Extensions, Loss
 
 _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than the kernels gain
@@ -30,7 +30,7 @@ def choose_engine(settings: Settings, network: Network, extensions: Extensions) 
     return "batched", "since the model runs side by side and matches plain PyTorch in a trial step"
 
 
-def choose_precision(settings: Settings, network: Network) -> tuple[str, str]:
+def choose_precision(settings: Settings, network: Network, engine: str) -> tuple[str, str]:
     native = has_bfloat16(network.device)
     if settings.precision == "bfloat16" and not native:
         warn("This hardware only emulates bfloat16, which is several times slower than float32.")
@@ -38,7 +38,7 @@ def choose_precision(settings: Settings, network: Network) -> tuple[str, str]:
         return settings.precision, "as asked"
     if not native:
         return "float32", "since the hardware has no bfloat16"
-    if network.work.products < _BFLOAT16_PRODUCTS or not _runs_in_bfloat16(network):
+    if network.work.products < _BFLOAT16_PRODUCTS or not trains_in_bfloat16(network, engine == "batched"):
         return "float32", "since this model gains nothing from bfloat16"
     return "bfloat16", "since the hardware has it and the model is large"
 
@@ -49,18 +49,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def _runs_in_bfloat16(network: Network) -> bool:
-    try:
-        with torch.no_grad(), torch.autocast(network.device.type, torch.bfloat16):
-            return bool(network.module.eval()(network.example(2)).isfinite().all())
-    except RuntimeError:
-        return False
-
-
 def _is_rowwise(loss: Loss, network: Network) -> bool:
     schema, generator = network.schema, torch.Generator().manual_seed(0)
     outputs = torch.randn(7, schema.outputs, generator=generator).to(network.device)
     y = torch.tensor([0, 1, 1, 0, 1, 1, 1], device=network.device)
+    y = y.float() if schema.regression else y
     try:
         apart = torch.cat([loss(outputs[part], y[part]) for part in (slice(3), slice(3, None))])
         return torch.allclose(loss(outputs, y), apart, rtol=1e-4, atol=1e-6)

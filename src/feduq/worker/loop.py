@@ -45,7 +45,9 @@ class Loop:
             optimizer.zero_grad()
             with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
                 outputs = module(x)
-            loss = losses(outputs.float(), y).mean()
+            if not isinstance(outputs, torch.Tensor):
+                raise FeduqError(f"In training the model must return logits alone, not {type(outputs).__name__}.")
+            loss = losses(outputs.float().reshape(len(y), -1), y).mean()
             loss.backward()
             for weight, anchor in zip(weights, anchors, strict=False):
                 if weight.grad is not None:

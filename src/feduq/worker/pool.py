@@ -7,24 +7,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.data.rows import Index, Rows, joined
+from feduq.data.pictures import Pictures
+from feduq.data.rows import Index, Rows
 from feduq.data.schema import Schema
+from feduq.data.streams import Stream
+
+_CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
+_STRETCH = 2**22  # values that are encoded at a time
 
 
 class Pool:
     def __init__(self, holdings: Mapping[str, Rows], schema: Schema, device: torch.device) -> None:
         self._schema, self._device = schema, device
-        self.training: dict[str, Index] = {}  # each worker's places in the pool
-        first = next(iter(holdings.values()))
-        sample = schema.store(first.x[:1])
-        self._x = sample.new_empty((sum(map(len, holdings.values())), *sample.shape[1:]), device=device)
-        start = 0
-        for name, rows in holdings.items():
-            schema.check(rows)
-            self._x[start : start + len(rows)] = schema.store(rows.x)
-            self.training[name] = np.arange(start, start + len(rows))
-            start += len(rows)
-        self._y = schema.targets(joined([rows.labels for rows in holdings.values()])).to(device)
+        sets = list(holdings.values())
+        everything = Rows.join("", sets)
+        self._source, self._y = everything.x, schema.targets(everything.labels).to(device)
+        ends = np.cumsum([len(rows) for rows in sets])
+        # Each worker's places in the pool.
+        self.training = dict(zip(holdings, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
+        self._x: Tensor | None = None
+        if Stream not in kinds and (Pictures not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
+            self._x = row.new_empty((ends[-1], *row.shape), device=device)
+            step = max(1, _STRETCH // row.numel())
+            for rows, end in zip(sets, ends.tolist(), strict=True):
+                own = self._x[end - len(rows) : end]
+                for start in range(0, len(rows), step):
+                    own[start : start + step] = schema.store(rows.x[start : start + step])
 
     @cached_property
     def all_training(self) -> Index:
@@ -33,7 +42,11 @@ class Pool:
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
         """The network's input and the targets."""
         index = torch.from_numpy(places).to(self._device)
-        return self._schema.feed(self._x.index_select(0, index)), self._y.index_select(0, index)
+        if self._x is None:
+            x = self._schema.store(self._source[places]).to(self._device)
+        else:
+            x = self._x.index_select(0, index)
+        return self._schema.feed(x), self._y.index_select(0, index)
 
     def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         """In batches of even size."""

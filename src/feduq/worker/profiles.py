@@ -1,47 +1,66 @@
 """Statistics of a worker's raw rows, from which the schema is agreed."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from feduq.data.labels import distinct
+from feduq.data.pictures import Pictures
 from feduq.data.rows import Rows
-from feduq.data.schema import form, scaled_together
+from feduq.data.schema import as_given, form
+from feduq.data.tables.table import Table
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import Moments
+from feduq.worker.table_profiles import column_profiles, column_summaries
 
 _CHUNK = 2**18  # values in float64 at a time
 
 
 def profile(rows: Rows) -> Statistic:
     """The form of the rows, with no value in it."""
-    kind, shape = form(rows.x)
-    found = distinct(rows.labels)[0]
+    kind, shape, dtype = form(rows.x)
+    labels = distinct(rows.labels)[0]
     return {
         "rows": len(rows),
         "kind": kind,
         "shape": list(shape),
-        "dtype": rows.x.dtype.name,
-        "labels": len(found),
-        "fractions": any(isinstance(label, float) for label in found),
+        "dtype": dtype,
+        "resizes": isinstance(rows.x, Pictures),
+        "labels": len(labels),
+        "fractions": any(isinstance(label, float) for label in labels),
+        "words": any(isinstance(label, str | bool) for label in labels),
+        "columns": column_profiles(rows.x) if isinstance(rows.x, Table) else {},
     }
 
 
-def summary(rows: Rows, moments: bool) -> Statistic:
-    labels, codes = distinct(rows.labels)
-    return {
-        "labels": labels,
-        "counts": np.bincount(codes).tolist(),
-        **({"moments": _moments(rows).pack()} if moments else {}),
-    }
+def summary(rows: Rows, regression: bool, shape: list[int] | None, kinds: dict[str, str], min_rows: int) -> Statistic:
+    """The targets; and the moments of the input in `shape`, or the columns in `kinds`, if either is given."""
+    result: Statistic = {}
+    if regression:
+        result["target"] = Moments.of(torch.from_numpy(rows.labels.astype(float))[:, None]).pack()
+    else:
+        result["labels"], codes = distinct(rows.labels)
+        result["counts"] = np.bincount(codes).tolist()
+    if kinds:
+        result |= column_summaries(rows.x, kinds, min_rows)
+    elif shape:
+        step = max(1, _CHUNK // math.prod(shape))
+        first, *rest = (_moments(rows.x[start : start + step], tuple(shape)) for start in range(0, len(rows), step))
+        result["moments"] = sum(rest, first).pack()
+    return result
 
 
-def _moments(rows: Rows) -> Moments:
-    step = max(1, _CHUNK // int(np.prod(rows.x.shape[1:])))
-    parts = (scaled_together(rows.x[start : start + step]) for start in range(0, len(rows), step))
-    first, *rest = (Moments.of(torch.from_numpy(part.astype(np.float64))) for part in parts)
-    return sum(rest, first)
+def _moments(part: Any, shape: tuple[int, ...]) -> Moments:
+    """A column of features has its own scale, and so has a channel of an image."""
+    x = part.load(shape) if isinstance(part, Pictures) else as_given(part)
+    if form(x)[0] != "image" and len(shape) > 1:
+        x = np.moveaxis(x, 1, -1).reshape(-1, shape[0]) if len(shape) == 3 else x.reshape(-1, 1)
+    else:
+        x = x.reshape(-1, shape[0])
+    return Moments.of(torch.from_numpy(x.astype(np.float64)))
 
 
 RAW_STATISTICS: dict[str, Callable[..., Statistic]] = {"profile": profile, "summary": summary}

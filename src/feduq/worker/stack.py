@@ -94,7 +94,7 @@ class Stack:
         kept = [
             Momentum(
                 [a + b for a, b in zip(self._steps_before[place], self._steps[place], strict=True)],
-                [[slot[place] for slot in slots] for slots in self._slots],
+                [[slot[place].clone() for slot in slots] for slots in self._slots],
             )
             for place in range(workers if self._plan.keep_momentum else 0)
         ]

@@ -17,7 +17,7 @@ Measure = Callable[[str], Statistic]
 
 def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: int) -> Measure:
     """For each state and BatchNorm layer, [3, channels]: the count, sum and sum of squares of its input."""
-    module = network.module
+    module, layers = network.module, network.batch_norms.items()
 
     def note(sums: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0]
@@ -30,12 +30,11 @@ def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: 
         rows = rows[: max(2, round(share * len(rows)))] if len(rows) > 1 else rows[:0]
         module.eval()
         result = {}
-        for name, layer in network.batch_norms.items():
+        for name, layer in layers:
             layer.train()
             result[name] = states.floats.new_zeros((len(states), 3, layer.num_features), dtype=torch.float64)
         for sample in range(len(states)):
             network.layout.write(module, states[sample])
-            layers = network.batch_norms.items()
             hooks = [m.register_forward_pre_hook(partial(note, result[name][sample])) for name, m in layers]
             with seeded(seed, worker, sample, device=network.device):
                 for x, _ in pool.batches(rows, 128):

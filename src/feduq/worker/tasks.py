@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feduq.data.rows import Index
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Job, Plan, TrainRequest
+from feduq.models import objective
 from feduq.models.layout import State
 from feduq.seeds import derive, shuffled
 
@@ -81,7 +81,7 @@ def row_losses(own: Loss | None, plan: Plan, device: torch.device) -> Loss:
     weights = None if plan.class_weights is None else torch.tensor(plan.class_weights, device=device)
 
     def losses(outputs: Tensor, y: Tensor) -> Tensor:
-        values = F.cross_entropy(outputs, y, reduction="none") if own is None else own(outputs, y)
+        values = (own or objective.losses)(outputs, y)
         if not isinstance(values, Tensor) or values.shape != y.shape:
             raise FeduqError('loss must return one value for each row. With torch\'s own, pass reduction="none".')
         return values if weights is None else values * weights[y]

@@ -1,0 +1,90 @@
+"""How time and memory grow with workers and rows. Each measurement runs in a process of its own.
+
+Usage: python benchmarks/scaling.py [workers] [memory] [prediction] [tables]
+"""
+
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import feduq
+from feduq.cli.main import run
+
+RAW = {"local_epochs": 1}
+
+
+def rows(count, features):
+    x = np.random.default_rng(0).standard_normal((count, features), np.float32)
+    return x, x[:, :10].argmax(1)
+
+
+def peak():
+    """Megabytes, on Linux."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def workers(count):
+    data = feduq.partition(rows(count * 320, 32), count)
+    feduq.fit("mlp", data[:2], hidden="64,64", rounds=1, **RAW)
+    began = time.perf_counter()
+    feduq.fit("mlp", data, hidden="64,64", rounds=20, **RAW)
+    return f"{count:,} workers × 320 rows, 20 rounds: {time.perf_counter() - began:.2f} s"
+
+
+def memory(count):
+    predictor = feduq.fit("mlp", rows(count * 20, 100), workers=count, hidden="1000,900", rounds=2, **RAW)
+    weights = sum(tensor.numel() for tensor in predictor.state_dicts()[0].values())
+    return f"{count:,} workers, {weights:,} weights: peak {peak():,.0f} MB"
+
+
+def prediction(count):
+    predictor = feduq.fit("mlp", rows(2000, 32), method="swag", rounds=1)
+    x = np.ones((count, 32), np.float32)
+    predictor.predict(x[:20_000])
+    before, answer = peak(), predictor.predict(x)
+    arrays = [*answer.scores.values(), *(value for value in vars(answer).values() if isinstance(value, np.ndarray))]
+    output = sum(array.nbytes for array in arrays) / 1e6
+    return f"predicting {count:,} rows: the peak rises by {peak() - before:,.0f} MB, with an output of {output:,.0f} MB"
+
+
+def write_table(path, count):
+    x, y = rows(count, 45)
+    frame = pd.DataFrame(x.astype(float).round(4)).add_prefix("x")
+    words = {f"c{n}": np.array(list("abcdef"))[(y + n) % 6] for n in range(4)}
+    frame.assign(**words, y=y).to_csv(path, index=False)
+
+
+def command(line):
+    began = time.perf_counter()
+    if run(line.split()):
+        raise RuntimeError(line)
+    return f"{line.split()[0]} {time.perf_counter() - began:.1f} s and {peak():,.0f} MB"
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def tables(count):
+    with tempfile.TemporaryDirectory() as folder:
+        table, model, answers = (Path(folder, name) for name in ("table.csv", "model", "answers.csv"))
+        apart(write_table, table, count)
+        lines = (f"fit --train {table} --target y --out {model}", f"predict {model} {table} --out {answers}")
+        return f"{count:,} rows × 50 columns: " + "; ".join(apart(command, line) for line in lines)
+
+
+PARTS = {workers: (100, 1000), memory: (1000,), prediction: (200_000, 2_000_000), tables: (100_000, 1_000_000)}
+
+if __name__ == "__main__":
+    for part, counts in PARTS.items():
+        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            for count in counts:
+                print(tables(count) if part is tables else apart(part, count), flush=True)

@@ -1,0 +1,16 @@
+"""The largest input that feduq takes. Past these it refuses at once, where it might otherwise run for hours."""
+
+from feduq.errors import FeduqError
+
+LIMITS = {
+    "rows": 20_000_000,  # in one table
+    "columns": 50_000,
+    "categories": 10_000,  # in one column
+    "classes": 10_000,
+    "pixels": 80_000_000,  # in one image file
+}
+
+
+def check_limit(what: str, count: int, where: str, advice: str = "") -> None:
+    if count > LIMITS[what]:
+        raise FeduqError(f"{where} has more than {LIMITS[what]:,} {what}, which is the limit. {advice}".strip())

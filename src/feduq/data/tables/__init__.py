@@ -1,0 +1,1 @@
+"""Tables as people save them: finding the header, reading the cells, and encoding the columns."""

@@ -1,0 +1,198 @@
+"""The cells of one table, column by column, read as numbers, dates or words on demand."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feduq.config.settings import Settings
+from feduq.data.labels import Label, plain
+from feduq.data.rows import Index
+from feduq.data.tables import spelling
+from feduq.data.tables.names import key, tidy
+from feduq.data.tables.spelling import Floats, Parsed
+from feduq.errors import FeduqError, nearest
+
+Quantity = Literal["number", "date"]
+
+_MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "#n/a", "#null!", "\\n")
+_NO_NUMBER = ("-", "--", "–", "—", ".", "none")  # missing among numbers, but possibly a category among words
+_CONVENTIONS = {"number": ("decimal", ("point", "comma")), "date": ("date_order", ("dmy", "mdy"))}
+
+
+class Cells:
+    """A whole table, or one stretch of a file that is streamed."""
+
+    def __init__(
+        self,
+        origin: str,
+        columns: Iterable[tuple[str, pa.Array]],
+        row_numbers: Index,
+        settings: Settings,
+        separator: str | None = None,
+    ) -> None:
+        self.origin, self.row_numbers, self.settings, self.separator = origin, row_numbers, settings, separator
+        self.columns: dict[str, Column] = {}
+        # What the whole file proves of its conventions. A streamed file puts its own answer here.
+        self.proven: Callable[[Quantity], dict[str, frozenset[int]]] = self.own_proof
+        ignored = {key(name) for name in settings.ignore}
+        for name, raw in columns:
+            if key(name) in self.columns and key(name) not in ignored:
+                raise FeduqError(f'{origin} has two columns named "{tidy(name)}". Rename one, or pass --ignore for it.')
+            self.columns[key(name)] = Column(self, tidy(name), raw)
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def column(self, name: str) -> "Column":
+        if key(name) not in self.columns:
+            names = [column.name for column in self.columns.values()]
+            raise FeduqError(f'{self.origin} has no column "{name}". {nearest(name, names)}')
+        return self.columns[key(name)]
+
+    def own_proof(self, quantity: Quantity) -> dict[str, frozenset[int]]:
+        return {
+            name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
+        }
+
+
+class Column:
+    def __init__(self, cells: Cells, name: str, raw: pa.Array) -> None:
+        """`raw` holds text, or numbers that the file's format has typed."""
+        self._cells, self.name, self.raw = cells, name, raw
+        self.declared_categorical = pa.types.is_dictionary(raw.type)
+        if self.declared_categorical:
+            self.raw = raw.dictionary_decode()
+        self._typed = pa.types.is_integer(self.raw.type) or pa.types.is_floating(self.raw.type)
+        self._judgements: dict[object, Any] = {}
+        self._values: dict[Quantity, tuple[Floats, NDArray[np.bool_]]] = {}
+
+    def parsed(self, quantity: Quantity) -> Parsed:
+        return self._numbers if quantity == "number" else self._dates
+
+    @cached_property
+    def blank(self) -> NDArray[np.bool_]:
+        """The cells that are empty, or hold a word or a number that stands for missing."""
+        blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        marks = self._marks()
+        if marks:
+            blank = blank | np.isin(self._numbers.readings[0], spelling.numbers(pa.array(marks)).readings[0])
+        return blank | self._among(marks)
+
+    @cached_property
+    def void(self) -> NDArray[np.bool_]:
+        """The cells that are missing if the column holds numbers or dates."""
+        rest = ~self.blank & np.isnan(self._numbers.readings[0])
+        return self.blank | self._among(_NO_NUMBER) if rest.any() else self.blank
+
+    def fits(self, quantity: Quantity, rows: Index | slice = slice(None)) -> NDArray[np.bool_]:
+        return ~np.isnan(self.parsed(quantity).readings[0][rows]) & ~self.blank[rows]
+
+    def remembered(self, judge: Callable[["Column"], Any]) -> Any:
+        """A judgement of the whole column, made once for all the workers that share its file."""
+        if judge not in self._judgements:
+            self._judgements[judge] = judge(self)
+        return self._judgements[judge]
+
+    def mostly(self, quantity: Quantity) -> bool:
+        return bool(2 * self.fits(quantity).sum() > (~self.void).sum())
+
+    def values(self, quantity: Quantity, rows: Index, advice: str) -> Floats:
+        """NaN where missing. A cell that is something else is an error."""
+        if quantity not in self._values:
+            values = np.where(self.blank, np.nan, self._reading(quantity))
+            self._values[quantity] = values, np.isnan(values) & ~self.void
+        values, stray = self._values[quantity]
+        if stray[rows].any():
+            more = int(stray.sum()) - 1
+            others = f", and neither {'is 1 other cell' if more == 1 else f'are {more:,} other cells'}" if more else ""
+            raise FeduqError(f"{self.cell(int(stray.argmax()))} is not a {quantity}{others}. {advice}")
+        return values[rows]
+
+    @cached_property
+    def words(self) -> tuple[list[Label], Index]:
+        """The different values, and each row's place among them or -1. 1 and 1.0 are one value."""
+        found, codes = self._distinct
+        if self._typed:
+            words = [plain(value) for value in found.to_pylist()]
+        else:
+            numbers = np.full(len(found) + 1, np.nan)
+            numbers[codes] = self._numbers.readings[0]
+            pairs = zip(found.to_pylist(), numbers.tolist(), strict=False)
+            # A longer run of digits is a code that float64 would round.
+            words = [tidy(text) if np.isnan(n) or len(text) > 15 else plain(n) for text, n in pairs]
+        return words, np.where(self.blank, -1, codes)
+
+    def cell(self, row: int) -> str:
+        where = f'{self._cells.origin}, row {self._cells.row_numbers[row]}, column "{self.name}"'
+        return f'{where}: "{self.raw[row].as_py()!s:.60}"'
+
+    @cached_property
+    def _text(self) -> pa.Array:
+        if self._typed:
+            return self.raw
+        text = pc.utf8_trim_whitespace(self.raw)
+        missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+        return pc.if_else(missing, None, text) if pc.any(missing).as_py() else self.raw if text == self.raw else text
+
+    @cached_property
+    def _distinct(self) -> tuple[pa.Array, Index]:
+        encoded = self._text.dictionary_encode()
+        return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
+
+    @cached_property
+    def _numbers(self) -> Parsed:
+        if self._typed:
+            values = self.raw.to_numpy(zero_copy_only=False).astype(float)
+            values[np.isinf(values)] = np.nan
+            return Parsed((values, values))
+        return spelling.plain_numbers(self._text) or spelling.numbers(self._distinct[0]).take(self._distinct[1])
+
+    @cached_property
+    def _dates(self) -> Parsed:
+        if self._typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
+            nothing = np.broadcast_to(np.nan, len(self.raw))
+            return Parsed((nothing, nothing))
+        return spelling.dates(self._distinct[0]).take(self._distinct[1])
+
+    def _marks(self) -> list[str]:
+        """The user's words for missing that apply here: "column:word", or "word" for every column."""
+        own, entries = key(self.name), self._cells.settings.missing
+        splits = ((entry[:at], entry[at + 1 :]) for entry in entries for at in range(len(entry)) if entry[at] == ":")
+        return [word.strip() for name, word in splits if key(name) == own] + [e for e in entries if ":" not in e]
+
+    def _among(self, words: Sequence[str]) -> NDArray[np.bool_]:
+        if self._typed or not words:
+            return np.zeros(len(self.raw), bool)
+        wanted = pa.array([word.lower() for word in words], self._text.type)
+        return pc.is_in(pc.utf8_lower(self._text), wanted).to_numpy(zero_copy_only=False)
+
+    def _reading(self, quantity: Quantity) -> Floats:
+        """An ambiguous value follows its column, or else its file, or else the user's word."""
+        cells, parsed = self._cells, self.parsed(quantity)
+        first, second = parsed.readings
+        doubtful = (first != second) & self.fits(quantity)
+        if not doubtful.any():
+            return first
+        setting, options = _CONVENTIONS[quantity]
+        proven = parsed.proven
+        if not proven:
+            proof = cells.proven(quantity)
+            proven = proof.get(key(self.name)) or frozenset().union(*proof.values())
+        if len(proven) == 1:
+            return parsed.readings[min(proven)]
+        if (chosen := getattr(cells.settings, setting)) is not None:
+            return parsed.readings[options.index(chosen)]
+        # Only where semicolons part the cells is a point at all likely to group thousands.
+        points_only = quantity == "number" and not pc.any(pc.match_substring(self._text, ",")).as_py()
+        if points_only and cells.separator != ";":
+            return first
+        flag = f"--{setting.replace('_', '-')}"
+        raise FeduqError(
+            f"{self.cell(int(doubtful.argmax()))} can be read in two ways, and the file does not show which is meant. "
+            f"Pass {flag} {options[0]} or {flag} {options[1]}."
+        )

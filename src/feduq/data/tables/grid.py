@@ -1,0 +1,128 @@
+"""From lines of cells to a table: titles above the header, empty rows and notes below are left out."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from feduq.config.settings import Settings
+from feduq.data.limits import check_limit
+from feduq.data.tables.cells import Cells
+from feduq.data.tables.names import key, tidy
+from feduq.errors import FeduqError, listing, nearest, warn
+
+Line = tuple[int, list[str]]  # its number in the file, and its cells
+
+HEAD = 100  # lines in which the header is looked for
+_STRETCH = 2**19  # cells at a time
+_TAIL = 10  # lines in which notes are looked for
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\s*:?", re.I)
+_NUMERIC = re.compile(r"[-+.,\d]+")
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    last_line: int  # of those that are no data
+    fit: tuple[int, int]  # the higher, the more surely this is the header
+
+
+def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings) -> Header | None:
+    """The line with most of the wanted names, or, if there is none, the names that the user gave."""
+    keys, best = {key(name) for name in (*wanted, *settings.columns)}, None
+    for number, cells in head:
+        fit = len(keys & {key(cell) for cell in cells}), sum(bool(cell.strip()) for cell in cells)
+        if fit[0] > len(settings.columns) // 2 and (best is None or fit > best.fit):
+            best = Header(cells[: _width(cells)], number, fit)
+    if best or not settings.columns:
+        return best
+    features = [name for name in settings.columns if key(name) != key(settings.target or "")]
+    for names in (list(settings.columns), features):
+        full = [number for number, cells in head if _width(cells) == len(names)]
+        if full and max(_width(cells) for _, cells in head) == len(names):
+            titles = [number for number, cells in head if number < full[0] and _width(cells) == 1]
+            return Header(names, max(titles, default=0), (0, len(names)))
+    return None
+
+
+def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings: Settings) -> FeduqError:
+    """`head` is parted in the way that gives the most cells."""
+    widest = max((cells[: _width(cells)] for _, cells in head), key=len, default=[])
+    names = [tidy(cell) for cell in widest]
+    if not names:
+        return FeduqError(f"{origin} is empty.")
+    if settings.columns:
+        return FeduqError(f"columns names {len(settings.columns)} columns, but {origin} has {len(names)}.")
+    if 2 * sum(bool(_NUMERIC.fullmatch(name)) for name in names) > len(names):
+        return FeduqError(f"{origin} seems to have no header. Name its {len(names)} columns with --columns a,b,c.")
+    if not wanted:
+        return FeduqError(f"Say which column of {origin} to predict, with --target. It has: {listing(names, 20)}.")
+    return FeduqError(f'{origin} has no column "{wanted[0]}". {nearest(wanted[0], names)}')
+
+
+def stretches(
+    origin: str, lines: Iterable[Line], header: Header, settings: Settings, separator: str | None
+) -> Iterator[Cells]:
+    width = len(header.names)
+    check_limit("columns", width, origin)
+    numbers: list[int] = []
+    rows: list[list[str]] = []
+
+    def stretch() -> Cells:
+        flat, places = pa.array(list(chain.from_iterable(rows)), pa.large_string()), np.arange(len(rows)) * width
+        columns = ((_named(name, at), flat.take(places + at)) for at, name in enumerate(header.names))
+        return Cells(origin, columns, np.array(numbers, np.int64), settings, separator)
+
+    for number, cells in _without_notes(origin, _data(lines, header), width):
+        if len(cells) != width:
+            # A workbook leaves out the empty cells at a row's end. In text they show that the row is whole.
+            if _width(cells) > width or (len(cells) < width and separator):
+                raise FeduqError(
+                    f"{origin}, row {number} has {max(_width(cells), min(len(cells), width))} cells, but the "
+                    f"header has {width}. The row is cut short, or a cell holds the separator without quotes around it."
+                )
+            cells = (cells + [""] * width)[:width]
+        if len(rows) * width >= _STRETCH:
+            yield stretch()
+            numbers, rows = [], []
+        numbers.append(number)
+        rows.append(cells)
+    yield stretch()
+
+
+def _named(name: str, place: int) -> str:
+    """pandas' name for a column without one, so that a file and its DataFrame agree."""
+    return name if key(name) else f"Unnamed: {place}"
+
+
+def _width(cells: list[str]) -> int:
+    return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def _data(lines: Iterable[Line], header: Header) -> Iterator[Line]:
+    """Files that were joined end to end repeat their header."""
+    names = header.names
+    for number, cells in lines:
+        if number > header.last_line and _width(cells) and not (cells[0] == names[0] and cells[: len(names)] == names):
+            yield number, cells
+
+
+def _without_notes(origin: str, lines: Iterable[Line], width: int) -> Iterator[Line]:
+    tail: deque[Line] = deque()
+    for line in lines:
+        tail.append(line)
+        if len(tail) > _TAIL:
+            yield tail.popleft()
+    while len(tail) > 1 and _is_note(tail[-1][1], width):
+        number, cells = tail.pop()
+        warn(f'{origin}, row {number} is left out, since it looks like a note or a total: "{cells[0]:.40}".')
+    yield from tail
+
+
+def _is_note(cells: list[str], width: int) -> bool:
+    lone = width > 2 and _width(cells) == 1 and " " in cells[0].strip()
+    return lone or bool(_TOTAL.fullmatch(cells[0].strip()))

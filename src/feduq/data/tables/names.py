@@ -1,0 +1,21 @@
+"""Matching names and words as people type them."""
+
+import re
+import unicodedata
+from hashlib import blake2b
+
+_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u00ad]")
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
+
+
+def key(name: str) -> str:
+    """What is left of a column's name when case, padding and underscores for spaces do not count."""
+    return tidy(name.replace("_", " ")).casefold()
+
+
+def digest(category: str) -> str:
+    """What stands for a category whose name may not leave its worker."""
+    return "#" + blake2b(category.encode(), digest_size=8).hexdigest()

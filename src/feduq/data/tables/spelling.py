@@ -1,0 +1,106 @@
+"""Numbers and dates from text. Each can be written by two conventions, and some values fit both."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """NaN where a cell is neither. The readings differ only where a value is ambiguous, as 1,234 or 1/2/2020."""
+
+    readings: tuple[Floats, Floats]  # decimal point and decimal comma; or day first and month first
+    proven: frozenset[int] = frozenset()  # the conventions that some value fits alone
+
+    @staticmethod
+    def of(first: Floats, second: Floats) -> "Parsed":
+        alone = (np.isnan(second) & ~np.isnan(first), np.isnan(first) & ~np.isnan(second))
+        readings = np.where(alone[1], second, first), np.where(alone[0], first, second)
+        return Parsed(readings, frozenset(which for which in (0, 1) if alone[which].any()))
+
+    def take(self, codes: NDArray[np.int64]) -> "Parsed":
+        first, second = (np.append(reading, np.nan)[codes] for reading in self.readings)
+        return Parsed((first, second), self.proven)
+
+
+def plain_numbers(text: pa.Array) -> Parsed | None:
+    """The quick way for a column that a program wrote. None where it takes a closer look."""
+    try:
+        values = pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    values = np.where(np.isfinite(values), values, np.nan)
+    if not pc.any(pc.match_substring(text, ".")).as_py():
+        return Parsed((values, values))
+    no_thousands = pc.match_substring_regex(text.drop_null()[:1000], r"^-?0?\.|\.(\d{0,2}|\d{4,})$")
+    return Parsed((values, values), frozenset([0])) if pc.any(no_thousands).as_py() else None
+
+
+def numbers(text: pa.Array) -> Parsed:
+    """With separators of thousands, a currency sign or a per cent sign."""
+    text = pc.replace_substring(text, "\u2212", "-")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
+    text = pc.replace_substring_regex(text, r"^([+-]?)[$€£¥][\s\x{a0}]?|[\s\x{a0}]?[$€£¥]$", r"\1")
+    percent = pc.ends_with(text, "%").to_numpy(zero_copy_only=False)
+    text = pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]?%$", "")
+    return Parsed.of(*(_numbers(text, *marks) / np.where(percent, 100, 1) for marks in (".,", ",.")))
+
+
+def _numbers(text: pa.Array, decimal: str, other: str) -> Floats:
+    between = rf"[{other} '’\x{{a0}}\x{{202f}}]"
+    whole = rf"(\d+|[1-9]\d{{0,2}}({between}\d{{3}})+)"
+    fits = pc.match_substring_regex(text, rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$")
+    bare = pc.replace_substring(pc.replace_substring_regex(text, between, ""), decimal, ".")
+    values = pc.cast(pc.if_else(fits, bare, None), pa.float64()).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+_TIME = r"(?:[T, ]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AaPp][Mm])? ?(?:Z|UTC|[+-]\d\d:?\d\d)?)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_YEAR_FIRST = rf"^\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}$"
+_NAMED = rf"^(?:[A-Za-z]+,? )?(?:{_DAY}[- ]?{_MONTH}|{_MONTH} {_DAY})[-, ]*(?:\d\d|\d{{4}}){_TIME}$"
+_YEAR_LAST = rf"^(\d{{1,2}})([-/.]) ?(\d{{1,2}})[-/.] ?(\d\d|\d{{4}})({_TIME})$"
+
+
+def dates(text: pa.Array) -> Parsed:
+    """Days since 1970. A time zone is applied where one is written."""
+    cells = pd.Series(text.to_pandas(), dtype="string[pyarrow]")
+    year_first, named, year_last = (
+        pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+        for pattern in (_YEAR_FIRST, _NAMED, _YEAR_LAST)
+    )
+    first = np.full(len(cells), np.nan)
+    first[year_first] = _days(cells[year_first])
+    first[named] = _days(cells[named].str.replace(r"([- ])(\d\d)$", lambda m: m[1] + _year(m[2]), regex=True))
+    second = first.copy()
+    if year_last.any():
+        a, mark, b, year, time = (part for _, part in cells[year_last].str.extract(_YEAR_LAST).items())
+        year = year.map(_year)
+        for reading, day, month in ((first, a, b), (second, b, a)):
+            # With the year first, a month past 12 is never taken for the day.
+            spelt = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + time
+            reading[year_last] = _days(spelt.where(month.astype(int) <= 12))
+        dotted = np.flatnonzero(year_last)[(mark == ".").to_numpy(bool)]
+        second[dotted[~np.isnan(first[dotted])]] = np.nan  # nobody who writes dots puts the month first
+    return Parsed.of(first, second)
+
+
+def _year(digits: str) -> str:
+    """Two digits are read as spreadsheets read them: 1930 to 2029."""
+    return digits if len(digits) == 4 else ("20" if digits < "30" else "19") + digits
+
+
+def _days(cells: pd.Series) -> Floats:
+    days = np.full(len(cells), np.nan)
+    for form in ("ISO8601", "mixed"):  # the first is quick, the second takes the rest
+        rest = np.isnan(days)
+        times = pd.to_datetime(cells[rest], format=form, errors="coerce", utc=True)
+        days[rest] = (times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds() / 86400
+    return days

@@ -1,0 +1,128 @@
+"""Some rows of a table, with its target and its other special columns set apart."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from feduq.config.settings import Settings
+from feduq.data.rows import Array, Index, Rows
+from feduq.data.tables.cells import Cells, Column, Quantity
+from feduq.data.tables.delimited import read_delimited
+from feduq.data.tables.names import key
+from feduq.data.tables.typed import read_parquet, read_workbook
+from feduq.errors import FeduqError, listing, warn
+
+Reader = Callable[[Path, Sequence[str], Settings], Iterator[Cells]]
+READERS: dict[str, Reader] = {
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    cells: Cells
+    rows: Index
+    frame: pd.DataFrame | None = None  # as the user gave it
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Table":
+        return Table(self.cells, self.rows[index], self.frame)
+
+    def as_given(self) -> pd.DataFrame:
+        """For the user's own functions. The target is left out."""
+        target = key(self.cells.settings.target or "")
+        if self.frame is not None:
+            return self.frame.iloc[self.rows, [key(str(name)) != target for name in self.frame.columns]]
+        return pd.DataFrame({c.name: _given(c, self.rows) for name, c in self.cells.columns.items() if name != target})
+
+
+def stream_table(path: Path, wanted: Sequence[str], settings: Settings) -> Iterator[Cells]:
+    """A file in stretches. Where a stretch holds an ambiguous value, one more pass asks the whole file."""
+    reader = READERS.get(path.suffix.lower(), read_delimited)
+
+    @cache
+    def proven(quantity: Quantity) -> dict[str, frozenset[int]]:
+        proof: dict[str, frozenset[int]] = {}
+        for cells in reader(path, wanted, settings):
+            proof |= {name: proof.get(name, shown) | shown for name, shown in cells.own_proof(quantity).items()}
+        return proof
+
+    for cells in reader(path, wanted, settings):
+        cells.proven = proven
+        yield cells
+
+
+def read_table(path: Path, wanted: Sequence[str], settings: Settings) -> Cells:
+    stream = stream_table(path, wanted, settings)
+    first, *second = islice(stream, 2)
+    pieces: dict[str, list[pa.Array]] = {name: [] for name in first.columns}
+    numbers = []
+    for cells in chain([first], second, stream):
+        numbers.append(cells.row_numbers)
+        for name, column in cells.columns.items():
+            pieces[name].append(column.raw)
+
+    def whole(name: str, column: Column) -> pa.Array:
+        values = pa.concat_arrays(pieces.pop(name))
+        return values.dictionary_encode() if column.declared_categorical else values
+
+    columns = ((column.name, whole(name, column)) for name, column in first.columns.items())
+    return Cells(first.origin, columns, np.concatenate(numbers), settings, first.separator)
+
+
+def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) -> Rows:
+    settings, table = cells.settings, Table(cells, np.arange(len(cells)), frame)
+    if not labelled:
+        return Rows(cells.origin, table)
+    if settings.target is None:
+        names = listing((column.name for column in cells.columns.values()), 20)
+        raise FeduqError(f"Say which column of {cells.origin} to predict, with target. It has: {names}.")
+    target = cells.column(settings.target)
+    as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
+    numeric = settings.task == "regression" or (target.mostly("number") and not as_words)
+    absent = target.void if numeric else target.blank
+    if absent.any():
+        rows = listing(cells.row_numbers[absent], 5)
+        warn(f'{cells.origin}: {absent.sum():,} rows have no "{target.name}" and are left out (row {rows}).')
+    table = table[~absent]
+    if numeric:
+        advice = (
+            f'Correct it, or pass --missing "{target.name}:WORD", or --categorical "{target.name}" if it is a class.'
+        )
+        y = target.values("number", table.rows, advice)
+    else:
+        y = _words(target, table.rows)
+    groups, owners = (_keys(cells, name, table.rows) for name in (settings.group, settings.worker_column))
+    return Rows(cells.origin, table, y, groups, owners)
+
+
+def _keys(cells: Cells, name: str | None, rows: Index) -> Array | None:
+    if name is None:
+        return None
+    column = cells.column(name)
+    if column.blank[rows].any():
+        raise FeduqError(f"{column.cell(int(rows[column.blank[rows].argmax()]))} is missing, but every row needs one.")
+    return _words(column, rows)
+
+
+def _words(column: Column, rows: Index) -> Array:
+    words, codes = column.words
+    return np.array(words, object)[codes[rows]]
+
+
+def _given(column: Column, rows: Index) -> Any:
+    if (column.fits("number") | column.void).all():
+        return column.values("number", rows, "")
+    return pd.Series(_words(column, rows)).mask(column.blank[rows])

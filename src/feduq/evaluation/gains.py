@@ -1,0 +1,36 @@
+"""What a worker gains by joining: the federation's figure against that of its own model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feduq.evaluation.curves import quality
+from feduq.evaluation.exam import Exam
+from feduq.models.layout import State
+from feduq.models.network import Network
+
+_MOST_ON_COMMON_ROWS = 200  # workers; each one's model would have to answer for every test row
+
+
+def quality_alone(network: Network, models: Mapping[str, State], exam: Exam) -> dict[str, float]:
+    """Each worker's own model on its own test rows, or on all of them where the workers have none."""
+    if exam.workers:
+        (rows,) = exam.tests.values()
+        sets = {name: [rows.take(places)] for name, places in exam.workers.items() if name in models}
+    elif len(models) <= _MOST_ON_COMMON_ROWS:
+        sets = {name: [exam.tests[name]] if name in exam.tests else list(exam.tests.values()) for name in models}
+    else:
+        sets = {}
+    figures = {name: quality(network, models[name], tests) for name, tests in sets.items()}
+    return {name: value for name, value in figures.items() if np.isfinite(value)}
+
+
+def add_gains(runs: Sequence[dict[str, Any]], alone: Mapping[str, float], regression: bool) -> None:
+    """A gain above 0 is good, for RMSE too."""
+    figure, sign = ("rmse", -1) if regression else ("accuracy", 1)
+    for run in runs:
+        for name, value in alone.items():
+            common = run.get("tests", {}).get(name, run)
+            own = run.setdefault("workers", {}).setdefault(name, {"rows": common["rows"], figure: common[figure]})
+            own |= {"alone": value, "gain": sign * (own[figure] - value)}

@@ -1,0 +1,41 @@
+"""Telling the user, before training, what was understood."""
+
+import numpy as np
+
+from feduq.data.schema import describe
+from feduq.data.tables.features import Feature
+from feduq.errors import listing
+from feduq.pipeline.federate import Federation
+from feduq.progress import log
+
+
+def brief(federation: Federation) -> None:
+    s, agreement = federation.coordinator.settings, federation.agreement
+    schema, sizes = agreement.schema, agreement.sizes
+    each = listing(f"{name} {size:,}" for name, size in sizes.items())
+    if s.partition or len(sizes) > 8:
+        each = " to ".join(f"{size:,}" for size in sorted({min(sizes.values()), max(sizes.values())})) + " each"
+    form = "" if schema.kind == "table" else f" {describe(schema.kind, schema.shape)}"
+    log.info(f"Rows: {sum(sizes.values()):,}{form}. Workers: {len(sizes):,} ({each}).")
+    for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
+        if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
+            log.info(f"{title}: {listing(features, 40)}.")
+    if holed := [feature.name for feature in schema.features if feature.missing]:
+        log.info(f"With missing cells: {listing(holed, 40)}.")
+    if agreement.dropped:
+        log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in agreement.dropped.items()), 40)}.")
+    if schema.regression:
+        log.info(f"Regression of {s.target or 'y'}: mean {schema.target_mean:.4g}, spread {schema.target_std:.4g}.")
+    else:
+        counts = zip(schema.classes, np.sum(list(agreement.class_counts.values()), 0), strict=True)
+        log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
+    local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
+    weights = federation.coordinator.network.layout.trainable
+    log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
+    log.info(federation.running)
+
+
+def _feature(feature: Feature) -> str:
+    if feature.kind != "category":
+        return feature.name
+    return f"{feature.name} ({len(feature.categories):,}{', and rarer ones merged' if feature.rare else ''})"

@@ -1,0 +1,101 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from samples import assert_same_weights, blobs, images, net, patients
+from torch.utils.data import Dataset
+
+import feduq
+from feduq.data.pictures import read_folder
+from feduq.worker import pool
+
+X, Y = images(24, channels=(3,))
+ORDER = np.argsort(Y, kind="stable")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for row, (x, y) in enumerate(zip(X, Y, strict=True)):
+        (tmp_path / "site" / "ab"[y]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(x).save(tmp_path / "site" / "ab"[y] / f"{row:02}.PNG")
+    (tmp_path / "site" / ".DS_Store").write_bytes(b"x")
+    return tmp_path / "site"
+
+
+@pytest.mark.parametrize("cached", [0, 2**30])
+def test_a_folder_trains_as_its_pixels_do_whether_cached_or_streamed(folder, monkeypatch, cached):
+    monkeypatch.setattr(pool, "_CACHED_BYTES", cached)
+    files, arrays = (feduq.fit("cnn", data, workers=2, rounds=2) for data in (folder, (X[ORDER], Y[ORDER])))
+    assert files.classes == ["a", "b"]
+    assert_same_weights(files.state_dicts()[0], arrays.state_dicts()[0])
+
+
+def test_images_of_any_size_are_resized_and_predictions_name_their_files(cli, folder):
+    Image.new("L", (50, 20)).save(folder / "a" / "wide.jpg")
+    assert "6×6×3" in cli("fit --train site --image-size 6 --workers 2 --rounds 1 --out model")[2]
+    table = pd.read_csv(io.StringIO(cli("predict model site/a")[1]))
+    assert table["file"].tolist()[-2:] == ["site/a/22.PNG", "site/a/wide.jpg"]
+
+
+def test_rotation_16_bits_and_transparency_are_read_as_a_viewer_shows_them(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # upside down
+    Image.fromarray(np.uint8([[0, 0], [0, 200]])).save(tmp_path / "1.png", exif=exif)
+    Image.fromarray(np.uint16([[200 * 257, 0], [0, 0]])).save(tmp_path / "2.png")
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "3.png")
+    pixels = read_folder(tmp_path, None, False).x.load((1, 2, 2))
+    assert pixels.reshape(3, 4).tolist() == [[200, 0, 0, 0], [200, 0, 0, 0], [255] * 4]
+
+
+def test_a_damaged_image_is_named(folder):
+    (folder / "b" / "03.PNG").write_bytes((folder / "b" / "03.PNG").read_bytes()[:80])
+    with pytest.raises(feduq.FeduqError, match=r"03\.PNG cannot be read"):
+        feduq.fit("cnn", folder, rounds=1)
+
+
+class Items(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y, self.fetched = torch.tensor(x), y, 0
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        self.fetched += 1
+        return self.x[row], int(self.y[row])
+
+
+def test_a_dataset_trains_as_its_arrays_do_and_is_fetched_anew_each_epoch():
+    x, y = blobs(40)
+    dataset = Items(x, y)
+    streamed, held = (feduq.fit(net, feduq.partition(data, 2), rounds=5) for data in (dataset, (x, y)))
+    assert_same_weights(streamed.state_dicts()[0], held.state_dicts()[0])
+    assert dataset.fetched > 5 * 40
+    np.testing.assert_allclose(streamed.sample(dataset), held.sample(x), atol=1e-5)
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    return pytest.importorskip("datasets")
+
+
+def test_a_hugging_face_set_of_images(offline, tmp_path):
+    features = offline.Features({"image": offline.Image(), "label": offline.ClassLabel(names=["a", "b"])})
+    dataset = offline.Dataset.from_dict({"image": [Image.fromarray(x) for x in X], "label": Y}, features)
+    (tmp_path / "set").mkdir()
+    dataset.to_parquet(tmp_path / "set" / "train.parquet")
+    named, arrays = (feduq.fit("cnn", data, workers=2, rounds=1) for data in (f"hf:{tmp_path}/set:train", (X, Y)))
+    assert named.classes == ["a", "b"]
+    assert_same_weights(named.state_dicts()[0], arrays.state_dicts()[0])
+
+
+def test_a_hugging_face_table(offline, tmp_path):
+    (tmp_path / "set").mkdir()
+    patients(50).to_parquet(tmp_path / "set" / "test.parquet")
+    named, frame = (feduq.fit("mlp", d, target="outcome", rounds=1) for d in (f"hf:{tmp_path}/set:test", patients(50)))
+    assert_same_weights(named.state_dicts()[0], frame.state_dicts()[0])
