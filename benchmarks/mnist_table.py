@@ -40,6 +40,7 @@ def main(folder):
         ood=folder / "kmnist_test.npz",
         methods=list(REFERENCE),
         workers=20,
+        calibration_share=0,
         rounds=10,
         local_epochs=2,
         batch_size=100,

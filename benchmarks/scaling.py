@@ -17,7 +17,7 @@ import pandas as pd
 import feduq
 from feduq.cli.main import run
 
-RAW = {"local_epochs": 1}
+RAW = {"local_epochs": 1, "calibration_share": 0}
 
 
 def rows(count, features):

@@ -9,7 +9,7 @@ from feduq.pipeline.arguments import check_arguments
 from feduq.pipeline.federate import federate
 from feduq.pipeline.rows import lay_out, read_material
 
-PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant"}
+PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}
 
 
 def blobs(rows, classes=3, features=4, seed=0, spread=1.0):
@@ -50,7 +50,7 @@ def fixed(factory, seed=0):
 
 
 def coordinator(model, data, **settings):
-    arguments = check_arguments(model, data, settings)
+    arguments = check_arguments(model, data, {"calibration_share": 0, **settings})
     holdings, _ = lay_out(read_material(data, None, None, arguments.settings), arguments.settings, examined=False)
     return federate(arguments, arguments.settings, holdings).coordinator
 

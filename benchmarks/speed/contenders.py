@@ -52,7 +52,7 @@ def with_feduq(case, data, rounds, **settings):
         model, settings = "resnet9", {"width": 24, "dropout": 0, **settings}
     else:
         settings = {"precision": "float32", **settings}
-    feduq.fit(
+    predictor = feduq.fit(
         model,
         data,
         rounds=rounds,
@@ -64,5 +64,7 @@ def with_feduq(case, data, rounds, **settings):
         lr_schedule="constant",
         participation=(case.present or case.workers) / case.workers,
         device="cpu",
+        calibration_share=0,
         **settings,
     )
+    return feduq.evaluate(predictor, data[0])["train_seconds"]

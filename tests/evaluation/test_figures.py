@@ -12,7 +12,7 @@ DATA, TEST = sites(60, 60, spread=2), blobs(90, seed=7, spread=2)
 
 @pytest.fixture(scope="module")
 def predictor():
-    return feduq.fit(net, DATA, method="mc-dropout", rounds=5)
+    return feduq.fit(net, DATA, method="mc-dropout", rounds=5, calibration_share=0)
 
 
 def test_figures_match_scikit_learn(predictor):
@@ -57,7 +57,14 @@ def test_several_test_sets_are_judged_together_and_one_by_one(predictor):
 def test_an_own_score_and_an_own_method_join_the_table(predictor):
     scores = {"doubt": lambda samples: 1 - samples.mean(0).max(1)}
     comparison = feduq.compare(
-        net, DATA, TEST, methods="mc-dropout", rounds=5, scores=scores, others={"mine": predictor.sample}
+        net,
+        DATA,
+        TEST,
+        methods="mc-dropout",
+        rounds=5,
+        calibration_share=0,
+        scores=scores,
+        others={"mine": predictor.sample},
     )
     built_in, mine = comparison.runs
     assert (mine["method"], mine["bytes_up"]) == ("mine", None)

@@ -53,7 +53,7 @@ def test_balanced_class_weights_come_from_all_workers(engine):
 def test_running_means_are_weighted_by_size(engine):
     data = [(np.full((rows, 1), value), np.arange(rows) % 2) for rows, value in ((4, 0.0), (12, 4.0))]
     model = lambda: nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 2))  # noqa: E731
-    assert feduq.fit(model, data, rounds=1, engine=engine).state_dicts()[0]["0.running_mean"] == 3
+    assert feduq.fit(model, data, rounds=1, engine=engine, **PLAIN_SGD).state_dicts()[0]["0.running_mean"] == 3
 
 
 class Odd(nn.Module):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feduq.federation.rates import rate_factor
-from feduq.federation.schedules import Roster, alone, fixed_groups, independent, random_groups
+from feduq.federation.schedules import Roster, alone, fixed_groups, independent, random_groups, rotating
 
 
 def roster(workers, participation=1.0, seed=0):
@@ -40,6 +40,14 @@ def test_participation_draws_that_share_afresh_each_round():
     rounds = [frozenset(job.worker for job in jobs) for jobs in islice(independent(roster(20, 0.25), [0]), 30)]
     assert {len(present) for present in rounds} == {5}
     assert len(frozenset.union(*rounds)) == 20
+
+
+@given(st.integers(1, 12), st.integers(1, 5))
+def test_in_a_rotation_every_member_meets_every_worker_once(workers, members):
+    rounds = list(islice(rotating(roster(workers), members), 2 * members))
+    assert {len(jobs) for jobs in rounds} == {workers}
+    meetings = Counter((job.worker, job.into) for jobs in rounds for job in jobs)
+    assert list(meetings.values()) == [2] * (workers * members)
 
 
 def test_workers_alone_download_once_and_upload_once():

@@ -14,6 +14,8 @@ from feduq.methods.draws import refresh_batch_norm
 from feduq.methods.registry import METHODS
 from feduq.worker.local import LocalWorkers
 
+pytestmark = pytest.mark.filterwarnings("ignore:The guarantee needs")
+
 DATA, TEST = sites(30, 45, 60, 30, 45), blobs(60, seed=9)
 BYTES = 4 * (4 * 8 + 8 + 8 * 3 + 3)  # of one `net`
 
@@ -42,6 +44,8 @@ def test_every_method_learns_and_gives_the_same_alone_as_in_a_comparison(runs, m
         ("coordinators-random", 12, 12),
         ("mc-dropout", 12, 12),
         ("swag", 14, 13),
+        ("swag-rounds", 17, 17),
+        ("rotating-ensemble", 12, 12),
         ("pooled", 0, 0),
     ],
 )
@@ -71,7 +75,8 @@ def test_members_differ_and_own_their_weights(method, members):
 
 def test_a_local_member_has_seen_no_other_worker():
     first, other = (
-        feduq.fit(net, [DATA[0], second], method="local-ensemble", rounds=3).state_dicts() for second in DATA[1:3]
+        feduq.fit(net, [DATA[0], second], method="local-ensemble", rounds=3, lr=0.1).state_dicts()
+        for second in DATA[1:3]
     )
     assert_same_weights(first[0], other[0])
 
@@ -121,8 +126,8 @@ def test_swag_added_to_a_finished_model_starts_from_its_weights(tmp_path, form):
     }[form]
     same = feduq.fit(net, DATA, start_from=start, rounds=0)
     assert_same_weights(same.state_dicts()[0], finished.state_dicts()[0], rtol=0, atol=0)
-    added = feduq.fit(net, DATA, start_from=start, rounds=0, method="swag")
-    assert (added.sample(TEST[0]) == feduq.fit(net, DATA, rounds=3, method="swag").sample(TEST[0])).all()
+    added = feduq.fit(net, DATA, start_from=start, rounds=0, method="swag", swag_lr=0.01)
+    assert (added.sample(TEST[0]) == feduq.fit(net, DATA, rounds=3, method="swag", swag_lr=0.01).sample(TEST[0])).all()
 
 
 def test_an_ensemble_cannot_be_made_of_one_finished_model():

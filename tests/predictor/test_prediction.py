@@ -34,7 +34,7 @@ def test_one_prediction_has_no_disagreement_scores():
 
 
 def test_saturated_probabilities_do_not_tie():
-    predictor = feduq.fit("linear", sites(60), rounds=20)
+    predictor = feduq.fit("linear", sites(60), rounds=20, calibration_share=0)
     far = np.float32([[scale, 0, 0, 0] for scale in (40, 50, 60)])
     assert (np.diff(predictor.predict(far).scores["entropy"]) < 0).all()
 

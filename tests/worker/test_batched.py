@@ -119,7 +119,16 @@ def data_for(name, sizes, seed):
     method=st.sampled_from(["global", "global-ensemble", "local-ensemble", "coordinators-random", "swag"]),
 )
 def test_batched_equals_loop(name, sizes, local, optimizer, **common):
-    common |= {"rounds": 2, "members": 2, "swag_steps": 3, "samples": 2, "precision": "float32", **local, **optimizer}
+    common |= {
+        "rounds": 2,
+        "members": 2,
+        "swag_steps": 3,
+        "samples": 2,
+        "precision": "float32",
+        "calibration_share": 0,
+        **local,
+        **optimizer,
+    }
     data = data_for(name, sizes, common["seed"])
     loop, fast = (feduq.fit(MODELS[name][1], data, engine=engine, **common) for engine in ("loop", "batched"))
     np.testing.assert_allclose(fast.sample(data[0][0]), loop.sample(data[0][0]), atol=2e-4)

@@ -10,7 +10,8 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, n
 
 import feduq
 from feduq.federation.protocol import Job, TrainRequest
-from feduq.worker.tasks import Welford, make_task
+from feduq.federation.sums import Welford
+from feduq.worker.tasks import make_task
 
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
 smooth = fixed(lambda: net(dropout=0))
@@ -70,7 +71,9 @@ def test_a_loss_that_is_already_averaged_is_refused():
 
 @engines
 def test_33_rows_in_batches_of_32_train_with_batch_norm(engine):
-    weights = feduq.fit(fixed(normed), [blobs(33)], rounds=1, batch_size=32, engine=engine).state_dicts()[0]
+    weights = feduq.fit(
+        fixed(normed), [blobs(33)], rounds=1, batch_size=32, calibration_share=0, engine=engine
+    ).state_dicts()[0]
     assert weights["1.num_batches_tracked"] == 1
     assert not torch.equal(weights["0.weight"], fixed(normed)()[0].weight)
 
@@ -78,7 +81,7 @@ def test_33_rows_in_batches_of_32_train_with_batch_norm(engine):
 @engines
 def test_a_worker_with_one_row_does_not_break_batch_norm(engine):
     with pytest.warns(feduq.FeduqWarning, match="worker-0"):
-        predictor = feduq.fit(normed, sites(1, 30), method="swag", rounds=2, engine=engine)
+        predictor = feduq.fit(normed, sites(1, 30), method="swag", rounds=2, calibration_share=0, engine=engine)
     assert np.isfinite(predictor.sample(blobs(5)[0])).all()
 
 

@@ -64,6 +64,8 @@ class Settings:
         "Channels in the first convolution. Default: 16 for cnn, 64 for resnet9.")
     dropout: float | None = _setting(None, "Model", number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
+    head: str | None = _setting(None, "Model", text,
+        "The name of your model's last layer, where feduq cannot find it.")
 
     rounds: int | None = _setting(None, "Training", integer(0, 10_000_000),
         "Rounds of download, local training and upload. Default: from the data's size.")
@@ -107,8 +109,19 @@ class Settings:
         "Predictions that dropout or a Gaussian over the weights gives for a row.")
     swag_steps: int = _setting(30, "Uncertainty", integer(2, 1_000_000),
         "Steps over which a worker collects SWAG's moments.")
+    swag_rounds: int | None = _setting(None, "Uncertainty", integer(2, 100_000),
+        "Rounds over which swag-rounds collects. Default: a quarter of the rounds, from 5 to 20.")
     swag_lr: float | None = _setting(None, "Uncertainty", number("(0, inf)"),
         "The constant rate while SWAG collects. Default: from lr.")
+
+    calibration_share: float | None = _setting(None, "Decisions", number("[0, 1)"),
+        "The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25.")
+    coverage: float = _setting(0.9, "Decisions", number("(0, 1)"),
+        "How often a set or an interval is to hold the truth.")
+    coverage_by: str = _setting("class", "Decisions", choice("class", "overall"),
+        "class promises the coverage for each class, and overall only over all rows.")
+    false_alarms: float = _setting(0.05, "Decisions", number("(0, 1)"),
+        "The share of ordinary rows that may be marked unfamiliar.")
 
     engine: str = _setting("auto", "Running", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")

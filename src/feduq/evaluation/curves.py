@@ -38,7 +38,7 @@ class Curves:
 def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:
     """One network's accuracy, or in regression its RMSE."""
     schema, sampler = network.schema, Sampler(network, Posterior(state[None]))
-    outputs = torch.cat([part[0] for rows in sets for part in sampler.outputs(rows.x)])
+    outputs = torch.cat([sampler(x)[0].cpu() for rows in sets for x in sampler.batches(rows.x)])
     y = torch.cat([schema.targets(rows.labels) for rows in sets])
     if schema.regression:
         return float((outputs[:, 0] - y).square().mean().sqrt()) * schema.target_std

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from feduq import metrics
+from feduq.calibration.decisions import STATUSES
+from feduq.calibration.temperature import tempered
 from feduq.data.rows import Array
 from feduq.data.schema import Schema
 from feduq.errors import warn
@@ -24,6 +27,9 @@ def figures(exam: Exam, schema: Schema, test: Prediction, ood: Mapping[str, Pred
     result["errors"] = {
         score: _detection(score, values[~wrong], values[wrong]) for score, values in test.scores.items()
     }
+    if test.status is not None:
+        result["status"] = {status: _one_status(test, truth, status) for status in STATUSES[:: 1 + schema.regression]}
+        result["unfamiliar"] = {name: _share(present(strange.status) == "unfamiliar") for name, strange in ood.items()}
     if not schema.regression:
         result["classes"] = {str(label): _one_class(test, truth, place) for place, label in enumerate(schema.classes)}
     for key, places in {"tests": exam.places if len(exam.tests) > 1 else {}, "workers": exam.workers}.items():
@@ -40,27 +46,46 @@ def mistakes(prediction: Prediction, truth: Array) -> Array:
     return error > np.quantile(error, 0.9)
 
 
+def before_temperature(prediction: Prediction, truth: Array, temperature: float) -> dict[str, float]:
+    p = tempered(torch.from_numpy(present(prediction.probabilities)), 1 / temperature).numpy()
+    return {"temperature": temperature, "ece_uncalibrated": _ece(p, truth)}
+
+
+def _ece(p: Array, truth: Array) -> float:
+    """A label outside the model's classes is one more class, which it gives no probability."""
+    return metrics.ece(np.pad(p, ((0, 0), (0, 1))), np.where(truth >= 0, truth, p.shape[1]))
+
+
 def _of_classes(prediction: Prediction, truth: Array) -> dict[str, Any]:
     p, known = present(prediction.probabilities), truth >= 0
-    # A label outside the model's classes is one more class, which it gives no probability.
-    extended = np.pad(p, ((0, 0), (0, 1))), np.where(known, truth, p.shape[1])
+    sets = {}
+    if prediction.sets is not None:
+        covered = prediction.sets[np.arange(len(truth)), truth] & known
+        sets = {"coverage": float(covered.mean()), "set_size": float(prediction.sets.sum(1).mean())}
     return {
         "rows": len(truth),
         "accuracy": float((p.argmax(1) == truth).mean()),
         "nll": metrics.nll(p[known], truth[known]) if known.any() else None,
-        "ece": metrics.ece(*extended),
+        "ece": _ece(p, truth),
         "brier": metrics.brier(p[known], truth[known]) if known.any() else None,
+        **sets,
     }
 
 
 def _of_quantities(prediction: Prediction, truth: Array) -> dict[str, Any]:
     error, std = present(prediction.mean) - truth, present(prediction.std)
+    intervals = {}
+    if prediction.lower is not None and prediction.upper is not None:
+        width = float((prediction.upper - prediction.lower).mean())
+        covered = (prediction.lower <= truth) & (truth <= prediction.upper)
+        intervals = {"coverage": float(covered.mean()), "interval_width": width if np.isfinite(width) else None}
     return {
         "rows": len(truth),
         "rmse": float(np.sqrt(np.mean(error**2))),
         "mae": float(np.abs(error).mean()),
         "nll": float(np.mean(np.log(2 * np.pi * std**2) + (error / std) ** 2) / 2),
         **dict.fromkeys(("accuracy", "ece", "brier")),
+        **intervals,
     }
 
 
@@ -80,7 +105,16 @@ def _one_class(prediction: Prediction, truth: Array, place: int) -> dict[str, An
         "recall": _share(said[real]),
         "precision": _share(real[said]),
         "auroc": metrics.auroc(p[~real, place], p[real, place]),
+        **({} if prediction.sets is None else {"coverage": _share(prediction.sets[real, place])}),
     }
+
+
+def _one_status(prediction: Prediction, truth: Array, status: str) -> dict[str, Any]:
+    marked = present(prediction.status) == status
+    if prediction.mean is None:
+        return {"share": _share(marked), "accuracy": _share(~mistakes(prediction, truth)[marked])}
+    squared = _share((prediction.mean - truth)[marked] ** 2)
+    return {"share": _share(marked), "rmse": None if squared is None else squared**0.5}
 
 
 def _share(flags: Array) -> float | None:

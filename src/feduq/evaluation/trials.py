@@ -13,7 +13,7 @@ from feduq.data.rows import Array, Rows
 from feduq.data.schema import Schema, as_given
 from feduq.errors import FeduqError, cause
 from feduq.evaluation.exam import Exam
-from feduq.evaluation.figures import figures
+from feduq.evaluation.figures import before_temperature, figures
 from feduq.predictor.prediction import Prediction, from_samples, joined
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import Score
@@ -37,7 +37,11 @@ def try_predictor(predictor: Predictor, exam: Exam, scores: Mapping[str, Score])
     cost = predictor._record.cost
     head = {"method": predictor.method, "seed": predictor.config["seed"]}
     tail = {"bytes_up": cost.bytes_up, "bytes_down": cost.bytes_down, "train_seconds": cost.seconds}
-    return _trial(predict, exam, predictor._schema, head, tail)
+    trial = _trial(predict, exam, predictor._schema, head, tail | {"calibration_bytes": predictor._calibrated.bytes})
+    calibration = predictor._calibrated.calibration
+    if calibration and not predictor._schema.regression:
+        trial.run.update(before_temperature(trial.test, exam.truth(predictor._schema), float(calibration.temperature)))
+    return trial
 
 
 def try_rival(

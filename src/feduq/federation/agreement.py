@@ -1,7 +1,7 @@
 """Agreeing on one schema from the workers' statistics, in two exchanges. No row is pooled."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from feduq.federation import oddities
 from feduq.federation.columns import Columns, check_some_are_left, choose_columns, make_features
 from feduq.federation.protocol import MeasureRequest, Statistic, Workers
 from feduq.federation.sums import Moments
+from feduq.seeds import derive
 
 Replies = dict[str, Statistic]
 _MOST_NUMBERED_CLASSES = 20  # a table's target with more whole numbers than this is a quantity
@@ -25,7 +26,8 @@ class Agreement:
     schema: Schema
     sizes: dict[str, int]
     class_counts: dict[str, list[int]]  # by worker, in the order of the schema's classes
-    dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
+    fingerprint: int  # of all workers' names and targets
+    dropped: dict[str, str]  # a table's columns, with the reason
 
 
 def agree(workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None) -> Agreement:
@@ -53,7 +55,8 @@ def agree(workers: Workers, settings: Settings, standardise: bool, given: Schema
     counts = {} if regression else {name: _in_order(name, s, schema) for name, s in summaries.items()}
     if typed_by_hand and settings.partition is None:
         _compare_sites(schema, columns, summaries, counts, settings)
-    return Agreement(schema, sizes, counts, columns.dropped)
+    fingerprint = derive(*(f"{name} {profile['fingerprint']}" for name, profile in profiles.items()))
+    return Agreement(schema, sizes, counts, fingerprint, columns.dropped)
 
 
 def _shared_form(profiles: Replies, settings: Settings) -> Schema:

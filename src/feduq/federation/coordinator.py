@@ -1,5 +1,6 @@
 """What a method has to work with: the workers, the settings, and the runs made so far."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from feduq.federation.protocol import MeasureRequest, Plan, Setup, Statistic, Wo
 from feduq.federation.rates import rate_factor
 from feduq.federation.rounds import Course, Run, Watcher, run_rounds
 from feduq.federation.schedules import Roster, Schedule
+from feduq.federation.sums import total
+from feduq.federation.traffic import Cost, Metered
 from feduq.models.layout import State
 from feduq.models.network import Network
 
@@ -64,6 +67,12 @@ class Coordinator:
         by_size = self.settings.weighting == "size"
         weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
         return run_rounds(self.workers, self.setup, course, starts, weights, self.settings.seed, watch)
+
+    def total(self, statistic: str, **arguments: Any) -> tuple[Statistic, Cost]:
+        """A statistic's sum over the workers, and what it cost."""
+        workers, began = Metered(self.workers), time.perf_counter()
+        sums = total(workers.measure(MeasureRequest(statistic, arguments, self.setup)))
+        return sums, Cost(workers.up, workers.down, time.perf_counter() - began)
 
     def measure(self, statistic: str, **arguments: Any) -> Iterator[tuple[str, Statistic]]:
         return self.workers.measure(MeasureRequest(statistic, arguments, self.setup))

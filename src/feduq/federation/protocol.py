@@ -13,6 +13,15 @@ from feduq.models.layout import State
 Statistic = dict[str, Any]
 
 EVERYONE = "(all workers)"  # in a simulation alone, the name of a worker that holds all training rows
+THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Each row, or each group, is held out of training by itself, with one probability at all workers."""
+
+    share: float
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Setup:
 
     schema: Schema
     model: ModelSpec
+    holdout: Holdout
 
 
 @dataclass(frozen=True)

@@ -59,3 +59,13 @@ def random_groups(roster: Roster, members: int) -> Schedule:
         jobs = [Job(worker, last[worker], m) for m, group in enumerate(groups) for worker in group]
         last |= {worker: m for m, group in enumerate(groups) for worker in group}
         yield jobs
+
+
+def rotating(roster: Roster, members: int) -> Schedule:
+    """Even groups pass the members round, so that in M rounds every worker trains every member once."""
+    for turn in count():
+        groups = roster.groups(roster.workers, members, "rotation", turn)
+        for shift in range(members):
+            present = set(roster.present(roster.workers, turn, shift))
+            owners = {worker: (g + shift) % members for g, group in enumerate(groups) for worker in group}
+            yield [Job(worker, member, member) for worker, member in owners.items() if worker in present]

@@ -1,18 +1,22 @@
 """Turning draws of the trainable weights into whole networks."""
 
-import time
-from dataclasses import replace
-
+import torch
 from torch import Tensor
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.sums import total
-from feduq.federation.traffic import Cost, Metered
+from feduq.federation.traffic import Cost
 from feduq.methods.averaged import Fitted
 from feduq.models.layout import State
 from feduq.models.posterior import Posterior
+from feduq.seeds import stream
 
 _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
+
+
+def normal(coordinator: Coordinator, purpose: str, width: int) -> Tensor:
+    """[samples, width] standard normal numbers."""
+    noise = stream(coordinator.settings.seed, purpose).standard_normal((coordinator.settings.samples, width), "f")
+    return torch.from_numpy(noise).to(coordinator.network.device)
 
 
 def drawn(coordinator: Coordinator, mean: State, offsets: Tensor, cost: Cost) -> Fitted:
@@ -20,16 +24,14 @@ def drawn(coordinator: Coordinator, mean: State, offsets: Tensor, cost: Cost) ->
     draws = State.stack([mean] * len(offsets))
     draws.floats[:, : offsets.shape[1]] += offsets
     if coordinator.network.batch_norms:
-        began, metered = time.perf_counter(), Metered(coordinator.workers)
-        refresh_batch_norm(replace(coordinator, workers=metered), draws)
-        cost += Cost(metered.up, metered.down, time.perf_counter() - began)
+        cost += refresh_batch_norm(coordinator, draws)
     return Fitted(Posterior(mean[None], draws), cost)
 
 
-def refresh_batch_norm(coordinator: Coordinator, draws: State) -> None:
+def refresh_batch_norm(coordinator: Coordinator, draws: State) -> Cost:
     """Statistics that were gathered under other weights do not fit a draw, so the workers measure them anew."""
     share = min(1.0, _ROWS / sum(coordinator.sizes.values()))
-    sums = total(coordinator.measure("batch_norm", states=draws, share=share, seed=coordinator.settings.seed))
+    sums, cost = coordinator.total("batch_norm", states=draws, share=share, seed=coordinator.settings.seed)
     views = coordinator.network.layout.views(draws)
     for layer, values in sums.items():
         count, first, second = values.unbind(1)  # [samples, channels] each
@@ -37,3 +39,4 @@ def refresh_batch_norm(coordinator: Coordinator, draws: State) -> None:
         if f"{prefix}running_mean" in views and count.min() > 1:
             views[f"{prefix}running_mean"].copy_(first / count)
             views[f"{prefix}running_var"].copy_(((second - first**2 / count) / (count - 1)).clamp(min=0))
+    return cost

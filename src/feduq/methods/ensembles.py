@@ -1,8 +1,8 @@
-"""Ensembles in which a worker trains one member a round, after Linsner."""
+"""Ensembles in which a worker trains one member a round: Linsner's three, and Shi et al.'s Fed-ensemble."""
 
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.rounds import Run
-from feduq.federation.schedules import alone, fixed_groups, random_groups
+from feduq.federation.schedules import alone, fixed_groups, random_groups, rotating
 from feduq.methods.averaged import Fitted
 
 
@@ -29,6 +29,12 @@ def fit_coordinators_random(coordinator: Coordinator) -> Fitted:
     starts = dict.fromkeys(members, coordinator.starts([0])[0]) if coordinator.rounds else coordinator.starts(members)
     schedule = random_groups(coordinator.roster, coordinator.members)
     return Fitted.of(coordinator.train("coordinators-random", schedule, starts))
+
+
+def fit_rotating_ensemble(coordinator: Coordinator) -> Fitted:
+    schedule = rotating(coordinator.roster, coordinator.members)
+    starts = coordinator.starts(range(coordinator.members))
+    return Fitted.of(coordinator.train("rotating-ensemble", schedule, starts))
 
 
 def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> str | None:

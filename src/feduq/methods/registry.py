@@ -7,9 +7,11 @@ from feduq.errors import FeduqError, nearest, warn
 from feduq.federation.coordinator import Coordinator
 from feduq.methods import ensembles
 from feduq.methods.averaged import Fitted, fit_global, fit_global_ensemble
+from feduq.methods.laplace import fit_laplace, laplace_obstacle
 from feduq.methods.mc_dropout import dropout_obstacle, fit_mc_dropout
 from feduq.methods.pooled import fit_pooled
 from feduq.methods.swag import fit_swag
+from feduq.methods.swag_rounds import fit_swag_rounds
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ METHODS = {
     "coordinators-random": Method(ensembles.fit_coordinators_random, ensembles.coordinators_obstacle),
     "mc-dropout": Method(fit_mc_dropout, dropout_obstacle),
     "swag": Method(fit_swag),
+    "swag-rounds": Method(fit_swag_rounds),
+    "rotating-ensemble": Method(ensembles.fit_rotating_ensemble, ensembles.ensemble_obstacle),
+    "laplace": Method(fit_laplace, laplace_obstacle),
     "pooled": Method(fit_pooled),
 }
 

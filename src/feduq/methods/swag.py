@@ -6,14 +6,11 @@ of its weights over them. With averaging weights aᵢ, predictions are drawn fro
 
 from dataclasses import replace
 
-import torch
-
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.rounds import Course
 from feduq.federation.schedules import independent
 from feduq.methods.averaged import Fitted, fit_global
-from feduq.methods.draws import drawn
-from feduq.seeds import stream
+from feduq.methods.draws import drawn, normal
 
 
 def fit_swag(coordinator: Coordinator) -> Fitted:
@@ -24,6 +21,5 @@ def fit_swag(coordinator: Coordinator) -> Fitted:
     course = Course("swag", independent(coordinator.roster, [0]), 1, plan, lambda _: factor)
     run = coordinator.run(course, {0: trained.posterior.members[0]})
     assert run.variance is not None
-    noise = stream(settings.seed, "swag").standard_normal((settings.samples, len(run.variance)), "f")
-    offsets = torch.from_numpy(noise).to(run.variance.device).mul_(run.variance.sqrt())
+    offsets = normal(coordinator, "swag", len(run.variance)).mul_(run.variance.sqrt())
     return drawn(coordinator, run.members[0], offsets, trained.cost + run.cost)

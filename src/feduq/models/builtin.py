@@ -17,6 +17,7 @@ class ModelSpec:
     hidden: tuple[int, ...] = ()
     width: int = 0
     dropout: float = 0.0
+    head: str | None = None
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from feduq.data.schema import Schema, describe
 from feduq.errors import FeduqError, cause, listing, warn
-from feduq.models.layout import Layout, State
+from feduq.models.head import find_head
+from feduq.models.layout import Entry, Layout, State
 from feduq.seeds import seeded
 
 # A network's module is scratch space, which predictors may share, and so is torch's global generator.
@@ -33,13 +34,17 @@ class Work:
 class Network:
     """The module is scratch space: whoever runs it writes their own state into it first."""
 
-    def __init__(self, factory: Callable[[], nn.Module], schema: Schema, device: torch.device) -> None:
+    def __init__(
+        self, factory: Callable[[], nn.Module], schema: Schema, device: torch.device, head: str | None
+    ) -> None:
         self.schema, self.device, self._factory = schema, device, factory
         self.module = self._build(0, 0).to(device)
         self.layout = Layout(self.module)
         if not self.layout.trainable:
             raise FeduqError("The model has no trainable weights.")
         self.sample_state = self.layout.read(self.module)  # sound weights for trials
+        with torch.no_grad(), seeded(0, device=device):
+            self.head = find_head(self.module, head, self.example(3))
 
     def copy(self) -> nn.Module:
         return _own_copy(self.module)
@@ -76,6 +81,15 @@ class Network:
     def batch_norms(self) -> dict[str, _BatchNorm]:
         """Those that train. The user's `train` may keep others frozen."""
         return {name: m for name, m in self.module.train().named_modules() if isinstance(m, _BatchNorm) and m.training}
+
+    @cached_property
+    def head_entries(self) -> list[Entry]:
+        """The last linear layer's weight and bias, if the output comes straight from it and they are its own."""
+        if self.head is None or not self.head.is_last:
+            return []
+        own = [tensor for tensor in (self.head.layer.weight, self.head.layer.bias) if tensor is not None]
+        names = [[n for n, w in self.module.named_parameters(remove_duplicate=False) if w is tensor] for tensor in own]
+        return [self.layout.entries[found[0]] for found in names] if all(len(found) == 1 for found in names) else []
 
     @cached_property
     def work(self) -> Work:

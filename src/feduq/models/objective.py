@@ -37,3 +37,19 @@ def as_samples(outputs: Tensor, schema: Schema) -> Tensor:
         return outputs.softmax(-1)
     mean, std = outputs[..., 0], (outputs[..., 1].clamp(*_LOG_VARIANCE) / 2).exp()
     return torch.stack([schema.target_mean + schema.target_std * mean, schema.target_std * std], -1)
+
+
+def mixture(samples: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of [S, N, 2] Gaussians taken together."""
+    means, stds = samples.unbind(-1)
+    mean = means.mean(0)
+    return mean, (stds.square() + (means - mean).square()).mean(0).sqrt()
+
+
+def output_curvature(outputs: Tensor, schema: Schema) -> Tensor:
+    """[outputs, outputs]: the likelihood's Fisher information in the outputs, summed over the rows."""
+    if schema.regression:
+        precision = (-outputs[:, 1].clamp(*_LOG_VARIANCE)).exp().sum()
+        return torch.diag(outputs.new_tensor([precision, len(outputs) / 2]))
+    p = outputs.softmax(1)
+    return torch.diag(p.sum(0)) - p.T @ p

@@ -1,6 +1,7 @@
 """What a method leaves behind, and how that becomes several outputs for each row."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from feduq.models.dropout import FixedDropout
+from feduq.models.head import tapped
 from feduq.models.layout import State
 from feduq.models.network import RUNNING, Network
 from feduq.models.stackable import for_prediction
@@ -47,18 +49,18 @@ class Sampler:
         outputs = 8 * len(self.posterior) * self.network.schema.outputs  # several float64 copies are made
         return max(1, _VALUES // max(self.network.work.values, outputs))
 
-    def outputs(self, x: Any) -> Iterator[Tensor]:
-        """[S, some rows, outputs] on the CPU, for rows as they were read."""
+    def batches(self, x: Any) -> Iterator[Tensor]:
+        """Network input, `rows_at_once` at a time, from rows as they were read."""
         schema, step = self.network.schema, self.rows_at_once
         for start in range(0, len(x), step):
-            yield self(schema.feed(schema.store(x[start : start + step]).to(self.network.device))).cpu()
+            yield schema.feed(schema.store(x[start : start + step]).to(self.network.device))
 
-    @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
-        """[S, N, outputs] for at most `rows_at_once` rows of network input."""
+        """[S, N, outputs]"""
+        if self._heads:
+            return self.with_features(x)[0]
         network, posterior = self.network, self.posterior
-        with RUNNING, seeded(posterior.seed, "noise", device=x.device), quietly():
-            network.module.eval()
+        with self._running():
             if posterior.dropout_samples:
                 run = partial(self._run, posterior.members[:1], stacked=self._dropout.has_masks)
                 samples = range(posterior.dropout_samples)
@@ -67,19 +69,46 @@ class Sampler:
             step = max(1, _VALUES // (len(x) * network.work.values + network.layout.trainable))
             return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
 
-    def _run(self, states: State, x: Tensor, stacked: bool = True) -> Tensor:
+    def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Also [N, features]: what the first member's last layer gets, or without one its outputs."""
+        with self._running(), tapped(self.network.head) as taps:
+            first = self._run(self.posterior.members[:1], x, taps=taps)
+        features = (taps[-1] if taps else first).reshape(len(x), -1)
+        if self._heads:
+            weight, *bias = self._heads
+            return features @ weight.mT + (bias[0][:, None] if bias else 0), features
+        return (first if len(self.posterior) == 1 else self(x)), features
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with RUNNING, torch.no_grad(), seeded(self.posterior.seed, "noise", device=self.network.device), quietly():
+            self.network.module.eval()
+            yield
+
+    def _run(self, states: State, x: Tensor, stacked: bool = True, taps: list[Tensor] | None = None) -> Tensor:
         """Every pass gets its own buffers and input, since a module may change either in place."""
         network, layout = self.network, self.network.layout
         shape = (len(states), len(x), network.schema.outputs)  # a model's squeeze() drops a single row's dimension
         if stacked and self._stacked:
             tensors = layout.views(states)
             tensors |= {entry.name: tensors[entry.name].clone() for entry in layout.running + layout.integers}
-            return self._stacked(tensors, x.expand(len(states), *x.shape).clone()).reshape(shape)
+            return self._stacked(tensors, x.expand(len(states), *x.shape).clone(), taps=taps).reshape(shape)
         outputs = []
         for place in range(len(states)):
             layout.write(network.module, states[place])
             outputs.append(network.module(x.clone()))
         return torch.stack(outputs).reshape(shape)
+
+    @cached_property
+    def _heads(self) -> list[Tensor]:
+        """The draws' last layers, if they differ in nothing else: then one pass serves them all."""
+        draws, entries = self.posterior.draws, self.network.head_entries
+        if draws is None or not entries:
+            return []
+        differs = (draws.floats != self.posterior.members.floats[0]).any(0)
+        for entry in entries:
+            differs[entry.span] = False
+        return [] if differs.any() else [entry.view(draws) for entry in entries]
 
     @cached_property
     def _dropout(self) -> FixedDropout:

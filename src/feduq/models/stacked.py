@@ -48,10 +48,13 @@ class Stacked:
             if tensor is not None and names[id(tensor)] in layout.entries
         ]
 
-    def __call__(self, tensors: dict[str, Tensor], x: Tensor, step: Step | None = None) -> Tensor:
+    def __call__(
+        self, tensors: dict[str, Tensor], x: Tensor, step: Step | None = None, taps: list[Tensor] | None = None
+    ) -> Tensor:
         """[W, rows, outputs] from x [W, rows, ...] and the state's tensors, each [W, ...].
 
-        Buffers in `tensors` are updated in place, as the module's own would be.
+        Buffers in `tensors` are updated in place, as the module's own would be. What hooks put into
+        `taps` meanwhile is [W, ...] afterwards.
         """
         own = [holder[key] for holder, key, _ in self._places]
         level = functorch._vmap_increment_nesting(len(x), "different")
@@ -64,6 +67,8 @@ class Stacked:
             for holder, key, name in self._places:
                 if holder[key] is not mapped[name]:  # assigned anew, as in `self.count = self.count + 1`
                     tensors[name].copy_(mode.bare(holder[key]).detach())
+            if taps:
+                taps[:] = map(mode.bare, taps)
             return mode.bare(outputs)
         finally:
             functorch._vmap_decrement_nesting()

@@ -19,8 +19,19 @@ from feduq.predictor.predictor import Predictor, restore
 from feduq.predictor.scores import Score
 from feduq.worker.tasks import Extensions
 
+_DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
 # What a model that is trained further brings along, unless the user says otherwise.
-_INHERITED = (*READING, "seed", "group", "batch_size", "momentum", "weight_decay", "class_weight", "weighting")
+_INHERITED = (
+    *READING,
+    "seed",
+    "group",
+    "batch_size",
+    "momentum",
+    "weight_decay",
+    "class_weight",
+    "weighting",
+    *_DECISIONS,
+)
 _ARCHITECTURE = ("hidden", "width", "dropout")
 
 

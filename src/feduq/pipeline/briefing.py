@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from feduq.calibration.needs import warn_of_too_few
 from feduq.data.schema import describe
 from feduq.data.tables.features import Feature
-from feduq.errors import listing
+from feduq.errors import listing, warn
 from feduq.pipeline.federate import Federation
 from feduq.progress import log
 
@@ -29,6 +30,12 @@ def brief(federation: Federation) -> None:
     else:
         counts = zip(schema.classes, np.sum(list(agreement.class_counts.values()), 0), strict=True)
         log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
+    if s.calibration_share:
+        held = sum(sizes.values()) - sum(federation.coordinator.sizes.values())
+        log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
+        warn_of_too_few(s, schema.classes, federation.threshold_rows)
+    if idle := sorted(sizes.keys() - federation.coordinator.sizes):
+        warn(f"These workers have too few rows to train, and are left out of the rounds: {listing(idle)}.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
     weights = federation.coordinator.network.layout.trainable
     log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")

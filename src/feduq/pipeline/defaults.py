@@ -33,7 +33,7 @@ def choose_model(settings: Settings, schema: Schema) -> Settings:
 
 
 def model_spec(settings: Settings) -> ModelSpec:
-    return ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0)
+    return ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0, settings.head)
 
 
 def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_optimizer: bool) -> Settings:
@@ -41,7 +41,7 @@ def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_op
     cheap = schema.kind == "table" or len(schema.shape) == 1
     # A small table is overfitted long before a network has learnt images of the same number.
     least = min(1000, round(6 * math.sqrt(sum(sizes)))) if cheap else 400
-    steps = max(least, min(5 * epoch, 20_000), epoch)
+    steps = max(least, min(6 * epoch, 20_000), epoch)
     rounds, local_epochs, local_steps = settings.rounds, settings.local_epochs, settings.local_steps
     if local_epochs is None and local_steps is None:
         if rounds is not None:
@@ -51,16 +51,18 @@ def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_op
         else:
             local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
     each = local_steps or (local_epochs or 1) * epoch
+    rounds = max(5, math.ceil(steps / each)) if rounds is None else rounds
     carry = 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, each)
     lr = settings.lr or (0.003 if settings.optimizer == "adamw" else _rounded(min(0.3, 0.4 / carry)))
     swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / carry if settings.optimizer == "sgd" else 1
     return replace(
         settings,
-        rounds=max(5, math.ceil(steps / each)) if rounds is None else rounds,
+        rounds=rounds,
         local_epochs=local_epochs,
         local_steps=local_steps,
         lr=lr,
         swag_lr=settings.swag_lr or _rounded(lr / 5 / swag_gain),
+        swag_rounds=settings.swag_rounds or min(20, max(5, rounds // 4)),
         members=settings.members or (len(sizes) if len(sizes) in (2, 3) else 4),
     )
 

@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from feduq.calibration.calibrate import Calibrator
 from feduq.config.settings import OWN, Settings, as_config
 from feduq.data.rows import Rows
-from feduq.errors import FeduqError, cause, listing, warn
+from feduq.errors import FeduqError, cause, warn
 from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import Plan, Setup
+from feduq.federation.protocol import MeasureRequest, Plan, Setup
 from feduq.methods.registry import METHODS
 from feduq.models.factories import bind
 from feduq.models.layout import State
 from feduq.models.network import Network, choose_device
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
+from feduq.pipeline.holdout import choose_holdout
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.predictor.storage import Record
@@ -34,6 +36,7 @@ class Federation:
     agreement: Agreement
     coordinator: Coordinator
     running: str  # how it runs, and why
+    threshold_rows: list[int]  # by class
 
     @property
     def config(self) -> dict[str, Any]:
@@ -43,8 +46,15 @@ class Federation:
     def fit(self, method: str) -> Predictor:
         coordinator, arguments = self.coordinator, self.arguments
         fitted = METHODS[method].fit(coordinator)
-        record = Record(method, coordinator.setup, self.config, self.agreement.sizes, fitted.cost)
-        return Predictor(record, coordinator.network, fitted.posterior, arguments.factory, arguments.scores)
+        record = Record(
+            method, coordinator.setup, self.config, self.agreement.sizes, self.agreement.fingerprint, fitted.cost
+        )
+        calibrated = self._calibrator(fitted.posterior)
+        return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
+
+    @cached_property
+    def _calibrator(self) -> Calibrator:
+        return Calibrator(self.coordinator)
 
 
 def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows]) -> Federation:
@@ -52,7 +62,7 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
 
     @lru_cache(1)
     def build(setup: Setup) -> Network:
-        return Network(bind(setup.model, arguments.factory, setup.schema), setup.schema, device)
+        return Network(bind(setup.model, arguments.factory, setup.schema), setup.schema, device, setup.model.head)
 
     workers = LocalWorkers(holdings, build, arguments.extensions)
     given = start._schema if isinstance(start, Predictor) else None
@@ -64,11 +74,17 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     settings = replace(settings, task="regression" if agreement.schema.regression else "classification")
     settings = choose_model(settings, agreement.schema)
-    setup = Setup(agreement.schema, model_spec(settings))
+    setup = Setup(agreement.schema, model_spec(settings), choose_holdout(arguments, settings, agreement))
+    settings = replace(settings, calibration_share=setup.holdout.share)
     network = build(setup)
+    if network.head is None:
+        warn(
+            "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
+        )
+    splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
     if arguments.extensions.optimizer:
         settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
-    sizes = _able_to_train(network, agreement.sizes)
+    sizes = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
     settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(arguments.extensions.optimizer))
     engine, why_engine = choose_engine(settings, network, arguments.extensions)
     precision, why_precision = choose_precision(settings, network, engine)
@@ -76,7 +92,9 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
     plan = _plan(replace(settings, optimizer=OWN) if arguments.extensions.optimizer else settings, agreement)
     coordinator = Coordinator(workers, setup, network, settings, plan, sizes, _start(arguments, network))
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
-    return Federation(arguments, agreement, coordinator, running)
+    return Federation(
+        arguments, agreement, coordinator, running, np.sum([s["thresholds"] for s in splits.values()], 0).tolist()
+    )
 
 
 def _plan(s: Settings, agreement: Agreement) -> Plan:
@@ -117,12 +135,12 @@ def _start(arguments: Arguments, network: Network) -> State | None:
 
 
 def _able_to_train(network: Network, sizes: dict[str, int]) -> dict[str, int]:
-    single = [name for name, size in sizes.items() if size == 1] if network.batch_norms else []
-    if len(single) == len(sizes):
-        raise FeduqError("The model has BatchNorm, which needs two rows in a batch, but every worker has one.")
-    if single:
-        warn(f"BatchNorm needs two rows in a batch, so workers with one are skipped: {listing(single)}.")
-    return {name: size for name, size in sizes.items() if size > 1 or not single}
+    least = 2 if network.batch_norms else 1
+    able = {name: size for name, size in sizes.items() if size >= least}
+    lack = "fewer than the two rows that BatchNorm needs" if network.batch_norms else "no row that is not held out"
+    if not able:
+        raise FeduqError(f"Every worker has {lack}. Use fewer workers, or a lower calibration_share.")
+    return able
 
 
 def _own_rate(factory: OptimizerFactory, network: Network) -> float:

@@ -31,11 +31,7 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
     federation = federate(arguments, settings, holdings)
     (method,) = applicable(federation.coordinator, [settings.method])
     brief(federation)
-    predictor = federation.fit(method)
-    # A last step can ruin the weights after the last loss was seen.
-    rows = next(iter(holdings.values()))
-    next(predictor._samples(replace(rows, x=rows.x[:2])))
-    return predictor
+    return federation.fit(method)
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, Rival]) -> Findings:

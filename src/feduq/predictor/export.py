@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, TextIO
 
 from feduq.config.settings import Settings
@@ -11,7 +12,7 @@ from feduq.data.pictures import Pictures
 from feduq.data.rows import Rows
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
-from feduq.predictor.prediction import Prediction, present
+from feduq.predictor.prediction import Prediction
 from feduq.predictor.predictor import Predictor
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
@@ -49,16 +50,19 @@ def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def _columns(part: Prediction, classes: Sequence[Any]) -> dict[str, Any]:
-    blank = [""] * len(part)
+    def listed(values: Any) -> list[Any]:
+        return [""] * len(part) if values is None else values.tolist()
+
     scores = {name: score.tolist() for name, score in part.scores.items()}
     if part.probabilities is None:
-        answer = {"prediction": present(part.mean).tolist(), "status": blank}
-        return {**answer, **scores, "std": present(part.std).tolist(), "lower": blank, "upper": blank}
+        spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
+        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
+    sets = ("|".join(str(label) for label in compress(classes, held)) for held in listed(part.sets))
     return {
-        "prediction": [inert(label) for label in present(part.labels).tolist()],
-        "confidence": part.probabilities.max(1).tolist(),
-        "status": blank,
-        "set": blank,
+        "prediction": map(inert, listed(part.labels)),
+        "confidence": listed(part.probabilities.max(1)),
+        "status": listed(part.status),
+        "set": map(inert, sets),
         **scores,
-        **{f"p_{label}": p.tolist() for label, p in zip(classes, part.probabilities.T, strict=True)},
+        **{f"p_{label}": listed(p) for label, p in zip(classes, part.probabilities.T, strict=True)},
     }

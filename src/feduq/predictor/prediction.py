@@ -1,13 +1,18 @@
 """The answers for a set of rows."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from feduq.calibration.decisions import Calibration, is_clear
+from feduq.calibration.temperature import tempered
 from feduq.data.rows import Array, Index
 from feduq.data.schema import Schema
+from feduq.models.objective import mixture
 from feduq.predictor.scores import Score, class_scores, own_scores, quantity_scores
 
 
@@ -29,15 +34,29 @@ class Prediction:
         return len(next(iter(self.scores.values())))
 
 
-def from_samples(samples: Array, schema: Schema, scores: Mapping[str, Score]) -> Prediction:
-    """The mixture of the samples, [S, N, outputs]."""
-    own = own_scores(samples, scores)
+def from_samples(
+    samples: Array,
+    schema: Schema,
+    scores: Mapping[str, Score],
+    distance: Tensor | None = None,
+    calibration: Calibration | None = None,
+) -> Prediction:
+    """The mixture of the samples, [S, N, outputs]. A calibration comes with the distances."""
+    more = ({} if distance is None else {"distance": distance.numpy()}) | own_scores(samples, scores)
     if schema.regression:
-        means, stds = samples[..., 0], samples[..., 1]
-        std = np.sqrt((stds**2).mean(0) + means.var(0))
-        return Prediction(scores=quantity_scores(means, stds, std) | own, mean=means.mean(0), std=std)
+        mean, std = (part.numpy() for part in mixture(torch.from_numpy(samples)))
+        result = Prediction(scores=quantity_scores(samples[..., 0], samples[..., 1], std) | more, mean=mean, std=std)
+        if calibration is None or distance is None:
+            return result
+        reach, status = calibration.half_width * std, calibration.status(distance, np.ones(len(mean), bool))
+        return replace(result, lower=mean - reach, upper=mean + reach, status=status)
     mean = samples.mean(0)
-    return Prediction(mean, np.array(schema.classes)[mean.argmax(1)], class_scores(samples) | own)
+    result = Prediction(mean, np.array(schema.classes)[mean.argmax(1)], class_scores(samples) | more)
+    if calibration is None or distance is None:
+        return result
+    p = tempered(torch.from_numpy(mean), float(calibration.temperature))
+    sets = calibration.sets(p)
+    return replace(result, probabilities=p.numpy(), sets=sets, status=calibration.status(distance, is_clear(sets, p)))
 
 
 def present(values: Array | None) -> Array:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from feduq.calibration.calibrate import Calibrated
+from feduq.calibration.distance import as_vectors
 from feduq.config.settings import READING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.rows import Array, Rows
@@ -32,11 +35,12 @@ class Predictor:
         record: Record,
         network: Network,
         posterior: Posterior,
+        calibrated: Calibrated,
         factory: Factory | None,
         scores: Mapping[str, Score],
     ) -> None:
         self._record, self._network, self._posterior = record, network, posterior
-        self._factory, self._scores = factory, scores
+        self._calibrated, self._factory, self._scores = calibrated, factory, scores
         self._schema = record.setup.schema
         self._sampler = Sampler(network, posterior)
 
@@ -55,7 +59,7 @@ class Predictor:
         return dict(self._record.config)
 
     def predict(self, x: Any) -> Prediction:
-        """Probabilities, labels and uncertainty scores for each row."""
+        """The answer, the uncertainty scores and the status of each row."""
         rows = self._read(x)
         return joined(self._predictions(rows, self._scores), len(rows))
 
@@ -63,7 +67,7 @@ class Predictor:
         """[S, N, K]: each member's or draw's probabilities, or in regression its mean and standard deviation."""
         rows = self._read(x)
         result, start = np.empty((len(self._posterior), len(rows), self._schema.outputs)), 0
-        for samples in self._samples(rows):
+        for samples, _ in self._samples(rows):
             result[:, start : start + samples.shape[1]] = samples
             start += samples.shape[1]
         return result
@@ -78,7 +82,7 @@ class Predictor:
         """Write a folder that `feduq.load` opens."""
         check_folder(Path(path), overwrite, "results.json")
         with staged(Path(path), overwrite) as folder:
-            storage.write(folder, self._record, self._posterior, self._network.layout)
+            storage.write(folder, self._record, self._posterior, self._calibrated, self._network.layout)
 
     def __repr__(self) -> str:
         return f"<Predictor {self.method}, {self._record.setup.model.name}, {len(self._posterior)} predictions a row>"
@@ -96,16 +100,20 @@ class Predictor:
         return rows
 
     def _predictions(self, rows: Rows, scores: Mapping[str, Score]) -> Iterator[Prediction]:
-        return (from_samples(samples, self._schema, scores) for samples in self._samples(rows))
+        return (
+            from_samples(samples, self._schema, scores, distance, self._calibrated.calibration)
+            for samples, distance in self._samples(rows)
+        )
 
-    def _samples(self, rows: Rows) -> Iterator[Array]:
-        """For rows that the schema has checked."""
+    def _samples(self, rows: Rows) -> Iterator[tuple[Array, Tensor]]:
+        """With each row's distance, for rows that the schema has checked."""
         if not len(rows):
-            yield np.ones((len(self._posterior), 0, self._schema.outputs))
+            yield np.ones((len(self._posterior), 0, self._schema.outputs)), torch.zeros(0, dtype=torch.float64)
         start = 0
         try:
-            for outputs in self._sampler.outputs(rows.x):
-                samples = as_samples(outputs, self._schema).numpy()
+            for x in self._sampler.batches(rows.x):
+                outputs, features = self._sampler.with_features(x)
+                samples = as_samples(outputs.cpu(), self._schema).numpy()
                 if not np.isfinite(samples).all():
                     row = start + np.isfinite(samples).all((0, 2)).argmin()
                     raise FeduqError(
@@ -113,7 +121,7 @@ class Predictor:
                         "Its values are extreme, or training diverged and needs a lower lr."
                     )
                 start += samples.shape[1]
-                yield samples
+                yield samples, self._calibrated.distance(as_vectors(features, x, self._schema))
         except (RuntimeError, IndexError) as error:
             raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 
@@ -130,5 +138,6 @@ def restore(saved: storage.Saved, model: Any, device: str, scores: Mapping[str, 
     if old != new and old.isidentifier() and new.isidentifier():
         warn(f"{saved.path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.outputs)
-    network = Network(bind(setup.model, factory, setup.schema), setup.schema, choose_device(device))
-    return Predictor(saved.record, network, saved.posterior(network.layout).to(network.device), factory, scores)
+    network = Network(bind(setup.model, factory, setup.schema), setup.schema, choose_device(device), setup.model.head)
+    posterior = saved.posterior(network.layout).to(network.device)
+    return Predictor(saved.record, network, posterior, saved.calibrated, factory, scores)

@@ -9,7 +9,7 @@ from feduq.data.rows import Array
 from feduq.errors import FeduqError, cause
 
 Score = Callable[[Array], Any]
-BUILT_IN_SCORES = ("entropy", "variance", "mutual_information")
+BUILT_IN_SCORES = ("entropy", "variance", "mutual_information", "distance")
 
 
 def class_scores(samples: Array) -> dict[str, Array]:

@@ -9,13 +9,16 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from feduq.calibration.calibrate import Calibrated
+from feduq.calibration.decisions import Calibration
+from feduq.calibration.distance import Distance
 from feduq.config.files import write_config
 from feduq.data.schema import Schema
 from feduq.errors import FeduqError, cause, listing
-from feduq.federation.protocol import Setup
+from feduq.federation.protocol import Holdout, Setup
 from feduq.federation.traffic import Cost
 from feduq.models.builtin import ModelSpec
-from feduq.models.layout import Layout, State
+from feduq.models.layout import Layout
 from feduq.models.posterior import Posterior
 
 FORMAT = 1
@@ -29,6 +32,7 @@ class Record:
     setup: Setup
     config: dict[str, Any]
     workers: dict[str, int]  # who took part, with how many rows
+    fingerprint: int  # of their targets, by which the held-out split is known to apply again
     cost: Cost
 
 
@@ -36,38 +40,32 @@ class Record:
 class Saved:
     path: Path
     record: Record
+    calibrated: Calibrated
     dropout_samples: int
     seed: int
     tensors: dict[str, Tensor]
 
     def posterior(self, layout: Layout) -> Posterior:
-        members = self._state("members", layout)
-        if members is None:
-            raise FeduqError(f"{self.path} holds no weights.")
-        return Posterior(members, self._state("draws", layout), self.dropout_samples, self.seed)
-
-    def _state(self, part: str, layout: Layout) -> State | None:
-        prefix = f"{part}/"
-        found = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
-        if not found:
-            return None
-        saved = {name: tuple(tensor.shape[1:]) for name, tensor in found.items()}
+        members, draws = _part(self.tensors, "members"), _part(self.tensors, "draws")
+        saved = {name: tuple(tensor.shape[1:]) for name, tensor in members.items()}
         wanted = {name: entry.shape for name, entry in layout.entries.items()}
         if differing := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
             raise FeduqError(
                 f"The weights in {self.path} do not fit this model: {listing(differing, 4)} differ in name "
                 "or shape. Pass the model that it was trained with."
             )
-        return layout.pack(found, (len(next(iter(found.values()))),))
+        drawn = layout.pack(members | draws, (_count(draws),)) if draws else None
+        return Posterior(layout.pack(members, (_count(members),)), drawn, self.dropout_samples, self.seed)
 
 
-def write(folder: Path, record: Record, posterior: Posterior, layout: Layout) -> None:
-    tensors = {
-        f"{part}/{name}": view.cpu().contiguous().clone()
-        for part, state in (("members", posterior.members), ("draws", posterior.draws))
-        if state is not None
-        for name, view in layout.views(state).items()
-    }
+def write(folder: Path, record: Record, posterior: Posterior, calibrated: Calibrated, layout: Layout) -> None:
+    members = layout.views(posterior.members)
+    draws = {} if posterior.draws is None else layout.views(posterior.draws)
+    # What all draws share with the member is stored once.
+    draws = {name: view for name, view in draws.items() if (view != members[name]).any()} or draws
+    calibration = vars(calibrated.calibration) if calibrated.calibration else {}
+    parts = {"members": members, "draws": draws, "distance": vars(calibrated.distance), "calibration": calibration}
+    tensors = {f"{part}/{k}": v.cpu().contiguous().clone() for part, named in parts.items() for k, v in named.items()}
     weights = folder / "weights.safetensors"
     save_file(tensors, weights)
     description = {
@@ -76,7 +74,10 @@ def write(folder: Path, record: Record, posterior: Posterior, layout: Layout) ->
         "model": asdict(record.setup.model),
         "schema": record.setup.schema.to_json(),
         "posterior": {"dropout_samples": posterior.dropout_samples, "seed": posterior.seed},
+        "holdout": asdict(record.setup.holdout),
         "workers": record.workers,
+        "fingerprint": str(record.fingerprint),
+        "calibration_bytes": calibrated.bytes,
         "cost": asdict(record.cost),
         "config": record.config,
         "weights_sha256": _digest(weights),
@@ -99,14 +100,25 @@ def read(path: Path) -> Saved:
         if _digest(path / "weights.safetensors") != description["weights_sha256"]:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
         model = ModelSpec(**description["model"] | {"hidden": tuple(description["model"]["hidden"])})
-        setup = Setup(Schema.from_json(description["schema"]), model)
-        cost = Cost(**description["cost"])
-        record = Record(description["method"], setup, description["config"], description["workers"], cost)
-        return Saved(path, record, tensors=load_file(path / "weights.safetensors"), **description["posterior"])
+        setup = Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"]))
+        who = description["workers"], int(description["fingerprint"])
+        record = Record(description["method"], setup, description["config"], *who, Cost(**description["cost"]))
+        tensors = load_file(path / "weights.safetensors")
+        calibration = Calibration(**_part(tensors, "calibration")) if setup.holdout.share else None
+        calibrated = Calibrated(Distance(**_part(tensors, "distance")), calibration, description["calibration_bytes"])
+        return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
     except FeduqError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
+
+
+def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{part}/")}
+
+
+def _count(tensors: dict[str, Tensor]) -> int:
+    return len(next(iter(tensors.values())))
 
 
 def _digest(path: Path) -> str:

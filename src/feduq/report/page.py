@@ -5,7 +5,7 @@ from itertools import groupby
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feduq.evaluation.findings import Findings
-from feduq.report import score_figures, training_figures
+from feduq.report import decisions, score_figures, training_figures
 from feduq.report.canvas import styled
 from feduq.report.gallery import gallery
 from feduq.report.summary import methods
@@ -13,6 +13,8 @@ from feduq.report.tables import Table, detail_tables, gain_table, main_table
 from feduq.report.verdict import verdict
 
 _FIGURES = (
+    decisions.coverage,
+    decisions.set_sizes,
     score_figures.against_truth,
     score_figures.roc_curves,
     score_figures.histograms,
@@ -34,6 +36,7 @@ def render(findings: Findings) -> str:
         repeats=len(runs) // len(methods(runs)),
         verdict=verdict(runs),
         table=main_table(runs),
+        decisions=decisions.decision_table(findings),
         gains=gain_table(runs),
         details=detail_tables(runs),
         pictures=pictures,

@@ -17,22 +17,26 @@ _DOTS = 400
 
 
 def roc_curves(findings: Findings) -> Picture | None:
-    sets = list(findings.exam.ood)
-    figure, axes = panels(len(sets) + 1)
-    for (name, trial), colour in zip(findings.trials.items(), colours(findings.trials).values(), strict=True):
-        score, right = trial.test.scores["entropy"], _right(findings, trial)
-        pairs = [(score, trial.ood[key].scores["entropy"]) for key in sets] + [(score[right], score[~right])]
-        for ax, (negatives, positives) in zip(axes, pairs, strict=True):
+    good, bad = _words(findings)
+    shown = [(key, score) for key in findings.exam.ood for score in ("entropy", "distance")] + [(None, "entropy")]
+    figure, axes = panels(len(shown))
+    for ax, (key, score) in zip(axes, shown, strict=True):
+        for name, colour in colours(findings.trials).items():
+            trial = findings.trials[name]
+            if score not in trial.test.scores:
+                continue
+            values, right = trial.test.scores[score], _right(findings, trial)
+            negatives, positives = (
+                (values[right], values[~right]) if key is None else (values, trial.ood[key].scores[score])
+            )
             if len(negatives) and len(positives):
                 truth = np.arange(len(negatives) + len(positives)) >= len(negatives)
                 false, true, _ = roc_curve(truth, np.concatenate([negatives, positives]))
                 ax.plot([0, *_GRID], [0, *np.interp(_GRID, false, true)], color=colour, label=name)
-    titles = [(f"Unfamiliar: {short(key)}", "test rows", "unfamiliar rows") for key in sets]
-    good, bad = _words(findings)
-    for ax, (title, x, y) in zip(axes, [*titles, (bad.capitalize(), good, bad)], strict=True):
+        title, x, y = (bad.capitalize(), good, bad) if key is None else (short(key, 22), "test rows", "unfamiliar rows")
         ax.plot([0, 1], [0, 1], ":", color="#999999")
-        ax.set(title=title, xlabel=f"share of {x} flagged", ylabel=f"share of {y} flagged")
-    caption = "Flagging rows by entropy, at every threshold. The top left is perfect, and the diagonal is chance."
+        ax.set(title=f"{title}, by {score}", xlabel=f"share of {x} flagged", ylabel=f"share of {y} flagged")
+    caption = "Flagging rows by a score, at every threshold. The top left is perfect, and the diagonal is chance."
     return picture("ROC curves", caption, figure)
 
 

@@ -84,7 +84,7 @@ def main_table(runs: Runs) -> Table:
         Column("Cost", "down", ("bytes_down",), size),
         Column("Cost", "seconds", ("train_seconds",), "{:.1f}".format),
     ]
-    return _table("", runs, columns)
+    return by_method("", runs, columns)
 
 
 def detail_tables(runs: Runs) -> list[Table]:
@@ -95,13 +95,16 @@ def detail_tables(runs: Runs) -> list[Table]:
             for score in score_names(runs)
             for figure in ("auroc", "aupr", "fpr95")
         ]
-        tables.append(_table(f"{title}: every score", runs, columns))
+        tables.append(by_method(f"{title}: every score", runs, columns))
     rows = Column("", "rows", ("rows",), "{:,.0f}".format)
     by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
-    tables.append(_parts("By class", "class", runs, "classes", [rows, *by_class]))
-    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns(runs, "")]))
+    covered = Column("", "coverage %", ("coverage",), percent)
+    tables.append(_parts("By class", "class", runs, "classes", [rows, *by_class, covered]))
+    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns(runs, ""), covered]))
     tables.append(
-        _parts("By worker", "worker", runs, "workers", [rows, *_quality_columns(runs, ""), *_gain_columns(runs)])
+        _parts(
+            "By worker", "worker", runs, "workers", [rows, *_quality_columns(runs, ""), covered, *_gain_columns(runs)]
+        )
     )
     return [table for table in tables if table.rows]
 
@@ -141,7 +144,7 @@ def _cut(parts: list[str]) -> str:
     return f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
 
 
-def _table(title: str, runs: Runs, columns: list[Column]) -> Table:
+def by_method(title: str, runs: Runs, columns: list[Column]) -> Table:
     figures = {column: found for column in columns if (found := spreads(runs, column.path))}
     best = {
         c: None if c.higher is None else winner(found, c.higher, 0.5 if "auroc" in c.path else None)

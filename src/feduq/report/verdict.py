@@ -15,13 +15,14 @@ def verdict(runs: Runs) -> list[str]:
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
         what = errors if path == ("errors",) else f"{path[1]} from the test rows"
-        figures = spreads(runs, (*path, "entropy", "auroc"))
-        if figures and max(spread.mean for spread in figures.values()) < 0.55:
-            top = max(spread.mean for spread in figures.values())
-            sentences.append(f"Entropy fails to tell {what}: its AUROC is at most {decimal(top)}.")
-        else:
-            best = winner(figures, chance=0.5)
-            sentences.append(_sentence(f"Entropy tells {what} with an AUROC of", figures, decimal, best))
+        for score in ("entropy",) if path == ("errors",) else ("entropy", "distance"):
+            figures = spreads(runs, (*path, score, "auroc"))
+            top = max((spread.mean for spread in figures.values()), default=1)
+            if top < 0.55:
+                sentences.append(f"{score.title()} fails to tell {what}: its AUROC is at most {decimal(top)}.")
+            else:
+                best = winner(figures, chance=0.5)
+                sentences.append(_sentence(f"{score.title()} tells {what} with an AUROC of", figures, decimal, best))
     if len(runs) == len(methods(runs)) > 1:
         sentences.append("One repeat has no spread, so no method is named the best: raise repeats.")
     return [sentence for sentence in sentences if sentence]

@@ -12,13 +12,14 @@ from torch import Tensor
 from feduq.data.rows import Index
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import Plan
+from feduq.federation.sums import Welford
 from feduq.models.network import Network
 from feduq.models.stackable import for_training
 from feduq.models.stacked import Stacked, Step, quietly
 from feduq.seeds import seeded
 from feduq.worker.pool import Pool
 from feduq.worker.stack import Stack
-from feduq.worker.tasks import Extensions, Outcome, Task, Welford, row_losses
+from feduq.worker.tasks import Extensions, Outcome, Task, row_losses
 
 # Values, of activations and weights, that a chunk may hold. On a CPU, more than the cache holds is slower.
 _CPU_VALUES, _OTHER_VALUES = 6 * 2**20, 2**28

@@ -70,7 +70,7 @@ class LocalWorkers:
     def _prepare(self, setup: Setup) -> _Ready:
         if self._ready is None or (self._ready.setup is not setup and self._ready.setup != setup):
             network = self._build(setup)
-            pool = Pool(self._holdings, setup.schema, network.device)
+            pool = Pool(self._holdings, setup.schema, setup.holdout, network.device)
             engines: dict[str, Engine] = {
                 "loop": Loop(network, pool, self._extensions),
                 "batched": Batched(network, pool, self._extensions),

@@ -9,10 +9,11 @@ from torch import nn
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import Plan
+from feduq.federation.sums import Welford
 from feduq.models.network import Network
 from feduq.seeds import seeded
 from feduq.worker.pool import Pool
-from feduq.worker.tasks import Extensions, Outcome, Task, Welford, row_losses
+from feduq.worker.tasks import Extensions, Outcome, Task, row_losses
 
 
 class Loop:

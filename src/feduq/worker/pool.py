@@ -7,24 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.data.labels import distinct
 from feduq.data.pictures import Pictures
-from feduq.data.rows import Index, Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.data.schema import Schema
 from feduq.data.streams import Stream
+from feduq.federation.protocol import THRESHOLD_SHARE, Holdout
+from feduq.seeds import derive
 
 _CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
 _STRETCH = 2**22  # values that are encoded at a time
 
 
 class Pool:
-    def __init__(self, holdings: Mapping[str, Rows], schema: Schema, device: torch.device) -> None:
+    def __init__(self, holdings: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
         self._schema, self._device = schema, device
         sets = list(holdings.values())
         everything = Rows.join("", sets)
         self._source, self._y = everything.x, schema.targets(everything.labels).to(device)
         ends = np.cumsum([len(rows) for rows in sets])
-        # Each worker's places in the pool.
-        self.training = dict(zip(holdings, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        # Each worker's places in the pool, by their use.
+        self.training: dict[str, Index] = {}
+        self.temperature: dict[str, Index] = {}
+        self.thresholds: dict[str, Index] = {}
+        for (name, rows), end in zip(holdings.items(), ends.tolist(), strict=True):
+            places, lots = np.arange(end - len(rows), end), _lots(name, rows, holdout)
+            held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
+            self.training[name], self.temperature[name] = places[~held], places[first]
+            self.thresholds[name] = places[held & ~first]
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None
         if Stream not in kinds and (Pictures not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
@@ -38,6 +48,9 @@ class Pool:
     @cached_property
     def all_training(self) -> Index:
         return np.concatenate(list(self.training.values()))
+
+    def targets(self, places: Index) -> Tensor:
+        return self._y[torch.from_numpy(places).to(self._device)]
 
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
         """The network's input and the targets."""
@@ -53,3 +66,16 @@ class Pool:
         if len(places):
             for part in np.array_split(places, -(-len(places) // most)):
                 yield self.batch(part)
+
+
+def _lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
+    """A number in [0, 1) for each row. A group draws one, the same at every worker.
+
+    A saved model finds its held-out rows again by these, so they use only bits that numpy promises to keep.
+    """
+    if not holdout.share:
+        return np.zeros(len(rows))
+    if rows.groups is None:
+        return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
+    groups, codes = distinct(rows.groups)
+    return np.array([derive(holdout.seed, "holdout", str(group)) / 2.0**63 for group in groups])[codes]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _CHUNK = 2**18  # values in float64 at a time
 def profile(rows: Rows) -> Statistic:
     """The form of the rows, with no value in it."""
     kind, shape, dtype = form(rows.x)
-    labels = distinct(rows.labels)[0]
+    labels, codes = distinct(rows.labels)
     return {
         "rows": len(rows),
         "kind": kind,
@@ -30,6 +31,8 @@ def profile(rows: Rows) -> Statistic:
         "dtype": dtype,
         "resizes": isinstance(rows.x, Pictures),
         "labels": len(labels),
+        # Tells whether a finished model met these rows in this order.
+        "fingerprint": blake2b(repr(labels).encode() + codes.astype("<i8").tobytes(), digest_size=8).hexdigest(),
         "fractions": any(isinstance(label, float) for label in labels),
         "words": any(isinstance(label, str | bool) for label in labels),
         "columns": column_profiles(rows.x) if isinstance(rows.x, Table) else {},

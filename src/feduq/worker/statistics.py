@@ -1,18 +1,38 @@
-"""Statistics that need the network. Each takes the arguments of its request, and gives a function of the worker."""
+"""Statistics that need the network. Each takes its request's arguments, and gives a function of the worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from feduq.calibration import conformal
+from feduq.calibration.decisions import error_scores
+from feduq.calibration.distance import Distance, as_vectors, class_sums
+from feduq.calibration.temperature import derivatives, logs, tempered
 from feduq.federation.protocol import Statistic
+from feduq.federation.sums import total
 from feduq.models.layout import State
 from feduq.models.network import Network
+from feduq.models.objective import as_samples, mixture, output_curvature
+from feduq.models.posterior import Posterior, Sampler
 from feduq.seeds import seeded, stream
 from feduq.worker.pool import Pool
 
 Measure = Callable[[str], Statistic]
+
+
+def split(network: Network, pool: Pool) -> Measure:
+    """The rows that train, and by class those that set the thresholds."""
+    schema = network.schema
+
+    def measure(worker: str) -> Statistic:
+        rows = pool.thresholds[worker]
+        counts = [len(rows)] if schema.regression else pool.targets(rows).bincount(minlength=schema.outputs).tolist()
+        return {"training": len(pool.training[worker]), "thresholds": counts}
+
+    return measure
 
 
 def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: int) -> Measure:
@@ -46,4 +66,79 @@ def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: 
     return measure
 
 
-STATISTICS: dict[str, Callable[..., Measure]] = {"batch_norm": batch_norm}
+def feature_sums(network: Network, pool: Pool, member: State) -> Measure:
+    """What the distance is fitted from, over the training rows."""
+    sampler, schema = Sampler(network, Posterior(member)), network.schema
+
+    def parts(worker: str) -> Iterator[tuple[str, Statistic]]:
+        for x, y in pool.batches(pool.training[worker], sampler.rows_at_once):
+            yield worker, class_sums(as_vectors(sampler.with_features(x)[1], x, schema), y, schema)
+
+    return lambda worker: total(parts(worker))
+
+
+def curvature(network: Network, pool: Pool, member: State) -> Measure:
+    """Laplace's Kronecker factors, over the training rows."""
+    sampler = Sampler(network, Posterior(member))
+
+    def parts(worker: str) -> Iterator[tuple[str, Statistic]]:
+        for x, _ in pool.batches(pool.training[worker], sampler.rows_at_once):
+            outputs, features = (part.cpu().double() for part in sampler.with_features(x))
+            if len(network.head_entries) > 1:  # the bias is a weight whose input is 1
+                features = nn.functional.pad(features, (0, 1), value=1.0)
+            factors = {"inputs": features.T @ features, "outputs": output_curvature(outputs[0], network.schema)}
+            yield worker, {"rows": len(x), **factors}
+
+    return lambda worker: total(parts(worker))
+
+
+def temperature(network: Network, pool: Pool, posterior: dict[str, Any]) -> Measure:
+    sampler, schema = Sampler(network, Posterior(**posterior)), network.schema
+    nothing = derivatives(torch.ones(0, schema.outputs, dtype=torch.float64), torch.zeros(0, dtype=torch.int64))
+
+    def measure(worker: str) -> Statistic:
+        batches = pool.batches(pool.temperature[worker], sampler.rows_at_once)
+        parts = (derivatives(as_samples(sampler(x).cpu(), schema).mean(0), y.cpu()) for x, y in batches)
+        return {"sums": sum(parts, nothing)}
+
+    return measure
+
+
+def scores(
+    network: Network,
+    pool: Pool,
+    posterior: dict[str, Any],
+    temperature: float,
+    by_class: bool,
+    distance: dict[str, Any],
+) -> Measure:
+    """Histograms of the conformal score and of the distance, over the rows that set the thresholds."""
+    sampler, schema, far = Sampler(network, Posterior(**posterior)), network.schema, Distance(**distance)
+
+    def both(x: Tensor, y: Tensor) -> Tensor:
+        outputs, features = sampler.with_features(x)
+        samples = as_samples(outputs.cpu(), schema)
+        if schema.regression:
+            score = error_scores(*mixture(samples), schema.target_mean + schema.target_std * y.double())
+        else:
+            score = conformal.label_scores(tempered(samples.mean(0), temperature)).gather(1, y[:, None])[:, 0]
+        return torch.stack([score, logs(far(as_vectors(features, x, schema)))])
+
+    def measure(worker: str) -> Statistic:
+        rows = pool.thresholds[worker]
+        parts = [both(x, y.cpu()) for x, y in pool.batches(rows, sampler.rows_at_once)]
+        score, distances = torch.cat([torch.zeros(2, 0, dtype=torch.float64), *parts], 1)
+        groups = pool.targets(rows).cpu() if by_class else None
+        return {"scores": conformal.histogram(score, groups), "distances": conformal.histogram(distances)}
+
+    return measure
+
+
+STATISTICS: dict[str, Callable[..., Measure]] = {
+    "split": split,
+    "batch_norm": batch_norm,
+    "class_sums": feature_sums,
+    "curvature": curvature,
+    "temperature": temperature,
+    "scores": scores,
+}

@@ -1,0 +1,1 @@
+"""What turns scores into decisions: temperature, conformal sets and the distance score."""

@@ -1,0 +1,46 @@
+"""How many rows the guarantee needs."""
+
+import math
+from collections.abc import Sequence
+
+from feduq.calibration.conformal import exact, fewest_scores
+from feduq.config.settings import Settings
+from feduq.data.labels import Label
+from feduq.errors import listing, warn
+from feduq.federation.protocol import THRESHOLD_SHARE
+
+_STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
+
+
+def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> float:
+    """Ten times the fewest scores that give a threshold, for the rarest class too."""
+    least = fewest_scores(exact(settings.coverage))
+    share = max(_STEADY, 10 * least, 10 * fewest_scores(1 - exact(settings.false_alarms))) / rows
+    if settings.coverage_by == "class" and any(class_counts):
+        share = max(share, 10 * least / min(count for count in class_counts if count))
+    return min(0.25, max(0.05, math.ceil(100 * share / THRESHOLD_SHARE) / 100))
+
+
+def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequence[int]) -> None:
+    """`counts` are the rows that set the thresholds, by class, or in regression as one number."""
+    assert settings.calibration_share
+
+    def need(scores: int) -> str:
+        rows = math.ceil(scores / THRESHOLD_SHARE / (settings.calibration_share or 1))
+        return f"needs {scores:,} held-out rows, which takes about {rows:,} rows at this calibration_share"
+
+    least, total = fewest_scores(exact(settings.coverage)), sum(counts)
+    if classes and settings.coverage_by == "class":
+        if short := [f"{label} has {count}" for label, count in zip(classes, counts, strict=True) if count < least]:
+            warn(
+                f"Too few rows for a coverage of {settings.coverage}: each class {need(least)}, but {listing(short)}. "
+                "Such a class is in every set, so other answers are ambiguous. Add rows, or set coverage_by to overall."
+            )
+    elif total < least:
+        outcome = "Every set holds every label" if classes else "Every interval is infinite"
+        warn(f"Too few rows for a coverage of {settings.coverage}: it {need(least)}, but there are {total}. {outcome}.")
+    if total < (least := fewest_scores(1 - exact(settings.false_alarms))):
+        warn(
+            f"Too few rows for false_alarms of {settings.false_alarms}: it {need(least)}, but there are {total}. "
+            "No answer will be marked unfamiliar."
+        )

@@ -1,0 +1,53 @@
+"""A Kronecker-factored Laplace approximation (Ritter et al.) on the last layer of `global`.
+
+Workers sum A = Σ φφᵀ over the layer's inputs and B = Σ ∂²loss/∂outputs² over their N rows. The weights'
+precision is A ⊗ B / N + τ I, with the prior precision τ at the maximum of the evidence (MacKay).
+"""
+
+import torch
+from torch import Tensor
+
+from feduq.federation.coordinator import Coordinator
+from feduq.methods.averaged import Fitted, fit_global
+from feduq.methods.draws import normal
+from feduq.models.layout import State
+from feduq.models.posterior import Posterior
+
+_WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
+
+
+def fit_laplace(coordinator: Coordinator) -> Fitted:
+    trained, network = fit_global(coordinator), coordinator.network
+    member = trained.posterior.members
+    factors, cost = coordinator.total("curvature", member=member)
+    draws = State.stack([member[0]] * coordinator.settings.samples)
+    views = [entry.view(draws) for entry in network.head_entries]  # the weight, and the bias if there is one
+    (a, inputs), (b, outputs) = (torch.linalg.eigh(factors[name]) for name in ("inputs", "outputs"))
+    curvature = torch.outer(b, a).clamp(min=0) / factors["rows"]  # [outputs, inputs], along the eigenvectors
+    prior = _prior_precision(curvature, sum(float(view[0].square().sum()) for view in views))
+    # Draws come in opposite pairs, so that a few of them do not shift the mean.
+    noise = normal(coordinator, "laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)
+    noise[1::2] = -noise[:-1:2]
+    offsets = (outputs @ (noise * (curvature + prior).rsqrt()) @ inputs.T).to(network.device, torch.float32)
+    for view, offset in zip(views, offsets.split(views[0].shape[2], 2), strict=True):
+        view += offset.view_as(view)
+    return Fitted(Posterior(member, draws), trained.cost + cost)
+
+
+def laplace_obstacle(coordinator: Coordinator) -> str | None:
+    network = coordinator.network
+    if not network.head_entries:
+        return "the model's output must come straight from an nn.Linear; if it does, name that layer with head"
+    if any(entry not in network.layout.learnt for entry in network.head_entries):
+        return "the model's last layer is frozen"
+    if max(network.head_entries[0].shape) > _WIDEST:
+        return f"the model's last layer has more than {_WIDEST:,} inputs or outputs"
+    return None
+
+
+def _prior_precision(curvature: Tensor, squared_norm: float) -> float:
+    """The fixed point of τ = (number of well-determined weights) / ‖w‖²."""
+    precision = 1.0
+    for _ in range(100):
+        precision = max(1e-6, float((curvature / (curvature + precision)).sum()) / max(squared_norm, 1e-12))
+    return precision

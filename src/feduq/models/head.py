@@ -1,0 +1,66 @@
+"""The last layer, whose input is the features that the distance score and Laplace work on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feduq.errors import FeduqError, nearest
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: nn.Module
+    is_last: bool  # a linear layer whose output is the model's, or its log-softmax
+
+
+def find_head(module: nn.Module, name: str | None, x: Tensor) -> Head | None:
+    """The named layer, or else the last linear one to be called, if it gets one vector for each row."""
+    layers = {key: m for key, m in module.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    if name is not None and name not in layers:
+        raise FeduqError(f'head names "{name}", which is no layer of the model. {nearest(name, filter(None, layers))}')
+    watched = [layers[name]] if name is not None else [m for m in layers.values() if isinstance(m, nn.Linear)]
+    calls: list[tuple[nn.Module, Any, Any]] = []
+
+    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        calls.append((layer, inputs[0] if inputs else None, output.clone() if isinstance(output, Tensor) else None))
+
+    hooks = [layer.register_forward_hook(note) for layer in watched]
+    logits = module.eval()(x.clone())
+    for hook in hooks:
+        hook.remove()
+    calls = calls or [(module, None, None)]
+    layer, features, output = calls[-1]
+    if not (
+        isinstance(features, Tensor) and features.is_floating_point() and features.ndim > 1 and len(features) == len(x)
+    ):
+        if name is not None:
+            raise FeduqError(f'head names "{name}", but the model does not call that layer on a batch of features.')
+        return None
+    linear = isinstance(layer, nn.Linear) and features.ndim == 2 and output.shape == logits.shape
+    return Head(
+        layer, linear and any(torch.allclose(logits, same, atol=1e-6) for same in (output, output.log_softmax(1)))
+    )
+
+
+@contextmanager
+def tapped(head: Head | None) -> Iterator[list[Tensor]]:
+    """Yields a list that gets the head's input at each call, as [N, features]."""
+    taps: list[Tensor] = []
+    hook = head.layer.register_forward_pre_hook(partial(_tap, taps)) if head else None
+    try:
+        yield taps
+    finally:
+        if hook:
+            hook.remove()
+
+
+def _tap(taps: list[Tensor], layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    x = inputs[0]
+    if x.ndim > 2:  # positions are averaged: a linear layer has its features last, and a convolution first
+        x = x.flatten(1, -2).mean(1) if isinstance(layer, nn.Linear) else x.flatten(2).mean(2)
+    taps.append(x.clone())
