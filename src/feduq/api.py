@@ -65,7 +65,8 @@ def fit(model: Any, data: Any, **settings: Any) -> Predictor:
 
     `model` is a built-in's name, or a function that returns a new `nn.Module`. `data` is a list with one
     data set for each worker, or one data set to be split. Beside the settings, such as `method` and
-    `rounds`, it takes `start_from`, and your own `loss`, `optimizer` and `scores`.
+    `rounds`, it takes `start_from`, your own `loss`, `optimizer` and `scores`, and `resume`: a folder
+    that it keeps checkpoints in, and goes on from if it holds any.
     """
     if "methods" in settings and "method" not in settings:
         raise FeduqError("fit trains one method: pass method=, or call compare.")

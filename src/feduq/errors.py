@@ -9,6 +9,10 @@ class FeduqError(ValueError):
     """A mistake that the user can correct. The message names the cause."""
 
 
+class Diverged(FeduqError):
+    """Training ruined the weights, so a checkpoint of it is of no use."""
+
+
 class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 

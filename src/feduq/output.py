@@ -1,12 +1,13 @@
 """Writing output whole or not at all."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from feduq.errors import FeduqError
+from feduq.errors import Diverged, FeduqError
 
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
@@ -49,6 +50,22 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
                 stage.replace(path)
     except OSError as error:
         raise FeduqError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
+    """Yield the folder for a command's checkpoints, which goes when they are of no more use."""
+    folder = Path(f"{out.resolve()}.checkpoint")
+    if (folder / "checkpoint.json").exists() and not resume:
+        if not overwrite:
+            raise FeduqError(f"A stopped run left {folder}. Pass --resume to go on, or --overwrite to start again.")
+        shutil.rmtree(folder)
+    try:
+        yield folder
+    except Diverged:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _home(path: Path) -> Path:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ def stream(*parts: int | str) -> np.random.Generator:
 
 
 def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
-    """A permutation. Every job needs one, and a torch generator is three times quicker to make than numpy's."""
+    """A permutation. Every job needs one, and for a few rows, making a generator costs more than hashing."""
+    if count <= 256:
+        return np.frombuffer(shake_128(repr(parts).encode()).digest(8 * count), "<u8").argsort()
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive(*parts))).numpy()
 
 

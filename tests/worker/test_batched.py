@@ -2,6 +2,7 @@ import logging
 
 import numpy as np
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -184,6 +185,19 @@ def test_the_size_of_a_chunk_changes_nothing_not_even_dropout(monkeypatch):
     together = weights()
     monkeypatch.setattr(batched, "_CPU_VALUES", 1)
     assert_same_weights(weights(), together)
+
+
+def test_lanes_change_nothing_and_leave_the_number_of_threads_alone(monkeypatch):
+    def weights():
+        data = sites(9, 30, 17, 30, 12)
+        return feduq.fit(samples.normed, data, rounds=3, batch_size=8, keep_momentum=True).state_dicts()[0]
+
+    one, threads, used, run = weights(), torch.get_num_threads(), [], batched.Lanes.map
+    monkeypatch.setattr(batched, "_LANE_VALUES", 1)
+    monkeypatch.setattr(batched, "lane_count", lambda: 3)
+    monkeypatch.setattr(batched.Lanes, "map", lambda *call: used.append(call) or run(*call))
+    assert_same_weights(weights(), one)
+    assert (len(used), torch.get_num_threads()) == (3, threads)
 
 
 def test_auto_trains_an_lstm_on_the_loop_and_says_why(caplog):

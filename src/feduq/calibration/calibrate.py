@@ -8,7 +8,7 @@ from feduq.calibration.conformal import exact, thresholds
 from feduq.calibration.decisions import Calibration
 from feduq.calibration.distance import Distance, fit_distance
 from feduq.calibration.temperature import best_temperature
-from feduq.errors import FeduqError
+from feduq.errors import Diverged
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.sums import total
 from feduq.federation.traffic import Metered
@@ -45,7 +45,7 @@ class Calibrator:
                 return distance, sent
         before, sums = self._sent, total(self._coordinator.measure("class_sums", member=member))
         if not sums["gram"].isfinite().all():
-            raise FeduqError("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
+            raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         distance = fit_distance(sums, self._coordinator.setup.schema)
         self._distances.append((State(member.floats.clone(), member.integers), distance, self._sent - before))
         return distance, self._sent - before

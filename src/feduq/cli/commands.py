@@ -9,7 +9,7 @@ from feduq.cli.printing import print_results, say
 from feduq.config.settings import READING
 from feduq.config.values import words
 from feduq.errors import FeduqError
-from feduq.output import check_folder, check_free, staged
+from feduq.output import check_folder, check_free, checkpointed, staged
 
 if TYPE_CHECKING:
     FitFlags = Any
@@ -26,6 +26,7 @@ Results = Annotated[Path, basic("The folder for report.html and the results.")]
 Config = Annotated[Path | None, basic("A TOML file with any of these settings. Flags win.")]
 StartFrom = Annotated[str | None, basic("A saved model or a safetensors file to begin from.")]
 Overwrite = Annotated[bool, basic("Replace the output if it exists.")]
+Resume = Annotated[bool | None, basic("Go on from the checkpoint that a stopped run left in OUT.checkpoint.")]
 Saved = Annotated[Path, basic("The folder that fit wrote.", name="MODEL")]
 OwnModel = Annotated[str | None, basic("file.py:factory, if the model is your own.")]
 Device = Annotated[str, basic("A torch device. Default: CUDA where there is one.")]
@@ -47,10 +48,13 @@ def compare(
     config: Config = None,
     start_from: StartFrom = None,
     overwrite: Overwrite = False,
+    resume: Resume = None,
     settings: CompareFlags = None,
 ) -> None:
     """Train several methods, judge them on the same rows, and write a report."""
-    _compare(merged(config, settings, train=train, test=test, ood=ood, start_from=start_from), out, overwrite)
+    _compare(
+        merged(config, settings, train=train, test=test, ood=ood, start_from=start_from, resume=resume), out, overwrite
+    )
 
 
 def fit(
@@ -60,10 +64,11 @@ def fit(
     config: Config = None,
     start_from: StartFrom = None,
     overwrite: Overwrite = False,
+    resume: Resume = None,
     settings: FitFlags = None,
 ) -> None:
     """Train one method and save the model."""
-    values = merged(config, settings, train=train, start_from=start_from)
+    values = merged(config, settings, train=train, start_from=start_from, resume=resume)
     values = {name: value for name, value in values.items() if name not in ("test", "ood", "methods")}
     data = _training_data(values)
     check_folder(out, overwrite, "results.json")
@@ -71,7 +76,8 @@ def fit(
         raise FeduqError(f"{out} is the model to start from, which the new one's config names. Choose another --out.")
     from feduq import api
 
-    api.fit(values.pop("model", None), data, **values).save(out, overwrite)
+    with checkpointed(out, values.pop("resume", False), overwrite) as folder:
+        api.fit(values.pop("model", None), data, resume=folder, **values).save(out, overwrite)
     say(f"Model: {out}")
 
 
@@ -138,8 +144,9 @@ def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
     check_folder(out, overwrite, "model.json")
     from feduq import api
 
-    comparison = api.compare(values.pop("model", None), data, **values)
-    comparison.save(out, overwrite)
+    with checkpointed(out, values.pop("resume", False), overwrite) as folder:
+        comparison = api.compare(values.pop("model", None), data, resume=folder, **values)
+        comparison.save(out, overwrite)
     print_results(comparison, out)
 
 

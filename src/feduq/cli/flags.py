@@ -9,7 +9,7 @@ from cyclopts import Group, Parameter
 
 from feduq.config.files import read_config
 from feduq.config.settings import FIELDS
-from feduq.config.values import words
+from feduq.config.values import augmentation, words
 
 GROUPS = {
     name: Group(name, sort_key=place)
@@ -26,7 +26,7 @@ _DEPENDENT = {
     "train": ("workers", "partition"),
     "worker_column": ("workers", "partition"),
 }
-_LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] is words}
+_LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation)}
 
 
 def basic(help: str, **options: Any) -> Parameter:

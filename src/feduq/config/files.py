@@ -11,7 +11,7 @@ from feduq.config.settings import FIELDS
 from feduq.errors import FeduqError, nearest
 
 SOURCE_KEYS = ("train", "test", "ood")
-KEYS = (*FIELDS, *SOURCE_KEYS, "start_from", "loss")
+KEYS = (*FIELDS, *SOURCE_KEYS, "start_from", "loss", "resume")
 
 
 def read_config(path: Path) -> dict[str, Any]:

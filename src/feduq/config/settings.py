@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from feduq.config.values import Parser, choice, integer, number, partition, switch, text, widths, words
+from feduq.config.values import Parser, augmentation, choice, integer, number, partition, switch, text, widths, words
 from feduq.errors import FeduqError, nearest
 
 
@@ -91,6 +91,8 @@ class Settings:
         "Weight decay, as torch's optimisers define it.")
     class_weight: str | None = _setting(None, "Training", choice("balanced"),
         "balanced gives every class the same weight in the loss, counted over all workers.")
+    augment: tuple[str, ...] = _setting((), "Training", augmentation,
+        "Random changes to training images: any of crop, flip and cutout. crop:4 and cutout:12 give pixels.")
     participation: float = _setting(1.0, "Training", number("(0, 1]"),
         "The share of workers that train in a round.")
     proximal: float = _setting(0.0, "Training", number("[0, inf)"),

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -72,6 +73,13 @@ def widths(value: Any) -> tuple[int, ...]:
     if not items or not all(item.isdecimal() and 0 < int(item) <= 65_536 for item in items):
         raise ValueError("It must list whole numbers from 1 to 65,536, such as 128,128.")
     return tuple(int(item) for item in items)
+
+
+def augmentation(value: Any) -> tuple[str, ...]:
+    steps = ("crop", "flip", "cutout") if value is True else () if value is False else words(value)
+    if not all(re.fullmatch(r"flip|(crop|cutout)(:[1-9]\d{0,3})?", step) for step in steps):
+        raise ValueError("List any of crop, flip and cutout. A size in pixels is written as in crop:4 or cutout:12.")
+    return steps
 
 
 def partition(value: Any) -> str:

@@ -26,13 +26,12 @@ class Curves:
             rows.take(np.sort(rng.permutation(len(rows))[: max(1, round(share * len(rows)))]))
             for rows in exam.tests.values()
         ]
-        self.points: dict[str, dict[int, float]] = {}
 
     def watch(self, run: Run, remaining: int) -> None:
         done = len(run.losses)
         if done == 1 or remaining % -(-(done + remaining) // _POINTS) == 0:
             first = run.members[min(run.members)]
-            self.points.setdefault(run.name, {})[done] = quality(self._network, first, self._sets)
+            run.curve[done] = quality(self._network, first, self._sets)
 
 
 def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 from feduq.data.schema import Schema
 from feduq.evaluation.exam import Exam
 from feduq.evaluation.trials import Trial
+from feduq.federation.rounds import Run
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,4 @@ class Findings:
     sizes: dict[str, int]  # training rows, by worker
     class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
-    losses: dict[str, list[float]] = field(default_factory=dict)  # by training run, for each round
-    curves: dict[str, dict[int, float]] = field(default_factory=dict)  # test quality, by run and round
+    training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from feduq.config.settings import Settings
 from feduq.errors import warn
@@ -17,6 +17,14 @@ from feduq.models.layout import State
 from feduq.models.network import Network
 
 
+class Journal(Protocol):
+    """Where runs outlast the process."""
+
+    def record(self, run: Run) -> None: ...
+
+    def recall(self, name: str) -> Run | None: ...
+
+
 @dataclass(frozen=True)
 class Coordinator:
     workers: Workers
@@ -27,7 +35,8 @@ class Coordinator:
     sizes: dict[str, int]  # training rows of each worker that has any, in name order
     start: State | None = None  # [M] weights to begin from, in place of fresh ones
     watch: Watcher | None = None
-    runs: dict[str, Run] = field(default_factory=dict)  # finished, for the methods that share them
+    journal: Journal | None = None
+    runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
 
     @property
     def rounds(self) -> int:
@@ -54,19 +63,30 @@ class Coordinator:
         return starts
 
     def train(self, name: str, schedule: Schedule, starts: dict[int, State], scale: float = 1.0) -> Run:
-        """The configured training on a schedule. A name is trained once."""
-        if name not in self.runs:
+        """The configured training on a schedule."""
 
-            def rate(round_: int) -> float:
-                return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
+        def rate(round_: int) -> float:
+            return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
 
-            self.runs[name] = self.run(Course(name, schedule, self.rounds, self.plan, rate), starts, self.watch)
-        return self.runs[name]
+        return self.run(Course(name, schedule, self.rounds, self.plan, rate, self.watch), starts)
 
-    def run(self, course: Course, starts: dict[int, State], watch: Watcher | None = None) -> Run:
+    def run(self, course: Course, starts: dict[int, State]) -> Run:
+        """A course of one name is run once, and goes on from where the journal left it."""
+        run = self.runs.setdefault(course.name, self.recalled(course.name) or Run(course.name, dict(starts)))
         by_size = self.settings.weighting == "size"
         weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
-        return run_rounds(self.workers, self.setup, course, starts, weights, self.settings.seed, watch)
+        for _ in (
+            run_rounds(self.workers, self.setup, course, run, weights, self.settings.seed) if not run.finished else ()
+        ):
+            if self.journal:
+                self.journal.record(run)
+        return run
+
+    def recalled(self, name: str) -> Run | None:
+        """The run of that name, as far as it has come."""
+        if name not in self.runs and self.journal and (run := self.journal.recall(name)):
+            self.runs[name] = run
+        return self.runs.get(name)
 
     def total(self, statistic: str, **arguments: Any) -> tuple[Statistic, Cost]:
         """A statistic's sum over the workers, and what it cost."""

@@ -48,6 +48,7 @@ class Plan:
     weight_decay: float
     proximal: float
     class_weights: tuple[float, ...] | None
+    augment: tuple[str, ...]
     engine: str
     precision: str
     moments: bool = False  # reply with the mean and variance of the weights over the steps

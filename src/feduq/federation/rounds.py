@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from torch import Tensor
 
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import Diverged, listing, warn
 from feduq.federation.averaging import Average
 from feduq.federation.protocol import Plan, Setup, TrainRequest, Workers
 from feduq.federation.schedules import Schedule
@@ -28,6 +29,7 @@ class Course:
     rounds: int
     plan: Plan
     rate: Callable[[int], float]  # a round's share of the plan's rate
+    watch: "Watcher | None" = None
 
 
 @dataclass
@@ -38,27 +40,24 @@ class Run:
     members: dict[int, State]
     cost: Cost = field(default_factory=Cost)
     losses: list[float] = field(default_factory=list)
-    variance: Tensor | None = None  # of the first member, if the plan asked for moments
+    curve: dict[int, float] = field(default_factory=dict)  # a watcher's figure, by round
+    notes: dict[str, Tensor] = field(default_factory=dict)  # what else is gathered over the rounds
+    updated: set[int] = field(default_factory=set)  # the members that got an upload
+    finished: bool = False
 
 
 Watcher = Callable[[Run, int], None]  # called after each round that uploads, with the number of rounds to come
 
 
 def run_rounds(
-    workers: Workers,
-    setup: Setup,
-    course: Course,
-    members: Mapping[int, State],
-    weights: Mapping[str, float],
-    seed: int,
-    watch: Watcher | None = None,
-) -> Run:
-    run, metered, seconds = Run(course.name, dict(members)), Metered(workers), 0.0
+    workers: Workers, setup: Setup, course: Course, run: Run, weights: Mapping[str, float], seed: int
+) -> Iterator[Run]:
+    """Take `run` through the rounds that it has not had. After each it is whole, and is yielded."""
     reported: set[str] = set()
-    updated: set[int] = set()
-    with bar(course.name, course.rounds) as advance:
-        for r, jobs in zip(range(course.rounds), course.schedule, strict=False):
-            began = time.perf_counter()
+    first = len(run.losses)
+    with bar(course.name, course.rounds - first) as advance:
+        for r, jobs in enumerate(islice(course.schedule, first, course.rounds), first):
+            began, metered = time.perf_counter(), Metered(workers)
             plan = replace(course.plan, lr_factor=course.rate(r))
             starts = {job.member: run.members[job.member] for job in jobs if not job.from_kept}
             last = r == course.rounds - 1
@@ -79,24 +78,23 @@ def run_rounds(
                 )
                 reported |= fresh
             run.members |= new
-            updated |= new.keys()
+            run.updated |= new.keys()
             run.losses.append(loss / weight)
             if plan.moments:
-                run.variance = average.variance(min(new))
-            seconds += time.perf_counter() - began
+                run.notes["variance"] = average.variance(min(new))
+            if last:  # a member whose every upload was left out is still its random start
+                run.members = {member: state for member, state in run.members.items() if member in run.updated}
+            run.cost += Cost(metered.up, metered.down, time.perf_counter() - began)
+            run.finished = last
             advance(f"loss {loss / weight:.3f}")
-            if watch and new:
-                watch(run, course.rounds - 1 - r)
-    if course.rounds:
-        # A member whose every upload was left out is still its random start.
-        run.members = {member: state for member, state in run.members.items() if member in updated}
-    run.cost = Cost(metered.up, metered.down, seconds)
-    return run
+            if course.watch and new:
+                course.watch(run, course.rounds - 1 - r)
+            yield run
 
 
-def _diverged(course: Course, round_: int) -> FeduqError:
+def _diverged(course: Course, round_: int) -> Diverged:
     setting = "swag_lr" if course.name.startswith("swag") else "lr"
-    return FeduqError(
+    return Diverged(
         f"Training diverged in round {round_ + 1} of {course.name}: the loss or the weights are no longer "
         f"usable numbers. Try a lower learning rate ({setting}), such as a tenth of the present one."
     )

@@ -29,7 +29,7 @@ def fit_global(coordinator: Coordinator) -> Fitted:
 
 def fit_global_ensemble(coordinator: Coordinator) -> Fitted:
     # A member's random streams depend on its number alone, so the first may come from `global`.
-    done = [coordinator.runs["global"]] if "global" in coordinator.runs else []
+    done = [first] if (first := coordinator.recalled("global")) else []
     rest = range(len(done), coordinator.members)
     return Fitted.of(*done, *([_train(coordinator, "global-ensemble", rest)] if rest else []))
 

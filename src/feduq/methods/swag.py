@@ -20,6 +20,6 @@ def fit_swag(coordinator: Coordinator) -> Fitted:
     plan = replace(coordinator.plan, epochs=None, steps=settings.swag_steps, moments=True, keep_momentum=False)
     course = Course("swag", independent(coordinator.roster, [0]), 1, plan, lambda _: factor)
     run = coordinator.run(course, {0: trained.posterior.members[0]})
-    assert run.variance is not None
-    offsets = normal(coordinator, "swag", len(run.variance)).mul_(run.variance.sqrt())
+    variance = run.notes["variance"]
+    offsets = normal(coordinator, "swag", len(variance)).mul_(variance.sqrt())
     return drawn(coordinator, run.members[0], offsets, trained.cost + run.cost)

@@ -4,15 +4,11 @@ With the mean μ and variance σ² of those models, and D the last K deviations 
 μ + σ z₁ / √2 + D z₂ / √(2 (K − 1)). A round sends no more than one of `global`.
 """
 
-from collections import deque
-
 import torch
-from torch import Tensor
 
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.rounds import Course, Run
 from feduq.federation.schedules import independent
-from feduq.federation.sums import Welford
 from feduq.methods.averaged import Fitted, fit_global
 from feduq.methods.draws import drawn, normal
 from feduq.models.layout import State
@@ -24,20 +20,22 @@ def fit_swag_rounds(coordinator: Coordinator) -> Fitted:
     trained, settings = fit_global(coordinator), coordinator.settings
     assert settings.swag_lr is not None and settings.swag_rounds is not None  # noqa: PT018
     start, layout = trained.posterior.members[0], coordinator.network.layout
-    moments = Welford(start.floats[None, : layout.moving])
-    deviations: deque[Tensor] = deque(maxlen=_RANK)
 
     def collect(run: Run, remaining: int) -> None:
-        weights = run.members[0].floats[None, : layout.moving]
-        moments.add(weights)
-        deviations.append((weights - moments.mean)[0, : layout.trainable])
+        """Welford's update, in the run's notes so that a checkpoint holds it."""
+        weights, notes, count = run.members[0].floats[: layout.moving], run.notes, len(run.losses)
+        before = notes.get("mean", weights)
+        notes["mean"] = before + (weights - before) / count
+        notes["squares"] = notes.get("squares", 0) + (weights - before) * (weights - notes["mean"])
+        notes[f"deviation {(count - 1) % _RANK}"] = (weights - notes["mean"])[: layout.trainable]
 
     factor = settings.swag_lr / coordinator.plan.lr
     schedule = independent(coordinator.roster, [0])
-    course = Course("swag-rounds", schedule, settings.swag_rounds, coordinator.plan, lambda _: factor)
-    run = coordinator.run(course, {0: start}, collect)
-    mean = State(torch.cat([moments.mean[0], start.floats[layout.moving :]]), run.members[0].integers)
-    std, rank = moments.variance[0, : layout.trainable].sqrt(), len(deviations)
+    course = Course("swag-rounds", schedule, settings.swag_rounds, coordinator.plan, lambda _: factor, collect)
+    run, rank = coordinator.run(course, {0: start}), min(_RANK, settings.swag_rounds)
+    mean = State(torch.cat([run.notes["mean"], start.floats[layout.moving :]]), run.members[0].integers)
+    std = (run.notes["squares"][: layout.trainable] / settings.swag_rounds).clamp(min=0).sqrt()
+    deviations = [run.notes[f"deviation {place}"] for place in range(rank)]
     diagonal = normal(coordinator, "diagonal", layout.trainable).mul_(std / 2**0.5)
-    low_rank = normal(coordinator, "low rank", rank) @ torch.stack(list(deviations)) / (2 * (rank - 1)) ** 0.5
+    low_rank = normal(coordinator, "low rank", rank) @ torch.stack(deviations) / (2 * (rank - 1)) ** 0.5
     return drawn(coordinator, mean, diagonal.add_(low_rank), trained.cost + run.cost)

@@ -29,6 +29,7 @@ _INHERITED = (
     "momentum",
     "weight_decay",
     "class_weight",
+    "augment",
     "weighting",
     *_DECISIONS,
 )
@@ -43,6 +44,7 @@ class Arguments:
     scores: Mapping[str, Score]
     start: Predictor | Mapping[str, Any] | None
     sources: dict[str, Any]  # the files that were named, for the config
+    checkpoints: Path | None
 
 
 def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
@@ -52,6 +54,9 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     if not isinstance(given.get("optimizer", ""), str) and not callable(given["optimizer"]):
         raise FeduqError("optimizer must be a name or a function, such as lambda weights: torch.optim.Adam(weights).")
     start_from, loss, scores = given.pop("start_from", None), given.pop("loss", None), given.pop("scores", {})
+    resume = given.pop("resume", None) or None
+    if not isinstance(resume, str | PathLike | None):
+        raise FeduqError('In Python, resume names the folder for checkpoints, as in resume="checkpoints".')
     optimizer = given.pop("optimizer") if callable(given.get("optimizer")) else None
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise FeduqError(
@@ -81,7 +86,9 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     if isinstance(start_from, str | PathLike):
         files["start_from"] = str(Path(start_from).absolute())
     files = {key: value for key, value in files.items() if value}
-    return Arguments(settings, factory, Extensions(loss, optimizer), scores, start, files)
+    return Arguments(
+        settings, factory, Extensions(loss, optimizer), scores, start, files, None if resume is None else Path(resume)
+    )
 
 
 def check_functions(name: str, functions: Any) -> None:

@@ -19,6 +19,7 @@ from feduq.models.factories import bind
 from feduq.models.layout import State
 from feduq.models.network import Network, choose_device
 from feduq.pipeline.arguments import Arguments
+from feduq.pipeline.checkpoints import Checkpoints, Journal
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
 from feduq.pipeline.holdout import choose_holdout
 from feduq.predictor.predictor import Predictor
@@ -37,6 +38,7 @@ class Federation:
     coordinator: Coordinator
     running: str  # how it runs, and why
     threshold_rows: list[int]  # by class
+    journal: Journal | None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -57,7 +59,9 @@ class Federation:
         return Calibrator(self.coordinator)
 
 
-def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows]) -> Federation:
+def federate(
+    arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows], checkpoints: Checkpoints | None = None
+) -> Federation:
     device, start = choose_device(settings.device), arguments.start
 
     @lru_cache(1)
@@ -86,15 +90,23 @@ def federate(arguments: Arguments, settings: Settings, holdings: Mapping[str, Ro
         settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
     sizes = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
     settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(arguments.extensions.optimizer))
+    if settings.augment and len(setup.schema.shape) != 3:
+        raise FeduqError("augment changes images, and these rows are none.")
+    if checkpoints:
+        settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
     engine, why_engine = choose_engine(settings, network, arguments.extensions)
     precision, why_precision = choose_precision(settings, network, engine)
     settings = replace(settings, engine=engine, precision=precision)
     plan = _plan(replace(settings, optimizer=OWN) if arguments.extensions.optimizer else settings, agreement)
     coordinator = Coordinator(workers, setup, network, settings, plan, sizes, _start(arguments, network))
+    journal = None
+    if checkpoints:
+        checkpoints.chosen = {"engine": engine, "precision": precision}
+        journal = Journal(checkpoints, settings.seed, workers, network)
+        coordinator = replace(coordinator, journal=journal)
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
-    return Federation(
-        arguments, agreement, coordinator, running, np.sum([s["thresholds"] for s in splits.values()], 0).tolist()
-    )
+    threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
+    return Federation(arguments, agreement, coordinator, running, threshold_rows, journal)
 
 
 def _plan(s: Settings, agreement: Agreement) -> Plan:
@@ -115,6 +127,7 @@ def _plan(s: Settings, agreement: Agreement) -> Plan:
         weight_decay=s.weight_decay,
         proximal=s.proximal,
         class_weights=class_weights,
+        augment=s.augment,
         engine=s.engine,
         precision=s.precision,
     )

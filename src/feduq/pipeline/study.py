@@ -4,20 +4,24 @@ import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.errors import FeduqError, FeduqWarning, warn
 from feduq.evaluation.curves import Curves
+from feduq.evaluation.exam import Exam
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.gains import add_gains, quality_alone
-from feduq.evaluation.trials import Rival, sample_rival, try_predictor, try_rival
+from feduq.evaluation.trials import Rival, Trial, sample_rival, try_predictor, try_rival
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import METHODS, applicable
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.briefing import brief
-from feduq.pipeline.federate import federate
+from feduq.pipeline.checkpoints import Checkpoints
+from feduq.pipeline.federate import Federation, federate
+from feduq.pipeline.resuming import open_checkpoints
 from feduq.pipeline.rows import Material, lay_out, read_exam, read_material, with_split
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import Score
@@ -28,7 +32,7 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
     material = read_material(data, None, None, arguments.settings)
     settings = with_split(replace(arguments.settings, methods=None), material)
     holdings = lay_out(material, settings, examined=False)[0]
-    federation = federate(arguments, settings, holdings)
+    federation = federate(arguments, settings, holdings, open_checkpoints(arguments, material))
     (method,) = applicable(federation.coordinator, [settings.method])
     brief(federation)
     return federation.fit(method)
@@ -46,10 +50,11 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
     if seen := set(arguments.sources.get("train", ())) & set(arguments.sources.get("test", ())):
         warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
     material = read_material(data, test, ood, arguments.settings)
-    first, settings = _repeat(arguments, with_split(arguments.settings, material), material, others, True)
+    repeat = partial(_repeat, arguments, material, others, open_checkpoints(arguments, material))
+    first, settings = repeat(with_split(arguments.settings, material), True)
     runs = list(first.runs)
-    for repeat in range(1, settings.repeats):
-        runs += _repeat(arguments, replace(settings, seed=settings.seed + repeat), material, others, False)[0].runs
+    for number in range(1, settings.repeats):
+        runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
     return replace(first, runs=runs)
 
 
@@ -67,12 +72,17 @@ def examine(
 
 
 def _repeat(
-    arguments: Arguments, settings: Settings, material: Material, others: Mapping[str, Rival], first: bool
+    arguments: Arguments,
+    material: Material,
+    others: Mapping[str, Rival],
+    checkpoints: Checkpoints | None,
+    settings: Settings,
+    first: bool,
 ) -> tuple[Findings, Settings]:
     """One repeat's findings, and its settings with all choices made, which the later repeats keep."""
     holdings, exam = lay_out(material, settings, examined=True)
     with nullcontext() if first else warnings.catch_warnings(action="ignore", category=FeduqWarning):
-        federation = federate(arguments, settings, holdings)
+        federation = federate(arguments, settings, holdings, checkpoints)
     coordinator, agreement, schema = federation.coordinator, federation.agreement, federation.agreement.schema
     exam.check(schema)
     for name, rival in others.items():
@@ -87,7 +97,7 @@ def _repeat(
         brief(federation)
     trials = {}
     for method in methods:
-        trials[method] = try_predictor(federation.fit(method), exam, {})
+        trials[method] = _trial(federation, method, exam)
         run = trials[method].run
         quality = f"RMSE {run['rmse']:.4g}" if schema.regression else f"accuracy {run['accuracy']:.2%}"
         log.info(f"Seed {settings.seed}, {method}: {quality}")
@@ -95,7 +105,7 @@ def _repeat(
     for name, rival in others.items():
         trials[name] = try_rival(name, rival, exam, schema, settings.seed, arguments.scores)
     runs = [trial.run for trial in trials.values()]
-    losses = {name: run.losses for name, run in coordinator.runs.items() if run.losses}
+    watched = [done for method in METHODS if (done := coordinator.recalled(method)) and done.curve]
     # Sites want to know what joining gains them. For workers that a study has made up, it is not worth a run.
     sites = not material.split and (schema.kind == "table" or "train" in arguments.sources)
     if (sites or "local-ensemble" in methods) and not local_obstacle(coordinator):
@@ -103,5 +113,15 @@ def _repeat(
         own = {name: members[place] for place, name in enumerate(coordinator.sizes) if place in members}
         add_gains(runs, quality_alone(coordinator.network, own, exam), schema.regression)
     config = {name: value for name, value in federation.config.items() if name != "method"}
-    parts = (agreement.sizes, agreement.class_counts, agreement.dropped, losses, curves.points)
-    return Findings(config, runs, schema, exam, trials, *parts), settings
+    parts = (agreement.sizes, agreement.class_counts, agreement.dropped)
+    return Findings(config, runs, schema, exam, trials, *parts, watched), settings
+
+
+def _trial(federation: Federation, method: str, exam: Exam) -> Trial:
+    journal = federation.journal
+    if journal and (trial := journal.recall_trial(method, federation.agreement.schema)):
+        return trial
+    trial = try_predictor(federation.fit(method), exam, {})
+    if journal:
+        journal.record_trial(method, trial)
+    return trial

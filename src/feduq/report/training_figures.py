@@ -37,14 +37,14 @@ def traffic(findings: Findings) -> Picture | None:
 
 
 def learning_curves(findings: Findings) -> Picture | None:
-    if not findings.losses:
+    if not findings.training:
         return None
     figure, (left, right) = panels(2)
     colour = colours(findings.trials)
-    for name, losses in findings.losses.items():
+    for run in findings.training:
+        name, losses, points = run.name, run.losses, run.curve
         style = {"color": colour.get(name, "#777777"), "label": name}
         left.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) < 30 else "", **style)  # type: ignore[arg-type]
-        points = findings.curves.get(name, {})
         right.plot(list(points), list(points.values()), marker=".", **style)  # type: ignore[arg-type]
     left.set(xlabel="round", ylabel="training loss at the workers")
     right.set(xlabel="round", ylabel=f"test {_quality(findings)} of the first member")

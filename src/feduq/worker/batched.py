@@ -1,8 +1,9 @@
 """The fast engine: many workers, of any members, take each step in the same kernels."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,50 +18,67 @@ from feduq.models.network import Network
 from feduq.models.stackable import for_training
 from feduq.models.stacked import Stacked, Step, quietly
 from feduq.seeds import seeded
+from feduq.worker.augment import augmented
+from feduq.worker.lanes import Lanes, lane_count
 from feduq.worker.pool import Pool
 from feduq.worker.stack import Stack
 from feduq.worker.tasks import Extensions, Outcome, Task, row_losses
 
-# Values, of activations and weights, that a chunk may hold. On a CPU, more than the cache holds is slower.
-_CPU_VALUES, _OTHER_VALUES = 6 * 2**20, 2**28
+# Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
+_CPU_VALUES, _OTHER_VALUES = 12 * 2**20, 2**28
+_LANE_VALUES = 2**21  # with fewer, a lane would mostly run Python
 
 
 class Batched:
     def __init__(self, network: Network, pool: Pool, extensions: Extensions) -> None:
         self._network, self._pool, self._loss = network, pool, extensions.loss
+        self._lanes = cache(Lanes)
+        self._own = threading.local()
 
     def run(self, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
-        for chunk in self._chunks(tasks):
-            try:
-                with seeded(chunk[0].seed, device=self._network.device), torch.enable_grad(), quietly():
-                    outcome = self._train(chunk, plan)
-            except FeduqError:
-                raise
-            except Exception as error:
-                raise FeduqError(
-                    f"Training failed ({cause(error)}). Try the engine loop, which takes any model."
-                ) from error
-            yield outcome
-
-    @cached_property
-    def _stacked(self) -> Stacked:
-        return Stacked(self._network.module, self._network.layout)
-
-    def _chunks(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
-        """Longest first, so that those who still have steps to take are always the front of their chunk."""
-        network = self._network
-        budget = _CPU_VALUES if network.device.type == "cpu" else _OTHER_VALUES
-        stackable = for_training(network)
+        network, stackable = self._network, for_training(self._network)
         # Noise from the shared generator must not make a member's weights depend on which others train with it.
         apart = stackable.noisy and len({task.job.worker for task in tasks}) < len(tasks)
+        # Longest first, so that those who still have steps to take are always the front of their chunk.
+        tasks = sorted(tasks, key=lambda task: (apart and task.job.member, -len(task.sizes), -len(task.rows)))
+        widths = [
+            max(task.sizes[:2].tolist(), default=0) for task in tasks
+        ]  # two short batches never follow each other
+        values = sum(widths) * network.work.values + len(tasks) * 3 * network.layout.trainable
+        # Lanes cannot share the global generators, which the user's own loss or Dataset may draw from.
+        on_cpu = network.device.type == "cpu"
+        parallel = on_cpu and not (stackable.noisy or self._loss or self._pool.streamed)
+        lanes = max(1, min(lane_count(), len(tasks), values // _LANE_VALUES)) if parallel else 1
+        room = _CPU_VALUES if on_cpu else _OTHER_VALUES
+        # Lanes get chunks of one size, and the same number of them.
+        size = room if lanes == 1 else values / (lanes * -(-values // room))
+        chunks = self._chunks(tasks, widths, size, apart)
+        try:
+            with quietly():
+                if lanes > 1:
+                    yield from self._lanes(lanes).map(partial(self._train, plan=plan), chunks)
+                    return
+            for chunk in chunks:
+                with seeded(chunk[0].seed, device=network.device), quietly():
+                    outcome = self._train(chunk, plan)
+                yield outcome
+        except FeduqError:
+            raise
+        except Exception as error:
+            raise FeduqError(
+                f"Training failed ({cause(error)}). Try the engine loop, which takes any model."
+            ) from error
+
+    def _chunks(self, tasks: Sequence[Task], widths: list[int], size: float, apart: bool) -> Iterator[list[Task]]:
+        """A chunk ends once it holds `size` values, padding included."""
+        pads = for_training(self._network).pads
+        values, weights = self._network.work.values, 3 * self._network.layout.trainable
         chunk: list[Task] = []
         widest = 0
-        for task in sorted(tasks, key=lambda task: (apart and task.job.member, -len(task.sizes), -len(task.rows))):
-            width = max(task.sizes[:2].tolist(), default=0)  # two short batches never follow each other
-            each = max(width, widest) * network.work.values + 3 * network.layout.trainable
+        for task, width in zip(tasks, widths, strict=True):
             if chunk and (
-                (len(chunk) + 1) * each > budget
-                or not (stackable.pads or np.array_equal(task.sizes, chunk[0].sizes))
+                len(chunk) * (widest * values + weights) >= size
+                or not (pads or np.array_equal(task.sizes, chunk[0].sizes))
                 or (apart and task.job.member != chunk[0].job.member)
             ):
                 yield chunk
@@ -70,9 +88,11 @@ class Batched:
         if chunk:
             yield chunk
 
+    @torch.enable_grad()
     def _train(self, tasks: list[Task], plan: Plan) -> Outcome:
-        network, layout, device = self._network, self._network.layout, self._network.device
-        network.module.train()
+        layout, device = self._network.layout, self._network.device
+        if not hasattr(self._own, "stacked"):  # each thread runs a module of its own
+            self._own.stacked = Stacked(self._network.copy().train(), layout)
         starts = [task.start for task in tasks]
         stack = Stack(layout, starts, [task.momentum for task in tasks], plan)
         losses = row_losses(self._loss, plan, device)
@@ -80,17 +100,20 @@ class Batched:
         moments = Welford(stack.trainable()) if plan.moments else None
         totals, active = torch.zeros(len(tasks), device=device), len(tasks)
         autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
+        places = np.concatenate([task.rows for task in tasks])
+        moves = np.concatenate([task.moves() for task in tasks]) if plan.augment else None
         for rows, real, share, padded in _steps(tasks, device):
             if len(rows) < active:
                 stack.narrow(active := len(rows))
-            x, y = self._pool.batch(rows.ravel())
+            x, y = self._pool.batch(places[rows].ravel())
+            x = x if moves is None else augmented(x, moves[rows.ravel()], plan.augment)
             with autocast:
-                outputs = self._stacked(
+                outputs = self._own.stacked(
                     stack.tensors, x.unflatten(0, rows.shape), Step(real if padded else None, noise)
                 )
             loss = losses(outputs.float().reshape(len(y), -1), y).view(rows.shape)
             stack.step(torch.autograd.grad(loss, stack.leaves, share, allow_unused=True))
-            totals[:active] += (loss.detach() * real).sum(1)
+            totals[:active].add_((loss.detach() * real if padded else loss.detach()).sum(1))
             if moments:
                 moments.add(stack.trainable())
         state, kept = stack.finish()
@@ -101,8 +124,8 @@ class Batched:
 
 
 def _steps(tasks: list[Task], device: torch.device) -> Iterator[tuple[Index, Tensor, Tensor, bool]]:
-    """For each step, three [active workers, width]: the rows, which of them are real, and each one's share of
-    its worker's mean loss; and whether any is padding. A short batch is padded with its own last row."""
+    """For each step, three [active workers, width]: the places among the tasks' rows, which are real, and each
+    one's share of its worker's mean loss; and whether any is padding. A short batch repeats its last row."""
     sizes = np.concatenate([task.sizes for task in tasks])
     if not len(sizes):
         return
@@ -110,7 +133,7 @@ def _steps(tasks: list[Task], device: torch.device) -> Iterator[tuple[Index, Ten
     order = np.argsort(step, kind="stable")
     firsts, sizes = (np.cumsum(sizes) - sizes)[order, None], sizes[order, None]
     columns = np.arange(sizes.max())
-    rows = np.concatenate([task.rows for task in tasks])[firsts + np.minimum(columns, sizes - 1)]
+    rows = firsts + np.minimum(columns, sizes - 1)
     real = torch.from_numpy(columns < sizes).to(device, torch.float32)
     share = real / real.sum(1, keepdim=True)
     edges = np.concatenate([[0], np.cumsum(np.bincount(step))])

@@ -1,8 +1,10 @@
 """Workers in this process: the simulation."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+
+from torch import Tensor
 
 from feduq.data.rows import Rows
 from feduq.federation.protocol import (
@@ -21,13 +23,13 @@ from feduq.worker.loop import Loop
 from feduq.worker.pool import Pool
 from feduq.worker.profiles import RAW_STATISTICS
 from feduq.worker.statistics import STATISTICS
-from feduq.worker.tasks import Engine, Extensions, Outcome, Task, make_task
+from feduq.worker.tasks import Engine, Extensions, Momentum, Outcome, Task, make_task
 
 
 @dataclass(frozen=True, slots=True)
 class _Kept:
     state: State | None = None
-    momentum: Any = None
+    momentum: Momentum | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,24 @@ class LocalWorkers:
         ready = self._prepare(request.setup)
         measure = STATISTICS[request.statistic](ready.network, ready.pool, **request.arguments)
         return ((name, measure(name)) for name in self._holdings)
+
+    def kept(self, run: str) -> dict[str, Tensor]:
+        """What the workers keep between the rounds of a run, for a checkpoint."""
+        return {
+            json.dumps([worker, member, name]): tensor
+            for (name_of_run, worker, member), kept in self._kept.items()
+            if name_of_run == run
+            for name, tensor in ((kept.momentum or {}) | (vars(kept.state) if kept.state is not None else {})).items()
+        }
+
+    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:
+        parts: dict[tuple[str, str, int], dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            worker, member, name = json.loads(key)
+            parts.setdefault((run, worker, member), {})[name] = tensor
+        for job, part in parts.items():
+            state = State(part.pop("floats"), part.pop("integers")) if "floats" in part else None
+            self._kept[job] = _Kept(state, part or None)
 
     def _prepare(self, setup: Setup) -> _Ready:
         if self._ready is None or (self._ready.setup is not setup and self._ready.setup != setup):

@@ -1,7 +1,8 @@
 """The reference engine: one worker after another, in plain PyTorch."""
 
-import copy
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from feduq.federation.protocol import Plan
 from feduq.federation.sums import Welford
 from feduq.models.network import Network
 from feduq.seeds import seeded
+from feduq.worker.augment import augmented
 from feduq.worker.pool import Pool
-from feduq.worker.tasks import Extensions, Outcome, Task, row_losses
+from feduq.worker.tasks import Extensions, Momentum, Outcome, Task, row_losses
 
 
 class Loop:
@@ -41,8 +43,10 @@ class Loop:
         losses = row_losses(self._extensions.loss, plan, network.device)
         moments = Welford(task.start.floats[None, : layout.trainable]) if plan.moments else None
         total = torch.zeros(1, device=network.device)
-        for rows in np.split(task.rows, np.cumsum(task.sizes))[:-1]:
-            x, y = self._pool.batch(rows)
+        moves = task.moves() if plan.augment else None
+        for low, high in pairwise([0, *np.cumsum(task.sizes).tolist()]):
+            x, y = self._pool.batch(task.rows[low:high])
+            x = x if moves is None else augmented(x, moves[low:high], plan.augment)
             optimizer.zero_grad()
             with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
                 outputs = module(x)
@@ -54,13 +58,13 @@ class Loop:
                 if weight.grad is not None:
                     weight.grad.add_(weight.detach() - anchor, alpha=plan.proximal)
             optimizer.step()
-            total += loss.detach() * len(rows)
+            total += loss.detach() * len(y)
             if moments:
                 moments.add(layout.read(module).floats[None, : layout.trainable])
         state = layout.read(module)[None]
         if moments:
             state.floats[:, : layout.trainable] = moments.mean
-        kept = [optimizer.state_dict()["state"]] if plan.keep_momentum else []
+        kept = [_flat(optimizer.state_dict()["state"])] if plan.keep_momentum else []
         return Outcome([task], total / max(1, len(task.rows)), state, moments.variance if moments else None, kept)
 
     def _optimizer(self, weights: list[nn.Parameter], plan: Plan, task: Task) -> torch.optim.Optimizer:
@@ -71,7 +75,29 @@ class Loop:
         else:
             optimizer = torch.optim.SGD(weights, plan.lr, plan.momentum, weight_decay=plan.weight_decay)
         if task.momentum is not None:
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": copy.deepcopy(task.momentum)})
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": _nested(task.momentum)})
         for group in optimizer.param_groups:
             group["lr"] = group["lr"] * plan.lr_factor
         return optimizer
+
+
+def _flat(state: dict[int, dict[str, Any]]) -> Momentum:
+    """The user's own optimiser may count its steps in plain numbers, which get a mark."""
+    flat = {}
+    for weight, slots in state.items():
+        for name, value in slots.items():
+            if isinstance(value, torch.Tensor):
+                flat[f"{weight}.{name}"] = value
+            elif isinstance(value, int | float):
+                flat[f"{weight}.{name}#"] = torch.from_numpy(np.array(value))
+            elif value is not None:
+                raise FeduqError(f'keep_momentum keeps tensors and numbers, but the optimiser\'s "{name}" is neither.')
+    return flat
+
+
+def _nested(flat: Momentum) -> dict[int, dict[str, Any]]:
+    state: dict[int, dict[str, Any]] = {}
+    for key, value in flat.items():
+        weight, _, name = key.partition(".")
+        state.setdefault(int(weight), {})[name.removesuffix("#")] = value.item() if "#" in name else value.clone()
+    return state

@@ -45,6 +45,10 @@ class Pool:
                 for start in range(0, len(rows), step):
                     own[start : start + step] = schema.store(rows.x[start : start + step])
 
+    @property
+    def streamed(self) -> bool:
+        return self._x is None
+
     @cached_property
     def all_training(self) -> Index:
         return np.concatenate(list(self.training.values()))

@@ -1,7 +1,6 @@
 """The weights of a chunk of workers, and their optimiser. A step moves the first workers of the chunk."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -9,19 +8,12 @@ from torch import Tensor
 
 from feduq.federation.protocol import Plan
 from feduq.models.layout import Layout, State
+from feduq.worker.tasks import Momentum
 
 # The order in memory that the kernels read and write without copying: linear weights transposed, and
 # convolutions channels-last. By number of dimensions, the workers' included.
 _ORDER = {3: (0, 2, 1), 5: (0, 1, 3, 4, 2)}
 _BACK = {3: (0, 2, 1), 5: (0, 1, 4, 2, 3)}
-
-
-@dataclass(frozen=True)
-class Momentum:
-    """One worker's optimiser between rounds."""
-
-    steps: list[int]  # for each weight tensor
-    slots: list[list[Tensor]]  # sgd's one buffer, or adamw's two, for each weight tensor
 
 
 class Stack:
@@ -37,8 +29,8 @@ class Stack:
         self._others = {name: spread(view) for name, view in views.items()}
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
         self._slots = self._restore(kept)
-        self._steps_before = [momentum.steps if momentum else [0] * len(self._weights) for momentum in kept]
-        self._steps = [[0] * len(self._weights) for _ in kept]  # this round's, written as a worker finishes
+        self._steps_before = [momentum["steps"].tolist() if momentum else [0] * len(self._weights) for momentum in kept]
+        self._steps: list[list[int]] = [[]] * workers  # this round's, written as a worker finishes
         self._taken = [0] * len(self._weights)
         self._active = workers
         self.narrow(workers)
@@ -88,14 +80,12 @@ class Stack:
         )
 
     def finish(self) -> tuple[State, list[Momentum]]:
-        self.narrow(0)
+        self._steps[: self._active] = [self._taken] * self._active
         layout, workers = self._layout, len(self._steps)
         tensors = self._others | {e.name: _shown(w) for e, w in zip(layout.learnt, self._weights, strict=True)}
         kept = [
-            Momentum(
-                [a + b for a, b in zip(self._steps_before[place], self._steps[place], strict=True)],
-                [[slot[place].clone() for slot in slots] for slots in self._slots],
-            )
+            {"steps": torch.tensor(self._steps_before[place]) + torch.tensor(self._steps[place])}
+            | {name: slot[place].clone() for name, slot in _named(self._slots)}
             for place in range(workers if self._plan.keep_momentum else 0)
         ]
         return layout.pack(tensors, (workers,)), kept
@@ -105,9 +95,8 @@ class Stack:
         slots = [[torch.zeros_like(weight) for weight in self._weights] for _ in range(count)]
         for place, momentum in enumerate(kept):
             if momentum is not None:
-                for tensors, saved in zip(slots, momentum.slots, strict=True):
-                    for tensor, values in zip(tensors, saved, strict=True):
-                        tensor[place] = values
+                for name, slot in _named(slots):
+                    slot[place] = momentum[name]
         return slots
 
     def _adamw(self, grads: dict[int, Tensor]) -> None:
@@ -136,6 +125,11 @@ class Stack:
             amsgrad=False,
             maximize=False,
         )
+
+
+def _named(slots: list[list[Tensor]]) -> list[tuple[str, Tensor]]:
+    """sgd has one slot for each weight tensor, and adamw two."""
+    return [(f"{kind}.{weight}", slot) for kind, tensors in enumerate(slots) for weight, slot in enumerate(tensors)]
 
 
 def _stored(tensor: Tensor) -> Tensor:

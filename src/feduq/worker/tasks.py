@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feduq.data.rows import Index
+from feduq.data.rows import Array, Index
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Job, Plan, TrainRequest
 from feduq.models import objective
 from feduq.models.layout import State
 from feduq.seeds import derive, shuffled
+from feduq.worker.augment import draw_moves
 
+Momentum = dict[str, Tensor]  # an optimiser between rounds, under names of the engine's own
 Loss = Callable[[Tensor, Tensor], Tensor]
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -31,10 +34,14 @@ class Extensions:
 class Task:
     job: Job
     start: State
-    momentum: Any  # the optimiser's kept state, in the engine's own form, or None
+    momentum: Momentum | None
     rows: Index  # the places in the pool of all steps' rows, end to end
     sizes: Index  # [steps] rows in each step
     seed: int  # for dropout and other noise in the model
+
+    def moves(self) -> Array:
+        """The augmentation of each of `rows`, which is the same on both engines."""
+        return draw_moves(len(self.rows), self.seed, "augment")
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Outcome:
     loss: Tensor  # [tasks]
     state: State  # [tasks]; with moments, the trainable part is their mean
     variance: Tensor | None  # [tasks, trainable]
-    momentum: Sequence[Any]  # empty unless the plan keeps it
+    momentum: Sequence[Momentum]  # empty unless the plan keeps it
 
 
 class Engine(Protocol):
@@ -51,7 +58,9 @@ class Engine(Protocol):
         """Do every task once, some at a time."""
 
 
-def make_task(request: TrainRequest, job: Job, start: State, momentum: Any, rows: Index, pairs: bool) -> Task:
+def make_task(
+    request: TrainRequest, job: Job, start: State, momentum: Momentum | None, rows: Index, pairs: bool
+) -> Task:
     """A worker walks through an endless row of shuffled epochs, and each round takes the next stretch.
 
     With `pairs`, a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
@@ -69,11 +78,18 @@ def make_task(request: TrainRequest, job: Job, start: State, momentum: Any, rows
     for epoch in range(first // each, -(-end // each)):
         order = shuffled(len(rows), *key, "order", epoch)[:used]
         stretches.append(order[max(0, first - epoch * each) * size : (end - epoch * each) * size])
-    sizes = np.full(steps, size)
-    sizes[(each - 1 - first) % each :: each] = used - (each - 1) * size
+    sizes = _sizes(used, size, first % each, steps)
     return Task(
         job, start, momentum, rows[np.concatenate(stretches) if len(stretches) > 1 else stretches[0]], sizes, seed
     )
+
+
+@lru_cache(1024)
+def _sizes(rows: int, batch: int, first: int, steps: int) -> Index:
+    each = -(-rows // batch)
+    sizes = np.full(steps, batch)
+    sizes[each - 1 - first :: each] = rows - (each - 1) * batch
+    return sizes
 
 
 def row_losses(own: Loss | None, plan: Plan, device: torch.device) -> Loss:

@@ -1,0 +1,162 @@
+"""A folder from which a killed run goes on, to end as an unbroken one would.
+
+checkpoint.json says what the run is. Beside it lies one safetensors file for each training run, with the
+workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
+"""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from feduq.calibration.decisions import STATUSES
+from feduq.data.schema import Schema
+from feduq.errors import FeduqError, cause, listing, warn
+from feduq.evaluation.trials import Trial
+from feduq.federation.rounds import Run
+from feduq.federation.traffic import Cost
+from feduq.models.layout import State
+from feduq.models.network import Network
+from feduq.predictor.prediction import Prediction
+from feduq.worker.local import LocalWorkers
+
+FORMAT = 1
+_INTERVAL = 2.0  # seconds between checkpoints, at least
+_PATIENCE = 50  # times as long as the last one took to write
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str]) -> None:
+        """Refuses a folder that belongs to other settings or data."""
+        self.folder, self._manifest = folder, {"format": FORMAT, "settings": settings, "data": digests}
+        self.chosen: dict[str, str] = {}  # what `auto` picked
+        if not (folder / "checkpoint.json").exists():
+            if folder.exists() and (not folder.is_dir() or any(not f.name.endswith(".part") for f in folder.iterdir())):
+                raise FeduqError(f"{folder} exists and holds no checkpoint. Choose another place.")
+            return
+        try:
+            old = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
+            if old["format"] != FORMAT:
+                raise FeduqError(f"{folder} has format {old['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
+            before, data, self.chosen = old["settings"], old["data"], old["chosen"]
+        except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}).") from error
+        changes = [
+            f"{name} was {before.get(name, 'not set')} and is now {settings.get(name, 'not set')}"
+            for name in before | dict(settings)
+            if before.get(name) != settings.get(name)
+        ]
+        changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
+        if changes:
+            raise FeduqError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
+
+    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        own = {
+            key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
+        }
+        try:
+            if not (self.folder / "checkpoint.json").exists():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                _replace(self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode())
+            _replace(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
+        except OSError as error:
+            warn(f"Cannot write the checkpoint {self.folder}: {error.strerror}. Training goes on without it.")
+
+    def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        path = self.folder / f"{name}.safetensors"
+        if not path.exists():
+            return None
+        try:
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                return {k: file.get_tensor(k).to(device, copy=True) for k in names}, json.loads(
+                    file.metadata()["facts"]
+                )
+        except (SafetensorError, OSError) as error:
+            raise FeduqError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
+
+
+class Journal:
+    """The checkpoints of one repeat."""
+
+    def __init__(self, checkpoints: Checkpoints, seed: int, workers: LocalWorkers, network: Network) -> None:
+        self._checkpoints, self._seed, self._workers, self._device = checkpoints, seed, workers, network.device
+        layers = [(entry.name, entry.shape) for entry in network.layout.entries.values()]
+        kinds = [type(layer).__name__ for layer in network.module.modules()]
+        self._model = sha256(repr((layers, kinds, network.layout.trainable)).encode()).hexdigest()
+        self._due = 0.0
+
+    def record(self, run: Run) -> None:
+        began = time.monotonic()
+        if began < self._due and not run.finished:
+            return
+        tensors = {f"notes/{name}": tensor for name, tensor in run.notes.items()}
+        for member, state in run.members.items():
+            tensors |= {f"floats/{member}": state.floats, f"integers/{member}": state.integers}
+        tensors |= {f"kept/{name}": tensor for name, tensor in self._workers.kept(run.name).items()}
+        facts: dict[str, Any] = {"cost": asdict(run.cost), "losses": run.losses, "curve": list(run.curve.items())}
+        facts |= {"members": list(run.members), "updated": sorted(run.updated), "finished": run.finished}
+        facts["model"] = self._model
+        self._checkpoints.write(f"{self._seed}-run-{run.name}", tensors, facts)
+        self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
+
+    def recall(self, name: str) -> Run | None:
+        if (found := self._checkpoints.read(f"{self._seed}-run-{name}", self._device)) is None:
+            return None
+        tensors, facts = found
+        if facts["model"] != self._model:
+            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the model's layers have changed.")
+        self._workers.restore(name, _part(tensors, "kept/"))
+        members = {m: State(tensors[f"floats/{m}"], tensors[f"integers/{m}"]) for m in facts["members"]}
+        progress = facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"), set(facts["updated"])
+        return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"])
+
+    def record_trial(self, method: str, trial: Trial) -> None:
+        tensors: dict[str, Tensor] = {}
+        for number, prediction in enumerate([trial.test, *trial.ood.values()]):
+            arrays = vars(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
+            if prediction.status is not None:
+                arrays["status"] = (prediction.status[:, None] == np.array(STATUSES)).argmax(1)
+            kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and k != "labels"}
+            tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
+        facts = {"run": trial.run, "ood": list(trial.ood), "scores": list(trial.test.scores)}
+        self._checkpoints.write(f"{self._seed}-trial-{method}", tensors, facts)
+
+    def recall_trial(self, method: str, schema: Schema) -> Trial | None:
+        if (found := self._checkpoints.read(f"{self._seed}-trial-{method}", torch.device("cpu"))) is None:
+            return None
+        tensors, facts = found
+
+        def prediction(number: int) -> Prediction:
+            arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in _part(tensors, f"{number}/").items()}
+            scores = {name: arrays.pop(f"scores/{name}") for name in facts["scores"]}
+            if "status" in arrays:
+                arrays["status"] = np.array(STATUSES)[arrays["status"]]
+            if "probabilities" in arrays:
+                arrays["labels"] = np.array(schema.classes)[arrays["probabilities"].argmax(1)]
+            return Prediction(scores=scores, **arrays)
+
+        return Trial(facts["run"], prediction(0), {name: prediction(n) for n, name in enumerate(facts["ood"], 1)})
+
+
+def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _replace(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(".part")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
