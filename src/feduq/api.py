@@ -116,7 +116,7 @@ def evaluate(
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
     name = getattr(predictor, "__name__", type(predictor).__name__)
-    exam = read_exam(test, ood, parse_settings({"target": target}), (), {})
+    exam = read_exam(test, ood, parse_settings({"target": target}), [target] if target else [], {})
     if not exam.tests:
         raise FeduqError("There are no test rows to judge the function on.")
     return try_rival(name, predictor, exam, None, 0, scores).run

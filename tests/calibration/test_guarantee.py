@@ -44,7 +44,7 @@ def test_too_few_rows_give_a_warning_before_training_and_the_class_is_in_every_s
     with warnings.catch_warnings(record=True, action="always") as caught:
         monkeypatch.setattr(LocalWorkers, "train", lambda *call: seen.append(len(caught)) or train(*call))
         predictor = feduq.fit(net, (x, y), rounds=2)
-    assert "each class needs 9 held-out rows, which takes about 54 rows" in str(caught[seen[0] - 1].message)
+    assert "each class needs 9 rows that set the threshold, of about 54 in all" in str(caught[seen[0] - 1].message)
     assert predictor.predict(x).sets[:, 2].all()
 
 
@@ -64,6 +64,25 @@ def test_a_group_is_held_out_whole_at_every_worker():
     parts = [set(np.concatenate(list(p.values())) % 40) for p in (pool.training, pool.temperature, pool.thresholds)]
     assert all(parts)
     assert sum(map(len, parts)) == 40
+
+
+def test_a_category_or_a_gap_that_training_never_saw_is_unfamiliar():
+    predictor, rows = feduq.fit("linear", [patients(900)], target="outcome", rounds=3), patients(40, 1)
+    assert (predictor.predict(rows).status == "unfamiliar").mean() < 0.3
+    for changed in (rows.assign(smoker="pipe"), rows.assign(age=None)):
+        with pytest.warns(feduq.FeduqWarning, match="unlike any value"):
+            assert (predictor.predict(changed).status == "unfamiliar").all()
+    with pytest.warns(feduq.FeduqWarning, match='"weight" lies far'):
+        predictor.predict(rows.assign(weight=rows["weight"] * 2.2))
+    with pytest.raises(feduq.FeduqError, match='uses "age"'):
+        feduq.fit("linear", [patients(900)], start_from=predictor, ignore="age")
+
+
+def test_few_groups_give_a_warning_however_many_rows_they_have():
+    with pytest.warns(feduq.FeduqWarning, match="Too few groups"):
+        feduq.fit(
+            "linear", [patients(2000).assign(ward=np.arange(2000) % 20)], target="outcome", group="ward", rounds=1
+        )
 
 
 def test_an_absurd_row_is_unfamiliar_in_the_csv(cli, tmp_path):
@@ -97,12 +116,16 @@ def test_a_saved_model_brings_its_held_out_split(tmp_path, method):
     [
         (lambda: net().state_dict(), DATA, "cannot know"),
         (lambda: feduq.fit(net, DATA, rounds=1, calibration_share=0), DATA, "share of only 0"),
-        (lambda: feduq.fit(net, DATA, rounds=1), [(x[::-1], y[::-1]) for x, y in DATA], "not the same rows"),
+        (lambda: feduq.fit(net, DATA, rounds=1), [(x[::-1], y[::-1]) for x, y in DATA], "not trained on the same rows"),
+        (lambda: feduq.fit(net, DATA, rounds=1), [(x + 1, y) for x, y in DATA], "not trained on the same rows"),
+        (lambda: feduq.fit(net, DATA, rounds=0, start_from=net().state_dict()), DATA, "cannot know"),
     ],
 )
 def test_where_the_weights_may_have_seen_the_held_out_rows_the_user_is_told(start, data, why):
+    with warnings.catch_warnings(action="ignore"):
+        first = start()
     with pytest.warns(feduq.FeduqWarning, match=f"never saw.*{why}"):
-        assert feduq.fit(net, data, start_from=start(), rounds=0).predict(DATA[0][0]).status is not None
+        assert feduq.fit(net, data, start_from=first, rounds=0).predict(DATA[0][0]).status is not None
 
 
 class Headless(nn.Module):

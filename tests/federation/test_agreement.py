@@ -57,6 +57,9 @@ def test_identifiers_and_free_text_never_leave_a_worker(monkeypatch, tmp_path, c
             "PatientID": [f"MARKER{row // 10}" for row in rows],
             "history": "MARKER was seen at home by the night nurse",
             "Notes": "MARKER",
+            "contact": [f"MARKER{row // 10}@example.org" for row in rows],
+            "remainder": [f"MARKER was seen on day {row} at home" if row % 9 == 0 else "none" for row in rows],
+            "patient": np.arange(len(frame)) // 6 * 37,
             "serial": np.arange(len(frame)) + 7_654_321,
         }
         return frame.assign(**private)
@@ -68,7 +71,7 @@ def test_identifiers_and_free_text_never_leave_a_worker(monkeypatch, tmp_path, c
     assert "daily" in str(sent)
     assert "marker" not in (str(sent) + (tmp_path / "model" / "model.json").read_text()).lower()
     assert [*sent[1][0][1]["categories"]] == ["smoker"]
-    for dropped in ("code (an identifier)", "history (free text)", "serial (a row number)"):
+    for dropped in ("patient (an identifier)", "code (an identifier)", "history (free text)", "serial (a row number)"):
         assert dropped in caplog.text
 
 
@@ -91,6 +94,7 @@ def test_a_misspelt_column_is_refused_with_the_nearest(setting):
         (C.assign(outcome=C["outcome"].replace("ill", "sick")), "labels of c differ.*alone has sick.*lacks ill"),
         (C.assign(outcome=C["outcome"].str.title()), "differ only in case"),
         (C.assign(smoker=C["smoker"].str[0]), 'At c, "smoker" has'),
+        (C.assign(person_id=np.arange(70) // 5), '"person_id" repeats.*--group'),
         (C.rename(columns={"age": "years"}), "absent or has another name"),
         (C.assign(outcome=C["outcome"].mask(C.index < 4)), '4 rows have no "outcome"'),
     ],
@@ -99,6 +103,11 @@ def test_a_site_that_differs_gets_a_warning(odd, message):
     with warnings.catch_warnings(record=True, action="always") as caught:
         schema(A, B, odd)
     assert pd.Series([str(warning.message) for warning in caught]).str.contains(message).any()
+
+
+def test_a_site_that_codes_one_and_two_gets_a_warning():
+    with pytest.warns(feduq.FeduqWarning, match='At b, "sex" is coded 1 and 2'):
+        schema(A.assign(sex=A.index % 2), B.assign(sex=1 + B.index % 2))
 
 
 def test_like_sites_get_no_warning():

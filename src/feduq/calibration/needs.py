@@ -14,6 +14,8 @@ _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point 
 
 def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> float:
     """Ten times the fewest scores that give a threshold, for the rarest class too."""
+    if settings.group is not None:
+        return 0.25  # it is the groups that count, and they are far fewer
     least = fewest_scores(exact(settings.coverage))
     share = max(_STEADY, 10 * least, 10 * fewest_scores(1 - exact(settings.false_alarms))) / rows
     if settings.coverage_by == "class" and any(class_counts):
@@ -23,14 +25,19 @@ def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> 
 
 def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequence[int]) -> None:
     """`counts` are the rows that set the thresholds, by class, or in regression as one number."""
-    assert settings.calibration_share
+    unit = "rows" if settings.group is None else "groups"
 
     def need(scores: int) -> str:
         rows = math.ceil(scores / THRESHOLD_SHARE / (settings.calibration_share or 1))
-        return f"needs {scores:,} held-out rows, which takes about {rows:,} rows at this calibration_share"
+        return f"needs {scores:,} {unit} that set the threshold, of about {rows:,} in all at this calibration_share"
 
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
-    if classes and settings.coverage_by == "class":
+    if settings.group is not None and min(counts) < 2 * least:
+        warn(
+            f"Too few groups for a coverage of {settings.coverage}: it {need(2 * least)}, in each class, but only "
+            f"{min(counts)} set the threshold. The true coverage may be far lower."
+        )
+    elif classes and settings.coverage_by == "class":
         if short := [f"{label} has {count}" for label, count in zip(classes, counts, strict=True) if count < least]:
             warn(
                 f"Too few rows for a coverage of {settings.coverage}: each class {need(least)}, but {listing(short)}. "
@@ -39,7 +46,7 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
     elif total < least:
         outcome = "Every set holds every label" if classes else "Every interval is infinite"
         warn(f"Too few rows for a coverage of {settings.coverage}: it {need(least)}, but there are {total}. {outcome}.")
-    if total < (least := fewest_scores(1 - exact(settings.false_alarms))):
+    if settings.group is None and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
         warn(
             f"Too few rows for false_alarms of {settings.false_alarms}: it {need(least)}, but there are {total}. "
             "No answer will be marked unfamiliar."

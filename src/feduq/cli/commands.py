@@ -97,6 +97,8 @@ def predict(
     if out is not None:
         if out.exists() and (out.resolve() == Path(source).resolve() or out.resolve().parent == saved.resolve()):
             raise FeduqError(f"{out} is part of the input. Choose another --out.")
+        if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".npz", ".gz"):
+            raise FeduqError(f"predict writes plain CSV, which {out} would belie. End the name in .csv.")
         check_free(out, overwrite, folder=False)
     from feduq import api
     from feduq.predictor.export import export

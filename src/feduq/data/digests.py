@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,24 @@ def digest(rows: Rows) -> str:
     return hashed.hexdigest()
 
 
+def fingerprint(rows: Rows) -> str:
+    """Quick, and enough to tell other rows or another order: all labels and groups, and the input of a few rows."""
+    x = rows.x[np.linspace(0, len(rows) - 1, min(len(rows), 32)).astype(np.int64)]
+    hashed = sha256(repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode())
+    if isinstance(x, np.ndarray):
+        hashed.update(x.astype("<f4").tobytes())
+    elif isinstance(x, Table):
+        columns = sorted(x.cells.columns.items())[:16]
+        hashed.update(repr([column.raw.take(x.rows).to_pylist() for _, column in columns]).encode())
+    elif isinstance(x, Pictures):
+        hashed.update(b"".join(_content(x.files[row][1]) for row in x.rows))
+    return hashed.hexdigest()[:16]
+
+
+def _content(file: Path | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
 def _pieces(x: Any) -> Iterator[Any]:
     if isinstance(x, np.ndarray):
         yield repr((x.shape, x.dtype)).encode()
@@ -33,4 +52,4 @@ def _pieces(x: Any) -> Iterator[Any]:
             yield name.encode()
             yield from (buffer for buffer in column.raw.buffers() if buffer is not None)
     elif isinstance(x, Pictures):
-        yield from (content if isinstance(content, bytes) else content.read_bytes() for _, content in x.files)
+        yield from (_content(file) for _, file in x.files)

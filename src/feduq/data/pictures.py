@@ -62,6 +62,12 @@ def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
     if labelled and (loose := [trail for trail in trails if len(trail.parts) == 1]):
         raise FeduqError(f"{folder / loose[0]} has no label. Put each image into a folder named after its class.")
     labels = [trail.parts[0] for trail in trails]
+    inner = {
+        label: frozenset(t.parts[1] for t in trails if t.parts[0] == label and len(t.parts) > 2)
+        for label in labels[:1] + labels[-1:]
+    }
+    if labelled and len(set(inner.values())) == 1 < min(map(len, inner.values())):
+        warn(f"The classes of {folder} are {listing(sorted(set(labels)), 4)}. If those are sites, name each by itself.")
     numbered = all(label.isdecimal() and label == str(int(label)) for label in labels)
     y = np.array(labels, int if numbered else str) if labelled else None
     return Rows(str(folder), pictures([(str(path), path) for path in paths], size), y)
@@ -110,7 +116,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise OSError("its pixels are floats of no known range")
     if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        pixels = np.asarray(image).clip(0, 65535)
+        if 0 < pixels.max() < 4096:
+            warn("Some 16-bit images use only 12 bits, and are read as nearly black. Scale them to the full range.")
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -13,7 +13,7 @@ from feduq.data.labels import Label, positions
 from feduq.data.pictures import Pictures
 from feduq.data.rows import Array, Chain, Rows
 from feduq.data.streams import Stream
-from feduq.data.tables.features import Feature, check_columns, spread_out, stored
+from feduq.data.tables.features import Feature, check_columns, novel_rows, spread_out, stored
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
 
@@ -81,6 +81,12 @@ class Schema:
                 )
             if isinstance(x, Table):
                 check_columns(self.features, x)
+
+    def novel(self, x: Any) -> Array:
+        """The rows that hold something of which training saw nothing."""
+        if isinstance(x, Chain):
+            return np.concatenate([self.novel(part) for part in x.parts()])
+        return novel_rows(self.features, x) if isinstance(x, Table) else np.zeros(len(x), bool)
 
     def store(self, x: Any) -> Tensor:
         """Rows in the form that training keeps in memory. Images stay bytes, N×H×W×C."""

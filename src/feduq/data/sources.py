@@ -54,7 +54,7 @@ def read(source: Any, origin: str, settings: Settings, labelled: bool, features:
 
 def stream(source: Any, settings: Settings, features: Sequence[str]) -> Iterator[Rows]:
     """Unlabelled rows in stretches, so that a table of any length takes little memory."""
-    if isinstance(source, str | PathLike) and _is_table(Path(source)):
+    if features and isinstance(source, str | PathLike) and _is_table(Path(source)):
         return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
     return iter([read(source, "The input", settings, False, features)])
 
@@ -136,6 +136,8 @@ def _read_path(source: str, settings: Settings, labelled: bool, features: Sequen
     if path.is_dir():
         return read_folder(path, settings.image_size, labelled)
     if _is_table(path):
+        if not labelled and not features:
+            raise FeduqError(f"{path} is read as a table, but the model is not for tables.")
         wanted = [settings.target] if labelled and settings.target else features
         return table_rows(read_table(path, wanted, settings), labelled)
     if not path.is_file():

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from feduq.data.labels import distinct
 from feduq.data.rows import Array, Index, Rows
 from feduq.errors import FeduqError
 
@@ -36,7 +37,7 @@ def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[
     """Mark `share` of each set's rows, or of the groups, which may span sets."""
     if sets[0].groups is None:
         return [rng.permutation(len(rows)) < min(round(share * len(rows)), len(rows) - 1) for rows in sets]
-    unit, groups = pd.factorize(np.concatenate([np.asarray(rows.groups).astype(str) for rows in sets]))
+    unit, groups = pd.factorize(np.concatenate([_keys(rows) for rows in sets]))
     held = rng.permutation(len(groups)) < min(round(share * len(groups)), len(groups) - 1)
     return np.split(held[unit], np.cumsum([len(rows) for rows in sets])[:-1])
 
@@ -49,8 +50,15 @@ def _strata(y: Array) -> Index:
     return classes
 
 
+def _keys(rows: Rows) -> Array:
+    """A group is one, however its key is spelt."""
+    assert rows.groups is not None
+    groups, codes = distinct(rows.groups)
+    return np.array([str(group).casefold() for group in groups], object)[codes]
+
+
 def _units(rows: Rows) -> Index:
-    return np.arange(len(rows)) if rows.groups is None else pd.factorize(rows.groups)[0]
+    return np.arange(len(rows)) if rows.groups is None else pd.factorize(_keys(rows))[0]
 
 
 def _class_shares(classes: int, workers: int, each: int, rng: np.random.Generator) -> np.typing.NDArray[np.float64]:

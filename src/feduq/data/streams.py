@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from feduq.data.arrays import as_array, check_features, from_arrays, one_each
 from feduq.data.rows import Array, Index, Rows
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ def read_dataset(origin: str, dataset: Any, labelled: bool) -> Rows:
     example = check_features(origin, as_array(origin, "x", first)[None])
     y = None
     if labelled and label is not None:
+        if not np.array_equal(example[0], as_array(origin, "x", _parts(dataset[0])[0])):
+            warn(f"{origin} changes its items at random. Calibration and tests see them so too; augment spares those.")
         labels = []
         for row in range(len(dataset)):
             x, label = _parts(dataset[row])

@@ -18,7 +18,6 @@ from feduq.federation.sums import Moments
 from feduq.seeds import derive
 
 Replies = dict[str, Statistic]
-_MOST_NUMBERED_CLASSES = 20  # a table's target with more whole numbers than this is a quantity
 
 
 @dataclass(frozen=True)
@@ -89,8 +88,8 @@ def _is_regression(profiles: Replies, settings: Settings, given: Schema | None) 
     elif settings.task is not None:
         regression = settings.task == "regression"
     else:
-        many = most > _MOST_NUMBERED_CLASSES and any(profile["kind"] == "table" for profile in profiles.values())
-        regression = not worded and (many or any(profile["fractions"] for profile in profiles.values()))
+        said = {fact: any(profile[fact] for profile in profiles.values()) for fact in ("many", "fractions", "declared")}
+        regression = not (worded or said["declared"]) and (said["many"] or said["fractions"])
     if regression and worded:
         raise FeduqError(f"Regression needs numbers to predict, but the targets at {worded[0]} are words.")
     if not regression:

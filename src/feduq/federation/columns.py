@@ -37,6 +37,8 @@ def choose_columns(profiles: Mapping[str, Statistic], settings: Settings) -> Col
             continue  # the target, the group or the worker
         elif reason := _reason_to_drop(parts, name in categorical):
             columns.dropped[shown] = reason
+            if settings.group is None and any(part["repeats"] for part in parts):
+                warn(f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.')
         elif lacking := [worker for worker in profiles if worker not in found[name]]:
             columns.dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn(f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.')
@@ -78,6 +80,9 @@ def check_some_are_left(left: object, columns: Columns) -> None:
 
 
 def _check_named(settings: Settings, names: dict[str, str]) -> None:
+    for entry in settings.missing:
+        if key(entry.partition("=")[0]) in names and "=" in entry:
+            raise FeduqError(f"Write missing with a colon: {entry.replace('=', ':', 1)}.")
     marked = [entry for entry in settings.missing if ":" in entry]
     unmatched = [
         e.partition(":")[0] for e in marked if not any(key(e[:at]) in names for at, c in enumerate(e) if c == ":")

@@ -21,8 +21,13 @@ def warn_of_units(names: Sequence[str | None], moments: Mapping[str, Array]) -> 
     for at, name in enumerate(names):
         known = np.flatnonzero(count[:, at] >= _ENOUGH)
         means, stds = np.abs(mean[known, at]), std[known, at]
-        # The variance of values that are all 0 or 1 follows from their mean.
-        if name is None or len(known) < 2 or np.allclose(stds**2, means * (1 - means)):
+        # The variance of values that are all 0 or 1, or all 1 or 2, follows from their mean.
+        low, high = (np.isclose(stds**2, (means - first) * (first + 1 - means)) for first in (0, 1))
+        if name is None or len(known) < 2 or low.all():
+            continue
+        if (low | high).all() and (low & ~high).any():
+            for site in known[~low]:
+                odd.setdefault(sites[site], []).append(f'"{name}" is coded 1 and 2, but elsewhere 0 and 1')
             continue
         usual = np.lexsort((count[known, at], -np.abs(means - np.median(means)).round(9)))[-1]
         for site, own_mean, own_std in zip(known, means, stds, strict=True):

@@ -22,6 +22,7 @@ class Holdout:
 
     share: float
     seed: int
+    doubt: str = ""  # why the weights may have seen those rows all the same
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,10 @@ def mlp(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """Two convolutions and a hidden layer. Each doubling of the image past 32 pixels adds a convolution."""
+    """Three convolutions and a linear layer. Each doubling of the image past 32 pixels adds a convolution."""
     channels, height, width = _image(spec, shape, smallest=1)
     layers: list[nn.Module] = []
-    depth = max(2, math.ceil(math.log2(max(height, width) / 8)))
+    depth = max(3, math.ceil(math.log2(max(height, width) / 4)))
     for level in range(depth):
         after = spec.width * 2 ** min(level, 2)
         layers += [
@@ -45,8 +45,8 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
             nn.ReLU(inplace=True),
         ]
         channels, height, width = after, -(-height // 2), -(-width // 2)
-    hidden = [nn.Linear(channels * height * width, 128), nn.ReLU(inplace=True), nn.Dropout(spec.dropout)]
-    return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(128, outputs))
+    # With no hidden layer, the distance score sees strokes and textures, and not only what parts the classes.
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(channels * height * width, outputs))
 
 
 def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:

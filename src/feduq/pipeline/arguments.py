@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from feduq.config.settings import OWN, READING, Settings, parse_settings
 from feduq.data import sources
+from feduq.data.tables.names import key
 from feduq.errors import FeduqError
 from feduq.methods.registry import check_names
 from feduq.models.factories import Factory, own_factory
@@ -82,10 +83,10 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     check_names([settings.method, *(settings.methods or ())])
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
-    files: dict[str, Any] = {key: sources.recorded(value) for key, value in {"train": data, **others}.items()}
+    files: dict[str, Any] = {use: sources.recorded(value) for use, value in {"train": data, **others}.items()}
     if isinstance(start_from, str | PathLike):
         files["start_from"] = str(Path(start_from).absolute())
-    files = {key: value for key, value in files.items() if value}
+    files = {use: paths for use, paths in files.items() if paths}
     return Arguments(
         settings, factory, Extensions(loss, optimizer), scores, start, files, None if resume is None else Path(resume)
     )
@@ -128,7 +129,11 @@ def _continued(given: dict[str, Any], start: Predictor, own: bool, several: bool
         *_INHERITED,
         *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
     ]
-    if learnt := set(parse_settings(given).ood_classes) & set(map(str, start.classes)):
+    asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start._schema.features}
+    changed = [*asked.ignore, *(name for name in asked.categorical if kinds.get(key(name)) != "category")]
+    if used := [name for name in changed if key(name) in kinds]:
+        raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
+    if learnt := set(asked.ood_classes) & set(map(str, start.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
     if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
         inherited += ["optimizer", "lr"]

@@ -30,6 +30,8 @@ def brief(federation: Federation) -> None:
     else:
         counts = zip(schema.classes, np.sum(list(agreement.class_counts.values()), 0), strict=True)
         log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
+        if schema.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
+            log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share:
         held = sum(sizes.values()) - sum(federation.coordinator.sizes.values())
         log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")

@@ -6,6 +6,7 @@ workers' kept state, and one for each method that a comparison has judged. Each 
 
 import json
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -52,7 +53,7 @@ class Checkpoints:
         except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}).") from error
         changes = [
-            f"{name} was {before.get(name, 'not set')} and is now {settings.get(name, 'not set')}"
+            f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)
             if before.get(name) != settings.get(name)
         ]
@@ -91,9 +92,8 @@ class Journal:
 
     def __init__(self, checkpoints: Checkpoints, seed: int, workers: LocalWorkers, network: Network) -> None:
         self._checkpoints, self._seed, self._workers, self._device = checkpoints, seed, workers, network.device
-        layers = [(entry.name, entry.shape) for entry in network.layout.entries.values()]
-        kinds = [type(layer).__name__ for layer in network.module.modules()]
-        self._model = sha256(repr((layers, kinds, network.layout.trainable)).encode()).hexdigest()
+        layers = re.sub("0x[0-9a-f]+", "", repr(network.module))  # without the addresses of functions
+        self._model = sha256(f"{layers} {network.layout.trainable}".encode()).hexdigest()
         self._due = 0.0
 
     def record(self, run: Run) -> None:

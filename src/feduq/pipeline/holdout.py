@@ -17,15 +17,22 @@ def choose_holdout(arguments: Arguments, settings: Settings, agreement: Agreemen
     if share is None:
         counts = np.sum(list(agreement.class_counts.values()), 0).tolist() if agreement.class_counts else []
         share = (before and before.setup.holdout.share) or needed_share(settings, sum(agreement.sizes.values()), counts)
-    if start is None or not share:
+    if start is None:
         return Holdout(share, settings.seed)
+    seed = settings.seed
     if before is None:
-        doubt = "feduq cannot know what those weights saw"
-    elif before.fingerprint != agreement.fingerprint or before.config.get("group") != settings.group:
-        doubt = "these are not the same rows at the same workers, so its own held-out split does not apply"
+        doubt = "feduq cannot know what the first weights were trained on"
+    elif before.fingerprint != agreement.fingerprint:
+        doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
     elif share > before.setup.holdout.share:
         doubt = f"it held out a share of only {before.setup.holdout.share:g} and trained on the rest"
     else:
-        return Holdout(share, before.setup.holdout.seed)
-    warn(f"The guarantee needs rows that the model to start from never saw, and {doubt}.")
-    return Holdout(share, settings.seed)
+        seed, doubt = before.setup.holdout.seed, before.setup.holdout.doubt
+    holdout = Holdout(share, seed, doubt)
+    warn_of_doubt(holdout)
+    return holdout
+
+
+def warn_of_doubt(holdout: Holdout) -> None:
+    if holdout.share and holdout.doubt:
+        warn(f"The guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")

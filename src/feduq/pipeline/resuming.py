@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from feduq.config.settings import as_config
+from feduq.config.settings import Settings, as_config
 from feduq.data.digests import digest
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.checkpoints import Checkpoints
@@ -23,7 +23,11 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
         tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
-    # A run may move to another device or folder.
-    settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2], "device": ""}
+    # Defaults are left out, so that a setting which a later release adds is no change. A run may change its device.
+    defaults = as_config(Settings()) | {"device": arguments.settings.device}
+    settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
+    settings = {name: value for name, value in settings.items() if defaults.get(name) != value}
     own = {name: "own" for name, function in vars(arguments.extensions).items() if function}
-    return Checkpoints(arguments.checkpoints, settings | own, digests)
+    return Checkpoints(
+        arguments.checkpoints, settings | own | {f"the score {name}": "given" for name in arguments.scores}, digests
+    )

@@ -15,6 +15,7 @@ from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.exam import Exam
+from feduq.progress import log
 from feduq.seeds import stream
 
 Sets = dict[str, Rows]
@@ -130,7 +131,13 @@ def _relabelled(sets: Mapping[str, Rows], settings: Settings) -> tuple[Sets, Set
         kept[name] = rows.take(np.flatnonzero(~strange))
         aside += [rows.take(np.flatnonzero(strange))] if strange.any() else []
     for name, rows in kept.items() if settings.positive else ():
-        kept[name] = replace(rows, y=(positions(rows.labels, settings.positive) >= 0).astype(np.int64))
+        marked = positions(rows.labels, settings.positive) >= 0
+        kept[name] = replace(rows, y=marked.astype(np.int64))
+        others = listing(sorted(map(str, distinct(rows.labels[~marked])[0])))
+        if len(rows) and not marked.any():
+            warn(f"{rows.origin} has none of the positive labels ({listing(settings.positive)}), only {others}.")
+        else:
+            log.info(f"{rows.origin}: class 0 is {others or 'absent'}.")
     title = "-".join(["classes", *settings.ood_classes])
     return kept, {title: Rows.join(title, aside)} if aside else {}
 

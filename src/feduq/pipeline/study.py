@@ -21,6 +21,7 @@ from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.briefing import brief
 from feduq.pipeline.checkpoints import Checkpoints
 from feduq.pipeline.federate import Federation, federate
+from feduq.pipeline.holdout import warn_of_doubt
 from feduq.pipeline.resuming import open_checkpoints
 from feduq.pipeline.rows import Material, lay_out, read_exam, read_material, with_split
 from feduq.predictor.predictor import Predictor
@@ -47,9 +48,10 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
         raise FeduqError("The model to start from may have trained on the rows that would be held back. Pass --test.")
     if test is None and arguments.start is not None:
         warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
-    if seen := set(arguments.sources.get("train", ())) & set(arguments.sources.get("test", ())):
-        warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
+    _warn_if_seen(arguments.sources)
     material = read_material(data, test, ood, arguments.settings)
+    if isinstance(arguments.start, Predictor) and material.split and arguments.settings.repeats > 1:
+        raise FeduqError("Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one.")
     repeat = partial(_repeat, arguments, material, others, open_checkpoints(arguments, material))
     first, settings = repeat(with_split(arguments.settings, material), True)
     runs = list(first.runs)
@@ -64,11 +66,18 @@ def examine(
     schema = predictor._schema
     exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
     exam.check(schema)
+    warn_of_doubt(predictor._record.setup.holdout)
     trial = try_predictor(predictor, exam, scores)
     config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
     config |= {name: value for name, value in reading.items() if value is not None}
     config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
+    _warn_if_seen(config)
     return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, predictor._record.workers)
+
+
+def _warn_if_seen(files: Mapping[str, Any]) -> None:
+    if seen := set(files.get("train", ())) & set(files.get("test", ())):
+        warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
 
 
 def _repeat(

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, TextIO
@@ -14,6 +15,7 @@ from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
 from feduq.predictor.prediction import Prediction
 from feduq.predictor.predictor import Predictor
+from feduq.progress import log
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
@@ -26,8 +28,9 @@ def inert(value: Any) -> Any:
 
 def export(predictor: Predictor, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
     writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
+    statuses: Counter[str] = Counter()
     for rows in sources.stream(source, reading, [feature.name for feature in predictor._schema.features]):
-        predictor._schema.check(rows)
+        predictor._check(rows)
         kept, start = _kept(rows, keep), 0
         for part in predictor._predictions(rows, {}):
             columns = {"row": range(done, done + len(part)), **_columns(part, predictor.classes)}
@@ -36,7 +39,9 @@ def export(predictor: Predictor, source: Any, file: TextIO, keep: Sequence[str],
             if not headed:
                 headed = bool(writer.writerow(map(inert, columns)))
             writer.writerows(zip(*columns.values(), strict=True))
+            statuses.update(() if part.status is None else part.status.tolist())
             start, done = start + len(part), done + len(part)
+    log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
 
 
 def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:

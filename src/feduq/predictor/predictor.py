@@ -14,6 +14,7 @@ from feduq.calibration.distance import as_vectors
 from feduq.config.settings import READING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.rows import Array, Rows
+from feduq.data.tables.features import warn_of_shifts
 from feduq.errors import FeduqError, cause, warn
 from feduq.models.builtin import BUILT_IN
 from feduq.models.factories import Factory, bind, own_factory
@@ -96,14 +97,21 @@ class Predictor:
         rows = sources.read(
             x, "The input", self._reading({}), False, [feature.name for feature in self._schema.features]
         )
-        self._schema.check(rows)
+        self._check(rows)
         return rows
 
+    def _check(self, rows: Rows) -> None:
+        self._schema.check(rows)
+        warn_of_shifts(self._schema.features, rows.x)
+
     def _predictions(self, rows: Rows, scores: Mapping[str, Score]) -> Iterator[Prediction]:
-        return (
-            from_samples(samples, self._schema, scores, distance, self._calibrated.calibration)
-            for samples, distance in self._samples(rows)
-        )
+        novel = self._schema.novel(rows.x)
+        for samples, distance in self._samples(rows):
+            part = from_samples(samples, self._schema, scores, distance, self._calibrated.calibration)
+            if part.status is not None:
+                part.status[novel[: len(part)]] = "unfamiliar"
+            novel = novel[len(part) :]
+            yield part
 
     def _samples(self, rows: Rows) -> Iterator[tuple[Array, Tensor]]:
         """With each row's distance, for rows that the schema has checked."""

@@ -30,11 +30,18 @@ class Pool:
         self.training: dict[str, Index] = {}
         self.temperature: dict[str, Index] = {}
         self.thresholds: dict[str, Index] = {}
+        self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
         for (name, rows), end in zip(holdings.items(), ends.tolist(), strict=True):
             places, lots = np.arange(end - len(rows), end), _lots(name, rows, holdout)
             held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
             self.training[name], self.temperature[name] = places[~held], places[first]
-            self.thresholds[name] = places[held & ~first]
+            self.thresholds[name] = self.independent[name] = places[held & ~first]
+            if rows.groups is not None:
+                chosen = held & ~first
+                kinds_of_row = np.column_stack(
+                    [lots[chosen], distinct(rows.labels)[1][chosen] * (not schema.regression)]
+                )
+                self.independent[name] = places[chosen][np.unique(kinds_of_row, axis=0, return_index=True)[1]]
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None
         if Stream not in kinds and (Pictures not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
@@ -82,4 +89,4 @@ def _lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
     if rows.groups is None:
         return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
     groups, codes = distinct(rows.groups)
-    return np.array([derive(holdout.seed, "holdout", str(group)) / 2.0**63 for group in groups])[codes]
+    return np.array([derive(holdout.seed, "holdout", str(group).casefold()) / 2.0**63 for group in groups])[codes]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 import torch
 
+from feduq.data.digests import fingerprint
 from feduq.data.labels import distinct
 from feduq.data.pictures import Pictures
 from feduq.data.rows import Rows
@@ -17,13 +17,14 @@ from feduq.federation.protocol import Statistic
 from feduq.federation.sums import Moments
 from feduq.worker.table_profiles import column_profiles, column_summaries
 
+_MOST_NUMBERED_CLASSES = 20
 _CHUNK = 2**18  # values in float64 at a time
 
 
 def profile(rows: Rows) -> Statistic:
     """The form of the rows, with no value in it."""
     kind, shape, dtype = form(rows.x)
-    labels, codes = distinct(rows.labels)
+    labels = distinct(rows.labels)[0]
     return {
         "rows": len(rows),
         "kind": kind,
@@ -31,10 +32,11 @@ def profile(rows: Rows) -> Statistic:
         "dtype": dtype,
         "resizes": isinstance(rows.x, Pictures),
         "labels": len(labels),
-        # Tells whether a finished model met these rows in this order.
-        "fingerprint": blake2b(repr(labels).encode() + codes.astype("<i8").tobytes(), digest_size=8).hexdigest(),
+        "fingerprint": fingerprint(rows),
         "fractions": any(isinstance(label, float) for label in labels),
         "words": any(isinstance(label, str | bool) for label in labels),
+        "many": isinstance(rows.x, Table) and _many_numbers(rows, len(labels)),
+        "declared": isinstance(rows.x, Table) and rows.labels.dtype == object and bool(rows.x.cells.settings.target),
         "columns": column_profiles(rows.x) if isinstance(rows.x, Table) else {},
     }
 
@@ -54,6 +56,14 @@ def summary(rows: Rows, regression: bool, shape: list[int] | None, kinds: dict[s
         first, *rest = (_moments(rows.x[start : start + step], tuple(shape)) for start in range(0, len(rows), step))
         result["moments"] = sum(rest, first).pack()
     return result
+
+
+def _many_numbers(rows: Rows, own: int) -> bool:
+    """Whether a table's target has more whole numbers than classes would. A small worker goes by its whole file."""
+    cells = rows.x.cells
+    if cells.settings.target and not cells.settings.positive and own <= _MOST_NUMBERED_CLASSES:
+        own = len(cells.column(cells.settings.target).words[0])
+    return own > _MOST_NUMBERED_CLASSES
 
 
 def _moments(part: Any, shape: tuple[int, ...]) -> Moments:

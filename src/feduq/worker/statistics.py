@@ -24,11 +24,11 @@ Measure = Callable[[str], Statistic]
 
 
 def split(network: Network, pool: Pool) -> Measure:
-    """The rows that train, and by class those that set the thresholds."""
+    """The rows that train, and by class the rows or groups that set the thresholds."""
     schema = network.schema
 
     def measure(worker: str) -> Statistic:
-        rows = pool.thresholds[worker]
+        rows = pool.independent[worker]
         counts = [len(rows)] if schema.regression else pool.targets(rows).bincount(minlength=schema.outputs).tolist()
         return {"training": len(pool.training[worker]), "thresholds": counts}
 

@@ -14,12 +14,18 @@ from feduq.data.tables.table import Table
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import Moments
 
-_ID = r"(\b(id|uuid|guid|mrn|ssn|identifier|pseudonym)\b|^(patient|subject|person|record|case|sample|user|customer|row)"
-_NAMES_A_ROW = re.compile(_ID + r" ?(id|no|nr|num|number|code)$|^unnamed \d+$|^index( level \d+)?$)")
+_NAMES_A_ROW = re.compile(
+    r"\b(id|uuid|guid|mrn|ssn|identifier|pseudonym)\b|^unnamed \d+$|^index( level \d+)?$"
+    r"|^(patient|subject|(tele)?phone)$"
+    r"|^(patient|subject|person|record|case|sample|user|customer|row|nhs|hospital|insurance|account|phone)"
+    r" ?(id|no|nr|num|number|code)$"
+)
+_ADDRESS = re.compile(r"\w@[\w-]+\.\w")
 _NAMES_A_PERSON = re.compile(
     r"^((first|last|full|given|family|sur|patient|customer|user) ?)?name$|\b(patient|subject|e ?mail|phone|address)$"
 )
 _NAMES_TEXT = re.compile(r"\b(notes?|comments?|remarks?|free ?text)$")
+_MOST_NAMED = 20  # values of a column in a file, up to which their names may leave
 _ENOUGH = 20  # rows, before the values alone can tell an identifier
 
 
@@ -38,6 +44,7 @@ def column_profiles(table: Table) -> dict[str, Statistic]:
                 "numbers": int(column.fits("number", table.rows).sum()),
                 "dates": int(column.fits("date", table.rows).sum()),
                 "declared": column.declared_categorical,
+                "repeats": column.remembered(_private) == "an identifier" and column.remembered(_repeats),
                 "private": column.remembered(_private),
             }
     return profiles
@@ -67,27 +74,34 @@ def _categories(column: Column, table: Table, min_rows: int) -> Statistic:
         counts[category(words[code])] += int(count)
     common = {digest(name): name for name, count in counts.items() if count >= min_rows}
     check_limit("categories", len(common), f'{table.cells.origin}, column "{column.name}",', "Pass --ignore for it.")
-    return {"counts": {digest(name): count for name, count in counts.items()}, "names": common}
+    # Many different words may be people who come often, whatever the column is called.
+    names = common if len(words) <= _MOST_NAMED else {}
+    return {"counts": {digest(name): count for name, count in counts.items()}, "names": names}
 
 
 def _private(column: Column) -> str | None:
     """What the column is, if it names rows or people or holds prose."""
     name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).casefold()
-    if _NAMES_A_ROW.search(name):
-        return "an identifier"
-    if column.mostly("number"):
-        return "a row number" if _counts_rows(column) else None
-    if column.mostly("date"):
-        return None
+    numeric = column.mostly("number")
+    by_name = "an identifier" if _NAMES_A_ROW.search(name) else None
+    if column.mostly("date") or (numeric and not by_name):
+        return "a row number" if numeric and _counts_rows(column) else None
     words, codes = column.words
     counts = np.bincount(codes[codes >= 0], minlength=len(words))
-    filled, distinct = counts.sum(), np.count_nonzero(counts)
-    length = np.array([len(str(word).split()) for word in words]) @ counts / max(1, filled)
-    if _NAMES_TEXT.search(name) or length >= 6:
+    texts = [str(word) for word, count in zip(words, counts, strict=True) if count]
+    if len(texts) == 2 and max(map(len, texts)) <= 5:
+        return None  # a yes or no, as under has_id
+    length = sum(len(text.split()) for text in texts) / max(1, len(texts))
+    if _NAMES_TEXT.search(name) or length >= 5:
         return "free text"
-    if _NAMES_A_PERSON.search(name) or (2 * distinct > filled >= _ENOUGH) or distinct == filled >= 8:
+    mostly_different = 2 * len(texts) > counts.sum() >= _ENOUGH or len(texts) == counts.sum() >= 8
+    if by_name or _NAMES_A_PERSON.search(name) or mostly_different or any(map(_ADDRESS.search, texts)):
         return "free text" if length >= 3 else "an identifier"
     return None
+
+
+def _repeats(column: Column) -> bool:
+    return 0 < len(column.words[0]) < 0.8 * (~column.blank).sum()
 
 
 def _counts_rows(column: Column) -> bool:

@@ -52,6 +52,7 @@ SAVED = {
     "shuffled.csv": text(FRAME[FRAME.columns[::-1]].rename(columns=lambda name: f" {name.upper()} ")).encode(),
     "shouting.csv": text(FRAME.assign(smoker=FRAME["smoker"].str.upper())).encode(),
     "with an index.csv": FRAME.to_csv().encode(),
+    "from r.txt": FRAME.set_axis(range(1, 61)).to_csv(sep=" ", index_label=False, na_rep="NA").encode(),
     "joined.csv": (text(FRAME[:30]) + text(FRAME[30:])).encode(),
     "footer.csv": (text() + "Total,1,2,,,\nExported by the ward system\n").encode(),
     **{
@@ -102,7 +103,9 @@ def column(tmp_path, cells, quantity="number", separator=";", beside=None, **set
         (["1.234", "7"], {"separator": ","}, [1.234, 7]),
         (["1,234", "7"], {"decimal": "point"}, [1234, 7]),
         (["0,123", "−1 234,5", "1'000", "3.38e-005", ".7"], {}, [0.123, -1234.5, 1000, 3.38e-5, 0.7]),
-        (["12%", "$5", "(3)", "4,50 €"], {}, [0.12, 5, -3, 4.5]),
+        (["$5", "(3)", "4,50 €"], {}, [5, -3, 4.5]),
+        (["12%", "0", "0,5 %"], {}, [0.12, 0, 0.005]),
+        (["1,234", "7"], {"beside": ["0.5", "1"], "decimal": "comma"}, [1.234, 7]),
         (["0", "0.0", "1", "Unknown"], {"missing": ["A:0", "unknown"]}, [np.nan, np.nan, 1, np.nan]),
     ],
 )
@@ -182,6 +185,9 @@ def test_a_file_without_a_header_takes_columns_and_so_does_its_model(tmp_path, c
         (b"a,b,outcome\n1,2,x\n1,5,2,y\n", "row 3 has 4 cells"),
         (b"a,b,outcome\n1,2,x\n1,5", "row 3 has 2 cells"),
         (b'a,b,outcome\n1,2,x\n1,"5,y\n1,2,x\n', "row 3: a quote"),
+        (b'a\tb\toutcome\n1\t"big\tx\n2\tc\ty\n3\t5"\tx\n', "row 2: a quote"),
+        (b"a,outcome\n97%,x\n96%,y\n97,y\n", 'row 4, column "a": "97" is not a number'),
+        (b"a,outcome\n850,x\n1.200,y\n", "can be read in two ways"),
         (bytes(range(256)), "is not text"),
     ],
 )
@@ -228,3 +234,20 @@ def test_labels_and_names_that_look_like_formulas_or_tags_stay_text(cli, tmp_pat
     table = pd.read_csv(io.StringIO(cli("predict model t.csv --keep =cmd")[1]))
     assert set(table["prediction"]) == {"'=1+1", "<script>"}
     assert "'=cmd" in table
+
+
+def test_data_that_looks_like_a_header_or_a_total_is_data(tmp_path):
+    frame = pd.DataFrame({"grade": ["poor", "average"] * 30, "size": FRAME["weight"], "spam": ["ham", "spam"] * 30})
+    frame.to_csv(tmp_path / "indexed.csv")
+    frame.to_csv(tmp_path / "plain.csv", index=False)
+    for name in ("indexed.csv", "plain.csv"):
+        predictor = fit(tmp_path / name, target="spam")
+        assert [feature.name for feature in predictor._schema.features] == ["grade", "size"]
+        assert len(predictor.predict(tmp_path / name)) == sum(predictor._record.workers.values()) == 60
+
+
+def test_the_task_does_not_depend_on_how_small_the_workers_are_and_a_declaration_holds():
+    frame = FRAME.assign(outcome=np.arange(60) % 30)
+    assert feduq.fit("linear", frame, target="outcome", rounds=1).config["task"] == "regression"
+    assert len(fit(frame, categorical="outcome").classes) == 30
+    assert fit(FRAME.assign(outcome=FRAME["age"] > 50)).predict(FRAME).labels.dtype == bool

@@ -15,7 +15,7 @@ from feduq.data.rows import Index
 from feduq.data.tables import spelling
 from feduq.data.tables.names import key, tidy
 from feduq.data.tables.spelling import Floats, Parsed
-from feduq.errors import FeduqError, nearest
+from feduq.errors import FeduqError, nearest, warn
 
 Quantity = Literal["number", "date"]
 
@@ -58,6 +58,10 @@ class Cells:
         return {
             name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
         }
+
+
+def _word(text: str) -> Label:
+    return {"true": True, "false": False}.get(text.lower(), tidy(text))
 
 
 class Column:
@@ -124,7 +128,11 @@ class Column:
             numbers[codes] = self._numbers.readings[0]
             pairs = zip(found.to_pylist(), numbers.tolist(), strict=False)
             # A longer run of digits is a code that float64 would round.
-            words = [tidy(text) if np.isnan(n) or len(text) > 15 else plain(n) for text, n in pairs]
+            words = [_word(text) if np.isnan(n) or len(text) > 15 else plain(n) for text, n in pairs]
+            codes_only = key(self.name) in map(key, self._cells.settings.categorical)
+            spelt = {text.removesuffix(".0") for text in found.to_pylist()} if codes_only else set()
+            if len(spelt) > len(set(words)):
+                warn(f'{self._cells.origin}: in "{self.name}", spellings such as 038 and 38 count as one value.')
         return words, np.where(self.blank, -1, codes)
 
     def cell(self, row: int) -> str:
@@ -137,6 +145,7 @@ class Column:
             return self.raw
         text = pc.utf8_trim_whitespace(self.raw)
         missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+        missing = pc.and_(missing, pc.not_equal(text, "Na")).fill_null(True)  # sodium
         return pc.if_else(missing, None, text) if pc.any(missing).as_py() else self.raw if text == self.raw else text
 
     @cached_property
@@ -172,24 +181,21 @@ class Column:
         return pc.is_in(pc.utf8_lower(self._text), wanted).to_numpy(zero_copy_only=False)
 
     def _reading(self, quantity: Quantity) -> Floats:
-        """An ambiguous value follows its column, or else its file, or else the user's word."""
+        """An ambiguous value follows its column, or else the user's word, or else its file."""
         cells, parsed = self._cells, self.parsed(quantity)
         first, second = parsed.readings
         doubtful = (first != second) & self.fits(quantity)
         if not doubtful.any():
             return first
         setting, options = _CONVENTIONS[quantity]
-        proven = parsed.proven
-        if not proven:
-            proof = cells.proven(quantity)
-            proven = proof.get(key(self.name)) or frozenset().union(*proof.values())
-        if len(proven) == 1:
-            return parsed.readings[min(proven)]
-        if (chosen := getattr(cells.settings, setting)) is not None:
+        chosen, proven = getattr(cells.settings, setting), parsed.proven
+        proof = {} if proven else cells.proven(quantity)
+        proven = proven or proof.get(key(self.name), frozenset())
+        if len(proven) != 1 and chosen is not None:
             return parsed.readings[options.index(chosen)]
-        # Only where semicolons part the cells is a point at all likely to group thousands.
-        points_only = quantity == "number" and not pc.any(pc.match_substring(self._text, ",")).as_py()
-        if points_only and cells.separator != ";":
+        if len(proven := proven or frozenset().union(*proof.values())) == 1:
+            return parsed.readings[min(proven)]
+        if quantity == "number" and cells.separator != ";" and spelling.are_decimals(self._text):
             return first
         flag = f"--{setting.replace('_', '-')}"
         raise FeduqError(

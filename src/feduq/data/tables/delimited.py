@@ -64,13 +64,23 @@ def _head(path: Path, encoding: str, separator: str) -> list[grid.Line]:
     return head
 
 
+def _holds_rows(cells: list[str], separator: str) -> bool:
+    """Two stray quotes make one cell of all that lies between them."""
+    spans = [(cell.count(separator), cell.count("\n")) for cell in cells if "\n" in cell]
+    return len(cells) > 2 and any(marks == breaks * (len(cells) - 1) for marks, breaks in spans)
+
+
 def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[grid.Line]:
     """Past the titles, a quote that is never closed is an error: it would swallow the rows after it."""
     with io.TextIOWrapper(_open(path), encoding.replace("utf_8", "utf_8_sig"), newline="") as file:
         number = 0
         try:
             for strict, most in ((False, titles), (True, None)):
-                for cells in islice(csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict), most):
+                reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict), 0
+                for cells in islice(reader, most):
+                    spanned, line = reader.line_num - line - 1, reader.line_num
+                    if strict and spanned and _holds_rows(cells, separator):
+                        raise csv.Error("one cell holds whole rows")
                     yield (number := number + 1), cells
         except csv.Error as error:
             raise FeduqError(f"{path}, row {number + 1}: a quote is misplaced or never closed ({error}).") from error

@@ -43,24 +43,39 @@ def category(word: object) -> str:
 
 def quantities(column: Column, quantity: Quantity, rows: Index) -> Array:
     name = column.name
-    advice = f'Correct it, or pass --missing "{name}:WORD" if it means missing, or --ignore or --categorical "{name}".'
+    advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
     return column.values(quantity, rows, advice)
 
 
 def check_columns(features: Sequence[Feature], table: Table) -> None:
-    """Refuse what cannot be encoded, and warn of what the model cannot tell from an ordinary value."""
-    origin = table.cells.origin
+    """Refuse what cannot be encoded, and warn of what training never saw."""
     for feature in features:
         column = table.cells.column(feature.name)
-        if feature.kind == "category":
-            absent = column.blank[table.rows]
-            strange = (_slots(feature, column, table.rows, rare=-1) < 0) & ~absent
-            if strange.any() and (not feature.rare or strange.sum() > max(10, len(strange) / 2)):
-                warn(f'{origin}: column "{feature.name}" has values that training did not see, or rarely.')
-        else:
-            absent = np.isnan(quantities(column, feature.kind, table.rows))
-        if absent.any() and not feature.missing:
-            warn(f'{origin}: column "{feature.name}" has missing cells, which training never saw. They are filled in.')
+        if (novel := _novel(feature, column, table.rows)).any():
+            warn(f"{column.cell(int(table.rows[novel.argmax()]))} is unlike any value of that column in training.")
+
+
+def novel_rows(features: Sequence[Feature], table: Table) -> Array:
+    """The rows with a category, or a missing cell, for which the network has no input."""
+    return np.any([_novel(feature, table.cells.column(feature.name), table.rows) for feature in features], 0)
+
+
+def warn_of_shifts(features: Sequence[Feature], table: Table) -> None:
+    for feature in features:
+        if feature.kind == "number":
+            values = quantities(table.cells.column(feature.name), "number", table.rows)
+            values = values[~np.isnan(values)]
+            if len(values) >= 20 and abs(np.median(values) - feature.mean) > 2 * feature.std < abs(
+                values.mean() - feature.mean
+            ):
+                usual = f"its mean in training, {feature.mean:.4g}"
+                warn(f'{table.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
+
+
+def _novel(feature: Feature, column: Column, rows: Index) -> Array:
+    if feature.kind == "category":
+        return _slots(feature, column, rows, 0 if feature.rare else -1) < 0
+    return np.isnan(quantities(column, feature.kind, rows)) & (not feature.missing)
 
 
 def stored(features: Sequence[Feature], table: Table) -> Array:

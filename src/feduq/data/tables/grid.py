@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -35,9 +35,15 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings)
     """The line with most of the wanted names, or, if there is none, the names that the user gave."""
     keys, best = {key(name) for name in (*wanted, *settings.columns)}, None
     for number, cells in head:
-        fit = len(keys & {key(cell) for cell in cells}), sum(bool(cell.strip()) for cell in cells)
-        if fit[0] > len(settings.columns) // 2 and (best is None or fit > best.fit):
+        fit = len(keys & {key(cell) for cell in cells}), _width(cells)
+        # A cell of the data may hold a column's name too.
+        if fit[0] > len(settings.columns) // 2 and (best is None or (fit > best.fit and not _is_data(cells))):
             best = Header(cells[: _width(cells)], number, fit)
+    if best:
+        # R leaves the column of row numbers out of the header.
+        below = [cells for number, cells in head if number > best.last_line][:3]
+        if below and all(_width(c) == len(best.names) + 1 and c[0] == str(n) for n, c in enumerate(below, 1)):
+            best = replace(best, names=["row id", *best.names])
     if best or not settings.columns:
         return best
     features = [name for name in settings.columns if key(name) != key(settings.target or "")]
@@ -57,7 +63,7 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
         return FeduqError(f"{origin} is empty.")
     if settings.columns:
         return FeduqError(f"columns names {len(settings.columns)} columns, but {origin} has {len(names)}.")
-    if 2 * sum(bool(_NUMERIC.fullmatch(name)) for name in names) > len(names):
+    if _is_data(names):
         return FeduqError(f"{origin} seems to have no header. Name its {len(names)} columns with --columns a,b,c.")
     if not wanted:
         return FeduqError(f"Say which column of {origin} to predict, with --target. It has: {listing(names, 20)}.")
@@ -94,6 +100,10 @@ def stretches(
     yield stretch()
 
 
+def _is_data(cells: list[str]) -> bool:
+    return 2 * sum(bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells) > _width(cells)
+
+
 def _named(name: str, place: int) -> str:
     """pandas' name for a column without one, so that a file and its DataFrame agree."""
     return name if key(name) else f"Unnamed: {place}"
@@ -113,16 +123,23 @@ def _data(lines: Iterable[Line], header: Header) -> Iterator[Line]:
 
 def _without_notes(origin: str, lines: Iterable[Line], width: int) -> Iterator[Line]:
     tail: deque[Line] = deque()
+    ordinary: set[str] = set()  # "average" can be a category
     for line in lines:
         tail.append(line)
         if len(tail) > _TAIL:
+            if _TOTAL.fullmatch(word := _first(tail[0][1])):
+                ordinary.add(word)
             yield tail.popleft()
-    while len(tail) > 1 and _is_note(tail[-1][1], width):
-        number, cells = tail.pop()
-        warn(f'{origin}, row {number} is left out, since it looks like a note or a total: "{cells[0]:.40}".')
+    while len(tail) > 1:
+        number, cells = tail[-1]
+        word = _first(cells)
+        total = _TOTAL.fullmatch(word) and word not in ordinary and sum(_first(c) == word for _, c in tail) == 1
+        if not total and not (width > 2 and _width(cells) == 1 and " " in word):
+            break
+        warn(f'{origin}, row {number} is left out, since it looks like a note or a total: "{word:.40}".')
+        tail.pop()
     yield from tail
 
 
-def _is_note(cells: list[str], width: int) -> bool:
-    lone = width > 2 and _width(cells) == 1 and " " in cells[0].strip()
-    return lone or bool(_TOTAL.fullmatch(cells[0].strip()))
+def _first(cells: list[str]) -> str:
+    return next(cell.strip() for cell in cells if cell.strip())

@@ -49,7 +49,20 @@ def numbers(text: pa.Array) -> Parsed:
     text = pc.replace_substring_regex(text, r"^([+-]?)[$€£¥][\s\x{a0}]?|[\s\x{a0}]?[$€£¥]$", r"\1")
     percent = pc.ends_with(text, "%").to_numpy(zero_copy_only=False)
     text = pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]?%$", "")
-    return Parsed.of(*(_numbers(text, *marks) / np.where(percent, 100, 1) for marks in (".,", ",.")))
+    readings = [_numbers(text, *marks) / np.where(percent, 100, 1) for marks in (".,", ",.")]
+    # Beside 97%, a bare 97 could mean either, so the rarer spelling is no number.
+    usual = percent == (2 * percent.sum() > np.isfinite(np.fmax(*readings)).sum())
+    readings = [np.where(usual | (values == 0), values, np.nan) for values in readings]
+    return Parsed.of(*readings)
+
+
+def are_decimals(text: pa.Array) -> bool:
+    """Whether values such as 1.234 are plain decimals. No program writes 1.200 beside 850."""
+
+    def some(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+    return not some(",") and not (some(r"\.\d\d0$") and some(r"^[1-9]\d*$"))
 
 
 def _numbers(text: pa.Array, decimal: str, other: str) -> Floats:

@@ -28,12 +28,16 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: Settings) -> Iter
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles that it does not know
             book = load_workbook(path, read_only=True, data_only=True)
         with closing(book):
-            heads = {sheet: list(islice(_lines(sheet), grid.HEAD)) for sheet in book.worksheets}
+            heads = {
+                sheet: list(islice(_lines(sheet), grid.HEAD))
+                for sheet in book.worksheets
+                if sheet.sheet_state == "visible"
+            }
             found = {s: header for s, head in heads.items() if (header := grid.find_header(head, wanted, settings))}
             if not found:
-                raise grid.no_header(str(path), max(heads.values(), key=len), wanted, settings)
+                raise grid.no_header(str(path), max(heads.values(), key=len, default=[]), wanted, settings)
             sheet = max(found, key=lambda sheet: found[sheet].fit)
-            if others := [s.title for s in found if s is not sheet and found[s].fit == found[sheet].fit]:
+            if others := [s.title for s in found if s is not sheet]:
                 warn(f'{path}: only the sheet "{sheet.title}" is read, and not {listing(others)}.')
             yield from grid.stretches(str(path), _lines(sheet), found[sheet], settings, None)
     except (OSError, BadZipFile, KeyError, ParseError) as error:
