@@ -42,6 +42,8 @@ def heart(folder):
         began = time.perf_counter()
         model = feduq.fit("auto", {site: part[0] for site, part in parts.items()}, target="disease", seed=seed)
         result = {"seconds a fit": time.perf_counter() - began, "feduq": feduq.evaluate(model, test)["accuracy"]}
+        absurd = pd.concat([test[:20].assign(chol=25_000), test[:20].assign(age=500)])
+        result["absurd rows marked"] = (model.predict(absurd).status == "unfamiliar").mean()
         result["feduq, raw files"] = from_raw_files(raw, parts, names, seed)
         results.append(result | {"logistic regression": baseline.score(test[names[:-1]], test["disease"])})
     return pd.DataFrame(results)
@@ -77,6 +79,6 @@ def parkinsons(path):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)
     data = Path(sys.argv[1])
-    print("Heart disease, accuracy", heart(data / "heart").agg(["mean", "std"]).round(4), sep="\n")
+    print("Heart disease, accuracy", heart(data / "heart").agg(["mean", "std"]).round(4).to_string(), sep="\n")
     table = parkinsons(data / "parkinsons" / "parkinsons_updrs.data")
     print("Parkinson's, RMSE", table.agg(["mean", "std", "min", "max"]).round(3), sep="\n")

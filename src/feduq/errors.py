@@ -1,7 +1,9 @@
 """How feduq tells the user that something is wrong."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 
@@ -17,7 +19,23 @@ class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 
 
+_heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
+
+
+@contextmanager
+def heard() -> Iterator[list[str]]:
+    """Yields a list that also gets the block's warnings, for a report that is passed on without the terminal."""
+    messages: list[str] = []
+    token = _heard.set(messages)
+    try:
+        yield messages
+    finally:
+        _heard.reset(token)
+
+
 def warn(message: str) -> None:
+    if (messages := _heard.get()) is not None and message not in messages:
+        messages.append(message)
     warnings.warn(message, FeduqWarning, stacklevel=2)
 
 

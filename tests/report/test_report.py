@@ -58,6 +58,10 @@ def test_the_report_is_self_contained_and_has_every_figure(folder):
         assert re.search(f"<h2>[^<]*{title}", page)
 
 
+def test_the_report_repeats_the_warnings(folder):
+    assert "<li>Too few rows" in (folder / "report.html").read_text(encoding="utf-8")
+
+
 def test_users_text_stays_text(folder):
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert not re.search("<(script|b|i)>", page)

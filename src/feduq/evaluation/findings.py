@@ -22,3 +22,4 @@ class Findings:
     class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed
+    warnings: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.errors import FeduqError, FeduqWarning, warn
+from feduq.errors import FeduqError, FeduqWarning, heard, warn
 from feduq.evaluation.curves import Curves
 from feduq.evaluation.exam import Exam
 from feduq.evaluation.findings import Findings
@@ -40,6 +40,22 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, Rival]) -> Findings:
+    with heard() as said:
+        _check_comparison(arguments, test, others)
+        material = read_material(data, test, ood, arguments.settings)
+        if isinstance(arguments.start, Predictor) and material.split and arguments.settings.repeats > 1:
+            raise FeduqError(
+                "Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one."
+            )
+        repeat = partial(_repeat, arguments, material, others, open_checkpoints(arguments, material))
+        first, settings = repeat(with_split(arguments.settings, material), True)
+    runs = list(first.runs)
+    for number in range(1, settings.repeats):
+        runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
+    return replace(first, runs=runs, warnings=said)
+
+
+def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, Rival]) -> None:
     if taken := others.keys() & METHODS.keys():
         raise FeduqError(f'The method "{min(taken)}" is built in. Give yours another name.')
     if arguments.settings.methods == () and not others:
@@ -49,30 +65,22 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
     if test is None and arguments.start is not None:
         warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
     _warn_if_seen(arguments.sources)
-    material = read_material(data, test, ood, arguments.settings)
-    if isinstance(arguments.start, Predictor) and material.split and arguments.settings.repeats > 1:
-        raise FeduqError("Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one.")
-    repeat = partial(_repeat, arguments, material, others, open_checkpoints(arguments, material))
-    first, settings = repeat(with_split(arguments.settings, material), True)
-    runs = list(first.runs)
-    for number in range(1, settings.repeats):
-        runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
-    return replace(first, runs=runs)
 
 
 def examine(
     predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score], reading: Mapping[str, Any]
 ) -> Findings:
-    schema = predictor._schema
-    exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
-    exam.check(schema)
-    warn_of_doubt(predictor._record.setup.holdout)
-    trial = try_predictor(predictor, exam, scores)
+    schema, record = predictor._schema, predictor._record
     config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
     config |= {name: value for name, value in reading.items() if value is not None}
     config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
-    _warn_if_seen(config)
-    return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, predictor._record.workers)
+    with heard() as said:
+        exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
+        exam.check(schema)
+        _warn_if_seen(config)
+        warn_of_doubt(record.setup.holdout)
+        trial = try_predictor(predictor, exam, scores)
+    return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, record.workers, warnings=said)
 
 
 def _warn_if_seen(files: Mapping[str, Any]) -> None:

@@ -1,0 +1,73 @@
+"""Writes a sample of each stored format, into a folder named after its number. Run it only for a new number."""
+
+import json
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+
+import feduq
+from feduq.pipeline import checkpoints
+from feduq.predictor import storage
+from feduq.worker.local import LocalWorkers
+
+HERE = Path(__file__).parent
+
+
+def table(rows):
+    """From arithmetic alone, so that no library's random numbers enter."""
+    n = np.arange(rows)
+    frame = pd.DataFrame(
+        {"size": np.sin(n), "kind": np.array(["a", "b", "c"])[n % 3], "gap": np.where(n % 5, n % 7, np.nan)}
+    )
+    return frame.assign(label=np.where(np.sin(n) + np.cos(7 * n) > 0, "yes", "no"), amount=10 * np.sin(n) + n % 3)
+
+
+def images(rows):
+    return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
+
+
+COMMON = {"workers": 2, "rounds": 3, "samples": 3, "members": 2}
+MODELS = {
+    "table-swag": ("mlp", table, {"target": "label", "ignore": "amount", "method": "swag", "hidden": 4}),
+    "regression-dropout": ("mlp", table, {"target": "amount", "method": "mc-dropout", "hidden": 4, "dropout": 0.5}),
+    "table-ensemble": ("linear", table, {"target": "label", "method": "global-ensemble", "calibration_share": 0}),
+    "cnn-laplace": ("cnn", images, {"method": "laplace", "width": 1}),
+    "resnet9": ("resnet9", images, {"width": 1}),
+}
+
+
+def resumable(folder):
+    x = np.sin(np.arange(120)).reshape(40, 3)
+    return feduq.fit("linear", (x, x[:, 0] > 0), workers=2, rounds=4, keep_momentum=True, resume=folder)
+
+
+def answers(predictor, data):
+    p = predictor.predict(data(6))
+    return {name: value.tolist() for name, value in (vars(p) | p.scores).items() if isinstance(value, np.ndarray)}
+
+
+def write_models(folder):
+    for name, (model, data, settings) in MODELS.items():
+        predictor = feduq.fit(model, data(300), **COMMON, **settings)
+        predictor.save(folder / name)
+        (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
+
+
+def write_checkpoint(folder):
+    train = LocalWorkers.train
+
+    def stopping(workers, request):
+        return sys.exit() if request.round == 2 else train(workers, request)
+
+    with patch.object(LocalWorkers, "train", stopping), patch.multiple(checkpoints, _INTERVAL=0, _PATIENCE=0):
+        resumable(folder)
+
+
+if __name__ == "__main__":
+    if not (models := HERE / f"model-{storage.FORMAT}").exists():
+        write_models(models)
+    if not (checkpoint := HERE / f"checkpoint-{checkpoints.FORMAT}").exists():
+        write_checkpoint(checkpoint)

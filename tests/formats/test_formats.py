@@ -1,0 +1,51 @@
+"""What earlier releases stored still opens, and answers as it did then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.make_samples import MODELS, answers, resumable, table
+
+import feduq
+from feduq.config.files import read_config
+from feduq.config.settings import parse_settings
+from feduq.report.summary import flatten
+from feduq.worker.local import LocalWorkers
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_saved_model_answers_as_it_did(number, name):
+    folder = HERE / f"model-{number}"
+    predictor = feduq.load(folder / name)
+    now = answers(predictor, MODELS[name][1])
+    for field, then in json.loads((folder / f"{name}.json").read_text()).items():
+        assert now[field] == (
+            pytest.approx(np.array(then), rel=1e-3, abs=1e-5) if np.array(then).dtype == float else then
+        )
+    assert parse_settings(read_config(folder / name / "config.toml")).method == predictor.method
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
+    rounds, train = [], LocalWorkers.train
+    monkeypatch.setattr(
+        LocalWorkers, "train", lambda self, request: rounds.append(request.round) or train(self, request)
+    )
+    resumed = resumable(shutil.copytree(HERE / f"checkpoint-{number}", tmp_path / "c"))
+    assert rounds == [2, 3]
+    np.testing.assert_allclose(
+        resumed.state_dicts()[0]["1.weight"], resumable(None).state_dicts()[0]["1.weight"], atol=1e-5
+    )
+
+
+def test_results_keep_every_key_of_format_1(tmp_path):
+    then = json.loads((HERE / "results-1.json").read_text())
+    feduq.compare(then["config"].pop("model"), table(300), ood=table(9), **then["config"]).save(tmp_path / "out")
+    now = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert now["format"] == 1
+    assert flatten(then["runs"][0]).keys() <= flatten(now["runs"][0]).keys()
