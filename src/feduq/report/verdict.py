@@ -5,6 +5,8 @@ from collections.abc import Callable
 from feduq.report.summary import Spread, methods, spreads, winner
 from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
 
+_LEADS = "leads by more than the spread"
+
 
 def verdict(runs: Runs) -> list[str]:
     regression = is_regression(runs)
@@ -25,6 +27,9 @@ def verdict(runs: Runs) -> list[str]:
                 sentences.append(_sentence(f"{score.title()} tells {what} with an AUROC of", figures, decimal, best))
     if len(runs) == len(methods(runs)) > 1:
         sentences.append("One repeat has no spread, so no method is named the best: raise repeats.")
+    elif len(methods(runs)) > 1:
+        named = any(_LEADS in sentence for sentence in sentences)
+        sentences.append(f"{'Otherwise no' if named else 'No'} method {_LEADS} in these.")
     return [sentence for sentence in sentences if sentence]
 
 
@@ -35,7 +40,5 @@ def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], 
     low, high = (show(end(spread.mean for spread in rivals.values())) for end in (min, max))
     span = low if low == high else f"{low} to {high}"
     if best:
-        return f"{opening} {span}, and {best} leads by more than the spread."
-    if len(rivals) > 1 and all(spread.std is not None for spread in rivals.values()):
-        return f"{opening} {span}, and no method leads by more than the spread."
+        return f"{opening} {span}, and {best} {_LEADS}."
     return f"{opening} {span}."

@@ -20,6 +20,8 @@ from feduq.models.posterior import Posterior, Sampler
 from feduq.seeds import seeded, stream
 from feduq.worker.pool import Pool
 
+_GRAM_ROWS = 2048  # for each product: with fewer, adding up the matrices costs more than making them
+
 Measure = Callable[[str], Statistic]
 
 
@@ -71,8 +73,12 @@ def feature_sums(network: Network, pool: Pool, member: State) -> Measure:
     sampler, schema = Sampler(network, Posterior(member)), network.schema
 
     def parts(worker: str) -> Iterator[tuple[str, Statistic]]:
-        for x, y in pool.batches(pool.training[worker], sampler.rows_at_once):
-            yield worker, class_sums(as_vectors(sampler.with_features(x)[1], x, schema), y, schema)
+        rows = pool.training[worker]
+        for start in range(0, len(rows), _GRAM_ROWS):
+            places = rows[start : start + _GRAM_ROWS]
+            batches = pool.batches(places, sampler.rows_at_once)
+            vectors = torch.cat([as_vectors(sampler.with_features(x)[1], x, schema) for x, _ in batches])
+            yield worker, class_sums(vectors, pool.targets(places), schema)
 
     return lambda worker: total(parts(worker))
 
