@@ -22,7 +22,7 @@ class Roster:
         if wanted >= len(among):
             return among
         drawn = stream(self.seed, "participation", *key).choice(len(among), wanted, replace=False)
-        return [among[index] for index in sorted(drawn)]
+        return [among[index] for index in sorted(drawn.tolist())]
 
     def groups(self, among: Sequence[str], number: int, *key: int | str) -> list[list[str]]:
         """Disjoint groups that cover everyone, and whose sizes differ by one at most."""

@@ -54,10 +54,11 @@ class Batched:
         size = room if lanes == 1 else values / (lanes * -(-values // room))
         chunks = self._chunks(tasks, widths, size, apart)
         try:
-            with quietly():
-                if lanes > 1:
-                    yield from self._lanes(lanes).map(partial(self._train, plan=plan), chunks)
-                    return
+            if parallel:
+                with quietly():
+                    train = partial(self._train, plan=plan)
+                    yield from self._lanes(lanes).map(train, chunks) if lanes > 1 else map(train, chunks)
+                return
             for chunk in chunks:
                 with seeded(chunk[0].seed, device=network.device), quietly():
                     outcome = self._train(chunk, plan)

@@ -28,7 +28,9 @@ class Stack:
         self._weights = [spread(_stored(views.pop(entry.name))) for entry in layout.learnt]
         self._others = {name: spread(view) for name, view in views.items()}
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
-        self._slots = self._restore(kept)
+        # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
+        self._blank = plan.optimizer == "sgd" and plan.momentum > 0 and not plan.keep_momentum
+        self._slots = [[torch.empty_like(w) for w in self._weights]] if self._blank else self._restore(kept)
         self._steps_before = [momentum["steps"].tolist() if momentum else [0] * len(self._weights) for momentum in kept]
         self._steps: list[list[int]] = [[]] * workers  # this round's, written as a worker finishes
         self._taken = [0] * len(self._weights)
@@ -57,6 +59,9 @@ class Stack:
             self._taken[i] += 1
             if plan.proximal:
                 grads[i] = grads[i].add(self._front[i] - self._anchors[i][: self._active], alpha=plan.proximal)
+        first, self._blank = self._blank, False
+        for i in set(range(len(gradients))) - grads.keys() if first else ():
+            self._slots[0][i].zero_()
         if plan.optimizer == "adamw":
             self._adamw(grads)
             return
@@ -70,7 +75,7 @@ class Stack:
             dampening=0.0,
             nesterov=False,
             maximize=False,
-            is_first_step=False,
+            is_first_step=first,
         )
 
     def trainable(self) -> Tensor:
