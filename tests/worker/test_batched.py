@@ -200,6 +200,10 @@ def test_lanes_change_nothing_and_leave_the_number_of_threads_alone(monkeypatch)
     assert (len(used), torch.get_num_threads()) == (3, threads)
 
 
+def test_auto_batches_two_workers_but_not_one():
+    assert [coordinator(net, sites(*sizes)).settings.engine for sizes in ((9,), (9, 9))] == ["loop", "batched"]
+
+
 def test_auto_trains_an_lstm_on_the_loop_and_says_why(caplog):
     data = sites(90, 90, spread=0.3)
     with caplog.at_level(logging.INFO, "feduq"):

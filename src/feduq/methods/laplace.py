@@ -28,6 +28,7 @@ def fit_laplace(coordinator: Coordinator) -> Fitted:
     # Draws come in opposite pairs, so that a few of them do not shift the mean.
     noise = normal(coordinator, "laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)
     noise[1::2] = -noise[:-1:2]
+    noise = outputs.T @ noise @ inputs  # so that the draws do not depend on the eigenvectors' arbitrary signs
     offsets = (outputs @ (noise * (curvature + prior).rsqrt()) @ inputs.T).to(network.device, torch.float32)
     for view, offset in zip(views, offsets.split(views[0].shape[2], 2), strict=True):
         view += offset.view_as(view)

@@ -94,7 +94,7 @@ def federate(
         raise FeduqError("augment changes images, and these rows are none.")
     if checkpoints:
         settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
-    engine, why_engine = choose_engine(settings, network, arguments.extensions)
+    engine, why_engine = choose_engine(settings, network, arguments.extensions, len(sizes))
     precision, why_precision = choose_precision(settings, network, engine)
     settings = replace(settings, engine=engine, precision=precision)
     plan = _plan(replace(settings, optimizer=OWN) if arguments.extensions.optimizer else settings, agreement)

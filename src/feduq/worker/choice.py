@@ -11,7 +11,7 @@ from feduq.worker.tasks import Extensions, Loss
 _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than the kernels gain
 
 
-def choose_engine(settings: Settings, network: Network, extensions: Extensions) -> tuple[str, str]:
+def choose_engine(settings: Settings, network: Network, extensions: Extensions, workers: int) -> tuple[str, str]:
     """The engine, and why."""
     if settings.engine == "loop":
         return "loop", "as asked"
@@ -27,6 +27,9 @@ def choose_engine(settings: Settings, network: Network, extensions: Extensions) 
         return "batched", "as asked"
     if obstacle:
         return "loop", f"since {obstacle}"
+    # Convolutions gain from the batched engine's order in memory even alone.
+    if workers == 1 and not any(isinstance(layer, torch.nn.Conv2d) for layer in network.module.modules()):
+        return "loop", "since one worker gains nothing from batching"
     return "batched", "since the model runs side by side and matches plain PyTorch in a trial step"
 
 
