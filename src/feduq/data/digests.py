@@ -14,7 +14,7 @@ from feduq.data.tables.table import Table
 
 def digest(rows: Rows) -> str:
     """Of a torch Dataset only the labels count, since its items may be random."""
-    hashed = sha256(repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode())
+    hashed = sha256(_labels(rows))
     for piece in _pieces(rows.x):
         hashed.update(piece)
     return hashed.hexdigest()
@@ -23,7 +23,7 @@ def digest(rows: Rows) -> str:
 def fingerprint(rows: Rows) -> str:
     """Quick, and enough to tell other rows or another order: all labels and groups, and the input of a few rows."""
     x = rows.x[np.linspace(0, len(rows) - 1, min(len(rows), 32)).astype(np.int64)]
-    hashed = sha256(repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode())
+    hashed = sha256(_labels(rows))
     if isinstance(x, np.ndarray):
         hashed.update(x.astype("<f4").tobytes())
     elif isinstance(x, Table):
@@ -32,6 +32,10 @@ def fingerprint(rows: Rows) -> str:
     elif isinstance(x, Pictures):
         hashed.update(b"".join(_content(x.files[row][1]) for row in x.rows))
     return hashed.hexdigest()[:16]
+
+
+def _labels(rows: Rows) -> bytes:
+    return repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode()
 
 
 def _content(file: Path | bytes) -> bytes:

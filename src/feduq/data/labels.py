@@ -32,6 +32,12 @@ def distinct(y: Array) -> tuple[list[Label], Index]:
     return (found.tolist() if y.dtype.kind in "biuU" else [plain(label) for label in found]), codes
 
 
+def group_keys(groups: Array) -> tuple[list[str], Index]:
+    """As `distinct`, but each as the text by which every split knows a group, however it is spelt."""
+    found, codes = distinct(groups)
+    return [str(group).casefold() for group in found], codes
+
+
 def positions(y: Array, classes: Sequence[Label]) -> Index:
     """Each row's place in `classes`, or -1."""
     found, codes = distinct(y)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from feduq.data.labels import distinct
+from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.errors import FeduqError
 
@@ -51,10 +51,9 @@ def _strata(y: Array) -> Index:
 
 
 def _keys(rows: Rows) -> Array:
-    """A group is one, however its key is spelt."""
     assert rows.groups is not None
-    groups, codes = distinct(rows.groups)
-    return np.array([str(group).casefold() for group in groups], object)[codes]
+    keys, codes = group_keys(rows.groups)
+    return np.array(keys, object)[codes]
 
 
 def _units(rows: Rows) -> Index:

@@ -73,11 +73,11 @@ class Coordinator:
     def run(self, course: Course, starts: dict[int, State]) -> Run:
         """A course of one name is run once, and goes on from where the journal left it."""
         run = self.runs.setdefault(course.name, self.recalled(course.name) or Run(course.name, dict(starts)))
+        if run.finished:
+            return run
         by_size = self.settings.weighting == "size"
         weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
-        for _ in (
-            run_rounds(self.workers, self.setup, course, run, weights, self.settings.seed) if not run.finished else ()
-        ):
+        for _ in run_rounds(self.workers, self.setup, course, run, weights, self.settings.seed):
             if self.journal:
                 self.journal.record(run)
         return run

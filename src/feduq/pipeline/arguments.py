@@ -47,6 +47,11 @@ class Arguments:
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
 
+    @property
+    def own(self) -> dict[str, str]:
+        """What a config says in place of the user's functions."""
+        return {name: OWN for name, function in vars(self.extensions).items() if function}
+
 
 def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
     given = {name: value for name, value in keywords.items() if value is not None}

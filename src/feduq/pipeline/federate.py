@@ -42,8 +42,7 @@ class Federation:
 
     @property
     def config(self) -> dict[str, Any]:
-        own = {name: OWN for name, function in vars(self.arguments.extensions).items() if function}
-        return self.arguments.sources | as_config(self.coordinator.settings) | own
+        return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
 
     def fit(self, method: str) -> Predictor:
         coordinator, arguments = self.coordinator, self.arguments

@@ -27,7 +27,8 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
     defaults = as_config(Settings()) | {"device": arguments.settings.device}
     settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
     settings = {name: value for name, value in settings.items() if defaults.get(name) != value}
-    own = {name: "own" for name, function in vars(arguments.extensions).items() if function}
     return Checkpoints(
-        arguments.checkpoints, settings | own | {f"the score {name}": "given" for name in arguments.scores}, digests
+        arguments.checkpoints,
+        settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
+        digests,
     )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.data.labels import distinct
+from feduq.data.labels import distinct, group_keys
 from feduq.data.pictures import Pictures
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.schema import Schema
@@ -35,9 +35,9 @@ class Pool:
             places, lots = np.arange(end - len(rows), end), _lots(name, rows, holdout)
             held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
             self.training[name], self.temperature[name] = places[~held], places[first]
-            self.thresholds[name] = self.independent[name] = places[held & ~first]
+            chosen = held & ~first
+            self.thresholds[name] = self.independent[name] = places[chosen]
             if rows.groups is not None:
-                chosen = held & ~first
                 kinds_of_row = np.column_stack(
                     [lots[chosen], distinct(rows.labels)[1][chosen] * (not schema.regression)]
                 )
@@ -88,5 +88,5 @@ def _lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
         return np.zeros(len(rows))
     if rows.groups is None:
         return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
-    groups, codes = distinct(rows.groups)
-    return np.array([derive(holdout.seed, "holdout", str(group).casefold()) / 2.0**63 for group in groups])[codes]
+    keys, codes = group_keys(rows.groups)
+    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]
