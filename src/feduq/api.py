@@ -20,8 +20,9 @@ from feduq.data.streams import Stream
 from feduq.errors import FeduqError
 from feduq.evaluation.trials import Rival, try_rival
 from feduq.pipeline.arguments import check_arguments, check_functions
+from feduq.pipeline.examining import examine, examine_at_sites
 from feduq.pipeline.rows import read_exam
-from feduq.pipeline.study import compare_all, examine, fit_one
+from feduq.pipeline.study import compare_all, fit_one
 from feduq.predictor import storage
 from feduq.predictor.prediction import Prediction
 from feduq.predictor.predictor import Predictor, restore
@@ -60,13 +61,14 @@ def _part(data: Any, rows: Rows, index: Index) -> Any:
     return (torch.from_numpy(x), torch.from_numpy(y)) if rows.tensors and y.dtype.kind in "biuf" else (x, y)
 
 
-def fit(model: Any, data: Any, **settings: Any) -> Predictor:
+def fit(model: Any, data: Any = None, **settings: Any) -> Predictor:
     """Train one method across the workers.
 
     `model` is a built-in's name, or a function that returns a new `nn.Module`. `data` is a list with one
     data set for each worker, or one data set to be split. Beside the settings, such as `method` and
     `rounds`, it takes `start_from`, your own `loss`, `optimizer` and `scores`, and `resume`: a folder
-    that it keeps checkpoints in, and goes on from if it holds any.
+    that it keeps checkpoints in, and goes on from if it holds any. With `federation`, a coordinator's
+    folder, real sites take the place of `data`.
     """
     if "methods" in settings and "method" not in settings:
         raise FeduqError("fit trains one method: pass method=, or call compare.")
@@ -76,7 +78,7 @@ def fit(model: Any, data: Any, **settings: Any) -> Predictor:
 
 def compare(
     model: Any,
-    data: Any,
+    data: Any = None,
     test: Any = None,
     ood: Any = None,
     *,
@@ -98,18 +100,26 @@ def compare(
 
 def evaluate(
     predictor: Predictor | Rival,
-    test: Any,
+    test: Any = None,
     ood: Any = None,
     *,
     scores: Mapping[str, Score] | None = None,
     target: str | None = None,
+    federation: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Judge a predictor, or any function from x to probabilities [S, N, K]. Gives one run of results.json.
 
-    `target` names a table's column of labels, where it is not the one that the predictor was trained on.
+    `target` names a table's column of labels, where it is not the one that the predictor was trained on. With
+    `federation`, the sites' own test rows take the place of `test`.
     """
     scores = scores or {}
     check_functions("scores", scores)
+    if federation is not None:
+        if test is not None or scores or not isinstance(predictor, Predictor):
+            raise FeduqError(
+                "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
+            )
+        return examine_at_sites(predictor, Path(federation), ood, {"target": target}).runs[0]
     if isinstance(predictor, Predictor):
         check_scores(scores, predictor._schema.outputs)
         return examine(predictor, test, ood, scores, {"target": target}).runs[0]

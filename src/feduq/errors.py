@@ -15,6 +15,14 @@ class Diverged(FeduqError):
     """Training ruined the weights, so a checkpoint of it is of no use."""
 
 
+class Refusal(FeduqError):
+    """An error with a form that holds nothing of the rows, and so may leave a real site. Other errors stay there."""
+
+    def __init__(self, message: str, shareable: str | None = None) -> None:
+        super().__init__(message)
+        self.shareable = shareable or message
+
+
 class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 

@@ -52,6 +52,17 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
         raise FeduqError(f"Cannot write {path}: {error.strerror}.") from error
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """After a crash or a power cut, the file holds either what it held or all of `content`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".part")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 @contextmanager
 def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
     """Yield the folder for a command's checkpoints, which goes when they are of no more use."""

@@ -8,7 +8,7 @@ from feduq.calibration.conformal import exact, thresholds
 from feduq.calibration.decisions import Calibration
 from feduq.calibration.distance import Distance, fit_distance
 from feduq.calibration.temperature import best_temperature
-from feduq.errors import Diverged
+from feduq.errors import Diverged, FeduqError
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.sums import total
 from feduq.federation.traffic import Metered
@@ -44,6 +44,8 @@ class Calibrator:
             if known.floats.equal(member.floats):
                 return distance, sent
         before, sums = self._sent, total(self._coordinator.measure("class_sums", member=member))
+        if not sums:
+            raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
         if not sums["gram"].isfinite().all():
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         distance = fit_distance(sums, self._coordinator.setup.schema)
@@ -54,10 +56,10 @@ class Calibrator:
         coordinator, settings, schema = self._coordinator, self._coordinator.settings, self._coordinator.setup.schema
         temperature = 1.0
         if not schema.regression:
-            temperature = best_temperature(total(coordinator.measure("temperature", posterior=vars(posterior)))["sums"])
+            temperature = best_temperature(total(coordinator.measure("temperature", posterior=posterior))["sums"])
         by_class = settings.coverage_by == "class" and not schema.regression
-        arguments = {"temperature": temperature, "by_class": by_class, "distance": vars(distance)}
-        replies = [reply for _, reply in coordinator.measure("scores", posterior=vars(posterior), **arguments)]
+        arguments = {"temperature": temperature, "by_class": by_class, "distance": distance}
+        replies = [reply for _, reply in coordinator.measure("scores", posterior=posterior, **arguments)]
         return Calibration(
             torch.tensor(temperature, dtype=torch.float64),
             thresholds((r["scores"] for r in replies), exact(settings.coverage), schema.outputs if by_class else 1),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_GRID = torch.logspace(-1.5, 1.5, 121, dtype=torch.float64)  # of β
+GRID = torch.logspace(-1.5, 1.5, 121, dtype=torch.float64)  # of β
 
 
 def logs(probabilities: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def derivatives(probabilities: Tensor, y: Tensor) -> Tensor:
     z = logs(probabilities)
     z = z - z.gather(1, y[:, None])
     sums = []
-    for betas in _GRID.split(max(1, 2**20 // max(1, z.numel()))):
+    for betas in GRID.split(max(1, 2**20 // max(1, z.numel()))):
         p = (betas[:, None, None] * z).softmax(-1)
         mean = (p * z).sum(-1)
         sums.append(torch.stack([mean.sum(1), (p * (z - mean[..., None]).square()).sum((1, 2))]))
@@ -33,7 +33,7 @@ def derivatives(probabilities: Tensor, y: Tensor) -> Tensor:
 
 def best_temperature(sums: Tensor) -> float:
     """1 where the loss has no minimum in range, as when no held-out answer is wrong."""
-    (slope, curvature), grid = sums.numpy(), _GRID.numpy()
+    (slope, curvature), grid = sums.numpy(), GRID.numpy()
     if not slope[0] < 0 < slope[-1]:
         return 1.0
     at = int(np.argmax(slope > 0)) - 1

@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     FitFlags = Any
     CompareFlags = Any
     ReadingFlags = Any
+    EvaluateFlags = Any
 else:
     FitFlags, CompareFlags = flags("methods", "repeats", "test_share"), flags("method")
-    ReadingFlags = flags(only=("columns", "missing", "decimal", "date_order"))
+    _READ = ("columns", "missing", "decimal", "date_order")
+    ReadingFlags, EvaluateFlags = flags(only=_READ), flags(only=(*_READ, "min_workers", "round_timeout"))
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
+Sites = Annotated[str | None, basic("The folder that feduq deploy init made, to use its real sites' rows.")]
 Test = Annotated[list[str] | None, basic("Test rows. Repeat it for several sets.")]
 Ood = Annotated[list[str] | None, basic("Unfamiliar input, which needs no labels. Repeat it for several sets.")]
 Results = Annotated[Path, basic("The folder for report.html and the results.")]
@@ -42,6 +45,7 @@ def demo(*, out: Results = Path("feduq-demo"), overwrite: Overwrite = False) -> 
 def compare(
     *,
     train: Train = None,
+    federation: Sites = None,
     test: Test = None,
     ood: Ood = None,
     out: Results,
@@ -52,14 +56,14 @@ def compare(
     settings: CompareFlags = None,
 ) -> None:
     """Train several methods, judge them on the same rows, and write a report."""
-    _compare(
-        merged(config, settings, train=train, test=test, ood=ood, start_from=start_from, resume=resume), out, overwrite
-    )
+    rows = {"train": train, "federation": federation, "test": test, "ood": ood}
+    _compare(merged(config, settings, **rows, start_from=start_from, resume=resume), out, overwrite)
 
 
 def fit(
     *,
     train: Train = None,
+    federation: Sites = None,
     out: Annotated[Path, basic("The folder for the model.")],
     config: Config = None,
     start_from: StartFrom = None,
@@ -68,7 +72,7 @@ def fit(
     settings: FitFlags = None,
 ) -> None:
     """Train one method and save the model."""
-    values = merged(config, settings, train=train, start_from=start_from, resume=resume)
+    values = merged(config, settings, train=train, federation=federation, start_from=start_from, resume=resume)
     values = {name: value for name, value in values.items() if name not in ("test", "ood", "methods")}
     data = _training_data(values)
     check_folder(out, overwrite, "results.json")
@@ -117,24 +121,32 @@ def evaluate(
     /,
     *,
     test: Test = None,
+    federation: Sites = None,
     ood: Ood = None,
     out: Results,
     config: Annotated[Path | None, basic("A TOML file that names the test and unfamiliar sets.")] = None,
     model: OwnModel = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
-    settings: ReadingFlags = None,
+    settings: EvaluateFlags = None,
 ) -> None:
     """Judge a saved model, and write a report."""
     values = merged(config, settings, test=test, ood=ood)
-    if not values.get("test"):
-        raise FeduqError("There is nothing to judge the model on. Pass --test.")
+    federation = federation or (None if values.get("test") else values.get("federation"))
+    if federation and test:
+        raise FeduqError("--federation judges the model on the sites' test rows. Pass it or --test, not both.")
+    if not (values.get("test") or federation):
+        raise FeduqError("There is nothing to judge the model on. Pass --test or --federation.")
     check_folder(out, overwrite, "model.json")
     from feduq import api
-    from feduq.pipeline.study import examine
+    from feduq.pipeline.examining import examine, examine_at_sites
 
-    reading = {name: values.get(name) for name in READING}
-    findings = examine(api.load(saved, model, device=device), values["test"], values.get("ood"), {}, reading)
+    predictor, reading = api.load(saved, model, device=device), {name: values.get(name) for name in READING}
+    if federation:
+        waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
+        findings = examine_at_sites(predictor, Path(federation), values.get("ood"), reading | waiting)
+    else:
+        findings = examine(predictor, values["test"], values.get("ood"), {}, reading)
     comparison = api.Comparison(findings)
     comparison.save(out, overwrite)
     print_results(comparison, out)
@@ -154,6 +166,6 @@ def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
 
 def _training_data(values: dict[str, Any]) -> Any:
     train = values.pop("train", None)
-    if not train:
-        raise FeduqError("There is nothing to train on. Pass --train, or set train in the config.")
-    return train[0] if len(train) == 1 else train
+    if not train and "federation" not in values:
+        raise FeduqError("There is nothing to train on. Pass --train or --federation, or set one in the config.")
+    return train[0] if train and len(train) == 1 else train or None

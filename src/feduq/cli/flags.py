@@ -25,6 +25,7 @@ _DEPENDENT = {
     "target": ("task",),
     "train": ("workers", "partition"),
     "worker_column": ("workers", "partition"),
+    "federation": ("train", "workers", "partition", "worker_column"),
 }
 _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation)}
 
@@ -69,6 +70,8 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
         ):
             for name in _DEPENDENT.get(flag, ()):
                 values.pop(name, None)
+    if train:
+        values.pop("federation", None)
     if "workers" in chosen and 1 < chosen["workers"] < values.get("members", 0):
         del values["members"]
     return values | chosen

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
-from feduq.cli import commands
+from feduq.cli import commands, deploy
 from feduq.cli.printing import say, talking
 from feduq.errors import FeduqError
 
@@ -20,6 +20,7 @@ app = App(
 )
 for place, name in enumerate(("demo", "compare", "fit", "predict", "evaluate")):
     app.command(getattr(commands, name), sort_key=place)
+app.command(deploy.app)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -11,7 +11,7 @@ from feduq.config.settings import FIELDS
 from feduq.errors import FeduqError, nearest
 
 SOURCE_KEYS = ("train", "test", "ood")
-KEYS = (*FIELDS, *SOURCE_KEYS, "start_from", "loss", "resume")
+KEYS = (*FIELDS, *SOURCE_KEYS, "federation", "start_from", "loss", "resume")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -30,6 +30,8 @@ def read_config(path: Path) -> dict[str, Any]:
         config[key] = config[key] if isinstance(config[key], list) else [config[key]]
         if not all(isinstance(source, str) for source in config[key]):
             raise FeduqError(f"{path}: {key} must be a path in quotes, or a list of them.")
+    if not isinstance(config.get("federation", ""), str):
+        raise FeduqError(f"{path}: federation must be a path in quotes.")
     return config
 
 

@@ -131,6 +131,10 @@ class Settings:
         "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
     precision: str = _setting("auto", "Running", choice("auto", "float32", "bfloat16"),
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
+    min_workers: int | None = _setting(None, "Running", integer(1, 100_000),
+        "Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half.")
+    round_timeout: float | None = _setting(None, "Running", number("(0, inf)"),
+        "Seconds after which a round goes on without slow sites, once min_workers have answered.")
 # fmt: on
 
 

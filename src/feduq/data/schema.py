@@ -15,7 +15,7 @@ from feduq.data.rows import Array, Chain, Rows
 from feduq.data.streams import Stream
 from feduq.data.tables.features import Feature, check_columns, novel_rows, spread_out, stored
 from feduq.data.tables.table import Table
-from feduq.errors import FeduqError
+from feduq.errors import Refusal
 
 Kind = Literal["image", "float", "integer", "table"]
 
@@ -74,11 +74,9 @@ class Schema:
             if (kind != self.kind and (kind, self.kind) != ("integer", "float")) or not (
                 flexible or shape == self.shape
             ):
-                raise FeduqError(
-                    f"{rows.origin} holds {describe(kind, shape)}, but the model is for "
-                    f"{describe(self.kind, self.shape)}."
-                    + (" Images are uint8, and a single one needs x[None]." if self.kind == "image" != kind else "")
-                )
+                problem = f"holds {describe(kind, shape)}, but the model is for {describe(self.kind, self.shape)}."
+                advice = " Images are uint8, and a single one needs x[None]." if self.kind == "image" != kind else ""
+                raise Refusal(f"{rows.origin} {problem}{advice}", f"It {problem}")
             if isinstance(x, Table):
                 check_columns(self.features, x)
 

@@ -21,12 +21,10 @@ def figures(exam: Exam, schema: Schema, test: Prediction, ood: Mapping[str, Pred
     quality = _of_quantities if schema.regression else _of_classes
     result, wrong = quality(test, truth), mistakes(test, truth)
     result["ood"] = {
-        name: {score: _detection(score, values, strange.scores[score]) for score, values in test.scores.items()}
+        name: {score: detection(score, values, strange.scores[score]) for score, values in test.scores.items()}
         for name, strange in ood.items()
     }
-    result["errors"] = {
-        score: _detection(score, values[~wrong], values[wrong]) for score, values in test.scores.items()
-    }
+    result["errors"] = {score: detection(score, values[~wrong], values[wrong]) for score, values in test.scores.items()}
     if test.status is not None:
         result["status"] = {status: _one_status(test, truth, status) for status in STATUSES[:: 1 + schema.regression]}
         result["unfamiliar"] = {name: _share(present(strange.status) == "unfamiliar") for name, strange in ood.items()}
@@ -89,7 +87,7 @@ def _of_quantities(prediction: Prediction, truth: Array) -> dict[str, Any]:
     }
 
 
-def _detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:
+def detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:
     defined = np.isfinite(negatives).all() and np.isfinite(positives).all()
     if not defined:
         warn(f'The score "{score}" is NaN or infinite for some rows, so its figures are undefined.')

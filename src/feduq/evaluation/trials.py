@@ -34,14 +34,19 @@ def try_predictor(predictor: Predictor, exam: Exam, scores: Mapping[str, Score])
     def predict(rows: Rows) -> Prediction:
         return joined(predictor._predictions(rows, {**predictor._scores, **scores}), len(rows))
 
-    cost = predictor._record.cost
-    head = {"method": predictor.method, "seed": predictor.config["seed"]}
-    tail = {"bytes_up": cost.bytes_up, "bytes_down": cost.bytes_down, "train_seconds": cost.seconds}
-    trial = _trial(predict, exam, predictor._schema, head, tail | {"calibration_bytes": predictor._calibrated.bytes})
+    trial = _trial(predict, exam, predictor._schema, *origin(predictor))
     calibration = predictor._calibrated.calibration
     if calibration and not predictor._schema.regression:
         trial.run.update(before_temperature(trial.test, exam.truth(predictor._schema), float(calibration.temperature)))
     return trial
+
+
+def origin(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a run says before and after its figures."""
+    record, cost = predictor._record, predictor._record.cost
+    tail = {"bytes_up": cost.bytes_up, "bytes_down": cost.bytes_down, "train_seconds": cost.seconds}
+    head = {"method": predictor.method, "seed": predictor.config["seed"]}
+    return head, tail | {"calibration_bytes": predictor._calibrated.bytes} | record.remarks
 
 
 def try_rival(

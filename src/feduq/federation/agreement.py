@@ -118,6 +118,8 @@ def _with_classes(schema: Schema, summaries: Replies, any_case: bool) -> Schema:
             warn(f'The labels {listing(same)} differ only in case, and are all taken as "{same[0]}".')
     classes = shared_order(same[0] for same in spellings.values())
     check_limit("classes", len(classes), "The target", "For a quantity, pass --task regression.")
+    if not classes:
+        raise FeduqError("Every site withheld its labels, since none has enough rows. For a quantity, set task.")
     if len(classes) < 2:
         raise FeduqError(f'All training rows have the label "{classes[0]}". At least two classes are needed.')
     return replace(schema, classes=classes)
@@ -138,7 +140,7 @@ def _in_order(worker: str, summary: Statistic, schema: Schema) -> list[int]:
             f"{worker} has labels that the model to start from does not know: {listing(unknown)}. "
             f"Its classes are {listing(schema.classes)}."
         )
-    return np.bincount(at, summary["counts"], len(schema.classes)).astype(int).tolist()
+    return np.bincount(np.array(at, int), summary["counts"], len(schema.classes)).astype(int).tolist()
 
 
 def _compare_sites(

@@ -64,12 +64,13 @@ def make_features(
             count, mean, std = next(scales)
             spreads = std > 1e-12 * abs(mean)
             feature = Feature(name, "date" if kind == "date" else "number", count < rows, mean, std if spreads else 1.0)
-            varies = spreads or feature.missing
+            varies = count > 0 and (spreads or feature.missing)
         if varies:
             features.append(feature)
         else:
-            rare = kind == "category" and not feature.categories
-            columns.dropped[name] = f"no value has {min_rows} rows" if rare else "the same in every row"
+            rare = not feature.categories if kind == "category" else not count
+            lack = f"no value has {min_rows} rows" if kind == "category" else "withheld by every site"
+            columns.dropped[name] = lack if rare else "the same in every row"
     return tuple(features)
 
 
@@ -127,4 +128,6 @@ def _categorical(name: str, parts: list[Statistic], rows: int, min_rows: int) ->
     common = sorted(digest for digest, count in counts.items() if count >= min_rows)
     check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
     categories = tuple(names.get(digest, digest) for digest in common)
-    return Feature(name, "category", counts.total() < rows, categories=categories, rare=len(common) < len(counts))
+    withheld = sum(part.get("withheld", 0) for part in parts)
+    rare = len(common) < len(counts) or withheld > 0
+    return Feature(name, "category", counts.total() + withheld < rows, categories=categories, rare=rare)

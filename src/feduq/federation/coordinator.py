@@ -36,6 +36,7 @@ class Coordinator:
     start: State | None = None  # [M] weights to begin from, in place of fresh ones
     watch: Watcher | None = None
     journal: Journal | None = None
+    simulated: bool = True
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
 
     @property

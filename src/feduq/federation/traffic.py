@@ -1,7 +1,7 @@
 """Counting the bytes of the tensors that pass between coordinator and workers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -46,6 +46,7 @@ class Metered:
 def _nbytes(value: Any) -> int:
     if isinstance(value, Tensor | State):
         return value.nbytes
+    value = vars(value) if is_dataclass(value) else value
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(_nbytes, value)) if isinstance(value, list) else 0

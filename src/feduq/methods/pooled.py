@@ -30,3 +30,7 @@ def fit_pooled(coordinator: Coordinator) -> Fitted:
         scale = momentum_gain(plan.momentum, fmean(local, sizes)) / momentum_gain(plan.momentum, steps)
     fitted = Fitted.of(single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale))
     return Fitted(fitted.posterior, Cost(seconds=fitted.cost.seconds))
+
+
+def pooled_obstacle(coordinator: Coordinator) -> str | None:
+    return None if coordinator.simulated else "it needs all rows in one place, and these stay at their sites"

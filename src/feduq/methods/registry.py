@@ -9,7 +9,7 @@ from feduq.methods import ensembles
 from feduq.methods.averaged import Fitted, fit_global, fit_global_ensemble
 from feduq.methods.laplace import fit_laplace, laplace_obstacle
 from feduq.methods.mc_dropout import dropout_obstacle, fit_mc_dropout
-from feduq.methods.pooled import fit_pooled
+from feduq.methods.pooled import fit_pooled, pooled_obstacle
 from feduq.methods.swag import fit_swag
 from feduq.methods.swag_rounds import fit_swag_rounds
 
@@ -31,7 +31,7 @@ METHODS = {
     "swag-rounds": Method(fit_swag_rounds),
     "rotating-ensemble": Method(ensembles.fit_rotating_ensemble, ensembles.ensemble_obstacle),
     "laplace": Method(fit_laplace, laplace_obstacle),
-    "pooled": Method(fit_pooled),
+    "pooled": Method(fit_pooled, pooled_obstacle),
 }
 
 
@@ -50,7 +50,7 @@ def applicable(coordinator: Coordinator, asked: Sequence[str] | None) -> list[st
         obstacle = method.obstacle(coordinator)
         if obstacle is None:
             names.append(name)
-        elif asked is None:
+        elif asked is None or (name == "pooled" and len(set(asked)) > 1):  # a simulation's config serves real sites too
             warn(f"{name} is skipped: {obstacle}.")
         else:
             raise FeduqError(f"{name} cannot run: {obstacle}.")

@@ -46,6 +46,7 @@ class Arguments:
     start: Predictor | Mapping[str, Any] | None
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
+    federation: Path | None  # the coordinator's folder, where the workers are real sites
 
     @property
     def own(self) -> dict[str, str]:
@@ -72,6 +73,7 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     if optimizer and "lr" in given:
         raise FeduqError("Your own optimiser sets its own rate. Pass lr to it, and not to feduq.")
     check_functions("scores", scores)
+    federation = _federation(given, data, bool(loss or optimizer))
     model = "auto" if model is None else model
     factory = own_factory(model)
     given["model"] = _name(model)
@@ -79,7 +81,7 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     start = _start(start_from, factory, given.get("device", "auto"))
     if isinstance(start, Predictor):
         factory = factory or start._factory
-        given = _continued(given, start, factory is not None, several=sources.several(data))
+        given = _continued(given, start, factory is not None, several=bool(federation) or sources.several(data))
         if optimizer:
             given.pop("lr", None)
     if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
@@ -91,10 +93,27 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     files: dict[str, Any] = {use: sources.recorded(value) for use, value in {"train": data, **others}.items()}
     if isinstance(start_from, str | PathLike):
         files["start_from"] = str(Path(start_from).absolute())
+    files["federation"] = federation and str(federation.absolute())
     files = {use: paths for use, paths in files.items() if paths}
-    return Arguments(
-        settings, factory, Extensions(loss, optimizer), scores, start, files, None if resume is None else Path(resume)
-    )
+    checkpoints = None if resume is None else Path(resume)
+    return Arguments(settings, factory, Extensions(loss, optimizer), scores, start, files, checkpoints, federation)
+
+
+def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None:
+    path = given.pop("federation", None)
+    if (path is None) == (data is None):
+        raise FeduqError("Give either training data or a federation, whose sites hold their own.")
+    if path is None:
+        return None
+    if not isinstance(path, str | PathLike):
+        raise FeduqError("federation names the folder that feduq deploy init made.")
+    if own_code:
+        raise FeduqError(
+            "Your own loss or optimiser runs only in a simulation: a site never runs code that it is sent."
+        )
+    if dealt := [name for name in ("workers", "partition", "worker_column") if name in given]:
+        raise FeduqError(f"{dealt[0]} deals rows out in a simulation, but a federation's sites hold their own.")
+    return Path(path)
 
 
 def check_functions(name: str, functions: Any) -> None:

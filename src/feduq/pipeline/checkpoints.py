@@ -5,14 +5,13 @@ workers' kept state, and one for each method that a comparison has judged. Each 
 """
 
 import json
-import os
 import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -28,8 +27,8 @@ from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.models.layout import State
 from feduq.models.network import Network
+from feduq.output import write_whole
 from feduq.predictor.prediction import Prediction
-from feduq.worker.local import LocalWorkers
 
 FORMAT = 1
 _INTERVAL = 2.0  # seconds between checkpoints, at least
@@ -67,9 +66,10 @@ class Checkpoints:
         }
         try:
             if not (self.folder / "checkpoint.json").exists():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                _replace(self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode())
-            _replace(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
+                write_whole(
+                    self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode()
+                )
+            write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
         except OSError as error:
             warn(f"Cannot write the checkpoint {self.folder}: {error.strerror}. Training goes on without it.")
 
@@ -87,18 +87,28 @@ class Checkpoints:
             raise FeduqError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
 
 
+class Keeper(Protocol):
+    """Workers whose kept state a checkpoint holds."""
+
+    def kept(self, run: str) -> dict[str, Tensor]: ...
+
+    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None: ...
+
+
 class Journal:
     """The checkpoints of one repeat."""
 
-    def __init__(self, checkpoints: Checkpoints, seed: int, workers: LocalWorkers, network: Network) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, seed: int, workers: Keeper, network: Network, every_round: bool
+    ) -> None:
         self._checkpoints, self._seed, self._workers, self._device = checkpoints, seed, workers, network.device
         layers = re.sub("0x[0-9a-f]+", "", repr(network.module))  # without the addresses of functions
         self._model = sha256(f"{layers} {network.layout.trainable}".encode()).hexdigest()
-        self._due = 0.0
+        self._due, self._every_round = 0.0, every_round
 
     def record(self, run: Run) -> None:
         began = time.monotonic()
-        if began < self._due and not run.finished:
+        if began < self._due and not (run.finished or self._every_round):
             return
         tensors = {f"notes/{name}": tensor for name, tensor in run.notes.items()}
         for member, state in run.members.items():
@@ -151,12 +161,3 @@ class Journal:
 
 def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".part")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import MeasureRequest, Plan, Setup
 from feduq.methods.registry import METHODS
-from feduq.models.factories import bind
 from feduq.models.layout import State
-from feduq.models.network import Network, choose_device
+from feduq.models.network import Network
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.checkpoints import Checkpoints, Journal
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
 from feduq.pipeline.holdout import choose_holdout
+from feduq.pipeline.places import builder
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.predictor.storage import Record
@@ -29,6 +29,9 @@ from feduq.progress import log
 from feduq.worker.choice import choose_engine, choose_precision
 from feduq.worker.local import LocalWorkers
 from feduq.worker.tasks import OptimizerFactory
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.sites import Sites
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Federation:
     running: str  # how it runs, and why
     threshold_rows: list[int]  # by class
     journal: Journal | None
+    sites: "Sites | None"
 
     @property
     def config(self) -> dict[str, Any]:
@@ -47,10 +51,9 @@ class Federation:
     def fit(self, method: str) -> Predictor:
         coordinator, arguments = self.coordinator, self.arguments
         fitted = METHODS[method].fit(coordinator)
-        record = Record(
-            method, coordinator.setup, self.config, self.agreement.sizes, self.agreement.fingerprint, fitted.cost
-        )
         calibrated = self._calibrator(fitted.posterior)
+        who, remarks = (self.agreement.sizes, self.agreement.fingerprint), self.sites.remarks if self.sites else {}
+        record = Record(method, coordinator.setup, self.config, *who, fitted.cost, remarks)
         return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
 
     @cached_property
@@ -59,53 +62,65 @@ class Federation:
 
 
 def federate(
-    arguments: Arguments, settings: Settings, holdings: Mapping[str, Rows], checkpoints: Checkpoints | None = None
+    arguments: Arguments,
+    settings: Settings,
+    holdings: "Mapping[str, Rows] | Sites",
+    checkpoints: Checkpoints | None = None,
 ) -> Federation:
-    device, start = choose_device(settings.device), arguments.start
-
-    @lru_cache(1)
-    def build(setup: Setup) -> Network:
-        return Network(bind(setup.model, arguments.factory, setup.schema), setup.schema, device, setup.model.head)
-
-    workers = LocalWorkers(holdings, build, arguments.extensions)
-    given = start._schema if isinstance(start, Predictor) else None
+    """`holdings` are each worker's rows, or the real sites that hold them."""
+    build, own_optimizer = builder(arguments.factory, settings), arguments.extensions.optimizer
+    workers = LocalWorkers(holdings, build, arguments.extensions) if isinstance(holdings, Mapping) else holdings
+    given = arguments.start._schema if isinstance(arguments.start, Predictor) else None
     agreement = agree(workers, settings, standardise=arguments.factory is None, given=given)
-    for rows in holdings.values():
+    for rows in holdings.values() if isinstance(holdings, Mapping) else ():
         agreement.schema.check(rows)
-    check_scores(arguments.scores, agreement.schema.outputs)
-    if agreement.schema.regression and settings.class_weight:
-        raise FeduqError("class_weight needs classes, but the target is a quantity.")
-    settings = replace(settings, task="regression" if agreement.schema.regression else "classification")
-    settings = choose_model(settings, agreement.schema)
-    setup = Setup(agreement.schema, model_spec(settings), choose_holdout(arguments, settings, agreement))
-    settings = replace(settings, calibration_share=setup.holdout.share)
+    settings, setup = _set_up(arguments, settings, agreement)
     network = build(setup)
     if network.head is None:
         warn(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
     splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
-    if arguments.extensions.optimizer:
-        settings = replace(settings, lr=_own_rate(arguments.extensions.optimizer, network))
+    if own_optimizer:
+        settings = replace(settings, lr=_own_rate(own_optimizer, network))
     sizes = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
-    settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(arguments.extensions.optimizer))
-    if settings.augment and len(setup.schema.shape) != 3:
+    settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(own_optimizer))
+    settings, running = _how_to_run(arguments, settings, network, len(sizes), checkpoints)
+    plan = _plan(replace(settings, optimizer=OWN) if own_optimizer else settings, agreement)
+    # A site keeps its state for a few rounds only, so none of theirs may go without a checkpoint.
+    journal = Journal(checkpoints, settings.seed, workers, network, bool(arguments.federation)) if checkpoints else None
+    sites, start = None if isinstance(holdings, Mapping) else holdings, _start(arguments, network)
+    coordinator = Coordinator(workers, setup, network, settings, plan, sizes, start, None, journal, sites is None)
+    threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
+    return Federation(arguments, agreement, coordinator, running, threshold_rows, journal, sites)
+
+
+def _set_up(arguments: Arguments, settings: Settings, agreement: Agreement) -> tuple[Settings, Setup]:
+    schema = agreement.schema
+    check_scores(arguments.scores, schema.outputs)
+    if schema.regression and settings.class_weight:
+        raise FeduqError("class_weight needs classes, but the target is a quantity.")
+    if settings.augment and len(schema.shape) != 3:
         raise FeduqError("augment changes images, and these rows are none.")
+    settings = choose_model(replace(settings, task="regression" if schema.regression else "classification"), schema)
+    setup = Setup(schema, model_spec(settings), choose_holdout(arguments, settings, agreement))
+    return replace(settings, calibration_share=setup.holdout.share), setup
+
+
+def _how_to_run(
+    arguments: Arguments, settings: Settings, network: Network, workers: int, checkpoints: Checkpoints | None
+) -> tuple[Settings, str]:
     if checkpoints:
         settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
-    engine, why_engine = choose_engine(settings, network, arguments.extensions, len(sizes))
-    precision, why_precision = choose_precision(settings, network, engine)
-    settings = replace(settings, engine=engine, precision=precision)
-    plan = _plan(replace(settings, optimizer=OWN) if arguments.extensions.optimizer else settings, agreement)
-    coordinator = Coordinator(workers, setup, network, settings, plan, sizes, _start(arguments, network))
-    journal = None
+    engine, why_engine = choose_engine(settings, network, arguments.extensions, workers)
+    if arguments.federation and settings.precision == "auto":
+        precision, why_precision = "float32", "since the sites' hardware may differ"
+    else:
+        precision, why_precision = choose_precision(settings, network, engine)
     if checkpoints:
         checkpoints.chosen = {"engine": engine, "precision": precision}
-        journal = Journal(checkpoints, settings.seed, workers, network)
-        coordinator = replace(coordinator, journal=journal)
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
-    threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
-    return Federation(arguments, agreement, coordinator, running, threshold_rows, journal)
+    return replace(settings, engine=engine, precision=precision), running
 
 
 def _plan(s: Settings, agreement: Agreement) -> Plan:

@@ -23,10 +23,12 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
         tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
-    # Defaults are left out, so that a setting which a later release adds is no change. A run may change its device.
-    defaults = as_config(Settings()) | {"device": arguments.settings.device}
+    # Defaults are left out, so that a setting which a later release adds is no change. A run may change how it runs.
+    free = {name: getattr(arguments.settings, name) for name in ("device", "min_workers", "round_timeout")}
+    defaults = as_config(Settings()) | free
     settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
     settings = {name: value for name, value in settings.items() if defaults.get(name) != value}
+    settings |= {"federation": "given"} if arguments.federation else {}
     return Checkpoints(
         arguments.checkpoints,
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},

@@ -1,7 +1,7 @@
 """From the user's sources to each worker's rows and the exam."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +10,14 @@ import numpy as np
 from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.labels import distinct, positions
+from feduq.data.relabelling import Sets, relabelled
 from feduq.data.rows import Rows
 from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.exam import Exam
-from feduq.progress import log
 from feduq.seeds import stream
 
-Sets = dict[str, Rows]
 _WORKERS = 10
 
 
@@ -41,7 +40,7 @@ def read_material(data: Any, test: Any, ood: Any, settings: Settings) -> Materia
                 raise FeduqError(f'{rows.origin} has no "{column}".')
     _check_found(train, "ood_classes", settings.ood_classes, every=True)
     _check_found(train, "positive", settings.positive, every=False)
-    train, unfamiliar = _relabelled(train, settings)
+    train, unfamiliar = relabelled(train, settings)
     if not any(map(len, train.values())):
         raise FeduqError("There are no rows to train on.")
     tables = [rows.x for rows in train.values() if isinstance(rows.x, Table)]
@@ -56,6 +55,12 @@ def read_material(data: Any, test: Any, ood: Any, settings: Settings) -> Materia
     return Material(train, split, exam.tests, exam.ood)
 
 
+def read_own_material(test: Any, ood: Any, settings: Settings) -> Material:
+    """What the coordinator of real sites holds: no training rows."""
+    exam = read_exam(test, ood, settings, [settings.target] if settings.target else [], {})
+    return Material({}, False, exam.tests, exam.ood)
+
+
 def read_exam(test: Any, ood: Any, settings: Settings, features: Sequence[str], unfamiliar: Sets) -> Exam:
     """`unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none."""
     settings = replace(settings, group=None, worker_column=None)
@@ -63,7 +68,7 @@ def read_exam(test: Any, ood: Any, settings: Settings, features: Sequence[str], 
     for rows in (*tests.values(), *strange.values()):
         if not len(rows):
             raise FeduqError(f"{rows.origin} has no rows to judge the model on.")
-    known, aside = _relabelled(tests, settings)
+    known, aside = relabelled(tests, settings)
     known = {name: rows for name, rows in known.items() if len(rows)}
     if tests and not known:
         raise FeduqError("All test rows belong to ood_classes.")
@@ -121,25 +126,6 @@ def _check_found(sets: Sets, setting: str, labels: Sequence[str], every: bool) -
         if every or len(absent) == len(labels):
             raise FeduqError(message)
         warn(message)
-
-
-def _relabelled(sets: Mapping[str, Rows], settings: Settings) -> tuple[Sets, Sets]:
-    """The sets with `positive` applied and without the rows of `ood_classes`; and those rows, if there are any."""
-    kept, aside = dict(sets), []
-    for name, rows in sets.items() if settings.ood_classes else ():
-        strange = positions(rows.labels, settings.ood_classes) >= 0
-        kept[name] = rows.take(np.flatnonzero(~strange))
-        aside += [rows.take(np.flatnonzero(strange))] if strange.any() else []
-    for name, rows in kept.items() if settings.positive else ():
-        marked = positions(rows.labels, settings.positive) >= 0
-        kept[name] = replace(rows, y=marked.astype(np.int64))
-        others = listing(sorted(map(str, distinct(rows.labels[~marked])[0])))
-        if len(rows) and not marked.any():
-            warn(f"{rows.origin} has none of the positive labels ({listing(settings.positive)}), only {others}.")
-        else:
-            log.info(f"{rows.origin}: class 0 is {others or 'absent'}.")
-    title = "-".join(["classes", *settings.ood_classes])
-    return kept, {title: Rows.join(title, aside)} if aside else {}
 
 
 def _by_owner(sets: Sets) -> Sets:

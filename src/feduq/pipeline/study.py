@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feduq.config.settings import Settings
-from feduq.data import sources
 from feduq.errors import FeduqError, FeduqWarning, heard, warn
 from feduq.evaluation.curves import Curves
 from feduq.evaluation.exam import Exam
@@ -20,39 +19,57 @@ from feduq.methods.registry import METHODS, applicable
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.briefing import brief
 from feduq.pipeline.checkpoints import Checkpoints
+from feduq.pipeline.examining import warn_if_seen
 from feduq.pipeline.federate import Federation, federate
-from feduq.pipeline.holdout import warn_of_doubt
+from feduq.pipeline.places import builder, real_sites
 from feduq.pipeline.resuming import open_checkpoints
-from feduq.pipeline.rows import Material, lay_out, read_exam, read_material, with_split
+from feduq.pipeline.rows import Material, lay_out, read_material, read_own_material, with_split
 from feduq.predictor.predictor import Predictor
-from feduq.predictor.scores import Score
 from feduq.progress import log
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.sites import Sites
 
 
 def fit_one(arguments: Arguments, data: Any) -> Predictor:
-    material = read_material(data, None, None, arguments.settings)
+    material = _material(arguments, data, None, None)
     settings = with_split(replace(arguments.settings, methods=None), material)
-    holdings = lay_out(material, settings, examined=False)[0]
-    federation = federate(arguments, settings, holdings, open_checkpoints(arguments, material))
-    (method,) = applicable(federation.coordinator, [settings.method])
-    brief(federation)
-    return federation.fit(method)
+    checkpoints = open_checkpoints(arguments, material)
+    with _sites(arguments, checkpoints) as sites:
+        federation = federate(arguments, settings, sites or lay_out(material, settings, False)[0], checkpoints)
+        (method,) = applicable(federation.coordinator, [settings.method])
+        brief(federation)
+        return federation.fit(method)
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, Rival]) -> Findings:
-    with heard() as said:
-        _check_comparison(arguments, test, others)
-        material = read_material(data, test, ood, arguments.settings)
-        if isinstance(arguments.start, Predictor) and material.split and arguments.settings.repeats > 1:
-            raise FeduqError(
-                "Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one."
-            )
-        repeat = partial(_repeat, arguments, material, others, open_checkpoints(arguments, material))
-        first, settings = repeat(with_split(arguments.settings, material), True)
-    runs = list(first.runs)
-    for number in range(1, settings.repeats):
-        runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
+    with ExitStack() as stack:
+        with heard() as said:
+            _check_comparison(arguments, test, others)
+            material = _material(arguments, data, test, ood)
+            if isinstance(arguments.start, Predictor) and material.split and arguments.settings.repeats > 1:
+                raise FeduqError(
+                    "Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one."
+                )
+            checkpoints = open_checkpoints(arguments, material)
+            sites = stack.enter_context(_sites(arguments, checkpoints))
+            repeat = partial(_repeat, arguments, material, others, checkpoints, sites)
+            first, settings = repeat(with_split(arguments.settings, material), True)
+        runs = list(first.runs)
+        for number in range(1, settings.repeats):
+            runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
     return replace(first, runs=runs, warnings=said)
+
+
+def _material(arguments: Arguments, data: Any, test: Any, ood: Any) -> Material:
+    if arguments.federation:
+        return read_own_material(test, ood, arguments.settings)
+    return read_material(data, test, ood, arguments.settings)
+
+
+def _sites(arguments: Arguments, checkpoints: Checkpoints | None) -> "AbstractContextManager[Sites | None]":
+    build = builder(arguments.factory, arguments.settings)
+    return real_sites(arguments.federation, arguments.settings, build, checkpoints)
 
 
 def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, Rival]) -> None:
@@ -60,32 +77,13 @@ def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, Riva
         raise FeduqError(f'The method "{min(taken)}" is built in. Give yours another name.')
     if arguments.settings.methods == () and not others:
         raise FeduqError("methods is empty, so there is nothing to compare.")
+    if test is None and arguments.federation:
+        raise FeduqError("A comparison across sites is judged on the coordinator's own rows. Pass --test.")
     if test is None and isinstance(arguments.start, Predictor):
         raise FeduqError("The model to start from may have trained on the rows that would be held back. Pass --test.")
     if test is None and arguments.start is not None:
         warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
-    _warn_if_seen(arguments.sources)
-
-
-def examine(
-    predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score], reading: Mapping[str, Any]
-) -> Findings:
-    schema, record = predictor._schema, predictor._record
-    config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
-    config |= {name: value for name, value in reading.items() if value is not None}
-    config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
-    with heard() as said:
-        exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
-        exam.check(schema)
-        _warn_if_seen(config)
-        warn_of_doubt(record.setup.holdout)
-        trial = try_predictor(predictor, exam, scores)
-    return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, record.workers, warnings=said)
-
-
-def _warn_if_seen(files: Mapping[str, Any]) -> None:
-    if seen := set(files.get("train", ())) & set(files.get("test", ())):
-        warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
+    warn_if_seen(arguments.sources)
 
 
 def _repeat(
@@ -93,19 +91,20 @@ def _repeat(
     material: Material,
     others: Mapping[str, Rival],
     checkpoints: Checkpoints | None,
+    sites: "Sites | None",
     settings: Settings,
     first: bool,
 ) -> tuple[Findings, Settings]:
     """One repeat's findings, and its settings with all choices made, which the later repeats keep."""
     holdings, exam = lay_out(material, settings, examined=True)
     with nullcontext() if first else warnings.catch_warnings(action="ignore", category=FeduqWarning):
-        federation = federate(arguments, settings, holdings, checkpoints)
+        federation = federate(arguments, settings, sites or holdings, checkpoints)
     coordinator, agreement, schema = federation.coordinator, federation.agreement, federation.agreement.schema
     exam.check(schema)
     for name, rival in others.items():
         sample_rival(name, rival, next(iter(exam.tests.values())), schema, 2)
     methods = applicable(coordinator, settings.methods)
-    shown = list(dict.fromkeys(settings.methods or methods))
+    shown = list(dict.fromkeys(name for name in settings.methods or methods if name in methods))
     curves = Curves(coordinator.network, exam)
     settings = replace(coordinator.settings, methods=tuple(shown))
     coordinator = replace(coordinator, settings=settings, watch=curves.watch if first else None)
@@ -123,9 +122,10 @@ def _repeat(
         trials[name] = try_rival(name, rival, exam, schema, settings.seed, arguments.scores)
     runs = [trial.run for trial in trials.values()]
     watched = [done for method in METHODS if (done := coordinator.recalled(method)) and done.curve]
-    # Sites want to know what joining gains them. For workers that a study has made up, it is not worth a run.
-    sites = not material.split and (schema.kind == "table" or "train" in arguments.sources)
-    if (sites or "local-ensemble" in methods) and not local_obstacle(coordinator):
+    # Those who try their files out want to know what joining gains them. For workers that a study has made up it is
+    # not worth a run, and real sites upload models of their own only where that was asked for.
+    trying = not (material.split or sites) and (schema.kind == "table" or "train" in arguments.sources)
+    if (trying or "local-ensemble" in methods) and not local_obstacle(coordinator):
         members = train_alone(replace(coordinator, watch=None)).members
         own = {name: members[place] for place, name in enumerate(coordinator.sizes) if place in members}
         add_gains(runs, quality_alone(coordinator.network, own, exam), schema.regression)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Record:
     workers: dict[str, int]  # who took part, with how many rows
     fingerprint: int  # of their targets, by which the held-out split is known to apply again
     cost: Cost
+    remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def write(folder: Path, record: Record, posterior: Posterior, calibrated: Calibr
         "fingerprint": str(record.fingerprint),
         "calibration_bytes": calibrated.bytes,
         "cost": asdict(record.cost),
+        "remarks": record.remarks,
         "config": record.config,
         "weights_sha256": _digest(weights),
     }
@@ -102,7 +104,8 @@ def read(path: Path) -> Saved:
         model = ModelSpec(**description["model"] | {"hidden": tuple(description["model"]["hidden"])})
         setup = Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"]))
         who = description["workers"], int(description["fingerprint"])
-        record = Record(description["method"], setup, description["config"], *who, Cost(**description["cost"]))
+        how = Cost(**description["cost"]), description.get("remarks", {})
+        record = Record(description["method"], setup, description["config"], *who, *how)
         tensors = load_file(path / "weights.safetensors")
         calibration = Calibration(**_part(tensors, "calibration")) if setup.holdout.share else None
         calibrated = Calibrated(Distance(**_part(tensors, "distance")), calibration, description["calibration_bytes"])

@@ -11,10 +11,10 @@ from feduq.config.files import write_config
 from feduq.evaluation.findings import Findings
 from feduq.output import check_folder, staged
 from feduq.predictor.export import inert
-from feduq.report.summary import flatten
+from feduq.report.summary import flatten, methods
 
 FORMAT = 1
-_NESTED = ("classes", "workers", "tests")  # too many for one row of a table
+_NESTED = ("classes", "workers", "tests", "absent", "withheld")  # too many for one row of a table
 
 
 class Comparison:
@@ -50,4 +50,4 @@ class Comparison:
             (folder / "report.html").write_text(render(self._findings), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return f"<Comparison of {', '.join(self._findings.trials)}: {len(self.runs)} runs>"
+        return f"<Comparison of {', '.join(methods(self.runs))}: {len(self.runs)} runs>"

@@ -5,7 +5,7 @@ import numpy as np
 from feduq.calibration.decisions import STATUSES
 from feduq.evaluation.findings import Findings
 from feduq.report.canvas import Picture, colours, panels, picture, short
-from feduq.report.summary import spreads
+from feduq.report.summary import methods, spreads
 from feduq.report.tables import Column, Table, amount, by_method, headline, percent
 
 _MOST = 50  # classes or workers in a figure
@@ -41,7 +41,7 @@ def coverage(findings: Findings) -> Picture | None:
         return None
     figure, axes = panels(len(parts), across=1, height=2.9)
     figure.set_figwidth(11)
-    shades = colours(findings.trials)
+    shades = colours(methods(runs))
     for ax, (key, names) in zip(axes, parts.items(), strict=True):
         figures = [spreads(runs, (key, name, "coverage")) for name in names[:_MOST]]
         for shift, (method, colour) in zip(

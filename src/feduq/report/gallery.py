@@ -25,7 +25,7 @@ class Tile:
 
 def gallery(findings: Findings) -> dict[str, list[Tile]]:
     """Strips of images by their heading, for the first method."""
-    if findings.schema.kind != "image":
+    if findings.schema.kind != "image" or not findings.trials:
         return {}
     trial, exam = next(iter(findings.trials.values())), findings.exam
     wrong = mistakes(trial.test, exam.truth(findings.schema))

@@ -28,7 +28,10 @@ _FIGURES = (
 
 def render(findings: Findings) -> str:
     with styled():
-        pictures = [picture for draw in _FIGURES if (picture := draw(findings))]
+        # Rows that stayed at their sites leave no predictions to draw.
+        pictures = [
+            picture for draw in (_FIGURES if findings.trials else [decisions.coverage]) if (picture := draw(findings))
+        ]
     runs = findings.runs
     environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template("page.html").render(

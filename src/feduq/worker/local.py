@@ -33,7 +33,7 @@ class _Kept:
 
 
 @dataclass(frozen=True)
-class _Ready:
+class Ready:
     setup: Setup
     network: Network
     pool: Pool
@@ -44,7 +44,7 @@ class LocalWorkers:
     def __init__(self, holdings: Mapping[str, Rows], build: Callable[[Setup], Network], extensions: Extensions) -> None:
         self._holdings = dict(sorted(holdings.items()))
         self._build, self._extensions = build, extensions
-        self._ready: _Ready | None = None
+        self._ready: Ready | None = None
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
@@ -53,20 +53,21 @@ class LocalWorkers:
         for uploads in (True, False):
             jobs = [job for job in request.jobs if (job.into is not None) == uploads]
             jobs.sort(key=lambda job: (job.member, job.worker))
-            tasks = [self._task(request, job, ready) for job in jobs]
+            # A real site that was absent when the run began has no weights to go on from.
+            tasks = [task for job in jobs if (task := self._task(request, job, ready))]
             for outcome in ready.engines[request.plan.engine].run(tasks, request.plan):
                 self._keep(request, outcome, uploads)
                 state = State(outcome.state.floats[:, :moving], outcome.state.integers) if uploads else None
                 yield TrainReply(tuple(task.job for task in outcome.tasks), outcome.loss, state, outcome.variance)
         if request.last:
-            self._kept = {key: kept for key, kept in self._kept.items() if key[0] != request.run}
+            self._forget(request.run)
 
     def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
         if request.setup is None:
             raw = RAW_STATISTICS[request.statistic]
             return ((name, raw(rows, **request.arguments)) for name, rows in self._holdings.items())
         ready = self._prepare(request.setup)
-        measure = STATISTICS[request.statistic](ready.network, ready.pool, **request.arguments)
+        measure = STATISTICS[request.statistic](ready.network, self._pool(request, ready), **request.arguments)
         return ((name, measure(name)) for name in self._holdings)
 
     def kept(self, run: str) -> dict[str, Tensor]:
@@ -79,6 +80,7 @@ class LocalWorkers:
         }
 
     def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:
+        self._forget(run)
         parts: dict[tuple[str, str, int], dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             worker, member, name = json.loads(key)
@@ -87,7 +89,13 @@ class LocalWorkers:
             state = State(part.pop("floats"), part.pop("integers")) if "floats" in part else None
             self._kept[job] = _Kept(state, part or None)
 
-    def _prepare(self, setup: Setup) -> _Ready:
+    def _forget(self, run: str) -> None:
+        self._kept = {key: kept for key, kept in self._kept.items() if key[0] != run}
+
+    def _pool(self, request: MeasureRequest, ready: Ready) -> Pool:
+        return ready.pool
+
+    def _prepare(self, setup: Setup) -> Ready:
         if self._ready is None or (self._ready.setup is not setup and self._ready.setup != setup):
             network = self._build(setup)
             pool = Pool(self._holdings, setup.schema, setup.holdout, network.device)
@@ -95,13 +103,14 @@ class LocalWorkers:
                 "loop": Loop(network, pool, self._extensions),
                 "batched": Batched(network, pool, self._extensions),
             }
-            self._ready = _Ready(setup, network, pool, engines)
+            self._ready = Ready(setup, network, pool, engines)
         return self._ready
 
-    def _task(self, request: TrainRequest, job: Job, ready: _Ready) -> Task:
+    def _task(self, request: TrainRequest, job: Job, ready: Ready) -> Task | None:
         kept = self._kept.get((request.run, job.worker, job.member), _NOTHING)
         start = kept.state if job.from_kept else request.starts[job.member]
-        assert start is not None, "a job starts from kept weights only after one that kept them"
+        if start is None:
+            return None
         rows = ready.pool.all_training if job.worker == EVERYONE else ready.pool.training[job.worker]
         return make_task(request, job, start, kept.momentum, rows, pairs=bool(ready.network.batch_norms))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,8 +97,8 @@ def curvature(network: Network, pool: Pool, member: State) -> Measure:
     return lambda worker: total(parts(worker))
 
 
-def temperature(network: Network, pool: Pool, posterior: dict[str, Any]) -> Measure:
-    sampler, schema = Sampler(network, Posterior(**posterior)), network.schema
+def temperature(network: Network, pool: Pool, posterior: Posterior) -> Measure:
+    sampler, schema = Sampler(network, posterior), network.schema
     nothing = derivatives(torch.ones(0, schema.outputs, dtype=torch.float64), torch.zeros(0, dtype=torch.int64))
 
     def measure(worker: str) -> Statistic:
@@ -113,13 +112,13 @@ def temperature(network: Network, pool: Pool, posterior: dict[str, Any]) -> Meas
 def scores(
     network: Network,
     pool: Pool,
-    posterior: dict[str, Any],
+    posterior: Posterior,
     temperature: float,
     by_class: bool,
-    distance: dict[str, Any],
+    distance: Distance,
 ) -> Measure:
     """Histograms of the conformal score and of the distance, over the rows that set the thresholds."""
-    sampler, schema, far = Sampler(network, Posterior(**posterior)), network.schema, Distance(**distance)
+    sampler, schema = Sampler(network, posterior), network.schema
 
     def both(x: Tensor, y: Tensor) -> Tensor:
         outputs, features = sampler.with_features(x)
@@ -128,7 +127,7 @@ def scores(
             score = error_scores(*mixture(samples), schema.target_mean + schema.target_std * y.double())
         else:
             score = conformal.label_scores(tempered(samples.mean(0), temperature)).gather(1, y[:, None])[:, 0]
-        return torch.stack([score, logs(far(as_vectors(features, x, schema)))])
+        return torch.stack([score, logs(distance(as_vectors(features, x, schema)))])
 
     def measure(worker: str) -> Statistic:
         rows = pool.thresholds[worker]

@@ -44,8 +44,8 @@ def column_profiles(table: Table) -> dict[str, Statistic]:
                 "numbers": int(column.fits("number", table.rows).sum()),
                 "dates": int(column.fits("date", table.rows).sum()),
                 "declared": column.declared_categorical,
-                "repeats": column.remembered(_private) == "an identifier" and column.remembered(_repeats),
-                "private": column.remembered(_private),
+                "repeats": column.remembered(private) == "an identifier" and column.remembered(_repeats),
+                "private": column.remembered(private),
             }
     return profiles
 
@@ -79,7 +79,7 @@ def _categories(column: Column, table: Table, min_rows: int) -> Statistic:
     return {"counts": {digest(name): count for name, count in counts.items()}, "names": names}
 
 
-def _private(column: Column) -> str | None:
+def private(column: Column) -> str | None:
     """What the column is, if it names rows or people or holds prose."""
     name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).casefold()
     numeric = column.mostly("number")

@@ -15,7 +15,7 @@ from feduq.data.rows import Index
 from feduq.data.tables import spelling
 from feduq.data.tables.names import key, tidy
 from feduq.data.tables.spelling import Floats, Parsed
-from feduq.errors import FeduqError, nearest, warn
+from feduq.errors import FeduqError, Refusal, nearest, warn
 
 Quantity = Literal["number", "date"]
 
@@ -37,6 +37,7 @@ class Cells:
     ) -> None:
         self.origin, self.row_numbers, self.settings, self.separator = origin, row_numbers, settings, separator
         self.columns: dict[str, Column] = {}
+        self.plain_header = True  # see grid.Header
         # What the whole file proves of its conventions. A streamed file puts its own answer here.
         self.proven: Callable[[Quantity], dict[str, frozenset[int]]] = self.own_proof
         ignored = {key(name) for name in settings.ignore}
@@ -51,13 +52,17 @@ class Cells:
     def column(self, name: str) -> "Column":
         if key(name) not in self.columns:
             names = [column.name for column in self.columns.values()]
-            raise FeduqError(f'{self.origin} has no column "{name}". {nearest(name, names)}')
+            raise no_column(self.origin, name, names)
         return self.columns[key(name)]
 
     def own_proof(self, quantity: Quantity) -> dict[str, frozenset[int]]:
         return {
             name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
         }
+
+
+def no_column(origin: str, name: str, names: Sequence[str]) -> Refusal:
+    return Refusal(f'{origin} has no column "{name}". {nearest(name, names)}', f'It has no column "{name}".')
 
 
 def _word(text: str) -> Label:
@@ -114,7 +119,10 @@ class Column:
         if stray[rows].any():
             more = int(stray.sum()) - 1
             others = f", and neither {'is 1 other cell' if more == 1 else f'are {more:,} other cells'}" if more else ""
-            raise FeduqError(f"{self.cell(int(stray.argmax()))} is not a {quantity}{others}. {advice}")
+            raise Refusal(
+                f"{self.cell(int(stray.argmax()))} is not a {quantity}{others}. {advice}",
+                f'Its column "{self.name}" has a cell that is not a {quantity}. {advice}',
+            )
         return values[rows]
 
     @cached_property
@@ -198,7 +206,6 @@ class Column:
         if quantity == "number" and cells.separator != ";" and spelling.are_decimals(self._text):
             return first
         flag = f"--{setting.replace('_', '-')}"
-        raise FeduqError(
-            f"{self.cell(int(doubtful.argmax()))} can be read in two ways, and the file does not show which is meant. "
-            f"Pass {flag} {options[0]} or {flag} {options[1]}."
-        )
+        advice = f"Pass {flag} {options[0]} or {flag} {options[1]}."
+        problem = f"can be read in two ways, and the file does not show which is meant. {advice}"
+        raise Refusal(f"{self.cell(int(doubtful.argmax()))} {problem}", f'Its column "{self.name}" {problem}')

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from feduq.config.settings import Settings
 from feduq.data.limits import check_limit
-from feduq.data.tables.cells import Cells
+from feduq.data.tables.cells import Cells, no_column
 from feduq.data.tables.names import key, tidy
-from feduq.errors import FeduqError, listing, nearest, warn
+from feduq.errors import FeduqError, Refusal, listing, warn
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
@@ -29,6 +29,8 @@ class Header:
     names: list[str]
     last_line: int  # of those that are no data
     fit: tuple[int, int]  # the higher, the more surely this is the header
+    # No choice of wanted names can have made a row of data the header, or the true header a row of data.
+    plain: bool = False
 
 
 def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings) -> Header | None:
@@ -38,7 +40,8 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings)
         fit = len(keys & {key(cell) for cell in cells}), _width(cells)
         # A cell of the data may hold a column's name too.
         if fit[0] > len(settings.columns) // 2 and (best is None or (fit > best.fit and not _is_data(cells))):
-            best = Header(cells[: _width(cells)], number, fit)
+            plain = not _is_data(cells) and all(_is_title(above) for at, above in head if at < number)
+            best = Header(cells[: _width(cells)], number, fit, plain)
     if best:
         # R leaves the column of row numbers out of the header.
         below = [cells for number, cells in head if number > best.last_line][:3]
@@ -51,7 +54,8 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings)
         full = [number for number, cells in head if _width(cells) == len(names)]
         if full and max(_width(cells) for _, cells in head) == len(names):
             titles = [number for number, cells in head if number < full[0] and _width(cells) == 1]
-            return Header(names, max(titles, default=0), (0, len(names)))
+            plain = all(_is_data(cells) for number, cells in head if number == full[0])
+            return Header(names, max(titles, default=0), (0, len(names)), plain)
     return None
 
 
@@ -62,12 +66,15 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
     if not names:
         return FeduqError(f"{origin} is empty.")
     if settings.columns:
-        return FeduqError(f"columns names {len(settings.columns)} columns, but {origin} has {len(names)}.")
+        problem = f"columns names {len(settings.columns)} columns, but {{}} has {len(names)}."
+        return Refusal(problem.format(origin), problem.format("its table"))
     if _is_data(names):
-        return FeduqError(f"{origin} seems to have no header. Name its {len(names)} columns with --columns a,b,c.")
+        problem = f"seems to have no header. Name its {len(names)} columns with --columns a,b,c."
+        return Refusal(f"{origin} {problem}", f"Its table {problem}")
     if not wanted:
-        return FeduqError(f"Say which column of {origin} to predict, with --target. It has: {listing(names, 20)}.")
-    return FeduqError(f'{origin} has no column "{wanted[0]}". {nearest(wanted[0], names)}')
+        question = "Say which column of {} to predict, with --target."
+        return Refusal(f"{question.format(origin)} It has: {listing(names, 20)}.", question.format("its table"))
+    return no_column(origin, wanted[0], names)
 
 
 def stretches(
@@ -81,7 +88,9 @@ def stretches(
     def stretch() -> Cells:
         flat, places = pa.array(list(chain.from_iterable(rows)), pa.large_string()), np.arange(len(rows)) * width
         columns = ((_named(name, at), flat.take(places + at)) for at, name in enumerate(header.names))
-        return Cells(origin, columns, np.array(numbers, np.int64), settings, separator)
+        cells = Cells(origin, columns, np.array(numbers, np.int64), settings, separator)
+        cells.plain_header = header.plain
+        return cells
 
     for number, cells in _without_notes(origin, _data(lines, header), width):
         if len(cells) != width:
@@ -102,6 +111,10 @@ def stretches(
 
 def _is_data(cells: list[str]) -> bool:
     return 2 * sum(bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells) > _width(cells)
+
+
+def _is_title(cells: list[str]) -> bool:
+    return _width(cells) <= 1 and not re.search(r"[,;\t|]", "".join(cells))
 
 
 def _named(name: str, place: int) -> str:

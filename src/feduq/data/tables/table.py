@@ -17,7 +17,7 @@ from feduq.data.tables.cells import Cells, Column, Quantity
 from feduq.data.tables.delimited import read_delimited
 from feduq.data.tables.names import key
 from feduq.data.tables.typed import read_parquet, read_workbook
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import Refusal, listing, warn
 
 Reader = Callable[[Path, Sequence[str], Settings], Iterator[Cells]]
 READERS: dict[str, Reader] = {
@@ -79,7 +79,9 @@ def read_table(path: Path, wanted: Sequence[str], settings: Settings) -> Cells:
         return values.dictionary_encode() if column.declared_categorical else values
 
     columns = ((column.name, whole(name, column)) for name, column in first.columns.items())
-    return Cells(first.origin, columns, np.concatenate(numbers), settings, first.separator)
+    cells = Cells(first.origin, columns, np.concatenate(numbers), settings, first.separator)
+    cells.plain_header = first.plain_header
+    return cells
 
 
 def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) -> Rows:
@@ -88,7 +90,8 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         return Rows(cells.origin, table)
     if settings.target is None:
         names = listing((column.name for column in cells.columns.values()), 20)
-        raise FeduqError(f"Say which column of {cells.origin} to predict, with target. It has: {names}.")
+        question = "Say which column of {} to predict, with target."
+        raise Refusal(f"{question.format(cells.origin)} It has: {names}.", question.format("its table"))
     target = cells.column(settings.target)
     as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
     numeric = settings.task == "regression" or (target.mostly("number") and not as_words)
@@ -113,7 +116,10 @@ def _keys(cells: Cells, name: str | None, rows: Index) -> Array | None:
         return None
     column = cells.column(name)
     if column.blank[rows].any():
-        raise FeduqError(f"{column.cell(int(rows[column.blank[rows].argmax()]))} is missing, but every row needs one.")
+        raise Refusal(
+            f"{column.cell(int(rows[column.blank[rows].argmax()]))} is missing, but every row needs one.",
+            f'Its column "{column.name}" has an empty cell, but every row needs one.',
+        )
     return _words(column, rows)
 
 

@@ -1,0 +1,121 @@
+"""The service that sites connect to: Flower's SuperLink on loopback, and nginx in front of it."""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from feduq.deploy.coordinator.control import RUNNING, Control
+from feduq.deploy.coordinator.gateway import nginx_config
+from feduq.deploy.folders import FederationFolder, alone
+from feduq.errors import FeduqError, cause
+from feduq.output import write_whole
+from feduq.progress import log
+
+_PR_SET_PDEATHSIG = 1
+_SUPERLINK = (
+    *(sys.executable, "-P", "-c", "from flwr.superlink.cli import flower_superlink; flower_superlink()"),
+    *("--ssl-ca-certfile", "ca.pem", "--ssl-certfile", "link.pem", "--ssl-keyfile", "link.key"),
+    *("--host", "127.0.0.1", "--enable-supernode-auth", "--disable-runtime-dependency-installation"),
+    *("--isolation", "process"),  # and no executor is started, so the link runs no app
+)
+
+
+def find_nginx() -> str | None:
+    return shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+
+
+def serve(folder: FederationFolder) -> None:
+    """Until it is interrupted."""
+    if sys.platform != "linux" or (nginx := find_nginx()) is None:
+        raise FeduqError("The coordinator needs Linux and nginx. On Debian or Ubuntu: apt install nginx-light")
+    home = folder.path.absolute()
+    with alone(home / "coordinator.lock", f"The coordinator of {folder.path} runs already."):
+        _claim(folder.listen, folder.port)
+        port = _claim("127.0.0.1", 0)
+        write_whole(home / RUNNING, json.dumps({"port": port}).encode())
+        write_whole(home / "nginx.conf", nginx_config(folder, port).encode())
+        control = Control(folder, port)
+        with control.client, _child("superlink", [*_SUPERLINK, "--port", str(port)], home) as check_link:
+            while not _admitted(control):
+                check_link()
+            (home / "run/nginx.pid").unlink(missing_ok=True)
+            with _child("nginx", [nginx, "-p", f"{home}/", "-c", "nginx.conf", "-e", "stderr"], home) as check_nginx:
+                while not (home / "run/nginx.pid").exists():
+                    check_nginx()
+                log.info(f"The coordinator is ready for sites at {folder.invitation.address}.")
+                _watch(control, check_link, check_nginx)
+
+
+def _watch(control: Control, *checks: Callable[[], None]) -> None:
+    online: set[str] = set()
+    while True:
+        for check in checks * 5:
+            check()
+        try:
+            now = {name for name, site in control.sites().items() if site.online}
+        except httpx.TransportError:
+            continue  # the next check says why
+        for name in sorted(now ^ online):
+            log.info(f"{name} is {'online' if name in now else 'offline'}.")
+        online = now
+
+
+def _admitted(control: Control) -> bool:
+    try:
+        control.admit()
+    except httpx.TransportError:
+        return False
+    return True
+
+
+def _claim(host: str, port: int) -> int:
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as server:
+            return int(server.getsockname()[1])
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else cause(error)
+        raise FeduqError(f"Cannot listen on port {port} of {host}: {reason}. See federation.toml.") from error
+
+
+@contextmanager
+def _child(name: str, command: Sequence[str], home: Path) -> Iterator[Callable[[], None]]:
+    """Yields a function that pauses, and raises if the child has ended. It dies with this process, even by a kill."""
+    output, prctl = home / "run" / f"{name}.log", ctypes.CDLL(None).prctl
+    # nginx's master must get the chance to end its worker. The link holds nothing that a kill could lose.
+    ending = signal.SIGTERM if name == "nginx" else signal.SIGKILL
+    with output.open("wb") as file:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            cwd=home,
+            env={k: v for k, v in os.environ.items() if not k.startswith("FLWR_INTERNAL")}
+            | {"FLWR_HOME": str(home / "run"), "FLWR_LOG_LEVEL": "ERROR"},
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ending),
+        )
+
+    def check() -> None:
+        time.sleep(0.1)
+        if child.poll() is not None:
+            last = output.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+            raise FeduqError(f"{name} has ended with status {child.returncode}. See {output}. {last}".strip())
+
+    try:
+        yield check
+    finally:
+        with suppress(ProcessLookupError):  # the group, since a master that was killed leaves its worker behind
+            os.killpg(child.pid, ending)
+        child.wait()

@@ -1,0 +1,148 @@
+"""The `Workers` protocol over real sites. All of a site's jobs in a round go in one message."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from feduq.deploy import wire
+from feduq.deploy.coordinator.exchange import Exchanges
+from feduq.deploy.coordinator.forms import Form
+from feduq.deploy.wire import Answer, Ask
+from feduq.errors import FeduqError, Refusal, listing, warn
+from feduq.federation.protocol import Job, MeasureRequest, Setup, Statistic, TrainReply, TrainRequest
+from feduq.models.layout import State
+from feduq.models.network import Network
+
+# The schema and the averaging weights rest on these, so all sites of a run give them, and a checkpoint holds them.
+_SET_UP = ("profile", "summary", "split")
+
+
+class Shelf(Protocol):
+    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None: ...
+
+    def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None: ...
+
+
+class Sites:
+    def __init__(
+        self,
+        exchanges: Exchanges,
+        reading: dict[str, Any],
+        build: Callable[[Setup], Network],
+        shelf: Shelf | None = None,
+    ) -> None:
+        self._exchanges, self._reading, self._build, self._shelf = exchanges, reading, build, shelf
+        self._job, self._roster = secrets.token_hex(16), list(exchanges.enrolled)
+        self._least = exchanges.least
+        self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
+        if shelf and (found := shelf.read("sites", torch.device("cpu"))):
+            self._agreed = {name: tensor.numpy().tobytes() for name, tensor in found[0].items()}
+            self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
+            exchanges.absent.update(found[1]["absent"])
+            self._least = min(self._least, len(self._roster))
+        self._saved: object = None
+
+    @property
+    def remarks(self) -> dict[str, Any]:
+        withheld = {name: list(what) for name, what in self._exchanges.withheld.items()}
+        return {"absent": dict(self._exchanges.absent), "withheld": withheld}
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        self._save()
+        network, jobs = self._build(request.setup), dict[str, dict[int, Job]]()
+        for job in request.jobs:
+            jobs.setdefault(job.worker, {})[job.member] = job
+        form = Form(request, network)
+
+        def ask(name: str) -> Ask:
+            own = tuple(jobs[name].values())
+            starts = {job.member: request.starts[job.member] for job in own if not job.from_kept}
+            return Ask(self._job, name, self._reading, train=replace(request, starts=starts, jobs=own))
+
+        def check(name: str, content: Any) -> list[TrainReply]:
+            parts = wire.checked(content, form.kind)
+            members = [part["member"] for part in parts]
+            if len(set(members)) < len(members) or not set(members) <= jobs[name].keys():
+                raise Refusal("It answers jobs that it was not given.")
+            return [_reply(request, jobs[name][part["member"]], part, network.device) for part in parts]
+
+        answers = self._exchanges.ask(jobs, ask, check, form.size, self._needed(len(jobs)))
+        self._save()
+        replies = [reply for own in answers.values() for reply in own or ()]
+        return iter(sorted(replies, key=lambda reply: (reply.jobs[0].member, reply.jobs[0].worker)))
+
+    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
+        form = Form(request, self._build(request.setup) if request.setup else None)
+        key = sha256(b"".join(wire.encode(request))).hexdigest() if request.statistic in _SET_UP else None
+        before = wire.decode([self._agreed[key]], Answer).content if key in self._agreed else None
+
+        def check(name: str, content: Any) -> Statistic:
+            statistic = wire.checked(content, form.kind)
+            if before and request.statistic == "profile" and statistic["fingerprint"] != before[name]["fingerprint"]:
+                raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
+            return dict(statistic)
+
+        if before is not None and request.statistic != "profile":
+            return iter(before.items())
+        everyone = key is not None and request.statistic != "profile"
+        needed = len(self._roster) if everyone else self._needed(len(self._roster))
+        answers = self._exchanges.ask(
+            self._roster, lambda name: Ask(self._job, name, self._reading, measure=request), check, form.size, needed
+        )
+        given = before or {name: statistic for name, statistic in answers.items() if statistic is not None}
+        if request.statistic == "profile" and before is None:
+            self._settle(list(given), list(answers))
+        elif everyone and (silent := set(self._roster) - given.keys()):
+            raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")
+        if key:
+            self._agreed[key] = b"".join(wire.encode(Answer(given)))
+        if request.statistic == "batch_norm" and request.setup:  # it goes into the weights
+            device = self._build(request.setup).device
+            given = {name: {layer: sums.to(device) for layer, sums in own.items()} for name, own in given.items()}
+        return iter(given.items())
+
+    def kept(self, run: str) -> dict[str, Tensor]:
+        """Nothing: each site has its own on disk."""
+        return {}
+
+    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:
+        pass
+
+    def release(self) -> None:
+        """Tell the sites that are online that the job is done."""
+        self._exchanges.tell(self._roster, lambda name: Ask(self._job, name, {}))
+
+    def _needed(self, asked: int) -> int:
+        """Where only some sites are asked, as many may be absent as of all."""
+        return max(1, asked - (len(self._roster) - self._least))
+
+    def _settle(self, taking_part: list[str], answered: list[str]) -> None:
+        if not taking_part:
+            raise FeduqError("Every site withheld its rows, since none has as many as its --min-rows.")
+        if late := [name for name in self._roster if name not in answered]:
+            warn(f"The columns and classes are agreed without {listing(late)}, which cannot join this run later.")
+        self._roster, self._least = taking_part, min(self._least, len(taking_part))
+
+    def _save(self) -> None:
+        """Not before training, so that a mistake in the settings leaves no checkpoint."""
+        facts = {"job": self._job, "roster": self._roster, **self.remarks}
+        if self._shelf and (now := json.dumps([facts, list(self._agreed)])) != self._saved:
+            tensors = {k: torch.frombuffer(bytearray(v), dtype=torch.uint8) for k, v in self._agreed.items()}
+            self._shelf.write("sites", tensors, facts)
+            self._saved = now
+
+
+def _reply(request: TrainRequest, job: Job, part: dict[str, Any], device: torch.device) -> TrainReply:
+    state, variance = part["state"], part["variance"]
+    if (state is None) != (job.into is None) or (variance is None) == request.plan.moments:
+        raise Refusal("It lacks weights that were asked for, or has some that were not.")
+    weights = None if state is None else State(**state)[None].to(device)
+    return TrainReply(
+        (job,), part["loss"][None].to(device), weights, None if variance is None else variance[None].to(device)
+    )

@@ -1,0 +1,159 @@
+"""The coordinator's folder and a site's. Both carry one format number."""
+
+import fcntl
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+
+from feduq.deploy import keys
+from feduq.errors import FeduqError, cause, nearest
+from feduq.output import staged, write_whole
+
+FORMAT = 1
+_HOST = re.compile(r"(?=.{1,253}$)([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?", re.I | re.A)
+_NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a site needs to know of the coordinator. None of it is secret."""
+
+    host: str
+    port: int
+    ca: str
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @staticmethod
+    def read(path: Path) -> "Invitation":
+        values = _read(path, host=str, port=int, ca=str)
+        _check_address(values["host"], values["port"])
+        try:
+            keys.authority_fingerprint(values["ca"])
+        except ValueError as error:
+            raise FeduqError(f"{path}: ca is not a whole certificate. Ask for the file again.") from error
+        return Invitation(values["host"], values["port"], values["ca"])
+
+    def text(self) -> bytes:
+        return tomli_w.dumps({"format": FORMAT, **vars(self)}, multiline_strings=True).encode()
+
+
+class FederationFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "federation.toml").is_file():
+            raise FeduqError(f"{path} is not a federation's folder. Make one with feduq deploy init.")
+        values = _read(path / "federation.toml", listen=str, port=int)
+        if keys.as_number(values["listen"]) is None:
+            raise FeduqError(f"{path / 'federation.toml'}: listen must be an IP address of this machine.")
+        self.path, self.listen, self.port = path, values["listen"], values["port"]
+        self.invitation = Invitation.read(path / "invitation.toml")
+
+    @staticmethod
+    def create(path: Path, host: str, port: int, overwrite: bool) -> "FederationFolder":
+        _check_address(host, port)
+        number = keys.as_number(host)
+        if number and number.is_unspecified:
+            raise FeduqError(f"--host is the name or address under which the sites reach this machine, not {host}.")
+        everywhere = "::" if ":" in host else "0.0.0.0"
+        listen = host if number and number.is_loopback else "127.0.0.1" if host.lower() == "localhost" else everywhere
+        files = keys.certificates(host)
+        files["invitation.toml"] = Invitation(host, port, files["ca.pem"].decode()).text()
+        files["federation.toml"] = tomli_w.dumps({"format": FORMAT, "listen": listen, "port": port}).encode()
+        _create(path, files, overwrite, "site.toml")
+        return FederationFolder(path)
+
+    def enrolled(self) -> dict[str, EllipticCurvePublicKey]:
+        return dict(sorted((file.stem, keys.read_public(file)) for file in (self.path / "sites").glob("*.pub")))
+
+    def enroll(self, key: EllipticCurvePublicKey, name: str) -> None:
+        if not _NAME.fullmatch(name):
+            raise FeduqError("A site's name has up to 60 letters and digits, with dots, hyphens or spaces between.")
+        for other, known in self.enrolled().items():
+            if known == key:
+                raise FeduqError(f"This key is enrolled already, as {other}.")
+            if other.casefold() == name.casefold():
+                raise FeduqError(f"{other} is enrolled already. Revoke it first, or choose another name.")
+        if self._revoked(key).exists():
+            raise FeduqError("This key was revoked. The site makes a new one with feduq deploy key --overwrite.")
+        write_whole(self.path / "sites" / f"{name}.pub", keys.public_text(key))
+
+    def revoke(self, name: str) -> None:
+        enrolled = self.enrolled()
+        if name not in enrolled:
+            raise FeduqError(f'No site "{name}" is enrolled. {nearest(name, enrolled) if enrolled else ""}'.strip())
+        write_whole(self._revoked(enrolled[name]), keys.public_text(enrolled[name]))
+        (self.path / "sites" / f"{name}.pub").unlink()
+
+    def _revoked(self, key: EllipticCurvePublicKey) -> Path:
+        return self.path / "revoked" / f"{keys.fingerprint(key)}.pub"
+
+
+class SiteFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "site.toml").is_file():
+            raise FeduqError(f"{path} is not a site's folder. Make one with feduq deploy key.")
+        self.path, self.invitation = path, Invitation.read(path / "site.toml")
+        self.key = keys.read_private(path / "private.key")
+
+    @staticmethod
+    def create(path: Path, invitation: Path, overwrite: bool) -> "SiteFolder":
+        files = {"site.toml": Invitation.read(invitation).text(), **keys.site_keys()}
+        _create(path, files, overwrite, "federation.toml")
+        return SiteFolder(path)
+
+
+@contextmanager
+def alone(lock: Path, refusal: str) -> Iterator[None]:
+    """The system frees the lock however the process ends."""
+    try:
+        file = lock.open("w")
+    except OSError as error:
+        raise FeduqError(f"Cannot write {lock}: {error.strerror}.") from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FeduqError(refusal) from None
+        yield
+
+
+def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str) -> None:
+    """A folder that holds other files, such as the invitation or the data, will do."""
+    if (path / foreign).exists():
+        raise FeduqError(f"{path} holds {foreign}. A coordinator and a site each need a folder of their own.")
+    with staged(path, overwrite or not any((path / name).exists() for name in files)) as stage:
+        stage.chmod(0o700)
+        for name, content in files.items():
+            (stage / name).touch(0o600 if name.endswith(".key") else 0o644)
+            (stage / name).write_bytes(content)
+
+
+def _check_address(host: str, port: int) -> None:
+    if "%" in host or not (keys.as_number(host) or _HOST.fullmatch(host)):
+        raise FeduqError(f'"{host}" is neither a host name nor an IP address. Give it without https:// or a port.')
+    if not 0 < port < 2**16:
+        raise FeduqError(f"The port must lie between 1 and 65535, and {port} does not.")
+
+
+def _read(path: Path, **kinds: type) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise FeduqError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise FeduqError(f"{path} is not valid TOML in UTF-8 ({cause(error)}).") from error
+    if values.get("format", FORMAT) != FORMAT:
+        raise FeduqError(f"{path} has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
+    for name, kind in kinds.items():
+        if not isinstance(values.get(name), kind):
+            raise FeduqError(f"{path} has no valid {name}, so it is damaged or another kind of file.")
+    return values

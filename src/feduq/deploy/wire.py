@@ -1,0 +1,102 @@
+"""What travels between the coordinator and a site: one JSON text, and the tensors that it refers to."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import lru_cache
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from feduq.errors import Refusal
+from feduq.federation.protocol import MeasureRequest, TrainRequest
+
+T = TypeVar("T")
+
+VERSION = version("feduq")
+LARGEST = 2**30  # bytes of a message
+STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
+_PIECE = 2**22
+_MARK = "\0tensor"  # no column has this name
+
+
+@dataclass(frozen=True)
+class Ask:
+    """With neither kind of request, the job is done and the site may drop what it kept for it."""
+
+    job: str  # one `fit` or `compare`, resumed or not
+    site: str
+    reading: dict[str, Any]  # the settings that say how files are read
+    train: TrainRequest | None = None
+    measure: MeasureRequest | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    content: Any = None  # None where the site has nothing to give
+    withheld: list[str] = field(default_factory=list)
+    refusal: str | None = None
+
+
+def encode(message: Any) -> list[bytes]:
+    """In pieces that a proxy lets through. Those of the tensors are alike for all sites, and are stored once."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+
+    def refer(tensor: Tensor) -> dict[str, str]:
+        name = names.setdefault(id(tensor), str(len(names)))
+        tensors[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {_MARK: name}
+
+    text = json.dumps({"version": VERSION, "message": plain(message, refer)}).encode()
+    return _pieces(text + b"\n") + (_pieces(save(tensors)) if tensors else [])
+
+
+def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
+    try:
+        text, _, rest = b"".join(pieces).partition(b"\n")
+        tensors = load(rest) if rest else {}
+        whole = json.loads(text, object_hook=lambda value: tensors[value[_MARK]] if _MARK in value else value)
+        theirs, message = whole["version"], whole["message"]
+    except Exception as error:  # whatever the other side sent
+        raise Refusal("The message is not one of feduq's.") from error
+    if theirs != VERSION:
+        site, coordinator = (VERSION, theirs) if kind is Ask else (theirs, VERSION)
+        raise Refusal(
+            f"The site runs feduq {site!s:.20}, and the coordinator feduq {coordinator!s:.20}. "
+            "Install one version at both."
+        )
+    return checked(message, kind)
+
+
+def checked(value: Any, kind: Any) -> Any:
+    try:
+        return _adapter(kind).validate_python((value,))[0]
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(f"{part!s:.40}" for part in first["loc"][1:])
+        raise Refusal(f"The message is malformed at {where or 'its top'}: {first['msg']}.") from None
+
+
+def plain(value: Any, tensor: Any) -> Any:
+    """As JSON values, with `tensor`'s result in each tensor's place."""
+    if isinstance(value, Tensor):
+        return tensor(value)
+    if is_dataclass(value):
+        value = {part.name: getattr(value, part.name) for part in fields(value)}
+    if isinstance(value, dict):
+        return {name: plain(part, tensor) for name, part in value.items()}
+    return [plain(part, tensor) for part in value] if isinstance(value, list | tuple) else value
+
+
+@lru_cache(64)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(tuple[kind], config=STRICT)  # pydantic takes no config for a dataclass at the top
+
+
+def _pieces(content: bytes) -> list[bytes]:
+    return [content[start : start + _PIECE] for start in range(0, len(content), _PIECE)]

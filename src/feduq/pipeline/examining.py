@@ -1,0 +1,71 @@
+"""Judging a finished model, on rows that are here or on the sites' own."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from feduq.data import sources
+from feduq.errors import FeduqError, heard, warn
+from feduq.evaluation.findings import Findings
+from feduq.evaluation.tallies import figures_from, largest_tenth
+from feduq.evaluation.trials import origin, try_predictor
+from feduq.federation.protocol import MeasureRequest, Statistic
+from feduq.pipeline.holdout import warn_of_doubt
+from feduq.pipeline.places import real_sites
+from feduq.pipeline.rows import read_exam
+from feduq.predictor.prediction import joined
+from feduq.predictor.predictor import Predictor
+from feduq.predictor.scores import Score
+
+
+def examine(
+    predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score], reading: Mapping[str, Any]
+) -> Findings:
+    schema, record = predictor._schema, predictor._record
+    config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
+    config |= {name: value for name, value in reading.items() if value is not None}
+    config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
+    with heard() as said:
+        exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
+        exam.check(schema)
+        warn_if_seen(config)
+        warn_of_doubt(record.setup.holdout)
+        trial = try_predictor(predictor, exam, scores)
+    return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, record.workers, warnings=said)
+
+
+def examine_at_sites(predictor: Predictor, federation: Path, ood: Any, given: Mapping[str, Any]) -> Findings:
+    """`given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own."""
+    schema, record, calibration = predictor._schema, predictor._record, predictor._calibrated.calibration
+    settings = predictor._reading(given)
+    config = {key: value for key, value in predictor.config.items() if key not in ("train", "test", "ood")}
+    config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
+    with heard() as said:
+        exam, strange = read_exam(None, ood, settings, [feature.name for feature in schema.features], {}), {}
+        for name, rows in exam.ood.items():
+            schema.check(rows)
+            strange[name] = joined(predictor._predictions(rows, {}), len(rows))
+        warn_of_doubt(record.setup.holdout)
+        with real_sites(federation, settings, lambda _: predictor._network) as sites:
+            assert sites is not None
+
+            def ask(largest: float) -> dict[str, Statistic]:
+                model = {"posterior": predictor._posterior, "calibrated": predictor._calibrated}
+                if not (
+                    tallies := dict(sites.measure(MeasureRequest("exam", model | {"largest": largest}, record.setup)))
+                ):
+                    raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
+                return tallies
+
+            tallies = ask(0.0)
+            if schema.regression:  # which errors are the largest shows only from all sites together
+                tallies = ask(min(largest_tenth(tallies), 1e300))
+            absence = sites.remarks
+    head, tail = origin(predictor)
+    run = head | figures_from(tallies, schema, calibration, strange) | tail | absence
+    return Findings(config, [run], schema, exam, {}, record.workers, warnings=said)
+
+
+def warn_if_seen(files: Mapping[str, Any]) -> None:
+    if seen := set(files.get("train", ())) & set(files.get("test", ())):
+        warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")

@@ -1,0 +1,51 @@
+"""Where a run's workers are: in this process, or at real sites."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from feduq.config.settings import Settings, as_config
+from feduq.errors import listing
+from feduq.federation.protocol import Setup
+from feduq.models.factories import Factory, bind
+from feduq.models.network import Network, choose_device
+from feduq.pipeline.checkpoints import Checkpoints
+from feduq.progress import log
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.sites import Sites
+
+
+def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Network]:
+    device = choose_device(settings.device)
+
+    @lru_cache(1)
+    def build(setup: Setup) -> Network:
+        return Network(bind(setup.model, factory, setup.schema), setup.schema, device, setup.model.head)
+
+    return build
+
+
+@contextmanager
+def real_sites(
+    path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
+) -> "Iterator[Sites | None]":
+    """None in a simulation, which needs nothing of the extra deploy."""
+    if path is None:
+        yield None
+        return
+    from feduq.deploy.coordinator.exchange import Exchanges
+    from feduq.deploy.coordinator.link import linked
+    from feduq.deploy.coordinator.sites import Sites
+    from feduq.deploy.site.holdings import ASKED
+
+    with linked(path) as link:
+        exchanges = Exchanges(link, settings.min_workers, settings.round_timeout)
+        reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
+        sites = Sites(exchanges, reading, build, checkpoints)
+        yield sites
+        sites.release()
+        if exchanges.absent:
+            log.info(f"Exchanges that sites missed: {listing(f'{k} {n:,}' for k, n in exchanges.absent.items())}.")

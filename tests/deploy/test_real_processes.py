@@ -1,0 +1,238 @@
+"""nginx, Flower's SuperLink and the workers, each a process of its own on loopback."""
+
+import http.client
+import json
+import signal
+import ssl
+import tomllib
+
+import numpy as np
+import psutil
+import pytest
+from deploy.cluster import Cluster, until
+from samples import assert_same_weights, patients
+
+import feduq
+from feduq.deploy import parcels, wire
+from feduq.deploy.coordinator.control import reached
+from feduq.deploy.coordinator.link import Link
+from feduq.deploy.coordinator.service import find_nginx
+from feduq.deploy.folders import FederationFolder
+
+pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not installed: apt install nginx-light")
+
+NAMES = ("north", "south", "west")
+MARKER = "Zq7marker"
+SAME = {"target": "outcome", "engine": "loop", "precision": "float32", "hidden": 8, "keep_momentum": True}
+LONG = [f"--{name.replace('_', '-')}={value}" for name, value in (SAME | {"rounds": 12}).items()]
+
+
+def start_site(cluster, name):
+    table = cluster.home / f"{name}.csv"
+    cluster.worker(name, table, "--test", table, "--min-rows", 1)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("federation"))
+    try:
+        for seed, name in enumerate(NAMES):
+            frame = patients(150 + 20 * seed, seed)
+            frame["patient id"] = [f"{MARKER}-{row}" for row in range(len(frame))]
+            frame["notes"] = f"{MARKER} was seen on the ward today"
+            frame.to_csv(cluster.home / f"{name}.csv", index=False)
+            cluster.join(name)
+            start_site(cluster, name)  # before the coordinator, so that it has to retry
+        cluster.coordinator()
+        for name in NAMES:
+            cluster.hear(name, "Connected")
+        yield cluster
+    finally:
+        cluster.close()
+
+
+def simulated(cluster, **settings):
+    return feduq.fit("mlp", [cluster.home / f"{name}.csv" for name in NAMES], **SAME, **settings)
+
+
+def audit(cluster, name):
+    path = cluster.home / name / "audit.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def fit_until_round(cluster, out, round_, *more):
+    before = len(audit(cluster, "west"))
+    job = cluster.start("job", "fit", "--federation", cluster.fed, "--out", out, *LONG, *more)
+
+    def reached_it():
+        assert job.poll() is None, cluster.log("job")
+        return any((entry["asked"]["train"] or {}).get("round") == round_ for entry in audit(cluster, "west")[before:])
+
+    until(reached_it)
+    return job
+
+
+def assert_as_unbroken(cluster, out):
+    assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
+    assert_same_weights(
+        feduq.load(out).state_dicts()[0], simulated(cluster, rounds=12).state_dicts()[0], rtol=0, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("method", ["swag", "global-ensemble"])
+def test_real_sites_give_the_model_of_the_simulation(cluster, method):
+    real = feduq.fit("mlp", federation=cluster.fed, method=method, rounds=3, **SAME).predict(patients(50, 9))
+    expected = simulated(cluster, method=method, rounds=3).predict(patients(50, 9))
+    np.testing.assert_allclose(real.probabilities, expected.probabilities, atol=1e-5)
+    assert real.status.tolist() == expected.status.tolist()
+
+
+def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker(cluster, cli, tmp_path):
+    patients(80, 9).to_csv("test.csv", index=False)
+    train = [f"--train={cluster.home / name}.csv" for name in NAMES]
+    assert cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[:-1], "--rounds=2")[0] == 0
+    status, _, said = cli(f"compare --config tried/config.toml --federation {cluster.fed} --out real")
+    assert status == 0
+    assert "pooled is skipped" in said
+    tried, real = (json.loads((tmp_path / out / "results.json").read_text())["runs"][0] for out in ("tried", "real"))
+    assert real["nll"] == pytest.approx(tried["nll"], abs=1e-5)
+    assert (real["bytes_up"], real["absent"]) == (tried["bytes_up"], {})
+    assert cli("fit --config real/config.toml --out model")[0] == 0
+    assert cli(f"evaluate model --federation {cluster.fed} --out judged")[0] == 0
+    assert set(json.loads((tmp_path / "judged/results.json").read_text())["runs"][0]["workers"]) == set(NAMES)
+    status, _, said = cli(f"fit --federation {cluster.fed} --target notes --out no")
+    assert status == 2
+    assert 'column "notes" is free text' in said
+    seen = [
+        *tmp_path.glob("real/*"),
+        *tmp_path.glob("model/*"),
+        *tmp_path.glob("judged/*"),
+        *cluster.fed.glob("run/*.log"),
+    ]
+    for path in [*seen, *cluster.home.glob("*/audit.jsonl")]:
+        assert MARKER.lower().encode() not in path.read_bytes().lower(), path
+
+
+def test_a_run_waits_for_a_killed_site_and_ends_as_an_unbroken_one(cluster, tmp_path):
+    job = fit_until_round(cluster, tmp_path / "model", 3)
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west")
+    assert job.poll() is None
+    assert_as_unbroken(cluster, tmp_path / "model")
+
+
+def test_a_run_goes_on_without_a_killed_site_which_then_rejoins(cluster, tmp_path):
+    job = fit_until_round(cluster, tmp_path / "model", 1, "--min-workers=2", "--round-timeout=3")
+    cluster.stop("west", signal.SIGKILL)
+    cluster.hear("job", "west is absent")
+    job.send_signal(signal.SIGSTOP)  # or it might finish before the site is up again
+    start_site(cluster, "west")
+    cluster.hear("west", "Connected")
+    job.send_signal(signal.SIGCONT)
+    assert job.wait(180) == 0, cluster.log("job")
+    assert "west is back" in cluster.log("job")
+    assert json.loads((tmp_path / "model/model.json").read_text())["remarks"]["absent"]["west"] >= 1
+
+
+def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(cluster, tmp_path):
+    fit_until_round(cluster, tmp_path / "model", 3)
+    cluster.stop("job", signal.SIGKILL)
+    job = fit_until_round(cluster, tmp_path / "model", 7, "--resume")
+    children = psutil.Process(cluster.processes["coordinator"].pid).children(recursive=True)
+    cluster.stop("coordinator", signal.SIGKILL)
+    assert len(children) == 3
+    until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+    assert job.wait(60) == 2
+    assert "--resume" in cluster.log("job")
+    cluster.coordinator()
+    before = len(audit(cluster, "west"))
+    cluster.start("job", "fit", "--federation", cluster.fed, "--out", tmp_path / "model", *LONG, "--resume")
+    assert_as_unbroken(cluster, tmp_path / "model")
+    rounds = [entry["asked"]["train"]["round"] for entry in audit(cluster, "west")[before:] if entry["asked"]["train"]]
+    assert min(rounds) >= 7
+
+
+def test_only_an_enrolled_key_gets_in_and_only_until_it_is_revoked(cluster, cli):
+    cluster.join("east", enroll=False)
+    cluster.worker("east", cluster.home / "west.csv")
+    cluster.hear("east", "not enrolled")
+    assert "Connected" not in cluster.log("east")
+    cluster.deploy("enroll", cluster.fed, cluster.home / "east/key.pub", "--name", "east")
+    cluster.hear("east", "Connected")
+    assert "east   online" in cli(f"deploy status {cluster.fed}")[1]
+    cluster.deploy("revoke", cluster.fed, "east")
+    until(lambda: cluster.log("east").count("is revoked") == 2)
+    assert cluster.log("east").count("Connected") == 1
+    assert "east" not in cli(f"deploy status {cluster.fed}")[1]
+    assert cluster.stop("east") == 0
+
+
+def test_a_site_does_not_talk_to_a_coordinator_of_another_ca(cluster, tmp_path):
+    cluster.deploy("init", tmp_path / "other", "--host", "127.0.0.1", "--port", cluster.port)
+    cluster.deploy("key", cluster.home / "misled", "--invitation", tmp_path / "other/invitation.toml")
+    cluster.worker("misled", cluster.home / "west.csv")
+    cluster.hear("misled", "not from the invitation's CA")
+    cluster.stop("misled")
+
+
+def status_of(cluster, method, path, tls=True):
+    trust = ssl.create_default_context(cadata=tomllib.loads((cluster.fed / "invitation.toml").read_text())["ca"])
+    kind, options = (http.client.HTTPSConnection, {"context": trust}) if tls else (http.client.HTTPConnection, {})
+    connection = kind("127.0.0.1", cluster.port, timeout=30, **options)
+    try:
+        connection.request(method, path, b"", {"content-type": "application/protobuf"})
+        return connection.getresponse().status
+    finally:
+        connection.close()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/", "/docs", "/health", "/refused", "/v1/control/list-nodes", "/v1/runtime/acquire-task"),
+        *("/v1/fleet/register-node", "/v1/fleet/get-fab", "/v1/fleet/get-run?x=1", "//v1/control/list-nodes"),
+        *("/v1/fleet/../control/list-nodes", "/v1/fleet/%2e%2e/control/list-nodes", "/v1/fleet/../../../x"),
+        *("/v1/fleet/..%2fcontrol/list-nodes", "/v1/fleet/%252e%252e/control/list-nodes", "/v1/fleet/%00"),
+        *("/v1/control/list-nodes/../../fleet/get-run", "/v1/fleet/get-run/../../control/list-nodes"),
+    ],
+)
+def test_the_public_port_forbids_all_but_the_sites_calls(cluster, path):
+    assert [status_of(cluster, method, path) for method in ("POST", "GET")] == [403, 403]
+
+
+def test_a_sites_call_needs_tls_and_a_signature(cluster):
+    assert status_of(cluster, "POST", "/v1/fleet/pull-messages", tls=False) == 403
+    assert status_of(cluster, "POST", "/v1/fleet/pull-messages") == 401
+
+
+def test_a_site_refuses_a_foreign_app_bundle(cluster):
+    with reached(FederationFolder(cluster.fed)) as control:
+        link = Link(control, parcels.BUNDLE + b"another")
+        flights = {"north": link.send(wire.encode(wire.Ask("job", "north", {})), link.sites()["north"], 2**16)}
+        answer = wire.decode(until(lambda: link.collect(flights))["north"], wire.Answer)
+        link.close()
+    assert "foreign app bundle" in answer.refusal
+    assert audit(cluster, "north")[-1]["left"]["refusal"] == answer.refusal
+
+
+def test_a_site_listens_on_no_port_and_the_link_only_on_loopback(cluster):
+    def listening(process):
+        return {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+
+    site, coordinator = (psutil.Process(cluster.processes[name].pid) for name in ("north", "coordinator"))
+    assert not listening(site)
+    assert [listening(child) for child in coordinator.children()] == [{"127.0.0.1"}] * 2
+
+
+def test_ten_sites_train_and_stopping_leaves_no_process(cluster):
+    more = [f"site-{number}" for number in range(7)]
+    for name in more:
+        cluster.join(name)
+        cluster.worker(name, cluster.home / "west.csv", "--min-rows", 1)
+    real = feduq.fit("mlp", federation=cluster.fed, rounds=2, **SAME)
+    data = {name: cluster.home / f"{name if name in NAMES else 'west'}.csv" for name in (*NAMES, *more)}
+    assert_same_weights(real.state_dicts()[0], feduq.fit("mlp", data, rounds=2, **SAME).state_dicts()[0])
+    names = [*data, "coordinator"]
+    children = [child for name in names for child in psutil.Process(cluster.processes[name].pid).children(True)]
+    assert [cluster.stop(name) for name in names] == [0] * 11
+    assert not any(child.is_running() for child in children)

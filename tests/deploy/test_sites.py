@@ -1,0 +1,282 @@
+"""What sites answer and withhold, and what the coordinator accepts."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from samples import assert_same_weights, blobs, images, patients
+
+import feduq
+from feduq import FeduqError, FeduqWarning
+from feduq.data.tables.names import digest
+from feduq.deploy import wire
+from feduq.methods.registry import METHODS
+from feduq.report.summary import flatten
+
+MARKER = "Zq7marker"
+QUICK = {"federation": "fed", "rounds": 2, "engine": "loop"}
+
+
+def tables(nearby, change=lambda frame: frame, sizes=(120, 90, 100), **policy):
+    paths = [nearby.home / f"{name}.csv" for name in "abc"]
+    for seed, (path, size) in enumerate(zip(paths, sizes, strict=True)):
+        change(patients(size, seed)).to_csv(path, index=False)
+        nearby.add(path.stem, path, path, **{"min_rows": 1} | policy)
+    return paths
+
+
+def arrays(nearby, make=blobs, **policy):
+    paths = [nearby.home / f"{name}.npz" for name in "abc"]
+    for seed, path in enumerate(paths):
+        x, y = make(70 + seed, seed=seed)
+        np.savez(path, x=x, y=y)
+        nearby.add(path.stem, path, path, **{"min_rows": 1} | policy)
+    return paths
+
+
+def marked(frame):
+    ids = [f"{MARKER}{row // 10}" for row in range(len(frame))]
+    return frame.assign(**{"patient id": ids, "notes": f"seen by {MARKER}, stable, sent home"})
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "pooled"])
+def test_every_method_gives_the_simulations_answers(nearby, method):
+    settings = {"method": method, "rounds": 2, "width": 2, "keep_momentum": True, "samples": 2, "swag_rounds": 2}
+    paths, x = arrays(nearby, images), images(9, seed=7)[0]
+    real, simulated = feduq.fit("cnn", federation="fed", **settings), feduq.fit("cnn", paths, **settings)
+    np.testing.assert_allclose(real.sample(x), simulated.sample(x), atol=1e-4)
+    assert real.predict(x).sets.tolist() == simulated.predict(x).sets.tolist()
+    assert not list(nearby.home.glob("*/kept/*"))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target": "outcome"}, {"target": "weight"}, {"target": "smoker", "calibration_share": 0}]
+)
+def test_figures_from_the_sites_sums_are_those_of_the_pooled_rows(nearby, settings):
+    paths, ood = tables(nearby, sizes=(400, 300, 300)), patients(60, 8).assign(age=120)
+    predictor = feduq.fit("mlp", paths, rounds=3, method="mc-dropout", **settings)
+    pooled, real = feduq.evaluate(predictor, paths, ood), feduq.evaluate(predictor, ood=ood, federation="fed")
+    pooled["workers"] = pooled.pop("tests")
+    assert flatten(real).keys() == flatten(pooled).keys()
+    for name, value in flatten(pooled).items():
+        binned = name.endswith(("auroc", "aupr", "fpr95"))
+        assert flatten(real)[name] == pytest.approx(value, abs=0.025 if binned else 1e-9), name
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+@pytest.mark.parametrize(
+    ("settings", "refusal"),
+    [
+        ({}, None),
+        ({"group": "patient id"}, None),
+        ({"categorical": "patient id", "min_rows": 1}, "is an identifier"),
+        ({"categorical": "notes"}, "is free text"),
+        ({"target": "notes"}, "is free text"),
+        ({"target": "patient id"}, "is an identifier"),
+        ({"target": "daily"}, "which line of its table is the header"),  # a cell, whose row would be the names
+        ({"target": "stable,"}, "At a, b, c"),
+        ({"target": "f", "columns": "a,b,c,d,e,f,g,h", "categorical": "g,h"}, "which line of its table"),
+        ({"target": "nothing"}, 'no column "nothing"'),
+        ({"target": "smoker", "task": "regression"}, 'column "smoker" has a cell that is not a number'),
+    ],
+)
+def test_no_request_gets_an_identifier_or_free_text_out(nearby, settings, refusal):
+    tables(nearby, marked)
+    if refusal:
+        with pytest.raises(FeduqError, match=refusal):
+            feduq.fit("linear", **QUICK, **{"target": "outcome"} | settings)
+    else:
+        feduq.evaluate(feduq.fit("linear", **QUICK, target="outcome", **settings), federation="fed")
+    assert nearby.sent
+    for trace in (MARKER, digest(f"{MARKER}0".casefold()), digest(f"seen by {MARKER}, stable, sent home".casefold())):
+        assert trace.lower().encode() not in nearby.sent.lower()
+
+
+def test_an_error_names_the_column_and_the_cell_stays_in_the_sites_log(nearby, caplog):
+    tables(nearby, lambda frame: frame.assign(age=[MARKER, *frame["age"][1:]]))
+    with caplog.at_level("INFO", "feduq"), pytest.raises(FeduqError, match='At a, b, c: Its column "age" has a cell'):
+        feduq.fit("linear", **QUICK, target="outcome")
+    assert MARKER in caplog.text
+    assert MARKER.encode() not in nearby.sent + (nearby.home / "a/audit.jsonl").read_bytes()
+
+
+def test_a_site_closes_and_opens_columns_and_fixes_the_target(nearby):
+    tables(nearby, marked, ignore="income", categorical="patient id", target="outcome")
+    names = {
+        feature.name
+        for feature in feduq.fit("linear", **QUICK, target="outcome", categorical="patient id")._schema.features
+    }
+    assert names == {"age", "weight", "smoker", "seen", "patient id"}
+    with pytest.raises(FeduqError, match='allows only "outcome"'):
+        feduq.fit("linear", **QUICK, target="smoker")
+
+
+def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
+    def with_rare(frame):
+        frame.loc[0, ["smoker", "outcome"]] = "pipe", "unique"
+        return frame.assign(marker=[123456.5] + [np.nan] * (len(frame) - 1))
+
+    tables(nearby, with_rare, (120, 90, 4), min_rows=5)
+    with pytest.warns(FeduqWarning) as caught:
+        predictor = feduq.fit("linear", **QUICK, target="outcome")
+    said = " ".join(str(warning.message) for warning in caught)
+    for what in (
+        "a withheld labels",
+        "a withheld the mean and spread of marker",
+        "b withheld categories of smoker",
+        "c withheld everything",
+    ):
+        assert what in said
+    assert predictor.classes == ["gesünder", "ill"]
+    assert "marker" not in [feature.name for feature in predictor._schema.features]
+    for trace in (b"unique", b"pipe", digest("pipe").encode(), np.float64(123456.5).tobytes()):
+        assert trace not in nearby.sent
+
+
+def test_an_update_over_few_rows_is_the_unchanged_model(nearby):
+    arrays(nearby, min_rows=5)
+    start = feduq.fit("linear", **QUICK, calibration_share=0)
+    with pytest.warns(FeduqWarning, match="withheld updates"):
+        probed = feduq.fit("linear", **QUICK, start_from=start, batch_size=1, local_steps=4)
+    assert_same_weights(probed.state_dicts()[0], start.state_dicts()[0], rtol=0, atol=0)
+
+
+def test_the_audit_log_accounts_for_every_byte_that_left(nearby):
+    arrays(nearby)
+    feduq.fit("linear", **QUICK)
+    logs = [[json.loads(line) for line in path.open()] for path in sorted(nearby.home.glob("*/audit.jsonl"))]
+    assert sum(entry["bytes"] for log in logs for entry in log) == len(nearby.sent)
+    trained = [entry for entry in logs[0] if entry["asked"]["train"]]
+    assert [entry["asked"]["train"]["round"] for entry in trained] == [0, 1]
+    assert trained[0]["left"]["content"][0]["state"]["floats"] == "float32[15]"
+
+
+def test_a_site_runs_only_a_model_that_it_allows(nearby):
+    code = "from torch import nn\ndef make():\n    return nn.Linear(4, 3)\n"
+    for folder in ("theirs", "ours"):
+        (nearby.home / folder).mkdir()
+        (nearby.home / folder / "net.py").write_text(code)
+    arrays(nearby)
+    with pytest.raises(FeduqError, match='does not allow the model "make"'):
+        feduq.fit(f"{nearby.home}/theirs/net.py:make", **QUICK)
+    arrays(nearby, models=(f"{nearby.home}/ours/net.py:make",))
+    assert feduq.fit(f"{nearby.home}/theirs/net.py:make", **QUICK).state_dicts()[0]["weight"].shape == (3, 4)
+    (nearby.home / "theirs/net.py").write_text(code.replace("4, 3", "4, 3, bias=False"))
+    with pytest.raises(FeduqError, match="Is its model file the same"):
+        feduq.fit(f"{nearby.home}/theirs/net.py:make", **QUICK)
+
+
+def changed_request(request, **changes):
+    ask = wire.decode(request, wire.Ask)
+    return wire.encode(
+        replace(ask, train=replace(ask.train, **{k: change(ask.train) for k, change in changes.items()}))
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"),
+    [
+        ({"plan": lambda r: replace(r.plan, batch_size=0)}, "batch_size cannot be 0"),
+        ({"plan": lambda r: replace(r.plan, lr="fast")}, "malformed at train.plan.lr"),
+        ({"jobs": lambda r: (replace(r.jobs[0], worker="b"),)}, "meant for another site"),
+        ({"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="os:getcwd"))}, "does not allow"),
+        (
+            {"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="mlp", hidden=(60_000,) * 3))},
+            "more than",
+        ),
+    ],
+)
+def test_a_site_checks_each_request(nearby, changes, refusal):
+    arrays(nearby)
+    requests = []
+    nearby.tamper = lambda name, request, reply: requests.append(request) or reply
+    feduq.fit("linear", **QUICK)
+    request = next(request for request in requests if wire.decode(request, wire.Ask).train)
+    assert wire.decode(nearby.members["a"].respond(request), wire.Answer).refusal is None
+    assert refusal in wire.decode(nearby.members["a"].respond(changed_request(request, **changes)), wire.Answer).refusal
+
+
+def test_a_version_mismatch_is_named(nearby):
+    arrays(nearby)
+    older = wire.VERSION.encode(), b"0.0.9"
+    nearby.tamper = lambda name, request, reply: [reply[0].replace(*older), *reply[1:]] if name == "b" else reply
+    with pytest.raises(
+        FeduqError, match=rf"At b: .* site runs feduq 0\.0\.9, and the coordinator feduq {wire.VERSION}"
+    ):
+        feduq.fit("linear", **QUICK)
+    reply = nearby.members["a"].respond([wire.encode(wire.Ask("job", "a", {}))[0].replace(*older)])
+    assert "the coordinator feduq 0.0.9" in wire.decode(reply, wire.Answer).refusal
+
+
+def spoiling(asked, spoil):
+    def tamper(name, request, reply):
+        ask, answer = wire.decode(request, wire.Ask), wire.decode(reply, wire.Answer)
+        if name == "b" and asked == ("train" if ask.train else ask.measure and ask.measure.statistic):
+            spoil(answer.content)
+        return wire.encode(answer)
+
+    return tamper
+
+
+@pytest.mark.parametrize(
+    ("asked", "spoil", "problem"),
+    [
+        ("train", lambda reply: reply[0]["state"].update(floats=torch.zeros(3)), r"shape \[3\]"),
+        ("train", lambda reply: reply.append(reply[0]), "jobs that it was not given"),
+        ("train", lambda reply: reply[0].update(state=None), "lacks weights"),
+        ("class_sums", lambda reply: reply["gram"].fill_(np.nan), "NaN or infinity"),
+        ("scores", lambda reply: reply["scores"].neg_(), "out of range"),
+        ("temperature", lambda reply: reply.update(more=1), "malformed at more"),
+    ],
+)
+def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):
+    arrays(nearby)
+    nearby.tamper = spoiling(asked, spoil)
+    with pytest.raises(FeduqError, match=f"At b: Its reply was rejected.*{problem}"):
+        feduq.fit("linear", **QUICK)
+    with pytest.warns(FeduqWarning, match="b is absent.*rejected"):
+        assert "b" in feduq.fit("linear", **QUICK, min_workers=2)._record.remarks["absent"]
+
+
+def test_weights_that_are_not_finite_are_left_out(nearby):
+    arrays(nearby)
+    nearby.tamper = spoiling("train", lambda reply: reply[0]["state"]["floats"].fill_(np.inf))
+    with pytest.warns(FeduqWarning, match="b returned NaN or infinity"):
+        assert feduq.fit("linear", **QUICK).state_dicts()[0]["1.weight"].isfinite().all()
+
+
+def test_a_site_that_is_silent_from_the_start_is_left_out_after_the_timeout(nearby):
+    paths = arrays(nearby)
+    nearby.tamper = lambda name, request, reply: None if name == "c" else reply
+    with pytest.warns(FeduqWarning) as caught:
+        real = feduq.fit("linear", **QUICK, round_timeout=0.2)
+    assert "c is absent, and the run goes on without it. It took more than 0.2 s." in [str(w.message) for w in caught]
+    assert_same_weights(real.state_dicts()[0], feduq.fit("linear", paths[:2], rounds=2, engine="loop").state_dicts()[0])
+
+
+def test_resuming_on_changed_rows_is_refused_by_name(nearby):
+    paths = arrays(nearby)
+    feduq.fit("linear", **QUICK, resume=nearby.home / "checkpoints")
+    x, y = blobs(71, seed=1)
+    x[40] += 1
+    np.savez(paths[1], x=x, y=y)
+    with pytest.raises(FeduqError, match="the rows at b have changed"):
+        feduq.fit("linear", **QUICK, resume=nearby.home / "checkpoints")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"min_workers": 4}, "only 3 sites"),
+        ({"method": "pooled"}, "all rows in one place"),
+        ({"loss": lambda outputs, y: outputs[:, 0]}, "never runs code"),
+        ({"workers": 3}, "hold their own"),
+        ({"data": blobs(20)}, "either training data or a federation"),
+    ],
+)
+def test_what_only_a_simulation_can_do_is_refused(nearby, settings, message):
+    arrays(nearby)
+    with pytest.raises(FeduqError, match=message):
+        feduq.fit("linear", **QUICK, **settings)
