@@ -21,7 +21,10 @@ def fit_pooled(coordinator: Coordinator) -> Fitted:
     share = len(roster.present(roster.workers)) / len(sizes)
     passes = share * fmean([steps / epoch(size) for steps, size in zip(local, sizes, strict=True)], sizes)
     steps = max(1, round(passes * epoch(sum(sizes))))
-    if not plan.epochs or share < 1:
+    if not plan.epochs and plan.steps == 1:
+        # Such a round is one step on all the workers' batches together, and the rate was chosen for that.
+        plan, steps = replace(plan, batch_size=round(share * sum(min(plan.batch_size, size) for size in sizes))), 1
+    elif not plan.epochs or share < 1:
         plan = replace(plan, epochs=None, steps=steps)
     single = replace(coordinator, plan=replace(plan, proximal=0.0), sizes={EVERYONE: sum(sizes)})
     # Its rounds have more steps, in which momentum builds up further. A lower rate keeps the steps as long.
