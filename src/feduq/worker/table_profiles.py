@@ -101,7 +101,7 @@ def private(column: Column) -> str | None:
 
 
 def _repeats(column: Column) -> bool:
-    return 0 < len(column.words[0]) < 0.8 * (~column.blank).sum()
+    return 0 < len(column.words[0]) < 0.8 * int((~column.blank).sum())
 
 
 def _counts_rows(column: Column) -> bool:

@@ -64,11 +64,12 @@ class Site:
                 raise request
             ask = wire.decode(request, Ask)
             answer = self._answer(ask)
+            pieces = wire.encode(answer)
         except Exception as error:  # its text may quote a cell, so it stays here
             log.info(f"Refused a request: {error if isinstance(error, FeduqError) else cause(error)}")
             vague = "It could not do what was asked. The reason may quote its data, and so is only in its worker's log."
             answer = Answer(refusal=error.shareable if isinstance(error, Refusal) else vague)
-        pieces = wire.encode(answer)
+            pieces = wire.encode(answer)
         try:
             self._audit.record(ask, answer, pieces)
         except OSError as error:
