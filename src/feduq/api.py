@@ -106,25 +106,28 @@ def evaluate(
     scores: Mapping[str, Score] | None = None,
     target: str | None = None,
     federation: str | PathLike[str] | None = None,
+    fgsm: float | None = None,
 ) -> dict[str, Any]:
     """Judge a predictor, or any function from x to probabilities [S, N, K]. Gives one run of results.json.
 
     `target` names a table's column of labels, where it is not the one that the predictor was trained on. With
-    `federation`, the sites' own test rows take the place of `test`.
+    `federation`, the sites' own test rows take the place of `test`. `fgsm` attacks the test rows by that much.
     """
-    scores = scores or {}
+    scores, given = scores or {}, {"target": target, "fgsm": fgsm}
     check_functions("scores", scores)
     if federation is not None:
         if test is not None or scores or not isinstance(predictor, Predictor):
             raise FeduqError(
                 "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
             )
-        return examine_at_sites(predictor, Path(federation), ood, {"target": target}).runs[0]
+        return examine_at_sites(predictor, Path(federation), ood, given).runs[0]
     if isinstance(predictor, Predictor):
         check_scores(scores, predictor._schema.outputs)
-        return examine(predictor, test, ood, scores, {"target": target}).runs[0]
+        return examine(predictor, test, ood, scores, given).runs[0]
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
+    if fgsm is not None:
+        raise FeduqError("fgsm needs gradients, which a function does not give. Pass a predictor.")
     name = getattr(predictor, "__name__", type(predictor).__name__)
     exam = read_exam(test, ood, parse_settings({"target": target}), [target] if target else [], {})
     if not exam.tests:

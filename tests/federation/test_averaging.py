@@ -6,7 +6,7 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, s
 from torch import nn
 
 import feduq
-from feduq.federation.averaging import Average
+from feduq.federation.averaging import Average, Averaging
 from feduq.federation.protocol import Job, TrainReply
 from feduq.models.layout import State
 
@@ -112,7 +112,7 @@ def test_divergence_everywhere_suggests_a_lower_rate(engine, lr):
 
 def test_the_variance_of_a_mean_takes_squared_weights():
     start = State(torch.zeros(1), torch.zeros(0, dtype=torch.int64))
-    average = Average({0: start}, {"a": 1.0, "b": 3.0})
+    average = Average({0: start}, Averaging({"a": 1.0, "b": 3.0}, 0))
     uploads = State(torch.tensor([[4.0], [8.0]]), torch.zeros(2, 0, dtype=torch.int64))
     average.add(TrainReply((Job("a", 0, 0), Job("b", 0, 0)), torch.zeros(2), uploads, torch.tensor([[16.0], [32.0]])))
     assert average.members()[0].floats == 7

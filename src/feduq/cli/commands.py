@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     ReadingFlags = Any
     EvaluateFlags = Any
 else:
-    FitFlags, CompareFlags = flags("methods", "repeats", "test_share"), flags("method")
+    FitFlags, CompareFlags = flags("methods", "repeats", "test_share", "fgsm"), flags("method")
     _READ = ("columns", "missing", "decimal", "date_order")
-    ReadingFlags, EvaluateFlags = flags(only=_READ), flags(only=(*_READ, "min_workers", "round_timeout"))
+    ReadingFlags, EvaluateFlags = flags(only=_READ), flags(only=(*_READ, "fgsm", "min_workers", "round_timeout"))
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
 Sites = Annotated[str | None, basic("The folder that feduq deploy init made, to use its real sites' rows.")]
@@ -141,7 +141,7 @@ def evaluate(
     from feduq import api
     from feduq.pipeline.examining import examine, examine_at_sites
 
-    predictor, reading = api.load(saved, model, device=device), {name: values.get(name) for name in READING}
+    predictor, reading = api.load(saved, model, device=device), {name: values.get(name) for name in (*READING, "fgsm")}
     if federation:
         waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
         findings = examine_at_sites(predictor, Path(federation), values.get("ood"), reading | waiting)

@@ -57,11 +57,11 @@ class Settings:
         "A column or .npz key, such as the patient. No split parts a group.")
 
     model: str = _setting("auto", "Model", text,
-        "auto, linear, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
+        "auto, linear, kernel, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
     hidden: tuple[int, ...] | None = _setting(None, "Model", widths,
         "The hidden layers of mlp. Default: 128,128.")
-    width: int | None = _setting(None, "Model", integer(1, 1024),
-        "Channels in the first convolution. Default: 16 for cnn, 64 for resnet9.")
+    width: int | None = _setting(None, "Model", integer(1, 16_384),
+        "Channels in the first convolution, or random features. Default: 16 for cnn, 64 for resnet9, 1024 for kernel.")
     dropout: float | None = _setting(None, "Model", number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
     head: str | None = _setting(None, "Model", text,
@@ -104,6 +104,10 @@ class Settings:
 
     weighting: str = _setting("size", "Averaging", choice("size", "equal"),
         "A worker counts by its number of rows (size), or all count the same (equal).")
+    aggregator: str = _setting("mean", "Averaging", choice("mean", "median", "trimmed-mean"),
+        "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
+    sync_threshold: float | None = _setting(None, "Averaging", number("[0, inf)"),
+        "A worker uploads only when its squared distance from the last full average passes this.")
 
     members: int | None = _setting(None, "Uncertainty", integer(1, 1000),
         "Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3.")
@@ -124,6 +128,13 @@ class Settings:
         "class promises the coverage for each class, and overall only over all rows.")
     false_alarms: float = _setting(0.05, "Decisions", number("(0, 1)"),
         "The share of ordinary rows that may be marked unfamiliar.")
+
+    fgsm: float | None = _setting(None, "Privacy, attacks", number("(0, inf)"),
+        "Attack the test rows by this much, as one more unfamiliar set. An image's pixels go from 0 to 1.")
+    poisoned_workers: int = _setting(0, "Privacy, attacks", integer(0, 100_000),
+        "How many simulated workers are attackers.")
+    poison: str = _setting("labels", "Privacy, attacks", choice("labels", "weights"),
+        "Attackers train on wrong labels, or reverse their update of the weights and multiply it by ten.")
 
     engine: str = _setting("auto", "Running", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")
@@ -161,7 +172,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
                 raise FeduqError(f"{name} cannot be {value!r}. {error}") from None
     if "local_epochs" in values and "local_steps" in values:
         raise FeduqError("Give local_epochs or local_steps, not both.")
-    return Settings(**values)
+    settings = Settings(**values)
+    if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
+        raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
+    return settings
 
 
 def as_config(settings: Settings) -> dict[str, Any]:

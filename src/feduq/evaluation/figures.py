@@ -49,6 +49,12 @@ def before_temperature(prediction: Prediction, truth: Array, temperature: float)
     return {"temperature": temperature, "ece_uncalibrated": _ece(p, truth)}
 
 
+def under_attack(prediction: Prediction, truth: Array) -> dict[str, float]:
+    if prediction.mean is not None:
+        return {"fgsm_rmse": _of_quantities(prediction, truth)["rmse"]}
+    return {"fgsm_accuracy": float(np.mean(~mistakes(prediction, truth)))}
+
+
 def _ece(p: Array, truth: Array) -> float:
     """A label outside the model's classes is one more class, which it gives no probability."""
     return metrics.ece(np.pad(p, ((0, 0), (0, 1))), np.where(truth >= 0, truth, p.shape[1]))

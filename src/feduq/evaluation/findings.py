@@ -23,3 +23,8 @@ class Findings:
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def unfamiliar(self) -> list[str]:
+        """The sets' names, with that of the attacked test rows."""
+        return list(dict.fromkeys(name for run in self.runs for name in run["ood"]))

@@ -12,10 +12,11 @@ from feduq.data.labels import distinct, shared_order
 from feduq.data.rows import Array, Rows
 from feduq.data.schema import Schema, as_given
 from feduq.errors import FeduqError, cause
+from feduq.evaluation import fgsm
 from feduq.evaluation.exam import Exam
-from feduq.evaluation.figures import before_temperature, figures
+from feduq.evaluation.figures import before_temperature, figures, under_attack
 from feduq.predictor.prediction import Prediction, from_samples, joined
-from feduq.predictor.predictor import Predictor
+from feduq.predictor.predictor import Change, Predictor
 from feduq.predictor.scores import Score
 
 Rival = Callable[[Any], Any]
@@ -30,11 +31,18 @@ class Trial:
     ood: dict[str, Prediction]
 
 
-def try_predictor(predictor: Predictor, exam: Exam, scores: Mapping[str, Score]) -> Trial:
-    def predict(rows: Rows) -> Prediction:
-        return joined(predictor._predictions(rows, {**predictor._scores, **scores}), len(rows))
+def try_predictor(predictor: Predictor, exam: Exam, scores: Mapping[str, Score], attack: float | None = None) -> Trial:
+    """`attack` is the size of FGSM's step."""
 
-    trial = _trial(predict, exam, predictor._schema, *origin(predictor))
+    def predict(rows: Rows, change: Change | None = None) -> Prediction:
+        return joined(predictor._predictions(rows, {**predictor._scores, **scores}, change), len(rows))
+
+    def predict_attacked(rows: Rows, size: float) -> Prediction:
+        y = predictor._schema.targets(rows.labels)
+        return predict(rows, lambda x, at: fgsm.attacked(predictor._sampler, x, y[at], size))
+
+    attacked = joined((predict_attacked(rows, attack) for rows in exam.tests.values()), len(exam)) if attack else None
+    trial = _trial(predict, exam, predictor._schema, *origin(predictor), attacked)
     calibration = predictor._calibrated.calibration
     if calibration and not predictor._schema.regression:
         trial.run.update(before_temperature(trial.test, exam.truth(predictor._schema), float(calibration.temperature)))
@@ -106,8 +114,15 @@ def _guessed(name: str, exam: Exam, width: int) -> Schema:
 
 
 def _trial(
-    predict: Callable[[Rows], Prediction], exam: Exam, schema: Schema, head: dict[str, Any], tail: dict[str, Any]
+    predict: Callable[[Rows], Prediction],
+    exam: Exam,
+    schema: Schema,
+    head: dict[str, Any],
+    tail: dict[str, Any],
+    attacked: Prediction | None = None,
 ) -> Trial:
     test = joined(map(predict, exam.tests.values()), len(exam))
     ood = {name: predict(rows) for name, rows in exam.ood.items()}
+    if attacked is not None:
+        ood[fgsm.KEY], tail = attacked, under_attack(attacked, exam.truth(schema)) | tail
     return Trial(head | figures(exam, schema, test, ood) | tail, test, ood)

@@ -1,7 +1,11 @@
-"""The weighted mean of the workers' uploads, taken as they arrive."""
+"""Combining the workers' uploads. The mean is taken as they arrive, and the robust aggregators hold them all."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,16 +13,25 @@ from feduq.federation.protocol import TrainReply
 from feduq.models.layout import State
 
 
+@dataclass(frozen=True)
+class Averaging:
+    weights: Mapping[str, float]  # by worker, in name order
+    trainable: int  # weights at the front of a state
+    aggregator: str = "mean"
+
+
 class Average:
     """One round's new members.
 
-    Differences from the old member are summed, so what no worker changed stays bit-identical.
+    Differences from the old member are combined, so what no worker changed stays bit-identical.
     Integer buffers, such as BatchNorm's count of batches, take the largest value.
     """
 
-    def __init__(self, members: Mapping[int, State], weights: Mapping[str, float]) -> None:
-        self._members, self._weights = members, weights
-        self._sums: dict[int, _Sums] = {}
+    def __init__(self, members: Mapping[int, State], averaging: Averaging) -> None:
+        self._members, self._averaging = members, averaging
+        self._parts: dict[int, _Mean | _Trimmed] = {}
+        self._integers: dict[int, Tensor] = {}
+        self.sizes: dict[int, dict[str, float]] = {}  # by member and worker, the norm of each sound update
         self.left_out: list[str] = []  # workers whose upload was not finite
 
     def add(self, reply: TrainReply) -> None:
@@ -30,46 +43,83 @@ class Average:
             places.setdefault(job.into, []).append(place)
         for member, rows in places.items():
             index = slice(None) if len(places) == 1 else rows
-            state = reply.state[index]
             variance = None if reply.variance is None else reply.variance[index]
-            change = state.floats - self._members[member].floats[: state.floats.shape[1]]
-            workers = [reply.jobs[row].worker for row in rows]
-            weights = change.new_tensor([self._weights[worker] for worker in workers])
-            sound = torch.linalg.vector_norm(change, dim=1).isfinite() & reply.loss[index].isfinite()
-            if variance is not None:
-                sound &= variance.sum(1).isfinite()
-            integers = state.integers
-            if not sound.all():
-                self.left_out += [worker for worker, ok in zip(workers, sound.tolist(), strict=True) if not ok]
-                weights, change, integers = weights[sound], change[sound], integers[sound]
-                variance = None if variance is None else variance[sound]
-            if len(weights):
-                self._sums.setdefault(member, _Sums()).add(weights, change, integers, variance)
+            self._add(member, [reply.jobs[row].worker for row in rows], reply.state[index], reply.loss[index], variance)
+
+    def member(self, member: int) -> State:
+        floats, change = self._members[member].floats.clone(), self._parts[member].change()
+        floats[: len(change)] += change
+        return State(floats, self._integers[member])
 
     def members(self) -> dict[int, State]:
         """The members that got a sound upload."""
-        result = {}
-        for member, sums in self._sums.items():
-            floats = self._members[member].floats.clone()
-            floats[: len(sums.change)] += sums.change / sums.weight
-            result[member] = State(floats, sums.integers)
-        return result
+        return {member: self.member(member) for member in self._parts}
 
     def variance(self, member: int) -> Tensor:
-        """The variance of the weighted mean of independent workers: Σ aᵢ² σᵢ²."""
-        sums = self._sums[member]
-        return sums.variance / sums.weight**2
+        return self._parts[member].variance()
+
+    def _add(self, member: int, workers: list[str], state: State, loss: Tensor, variance: Tensor | None) -> None:
+        how, integers = self._averaging, state.integers
+        change = state.floats - self._members[member].floats[: state.floats.shape[1]]
+        rest = loss if change.shape[1] == how.trainable else loss + change[:, how.trainable :].norm(dim=1)
+        rest = rest if variance is None else rest + variance.sum(1)
+        # Zero times what is not finite is NaN.
+        sizes = torch.linalg.vector_norm(change[:, : how.trainable], dim=1).add_(rest, alpha=0).tolist()
+        sound = list(map(math.isfinite, sizes))
+        if not all(sound):
+            self.left_out += [worker for worker, ok in zip(workers, sound, strict=True) if not ok]
+            workers, sizes = list(compress(workers, sound)), list(compress(sizes, sound))
+            change, integers, variance = change[sound], integers[sound], None if variance is None else variance[sound]
+        if not workers:
+            return
+        self.sizes.setdefault(member, {}).update(zip(workers, sizes, strict=True))
+        if member not in self._parts:
+            self._parts[member] = _Mean() if how.aggregator == "mean" else _Trimmed(how.aggregator == "median")
+        self._parts[member].add(change.new_tensor([how.weights[worker] for worker in workers]), change, variance)
+        before, largest = self._integers.get(member), integers.amax(0)
+        self._integers[member] = largest if before is None else torch.maximum(before, largest)
 
 
-class _Sums:
-    weight = 0.0
-    change = variance = torch.zeros(())
-    integers: Tensor
+class _Mean:
+    _weight = 0.0
+    _change = _variance = torch.zeros(())
 
-    def add(self, weights: Tensor, change: Tensor, integers: Tensor, variance: Tensor | None) -> None:
-        largest = integers.amax(0)
-        self.integers = torch.maximum(self.integers, largest) if self.weight else largest
-        self.weight += float(weights.sum())
-        self.change = self.change + weights @ change
+    def add(self, weights: Tensor, change: Tensor, variance: Tensor | None) -> None:
+        self._weight += float(weights.sum())
+        self._change = self._change + weights @ change
         if variance is not None:
-            self.variance = self.variance + weights**2 @ variance
+            self._variance = self._variance + weights**2 @ variance
+
+    def change(self) -> Tensor:
+        return self._change / self._weight
+
+    def variance(self) -> Tensor:
+        """That of the weighted mean of independent workers: Σ aᵢ² σᵢ²."""
+        return self._variance / self._weight**2
+
+
+class _Trimmed:
+    """For each weight, the mean of the middle values (Yin et al.). All count the same, since sizes can be lies."""
+
+    def __init__(self, median: bool) -> None:
+        self._median = median
+        self._changes: list[Tensor] = []
+        self._variances: list[Tensor] = []
+
+    def add(self, weights: Tensor, change: Tensor, variance: Tensor | None) -> None:
+        self._changes.append(change)
+        self._variances += [] if variance is None else [variance]
+
+    def change(self) -> Tensor:
+        return self._middle(self._changes)
+
+    def variance(self) -> Tensor:
+        return self._middle(self._variances) / sum(map(len, self._variances))
+
+    def _middle(self, parts: list[Tensor]) -> Tensor:
+        count = sum(map(len, parts))
+        cut = (count - 1) // 2
+        cut = cut if self._median else min(cut, max(1, count // 4))
+        # numpy sorts short rows several times as fast as torch does.
+        values = np.sort(torch.cat(parts).cpu().numpy(), axis=0)[cut : count - cut]
+        return torch.from_numpy(values).mean(0).to(parts[0].device)

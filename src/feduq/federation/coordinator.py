@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from feduq.config.settings import Settings
 from feduq.errors import warn
+from feduq.federation.averaging import Averaging
 from feduq.federation.protocol import MeasureRequest, Plan, Setup, Statistic, Workers
 from feduq.federation.rates import rate_factor
 from feduq.federation.rounds import Course, Run, Watcher, run_rounds
@@ -63,13 +64,16 @@ class Coordinator:
             )
         return starts
 
-    def train(self, name: str, schedule: Schedule, starts: dict[int, State], scale: float = 1.0) -> Run:
-        """The configured training on a schedule."""
+    def train(
+        self, name: str, schedule: Schedule, starts: dict[int, State], scale: float = 1.0, averaged: bool = True
+    ) -> Run:
+        """The configured training on a schedule. Where no workers are `averaged`, sync_threshold means nothing."""
 
         def rate(round_: int) -> float:
             return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
 
-        return self.run(Course(name, schedule, self.rounds, self.plan, rate, self.watch), starts)
+        plan = replace(self.plan, sync_threshold=self.settings.sync_threshold) if averaged else self.plan
+        return self.run(Course(name, schedule, self.rounds, plan, rate, self.watch), starts)
 
     def run(self, course: Course, starts: dict[int, State]) -> Run:
         """A course of one name is run once, and goes on from where the journal left it."""
@@ -78,7 +82,8 @@ class Coordinator:
             return run
         by_size = self.settings.weighting == "size"
         weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
-        for _ in run_rounds(self.workers, self.setup, course, run, weights, self.settings.seed):
+        averaging = Averaging(weights, self.network.layout.trainable, self.settings.aggregator)
+        for _ in run_rounds(self.workers, self.setup, course, run, averaging, self.settings.seed):
             if self.journal:
                 self.journal.record(run)
         return run

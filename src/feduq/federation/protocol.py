@@ -53,6 +53,7 @@ class Plan:
     engine: str
     precision: str
     moments: bool = False  # reply with the mean and variance of the weights over the steps
+    sync_threshold: float | None = None  # keep the weights, and upload them only past this distance from the reference
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Job:
     member: int  # the member that it starts from
     into: int | None  # the member that it is averaged into; with None the worker keeps the weights
     from_kept: bool = False  # start from the weights that the worker kept, and download nothing
+    reference: bool = False  # in dynamic averaging, the downloaded weights are the new reference
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ class TrainRequest:
     last: bool  # kept state is not needed after this round
     starts: dict[int, State]  # by member
     jobs: tuple[Job, ...]
+    fetch: bool = False  # train nothing, and upload the weights that were kept from this round
+
+    @property
+    def optional(self) -> bool:
+        """Whether a worker decides by itself if it uploads."""
+        return self.plan.sync_threshold is not None and not (self.last or self.fetch)
 
 
 @dataclass(frozen=True)

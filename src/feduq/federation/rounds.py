@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from torch import Tensor
 
 from feduq.errors import Diverged, listing, warn
-from feduq.federation.averaging import Average
+from feduq.federation.averaging import Average, Averaging
+from feduq.federation.dynamic import DynamicRound
 from feduq.federation.protocol import Plan, Setup, TrainRequest, Workers
 from feduq.federation.schedules import Schedule
+from feduq.federation.suspects import Sizes, note_sizes, sentence, standing_out
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.layout import State
 from feduq.progress import bar
@@ -44,17 +46,18 @@ class Run:
     notes: dict[str, Tensor] = field(default_factory=dict)  # what else is gathered over the rounds
     updated: set[int] = field(default_factory=set)  # the members that got an upload
     finished: bool = False
+    sizes: Sizes = field(default_factory=dict)  # of the workers' updates
 
 
 Watcher = Callable[[Run, int], None]  # called after each round that uploads, with the number of rounds to come
 
 
 def run_rounds(
-    workers: Workers, setup: Setup, course: Course, run: Run, weights: Mapping[str, float], seed: int
+    workers: Workers, setup: Setup, course: Course, run: Run, averaging: Averaging, seed: int
 ) -> Iterator[Run]:
     """Take `run` through the rounds that it has not had. After each it is whole, and is yielded."""
     reported: set[str] = set()
-    first = len(run.losses)
+    first, weights = len(run.losses), averaging.weights
     with bar(course.name, course.rounds - first) as advance:
         for r, jobs in enumerate(islice(course.schedule, first, course.rounds), first):
             began, metered = time.perf_counter(), Metered(workers)
@@ -62,15 +65,17 @@ def run_rounds(
             starts = {job.member: run.members[job.member] for job in jobs if not job.from_kept}
             last = r == course.rounds - 1
             request = TrainRequest(setup, plan, course.name, seed, r, last, starts, tuple(jobs))
-            average, loss, weight = Average(run.members, weights), 0.0, 0.0
-            for reply in metered.train(request):
+            average, loss, weight = Average(run.members, averaging), 0.0, 0.0
+            dynamic = plan.sync_threshold is not None and DynamicRound(run.members, run.notes, averaging, average)
+            for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
                 average.add(reply)
                 for job, value in zip(reply.jobs, reply.loss.tolist(), strict=True):
                     if math.isfinite(value):
                         loss, weight = loss + value * weights[job.worker], weight + weights[job.worker]
             new = average.members()
+            note_sizes(run.sizes, average.sizes.values())
             if not weight or loss / weight > _HOPELESS_LOSS or (average.left_out and not new):
-                raise _diverged(course, r)
+                raise _diverged(run, r)
             if fresh := set(average.left_out) - reported:
                 warn(
                     f"{course.name}, round {r + 1}: {listing(sorted(fresh))} returned NaN or infinity and "
@@ -87,14 +92,17 @@ def run_rounds(
             run.cost += Cost(metered.up, metered.down, time.perf_counter() - began)
             run.finished = last
             advance(f"loss {loss / weight:.3f}")
-            if course.watch and new:
+            if course.watch and (new or dynamic):
                 course.watch(run, course.rounds - 1 - r)
             yield run
 
 
-def _diverged(course: Course, round_: int) -> Diverged:
-    setting = "swag_lr" if course.name.startswith("swag") else "lr"
+def _diverged(run: Run, round_: int) -> Diverged:
+    setting = "swag_lr" if run.name.startswith("swag") else "lr"
+    advice = f"Try a lower learning rate ({setting}), such as a tenth of the present one."
+    if suspects := standing_out(run.sizes):
+        advice = f"{sentence(suspects)} Try the aggregator median, or a lower learning rate ({setting})."
     return Diverged(
-        f"Training diverged in round {round_ + 1} of {course.name}: the loss or the weights are no longer "
-        f"usable numbers. Try a lower learning rate ({setting}), such as a tenth of the present one."
+        f"Training diverged in round {round_ + 1} of {run.name}: the loss or the weights are no longer "
+        f"usable numbers. {advice}"
     )

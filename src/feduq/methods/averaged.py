@@ -1,11 +1,12 @@
 """Federated averaging (McMahan et al.): `global` is one such run, and `global-ensemble` several."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.rounds import Run
 from feduq.federation.schedules import independent
+from feduq.federation.suspects import Sizes
 from feduq.federation.traffic import Cost
 from feduq.models.layout import State
 from feduq.models.posterior import Posterior
@@ -15,12 +16,13 @@ from feduq.models.posterior import Posterior
 class Fitted:
     posterior: Posterior
     cost: Cost  # what the method would cost alone, whatever it shares with others
+    sizes: Sizes = field(default_factory=dict)  # of the workers' updates, in its first run
 
     @staticmethod
     def of(*runs: Run) -> "Fitted":
         """The runs' members as an ensemble."""
         members = [state for run in runs for _, state in sorted(run.members.items())]
-        return Fitted(Posterior(State.stack(members)), sum((run.cost for run in runs), Cost()))
+        return Fitted(Posterior(State.stack(members)), sum((run.cost for run in runs), Cost()), runs[0].sizes)
 
 
 def fit_global(coordinator: Coordinator) -> Fitted:

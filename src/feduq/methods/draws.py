@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from feduq.federation.coordinator import Coordinator
+from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.methods.averaged import Fitted
 from feduq.models.layout import State
@@ -19,13 +20,13 @@ def normal(coordinator: Coordinator, purpose: str, width: int) -> Tensor:
     return torch.from_numpy(noise).to(coordinator.network.device)
 
 
-def drawn(coordinator: Coordinator, mean: State, offsets: Tensor, cost: Cost) -> Fitted:
+def drawn(coordinator: Coordinator, trained: Fitted, collected: Run, mean: State, offsets: Tensor) -> Fitted:
     """The posterior whose draws are `mean` plus each row of `offsets`, [samples, trainable]."""
-    draws = State.stack([mean] * len(offsets))
+    draws, cost = State.stack([mean] * len(offsets)), trained.cost + collected.cost
     draws.floats[:, : offsets.shape[1]] += offsets
     if coordinator.network.batch_norms:
         cost += refresh_batch_norm(coordinator, draws)
-    return Fitted(Posterior(mean[None], draws), cost)
+    return Fitted(Posterior(mean[None], draws), cost, trained.sizes or collected.sizes)
 
 
 def refresh_batch_norm(coordinator: Coordinator, draws: State) -> Cost:

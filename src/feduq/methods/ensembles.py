@@ -14,7 +14,7 @@ def train_alone(coordinator: Coordinator) -> Run:
     """Member m is the m-th worker's own model."""
     schedule = alone(coordinator.roster, coordinator.rounds)
     starts = coordinator.starts(range(len(coordinator.sizes)))
-    return coordinator.train("local-ensemble", schedule, starts)
+    return coordinator.train("local-ensemble", schedule, starts, averaged=False)
 
 
 def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:
@@ -55,3 +55,9 @@ def coordinators_obstacle(coordinator: Coordinator) -> str | None:
     if members > workers:
         return f"its {members} coordinators need a worker each, and there are {workers}; lower members"
     return ensemble_obstacle(coordinator)
+
+
+def moving_obstacle(coordinator: Coordinator) -> str | None:
+    if coordinator.settings.sync_threshold is not None:
+        return "its workers change members every round, which sync_threshold would skip"
+    return None

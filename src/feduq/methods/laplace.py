@@ -32,7 +32,7 @@ def fit_laplace(coordinator: Coordinator) -> Fitted:
     offsets = (outputs @ (noise * (curvature + prior).rsqrt()) @ inputs.T).to(network.device, torch.float32)
     for view, offset in zip(views, offsets.split(views[0].shape[2], 2), strict=True):
         view += offset.view_as(view)
-    return Fitted(Posterior(member, draws), trained.cost + cost)
+    return Fitted(Posterior(member, draws), trained.cost + cost, trained.sizes)
 
 
 def laplace_obstacle(coordinator: Coordinator) -> str | None:

@@ -9,7 +9,7 @@ from feduq.models.dropout import FixedDropout
 
 def fit_mc_dropout(coordinator: Coordinator) -> Fitted:
     trained, settings = fit_global(coordinator), coordinator.settings
-    return Fitted(replace(trained.posterior, dropout_samples=settings.samples, seed=settings.seed), trained.cost)
+    return replace(trained, posterior=replace(trained.posterior, dropout_samples=settings.samples, seed=settings.seed))
 
 
 def dropout_obstacle(coordinator: Coordinator) -> str | None:

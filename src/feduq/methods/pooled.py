@@ -31,7 +31,9 @@ def fit_pooled(coordinator: Coordinator) -> Fitted:
     scale = 1.0
     if plan.optimizer == "sgd" and not plan.keep_momentum:
         scale = momentum_gain(plan.momentum, fmean(local, sizes)) / momentum_gain(plan.momentum, steps)
-    fitted = Fitted.of(single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale))
+    fitted = Fitted.of(
+        single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale, averaged=False)
+    )
     return Fitted(fitted.posterior, Cost(seconds=fitted.cost.seconds))
 
 

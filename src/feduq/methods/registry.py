@@ -25,11 +25,15 @@ METHODS = {
     "local-ensemble": Method(ensembles.fit_local_ensemble, ensembles.local_obstacle),
     "global-ensemble": Method(fit_global_ensemble, ensembles.ensemble_obstacle),
     "coordinators-fixed": Method(ensembles.fit_coordinators_fixed, ensembles.coordinators_obstacle),
-    "coordinators-random": Method(ensembles.fit_coordinators_random, ensembles.coordinators_obstacle),
+    "coordinators-random": Method(
+        ensembles.fit_coordinators_random, lambda c: ensembles.moving_obstacle(c) or ensembles.coordinators_obstacle(c)
+    ),
     "mc-dropout": Method(fit_mc_dropout, dropout_obstacle),
     "swag": Method(fit_swag),
     "swag-rounds": Method(fit_swag_rounds),
-    "rotating-ensemble": Method(ensembles.fit_rotating_ensemble, ensembles.ensemble_obstacle),
+    "rotating-ensemble": Method(
+        ensembles.fit_rotating_ensemble, lambda c: ensembles.moving_obstacle(c) or ensembles.ensemble_obstacle(c)
+    ),
     "laplace": Method(fit_laplace, laplace_obstacle),
     "pooled": Method(fit_pooled, pooled_obstacle),
 }

@@ -22,4 +22,4 @@ def fit_swag(coordinator: Coordinator) -> Fitted:
     run = coordinator.run(course, {0: trained.posterior.members[0]})
     variance = run.notes["variance"]
     offsets = normal(coordinator, "swag", len(variance)).mul_(variance.sqrt())
-    return drawn(coordinator, run.members[0], offsets, trained.cost + run.cost)
+    return drawn(coordinator, trained, run, run.members[0], offsets)

@@ -38,4 +38,4 @@ def fit_swag_rounds(coordinator: Coordinator) -> Fitted:
     deviations = [run.notes[f"deviation {place}"] for place in range(rank)]
     diagonal = normal(coordinator, "diagonal", layout.trainable).mul_(std / 2**0.5)
     low_rank = normal(coordinator, "low rank", rank) @ torch.stack(deviations) / (2 * (rank - 1)) ** 0.5
-    return drawn(coordinator, mean, diagonal.add_(low_rank), trained.cost + run.cost)
+    return drawn(coordinator, trained, run, mean, diagonal.add_(low_rank))

@@ -7,6 +7,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from feduq.errors import FeduqError
+from feduq.models.fourier import FourierFeatures
+
+_WIDEST = 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class ModelSpec:
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
+
+
+def kernel(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), FourierFeatures(math.prod(shape), spec.width), nn.Linear(spec.width, outputs))
 
 
 def mlp(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -67,7 +74,7 @@ def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     )
 
 
-BUILT_IN = {"linear": linear, "mlp": mlp, "cnn": cnn, "resnet9": resnet9}
+BUILT_IN = {"linear": linear, "kernel": kernel, "mlp": mlp, "cnn": cnn, "resnet9": resnet9}
 
 
 def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:
@@ -76,6 +83,8 @@ def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int,
             f"{spec.name} needs images of at least {smallest}×{smallest} (uint8 N×H×W or N×H×W×C, or float "
             f"N×C×H×W), but a row has shape {shape}. Use the model mlp."
         )
+    if spec.width > _WIDEST:
+        raise FeduqError(f"The width of {spec.name} is at most {_WIDEST:,}.")
     return shape
 
 

@@ -79,6 +79,24 @@ class Sampler:
             return features @ weight.mT + (bias[0][:, None] if bias else 0), features
         return (first if len(self.posterior) == 1 else self(x)), features
 
+    def gradient(self, x: Tensor, pulls: Tensor) -> Tensor:
+        """Of Σ pulls · outputs in x, with `pulls` shaped as the outputs. One sample at a time bounds the memory."""
+        network, posterior, total = self.network, self.posterior, torch.zeros_like(x)
+
+        def back(pull: Tensor, x: Tensor) -> Tensor:
+            with torch.enable_grad():
+                outputs = network.module((leaf := x.clone().requires_grad_()).clone())
+                return torch.autograd.grad(outputs.reshape(pull.shape), leaf, pull)[0]
+
+        with self._running():
+            for sample, pull in enumerate(pulls):
+                network.layout.write(network.module, posterior.weights[0 if posterior.dropout_samples else sample])
+                if posterior.dropout_samples:
+                    total += self._dropout.forward(partial(back, pull), x, posterior.seed, sample)
+                else:
+                    total += back(pull, x)
+        return total
+
     @contextmanager
     def _running(self) -> Iterator[None]:
         with RUNNING, torch.no_grad(), seeded(self.posterior.seed, "noise", device=self.network.device), quietly():

@@ -113,6 +113,8 @@ def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None
         )
     if dealt := [name for name in ("workers", "partition", "worker_column") if name in given]:
         raise FeduqError(f"{dealt[0]} deals rows out in a simulation, but a federation's sites hold their own.")
+    if given.get("poisoned_workers"):
+        raise FeduqError("poisoned_workers makes attackers of simulated workers. Real sites train honestly.")
     return Path(path)
 
 

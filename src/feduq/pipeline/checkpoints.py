@@ -116,7 +116,7 @@ class Journal:
         tensors |= {f"kept/{name}": tensor for name, tensor in self._workers.kept(run.name).items()}
         facts: dict[str, Any] = {"cost": asdict(run.cost), "losses": run.losses, "curve": list(run.curve.items())}
         facts |= {"members": list(run.members), "updated": sorted(run.updated), "finished": run.finished}
-        facts["model"] = self._model
+        facts |= {"model": self._model, "sizes": run.sizes}
         self._checkpoints.write(f"{self._seed}-run-{run.name}", tensors, facts)
         self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
 
@@ -129,7 +129,7 @@ class Journal:
         self._workers.restore(name, _part(tensors, "kept/"))
         members = {m: State(tensors[f"floats/{m}"], tensors[f"integers/{m}"]) for m in facts["members"]}
         progress = facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"), set(facts["updated"])
-        return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"])
+        return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"], facts.get("sizes", {}))
 
     def record_trial(self, method: str, trial: Trial) -> None:
         tensors: dict[str, Tensor] = {}

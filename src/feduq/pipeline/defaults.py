@@ -12,6 +12,7 @@ from feduq.models.builtin import BUILT_IN, ModelSpec
 
 _TAKES: dict[str, dict[str, Any]] = {
     "linear": {},
+    "kernel": {"width": 1024},
     "mlp": {"hidden": (128, 128), "dropout": 0.1},
     "cnn": {"width": 16, "dropout": 0.1},
     "resnet9": {"width": 64, "dropout": 0.1},

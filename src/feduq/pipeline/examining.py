@@ -6,6 +6,7 @@ from typing import Any
 
 from feduq.data import sources
 from feduq.errors import FeduqError, heard, warn
+from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.tallies import figures_from, largest_tenth
 from feduq.evaluation.trials import origin, try_predictor
@@ -26,11 +27,14 @@ def examine(
     config |= {name: value for name, value in reading.items() if value is not None}
     config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
     with heard() as said:
-        exam = read_exam(test, ood, predictor._reading(reading), [feature.name for feature in schema.features], {})
+        settings = predictor._reading(reading)
+        exam = read_exam(test, ood, settings, [feature.name for feature in schema.features], {})
         exam.check(schema)
+        if settings.fgsm:
+            check_attack(schema, exam)
         warn_if_seen(config)
         warn_of_doubt(record.setup.holdout)
-        trial = try_predictor(predictor, exam, scores)
+        trial = try_predictor(predictor, exam, scores, settings.fgsm)
     return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, record.workers, warnings=said)
 
 
@@ -38,6 +42,8 @@ def examine_at_sites(predictor: Predictor, federation: Path, ood: Any, given: Ma
     """`given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own."""
     schema, record, calibration = predictor._schema, predictor._record, predictor._calibrated.calibration
     settings = predictor._reading(given)
+    if settings.fgsm:
+        raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
     config = {key: value for key, value in predictor.config.items() if key not in ("train", "test", "ood")}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
     with heard() as said:

@@ -14,6 +14,7 @@ from feduq.errors import FeduqError, cause, warn
 from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import MeasureRequest, Plan, Setup
+from feduq.federation.suspects import sentence, standing_out
 from feduq.methods.registry import METHODS
 from feduq.models.layout import State
 from feduq.models.network import Network
@@ -21,13 +22,13 @@ from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.checkpoints import Checkpoints, Journal
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
 from feduq.pipeline.holdout import choose_holdout
-from feduq.pipeline.places import builder
+from feduq.pipeline.places import builder, simulated
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.predictor.storage import Record
 from feduq.progress import log
 from feduq.worker.choice import choose_engine, choose_precision
-from feduq.worker.local import LocalWorkers
+from feduq.worker.poisoned import PoisonedWorkers
 from feduq.worker.tasks import OptimizerFactory
 
 if TYPE_CHECKING:
@@ -52,7 +53,13 @@ class Federation:
         coordinator, arguments = self.coordinator, self.arguments
         fitted = METHODS[method].fit(coordinator)
         calibrated = self._calibrator(fitted.posterior)
-        who, remarks = (self.agreement.sizes, self.agreement.fingerprint), self.sites.remarks if self.sites else {}
+        remarks = self.sites.remarks if self.sites else {}
+        if isinstance(coordinator.workers, PoisonedWorkers):
+            remarks["poisoned"] = coordinator.workers.poisoned
+        if suspects := standing_out(fitted.sizes):
+            remarks["standing_out"] = suspects
+            log.info(f"{method}: {sentence(suspects)}")
+        who = self.agreement.sizes, self.agreement.fingerprint
         record = Record(method, coordinator.setup, self.config, *who, fitted.cost, remarks)
         return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
 
@@ -69,7 +76,7 @@ def federate(
 ) -> Federation:
     """`holdings` are each worker's rows, or the real sites that hold them."""
     build, own_optimizer = builder(arguments.factory, settings), arguments.extensions.optimizer
-    workers = LocalWorkers(holdings, build, arguments.extensions) if isinstance(holdings, Mapping) else holdings
+    workers = simulated(holdings, build, arguments.extensions, settings) if isinstance(holdings, Mapping) else holdings
     given = arguments.start._schema if isinstance(arguments.start, Predictor) else None
     agreement = agree(workers, settings, standardise=arguments.factory is None, given=given)
     for rows in holdings.values() if isinstance(holdings, Mapping) else ():

@@ -1,18 +1,22 @@
 """Where a run's workers are: in this process, or at real sites."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from feduq.config.settings import Settings, as_config
+from feduq.data.rows import Rows
 from feduq.errors import listing
 from feduq.federation.protocol import Setup
 from feduq.models.factories import Factory, bind
 from feduq.models.network import Network, choose_device
 from feduq.pipeline.checkpoints import Checkpoints
 from feduq.progress import log
+from feduq.worker.local import LocalWorkers
+from feduq.worker.poisoned import PoisonedWorkers
+from feduq.worker.tasks import Extensions
 
 if TYPE_CHECKING:
     from feduq.deploy.coordinator.sites import Sites
@@ -26,6 +30,16 @@ def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Ne
         return Network(bind(setup.model, factory, setup.schema), setup.schema, device, setup.model.head)
 
     return build
+
+
+def simulated(
+    holdings: Mapping[str, Rows], build: Callable[[Setup], Network], extensions: Extensions, settings: Settings
+) -> LocalWorkers:
+    if not settings.poisoned_workers:
+        return LocalWorkers(holdings, build, extensions)
+    workers = PoisonedWorkers(holdings, build, extensions, settings)
+    log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
+    return workers
 
 
 @contextmanager

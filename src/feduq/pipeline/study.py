@@ -11,6 +11,7 @@ from feduq.config.settings import Settings
 from feduq.errors import FeduqError, FeduqWarning, heard, warn
 from feduq.evaluation.curves import Curves
 from feduq.evaluation.exam import Exam
+from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.gains import add_gains, quality_alone
 from feduq.evaluation.trials import Rival, Trial, sample_rival, try_predictor, try_rival
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 def fit_one(arguments: Arguments, data: Any) -> Predictor:
     material = _material(arguments, data, None, None)
-    settings = with_split(replace(arguments.settings, methods=None), material)
+    settings = with_split(replace(arguments.settings, methods=None, fgsm=None), material)
     checkpoints = open_checkpoints(arguments, material)
     with _sites(arguments, checkpoints) as sites:
         federation = federate(arguments, settings, sites or lay_out(material, settings, False)[0], checkpoints)
@@ -101,6 +102,8 @@ def _repeat(
         federation = federate(arguments, settings, sites or holdings, checkpoints)
     coordinator, agreement, schema = federation.coordinator, federation.agreement, federation.agreement.schema
     exam.check(schema)
+    if settings.fgsm:
+        check_attack(schema, exam)
     for name, rival in others.items():
         sample_rival(name, rival, next(iter(exam.tests.values())), schema, 2)
     methods = applicable(coordinator, settings.methods)
@@ -138,7 +141,7 @@ def _trial(federation: Federation, method: str, exam: Exam) -> Trial:
     journal = federation.journal
     if journal and (trial := journal.recall_trial(method, federation.agreement.schema)):
         return trial
-    trial = try_predictor(federation.fit(method), exam, {})
+    trial = try_predictor(federation.fit(method), exam, {}, federation.coordinator.settings.fgsm)
     if journal:
         journal.record_trial(method, trial)
     return trial

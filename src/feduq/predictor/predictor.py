@@ -1,6 +1,6 @@
 """A trained model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ from feduq.predictor import storage
 from feduq.predictor.prediction import Prediction, from_samples, joined
 from feduq.predictor.scores import Score, check_scores
 from feduq.predictor.storage import Record
+
+Change = Callable[[Tensor, slice], Tensor]  # of the network's input for a stretch of the rows
 
 
 class Predictor:
@@ -104,22 +106,25 @@ class Predictor:
         self._schema.check(rows)
         warn_of_shifts(self._schema.features, rows.x)
 
-    def _predictions(self, rows: Rows, scores: Mapping[str, Score]) -> Iterator[Prediction]:
+    def _predictions(
+        self, rows: Rows, scores: Mapping[str, Score], change: Change | None = None
+    ) -> Iterator[Prediction]:
         novel = self._schema.novel(rows.x)
-        for samples, distance in self._samples(rows):
+        for samples, distance in self._samples(rows, change):
             part = from_samples(samples, self._schema, scores, distance, self._calibrated.calibration)
             if part.status is not None:
                 part.status[novel[: len(part)]] = "unfamiliar"
             novel = novel[len(part) :]
             yield part
 
-    def _samples(self, rows: Rows) -> Iterator[tuple[Array, Tensor]]:
+    def _samples(self, rows: Rows, change: Change | None = None) -> Iterator[tuple[Array, Tensor]]:
         """With each row's distance, for rows that the schema has checked."""
         if not len(rows):
             yield np.ones((len(self._posterior), 0, self._schema.outputs)), torch.zeros(0, dtype=torch.float64)
         start = 0
         try:
             for x in self._sampler.batches(rows.x):
+                x = change(x, slice(start, start + len(x))) if change else x
                 outputs, features = self._sampler.with_features(x)
                 samples = as_samples(outputs.cpu(), self._schema).numpy()
                 if not np.isfinite(samples).all():

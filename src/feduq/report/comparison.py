@@ -14,7 +14,16 @@ from feduq.predictor.export import inert
 from feduq.report.summary import flatten, methods
 
 FORMAT = 1
-_NESTED = ("classes", "workers", "tests", "absent", "withheld")  # too many for one row of a table
+_NESTED = (
+    "classes",
+    "workers",
+    "tests",
+    "absent",
+    "withheld",
+    "poisoned",
+    "standing_out",
+    "noise",
+)  # too many for one row of a table
 
 
 class Comparison:

@@ -24,7 +24,7 @@ def decision_table(findings: Findings) -> Table | None:
     for status in STATUSES:
         columns.append(Column(status, "share %", ("status", status, "share"), percent))
         columns.append(Column(status, quality.title, ("status", status, *quality.path), quality.show))
-    columns += [Column("Marked unfamiliar, %", name, ("unfamiliar", name), percent) for name in findings.exam.ood]
+    columns += [Column("Marked unfamiliar, %", name, ("unfamiliar", name), percent) for name in findings.unfamiliar]
     if not findings.schema.regression:
         columns += [Column("ECE", "before", ("ece_uncalibrated",)), Column("ECE", "after", ("ece",))]
     return by_method("Decisions", [run for run in runs if "coverage" in run], columns)

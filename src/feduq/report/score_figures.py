@@ -11,6 +11,7 @@ from feduq.evaluation.trials import Trial
 from feduq.metrics import _reliability
 from feduq.predictor.prediction import present
 from feduq.report.canvas import Picture, colours, panels, picture, short
+from feduq.report.tables import score_names
 
 _GRID = np.linspace(0, 1, 401)
 _DOTS = 400
@@ -18,12 +19,13 @@ _DOTS = 400
 
 def roc_curves(findings: Findings) -> Picture | None:
     good, bad = _words(findings)
-    shown = [(key, score) for key in findings.exam.ood for score in ("entropy", "distance")] + [(None, "entropy")]
+    scores = [score for score in ("entropy", "distance") if score in score_names(findings.runs)]
+    shown = [(key, score) for key in findings.unfamiliar for score in scores] + [(None, "entropy")]
     figure, axes = panels(len(shown))
     for ax, (key, score) in zip(axes, shown, strict=True):
         for name, colour in colours(findings.trials).items():
             trial = findings.trials[name]
-            if score not in trial.test.scores:
+            if score not in trial.test.scores or key not in (None, *trial.ood):
                 continue
             values, right = trial.test.scores[score], _right(findings, trial)
             negatives, positives = (

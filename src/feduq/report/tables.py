@@ -74,7 +74,8 @@ def score_names(runs: Runs) -> list[str]:
 
 
 def main_table(runs: Runs) -> Table:
-    columns = _quality_columns(runs, "Test rows")
+    columns, quality = _quality_columns(runs, "Test rows"), headline(runs, "Under attack")
+    columns.append(replace(quality, path=(f"fgsm_{quality.path[0]}",)))
     for path, title in targets(runs).items():
         for score in score_names(runs):
             if score != "mutual_information":

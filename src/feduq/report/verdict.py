@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from feduq.federation.suspects import sentence
 from feduq.report.summary import Spread, methods, spreads, winner
 from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
 
@@ -14,6 +15,9 @@ def verdict(runs: Runs) -> list[str]:
     sentences = [_sentence("RMSE is" if regression else "Accuracy is", quality, show, winner(quality, not regression))]
     if "pooled" in quality and len(quality) > 1:
         sentences.append(f"With all rows in one place it is {show(quality['pooled'].mean)}.")
+    if attacked := spreads(runs, (f"fgsm_{headline(runs).path[0]}",)):
+        sentences.append(_sentence("Under attack it is", attacked, show, winner(attacked, not regression)))
+    sentences += _suspects(runs)
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
         what = errors if path == ("errors",) else f"{path[1]} from the test rows"
@@ -28,9 +32,15 @@ def verdict(runs: Runs) -> list[str]:
     if len(runs) == len(methods(runs)) > 1:
         sentences.append("One repeat has no spread, so no method is named the best: raise repeats.")
     elif len(methods(runs)) > 1:
-        named = any(_LEADS in sentence for sentence in sentences)
+        named = any(_LEADS in text for text in sentences)
         sentences.append(f"{'Otherwise no' if named else 'No'} method {_LEADS} in these.")
-    return [sentence for sentence in sentences if sentence]
+    return [text for text in sentences if text]
+
+
+def _suspects(runs: Runs) -> list[str]:
+    """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
+    first = [run for run in runs if run["seed"] == runs[0]["seed"]]
+    return [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
 
 
 def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], str], best: str | None) -> str:

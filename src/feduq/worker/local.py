@@ -1,22 +1,24 @@
 """Workers in this process: the simulation."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from feduq.data.rows import Rows
+from feduq.federation.dynamic import has_drifted
 from feduq.federation.protocol import (
     EVERYONE,
     Job,
     MeasureRequest,
+    Plan,
     Setup,
     Statistic,
     TrainReply,
     TrainRequest,
 )
-from feduq.models.layout import State
+from feduq.models.layout import Layout, State
 from feduq.models.network import Network
 from feduq.worker.batched import Batched
 from feduq.worker.loop import Loop
@@ -30,6 +32,11 @@ from feduq.worker.tasks import Engine, Extensions, Momentum, Outcome, Task, make
 class _Kept:
     state: State | None = None
     momentum: Momentum | None = None
+    reference: Tensor | None = None  # in dynamic averaging, the trainable weights of the last full average
+
+    def tensors(self) -> dict[str, Tensor]:
+        reference = {} if self.reference is None else {"reference": self.reference}
+        return (self.momentum or {}) | ({} if self.state is None else vars(self.state)) | reference
 
 
 @dataclass(frozen=True)
@@ -50,14 +57,20 @@ class LocalWorkers:
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         ready = self._prepare(request.setup)
         moving = ready.network.layout.moving
+        if request.fetch:
+            yield from self._fetched(request, moving)
+            return
         for uploads in (True, False):
             jobs = [job for job in request.jobs if (job.into is not None) == uploads]
             jobs.sort(key=lambda job: (job.member, job.worker))
             # A real site that was absent when the run began has no weights to go on from.
             tasks = [task for job in jobs if (task := self._task(request, job, ready))]
-            for outcome in ready.engines[request.plan.engine].run(tasks, request.plan):
+            for outcome in self._run(tasks, request.plan, ready):
+                if request.optional:
+                    yield from self._if_drifted(request, outcome, ready.network.layout)
+                    continue
                 self._keep(request, outcome, uploads)
-                state = State(outcome.state.floats[:, :moving], outcome.state.integers) if uploads else None
+                state = _upload(outcome.state, moving) if uploads else None
                 yield TrainReply(tuple(task.job for task in outcome.tasks), outcome.loss, state, outcome.variance)
         if request.last:
             self._forget(request.run)
@@ -76,7 +89,7 @@ class LocalWorkers:
             json.dumps([worker, member, name]): tensor
             for (name_of_run, worker, member), kept in self._kept.items()
             if name_of_run == run
-            for name, tensor in ((kept.momentum or {}) | (vars(kept.state) if kept.state is not None else {})).items()
+            for name, tensor in kept.tensors().items()
         }
 
     def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:
@@ -87,7 +100,28 @@ class LocalWorkers:
             parts.setdefault((run, worker, member), {})[name] = tensor
         for job, part in parts.items():
             state = State(part.pop("floats"), part.pop("integers")) if "floats" in part else None
-            self._kept[job] = _Kept(state, part or None)
+            reference = part.pop("reference", None)
+            self._kept[job] = _Kept(state, part or None, reference)
+
+    def _run(self, tasks: Sequence[Task], plan: Plan, ready: Ready) -> Iterator[Outcome]:
+        return ready.engines[plan.engine].run(tasks, plan)
+
+    def _if_drifted(self, request: TrainRequest, outcome: Outcome, layout: Layout) -> Iterator[TrainReply]:
+        assert request.plan.sync_threshold is not None
+        keys = [(request.run, task.job.worker, task.job.member) for task in outcome.tasks]
+        references = [self._kept.get(key, _NOTHING).reference for key in keys]
+        self._keep(request, outcome, uploaded=False)
+        for place, (task, key, reference) in enumerate(zip(outcome.tasks, keys, references, strict=True)):
+            reference = task.start.floats[: layout.trainable] if task.job.reference or reference is None else reference
+            self._kept[key] = replace(self._kept[key], reference=reference)
+            drifted = has_drifted(outcome.state[place], reference, request.plan.sync_threshold)
+            state = _upload(outcome.state[place][None], layout.moving) if drifted else None
+            yield TrainReply((task.job,), outcome.loss[place][None], state)
+
+    def _fetched(self, request: TrainRequest, moving: int) -> Iterator[TrainReply]:
+        for job in sorted(request.jobs, key=lambda job: (job.member, job.worker)):
+            if (state := self._kept.get((request.run, job.worker, job.member), _NOTHING).state) is not None:
+                yield TrainReply((job,), state.floats.new_zeros(1), _upload(state[None], moving))
 
     def _forget(self, run: str) -> None:
         self._kept = {key: kept for key, kept in self._kept.items() if key[0] != run}
@@ -123,6 +157,10 @@ class LocalWorkers:
             momentum = outcome.momentum[place] if outcome.momentum and sound[place] else None
             key = (request.run, task.job.worker, task.job.member)
             self._kept[key] = _Kept(None if uploaded else outcome.state[place], momentum)
+
+
+def _upload(states: State, moving: int) -> State:
+    return State(states.floats[:, :moving], states.integers)
 
 
 _NOTHING = _Kept()

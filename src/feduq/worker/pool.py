@@ -63,6 +63,9 @@ class Pool:
     def targets(self, places: Index) -> Tensor:
         return self._y[torch.from_numpy(places).to(self._device)]
 
+    def relabel(self, places: Index, targets: Tensor) -> None:
+        self._y[torch.from_numpy(places).to(self._device)] = targets
+
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
         """The network's input and the targets."""
         index = torch.from_numpy(places).to(self._device)

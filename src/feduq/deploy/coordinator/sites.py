@@ -140,7 +140,8 @@ class Sites:
 
 def _reply(request: TrainRequest, job: Job, part: dict[str, Any], device: torch.device) -> TrainReply:
     state, variance = part["state"], part["variance"]
-    if (state is None) != (job.into is None) or (variance is None) == request.plan.moments:
+    as_asked = (state is None) == (job.into is None) or (state is None and request.optional)
+    if not as_asked or (variance is None) == request.plan.moments:
         raise Refusal("It lacks weights that were asked for, or has some that were not.")
     weights = None if state is None else State(**state)[None].to(device)
     return TrainReply(

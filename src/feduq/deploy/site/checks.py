@@ -59,6 +59,7 @@ def function_name(reference: str) -> str:
 def check_training(request: TrainRequest, site: str, network: Network) -> None:
     plan, members = request.plan, [job.member for job in request.jobs]
     same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
+    _as_settings(sync_threshold=plan.sync_threshold)
     _as_settings(local_epochs=plan.epochs, local_steps=plan.steps, **{name: getattr(plan, name) for name in same})
     if (
         plan.engine == "auto"

@@ -56,7 +56,7 @@ class Kept:
                 shutil.rmtree(job, ignore_errors=True)
 
     def before(self, job: str, request: TrainRequest, device: torch.device) -> dict[str, Tensor]:
-        earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round]
+        earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round + request.fetch]
         return load_file(earlier[-1], str(device)) if earlier else {}
 
     def write(self, job: str, request: TrainRequest, tensors: dict[str, Tensor]) -> None:

@@ -112,7 +112,8 @@ class Site:
             for reply in worker.train(request)
             for place, job in enumerate(reply.jobs)
         ]
-        self._kept.write(ask.job, request, worker.kept(request.run))
+        if not request.fetch:
+            self._kept.write(ask.job, request, worker.kept(request.run))
         return parts
 
     def _measure(self, request: MeasureRequest, holding: Holding, worker: WithholdingWorker) -> Statistic:
