@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class FeduqError(ValueError):
@@ -45,6 +46,11 @@ def warn(message: str) -> None:
     if (messages := _heard.get()) is not None and message not in messages:
         messages.append(message)
     warnings.warn(message, FeduqWarning, stacklevel=2)
+
+
+def need_extra(extra: str, module: str, who: str) -> None:
+    if find_spec(module) is None:
+        raise FeduqError(f"{who} the extra {extra}. Install it with: pip install '.[{extra}]'")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -3,18 +3,29 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("feduq")
+_hidden = ContextVar("hidden", default=False)
+
+
+@contextmanager
+def without_bars() -> Iterator[None]:
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 @contextmanager
 def bar(title: str, total: int) -> Iterator[Callable[[str], None]]:
     """Yield a function that advances the bar and sets its remark. Only a terminal shows the bar."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if _hidden.get() or not console.is_terminal:
         yield lambda remark: None
         return
     columns = (

@@ -1,5 +1,6 @@
 """Random streams that depend on what they are for, and never on what ran before them."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,11 @@ def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
     if count <= 256:
         return np.frombuffer(shake_128(repr(parts).encode()).digest(8 * count), "<u8").argsort()
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive(*parts))).numpy()
+
+
+def secret_uniform(count: int) -> NDArray[np.float64]:
+    """In (0, 1), from the operating system's cryptographic generator. No seed gives these again."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52
 
 
 @contextmanager

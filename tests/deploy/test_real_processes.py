@@ -92,7 +92,7 @@ def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker
     train = [f"--train={cluster.home / name}.csv" for name in NAMES]
     assert cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[:-1], "--rounds=2")[0] == 0
     status, _, said = cli(f"compare --config tried/config.toml --federation {cluster.fed} --out real")
-    assert status == 0
+    assert status == 0, said
     assert "pooled is skipped" in said
     tried, real = (json.loads((tmp_path / out / "results.json").read_text())["runs"][0] for out in ("tried", "real"))
     assert real["nll"] == pytest.approx(tried["nll"], abs=1e-5)

@@ -18,7 +18,7 @@ from feduq.models.posterior import Posterior
 
 @dataclass(frozen=True)
 class Calibrated:
-    distance: Distance
+    distance: Distance | None  # None in a private run, whose workers send no sums
     calibration: Calibration | None  # None where no rows are held out
     bytes: int  # up and down
 
@@ -30,6 +30,8 @@ class Calibrator:
         self._distances: list[tuple[State, Distance, int]] = []  # methods that share a first member share its distance
 
     def __call__(self, posterior: Posterior) -> Calibrated:
+        if self._coordinator.setup.private:
+            return Calibrated(None, None, 0)
         distance, sent = self._distance(posterior.members[:1])
         before = self._sent
         calibration = self._calibration(posterior, distance) if self._coordinator.setup.holdout.share else None

@@ -117,6 +117,8 @@ def worker(
     train: Annotated[str, basic("The site's training rows.")],
     test: Annotated[str | None, basic("Its test rows, for feduq evaluate --federation.")] = None,
     min_rows: Annotated[int, basic("Nothing leaves that stands for fewer rows than this. Default: 5.")] = 5,
+    epsilon: Annotated[float | None, basic("A ceiling on ε over all jobs. It then does only private training.")] = None,
+    delta: Annotated[float | None, basic("The δ at which that ceiling holds. Default: 1e-5.")] = None,
     model: Annotated[Names, basic("file.py:factory: a model that it allows beside the built-in ones.")] = None,
     target: Annotated[str | None, basic("The only column that it lets a model predict.")] = None,
     ignore: Annotated[Names, basic("Columns to close, beside identifiers and free text.")] = None,
@@ -130,7 +132,7 @@ def worker(
     """At a site: answer the coordinator's requests, until stopped."""
     lists = {"ignore": ignore, "categorical": categorical, "columns": columns, "missing": missing}
     single = {"min_rows": min_rows, "target": target, "decimal": decimal, "date_order": date_order, "device": device}
-    settings = parse_settings(merged(None, None, **lists, **single))
+    settings = parse_settings(merged(None, None, **lists, **single, epsilon=epsilon, delta=delta))
     with _until_stopped():
         from feduq.deploy.folders import SiteFolder
 

@@ -22,6 +22,8 @@ _DEPENDENT = {
     "model": ("hidden", "width", "dropout", "engine", "precision"),
     "optimizer": ("lr", "swag_lr"),
     "lr": ("swag_lr",),
+    "epsilon": ("engine", "precision", "calibration_share"),
+    "clip": ("engine", "precision"),
     "target": ("task",),
     "train": ("workers", "partition"),
     "worker_column": ("workers", "partition"),

@@ -14,13 +14,17 @@ SOURCE_KEYS = ("train", "test", "ood")
 KEYS = (*FIELDS, *SOURCE_KEYS, "federation", "start_from", "loss", "resume")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise FeduqError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise FeduqError(f"{path} is not valid TOML in UTF-8: {error}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_toml(path)
     for key, value in config.items():
         if isinstance(value, dict):
             raise FeduqError(f"{path}: settings are flat. Remove the [{key}] heading.")

@@ -4,7 +4,19 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from feduq.config.values import Parser, augmentation, choice, integer, number, partition, switch, text, widths, words
+from feduq.config.values import (
+    Parser,
+    augmentation,
+    choice,
+    integer,
+    number,
+    partition,
+    path,
+    switch,
+    text,
+    widths,
+    words,
+)
 from feduq.errors import FeduqError, nearest
 
 
@@ -73,8 +85,8 @@ class Settings:
         "Passes over its rows that a worker makes in a round. Default: 1 if rounds is set.")
     local_steps: int | None = _setting(None, "Training", integer(1, 1_000_000),
         "Steps that a worker takes in a round, in place of local_epochs.")
-    batch_size: int = _setting(32, "Training", integer(1),
-        "Rows in a step.")
+    batch_size: int | None = _setting(None, "Training", integer(1),
+        "Rows in a step. Default: 32, or with epsilon a share of a worker's rows.")
     optimizer: str = _setting("sgd", "Training", choice("sgd", "adamw"),
         "sgd or adamw.")
     lr: float | None = _setting(None, "Training", number("(0, inf)"),
@@ -129,6 +141,14 @@ class Settings:
     false_alarms: float = _setting(0.05, "Decisions", number("(0, 1)"),
         "The share of ordinary rows that may be marked unfamiliar.")
 
+    epsilon: float | None = _setting(None, "Privacy, attacks", number("[0.01, 1000]"),
+        "Train with differential privacy, and spend at most this budget on each row.")
+    delta: float | None = _setting(None, "Privacy, attacks", number("[1e-12, 0.1]"),
+        "The chance with which epsilon may fail. Keep it well below 1 / rows. Default: 1e-5.")
+    clip: float | None = _setting(None, "Privacy, attacks", number("[1e-6, 1e6]"),
+        "The norm that each row's gradient is clipped to. Alone it guarantees nothing. Default with epsilon: 1.")
+    schema: str | None = _setting(None, "Privacy, attacks", path,
+        "A TOML file or a saved model that declares the classes, columns and scaling public.")
     fgsm: float | None = _setting(None, "Privacy, attacks", number("(0, inf)"),
         "Attack the test rows by this much, as one more unfamiliar set. An image's pixels go from 0 to 1.")
     poisoned_workers: int = _setting(0, "Privacy, attacks", integer(0, 100_000),
@@ -154,6 +174,7 @@ READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
 )
+DELTA = 1e-5
 OWN = "own"  # stands in a config for a function of the user's
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
@@ -175,6 +196,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     settings = Settings(**values)
     if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
         raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
+    if settings.delta and not settings.epsilon:
+        raise FeduqError("delta is half of a budget. Pass epsilon too.")
     return settings
 
 

@@ -5,6 +5,8 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from feduq.errors import nearest
@@ -59,6 +61,10 @@ def text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("It must be text.")
     return value
+
+
+def path(value: Any) -> str:
+    return str(Path(value if isinstance(value, PathLike) else text(value)).absolute())
 
 
 def words(value: Any) -> tuple[str, ...]:

@@ -30,10 +30,10 @@ class Agreement:
 
 
 def agree(workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None) -> Agreement:
-    """`given` is the schema of a model that is trained further, which the workers' rows must fit."""
+    """`given` is a declared schema, or that of a model that is trained further, which the workers' rows must fit."""
     profiles = dict(workers.measure(MeasureRequest("profile")))
     sizes = {name: profile["rows"] for name, profile in profiles.items()}
-    schema = given or _shared_form(profiles, settings)
+    schema = given or shared_form(profiles, settings)
     regression = _is_regression(profiles, settings, given)
     columns = Columns()
     if given is None and schema.kind == "table":
@@ -58,7 +58,7 @@ def agree(workers: Workers, settings: Settings, standardise: bool, given: Schema
     return Agreement(schema, sizes, counts, fingerprint, columns.dropped)
 
 
-def _shared_form(profiles: Replies, settings: Settings) -> Schema:
+def shared_form(profiles: Replies, settings: Settings) -> Schema:
     # Image files take the shape of the arrays among the workers, if there are any.
     first, model = min(profiles.items(), key=lambda item: item[1]["resizes"])
     for name, profile in profiles.items():
@@ -137,7 +137,7 @@ def _in_order(worker: str, summary: Statistic, schema: Schema) -> list[int]:
     at = places(summary["labels"], schema.classes)
     if unknown := [label for label, place in zip(summary["labels"], at, strict=True) if place < 0]:
         raise FeduqError(
-            f"{worker} has labels that the model to start from does not know: {listing(unknown)}. "
+            f"{worker} has labels that the schema or the model to start from does not know: {listing(unknown)}. "
             f"Its classes are {listing(schema.classes)}."
         )
     return np.bincount(np.array(at, int), summary["counts"], len(schema.classes)).astype(int).tolist()

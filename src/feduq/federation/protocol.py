@@ -32,6 +32,16 @@ class Setup:
     schema: Schema
     model: ModelSpec
     holdout: Holdout
+    private: bool = False  # nothing may depend on a row but through its clipped and noised gradient
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Steps of DP-SGD: each takes every row with probability `rate`, and adds `multiplier` × clip of Gaussian noise."""
+
+    rate: float
+    multiplier: float
+    steps: int  # taken; or in a plan, the most that any worker is to take with this noise in the whole job
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Plan:
     precision: str
     moments: bool = False  # reply with the mean and variance of the weights over the steps
     sync_threshold: float | None = None  # keep the weights, and upload them only past this distance from the reference
+    clip: float | None = None  # the norm of each row's gradient, at most
+    noise: Noise | None = None  # with it, a round has `steps` and no epochs
 
 
 @dataclass(frozen=True, slots=True)

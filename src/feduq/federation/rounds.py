@@ -91,7 +91,7 @@ def run_rounds(
                 run.members = {member: state for member, state in run.members.items() if member in run.updated}
             run.cost += Cost(metered.up, metered.down, time.perf_counter() - began)
             run.finished = last
-            advance(f"loss {loss / weight:.3f}")
+            advance("" if plan.noise else f"loss {loss / weight:.3f}")
             if course.watch and (new or dynamic):
                 course.watch(run, course.rounds - 1 - r)
             yield run

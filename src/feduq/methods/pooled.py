@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import EVERYONE
+from feduq.federation.protocol import EVERYONE, Plan
 from feduq.federation.rates import momentum_gain
 from feduq.federation.schedules import independent
 from feduq.federation.traffic import Cost
@@ -12,6 +12,15 @@ from feduq.methods.averaged import Fitted
 
 
 def fit_pooled(coordinator: Coordinator) -> Fitted:
+    # A private step takes a share of the rows, and so stays as it is.
+    plan, scale = (coordinator.plan, 1.0) if coordinator.plan.noise else _as_many_epochs(coordinator)
+    single = replace(coordinator, plan=replace(plan, proximal=0.0), sizes={EVERYONE: sum(coordinator.sizes.values())})
+    run = single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale, averaged=False)
+    return Fitted(Fitted.of(run).posterior, Cost(seconds=run.cost.seconds))
+
+
+def _as_many_epochs(coordinator: Coordinator) -> tuple[Plan, float]:
+    """A round for one worker with all rows, and the factor on its rate."""
     plan, sizes, roster = coordinator.plan, list(coordinator.sizes.values()), coordinator.roster
 
     def epoch(rows: int) -> int:
@@ -26,15 +35,10 @@ def fit_pooled(coordinator: Coordinator) -> Fitted:
         plan, steps = replace(plan, batch_size=round(share * sum(min(plan.batch_size, size) for size in sizes))), 1
     elif not plan.epochs or share < 1:
         plan = replace(plan, epochs=None, steps=steps)
-    single = replace(coordinator, plan=replace(plan, proximal=0.0), sizes={EVERYONE: sum(sizes)})
     # Its rounds have more steps, in which momentum builds up further. A lower rate keeps the steps as long.
-    scale = 1.0
     if plan.optimizer == "sgd" and not plan.keep_momentum:
-        scale = momentum_gain(plan.momentum, fmean(local, sizes)) / momentum_gain(plan.momentum, steps)
-    fitted = Fitted.of(
-        single.train("pooled", independent(single.roster, [0]), single.starts([0]), scale, averaged=False)
-    )
-    return Fitted(fitted.posterior, Cost(seconds=fitted.cost.seconds))
+        return plan, momentum_gain(plan.momentum, fmean(local, sizes)) / momentum_gain(plan.momentum, steps)
+    return plan, 1.0
 
 
 def pooled_obstacle(coordinator: Coordinator) -> str | None:

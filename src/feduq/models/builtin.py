@@ -21,6 +21,7 @@ class ModelSpec:
     width: int = 0
     dropout: float = 0.0
     head: str | None = None
+    rowwise: bool = False  # GroupNorm in place of BatchNorm, so that no row's gradient depends on the others
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -48,7 +49,7 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
         layers += [
             nn.Conv2d(channels, after, 3, padding=1, bias=False),
             nn.MaxPool2d(2, ceil_mode=True),
-            nn.BatchNorm2d(after),
+            _norm(spec, after),
             nn.ReLU(inplace=True),
         ]
         channels, height, width = after, -(-height // 2), -(-width // 2)
@@ -60,12 +61,12 @@ def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """David Page's ResNet-9: eight convolutions, of which two pairs are residual, and a linear head."""
     channels, w = _image(spec, shape, smallest=8)[0], spec.width
     return nn.Sequential(
-        _block(channels, w),
-        _block(w, 2 * w, pool=True),
-        _Residual(2 * w),
-        _block(2 * w, 4 * w, pool=True),
-        _block(4 * w, 8 * w, pool=True),
-        _Residual(8 * w),
+        _block(spec, channels, w),
+        _block(spec, w, 2 * w, pool=True),
+        _Residual(spec, 2 * w),
+        _block(spec, 2 * w, 4 * w, pool=True),
+        _block(spec, 4 * w, 8 * w, pool=True),
+        _Residual(spec, 8 * w),
         nn.AdaptiveMaxPool2d(1),
         nn.Flatten(),
         _Scale(0.125),  # maxima of sums are large, and would saturate the softmax at the start
@@ -88,16 +89,20 @@ def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int,
     return shape
 
 
-def _block(before: int, after: int, pool: bool = False) -> nn.Module:
+def _norm(spec: ModelSpec, channels: int) -> nn.Module:
+    return nn.GroupNorm(math.gcd(channels, 8), channels) if spec.rowwise else nn.BatchNorm2d(channels)
+
+
+def _block(spec: ModelSpec, before: int, after: int, pool: bool = False) -> nn.Module:
     convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
     pooling = [nn.MaxPool2d(2)] if pool else []
-    return nn.Sequential(convolution, *pooling, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
+    return nn.Sequential(convolution, *pooling, _norm(spec, after), nn.ReLU(inplace=True))
 
 
 class _Residual(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, spec: ModelSpec, channels: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(_block(channels, channels), _block(channels, channels))
+        self.branch = nn.Sequential(_block(spec, channels, channels), _block(spec, channels, channels))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.branch(x)

@@ -1,7 +1,7 @@
 """The arguments of `fit` and `compare`, checked and sorted into settings and the user's own code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,13 @@ from safetensors.torch import load_file
 
 from feduq.config.settings import OWN, READING, Settings, parse_settings
 from feduq.data import sources
+from feduq.data.declaration import Declaration, read_declaration
+from feduq.data.schema import Schema
 from feduq.data.tables.names import key
 from feduq.errors import FeduqError
 from feduq.methods.registry import check_names
 from feduq.models.factories import Factory, own_factory
+from feduq.pipeline.privacy import private_settings
 from feduq.predictor import storage
 from feduq.predictor.predictor import Predictor, restore
 from feduq.predictor.scores import Score
@@ -47,6 +50,7 @@ class Arguments:
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
     federation: Path | None  # the coordinator's folder, where the workers are real sites
+    schema: Schema | Declaration | None  # where it is not learnt from the rows
 
     @property
     def own(self) -> dict[str, str]:
@@ -86,7 +90,7 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
             given.pop("lr", None)
     if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
-    settings = parse_settings(given)
+    settings = private_settings(parse_settings(given), start, bool(federation))
     check_names([settings.method, *(settings.methods or ())])
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
@@ -96,7 +100,19 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     files["federation"] = federation and str(federation.absolute())
     files = {use: paths for use, paths in files.items() if paths}
     checkpoints = None if resume is None else Path(resume)
-    return Arguments(settings, factory, Extensions(loss, optimizer), scores, start, files, checkpoints, federation)
+    own = Extensions(loss, optimizer), scores
+    return Arguments(settings, factory, *own, start, files, checkpoints, federation, _schema(settings, start, factory))
+
+
+def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
+    if isinstance(start, Predictor):
+        return start._schema
+    if settings.schema is None:
+        return None
+    if not Path(settings.schema).is_dir():
+        return read_declaration(Path(settings.schema))
+    schema = storage.read(Path(settings.schema)).record.setup.schema
+    return schema if factory is None else replace(schema, mean=(), std=())
 
 
 def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None:
@@ -172,6 +188,8 @@ def _continued(given: dict[str, Any], start: Predictor, own: bool, several: bool
         for name in ("model", "hidden", "width"):
             if getattr(settings, name) not in (None, "auto", getattr(old, name)):
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
+    if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
+        inherited = [name for name in inherited if name not in ("batch_size", "lr", "class_weight")]
     result = {name: before[name] for name in inherited if name in before} | given
     if given["model"] == "auto":
         result["model"] = before["model"]

@@ -21,12 +21,14 @@ def brief(federation: Federation) -> None:
     for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
             log.info(f"{title}: {listing(features, 40)}.")
-    if holed := [feature.name for feature in schema.features if feature.missing]:
+    if holed := [feature.name for feature in schema.features if feature.missing and not s.schema]:
         log.info(f"With missing cells: {listing(holed, 40)}.")
     if agreement.dropped:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in agreement.dropped.items()), 40)}.")
     if schema.regression:
         log.info(f"Regression of {s.target or 'y'}: mean {schema.target_mean:.4g}, spread {schema.target_std:.4g}.")
+    elif not agreement.class_counts:
+        log.info(f"Classes: {listing(schema.classes, 12)}.")
     else:
         counts = zip(schema.classes, np.sum(list(agreement.class_counts.values()), 0), strict=True)
         log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
@@ -36,6 +38,12 @@ def brief(federation: Federation) -> None:
         held = sum(sizes.values()) - sum(federation.coordinator.sizes.values())
         log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
         warn_of_too_few(s, schema.classes, federation.threshold_rows)
+    if s.epsilon and s.delta:
+        log.info("With epsilon, nothing is sent for distance and calibration, so the answers have no status or set.")
+        if s.delta * sum(sizes.values()) >= 1:
+            warn(f"A delta of {s.delta:g} allows some of the {sum(sizes.values()):,} rows to leak whole. Lower it.")
+        if (schema.mean, schema.std) == ((0.0,), (1.0,)) and not s.schema:
+            log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(sizes.keys() - federation.coordinator.sizes):
         warn(f"These workers have too few rows to train, and are left out of the rounds: {listing(idle)}.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"

@@ -4,9 +4,11 @@ checkpoint.json says what the run is. Beside it lies one safetensors file for ea
 workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
 """
 
+import copy
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
@@ -23,6 +25,8 @@ from feduq.calibration.decisions import STATUSES
 from feduq.data.schema import Schema
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.evaluation.trials import Trial
+from feduq.federation.budget import Ledger
+from feduq.federation.protocol import Noise
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.models.layout import State
@@ -60,7 +64,7 @@ class Checkpoints:
         if changes:
             raise FeduqError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
 
-    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
         own = {
             key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
@@ -71,7 +75,10 @@ class Checkpoints:
                 )
             write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
         except OSError as error:
-            warn(f"Cannot write the checkpoint {self.folder}: {error.strerror}. Training goes on without it.")
+            problem = f"Cannot write the checkpoint {self.folder}: {error.strerror}."
+            if vital:
+                raise FeduqError(f"{problem} A private run stops, so that no step goes uncharged.") from error
+            warn(f"{problem} Training goes on without it.")
 
     def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         path = self.folder / f"{name}.safetensors"
@@ -105,6 +112,23 @@ class Journal:
         layers = re.sub("0x[0-9a-f]+", "", repr(network.module))  # without the addresses of functions
         self._model = sha256(f"{layers} {network.layout.trainable}".encode()).hexdigest()
         self._due, self._every_round = 0.0, every_round
+        self._account = ""
+
+    def of(self, account: str) -> "Journal":
+        """For the runs that are charged to one privacy budget."""
+        journal = copy.copy(self)
+        journal._account = f"{account}-".replace(" ", "-")
+        return journal
+
+    def record_ledger(self, ledger: Ledger) -> None:
+        facts = {"ledger": [[asdict(noise), steps] for noise, steps in ledger]}
+        self._checkpoints.write(f"{self._seed}-{self._account}budget", {}, facts, vital=True)
+
+    def recall_ledger(self) -> Ledger:
+        found = self._checkpoints.read(f"{self._seed}-{self._account}budget", self._device)
+        if found is None and any(self._checkpoints.folder.glob(f"{self._seed}-{self._account}run-*.safetensors")):
+            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
+        return [(Noise(**noise), Counter(steps)) for noise, steps in found[1]["ledger"]] if found else []
 
     def record(self, run: Run) -> None:
         began = time.monotonic()
@@ -117,11 +141,11 @@ class Journal:
         facts: dict[str, Any] = {"cost": asdict(run.cost), "losses": run.losses, "curve": list(run.curve.items())}
         facts |= {"members": list(run.members), "updated": sorted(run.updated), "finished": run.finished}
         facts |= {"model": self._model, "sizes": run.sizes}
-        self._checkpoints.write(f"{self._seed}-run-{run.name}", tensors, facts)
+        self._checkpoints.write(f"{self._seed}-{self._account}run-{run.name}", tensors, facts)
         self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
 
     def recall(self, name: str) -> Run | None:
-        if (found := self._checkpoints.read(f"{self._seed}-run-{name}", self._device)) is None:
+        if (found := self._checkpoints.read(f"{self._seed}-{self._account}run-{name}", self._device)) is None:
             return None
         tensors, facts = found
         if facts["model"] != self._model:

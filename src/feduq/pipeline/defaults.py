@@ -17,6 +17,8 @@ _TAKES: dict[str, dict[str, Any]] = {
     "cnn": {"width": 16, "dropout": 0.1},
     "resnet9": {"width": 64, "dropout": 0.1},
 }
+_PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 120, 2
+_DRIFT, _LONGEST_STRIDE = 0.05, 4.0
 
 
 def choose_model(settings: Settings, schema: Schema) -> Settings:
@@ -34,11 +36,15 @@ def choose_model(settings: Settings, schema: Schema) -> Settings:
 
 
 def model_spec(settings: Settings) -> ModelSpec:
-    return ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0, settings.head)
+    sizes = settings.hidden or (), settings.width or 0, settings.dropout or 0.0
+    return ModelSpec(settings.model, *sizes, settings.head, bool(settings.clip))
 
 
 def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_optimizer: bool) -> Settings:
-    epoch = math.ceil(sum(sizes) / len(sizes) / settings.batch_size)  # steps of a worker of mean size
+    if settings.epsilon:
+        settings = _with_noise(settings, sizes)
+    batch_size = settings.batch_size or 32
+    epoch = math.ceil(sum(sizes) / len(sizes) / batch_size)  # steps of a worker of mean size
     cheap = schema.kind == "table" or len(schema.shape) == 1
     # A small table is overfitted long before a network has learnt images of the same number.
     least = min(1000, round(6 * math.sqrt(sum(sizes)))) if cheap else 400
@@ -53,11 +59,12 @@ def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_op
             local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
     each = local_steps or (local_epochs or 1) * epoch
     rounds = max(5, math.ceil(steps / each)) if rounds is None else rounds
-    carry = 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, each)
+    carry = _carry(settings, each)
     lr = settings.lr or (0.003 if settings.optimizer == "adamw" else _rounded(min(0.3, 0.4 / carry)))
     swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / carry if settings.optimizer == "sgd" else 1
     return replace(
         settings,
+        batch_size=batch_size,
         rounds=rounds,
         local_epochs=local_epochs,
         local_steps=local_steps,
@@ -66,6 +73,29 @@ def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_op
         swag_rounds=settings.swag_rounds or min(20, max(5, rounds // 4)),
         members=settings.members or (len(sizes) if len(sizes) in (2, 3) else 4),
     )
+
+
+def _with_noise(settings: Settings, sizes: list[int]) -> Settings:
+    """Noise favours few steps on many rows, at a rate that lets it move each weight by a fixed amount in all."""
+    assert settings.epsilon and settings.delta and settings.clip  # noqa: PT018
+    mean = sum(sizes) / len(sizes)
+    batch_size = settings.batch_size or math.ceil(_PRIVATE_SHARE * mean)
+    local_steps = None if settings.local_epochs else settings.local_steps or _PRIVATE_LOCAL_STEPS
+    each = local_steps or (settings.local_epochs or 1) * math.ceil(mean / batch_size)
+    rounds = max(5, math.ceil(_PRIVATE_STEPS / each)) if settings.rounds is None else settings.rounds
+    # The run is about as private as one Gaussian release of this signal-to-noise ratio (Bun and Steinke).
+    ratio = math.sqrt(2) * (
+        math.sqrt(settings.epsilon - math.log(settings.delta)) - math.sqrt(-math.log(settings.delta))
+    )
+    stride = _DRIFT * ratio * sum(sizes) / math.sqrt(len(sizes)) / max(_PRIVATE_STEPS / 4, rounds * each)
+    rate = min(_LONGEST_STRIDE, stride) / settings.clip / _carry(settings, each)
+    lr = settings.lr or (None if settings.optimizer == "adamw" else _rounded(rate))
+    return replace(settings, batch_size=batch_size, local_steps=local_steps, rounds=rounds, lr=lr)
+
+
+def _carry(settings: Settings, steps: int) -> float:
+    """How much further momentum carries a step."""
+    return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
 
 
 def _rounded(rate: float) -> float:

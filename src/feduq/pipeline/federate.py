@@ -1,19 +1,23 @@
 """Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feduq.calibration.calibrate import Calibrator
 from feduq.config.settings import OWN, Settings, as_config
+from feduq.data.declaration import Declaration
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import MeasureRequest, Plan, Setup
+from feduq.federation.protocol import MeasureRequest, Noise, Plan, Setup, Workers
+from feduq.federation.public import agree_publicly
 from feduq.federation.suspects import sentence, standing_out
 from feduq.methods.registry import METHODS
 from feduq.models.layout import State
@@ -23,6 +27,7 @@ from feduq.pipeline.checkpoints import Checkpoints, Journal
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
 from feduq.pipeline.holdout import choose_holdout
 from feduq.pipeline.places import builder, simulated
+from feduq.pipeline.privacy import Budgets, check_labels
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.predictor.storage import Record
@@ -44,6 +49,15 @@ class Federation:
     threshold_rows: list[int]  # by class
     journal: Journal | None
     sites: "Sites | None"
+    budgets: Budgets | None = None  # in a private run
+
+    def for_methods(self, methods: Sequence[str]) -> "Federation":
+        """Ready to fit those."""
+        private = self.coordinator.setup.private
+        return replace(self, budgets=Budgets(self.coordinator, self.journal, methods) if private else None)
+
+    def coordinator_of(self, method: str) -> Coordinator:
+        return self.budgets.coordinator(method) if self.budgets else self.coordinator
 
     @property
     def config(self) -> dict[str, Any]:
@@ -51,9 +65,11 @@ class Federation:
 
     def fit(self, method: str) -> Predictor:
         coordinator, arguments = self.coordinator, self.arguments
-        fitted = METHODS[method].fit(coordinator)
+        if self.budgets:
+            self.budgets.allot(method)
+        fitted = METHODS[method].fit(self.coordinator_of(method))
         calibrated = self._calibrator(fitted.posterior)
-        remarks = self.sites.remarks if self.sites else {}
+        remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})
         if isinstance(coordinator.workers, PoisonedWorkers):
             remarks["poisoned"] = coordinator.workers.poisoned
         if suspects := standing_out(fitted.sizes):
@@ -77,29 +93,45 @@ def federate(
     """`holdings` are each worker's rows, or the real sites that hold them."""
     build, own_optimizer = builder(arguments.factory, settings), arguments.extensions.optimizer
     workers = simulated(holdings, build, arguments.extensions, settings) if isinstance(holdings, Mapping) else holdings
-    given = arguments.start._schema if isinstance(arguments.start, Predictor) else None
-    agreement = agree(workers, settings, standardise=arguments.factory is None, given=given)
-    for rows in holdings.values() if isinstance(holdings, Mapping) else ():
-        agreement.schema.check(rows)
+    agreement = _agree(arguments, settings, workers, holdings if isinstance(holdings, Mapping) else {})
     settings, setup = _set_up(arguments, settings, agreement)
     network = build(setup)
-    if network.head is None:
+    if network.head is None and not setup.private:
         warn(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
-    splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
+    splits: dict[str, Any] = {name: {"training": size, "thresholds": [0]} for name, size in agreement.sizes.items()}
+    if not setup.private:
+        splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
     sizes = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
     settings = choose_training(settings, list(sizes.values()), agreement.schema, bool(own_optimizer))
     settings, running = _how_to_run(arguments, settings, network, len(sizes), checkpoints)
-    plan = _plan(replace(settings, optimizer=OWN) if own_optimizer else settings, agreement)
-    # A site keeps its state for a few rounds only, so none of theirs may go without a checkpoint.
-    journal = Journal(checkpoints, settings.seed, workers, network, bool(arguments.federation)) if checkpoints else None
+    plan = _plan(replace(settings, optimizer=OWN) if own_optimizer else settings, agreement, fmean(sizes.values()))
+    # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
+    every_round = bool(arguments.federation) or setup.private
+    journal = Journal(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
     sites, start = None if isinstance(holdings, Mapping) else holdings, _start(arguments, network)
     coordinator = Coordinator(workers, setup, network, settings, plan, sizes, start, None, journal, sites is None)
     threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
     return Federation(arguments, agreement, coordinator, running, threshold_rows, journal, sites)
+
+
+def _agree(arguments: Arguments, settings: Settings, workers: Workers, holdings: Mapping[str, Rows]) -> Agreement:
+    """`holdings` are the rows that are here."""
+    standardise, given = arguments.factory is None, arguments.schema
+    if settings.epsilon or settings.schema:
+        agreement = agree_publicly(workers, settings, standardise, given)
+        given = agreement.schema
+    if settings.epsilon:
+        check_labels(holdings, agreement.schema)
+    else:
+        assert not isinstance(given, Declaration)
+        agreement = agree(workers, settings, standardise, given)
+    for rows in holdings.values():
+        agreement.schema.check(rows)
+    return agreement
 
 
 def _set_up(arguments: Arguments, settings: Settings, agreement: Agreement) -> tuple[Settings, Setup]:
@@ -110,7 +142,10 @@ def _set_up(arguments: Arguments, settings: Settings, agreement: Agreement) -> t
     if settings.augment and len(schema.shape) != 3:
         raise FeduqError("augment changes images, and these rows are none.")
     settings = choose_model(replace(settings, task="regression" if schema.regression else "classification"), schema)
-    setup = Setup(schema, model_spec(settings), choose_holdout(arguments, settings, agreement))
+    spec = model_spec(settings)
+    if isinstance(arguments.start, Predictor):
+        spec = replace(spec, rowwise=arguments.start._record.setup.model.rowwise)
+    setup = Setup(schema, spec, choose_holdout(arguments, settings, agreement), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
 
 
@@ -130,15 +165,17 @@ def _how_to_run(
     return replace(settings, engine=engine, precision=precision), running
 
 
-def _plan(s: Settings, agreement: Agreement) -> Plan:
-    assert s.lr is not None
+def _plan(s: Settings, agreement: Agreement, mean_size: float) -> Plan:
+    assert s.lr is not None and s.batch_size is not None  # noqa: PT018
+    rate = min(1.0, s.batch_size / mean_size)
+    steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
     class_weights = None
     if s.class_weight:
         counts = np.sum(list(agreement.class_counts.values()), 0)
         class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
     return Plan(
-        epochs=s.local_epochs,
-        steps=s.local_steps,
+        epochs=None if s.epsilon else s.local_epochs,
+        steps=steps,
         batch_size=s.batch_size,
         optimizer=s.optimizer,
         lr=s.lr,
@@ -151,6 +188,8 @@ def _plan(s: Settings, agreement: Agreement) -> Plan:
         augment=s.augment,
         engine=s.engine,
         precision=s.precision,
+        clip=s.clip,
+        noise=Noise(rate, math.inf, 0) if s.epsilon else None,  # a budget puts its own in its place
     )
 
 

@@ -23,6 +23,8 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
         tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
+    if arguments.settings.schema:
+        digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
     # Defaults are left out, so that a setting which a later release adds is no change. A run may change how it runs.
     free = {name: getattr(arguments.settings, name) for name in ("device", "min_workers", "round_timeout")}
     defaults = as_config(Settings()) | free

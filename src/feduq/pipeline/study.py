@@ -15,6 +15,8 @@ from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.gains import add_gains, quality_alone
 from feduq.evaluation.trials import Rival, Trial, sample_rival, try_predictor, try_rival
+from feduq.federation.accounting import spent
+from feduq.federation.protocol import Noise
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import METHODS, applicable
 from feduq.pipeline.arguments import Arguments
@@ -40,7 +42,7 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
         federation = federate(arguments, settings, sites or lay_out(material, settings, False)[0], checkpoints)
         (method,) = applicable(federation.coordinator, [settings.method])
         brief(federation)
-        return federation.fit(method)
+        return federation.for_methods([method]).fit(method)
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, Rival]) -> Findings:
@@ -55,10 +57,14 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
             checkpoints = open_checkpoints(arguments, material)
             sites = stack.enter_context(_sites(arguments, checkpoints))
             repeat = partial(_repeat, arguments, material, others, checkpoints, sites)
-            first, settings = repeat(with_split(arguments.settings, material), True)
+            first, settings, history = repeat(with_split(arguments.settings, material), True)
         runs = list(first.runs)
         for number in range(1, settings.repeats):
-            runs += repeat(replace(settings, seed=settings.seed + number), False)[0].runs
+            later, _, more = repeat(replace(settings, seed=settings.seed + number), False)
+            runs, history = runs + later.runs, history + more
+    for run in runs:
+        if "epsilon" in run:
+            run["epsilon_total"] = spent(history, run["delta"])
     return replace(first, runs=runs, warnings=said)
 
 
@@ -95,8 +101,8 @@ def _repeat(
     sites: "Sites | None",
     settings: Settings,
     first: bool,
-) -> tuple[Findings, Settings]:
-    """One repeat's findings, and its settings with all choices made, which the later repeats keep."""
+) -> tuple[Findings, Settings, list[Noise]]:
+    """One repeat's findings; its settings with all choices made, which later repeats keep; its private steps."""
     holdings, exam = lay_out(material, settings, examined=True)
     with nullcontext() if first else warnings.catch_warnings(action="ignore", category=FeduqWarning):
         federation = federate(arguments, settings, sites or holdings, checkpoints)
@@ -111,7 +117,7 @@ def _repeat(
     curves = Curves(coordinator.network, exam)
     settings = replace(coordinator.settings, methods=tuple(shown))
     coordinator = replace(coordinator, settings=settings, watch=curves.watch if first else None)
-    federation = replace(federation, coordinator=coordinator)
+    federation = replace(federation, coordinator=coordinator).for_methods(methods)
     if first:
         brief(federation)
     trials = {}
@@ -120,21 +126,24 @@ def _repeat(
         run = trials[method].run
         quality = f"RMSE {run['rmse']:.4g}" if schema.regression else f"accuracy {run['accuracy']:.2%}"
         log.info(f"Seed {settings.seed}, {method}: {quality}")
-    trials = {method: trials[method] for method in shown}
+    trials, budgets = {method: trials[method] for method in shown}, federation.budgets
+    for method, trial in trials.items():  # at real sites, the later methods have spent from the same budget
+        trial.run.update(budgets.remarks(method) if budgets else {})
     for name, rival in others.items():
         trials[name] = try_rival(name, rival, exam, schema, settings.seed, arguments.scores)
     runs = [trial.run for trial in trials.values()]
-    watched = [done for method in METHODS if (done := coordinator.recalled(method)) and done.curve]
+    followed = [method for method in METHODS if method in methods or not budgets]
+    watched = [done for name in followed if (done := federation.coordinator_of(name).recalled(name)) and done.curve]
     # Those who try their files out want to know what joining gains them. For workers that a study has made up it is
     # not worth a run, and real sites upload models of their own only where that was asked for.
-    trying = not (material.split or sites) and (schema.kind == "table" or "train" in arguments.sources)
+    trying = not (material.split or sites or budgets) and (schema.kind == "table" or "train" in arguments.sources)
     if (trying or "local-ensemble" in methods) and not local_obstacle(coordinator):
-        members = train_alone(replace(coordinator, watch=None)).members
+        members = train_alone(replace(federation.coordinator_of("local-ensemble"), watch=None)).members
         own = {name: members[place] for place, name in enumerate(coordinator.sizes) if place in members}
         add_gains(runs, quality_alone(coordinator.network, own, exam), schema.regression)
     config = {name: value for name, value in federation.config.items() if name != "method"}
     parts = (agreement.sizes, agreement.class_counts, agreement.dropped)
-    return Findings(config, runs, schema, exam, trials, *parts, watched), settings
+    return Findings(config, runs, schema, exam, trials, *parts, watched), settings, budgets.history if budgets else []
 
 
 def _trial(federation: Federation, method: str, exam: Exam) -> Trial:

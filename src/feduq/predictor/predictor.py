@@ -117,10 +117,12 @@ class Predictor:
             novel = novel[len(part) :]
             yield part
 
-    def _samples(self, rows: Rows, change: Change | None = None) -> Iterator[tuple[Array, Tensor]]:
+    def _samples(self, rows: Rows, change: Change | None = None) -> Iterator[tuple[Array, Tensor | None]]:
         """With each row's distance, for rows that the schema has checked."""
+        distance = self._calibrated.distance
         if not len(rows):
-            yield np.ones((len(self._posterior), 0, self._schema.outputs)), torch.zeros(0, dtype=torch.float64)
+            nothing = np.ones((len(self._posterior), 0, self._schema.outputs))
+            yield nothing, torch.zeros(0, dtype=torch.float64) if distance else None
         start = 0
         try:
             for x in self._sampler.batches(rows.x):
@@ -134,7 +136,7 @@ class Predictor:
                         "Its values are extreme, or training diverged and needs a lower lr."
                     )
                 start += samples.shape[1]
-                yield samples, self._calibrated.distance(as_vectors(features, x, self._schema))
+                yield samples, distance(as_vectors(features, x, self._schema)) if distance else None
         except (RuntimeError, IndexError) as error:
             raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 

@@ -65,7 +65,8 @@ def write(folder: Path, record: Record, posterior: Posterior, calibrated: Calibr
     # What all draws share with the member is stored once.
     draws = {name: view for name, view in draws.items() if (view != members[name]).any()} or draws
     calibration = vars(calibrated.calibration) if calibrated.calibration else {}
-    parts = {"members": members, "draws": draws, "distance": vars(calibrated.distance), "calibration": calibration}
+    distance = vars(calibrated.distance) if calibrated.distance else {}
+    parts = {"members": members, "draws": draws, "distance": distance, "calibration": calibration}
     tensors = {f"{part}/{k}": v.cpu().contiguous().clone() for part, named in parts.items() for k, v in named.items()}
     weights = folder / "weights.safetensors"
     save_file(tensors, weights)
@@ -108,7 +109,8 @@ def read(path: Path) -> Saved:
         record = Record(description["method"], setup, description["config"], *who, *how)
         tensors = load_file(path / "weights.safetensors")
         calibration = Calibration(**_part(tensors, "calibration")) if setup.holdout.share else None
-        calibrated = Calibrated(Distance(**_part(tensors, "distance")), calibration, description["calibration_bytes"])
+        distance = Distance(**part) if (part := _part(tensors, "distance")) else None
+        calibrated = Calibrated(distance, calibration, description["calibration_bytes"])
         return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
     except FeduqError:
         raise

@@ -81,6 +81,7 @@ def main_table(runs: Runs) -> Table:
             if score != "mutual_information":
                 columns.append(Column(f"{title}, AUROC", score, (*path, score, "auroc"), higher=True))
     columns += [
+        Column("Cost", "ε", ("epsilon",), "{:.3g}".format),
         Column("Cost", "up", ("bytes_up",), size),
         Column("Cost", "down", ("bytes_down",), size),
         Column("Cost", "seconds", ("train_seconds",), "{:.1f}".format),

@@ -39,18 +39,23 @@ def traffic(findings: Findings) -> Picture | None:
 def learning_curves(findings: Findings) -> Picture | None:
     if not findings.training:
         return None
-    figure, (left, right) = panels(2)
+    private = "epsilon" in findings.config  # its workers tell no loss
+    figure, axes = panels(1 if private else 2)
+    left, right = axes[0], axes[-1]
     colour = colours(findings.trials)
     for run in findings.training:
         name, losses, points = run.name, run.losses, run.curve
         style = {"color": colour.get(name, "#777777"), "label": name}
-        left.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) < 30 else "", **style)  # type: ignore[arg-type]
+        if not private:
+            left.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) < 30 else "", **style)  # type: ignore[arg-type]
         right.plot(list(points), list(points.values()), marker=".", **style)  # type: ignore[arg-type]
     left.set(xlabel="round", ylabel="training loss at the workers")
     right.set(xlabel="round", ylabel=f"test {_quality(findings)} of the first member")
     for ax in (left, right):
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    caption = f"Methods that build on global share its curve. The right shows one member, on at most {ROWS:,} rows."
+    caption = (
+        f"Methods that build on global share its curve. The test figure is of one member, on at most {ROWS:,} rows."
+    )
     return picture("Learning curves", caption, figure)
 
 

@@ -17,7 +17,7 @@ def verdict(runs: Runs) -> list[str]:
         sentences.append(f"With all rows in one place it is {show(quality['pooled'].mean)}.")
     if attacked := spreads(runs, (f"fgsm_{headline(runs).path[0]}",)):
         sentences.append(_sentence("Under attack it is", attacked, show, winner(attacked, not regression)))
-    sentences += _suspects(runs)
+    sentences += _suspects(runs) + _privacy(runs)
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
         what = errors if path == ("errors",) else f"{path[1]} from the test rows"
@@ -41,6 +41,16 @@ def _suspects(runs: Runs) -> list[str]:
     """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
     first = [run for run in runs if run["seed"] == runs[0]["seed"]]
     return [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
+
+
+def _privacy(runs: Runs) -> list[str]:
+    if not (private := [run for run in runs if "epsilon" in run]):
+        return []
+    each, total = max(run["epsilon"] for run in private), private[0].get("epsilon_total", 0)
+    sentences = [f"Training spent ε = {each:.3g} at δ = {private[0]['delta']:g} on each row."]
+    if total > each:
+        sentences.append(f"That is for each model alone: to publish all of them spends ε = {total:.3g}.")
+    return [*sentences, "A person with several rows is protected less, and the test rows not at all."]
 
 
 def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], str], best: str | None) -> str:

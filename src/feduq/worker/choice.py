@@ -6,6 +6,7 @@ from feduq.config.settings import Settings
 from feduq.errors import FeduqError, warn
 from feduq.models.network import Network
 from feduq.models.stackable import for_training, trains_in_bfloat16
+from feduq.worker.row_gradients import RowGradients
 from feduq.worker.tasks import Extensions, Loss
 
 _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than the kernels gain
@@ -13,10 +14,16 @@ _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than
 
 def choose_engine(settings: Settings, network: Network, extensions: Extensions, workers: int) -> tuple[str, str]:
     """The engine, and why."""
+    if settings.clip:
+        RowGradients(network)  # refuses a model that has none, before any budget is spent
+        if extensions.loss and not _is_rowwise(extensions.loss, network):
+            raise FeduqError("Your loss for a row depends on the other rows of the batch, so it cannot be clipped.")
     if settings.engine == "loop":
         return "loop", "as asked"
-    if extensions.optimizer:
-        obstacle: str | None = "your own optimiser steps one worker at a time"
+    if settings.clip:
+        obstacle: str | None = "each row's gradient is clipped"
+    elif extensions.optimizer:
+        obstacle = "your own optimiser steps one worker at a time"
     elif extensions.loss and not _is_rowwise(extensions.loss, network):
         obstacle = "your loss for a row depends on the other rows of the batch"
     else:
@@ -34,6 +41,10 @@ def choose_engine(settings: Settings, network: Network, extensions: Extensions, 
 
 
 def choose_precision(settings: Settings, network: Network, engine: str) -> tuple[str, str]:
+    if settings.clip:
+        if settings.precision == "bfloat16":
+            raise FeduqError("epsilon and clip work in float32. Leave precision out.")
+        return "float32", "since clipping must be exact"
     native = has_bfloat16(network.device)
     if settings.precision == "bfloat16" and not native:
         warn("This hardware only emulates bfloat16, which is several times slower than float32.")

@@ -23,9 +23,10 @@ from feduq.models.network import Network
 from feduq.worker.batched import Batched
 from feduq.worker.loop import Loop
 from feduq.worker.pool import Pool
+from feduq.worker.private import Clipping
 from feduq.worker.profiles import RAW_STATISTICS
 from feduq.worker.statistics import STATISTICS
-from feduq.worker.tasks import Engine, Extensions, Momentum, Outcome, Task, make_task
+from feduq.worker.tasks import Engine, Extensions, Momentum, Outcome, Task, make_task, private_task
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +105,9 @@ class LocalWorkers:
             self._kept[job] = _Kept(state, part or None, reference)
 
     def _run(self, tasks: Sequence[Task], plan: Plan, ready: Ready) -> Iterator[Outcome]:
-        return ready.engines[plan.engine].run(tasks, plan)
+        if plan.clip and "clipping" not in ready.engines:
+            ready.engines["clipping"] = Clipping(ready.network, ready.pool, self._extensions)
+        return ready.engines["clipping" if plan.clip else plan.engine].run(tasks, plan)
 
     def _if_drifted(self, request: TrainRequest, outcome: Outcome, layout: Layout) -> Iterator[TrainReply]:
         assert request.plan.sync_threshold is not None
@@ -146,6 +149,9 @@ class LocalWorkers:
         if start is None:
             return None
         rows = ready.pool.all_training if job.worker == EVERYONE else ready.pool.training[job.worker]
+        if request.plan.noise:
+            holders = self._holdings.values() if job.worker == EVERYONE else [self._holdings[job.worker]]
+            return private_task(request.plan, job, start, kept.momentum, rows, sum(map(len, holders)))
         return make_task(request, job, start, kept.momentum, rows, pairs=bool(ready.network.batch_norms))
 
     def _keep(self, request: TrainRequest, outcome: Outcome, uploaded: bool) -> None:

@@ -1,12 +1,12 @@
 """The reference engine: one worker after another, in plain PyTorch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import Plan
@@ -21,6 +21,7 @@ from feduq.worker.tasks import Extensions, Momentum, Outcome, Task, row_losses
 class Loop:
     def __init__(self, network: Network, pool: Pool, extensions: Extensions) -> None:
         self._network, self._pool, self._extensions = network, pool, extensions
+        self._module = network.module
 
     def run(self, tasks: Sequence[Task], plan: Plan) -> Iterator[Outcome]:
         for task in tasks:
@@ -35,7 +36,7 @@ class Loop:
 
     def _train(self, task: Task, plan: Plan) -> Outcome:
         network, layout = self._network, self._network.layout
-        module = network.module.train()
+        module = self._module.train()
         layout.write(module, task.start)
         weights = [module.get_parameter(entry.name) for entry in layout.learnt]
         anchors = [entry.view(task.start) for entry in layout.learnt] if plan.proximal else []
@@ -44,21 +45,23 @@ class Loop:
         moments = Welford(task.start.floats[None, : layout.trainable]) if plan.moments else None
         total = torch.zeros(1, device=network.device)
         moves = task.moves() if plan.augment else None
-        for low, high in pairwise([0, *np.cumsum(task.sizes).tolist()]):
-            x, y = self._pool.batch(task.rows[low:high])
-            x = x if moves is None else augmented(x, moves[low:high], plan.augment)
-            optimizer.zero_grad()
+
+        def losses_of(stretch: range) -> Tensor:
+            x, y = self._pool.batch(task.rows[stretch.start : stretch.stop])
+            x = x if moves is None else augmented(x, moves[stretch.start : stretch.stop], plan.augment)
             with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
                 outputs = module(x)
-            if not isinstance(outputs, torch.Tensor):
+            if not isinstance(outputs, Tensor):
                 raise FeduqError(f"In training the model must return logits alone, not {type(outputs).__name__}.")
-            loss = losses(outputs.float().reshape(len(y), -1), y).mean()
-            loss.backward()
+            return losses(outputs.float().reshape(len(y), -1), y)
+
+        for low, high in pairwise([0, *np.cumsum(task.sizes).tolist()]):
+            optimizer.zero_grad()
+            total += self._backward(range(low, high), losses_of, task, plan)
             for weight, anchor in zip(weights, anchors, strict=False):
                 if weight.grad is not None:
                     weight.grad.add_(weight.detach() - anchor, alpha=plan.proximal)
             optimizer.step()
-            total += loss.detach() * len(y)
             if moments:
                 moments.add(layout.read(module).floats[None, : layout.trainable])
         state = layout.read(module)[None]
@@ -66,6 +69,12 @@ class Loop:
             state.floats[:, : layout.trainable] = moments.mean
         kept = [_flat(optimizer.state_dict()["state"])] if plan.keep_momentum else []
         return Outcome([task], total / max(1, len(task.rows)), state, moments.variance if moments else None, kept)
+
+    def _backward(self, step: range, losses_of: Callable[[range], Tensor], task: Task, plan: Plan) -> Tensor:
+        """Set the gradients from that stretch of the task's rows, and give the sum of its losses."""
+        loss = losses_of(step).mean()
+        loss.backward()
+        return loss.detach() * len(step)
 
     def _optimizer(self, weights: list[nn.Parameter], plan: Plan, task: Task) -> torch.optim.Optimizer:
         if self._extensions.optimizer:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from feduq.data.digests import fingerprint
-from feduq.data.labels import distinct
+from feduq.data.labels import distinct, shared_order
+from feduq.data.limits import LIMITS
 from feduq.data.pictures import Pictures
 from feduq.data.rows import Rows
 from feduq.data.schema import as_given, form
@@ -21,16 +22,30 @@ _MOST_NUMBERED_CLASSES = 20
 _CHUNK = 2**18  # values in float64 at a time
 
 
-def profile(rows: Rows) -> Statistic:
-    """The form of the rows, with no value in it."""
+def outline(rows: Rows, classes: bool) -> Statistic:
+    """What a private run takes as public: the rows' number and form, and the classes of what is no table."""
+    named = classes and not isinstance(rows.x, Table)
+    labels = distinct(rows.labels)[0] if named else []
+    are_classes = len(labels) <= LIMITS["classes"] and not any(isinstance(label, float) for label in labels)
+    # In the order of the rows, they would tell the first row's.
+    return _form(rows) | {"labels": list(shared_order(labels)) if are_classes else []}
+
+
+def _form(rows: Rows) -> Statistic:
     kind, shape, dtype = form(rows.x)
-    labels = distinct(rows.labels)[0]
     return {
         "rows": len(rows),
         "kind": kind,
         "shape": list(shape),
         "dtype": dtype,
         "resizes": isinstance(rows.x, Pictures),
+    }
+
+
+def profile(rows: Rows) -> Statistic:
+    """The form of the rows, with no value in it."""
+    labels = distinct(rows.labels)[0]
+    return _form(rows) | {
         "labels": len(labels),
         "fingerprint": fingerprint(rows),
         "fractions": any(isinstance(label, float) for label in labels),
@@ -76,4 +91,4 @@ def _moments(part: Any, shape: tuple[int, ...]) -> Moments:
     return Moments.of(torch.from_numpy(x.astype(np.float64)))
 
 
-RAW_STATISTICS: dict[str, Callable[..., Statistic]] = {"profile": profile, "summary": summary}
+RAW_STATISTICS: dict[str, Callable[..., Statistic]] = {"outline": outline, "profile": profile, "summary": summary}

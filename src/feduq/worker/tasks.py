@@ -1,5 +1,6 @@
 """What an engine is asked to do, and what it gives back."""
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +15,7 @@ from feduq.errors import FeduqError
 from feduq.federation.protocol import Job, Plan, TrainRequest
 from feduq.models import objective
 from feduq.models.layout import State
-from feduq.seeds import derive, shuffled
+from feduq.seeds import derive, secret_uniform, shuffled
 from feduq.worker.augment import draw_moves
 
 Momentum = dict[str, Tensor]  # an optimiser between rounds, under names of the engine's own
@@ -37,6 +38,7 @@ class Task(NamedTuple):
     rows: Index  # the places in the pool of all steps' rows, end to end
     sizes: Index  # [steps] rows in each step
     seed: int  # for dropout and other noise in the model
+    expected: float = 0.0  # rows in a private step, on average
 
     def moves(self) -> Array:
         """The augmentation of each of `rows`, which is the same on both engines."""
@@ -81,6 +83,15 @@ def make_task(
     return Task(
         job, start, momentum, rows[np.concatenate(stretches) if len(stretches) > 1 else stretches[0]], sizes, seed
     )
+
+
+def private_task(plan: Plan, job: Job, start: State, momentum: Momentum | None, rows: Index, held: int) -> Task:
+    """Each step takes each row by a secret lot of its own. `held` is the worker's public number of rows."""
+    assert plan.noise is not None
+    steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
+    sizes = np.array([len(step) for step in steps], np.int64)
+    places = np.concatenate([rows[:0], *steps])
+    return Task(job, start, momentum, places, sizes, secrets.randbits(63), plan.noise.rate * held)
 
 
 @lru_cache(1024)

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
+from feduq.data.labels import positions
 from feduq.data.rows import Index, Rows
-from feduq.errors import listing
+from feduq.errors import listing, warn
 from feduq.federation.protocol import Job, MeasureRequest, Setup, Statistic, TrainRequest
 from feduq.models.network import Network
 from feduq.worker.local import LocalWorkers, Ready
@@ -35,6 +37,9 @@ class WithholdingWorker(LocalWorkers):
         for name, statistic in super().measure(replace(request, arguments=arguments)):
             if request.statistic == "summary":
                 self._thin(statistic, arguments["kinds"])
+            elif request.statistic == "outline" and statistic["labels"]:
+                counts = np.bincount(positions(self._rows.labels, statistic["labels"]))
+                statistic["labels"] = list(compress(statistic["labels"], counts >= self._least))
             yield name, statistic
 
     def _thin(self, summary: Statistic, kinds: dict[str, str]) -> None:
@@ -69,7 +74,10 @@ class WithholdingWorker(LocalWorkers):
                 () if setup.schema.regression else (pool.training, pool.temperature, pool.thresholds, pool.independent)
             ):
                 use[name] = use[name][pool.targets(use[name]).cpu().numpy() >= 0]
-            pool.training[name] = self._enough(pool.training[name], "its training")
+            if not setup.private:  # there the noise protects, and to withhold would itself tell something
+                pool.training[name] = self._enough(pool.training[name], "its training")
+            elif unknown := len(self._rows) - len(pool.training[name]):
+                warn(f"{unknown:,} rows have labels that the schema does not declare, and do not train.")
         return ready
 
     def _pool(self, request: MeasureRequest, ready: Ready) -> Pool:
@@ -86,7 +94,12 @@ class WithholdingWorker(LocalWorkers):
     def _task(self, request: TrainRequest, job: Job, ready: Ready) -> Task | None:
         task = super()._task(request, job, ready)
         # A gradient over a row or two, as of an epoch's last batch, all but spells them out.
-        if task and len(task.rows) and not len(self._enough(np.unique(task.rows), "updates")):
+        if (
+            task
+            and not request.plan.noise
+            and len(task.rows)
+            and not len(self._enough(np.unique(task.rows), "updates"))
+        ):
             return task._replace(rows=task.rows[:0], sizes=task.sizes[:0])
         return task
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, StrictBool, StrictStr
 from torch import Tensor
 from typing_extensions import TypedDict
 
+from feduq.calibration.calibrate import Calibrated
 from feduq.calibration.conformal import EDGES
 from feduq.calibration.decisions import STATUSES
 from feduq.calibration.distance import as_vectors
@@ -60,18 +61,18 @@ class Form:
             list, _keys(member=int, loss=loss, state=state | None, variance=variance and variance | None)
         )
 
+    def _outline(self, classes: bool) -> Any:
+        return _keys(**_FORM, labels=Annotated[list[Label], Field(max_length=LIMITS["classes"] * classes)])
+
     def _profile(self) -> Any:
         counts = dict.fromkeys(("filled", "numbers", "dates"), Count)
         known = _keys(name=Text, declared=StrictBool, repeats=StrictBool, private=Text | None, **counts)
         return _keys(
-            rows=Positive,
-            kind=Literal["image", "float", "integer", "table"],
-            shape=Annotated[list[Positive], Field(max_length=8), AfterValidator(_modest)],
-            dtype=Literal[_TYPES],
+            **_FORM,
             labels=Count,
             fingerprint=Text,
             columns=GenericAlias(dict, (Text, known | _keys(name=Text))),
-            **dict.fromkeys(("resizes", "fractions", "words", "many", "declared"), StrictBool),
+            **dict.fromkeys(("fractions", "words", "many", "declared"), StrictBool),
         )
 
     def _summary(self, regression: bool, shape: list[int] | None, kinds: dict[str, str], min_rows: int) -> Any:
@@ -115,8 +116,9 @@ class Form:
     def _scores(self, network: Network, by_class: bool, **_: Any) -> Any:
         return _keys(scores=self._histogram(network.schema.outputs if by_class else 1), distances=self._histogram(1))
 
-    def _exam(self, network: Network, posterior: Posterior, **_: Any) -> Any:
-        names = ["entropy", *(("variance", "mutual_information") if len(posterior) > 1 else ()), "distance"]
+    def _exam(self, network: Network, posterior: Posterior, calibrated: Calibrated, **_: Any) -> Any:
+        names = ["entropy", *(("variance", "mutual_information") if len(posterior) > 1 else ())]
+        names += ["distance"] if calibrated.distance else []
         classes, sums = len(network.schema.classes), Annotated[self._tensor(len(SUMS)), AfterValidator(_has_rows)]
         keys = {"sums": sums, "status": self._tensor(len(STATUSES), 2, least=0)}
         keys["scores"] = _keys(**{name: self._histogram(2) for name in names})
@@ -181,3 +183,12 @@ def _has_rows(sums: Tensor) -> Tensor:
 def _require(condition: bool, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
+
+
+_FORM = {
+    "rows": Positive,
+    "kind": Literal["image", "float", "integer", "table"],
+    "shape": Annotated[list[Positive], Field(max_length=8), AfterValidator(_modest)],
+    "dtype": Literal[_TYPES],
+    "resizes": StrictBool,
+}

@@ -20,7 +20,8 @@ from feduq.models.layout import State
 from feduq.models.network import Network
 
 # The schema and the averaging weights rest on these, so all sites of a run give them, and a checkpoint holds them.
-_SET_UP = ("profile", "summary", "split")
+_SET_UP = ("outline", "profile", "summary", "split")
+_FIRST = {"outline": "rows", "profile": "fingerprint"}  # those that a run begins with, and what shows a change in them
 
 
 class Shelf(Protocol):
@@ -81,22 +82,23 @@ class Sites:
         form = Form(request, self._build(request.setup) if request.setup else None)
         key = sha256(b"".join(wire.encode(request))).hexdigest() if request.statistic in _SET_UP else None
         before = wire.decode([self._agreed[key]], Answer).content if key in self._agreed else None
+        mark = _FIRST.get(request.statistic)
 
         def check(name: str, content: Any) -> Statistic:
             statistic = wire.checked(content, form.kind)
-            if before and request.statistic == "profile" and statistic["fingerprint"] != before[name]["fingerprint"]:
+            if before and mark and statistic[mark] != before[name][mark]:
                 raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
             return dict(statistic)
 
-        if before is not None and request.statistic != "profile":
+        if before is not None and not mark:
             return iter(before.items())
-        everyone = key is not None and request.statistic != "profile"
+        everyone = key is not None and not mark
         needed = len(self._roster) if everyone else self._needed(len(self._roster))
         answers = self._exchanges.ask(
             self._roster, lambda name: Ask(self._job, name, self._reading, measure=request), check, form.size, needed
         )
         given = before or {name: statistic for name, statistic in answers.items() if statistic is not None}
-        if request.statistic == "profile" and before is None:
+        if mark and before is None:
             self._settle(list(given), list(answers))
         elif everyone and (silent := set(self._roster) - given.keys()):
             raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")

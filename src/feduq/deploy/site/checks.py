@@ -59,10 +59,11 @@ def function_name(reference: str) -> str:
 def check_training(request: TrainRequest, site: str, network: Network) -> None:
     plan, members = request.plan, [job.member for job in request.jobs]
     same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
-    _as_settings(sync_threshold=plan.sync_threshold)
+    _as_settings(sync_threshold=plan.sync_threshold, clip=plan.clip)
     _as_settings(local_epochs=plan.epochs, local_steps=plan.steps, **{name: getattr(plan, name) for name in same})
     if (
         plan.engine == "auto"
+        or request.setup.private != (plan.noise is not None)
         or request.round < 0
         or len(set(members)) < len(members)
         or len(members) > _MOST_JOBS

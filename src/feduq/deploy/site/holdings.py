@@ -64,6 +64,8 @@ def read_holding(source: str, asked: Mapping[str, Any], own: Settings) -> Holdin
     rows = sources.read(source, "the site's data", settings, labelled=True)
     if settings.group is not None and rows.groups is None:
         raise Refusal(f'Its data has no "{settings.group}".')
+    if own.epsilon and not own.target and isinstance(rows.x, Table):
+        raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
     holding = Holding(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {})
     holding.check_open([settings.target])
     return replace(holding, rows=relabelled({"": rows}, settings)[0][""])

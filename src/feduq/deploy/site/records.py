@@ -51,7 +51,7 @@ class Kept:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        for job in folder.glob("*"):
+        for job in folder.glob("*/"):
             if time.time() - job.stat().st_mtime > _ABANDONED:
                 shutil.rmtree(job, ignore_errors=True)
 

@@ -12,6 +12,7 @@ from feduq.data.named import is_named
 from feduq.deploy import wire
 from feduq.deploy.folders import SiteFolder, alone
 from feduq.deploy.site import checks
+from feduq.deploy.site.ceiling import Ceiling
 from feduq.deploy.site.holdings import Holding, read_holding
 from feduq.deploy.site.records import Audit, Kept
 from feduq.deploy.site.uplink import Uplink
@@ -39,7 +40,7 @@ class Policy:
     train: str
     test: str | None
     models: tuple[str, ...]
-    settings: Settings  # min_rows, the device, and how the files are read
+    settings: Settings  # min_rows, the ceiling on ε, the device, and how the files are read
 
 
 class Site:
@@ -52,6 +53,7 @@ class Site:
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
         self._secret = folder.key.private_numbers().private_value.to_bytes(66)
         self._audit, self._kept = Audit(folder.path / "audit.jsonl"), Kept(folder.path / "kept")
+        self._ceiling = Ceiling(folder.path, policy.settings)
         self._opened: tuple[object, Holding, WithholdingWorker] | None = None
         self._built: tuple[Setup, Network] | None = None
         if policy.settings.target:
@@ -63,8 +65,12 @@ class Site:
             if isinstance(request, Refusal):
                 raise request
             ask = wire.decode(request, Ask)
-            answer = self._answer(ask)
-            pieces = wire.encode(answer)
+            if replayed := self._ceiling.replayed(request):
+                pieces = wire.encode(answer := wire.decode([replayed], Answer))
+            else:
+                self._ceiling.check(ask)
+                pieces = wire.encode(answer := self._answer(ask))
+                self._ceiling.charge(ask, request, pieces)
         except Exception as error:  # its text may quote a cell, so it stays here
             log.info(f"Refused a request: {error if isinstance(error, FeduqError) else cause(error)}")
             vague = "It could not do what was asked. The reason may quote its data, and so is only in its worker's log."
@@ -83,6 +89,7 @@ class Site:
             self._kept.drop(ask.job)
             self._opened = self._built = None
             log.info("The job is done.")
+            self._ceiling.report()
             return Answer()
         if isinstance(request, MeasureRequest) and request.statistic == "exam":
             return self._examine(ask, request)
@@ -91,6 +98,8 @@ class Site:
             return withheld
         if request.setup:
             holding.check_open(feature.name for feature in request.setup.schema.features)
+        if isinstance(request, MeasureRequest) and request.setup and request.setup.private:
+            raise Refusal("A private run measures nothing.")
         worker.withheld.clear()
         if isinstance(request, TrainRequest):
             content: Any = self._train(ask, request, worker)
@@ -147,7 +156,11 @@ class Site:
     def _open(self, ask: Ask) -> tuple[Holding, WithholdingWorker]:
         """Each job reads the files anew, and so does one that is resumed."""
         key = ask.job, ask.site, ask.reading
-        if self._opened is None or self._opened[0] != key or (ask.measure and ask.measure.statistic == "profile"):
+        if (
+            self._opened is None
+            or self._opened[0] != key
+            or (ask.measure and ask.measure.statistic in ("outline", "profile"))
+        ):
             self._opened = None
             holding = self._read(self._policy.train, ask.reading)
             self._opened = (

@@ -1,0 +1,73 @@
+"""From steps of DP-SGD to ε and back, with Opacus's accountants."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+
+from feduq.federation.protocol import Noise
+
+_AIM = 0.995  # of a budget, so that a search which misses a little stays inside
+_ERROR = 0.002  # of the numerical accountant, as a share of ε. It is added to the result
+_FINEST = 2**21  # points in its grid
+_ORDERS = (*(1 + step / 10 for step in range(1, 40)), *range(5, 65), 96, 128, 256, 512, 1024)
+_MULTIPLIERS = 0.1, 1e5
+
+
+def merged(history: Iterable[Noise]) -> tuple[Noise, ...]:
+    """One entry for each kind of step."""
+    steps: dict[tuple[float, float], int] = {}
+    for noise in history:
+        steps[noise.rate, noise.multiplier] = steps.get((noise.rate, noise.multiplier), 0) + noise.steps
+    return tuple(Noise(*kind, count) for kind, count in steps.items() if count)
+
+
+def spent(history: Iterable[Noise], delta: float) -> float:
+    """An upper bound on the ε of all the steps together, for adding or removing one row."""
+    return _spent(merged(history), delta)
+
+
+@lru_cache(256)
+def least_noise(history: tuple[Noise, ...], planned: Noise, epsilon: float, delta: float) -> Noise | None:
+    """`planned` with the multiplier at which it brings the history to just under `epsilon`, if there is one."""
+    from scipy.optimize import brentq
+
+    def excess(log: float) -> float:
+        return spent([*history, replace(planned, multiplier=math.exp(log))], delta) - aim
+
+    before = spent(history, delta)
+    aim = max(_AIM * epsilon, (before + epsilon) / 2)
+    (least, most), high = map(math.log, _MULTIPLIERS), 1.0
+    while excess(high) > 0:
+        if (high := high + 1) > most:
+            return None
+    low = high - 1
+    while low > least and excess(low) <= 0:
+        low, high = low - 1, low
+    log = brentq(excess, low, high, xtol=5e-4) if excess(low) > 0 else low
+    while excess(log) + aim > epsilon:
+        log = min(high, log + 0.002)
+    return replace(planned, multiplier=math.exp(log))
+
+
+@lru_cache(1024)
+def _spent(history: tuple[Noise, ...], delta: float) -> float:
+    """The privacy-loss distribution (Gopi et al.) is tight. Rényi's bound sets its grid, and serves where it fails."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    if not history:
+        return 0.0
+    loose, tight = RDPAccountant(), PRVAccountant()
+    loose.history = tight.history = [(noise.multiplier, noise.rate, noise.steps) for noise in history]
+    with warnings.catch_warnings(action="ignore"):  # of a best order at the end of the list, and of log 0 at rate 1
+        bound = max(0.0, float(loose.get_epsilon(delta, alphas=_ORDERS)))
+        # Opacus's grid spans some ε on both sides, in steps that shrink with the root of the number of steps.
+        reach = 2 * (2 * bound + 4) * math.sqrt(sum(noise.steps for noise in history) * math.log(12_000 / delta) / 2)
+        if not 0 < bound < 100:
+            return bound
+        try:
+            exact = float(tight.get_epsilon(delta, eps_error=max(_ERROR * bound, reach / _FINEST)))
+        except (ValueError, RuntimeError):  # it refuses a δ below its rounding error
+            return bound
+    return exact if 0 < exact < bound else bound

@@ -1,0 +1,50 @@
+"""Agreeing on a schema from what is public alone: a declaration, and the number and form of the workers' rows."""
+
+from dataclasses import replace
+
+from feduq.config.settings import Settings
+from feduq.data.declaration import Declaration
+from feduq.data.labels import shared_order
+from feduq.data.limits import check_limit
+from feduq.data.schema import Schema
+from feduq.data.tables.names import key
+from feduq.errors import FeduqError
+from feduq.federation.agreement import Agreement, Replies, shared_form
+from feduq.federation.protocol import MeasureRequest, Workers
+
+
+def agree_publicly(
+    workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
+) -> Agreement:
+    classes = given is None and settings.task != "regression"
+    outlines = dict(workers.measure(MeasureRequest("outline", {"classes": classes})))
+    schema = given if isinstance(given, Schema) else _made(outlines, settings, standardise, given)
+    if settings.task and schema.regression != (settings.task == "regression"):
+        raise FeduqError(
+            f"task is {settings.task}, but the schema declares {'a range' if schema.regression else 'classes'}."
+        )
+    unused = {key(name) for name in (settings.target, settings.group, settings.worker_column, *settings.ignore) if name}
+    if clash := [feature.name for feature in schema.features if key(feature.name) in unused]:
+        raise FeduqError(
+            f'"{clash[0]}" is the target, a group, a worker or ignored. Take it out of the schema\'s columns.'
+        )
+    return Agreement(schema, {name: outline["rows"] for name, outline in outlines.items()}, {}, 0, {})
+
+
+def _made(outlines: Replies, settings: Settings, standardise: bool, declared: Declaration | None) -> Schema:
+    schema = shared_form(outlines, settings)
+    if declared is not None:
+        schema = declared.schema(schema, standardise)
+    else:
+        classes = shared_order(label for outline in outlines.values() for label in outline["labels"])
+        if len(classes) < 2:
+            what = "a table's columns and classes" if schema.kind == "table" else "the target's range or classes"
+            raise FeduqError(
+                f"With epsilon, {what} cannot be learnt from the rows. Declare them public with --schema FILE.toml: "
+                "see docs/privacy.md."
+            )
+        check_limit("classes", len(classes), "The target", "For a quantity, declare its range with --schema.")
+        schema = replace(schema, classes=classes)
+    if standardise and schema.kind in ("float", "integer"):
+        return replace(schema, kind="float", dtype="float32", mean=schema.mean or (0.0,), std=schema.std or (1.0,))
+    return schema

@@ -1,0 +1,58 @@
+"""DP-SGD (Abadi et al.): the loop engine, with each row's gradient clipped, and noise on their sum."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from feduq.federation.protocol import Plan
+from feduq.models.layout import State
+from feduq.models.network import Network
+from feduq.seeds import secret_uniform
+from feduq.worker.loop import Loop
+from feduq.worker.pool import Pool
+from feduq.worker.row_gradients import RowGradients
+from feduq.worker.tasks import Extensions, Outcome, Task
+
+_VALUES = 2**22  # of the rows' gradients and activations at a time
+
+
+class Clipping(Loop):
+    def __init__(self, network: Network, pool: Pool, extensions: Extensions) -> None:
+        super().__init__(network, pool, extensions)
+        self._gradients = RowGradients(network)
+        self._module = self._gradients.module
+        self._rows_at_once = max(8, _VALUES // (network.layout.trainable + network.work.values))
+
+    def _train(self, task: Task, plan: Plan) -> Outcome:
+        outcome, trainable = super()._train(task, plan), self._network.layout.trainable
+        # Only the optimiser's steps have noise, so nothing else of the module leaves.
+        floats = torch.cat([outcome.state.floats[0, :trainable], task.start.floats[trainable:]])
+        return replace(outcome, state=State(floats, task.start.integers)[None])
+
+    def _backward(self, step: range, losses_of: Callable[[range], Tensor], task: Task, plan: Plan) -> Tensor:
+        assert plan.clip is not None
+        weights, device = self._gradients.weights, self._network.device
+        total, loss = torch.zeros(self._network.layout.trainable, device=device), torch.zeros((), device=device)
+        for start in step[:: self._rows_at_once]:
+            losses = losses_of(range(start, min(start + self._rows_at_once, step.stop)))
+            total += clipped_sum(self._gradients(losses), plan.clip)
+            loss += losses.detach().sum()
+        if plan.noise:  # the size of the batch and the loss are secrets too
+            noise = torch.special.ndtri(torch.from_numpy(secret_uniform(len(total))))
+            total = (total.cpu().double() + plan.noise.multiplier * plan.clip * noise).to(total)
+            loss = torch.zeros_like(loss)
+        total /= task.expected if plan.noise else len(step)
+        for weight, gradient in zip(weights, total.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = gradient.view_as(weight)
+        return loss
+
+
+def clipped_sum(gradients: Sequence[Tensor], clip: float) -> Tensor:
+    """Over the rows of all tensors [rows, size] side by side. A row that is not finite counts as zero."""
+    norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in gradients]).norm(dim=0)
+    if not (sound := norms.isfinite()).all():
+        gradients, norms = [part[sound] for part in gradients], norms[sound]
+    factors = clip / norms.clamp(min=clip)
+    return torch.cat([factors @ part for part in gradients])
