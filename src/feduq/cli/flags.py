@@ -54,7 +54,7 @@ def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
             fields.append((name, Annotated[kind | None, parameter], field(default=None)))
     made = make_dataclass("Flags", fields, kw_only=True)
     made.__module__ = __name__  # cyclopts would take a class of the module `types` for a plain value
-    return Annotated[made, Parameter(name="*")]
+    return Annotated[made | None, Parameter(name="*")]
 
 
 def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:

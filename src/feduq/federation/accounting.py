@@ -11,7 +11,7 @@ from feduq.federation.protocol import Noise
 _AIM = 0.995  # of a budget, so that a search which misses a little stays inside
 _ERROR = 0.002  # of the numerical accountant, as a share of ε. It is added to the result
 _FINEST = 2**21  # points in its grid
-_ORDERS = (*(1 + step / 10 for step in range(1, 40)), *range(5, 65), 96, 128, 256, 512, 1024)
+_ORDERS = (1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 11, 16, 23, 32, 45, 64, 128, 256, 512, 1024)
 _MULTIPLIERS = 0.1, 1e5
 
 

@@ -17,7 +17,7 @@ _TAKES: dict[str, dict[str, Any]] = {
     "cnn": {"width": 16, "dropout": 0.1},
     "resnet9": {"width": 64, "dropout": 0.1},
 }
-_PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 120, 2
+_PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 100, 2
 _DRIFT, _LONGEST_STRIDE = 0.05, 4.0
 
 
