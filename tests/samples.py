@@ -10,6 +10,27 @@ from feduq.pipeline.federate import federate
 from feduq.pipeline.rows import lay_out, read_material
 
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}
+SCHEMA = """\
+classes = ["ill", "gesünder"]
+
+[columns]
+age = [20, 90]
+weight = [40, 120]
+smoker = ["Never", "früher", "daily"]
+seen = [2021-01-01, 2023-09-28]
+"""  # of `patients`
+
+
+def reference_epsilon(history, delta=1e-5):
+    """dp-accounting's ε for the `noise` of a run."""
+    import dp_accounting as dp
+
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=1e-3)
+    for noise in history:
+        accountant.compose(
+            dp.PoissonSampledDpEvent(noise["rate"], dp.GaussianDpEvent(noise["multiplier"])), noise["steps"]
+        )
+    return accountant.get_epsilon(delta)
 
 
 def blobs(rows, classes=3, features=4, seed=0, spread=1.0):

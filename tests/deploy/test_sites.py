@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from deploy.holdings import arrays, tables
 from samples import assert_same_weights, blobs, images, patients
 
 import feduq
@@ -17,23 +18,6 @@ from feduq.report.summary import flatten
 
 MARKER = "Zq7marker"
 QUICK = {"federation": "fed", "rounds": 2, "engine": "loop"}
-
-
-def tables(nearby, change=lambda frame: frame, sizes=(120, 90, 100), **policy):
-    paths = [nearby.home / f"{name}.csv" for name in "abc"]
-    for seed, (path, size) in enumerate(zip(paths, sizes, strict=True)):
-        change(patients(size, seed)).to_csv(path, index=False)
-        nearby.add(path.stem, path, path, **{"min_rows": 1} | policy)
-    return paths
-
-
-def arrays(nearby, make=blobs, **policy):
-    paths = [nearby.home / f"{name}.npz" for name in "abc"]
-    for seed, path in enumerate(paths):
-        x, y = make(70 + seed, seed=seed)
-        np.savez(path, x=x, y=y)
-        nearby.add(path.stem, path, path, **{"min_rows": 1} | policy)
-    return paths
 
 
 def marked(frame):
@@ -49,6 +33,19 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     np.testing.assert_allclose(real.sample(x), simulated.sample(x), atol=1e-4)
     assert real.predict(x).sets.tolist() == simulated.predict(x).sets.tolist()
     assert not list(nearby.home.glob("*/kept/*"))
+
+
+@pytest.mark.parametrize("settings", [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}])
+def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
+    paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
+    real, simulated = feduq.fit("kernel", federation="fed", **settings), feduq.fit("kernel", paths, **settings)
+    np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
+    assert replace(real._record.cost, seconds=0) == replace(simulated._record.cost, seconds=0)
+    fetched = any(
+        json.loads(line)["asked"]["train"] and '"fetch": true' in line
+        for line in (nearby.home / "a/audit.jsonl").open()
+    )
+    assert fetched == ("sync_threshold" in settings)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,125 @@
+"""What a private step computes, and that nothing else leaves a worker."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, images, net, normed, sites
+from torch import nn
+
+import feduq
+from feduq import FeduqError, FeduqWarning
+from feduq.federation.protocol import Job, Noise
+from feduq.worker.local import LocalWorkers
+from feduq.worker.private import clipped_sum
+from feduq.worker.tasks import private_task
+
+ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
+
+
+def test_clipping_to_norm_one():
+    assert clipped_sum([torch.tensor([[0.0, 0.0]])], 1).tolist() == [0, 0]
+    assert clipped_sum([torch.tensor([[3.0]]), torch.tensor([[4.0]])], 1).tolist() == pytest.approx([0.6, 0.8])
+
+
+@given(st.lists(st.floats(width=32), min_size=3, max_size=3), st.floats(1e-3, 10))
+def test_no_row_moves_the_sum_by_more_than_the_clip(row, clip):
+    others = torch.tensor([[1.0, -2, 3], [0.1, 0, 0]])
+    change = clipped_sum([torch.cat([others, torch.tensor([row])])], clip) - clipped_sum([others], clip)
+    assert change.norm() <= 1.001 * clip
+
+
+def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarantees_nothing():
+    (x, y), make = blobs(9), fixed(lambda: net(0))
+    with pytest.warns(FeduqWarning, match="guarantees nothing"):
+        predictor = feduq.fit(make, [(x, y)], clip=2.0, **ONE_STEP)
+    module, norms = make(), []
+    expected = {name: weight.detach().clone() for name, weight in module.named_parameters()}
+    for row, label in zip(torch.from_numpy(x), torch.from_numpy(y), strict=True):
+        gradients = torch.autograd.grad(F.cross_entropy(module(row), label), list(module.parameters()))
+        norms.append(float(torch.cat([gradient.flatten() for gradient in gradients]).norm()))
+        for weight, gradient in zip(expected.values(), gradients, strict=True):
+            weight -= gradient * min(1, 2 / norms[-1]) / 9
+    assert min(norms) < 2 < max(norms)
+    assert_same_weights(predictor.state_dicts()[0], expected)
+    assert "epsilon" not in feduq.evaluate(predictor, (x, y))
+
+
+def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_seed():
+    def make():
+        layer = nn.Linear(5000, 2)
+        nn.init.zeros_(layer.weight)
+        layer.bias.requires_grad_(False).fill_(0.25)
+        return layer
+
+    data = np.zeros((40, 5000), "f"), np.arange(40) % 2  # no gradient, so the step is the noise alone
+    first, second = (feduq.fit(make, [data], epsilon=2, clip=3.0, batch_size=8, **ONE_STEP) for _ in range(2))
+    (noise,), weights = feduq.evaluate(first, data)["noise"], first.state_dicts()[0]
+    assert float(weights["weight"].std()) == pytest.approx(noise["multiplier"] * 3 / 8, rel=0.05)
+    assert weights["bias"].tolist() == [0.25, 0.25]
+    both = torch.stack([weights["weight"].flatten(), second.state_dicts()[0]["weight"].flatten()])
+    assert abs(both.corrcoef()[0, 1]) < 0.06
+
+
+def test_a_step_takes_each_row_by_its_own_lot():
+    plan = type("Plan", (), {"noise": Noise(0.2, 1.0, 1), "steps": 5000})
+    task = private_task(plan, Job("a", 0, 0), None, None, np.arange(50), 50)
+    assert (task.sizes.mean(), task.sizes.var()) == pytest.approx((10, 8), rel=0.15)
+    assert np.bincount(task.rows) == pytest.approx([1000] * 50, rel=0.2)
+
+
+def test_only_weights_and_the_public_outline_leave_a_worker(monkeypatch, tmp_path):
+    said, losses, measure, train = [], [], LocalWorkers.measure, LocalWorkers.train
+    monkeypatch.setattr(LocalWorkers, "measure", lambda *a: said.extend(found := list(measure(*a))) or found)
+    monkeypatch.setattr(LocalWorkers, "train", lambda *a: (losses.append(r.loss) or r for r in train(*a)))
+    x, y = images(60)
+    data = {"a": (x[:20], 1 - y[:20]), "b": (x[20:], y[20:])}
+    feduq.fit("cnn", data, epsilon=8, width=4, rounds=2, method="swag", swag_steps=2).save(tmp_path / "model")
+    form = {"kind": "image", "shape": [1, 8, 8], "dtype": "uint8", "resizes": False, "labels": [0, 1]}
+    assert said == [("a", form | {"rows": 20}), ("b", form | {"rows": 40})]
+    assert torch.cat(losses).tolist() == [0] * 6
+    predictor = feduq.load(tmp_path / "model")
+    assert any(isinstance(layer, nn.GroupNorm) for layer in predictor._network.module)
+    assert predictor.predict(x).status is None
+    assert "distance" not in predictor.predict(x).scores
+
+
+def test_a_private_model_learns():
+    assert feduq.evaluate(feduq.fit("auto", sites(900, 900), epsilon=3), blobs(300, seed=9))["accuracy"] > 0.9
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("seen", torch.zeros(4))
+
+    def forward(self, x):
+        self.seen += x.detach().sum(0) * self.training
+        return self.layer(x)
+
+
+class Mixing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + x.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (normed, {}, "Use GroupNorm"),
+        (lambda: Mixing(nn.Linear(4, 3)), {}, "differs from its gradient alone"),
+        (Remembering, {}, "stores something of its input"),
+        (net, {"loss": lambda outputs, y: outputs.softmax(0)[:, 0]}, "cannot be clipped"),
+        (net, {"method": "laplace"}, "without noise"),
+        (net, {"class_weight": "balanced"}, "classes' counts"),
+        (net, {"engine": "batched"}, "gradient is clipped"),
+        (net, {"task": "regression"}, "--schema"),
+        (net, {"epsilon": None, "delta": 1e-6}, "Pass epsilon too"),
+    ],
+)
+def test_what_would_break_the_guarantee_is_refused(model, settings, message):
+    with pytest.raises(FeduqError, match=message):
+        feduq.fit(model, sites(30, 30), **{"epsilon": 1} | settings)
