@@ -1,4 +1,4 @@
-"""Writes a sample of each stored format, into a folder named after its number. Run it only for a new number."""
+"""Writes a sample of each stored format, into a folder named after its number. It leaves those that exist alone."""
 
 import json
 import sys
@@ -9,6 +9,11 @@ import numpy as np
 import pandas as pd
 
 import feduq
+from feduq.config.settings import Settings
+from feduq.deploy import folders
+from feduq.deploy.site.ceiling import Ceiling
+from feduq.deploy.wire import Ask
+from feduq.federation.protocol import Job, Noise, Plan, TrainRequest
 from feduq.pipeline import checkpoints
 from feduq.predictor import storage
 from feduq.worker.local import LocalWorkers
@@ -36,6 +41,8 @@ MODELS = {
     "table-ensemble": ("linear", table, {"target": "label", "method": "global-ensemble", "calibration_share": 0}),
     "cnn-laplace": ("cnn", images, {"method": "laplace", "width": 1}),
     "resnet9": ("resnet9", images, {"width": 1}),
+    "kernel": ("kernel", table, {"target": "label", "ignore": "amount", "width": 8}),
+    "cnn-private": ("cnn", images, {"epsilon": 8, "width": 2}),
 }
 
 
@@ -51,6 +58,8 @@ def answers(predictor, data):
 
 def write_models(folder):
     for name, (model, data, settings) in MODELS.items():
+        if (folder / name).exists():
+            continue
         predictor = feduq.fit(model, data(300), **COMMON, **settings)
         predictor.save(folder / name)
         (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
@@ -66,8 +75,23 @@ def write_checkpoint(folder):
         resumable(folder)
 
 
+def write_folders(folder):
+    """Without their private keys."""
+    federation = folders.FederationFolder.create(folder / "fed", "hub.example", 8443, False)
+    site = folders.SiteFolder.create(folder / "site", folder / "fed/invitation.toml", False)
+    federation.enroll(site.key.public_key(), "north")
+    plan = Plan(
+        None, 5, 8, "sgd", 0.1, 1.0, 0.0, False, 0.0, 0.0, None, (), "loop", "float32", noise=Noise(0.1, 1.0, 5)
+    )
+    request = TrainRequest(None, plan, "global", 0, 0, True, {}, (Job("north", 0, 0),))
+    Ceiling(site.path, Settings()).charge(Ask("job", "north", {}, request), [b"request"], [b"reply"])
+    for key in folder.glob("*/*.key"):
+        key.unlink()
+
+
 if __name__ == "__main__":
-    if not (models := HERE / f"model-{storage.FORMAT}").exists():
-        write_models(models)
+    write_models(HERE / f"model-{storage.FORMAT}")
+    if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
+        write_folders(deployment)
     if not (checkpoint := HERE / f"checkpoint-{checkpoints.FORMAT}").exists():
         write_checkpoint(checkpoint)

@@ -7,10 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats.make_samples import MODELS, answers, resumable, table
+from samples import reference_epsilon
 
 import feduq
 from feduq.config.files import read_config
 from feduq.config.settings import parse_settings
+from feduq.deploy import keys
+from feduq.deploy.folders import FederationFolder, SiteFolder
+from feduq.deploy.site.ceiling import Ceiling
 from feduq.report.summary import flatten
 from feduq.worker.local import LocalWorkers
 
@@ -49,3 +53,15 @@ def test_results_keep_every_key_of_format_1(tmp_path):
     now = json.loads((tmp_path / "out" / "results.json").read_text())
     assert now["format"] == 1
     assert flatten(then["runs"][0]).keys() <= flatten(now["runs"][0]).keys()
+
+
+@pytest.mark.parametrize("number", [1])
+def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spent(number, tmp_path, caplog):
+    home = shutil.copytree(HERE / f"folders-{number}", tmp_path / "folders")
+    (home / "site/private.key").write_bytes(keys.site_keys()["private.key"])  # the samples hold no secret
+    federation, site = FederationFolder(home / "fed"), SiteFolder(home / "site")
+    assert (site.invitation, site.invitation.address) == (federation.invitation, "hub.example:8443")
+    assert federation.enrolled() == {"north": keys.read_public(home / "site/key.pub")}
+    with caplog.at_level("INFO", "feduq"):
+        Ceiling(site.path, parse_settings({"epsilon": 8}))
+    assert f"ε = {reference_epsilon([{'rate': 0.1, 'multiplier': 1.0, 'steps': 5}]):.1f}" in caplog.text

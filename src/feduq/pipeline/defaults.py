@@ -18,7 +18,7 @@ _TAKES: dict[str, dict[str, Any]] = {
     "resnet9": {"width": 64, "dropout": 0.1},
 }
 _PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 100, 2
-_DRIFT, _LONGEST_STRIDE = 0.05, 4.0
+_DRIFT, _LONGEST_STRIDE = 0.15, 2.0
 
 
 def choose_model(settings: Settings, schema: Schema) -> Settings:

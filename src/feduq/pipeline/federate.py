@@ -74,7 +74,7 @@ class Federation:
             remarks["poisoned"] = coordinator.workers.poisoned
         if suspects := standing_out(fitted.sizes):
             remarks["standing_out"] = suspects
-            log.info(f"{method}: {sentence(suspects)}")
+            warn(f"{method}: {sentence(suspects)} Their rows may differ, or they may be attackers.")
         who = self.agreement.sizes, self.agreement.fingerprint
         record = Record(method, coordinator.setup, self.config, *who, fitted.cost, remarks)
         return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)

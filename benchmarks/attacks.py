@@ -1,0 +1,47 @@
+"""MNIST with 20 workers and default settings, under attack.
+
+Usage: python benchmarks/attacks.py DATA_FOLDER [poison] [fgsm]
+The folder holds mnist_train.npz and mnist_test.npz.
+"""
+
+import sys
+from pathlib import Path
+
+import feduq
+
+CASES = [
+    (None, "mean"),
+    ("weights", "mean"),
+    ("weights", "median"),
+    ("weights", "trimmed-mean"),
+    ("labels", "mean"),
+    ("labels", "median"),
+]
+
+
+def compare(folder, **settings):
+    return feduq.compare("auto", folder / "mnist_train.npz", folder / "mnist_test.npz", workers=20, **settings)
+
+
+def poison(folder):
+    for kind, aggregator in CASES:
+        attack = {"poisoned_workers": 4, "poison": kind} if kind else {}
+        try:
+            (run,) = compare(folder, methods="global", aggregator=aggregator, **attack).runs
+            named = {name: round(factor, 1) for name, factor in run.get("standing_out", {}).items()}
+            outcome = f"accuracy {run['accuracy']:.2%}; attackers {run.get('poisoned')}; named {named}"
+        except feduq.FeduqError as error:
+            outcome = str(error)
+        print(f"{kind or 'no'} poison, {aggregator}: {outcome}", flush=True)
+
+
+def fgsm(folder):
+    frame = compare(folder, fgsm=0.1).to_frame()
+    shown = frame.filter(regex=r"^(method|accuracy|fgsm_accuracy|ood\.fgsm\..*auroc|unfamiliar\.fgsm)$")
+    print(shown.round(4).to_string(), flush=True)
+
+
+if __name__ == "__main__":
+    for part in (poison, fgsm):
+        if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
+            part(Path(sys.argv[1]))
