@@ -90,7 +90,8 @@ def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int,
 
 
 def _norm(spec: ModelSpec, channels: int) -> nn.Module:
-    return nn.GroupNorm(math.gcd(channels, 8), channels) if spec.rowwise else nn.BatchNorm2d(channels)
+    """A group has at least two channels, since the last layers may see a single pixel."""
+    return nn.GroupNorm(math.gcd(channels, channels // 2, 8), channels) if spec.rowwise else nn.BatchNorm2d(channels)
 
 
 def _block(spec: ModelSpec, before: int, after: int, pool: bool = False) -> nn.Module:
