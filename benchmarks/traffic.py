@@ -33,9 +33,12 @@ def run(train, test, **settings):
     return 100 * figures["accuracy"], (figures["bytes_up"] + figures["bytes_down"]) / 1e6
 
 
-def against_periodic(train, test, thresholds, seeds):
+def against_periodic(train, test, thresholds, seeds, **same):
     def show(name, period, **settings):
-        runs = [run(train, test, rounds=round(STEPS / period), local_steps=period, seed=s, **settings) for s in seeds]
+        runs = [
+            run(train, test, rounds=round(STEPS / period), local_steps=period, seed=s, **same, **settings)
+            for s in seeds
+        ]
         (accuracy, sent), spread = np.mean(runs, 0), np.std(runs, 0, ddof=1)[0]
         print(f"{name}: {accuracy:.2f} ± {spread:.2f}% on {sent:,.0f} MB", flush=True)
         return sent

@@ -60,6 +60,16 @@ def test_the_mean_diverges_and_the_error_names_the_attackers():
         feduq.fit(net, sites(*[90] * 10), poisoned_workers=2, poison="weights", rounds=60)
 
 
+def test_a_lie_about_the_loss_does_not_stop_the_median():
+    assert Averaging(dict.fromkeys("abc", 1.0), 0, "median").loss([("a", 1e9), ("b", 0.5), ("c", 0.7)]) == 0.7
+
+
+def test_a_small_workers_larger_noise_does_not_stand_out():
+    assert "standing_out" not in feduq.evaluate(
+        feduq.fit("mlp", sites(300, 300, 300, 60), epsilon=3, rounds=3), blobs(9)
+    )
+
+
 def test_honest_workers_do_not_stand_out():
     assert "standing_out" not in feduq.evaluate(feduq.fit(net, sites(*[90] * 10), rounds=10), blobs(30))
 

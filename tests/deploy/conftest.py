@@ -14,6 +14,7 @@ class Nearby:
 
     def __init__(self, home):
         self.home, self.members, self.sent = home, {}, b""
+        self.off = set()  # the sites that are offline
         self.tamper = lambda name, request, reply: reply  # None for a site that stays silent
         FederationFolder.create(home / "fed", "localhost", 1, False)
 
@@ -22,7 +23,7 @@ class Nearby:
         self.members[name] = Site(folder, Policy(str(data), test and str(test), models, parse_settings(settings)))
 
     def sites(self):
-        return {name: Presence(node, True, "") for node, name in enumerate(self.members)}
+        return {name: Presence(node, name not in self.off, "") for node, name in enumerate(self.members)}
 
     def send(self, pieces, presence, most):
         name = list(self.members)[presence.node]

@@ -43,6 +43,7 @@ def test_a_site_with_a_ceiling_answers_nothing_else(nearby):
         feduq.fit("linear", federation="fed")
     with pytest.raises(FeduqError, match="only in training with epsilon"):
         feduq.evaluate(feduq.fit("linear", paths, rounds=1), federation="fed")
+    assert feduq.fit("linear", positive=[7], **PRIVATE).classes == [0, 1]  # whether or not any row is a 7
     with pytest.raises(FeduqError, match="takes ood_classes only from its own"):
         feduq.fit("linear", ood_classes=[2], **PRIVATE)
 
@@ -90,6 +91,7 @@ def test_a_request_that_is_sent_again_gets_the_same_reply_for_nothing(nearby, as
         (lambda r: replace(r, plan=replace(r.plan, noise=replace(r.plan.noise, multiplier=0.5, steps=1))), "past its"),
         (lambda r: replace(r, plan=replace(r.plan, noise=replace(r.plan.noise, multiplier=0.0))), "malformed"),
         (lambda r: replace(r, plan=replace(r.plan, clip=None)), "malformed"),
+        (lambda r: replace(r, plan=replace(r.plan, class_weights=(1.0,))), "malformed"),
         (lambda r: replace(r, plan=replace(r.plan, noise=None)), "only in training with epsilon"),
         (lambda r: replace(r, setup=replace(r.setup, holdout=replace(r.setup.holdout, share=0.5))), "malformed"),
     ],
@@ -105,7 +107,8 @@ def test_nothing_leaves_if_the_spending_cannot_be_written(nearby):
     arrays(nearby)
     (nearby.home / "a/spent.part").mkdir()
     with pytest.raises(FeduqError, match="At a: It could not"):
-        feduq.fit("linear", **PRIVATE)
+        feduq.fit("linear", **PRIVATE, method="local-ensemble")
+    assert not list(nearby.home.glob("a/kept/*/*.safetensors"))  # which a later request could fetch
 
 
 def test_a_damaged_record_stops_the_worker(nearby):

@@ -114,15 +114,15 @@ def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker
 
 
 def test_a_run_waits_for_a_killed_site_and_ends_as_an_unbroken_one(cluster, tmp_path):
-    job = fit_until_round(cluster, tmp_path / "model", 3)
+    fit_until_round(cluster, tmp_path / "model", 3)
     cluster.stop("west", signal.SIGKILL)
+    cluster.hear("job", "Waiting for west")
     start_site(cluster, "west")
-    assert job.poll() is None
     assert_as_unbroken(cluster, tmp_path / "model")
 
 
 def test_a_run_goes_on_without_a_killed_site_which_then_rejoins(cluster, tmp_path):
-    job = fit_until_round(cluster, tmp_path / "model", 1, "--min-workers=2", "--round-timeout=3")
+    job = fit_until_round(cluster, tmp_path / "model", 1, "--min-workers=2")
     cluster.stop("west", signal.SIGKILL)
     cluster.hear("job", "west is absent")
     job.send_signal(signal.SIGSTOP)  # or it might finish before the site is up again

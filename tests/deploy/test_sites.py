@@ -35,16 +35,13 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     assert not list(nearby.home.glob("*/kept/*"))
 
 
-@pytest.mark.parametrize("settings", [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}])
+@pytest.mark.parametrize("settings", [{"sync_threshold": 0.02, "method": "global-ensemble"}, {"aggregator": "median"}])
 def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
     paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
     real, simulated = feduq.fit("kernel", federation="fed", **settings), feduq.fit("kernel", paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
     assert replace(real._record.cost, seconds=0) == replace(simulated._record.cost, seconds=0)
-    fetched = any(
-        json.loads(line)["asked"]["train"] and '"fetch": true' in line
-        for line in (nearby.home / "a/audit.jsonl").open()
-    )
+    fetched = any('"fetch": true' in log.read_text() for log in nearby.home.glob("*/audit.jsonl"))
     assert fetched == ("sync_threshold" in settings)
 
 
@@ -74,7 +71,9 @@ def test_figures_from_the_sites_sums_are_those_of_the_pooled_rows(nearby, settin
         ({"target": "patient id"}, "is an identifier"),
         ({"target": "daily"}, "which line of its table is the header"),  # a cell, whose row would be the names
         ({"target": "stable,"}, "At a, b, c"),
-        ({"target": "f", "columns": "a,b,c,d,e,f,g,h", "categorical": "g,h"}, "which line of its table"),
+        ({"target": "f", "columns": "a,b,c,d,e,f,g,h", "categorical": "g,h"}, "from no one else"),
+        ({"group": "patient id", "missing": f"patient id:{MARKER}3"}, "Only the site says"),
+        ({"group": "patient id", "missing": "nobody"}, "Only the site says"),
         ({"target": "nothing"}, 'no column "nothing"'),
         ({"target": "smoker", "task": "regression"}, 'column "smoker" has a cell that is not a number'),
     ],
@@ -108,6 +107,8 @@ def test_a_site_closes_and_opens_columns_and_fixes_the_target(nearby):
     assert names == {"age", "weight", "smoker", "seen", "patient id"}
     with pytest.raises(FeduqError, match='allows only "outcome"'):
         feduq.fit("linear", **QUICK, target="smoker")
+    with pytest.raises(FeduqError, match="from no one else"):
+        feduq.fit("linear", **QUICK, target="outcome", columns="a,b,c,d,e,f,outcome,h")
 
 
 def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
@@ -251,6 +252,50 @@ def test_a_site_that_is_silent_from_the_start_is_left_out_after_the_timeout(near
         real = feduq.fit("linear", **QUICK, round_timeout=0.2)
     assert "c is absent, and the run goes on without it. It took more than 0.2 s." in [str(w.message) for w in caught]
     assert_same_weights(real.state_dicts()[0], feduq.fit("linear", paths[:2], rounds=2, engine="loop").state_dicts()[0])
+
+
+def after(nearby, moment, event):
+    """`event` happens once, when site c has answered a request for which `moment` holds."""
+    happened = []
+
+    def tamper(name, request, reply):
+        if name == "c" and not happened and moment(wire.decode(request, wire.Ask)):
+            happened.append(event())
+        return reply
+
+    nearby.tamper = tamper
+
+
+@pytest.mark.parametrize("settings", [{"repeats": 2}, {"sync_threshold": 0.05, "rounds": 9}])
+def test_a_site_that_dies_holds_up_neither_a_later_repeat_nor_a_fetch(nearby, settings):
+    arrays(nearby)
+    after(nearby, lambda ask: ask.train, lambda: nearby.off.add("b"))
+    with pytest.warns(FeduqWarning, match="b is absent"):
+        runs = feduq.compare("linear", test=blobs(30), methods="global", min_workers=2, **QUICK | settings).runs
+    assert all(run["absent"]["b"] for run in runs)
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+def test_a_site_that_withholds_everything_does_not_count_towards_min_workers(nearby):
+    tables(nearby, sizes=(120, 90, 4), min_rows=5)
+    with pytest.raises(FeduqError, match="min_workers is 3, but only 2 sites take part"):
+        feduq.fit("linear", **QUICK, target="outcome", min_workers=3)
+
+
+def test_a_key_that_is_revoked_in_a_job_stops_it_and_its_resume(nearby):
+    arrays(nearby)
+    after(nearby, lambda ask: ask.train, lambda: nearby.members.pop("c"))
+    for _ in range(2):
+        with pytest.raises(FeduqError, match="At c: Its key is revoked"):
+            feduq.fit("linear", **QUICK, resume=nearby.home / "checkpoints")
+
+
+def test_a_site_that_restarts_on_other_rows_refuses_the_job(nearby):
+    paths = arrays(nearby)
+    np.savez(other := nearby.home / "other.npz", **{name: part[:30] for name, part in np.load(paths[1]).items()})
+    after(nearby, lambda ask: ask.train, lambda: nearby.add("b", other))
+    with pytest.raises(FeduqError, match="At b: Its rows have changed"):
+        feduq.fit("linear", **QUICK)
 
 
 def test_resuming_on_changed_rows_is_refused_by_name(nearby):

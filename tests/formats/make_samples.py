@@ -84,7 +84,7 @@ def write_folders(folder):
         None, 5, 8, "sgd", 0.1, 1.0, 0.0, False, 0.0, 0.0, None, (), "loop", "float32", noise=Noise(0.1, 1.0, 5)
     )
     request = TrainRequest(None, plan, "global", 0, 0, True, {}, (Job("north", 0, 0),))
-    Ceiling(site.path, Settings()).charge(Ask("job", "north", {}, request), [b"request"], [b"reply"])
+    Ceiling(site.path, Settings()).charge(Ask("job", "north", {}, request))
     for key in folder.glob("*/*.key"):
         key.unlink()
 

@@ -43,7 +43,7 @@ def test_regression_on_an_array_takes_its_range_and_scaling_from_the_declaration
     x = 100 + 10 * blobs(3000)[0]
     schema = declare("range = [50, 170]\nmean = 110\nstd = [15, 15, 15, 10]")
     predictor = feduq.fit("linear", (x, x[:, 0]), workers=2, epsilon=8, schema=schema)
-    assert np.abs(predictor.predict(x).mean - x[:, 0]).mean() < 2
+    assert np.abs(predictor.predict(x).mean - x[:, 0]).mean() < 0.5
 
 
 def test_a_private_runs_config_repeats_it_and_the_model_predicts(cli, declare, tmp_path):

@@ -65,7 +65,7 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
 
 def test_a_step_takes_each_row_by_its_own_lot():
     plan = type("Plan", (), {"noise": Noise(0.2, 1.0, 1), "steps": 5000})
-    task = private_task(plan, Job("a", 0, 0), None, None, np.arange(50), 50)
+    task = private_task(plan, Job("a", 0, 0), None, None, np.arange(50))
     assert (task.sizes.mean(), task.sizes.var()) == pytest.approx((10, 8), rel=0.15)
     assert np.bincount(task.rows) == pytest.approx([1000] * 50, rel=0.2)
 

@@ -116,7 +116,7 @@ def worker(
     *,
     train: Annotated[str, basic("The site's training rows.")],
     test: Annotated[str | None, basic("Its test rows, for feduq evaluate --federation.")] = None,
-    min_rows: Annotated[int, basic("Nothing leaves that stands for fewer rows than this. Default: 5.")] = 5,
+    min_rows: Annotated[int, basic("It withholds statistics over fewer rows than this. Default: 5.")] = 5,
     epsilon: Annotated[float | None, basic("A ceiling on ε over all jobs. It then does only private training.")] = None,
     delta: Annotated[float | None, basic("The δ at which that ceiling holds. Default: 1e-5.")] = None,
     model: Annotated[Names, basic("file.py:factory: a model that it allows beside the built-in ones.")] = None,

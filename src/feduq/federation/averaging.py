@@ -1,9 +1,10 @@
 """Combining the workers' uploads. The mean is taken as they arrive, and the robust aggregators hold them all."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from statistics import fmean, median
 
 import numpy as np
 import torch
@@ -18,6 +19,15 @@ class Averaging:
     weights: Mapping[str, float]  # by worker, in name order
     trainable: int  # weights at the front of a state
     aggregator: str = "mean"
+    scales: Mapping[str, float] | None = None  # by worker, what makes the sizes of their updates comparable
+
+    def loss(self, losses: Sequence[tuple[str, float]]) -> float:
+        """Of a round, from each job's worker and loss. Where the weights withstand a liar, so does this."""
+        finite = [(worker, loss) for worker, loss in losses if math.isfinite(loss)]
+        if not finite:
+            return math.inf
+        workers, values = zip(*finite, strict=True)
+        return fmean(values, [self.weights[name] for name in workers]) if self.aggregator == "mean" else median(values)
 
 
 class Average:
@@ -32,7 +42,7 @@ class Average:
         self._parts: dict[int, _Mean | _Trimmed] = {}
         self._integers: dict[int, Tensor] = {}
         self.sizes: dict[int, dict[str, float]] = {}  # by member and worker, the norm of each sound update
-        self.left_out: list[str] = []  # workers whose upload was not finite
+        self.left_out: dict[int, list[str]] = {}  # by member, the workers whose upload was not finite
 
     def add(self, reply: TrainReply) -> None:
         if reply.state is None:
@@ -67,11 +77,13 @@ class Average:
         sizes = torch.linalg.vector_norm(change[:, : how.trainable], dim=1).add_(rest, alpha=0).tolist()
         sound = list(map(math.isfinite, sizes))
         if not all(sound):
-            self.left_out += [worker for worker, ok in zip(workers, sound, strict=True) if not ok]
+            self.left_out.setdefault(member, []).extend(compress(workers, (not ok for ok in sound)))
             workers, sizes = list(compress(workers, sound)), list(compress(sizes, sound))
             change, integers, variance = change[sound], integers[sound], None if variance is None else variance[sound]
         if not workers:
             return
+        if how.scales:
+            sizes = [size * how.scales[worker] for worker, size in zip(workers, sizes, strict=True)]
         self.sizes.setdefault(member, {}).update(zip(workers, sizes, strict=True))
         if member not in self._parts:
             self._parts[member] = _Mean() if how.aggregator == "mean" else _Trimmed(how.aggregator == "median")

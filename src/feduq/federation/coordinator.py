@@ -82,7 +82,8 @@ class Coordinator:
             return run
         by_size = self.settings.weighting == "size"
         weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
-        averaging = Averaging(weights, self.network.layout.trainable, self.settings.aggregator)
+        scales = self.sizes if self.setup.private else None  # an update is then mostly noise, divided by the rows
+        averaging = Averaging(weights, self.network.layout.trainable, self.settings.aggregator, scales)
         for _ in run_rounds(self.workers, self.setup, course, run, averaging, self.settings.seed):
             if self.journal:
                 self.journal.record(run)

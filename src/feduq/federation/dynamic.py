@@ -51,7 +51,7 @@ class DynamicRound:
 
     def _balance(self, workers: Workers, request: TrainRequest, member: int, present: list[str]) -> None:
         average, notes = self._average, self._notes
-        sent = {*average.sizes.get(member, ()), *average.left_out}
+        sent = {*average.sizes.get(member, ()), *average.left_out.get(member, ())}
         rest = [name for name in present if name not in sent]
         rest = [rest[at] for at in stream(request.seed, "balance", member, request.round).permutation(len(rest))]
         violations = int(notes.get(f"violations {member}", 0)) + len(present) - len(rest)

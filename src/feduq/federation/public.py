@@ -16,7 +16,7 @@ from feduq.federation.protocol import MeasureRequest, Workers
 def agree_publicly(
     workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
 ) -> Agreement:
-    classes = given is None and settings.task != "regression"
+    classes = given is None and settings.task != "regression" and not settings.positive
     outlines = dict(workers.measure(MeasureRequest("outline", {"classes": classes})))
     schema = given if isinstance(given, Schema) else _made(outlines, settings, standardise, given)
     if settings.task and schema.regression != (settings.task == "regression"):
@@ -37,6 +37,7 @@ def _made(outlines: Replies, settings: Settings, standardise: bool, declared: De
         schema = declared.schema(schema, standardise)
     else:
         classes = shared_order(label for outline in outlines.values() for label in outline["labels"])
+        classes = (0, 1) if settings.positive and schema.kind != "table" else classes
         if len(classes) < 2:
             what = "a table's columns and classes" if schema.kind == "table" else "the target's range or classes"
             raise FeduqError(

@@ -1,6 +1,5 @@
 """The round loop, which every method shares."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -57,7 +56,7 @@ def run_rounds(
 ) -> Iterator[Run]:
     """Take `run` through the rounds that it has not had. After each it is whole, and is yielded."""
     reported: set[str] = set()
-    first, weights = len(run.losses), averaging.weights
+    first = len(run.losses)
     with bar(course.name, course.rounds - first) as advance:
         for r, jobs in enumerate(islice(course.schedule, first, course.rounds), first):
             began, metered = time.perf_counter(), Metered(workers)
@@ -65,18 +64,16 @@ def run_rounds(
             starts = {job.member: run.members[job.member] for job in jobs if not job.from_kept}
             last = r == course.rounds - 1
             request = TrainRequest(setup, plan, course.name, seed, r, last, starts, tuple(jobs))
-            average, loss, weight = Average(run.members, averaging), 0.0, 0.0
+            average, losses = Average(run.members, averaging), list[tuple[str, float]]()
             dynamic = plan.sync_threshold is not None and DynamicRound(run.members, run.notes, averaging, average)
             for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
                 average.add(reply)
-                for job, value in zip(reply.jobs, reply.loss.tolist(), strict=True):
-                    if math.isfinite(value):
-                        loss, weight = loss + value * weights[job.worker], weight + weights[job.worker]
-            new = average.members()
+                losses += zip([job.worker for job in reply.jobs], reply.loss.tolist(), strict=True)
+            new, loss = average.members(), averaging.loss(losses)
             note_sizes(run.sizes, average.sizes.values())
-            if not weight or loss / weight > _HOPELESS_LOSS or (average.left_out and not new):
+            if loss > _HOPELESS_LOSS or (average.left_out and not new):
                 raise _diverged(run, r)
-            if fresh := set(average.left_out) - reported:
+            if fresh := {name for names in average.left_out.values() for name in names} - reported:
                 warn(
                     f"{course.name}, round {r + 1}: {listing(sorted(fresh))} returned NaN or infinity and "
                     "was left out, as in any later round where it does. A lower lr may help."
@@ -84,14 +81,14 @@ def run_rounds(
                 reported |= fresh
             run.members |= new
             run.updated |= new.keys()
-            run.losses.append(loss / weight)
+            run.losses.append(loss)
             if plan.moments:
                 run.notes["variance"] = average.variance(min(new))
             if last:  # a member whose every upload was left out is still its random start
                 run.members = {member: state for member, state in run.members.items() if member in run.updated}
             run.cost += Cost(metered.up, metered.down, time.perf_counter() - began)
             run.finished = last
-            advance("" if plan.noise else f"loss {loss / weight:.3f}")
+            advance("" if plan.noise else f"loss {loss:.3f}")
             if course.watch and (new or dynamic):
                 course.watch(run, course.rounds - 1 - r)
             yield run

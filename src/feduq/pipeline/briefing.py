@@ -45,7 +45,7 @@ def brief(federation: Federation) -> None:
         if (schema.mean, schema.std) == ((0.0,), (1.0,)) and not s.schema:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(sizes.keys() - federation.coordinator.sizes):
-        warn(f"These workers have too few rows to train, and are left out of the rounds: {listing(idle)}.")
+        warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
     weights = federation.coordinator.network.layout.trainable
     log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")

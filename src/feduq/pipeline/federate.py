@@ -70,6 +70,8 @@ class Federation:
         fitted = METHODS[method].fit(self.coordinator_of(method))
         calibrated = self._calibrator(fitted.posterior)
         remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})
+        if self.budgets and arguments.start is not None:
+            remarks["epsilon_excludes"] = "start_from"
         if isinstance(coordinator.workers, PoisonedWorkers):
             remarks["poisoned"] = coordinator.workers.poisoned
         if suspects := standing_out(fitted.sizes):

@@ -150,8 +150,7 @@ class LocalWorkers:
             return None
         rows = ready.pool.all_training if job.worker == EVERYONE else ready.pool.training[job.worker]
         if request.plan.noise:
-            holders = self._holdings.values() if job.worker == EVERYONE else [self._holdings[job.worker]]
-            return private_task(request.plan, job, start, kept.momentum, rows, sum(map(len, holders)))
+            return private_task(request.plan, job, start, kept.momentum, rows)
         return make_task(request, job, start, kept.momentum, rows, pairs=bool(ready.network.batch_norms))
 
     def _keep(self, request: TrainRequest, outcome: Outcome, uploaded: bool) -> None:

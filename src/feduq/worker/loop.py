@@ -15,7 +15,7 @@ from feduq.models.network import Network
 from feduq.seeds import seeded
 from feduq.worker.augment import augmented
 from feduq.worker.pool import Pool
-from feduq.worker.tasks import Extensions, Momentum, Outcome, Task, row_losses
+from feduq.worker.tasks import Extensions, Loss, Momentum, Outcome, Task, row_losses
 
 
 class Loop:
@@ -41,7 +41,7 @@ class Loop:
         weights = [module.get_parameter(entry.name) for entry in layout.learnt]
         anchors = [entry.view(task.start) for entry in layout.learnt] if plan.proximal else []
         optimizer = self._optimizer(weights, plan, task)
-        losses = row_losses(self._extensions.loss, plan, network.device)
+        losses = self._losses(plan)
         moments = Welford(task.start.floats[None, : layout.trainable]) if plan.moments else None
         total = torch.zeros(1, device=network.device)
         moves = task.moves() if plan.augment else None
@@ -69,6 +69,9 @@ class Loop:
             state.floats[:, : layout.trainable] = moments.mean
         kept = [_flat(optimizer.state_dict()["state"])] if plan.keep_momentum else []
         return Outcome([task], total / max(1, len(task.rows)), state, moments.variance if moments else None, kept)
+
+    def _losses(self, plan: Plan) -> Loss:
+        return row_losses(self._extensions.loss, plan, self._network.device)
 
     def _backward(self, step: range, losses_of: Callable[[range], Tensor], task: Task, plan: Plan) -> Tensor:
         """Set the gradients from that stretch of the task's rows, and give the sum of its losses."""

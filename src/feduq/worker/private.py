@@ -13,7 +13,7 @@ from feduq.seeds import secret_uniform
 from feduq.worker.loop import Loop
 from feduq.worker.pool import Pool
 from feduq.worker.row_gradients import RowGradients
-from feduq.worker.tasks import Extensions, Outcome, Task
+from feduq.worker.tasks import Extensions, Loss, Outcome, Task
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
 
@@ -30,6 +30,13 @@ class Clipping(Loop):
         # Only the optimiser's steps have noise, so nothing else of the module leaves.
         floats = torch.cat([outcome.state.floats[0, :trainable], task.start.floats[trainable:]])
         return replace(outcome, state=State(floats, task.start.integers)[None])
+
+    def _losses(self, plan: Plan) -> Loss:
+        """A row whose label is no class takes the same path as the others, to a gradient of zero."""
+        losses = super()._losses(plan)
+        return (
+            losses if self._network.schema.regression else lambda outputs, y: losses(outputs, y.clamp(min=0)) * (y >= 0)
+        )
 
     def _backward(self, step: range, losses_of: Callable[[range], Tensor], task: Task, plan: Plan) -> Tensor:
         assert plan.clip is not None

@@ -85,13 +85,13 @@ def make_task(
     )
 
 
-def private_task(plan: Plan, job: Job, start: State, momentum: Momentum | None, rows: Index, held: int) -> Task:
-    """Each step takes each row by a secret lot of its own. `held` is the worker's public number of rows."""
+def private_task(plan: Plan, job: Job, start: State, momentum: Momentum | None, rows: Index) -> Task:
+    """Each step takes each row by a secret lot of its own."""
     assert plan.noise is not None
     steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
     sizes = np.array([len(step) for step in steps], np.int64)
     places = np.concatenate([rows[:0], *steps])
-    return Task(job, start, momentum, places, sizes, secrets.randbits(63), plan.noise.rate * held)
+    return Task(job, start, momentum, places, sizes, secrets.randbits(63), plan.noise.rate * len(rows))
 
 
 @lru_cache(1024)

@@ -67,17 +67,19 @@ class WithholdingWorker(LocalWorkers):
         if before is None or before.setup != setup:
             setup.schema.check(self._rows)
         ready = super()._prepare(setup)
-        if ready is not before:
+        if ready is not before and setup.private:  # the noise protects, and to leave rows out would tell of them
+            if setup.schema.classes and (
+                unknown := int((positions(self._rows.labels, setup.schema.classes) < 0).sum())
+            ):
+                warn(f"{unknown:,} rows have labels that the schema does not declare, and do not train.")
+        elif ready is not before:
             pool, name = ready.pool, self._name
             # A label that every site withheld is no class.
             for use in (
                 () if setup.schema.regression else (pool.training, pool.temperature, pool.thresholds, pool.independent)
             ):
                 use[name] = use[name][pool.targets(use[name]).cpu().numpy() >= 0]
-            if not setup.private:  # there the noise protects, and to withhold would itself tell something
-                pool.training[name] = self._enough(pool.training[name], "its training")
-            elif unknown := len(self._rows) - len(pool.training[name]):
-                warn(f"{unknown:,} rows have labels that the schema does not declare, and do not train.")
+            pool.training[name] = self._enough(pool.training[name], "its training")
         return ready
 
     def _pool(self, request: MeasureRequest, ready: Ready) -> Pool:

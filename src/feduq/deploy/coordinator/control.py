@@ -38,8 +38,8 @@ class Control:
 
     def admit(self) -> None:
         """Let in just the keys that the folder holds. The link itself forgets everything when it stops."""
+        nodes = self.client.ListNodes(ListNodesRequest()).nodes_info  # first, since another command may be enrolling
         wanted = {public_key_to_bytes(key): name for name, key in self.folder.enrolled().items()}
-        nodes = self.client.ListNodes(ListNodesRequest()).nodes_info
         for node in nodes:
             if node.status != "unregistered" and node.public_key not in wanted:
                 self.client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))

@@ -27,14 +27,19 @@ class Exchanges:
         self.enrolled = sorted(link.sites())
         if not self.enrolled:
             raise FeduqError("No site is enrolled. Enrol each with feduq deploy enroll.")
-        self.least = min_workers or (len(self.enrolled) // 2 + 1 if timeout else len(self.enrolled))
-        if self.least > len(self.enrolled):
-            raise FeduqError(f"min_workers is {self.least}, but only {len(self.enrolled)} sites are enrolled.")
+        self._min_workers = min_workers
         self.absent: Counter[str] = Counter()  # exchanges that each site missed
         self.withheld: dict[str, list[str]] = {}
         self._flights: dict[str, Flight] = {}
         self._away: set[str] = set()
         self._first = True
+
+    def may_be_absent(self, sites: int) -> int:
+        """Of that many which take part."""
+        least = self._min_workers or (sites // 2 + 1 if math.isfinite(self._timeout) else sites)
+        if least > sites:
+            raise FeduqError(f"min_workers is {least}, but only {sites} sites take part.")
+        return sites - least
 
     def ask(
         self,

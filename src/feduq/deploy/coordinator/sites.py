@@ -19,7 +19,7 @@ from feduq.federation.protocol import Job, MeasureRequest, Setup, Statistic, Tra
 from feduq.models.layout import State
 from feduq.models.network import Network
 
-# The schema and the averaging weights rest on these, so all sites of a run give them, and a checkpoint holds them.
+# The schema and the averaging weights rest on these, so a checkpoint holds them.
 _SET_UP = ("outline", "profile", "summary", "split")
 _FIRST = {"outline": "rows", "profile": "fingerprint"}  # those that a run begins with, and what shows a change in them
 
@@ -40,13 +40,12 @@ class Sites:
     ) -> None:
         self._exchanges, self._reading, self._build, self._shelf = exchanges, reading, build, shelf
         self._job, self._roster = secrets.token_hex(16), list(exchanges.enrolled)
-        self._least = exchanges.least
+        self._able: int | None = None  # how many sites have rows to train on
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
         if shelf and (found := shelf.read("sites", torch.device("cpu"))):
             self._agreed = {name: tensor.numpy().tobytes() for name, tensor in found[0].items()}
             self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
             exchanges.absent.update(found[1]["absent"])
-            self._least = min(self._least, len(self._roster))
         self._saved: object = None
 
     @property
@@ -73,7 +72,9 @@ class Sites:
                 raise Refusal("It answers jobs that it was not given.")
             return [_reply(request, jobs[name][part["member"]], part, network.device) for part in parts]
 
-        answers = self._exchanges.ask(jobs, ask, check, form.size, self._needed(len(jobs)))
+        # Where only some sites are asked, as many may be absent as of all. A round can do without a fetch.
+        needed = max(int(not request.fetch), len(jobs) - self._exchanges.may_be_absent(self._able or len(self._roster)))
+        answers = self._exchanges.ask(jobs, ask, check, form.size, needed)
         self._save()
         replies = [reply for own in answers.values() for reply in own or ()]
         return iter(sorted(replies, key=lambda reply: (reply.jobs[0].member, reply.jobs[0].worker)))
@@ -90,18 +91,18 @@ class Sites:
                 raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
             return dict(statistic)
 
-        if before is not None and not mark:
-            return iter(before.items())
-        everyone = key is not None and not mark
-        needed = len(self._roster) if everyone else self._needed(len(self._roster))
-        answers = self._exchanges.ask(
-            self._roster, lambda name: Ask(self._job, name, self._reading, measure=request), check, form.size, needed
-        )
+        def ask(name: str) -> Ask:
+            return Ask(self._job, name, self._reading, measure=request)
+
+        needed = len(self._roster) - self._exchanges.may_be_absent(len(self._roster))
+        answers = self._exchanges.ask(self._roster, ask, check, form.size, needed) if mark or before is None else {}
         given = before or {name: statistic for name, statistic in answers.items() if statistic is not None}
         if mark and before is None:
             self._settle(list(given), list(answers))
-        elif everyone and (silent := set(self._roster) - given.keys()):
+        elif request.statistic == "summary" and (silent := set(self._roster) - given.keys()):
             raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")
+        if request.statistic == "split":
+            self._able = sum(split["training"] > 0 for split in given.values())
         if key:
             self._agreed[key] = b"".join(wire.encode(Answer(given)))
         if request.statistic == "batch_norm" and request.setup:  # it goes into the weights
@@ -120,16 +121,12 @@ class Sites:
         """Tell the sites that are online that the job is done."""
         self._exchanges.tell(self._roster, lambda name: Ask(self._job, name, {}))
 
-    def _needed(self, asked: int) -> int:
-        """Where only some sites are asked, as many may be absent as of all."""
-        return max(1, asked - (len(self._roster) - self._least))
-
     def _settle(self, taking_part: list[str], answered: list[str]) -> None:
         if not taking_part:
             raise FeduqError("Every site withheld its rows, since none has as many as its --min-rows.")
         if late := [name for name in self._roster if name not in answered]:
             warn(f"The columns and classes are agreed without {listing(late)}, which cannot join this run later.")
-        self._roster, self._least = taking_part, min(self._least, len(taking_part))
+        self._roster = taking_part
 
     def _save(self) -> None:
         """Not before training, so that a mistake in the settings leaves no checkpoint."""

@@ -5,6 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from feduq.config.settings import DELTA, READING, Settings, parse_settings
+from feduq.deploy import wire
 from feduq.deploy.folders import FORMAT
 from feduq.deploy.wire import Ask
 from feduq.errors import FeduqError, Refusal, cause, need_extra
@@ -16,7 +17,7 @@ from feduq.progress import log
 
 _MOST_STEPS = 10**7
 # These decide which lines are rows, so the public number of rows would answer any question about them.
-_SELECTING = ("missing", "ood_classes", "columns")
+_SELECTING = ("missing", "ood_classes")
 
 
 class Ceiling:
@@ -60,6 +61,8 @@ class Ceiling:
         for name in _SELECTING:
             if not set(getattr(asked, name)) <= set(getattr(self._settings, name)):
                 raise Refusal(f"It has a ceiling on ε, and so takes {name} only from its own options.")
+        if ask.measure and asked.positive and ask.measure.arguments.get("classes"):
+            raise Refusal("It has a ceiling on ε, and so does not tell whether any row is positive.")
         if ask.train and noise:
             kind, steps = self._after(ask.job, ask.train, noise)
             total = spent(self._history(self._steps | {kind: max(steps, noise.steps)}), self._delta)
@@ -67,22 +70,24 @@ class Ceiling:
                 reached = f"ε = {total:.3g} at δ = {self._delta:g}"
                 raise Refusal(f"This job would bring it to {reached}, past its ceiling of {ceiling:g}.")
 
-    def replayed(self, request: list[bytes]) -> bytes | None:
+    def replayed(self, ask: Ask) -> bytes | None:
         """A request that is sent again gets the same reply, since fresh noise would spend again."""
-        return self._reply.read_bytes() if _hash(request) == self._last and self._reply.exists() else None
+        return self._reply.read_bytes() if _spends(ask) and _hash(ask) == self._last and self._reply.exists() else None
 
-    def charge(self, ask: Ask, request: list[bytes], reply: list[bytes]) -> None:
-        """On disk before the reply leaves."""
-        if ask.train is None or ask.train.plan.noise is None or ask.train.fetch:
+    def charge(self, ask: Ask) -> None:
+        """Before anything that came of the steps is stored or sent."""
+        if ask.train is None or ask.train.plan.noise is None or not _spends(ask):
             return
         kind, steps = self._after(ask.job, ask.train, ask.train.plan.noise)
-        after = self._steps | {kind: steps}
+        after, last = self._steps | {kind: steps}, _hash(ask)
         entries = [dict(zip(("job", "rate", "multiplier", "steps"), (*k, n), strict=True)) for k, n in after.items()]
-        # In this order, a reply that was charged is never an older one, and one that was not charged never leaves.
         self._reply.unlink(missing_ok=True)
-        write_whole(self._path, json.dumps({"format": FORMAT, "spent": entries, "last": _hash(request)}).encode())
-        self._steps, self._last = after, _hash(request)
-        write_whole(self._reply, b"".join(reply))
+        write_whole(self._path, json.dumps({"format": FORMAT, "spent": entries, "last": last}).encode())
+        self._steps, self._last = after, last
+
+    def remember(self, ask: Ask, reply: list[bytes]) -> None:
+        if _spends(ask) and _hash(ask) == self._last:
+            write_whole(self._reply, b"".join(reply))
 
     def _after(self, job: str, request: TrainRequest, noise: Noise) -> tuple[tuple[str, float, float], int]:
         kind = job, noise.rate, noise.multiplier
@@ -96,13 +101,15 @@ class Ceiling:
 def _check_noise(request: TrainRequest, noise: Noise) -> None:
     plan, setup = request.plan, request.setup
     sound = 1e-9 <= noise.rate <= 1 and 0.01 <= noise.multiplier <= 1e6 and 0 < noise.steps <= _MOST_STEPS
-    # Which rows are held out depends on their places, which one more row would shift.
-    if (
-        not (sound and plan.clip and plan.steps and setup.private and plan.precision == "float32")
-        or setup.holdout.share
-    ):
+    # One more row would shift which are held out, and an error in the weights of classes would tell which are here.
+    plain = not (setup.holdout.share or plan.class_weights) and plan.precision == "float32"
+    if not (sound and plain and plan.clip and plan.steps and setup.private):
         raise Refusal("The plan for private training is malformed.")
 
 
-def _hash(request: list[bytes]) -> str:
-    return sha256(b"".join(request)).hexdigest()
+def _spends(ask: Ask) -> bool:
+    return bool(ask.train and ask.train.plan.noise and not ask.train.fetch)
+
+
+def _hash(ask: Ask) -> str:
+    return sha256(b"".join(wire.encode(ask))).hexdigest()

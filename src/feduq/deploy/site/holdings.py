@@ -40,13 +40,13 @@ class Holding:
 
     def seal(self, profile: Statistic, secret: bytes) -> None:
         """A plain hash would confirm a guess at the rows, and so would the counts of a closed column."""
-        profile["fingerprint"] = hmac.new(secret, self._digest.encode(), "sha256").hexdigest()[:16]
+        profile["fingerprint"] = hmac.new(secret, self.digest.encode(), "sha256").hexdigest()[:16]
         for name, column in profile["columns"].items():
             if name in self.closed and "filled" in column:
                 column |= {"filled": len(self.rows), "numbers": 0, "dates": 0, "private": self.closed[name]}
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         return digest(self.rows)
 
 
@@ -57,10 +57,14 @@ def read_holding(source: str, asked: Mapping[str, Any], own: Settings) -> Holdin
         raise Refusal(str(error)) from error
     if own.target and key(settings.target or own.target) != key(own.target):
         raise Refusal(f'It allows only "{own.target}" as the target.')
-    single = {
-        name: getattr(own, name) or getattr(settings, name) for name in ("target", "columns", "decimal", "date_order")
-    }
-    settings = replace(settings, **single, missing=settings.missing + own.missing)
+    if settings.columns and list(map(key, settings.columns)) != list(map(key, own.columns)):
+        raise Refusal("It takes the names of its columns from no one else. The site passes the same --columns.")
+    for entry in set(settings.missing) - set(own.missing) if settings.group else ():
+        named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
+        if not named or key(settings.group or "") in named:  # an error would tell whether a person is here
+            raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
+    single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
+    settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
     rows = sources.read(source, "the site's data", settings, labelled=True)
     if settings.group is not None and rows.groups is None:
         raise Refusal(f'Its data has no "{settings.group}".')

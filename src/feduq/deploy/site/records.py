@@ -51,9 +51,15 @@ class Kept:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        for job in folder.glob("*/"):
-            if time.time() - job.stat().st_mtime > _ABANDONED:
-                shutil.rmtree(job, ignore_errors=True)
+
+    def begin(self, job: str, digest: str) -> bool:
+        """Whether the job has known only these rows."""
+        for other in self._folder.glob("*/"):
+            if other != self._home(job) and time.time() - other.stat().st_mtime > _ABANDONED:
+                shutil.rmtree(other, ignore_errors=True)
+        if not (note := self._home(job) / "rows").exists():
+            write_whole(note, digest.encode())
+        return note.read_bytes() == digest.encode()
 
     def before(self, job: str, request: TrainRequest, device: torch.device) -> dict[str, Tensor]:
         earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round + request.fetch]

@@ -69,6 +69,9 @@ class Uplink:
         threading.Thread(target=self._beat, args=(Node(node_id=number), ended), daemon=True).start()
         try:
             yield Node(node_id=number)
+        except KeyboardInterrupt:
+            self._client._client.timeout = httpx.Timeout(_RETRY)  # a stalled connection must not hold up a stop
+            raise
         finally:
             ended.set()
             with suppress(httpx.HTTPError):

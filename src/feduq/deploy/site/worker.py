@@ -65,12 +65,12 @@ class Site:
             if isinstance(request, Refusal):
                 raise request
             ask = wire.decode(request, Ask)
-            if replayed := self._ceiling.replayed(request):
+            if replayed := self._ceiling.replayed(ask):
                 pieces = wire.encode(answer := wire.decode([replayed], Answer))
             else:
                 self._ceiling.check(ask)
                 pieces = wire.encode(answer := self._answer(ask))
-                self._ceiling.charge(ask, request, pieces)
+                self._ceiling.remember(ask, pieces)
         except Exception as error:  # its text may quote a cell, so it stays here
             log.info(f"Refused a request: {error if isinstance(error, FeduqError) else cause(error)}")
             vague = "It could not do what was asked. The reason may quote its data, and so is only in its worker's log."
@@ -121,6 +121,7 @@ class Site:
             for reply in worker.train(request)
             for place, job in enumerate(reply.jobs)
         ]
+        self._ceiling.charge(ask)
         if not request.fetch:
             self._kept.write(ask.job, request, worker.kept(request.run))
         return parts
@@ -163,6 +164,8 @@ class Site:
         ):
             self._opened = None
             holding = self._read(self._policy.train, ask.reading)
+            if not self._kept.begin(ask.job, holding.digest):
+                raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
             self._opened = (
                 key,
                 holding,
