@@ -1,7 +1,7 @@
 """How feduq tells the user that something is wrong."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -69,3 +69,9 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 def cause(error: BaseException) -> str:
     """Another library's error on one line."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def warn_of_withheld(withheld: Mapping[str, Iterable[str]]) -> None:
+    for site, things in withheld.items():
+        for what in things:
+            warn(f"{site} withheld {what}.")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from feduq.errors import Diverged, FeduqError
+from feduq.progress import log
 
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
@@ -75,6 +76,10 @@ def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
         yield folder
     except Diverged:
         shutil.rmtree(folder, ignore_errors=True)
+        raise
+    except KeyboardInterrupt:
+        if folder.exists():
+            log.info("The same command with --resume goes on from here.")
         raise
     shutil.rmtree(folder, ignore_errors=True)
 

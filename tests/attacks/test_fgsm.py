@@ -67,7 +67,12 @@ def test_the_attacked_rows_are_one_more_unfamiliar_set(cli, files):
     run, again = (json.loads((files / out / "results.json").read_text())["runs"][0] for out in ("out", "judged"))
     assert list(run["ood"]) == ["far", "fgsm"]
     assert again["fgsm_accuracy"] == run["fgsm_accuracy"] < run["accuracy"] - 0.1
-    assert "Under attack" in (files / "out/report.html").read_text()
+    assert "Under FGSM" in (files / "out/report.html").read_text()
+
+
+def test_a_step_in_bytes_is_refused():
+    with pytest.raises(FeduqError, match="from 0 to 1"):
+        feduq.compare("linear", images(40), fgsm=8)
 
 
 def test_a_function_is_not_attacked(tmp_path):

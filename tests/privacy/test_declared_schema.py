@@ -46,6 +46,13 @@ def test_regression_on_an_array_takes_its_range_and_scaling_from_the_declaration
     assert np.abs(predictor.predict(x).mean - x[:, 0]).mean() < 0.5
 
 
+def test_an_array_needs_only_its_scaling_declared(declare):
+    predictor = feduq.fit("linear", blobs(30), workers=2, rounds=1, epsilon=8, schema=declare("mean = 1\nstd = 2"))
+    assert (predictor.classes, predictor._schema.mean, predictor._schema.std) == ([0, 1, 2], (1,), (2,))
+    with pytest.raises(FeduqError, match="brings its own schema"):
+        feduq.fit("linear", blobs(30), start_from=predictor, schema="another.toml")
+
+
 def test_a_private_runs_config_repeats_it_and_the_model_predicts(cli, declare, tmp_path):
     patients(200).to_csv("rows.csv", index=False)
     command = "fit --train rows.csv --target outcome --epsilon 3 --rounds 2 --workers 2 --out model"
@@ -53,6 +60,8 @@ def test_a_private_runs_config_repeats_it_and_the_model_predicts(cli, declare, t
     assert (status, "--schema" in said) == (2, True)
     assert "for one row" in cli(command, "--schema", str(declare(SCHEMA)))[2]
     assert cli("fit --config model/config.toml --out again")[0] == 0
+    assert cli("fit --config model/config.toml --epsilon 0.5 --out stricter")[0] == 0
+    assert feduq.load("stricter").config["lr"] < feduq.load("again").config["lr"] / 3
     assert len(cli("predict again rows.csv")[1].splitlines()) == 201
 
 

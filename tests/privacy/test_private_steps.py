@@ -1,5 +1,8 @@
 """What a private step computes, and that nothing else leaves a worker."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -84,6 +87,18 @@ def test_only_weights_and_the_public_outline_leave_a_worker(monkeypatch, tmp_pat
     assert any(isinstance(layer, nn.GroupNorm) for layer in predictor._network.module)
     assert predictor.predict(x).status is None
     assert "distance" not in predictor.predict(x).scores
+
+
+def test_an_embedding_with_padding_trains_and_leaves_the_root_logger_alone():
+    code = """
+import logging, numpy as np, feduq
+from torch import nn
+x = np.arange(60).reshape(20, 3) % 5
+make = lambda: nn.Sequential(nn.Embedding(5, 4, padding_idx=0), nn.Flatten(), nn.Linear(12, 2))
+weights = feduq.fit(make, [(x, x[:, 0] > 2)], clip=1.0, rounds=2).state_dicts()[0]["0.weight"]
+print(weights[0].tolist(), logging.root.handlers)
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == f"{[0.0] * 4} []\n"
 
 
 def test_a_private_model_learns():

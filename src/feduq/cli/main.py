@@ -16,6 +16,7 @@ app = App(
     help="Uncertainty estimation in federated deep learning. Begin with: feduq demo",
     version=lambda: version("feduq"),
     help_format="plaintext",
+    suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
 for place, name in enumerate(("demo", "compare", "fit", "predict", "evaluate")):

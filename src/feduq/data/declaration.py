@@ -24,17 +24,23 @@ _KEYS = ("format", "classes", "range", "columns", "mean", "std")
 class Declaration:
     path: Path
     classes: tuple[Label, ...]
-    target: tuple[float, float]  # its mean and spread, in regression
+    target: tuple[float, float] | None  # its mean and spread, in regression
     features: tuple[Feature, ...]
     mean: tuple[float, ...]  # of an array's channels or columns; one stands for all
     std: tuple[float, ...]
+
+    @property
+    def has_target(self) -> bool:
+        """Otherwise the classes are those of the arrays."""
+        return bool(self.classes or self.target)
 
     def schema(self, form: Schema, standardise: bool) -> Schema:
         """`form` has the kind and the shape of the workers' rows."""
         if (form.kind == "table") != bool(self.features):
             problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
             raise FeduqError(f"{self.path} {problem}.")
-        schema = replace(form, classes=self.classes, target_mean=self.target[0], target_std=self.target[1])
+        mean, std = self.target or (0.0, 1.0)
+        schema = replace(form, classes=self.classes, target_mean=mean, target_std=std)
         if self.features:
             return replace(schema, features=self.features, shape=(sum(feature.width for feature in self.features),))
         if not (standardise and self.mean):
@@ -51,10 +57,10 @@ def read_declaration(path: Path) -> Declaration:
             raise ValueError(f'there is no key "{unknown[0]}". {nearest(unknown[0], _KEYS)}')
         if values.get("format", FORMAT) != FORMAT:
             raise ValueError(f"it has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
-        if ("classes" in values) == ("range" in values):
+        if not ("columns" in values) <= ("classes" in values) + ("range" in values) <= 1:
             raise ValueError('above [columns], give either classes = ["a", "b"], or the target\'s range = [0, 100].')
         classes = _classes(values["classes"]) if "classes" in values else ()
-        target = _scale("range", values["range"]) if "range" in values else (0.0, 1.0)
+        target = _scale("range", values["range"]) if "range" in values else None
         return Declaration(path, classes, target, _features(values.get("columns", {})), *_standard(values))
     except ValueError as error:
         raise FeduqError(f"{path}: {error}") from None

@@ -12,7 +12,9 @@ from feduq.models.posterior import Sampler
 KEY = "fgsm"
 
 
-def check_attack(schema: Schema, exam: Exam) -> None:
+def check_attack(schema: Schema, exam: Exam, size: float) -> None:
+    if schema.kind == "image" and size > 1:
+        raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
     if KEY in exam.ood:
         raise FeduqError(f'The attacked rows are the unfamiliar set "{KEY}". Give yours another name.')
     if schema.kind == "integer" or not _units(schema).any():

@@ -1,11 +1,14 @@
 """From steps of DP-SGD to ε and back, with Opacus's accountants."""
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from importlib import import_module
 
+from feduq.errors import need_extra
 from feduq.federation.protocol import Noise
 
 _AIM = 0.995  # of a budget, so that a search which misses a little stays inside
@@ -13,6 +16,16 @@ _ERROR = 0.002  # of the numerical accountant, as a share of ε. It is added to 
 _FINEST = 2**21  # points in its grid
 _ORDERS = (1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 11, 16, 23, 32, 45, 64, 128, 256, 512, 1024)
 _MULTIPLIERS = 0.1, 1e5
+
+
+def load_opacus() -> None:
+    """Its import would configure the root logger, unless that has a handler."""
+    need_extra("privacy", "opacus", "epsilon and clip need")
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        import_module("opacus")
+    finally:
+        logging.root.removeHandler(handler)
 
 
 def merged(history: Iterable[Noise]) -> tuple[Noise, ...]:
@@ -54,6 +67,7 @@ def least_noise(history: tuple[Noise, ...], planned: Noise, epsilon: float, delt
 @lru_cache(1024)
 def _spent(history: tuple[Noise, ...], delta: float) -> float:
     """The privacy-loss distribution (Gopi et al.) is tight. Rényi's bound sets its grid, and serves where it fails."""
+    load_opacus()
     from opacus.accountants import PRVAccountant, RDPAccountant
 
     if not history:

@@ -16,7 +16,8 @@ from feduq.federation.protocol import MeasureRequest, Workers
 def agree_publicly(
     workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
 ) -> Agreement:
-    classes = given is None and settings.task != "regression" and not settings.positive
+    open_target = given is None or (isinstance(given, Declaration) and not given.has_target)
+    classes = open_target and settings.task != "regression" and not settings.positive
     outlines = dict(workers.measure(MeasureRequest("outline", {"classes": classes})))
     schema = given if isinstance(given, Schema) else _made(outlines, settings, standardise, given)
     if settings.task and schema.regression != (settings.task == "regression"):
@@ -35,7 +36,7 @@ def _made(outlines: Replies, settings: Settings, standardise: bool, declared: De
     schema = shared_form(outlines, settings)
     if declared is not None:
         schema = declared.schema(schema, standardise)
-    else:
+    if declared is None or not declared.has_target:
         classes = shared_order(label for outline in outlines.values() for label in outline["labels"])
         classes = (0, 1) if settings.positive and schema.kind != "table" else classes
         if len(classes) < 2:

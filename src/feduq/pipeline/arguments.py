@@ -14,7 +14,7 @@ from feduq.data import sources
 from feduq.data.declaration import Declaration, read_declaration
 from feduq.data.schema import Schema
 from feduq.data.tables.names import key
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
 from feduq.methods.registry import check_names
 from feduq.models.factories import Factory, own_factory
 from feduq.pipeline.privacy import private_settings
@@ -91,6 +91,8 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
     settings = private_settings(parse_settings(given), start, bool(federation))
+    if settings.poison == "weights" and not settings.poisoned_workers:
+        warn("poison does nothing without poisoned_workers.")
     check_names([settings.method, *(settings.methods or ())])
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
@@ -106,6 +108,8 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
     if isinstance(start, Predictor):
+        if settings.schema not in (None, start.config.get("schema")):
+            raise FeduqError("The model to start from brings its own schema. Leave schema out, or train a new model.")
         return start._schema
     if settings.schema is None:
         return None

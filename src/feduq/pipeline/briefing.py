@@ -25,7 +25,9 @@ def brief(federation: Federation) -> None:
         log.info(f"With missing cells: {listing(holed, 40)}.")
     if agreement.dropped:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in agreement.dropped.items()), 40)}.")
-    if schema.regression:
+    if schema.regression and s.schema:
+        log.info(f"Regression of {s.target or 'y'}.")
+    elif schema.regression:
         log.info(f"Regression of {s.target or 'y'}: mean {schema.target_mean:.4g}, spread {schema.target_std:.4g}.")
     elif not agreement.class_counts:
         log.info(f"Classes: {listing(schema.classes, 12)}.")

@@ -33,6 +33,7 @@ from feduq.models.layout import State
 from feduq.models.network import Network
 from feduq.output import write_whole
 from feduq.predictor.prediction import Prediction
+from feduq.progress import log
 
 FORMAT = 1
 _INTERVAL = 2.0  # seconds between checkpoints, at least
@@ -63,6 +64,7 @@ class Checkpoints:
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
         if changes:
             raise FeduqError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
+        log.info(f"Resuming from {folder}.")
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
         own = {

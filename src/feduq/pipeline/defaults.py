@@ -6,7 +6,7 @@ from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.data.schema import Schema
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
 from feduq.federation.rates import momentum_gain
 from feduq.models.builtin import BUILT_IN, ModelSpec
 
@@ -18,14 +18,22 @@ _TAKES: dict[str, dict[str, Any]] = {
     "resnet9": {"width": 64, "dropout": 0.1},
 }
 _PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 100, 2
+_FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
 _DRIFT, _LONGEST_STRIDE = 0.15, 2.0
 
 
-def choose_model(settings: Settings, schema: Schema) -> Settings:
+def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
     name = settings.model
     if name == "auto":
         large_images = schema.kind == "image" and min(schema.shape[1:]) >= 16
         name = "cnn" if large_images and settings.hidden is None else "mlp"
+        if (
+            name == "mlp"
+            and settings.epsilon
+            and rows < _FEW_PRIVATE_ROWS
+            and not (settings.hidden or settings.dropout)
+        ):
+            name = "linear"
     if name not in BUILT_IN:
         return settings
     values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout")}
@@ -89,6 +97,8 @@ def _with_noise(settings: Settings, sizes: list[int]) -> Settings:
     )
     stride = _DRIFT * ratio * sum(sizes) / math.sqrt(len(sizes)) / max(_PRIVATE_STEPS / 4, rounds * each)
     rate = min(_LONGEST_STRIDE, stride) / settings.clip / _carry(settings, each)
+    if settings.optimizer == "sgd" and settings.lr and settings.lr > 3 * rate:
+        warn(f"At this epsilon, lr {settings.lr:g} lets in much noise. Left open, it would be {_rounded(rate):g}.")
     lr = settings.lr or (None if settings.optimizer == "adamw" else _rounded(rate))
     return replace(settings, batch_size=batch_size, local_steps=local_steps, rounds=rounds, lr=lr)
 

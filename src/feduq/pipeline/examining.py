@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from feduq.data import sources
-from feduq.errors import FeduqError, heard, warn
+from feduq.errors import FeduqError, heard, warn, warn_of_withheld
 from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.findings import Findings
 from feduq.evaluation.tallies import figures_from, largest_tenth
@@ -31,9 +31,10 @@ def examine(
         exam = read_exam(test, ood, settings, [feature.name for feature in schema.features], {})
         exam.check(schema)
         if settings.fgsm:
-            check_attack(schema, exam)
+            check_attack(schema, exam, settings.fgsm)
         warn_if_seen(config)
         warn_of_doubt(record.setup.holdout)
+        warn_of_withheld(record.remarks.get("withheld", {}))
         trial = try_predictor(predictor, exam, scores, settings.fgsm)
     return Findings(config, [trial.run], schema, exam, {predictor.method: trial}, record.workers, warnings=said)
 
@@ -52,6 +53,7 @@ def examine_at_sites(predictor: Predictor, federation: Path, ood: Any, given: Ma
             schema.check(rows)
             strange[name] = joined(predictor._predictions(rows, {}), len(rows))
         warn_of_doubt(record.setup.holdout)
+        warn_of_withheld(record.remarks.get("withheld", {}))
         with real_sites(federation, settings, lambda _: predictor._network) as sites:
             assert sites is not None
 

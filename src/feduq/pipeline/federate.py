@@ -143,7 +143,8 @@ def _set_up(arguments: Arguments, settings: Settings, agreement: Agreement) -> t
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     if settings.augment and len(schema.shape) != 3:
         raise FeduqError("augment changes images, and these rows are none.")
-    settings = choose_model(replace(settings, task="regression" if schema.regression else "classification"), schema)
+    settings = replace(settings, task="regression" if schema.regression else "classification")
+    settings = choose_model(settings, schema, sum(agreement.sizes.values()))
     spec = model_spec(settings)
     if isinstance(arguments.start, Predictor):
         spec = replace(spec, rowwise=arguments.start._record.setup.model.rowwise)
@@ -161,7 +162,9 @@ def _how_to_run(
         precision, why_precision = "float32", "since the sites' hardware may differ"
     else:
         precision, why_precision = choose_precision(settings, network, engine)
-    if checkpoints:
+    if checkpoints and checkpoints.chosen:
+        why_engine = why_precision = "as before"
+    elif checkpoints:
         checkpoints.chosen = {"engine": engine, "precision": precision}
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
     return replace(settings, engine=engine, precision=precision), running

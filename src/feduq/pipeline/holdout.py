@@ -22,6 +22,8 @@ def choose_holdout(arguments: Arguments, settings: Settings, agreement: Agreemen
     seed = settings.seed
     if before is None:
         doubt = "feduq cannot know what the first weights were trained on"
+    elif not before.setup.holdout.share:
+        doubt = "it held no rows out"
     elif before.fingerprint != agreement.fingerprint:
         doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
     elif share > before.setup.holdout.share:
@@ -35,4 +37,4 @@ def choose_holdout(arguments: Arguments, settings: Settings, agreement: Agreemen
 
 def warn_of_doubt(holdout: Holdout) -> None:
     if holdout.share and holdout.doubt:
-        warn(f"The guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")
+        warn(f"The coverage guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")

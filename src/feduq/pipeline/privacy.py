@@ -8,7 +8,8 @@ from feduq.config.settings import DELTA, Settings
 from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.data.schema import Schema
-from feduq.errors import FeduqError, listing, need_extra, warn
+from feduq.errors import FeduqError, listing, warn
+from feduq.federation.accounting import load_opacus
 from feduq.federation.budget import Budget
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Noise
@@ -20,7 +21,7 @@ from feduq.progress import log
 
 def private_settings(settings: Settings, start: object, real: bool) -> Settings:
     if settings.epsilon or settings.clip:
-        need_extra("privacy", "opacus", "epsilon and clip need")
+        load_opacus()
     if not settings.epsilon:
         if settings.clip:
             warn("clip alone guarantees nothing: privacy also needs noise and a budget. Pass epsilon for those.")
@@ -40,12 +41,13 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
 
 def check_labels(holdings: Mapping[str, Rows], schema: Schema) -> None:
     """In a simulation. A real site may not say, and leaves such rows out."""
-    for name, rows in holdings.items():
+    for rows in holdings.values():
         if schema.regression and any(isinstance(label, str) for label in rows.labels):
-            raise FeduqError(f"The schema declares a range, but the targets at {name} are words.")
+            raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
         if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
             labels = listing(sorted(set(map(str, strange))))
-            raise FeduqError(f"{name} has labels that the schema does not declare: {labels}.")
+            hint = "With positive, the classes are 0 and 1."
+            raise FeduqError(f"{rows.origin} has labels that the schema does not declare: {labels}. {hint}")
 
 
 class Budgets:

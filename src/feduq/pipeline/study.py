@@ -109,7 +109,7 @@ def _repeat(
     coordinator, agreement, schema = federation.coordinator, federation.agreement, federation.agreement.schema
     exam.check(schema)
     if settings.fgsm:
-        check_attack(schema, exam)
+        check_attack(schema, exam, settings.fgsm)
     for name, rival in others.items():
         sample_rival(name, rival, next(iter(exam.tests.values())), schema, 2)
     methods = applicable(coordinator, settings.methods)

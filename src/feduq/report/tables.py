@@ -74,7 +74,7 @@ def score_names(runs: Runs) -> list[str]:
 
 
 def main_table(runs: Runs) -> Table:
-    columns, quality = _quality_columns(runs, "Test rows"), headline(runs, "Under attack")
+    columns, quality = _quality_columns(runs, "Test rows"), headline(runs, "Under FGSM")
     columns.append(replace(quality, path=(f"fgsm_{quality.path[0]}",)))
     for path, title in targets(runs).items():
         for score in score_names(runs):

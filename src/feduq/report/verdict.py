@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from feduq.errors import listing
 from feduq.federation.suspects import sentence
 from feduq.report.summary import Spread, methods, spreads, winner
 from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
@@ -16,7 +17,9 @@ def verdict(runs: Runs) -> list[str]:
     if "pooled" in quality and len(quality) > 1:
         sentences.append(f"With all rows in one place it is {show(quality['pooled'].mean)}.")
     if attacked := spreads(runs, (f"fgsm_{headline(runs).path[0]}",)):
-        sentences.append(_sentence("Under attack it is", attacked, show, winner(attacked, not regression)))
+        sentences.append(
+            _sentence("On test rows that FGSM has attacked it is", attacked, show, winner(attacked, not regression))
+        )
     sentences += _suspects(runs) + _privacy(runs)
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
@@ -39,8 +42,9 @@ def verdict(runs: Runs) -> list[str]:
 
 def _suspects(runs: Runs) -> list[str]:
     """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
-    first = [run for run in runs if run["seed"] == runs[0]["seed"]]
-    return [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
+    first = [run for run in runs if run.get("seed") == runs[0].get("seed")]
+    planted = [f"The simulated attackers are {listing(run['poisoned'], 20)}." for run in first if "poisoned" in run]
+    return planted[:1] + [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
 
 
 def _privacy(runs: Runs) -> list[str]:

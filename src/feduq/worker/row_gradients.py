@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from feduq.errors import Refusal, cause, need_extra
+from feduq.errors import Refusal, cause
+from feduq.federation.accounting import load_opacus
 from feduq.models.dropout import Intercept
 from feduq.models.network import Network
 from feduq.seeds import seeded
@@ -15,16 +16,21 @@ from feduq.seeds import seeded
 
 class RowGradients:
     def __init__(self, network: Network) -> None:
-        need_extra("privacy", "opacus", "epsilon and clip need")
+        load_opacus()
         from opacus import GradSampleModule
 
         if network.batch_norms:
-            raise Refusal("BatchNorm mixes the rows of a batch, so no row's gradient can be clipped. Use GroupNorm.")
+            raise Refusal(
+                "BatchNorm mixes the rows of a batch, so no row's gradient can be clipped. Use GroupNorm, as a new "
+                "built-in model does, or override train() to keep pretrained layers in evaluation mode."
+            )
         self.module = network.copy().train()
         for layer in self.module.modules():
             if getattr(layer, "inplace", False):
                 layer.inplace = False  # type: ignore[assignment]  # backward hooks forbid it
         self.weights = [self.module.get_parameter(entry.name) for entry in network.layout.learnt]
+        embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding)]
+        self._padded = [layer for layer in embeddings if layer.padding_idx is not None and layer.weight.requires_grad]
         try:
             self._hooks = GradSampleModule(self.module, loss_reduction="sum", strict=False)
             problem = self._try_out(network)
@@ -32,14 +38,18 @@ class RowGradients:
             problem = f"Opacus cannot find them ({cause(error)[:160]})"
         if problem:
             raise Refusal(
-                f"epsilon and clip need each row's own gradient, but {problem}. Opacus has layers that work, such as "
-                "DPLSTM and DPMultiheadAttention, and allows no change in place, such as x += y, to a layer's output."
+                f"epsilon and clip need each row's own gradient, but {problem}. For recurrence and attention, use "
+                "Opacus's DPLSTM, DPGRU and DPMultiheadAttention. Every layer must get the rows as its first "
+                "dimension, and its output must not be changed in place, as by x += y."
             )
 
     def __call__(self, losses: Tensor) -> list[Tensor]:
         """[rows, size] for each of `weights`."""
         with _quietly():
             losses.sum().backward()
+        for layer in self._padded:  # Opacus lets the padding's entry learn
+            if layer.weight.grad_sample is not None:  # type: ignore[attr-defined]
+                layer.weight.grad_sample[:, layer.padding_idx] = 0  # type: ignore[attr-defined]
         rows = [getattr(weight, "grad_sample", None) for weight in self.weights]
         self._hooks.zero_grad(set_to_none=True)
         return [
@@ -76,5 +86,5 @@ def _gradient(module: nn.Module, network: Network, x: Tensor) -> Tensor:
 @contextmanager
 def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Full backward hook is firing|There is a performance drop")
+        warnings.filterwarnings("ignore", "Full backward hook is firing|There is a performance drop|In CPU autocast")
         yield

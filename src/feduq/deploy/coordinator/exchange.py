@@ -9,11 +9,12 @@ from typing import Any
 from feduq.deploy import wire
 from feduq.deploy.coordinator.link import Flight, Link
 from feduq.deploy.wire import Answer, Ask
-from feduq.errors import FeduqError, Refusal, listing, warn
+from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.progress import log
 
 _LATE = 10.0  # seconds for which a job's first exchange also waits for sites that are offline
 _REMINDER = 60.0
+_GRACE = 3.0
 
 
 class Exchanges:
@@ -32,6 +33,7 @@ class Exchanges:
         self.withheld: dict[str, list[str]] = {}
         self._flights: dict[str, Flight] = {}
         self._away: set[str] = set()
+        self._awaited: set[str] = set()
         self._first = True
 
     def may_be_absent(self, sites: int) -> int:
@@ -58,7 +60,8 @@ class Exchanges:
             self._flights = {name: f for name, f in self._flights.items() if f.presence == sites.get(name)}
             refusals |= {name: "Its key is revoked." for name in names if name not in sites and name not in answers}
             pending = [name for name in names if name not in answers and name not in refusals]
-            if len(answers) + len(pending) < needed:
+            # The others' refusals are likely to follow at once, and show that it is not one site's fault.
+            if len(answers) + len(pending) < needed and (waited > _GRACE or not self._flights.keys() & set(pending)):
                 raise FeduqError(_refused(refusals))
             expected = [name for name in pending if sites[name].online or (self._first and waited < _LATE)]
             if len(answers) >= needed and (not expected or waited > self._timeout):
@@ -69,7 +72,10 @@ class Exchanges:
                     self._flights[name] = self._link.send(_encoded(ask(name)), sites[name], most)
             if waited > reminded + _REMINDER and (offline := [name for name in pending if not sites[name].online]):
                 reminded = waited
-                log.info(f"Waiting for {listing(offline)}: offline. {needed} of {len(names)} sites must answer.")
+                self._awaited.update(offline)
+                log.info(
+                    f"Waiting for {listing(offline)}: offline. {needed} of {len(names)} must answer (min_workers)."
+                )
             elif waited > max(self._timeout, reminded + _REMINDER):
                 reminded = waited
                 log.info(
@@ -110,14 +116,15 @@ class Exchanges:
         for what in map(_printable, answer.withheld):
             if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
                 self.withheld[name].append(what)
-                warn(f"{name} withheld {what}.")
+                warn_of_withheld({name: [what]})
         return content
 
     def _note_absence(
         self, names: Collection[str], answers: Collection[str], refusals: dict[str, str], slow: set[str]
     ) -> None:
-        for name in sorted(self._away.intersection(answers)):
+        for name in sorted((self._away | self._awaited).intersection(answers)):
             log.info(f"{name} is back.")
+        self._awaited.clear()
         self._away.difference_update(answers)
         for name in names:
             if name not in answers:

@@ -14,7 +14,7 @@ from feduq.deploy import wire
 from feduq.deploy.coordinator.exchange import Exchanges
 from feduq.deploy.coordinator.forms import Form
 from feduq.deploy.wire import Answer, Ask
-from feduq.errors import FeduqError, Refusal, listing, warn
+from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.federation.protocol import Job, MeasureRequest, Setup, Statistic, TrainReply, TrainRequest
 from feduq.models.layout import State
 from feduq.models.network import Network
@@ -46,6 +46,7 @@ class Sites:
             self._agreed = {name: tensor.numpy().tobytes() for name, tensor in found[0].items()}
             self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
             exchanges.absent.update(found[1]["absent"])
+            warn_of_withheld(exchanges.withheld)
         self._saved: object = None
 
     @property

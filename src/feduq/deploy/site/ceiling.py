@@ -8,8 +8,8 @@ from feduq.config.settings import DELTA, READING, Settings, parse_settings
 from feduq.deploy import wire
 from feduq.deploy.folders import FORMAT
 from feduq.deploy.wire import Ask
-from feduq.errors import FeduqError, Refusal, cause, need_extra
-from feduq.federation.accounting import spent
+from feduq.errors import FeduqError, Refusal, cause
+from feduq.federation.accounting import load_opacus, spent
 from feduq.federation.budget import steps_asked
 from feduq.federation.protocol import Noise, TrainRequest
 from feduq.output import write_whole
@@ -40,7 +40,7 @@ class Ceiling:
                 f"{self._path} is damaged ({cause(error)}). Restore it: it holds what is spent."
             ) from error
         if settings.epsilon:
-            need_extra("privacy", "opacus", "A ceiling on epsilon needs")
+            load_opacus()
             self.report()
 
     def report(self) -> None:

@@ -125,7 +125,9 @@ class Uplink:
     def _explained(self, error: Any) -> str:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
         if status == httpx.codes.PRECONDITION_FAILED:
-            return "Refused: this site's key is not enrolled, is revoked, or is in use by another worker."
+            return (
+                "Refused: key.pub is not enrolled at the coordinator yet, is revoked, or is in use by another worker."
+            )
         if status == httpx.codes.UNAUTHORIZED:
             return "Refused: this site's key is no longer enrolled, or its clock is 5 s ahead or 5 minutes behind."
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
