@@ -19,7 +19,7 @@ _TAKES: dict[str, dict[str, Any]] = {
 }
 _PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 100, 2
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
-_DRIFT, _LONGEST_STRIDE = 0.15, 2.0
+_FLAT_DRIFT, _IMAGE_DRIFT, _LONGEST_STRIDE = 0.15, 0.04, 2.0
 
 
 def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
@@ -49,11 +49,11 @@ def model_spec(settings: Settings) -> ModelSpec:
 
 
 def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_optimizer: bool) -> Settings:
+    cheap = schema.kind == "table" or len(schema.shape) == 1
     if settings.epsilon:
-        settings = _with_noise(settings, sizes)
+        settings = _with_noise(settings, sizes, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
     batch_size = settings.batch_size or 32
     epoch = math.ceil(sum(sizes) / len(sizes) / batch_size)  # steps of a worker of mean size
-    cheap = schema.kind == "table" or len(schema.shape) == 1
     # A small table is overfitted long before a network has learnt images of the same number.
     least = min(1000, round(6 * math.sqrt(sum(sizes)))) if cheap else 400
     steps = max(least, min(6 * epoch, 20_000), epoch)
@@ -83,8 +83,8 @@ def choose_training(settings: Settings, sizes: list[int], schema: Schema, own_op
     )
 
 
-def _with_noise(settings: Settings, sizes: list[int]) -> Settings:
-    """Noise favours few steps on many rows, at a rate that lets it move each weight by a fixed amount in all."""
+def _with_noise(settings: Settings, sizes: list[int], drift: float) -> Settings:
+    """Noise favours few steps on many rows, at a rate that lets it move each weight by about `drift` in all."""
     assert settings.epsilon and settings.delta and settings.clip  # noqa: PT018
     mean = sum(sizes) / len(sizes)
     batch_size = settings.batch_size or math.ceil(_PRIVATE_SHARE * mean)
@@ -95,7 +95,7 @@ def _with_noise(settings: Settings, sizes: list[int]) -> Settings:
     ratio = math.sqrt(2) * (
         math.sqrt(settings.epsilon - math.log(settings.delta)) - math.sqrt(-math.log(settings.delta))
     )
-    stride = _DRIFT * ratio * sum(sizes) / math.sqrt(len(sizes)) / max(_PRIVATE_STEPS / 4, rounds * each)
+    stride = drift * ratio * sum(sizes) / math.sqrt(len(sizes)) / max(_PRIVATE_STEPS / 4, rounds * each)
     rate = min(_LONGEST_STRIDE, stride) / settings.clip / _carry(settings, each)
     if settings.optimizer == "sgd" and settings.lr and settings.lr > 3 * rate:
         warn(f"At this epsilon, lr {settings.lr:g} lets in much noise. Left open, it would be {_rounded(rate):g}.")
