@@ -54,7 +54,12 @@ def tune(folder):
 
 
 def dynamic(folder):
-    against_periodic(read(folder, "mnist_train"), read(folder, "mnist_test"), [THRESHOLD], range(5))
+    sets = read(folder, "mnist_train"), read(folder, "mnist_test")
+    against_periodic(*sets, [THRESHOLD], range(5))
+    print("without momentum")
+    against_periodic(*sets, [THRESHOLD], range(3), momentum=0, lr=0.4)
+    print("Dirichlet 0.3")
+    against_periodic(*sets, [3.0], range(3), partition="dirichlet:0.3")
 
 
 def hardness(folder):
