@@ -53,6 +53,8 @@ class Declaration:
 def read_declaration(path: Path) -> Declaration:
     values = read_toml(path)
     try:
+        if not values:
+            raise ValueError("it is empty.")
         if unknown := [name for name in values if name not in _KEYS]:
             raise ValueError(f'there is no key "{unknown[0]}". {nearest(unknown[0], _KEYS)}')
         if values.get("format", FORMAT) != FORMAT:

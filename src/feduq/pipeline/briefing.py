@@ -6,7 +6,7 @@ from feduq.calibration.needs import warn_of_too_few
 from feduq.data.schema import describe
 from feduq.data.tables.features import Feature
 from feduq.errors import listing, warn
-from feduq.pipeline.federate import Federation
+from feduq.pipeline.fitting import Federation
 from feduq.progress import log
 
 

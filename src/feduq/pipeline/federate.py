@@ -1,16 +1,14 @@
 """Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feduq.calibration.calibrate import Calibrator
-from feduq.config.settings import OWN, Settings, as_config
+from feduq.config.settings import OWN, Settings
 from feduq.data.declaration import Declaration
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
@@ -18,72 +16,23 @@ from feduq.federation.agreement import Agreement, agree
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import MeasureRequest, Noise, Plan, Setup, Workers
 from feduq.federation.public import agree_publicly
-from feduq.federation.suspects import sentence, standing_out
-from feduq.methods.registry import METHODS
 from feduq.models.layout import State
 from feduq.models.network import Network
 from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.checkpoints import Checkpoints, Journal
 from feduq.pipeline.defaults import choose_model, choose_training, model_spec
+from feduq.pipeline.fitting import Federation
 from feduq.pipeline.holdout import choose_holdout
 from feduq.pipeline.places import builder, simulated
-from feduq.pipeline.privacy import Budgets, check_labels
+from feduq.pipeline.privacy import check_labels
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
-from feduq.predictor.storage import Record
 from feduq.progress import log
 from feduq.worker.choice import choose_engine, choose_precision
-from feduq.worker.poisoned import PoisonedWorkers
 from feduq.worker.tasks import OptimizerFactory
 
 if TYPE_CHECKING:
     from feduq.deploy.coordinator.sites import Sites
-
-
-@dataclass(frozen=True)
-class Federation:
-    arguments: Arguments
-    agreement: Agreement
-    coordinator: Coordinator
-    running: str  # how it runs, and why
-    threshold_rows: list[int]  # by class
-    journal: Journal | None
-    sites: "Sites | None"
-    budgets: Budgets | None = None  # in a private run
-
-    def for_methods(self, methods: Sequence[str]) -> "Federation":
-        """Ready to fit those."""
-        private = self.coordinator.setup.private
-        return replace(self, budgets=Budgets(self.coordinator, self.journal, methods) if private else None)
-
-    def coordinator_of(self, method: str) -> Coordinator:
-        return self.budgets.coordinator(method) if self.budgets else self.coordinator
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
-
-    def fit(self, method: str) -> Predictor:
-        coordinator, arguments = self.coordinator, self.arguments
-        if self.budgets:
-            self.budgets.allot(method)
-        fitted = METHODS[method].fit(self.coordinator_of(method))
-        calibrated = self._calibrator(fitted.posterior)
-        remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})
-        if self.budgets and arguments.start is not None:
-            remarks["epsilon_excludes"] = "start_from"
-        if isinstance(coordinator.workers, PoisonedWorkers):
-            remarks["poisoned"] = coordinator.workers.poisoned
-        if suspects := standing_out(fitted.sizes):
-            remarks["standing_out"] = suspects
-            warn(f"{method}: {sentence(suspects)} Their rows may differ, or they may be attackers.")
-        who = self.agreement.sizes, self.agreement.fingerprint
-        record = Record(method, coordinator.setup, self.config, *who, fitted.cost, remarks)
-        return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
-
-    @cached_property
-    def _calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator)
 
 
 def federate(

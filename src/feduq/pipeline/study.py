@@ -23,7 +23,8 @@ from feduq.pipeline.arguments import Arguments
 from feduq.pipeline.briefing import brief
 from feduq.pipeline.checkpoints import Checkpoints
 from feduq.pipeline.examining import warn_if_seen
-from feduq.pipeline.federate import Federation, federate
+from feduq.pipeline.federate import federate
+from feduq.pipeline.fitting import Federation
 from feduq.pipeline.places import builder, real_sites
 from feduq.pipeline.resuming import open_checkpoints
 from feduq.pipeline.rows import Material, lay_out, read_material, read_own_material, with_split
