@@ -35,7 +35,7 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     assert not list(nearby.home.glob("*/kept/*"))
 
 
-@pytest.mark.parametrize("settings", [{"sync_threshold": 0.02, "method": "global-ensemble"}, {"aggregator": "median"}])
+@pytest.mark.parametrize("settings", [{"sync_threshold": 0.6, "method": "global-ensemble"}, {"aggregator": "median"}])
 def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
     paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
     real, simulated = feduq.fit("kernel", federation="fed", **settings), feduq.fit("kernel", paths, **settings)

@@ -1,6 +1,7 @@
 """What earlier releases stored still opens, and answers as it did then."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -64,4 +65,5 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
     assert federation.enrolled() == {"north": keys.read_public(home / "site/key.pub")}
     with caplog.at_level("INFO", "feduq"):
         Ceiling(site.path, parse_settings({"epsilon": 8}))
-    assert f"ε = {reference_epsilon([{'rate': 0.1, 'multiplier': 1.0, 'steps': 5}]):.1f}" in caplog.text
+    spent = float(re.search(r"ε = ([\d.]+)", caplog.text)[1])
+    assert spent == pytest.approx(reference_epsilon([{"rate": 0.1, "multiplier": 1.0, "steps": 5}]), rel=0.01)
