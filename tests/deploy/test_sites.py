@@ -25,6 +25,10 @@ def marked(frame):
     return frame.assign(**{"patient id": ids, "notes": f"seen by {MARKER}, stable, sent home"})
 
 
+def fetched(nearby):
+    return any('"fetch": true' in log.read_text() for log in nearby.home.glob("*/audit.jsonl"))
+
+
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "pooled"])
 def test_every_method_gives_the_simulations_answers(nearby, method):
     settings = {"method": method, "rounds": 2, "width": 2, "keep_momentum": True, "samples": 2, "swag_rounds": 2}
@@ -35,14 +39,13 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     assert not list(nearby.home.glob("*/kept/*"))
 
 
-@pytest.mark.parametrize("settings", [{"sync_threshold": 0.6, "method": "global-ensemble"}, {"aggregator": "median"}])
+@pytest.mark.parametrize("settings", [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}])
 def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
     paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
-    real, simulated = feduq.fit("kernel", federation="fed", **settings), feduq.fit("kernel", paths, **settings)
+    real, simulated = feduq.fit("linear", federation="fed", **settings), feduq.fit("linear", paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
     assert replace(real._record.cost, seconds=0) == replace(simulated._record.cost, seconds=0)
-    fetched = any('"fetch": true' in log.read_text() for log in nearby.home.glob("*/audit.jsonl"))
-    assert fetched == ("sync_threshold" in settings)
+    assert fetched(nearby) == ("sync_threshold" in settings)
 
 
 @pytest.mark.parametrize(
@@ -268,11 +271,12 @@ def after(nearby, moment, event):
 
 @pytest.mark.parametrize("settings", [{"repeats": 2}, {"sync_threshold": 0.05, "rounds": 9}])
 def test_a_site_that_dies_holds_up_neither_a_later_repeat_nor_a_fetch(nearby, settings):
-    arrays(nearby)
+    arrays(nearby, lambda rows, seed: blobs(rows * (1 + 2 * seed), seed=seed))  # so that one drifts before another
     after(nearby, lambda ask: ask.train, lambda: nearby.off.add("b"))
     with pytest.warns(FeduqWarning, match="b is absent"):
         runs = feduq.compare("linear", test=blobs(30), methods="global", min_workers=2, **QUICK | settings).runs
     assert all(run["absent"]["b"] for run in runs)
+    assert fetched(nearby) == ("sync_threshold" in settings)
 
 
 @pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
