@@ -1,0 +1,40 @@
+"""Compute some rows of a CIFAR-10 table, and put them into its results file beside the rows that it has.
+
+Usage: python benchmarks/cifar10/rows.py CONFIG.toml RESULTS.json CHECKPOINTS METHOD [METHOD ...]
+A method's figures do not depend on which others run with it, so a table can be shared out among cores or machines.
+The rows' train_seconds are seconds of CPU time, which other jobs on the machine change little.
+"""
+
+import json
+import sys
+import time
+import tomllib
+from pathlib import Path
+from unittest.mock import patch
+
+import feduq
+
+PER_RUN = ("methods", "engine")
+
+
+def compute(config, checkpoints, methods):
+    sets = [config.pop(name) for name in ("model", "train", "test", "ood")]
+    with patch("time.perf_counter", time.process_time):
+        comparison = feduq.compare(*sets, methods=methods, resume=checkpoints, **config)
+    comparison.save(f"{checkpoints}-results", overwrite=True)
+    results = json.loads(Path(f"{checkpoints}-results/results.json").read_text().replace(f"{Path.cwd()}/", ""))
+    return results | {"config": {name: value for name, value in results["config"].items() if name not in PER_RUN}}
+
+
+def add(path, new):
+    old = json.loads(path.read_text()) if path.exists() else new
+    if old["config"] != new["config"]:
+        sys.exit(f"{path} holds rows of another config. Name another file.")
+    runs = {run["method"]: run for run in old["runs"] + new["runs"]}
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(new | {"runs": list(runs.values())}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    config, results, checkpoints, *methods = sys.argv[1:]
+    add(Path(results), compute(tomllib.loads(Path(config).read_text()), checkpoints, methods))
