@@ -80,20 +80,23 @@ def bytes(folder):
 def steps(folder):
     """Each worker takes 32 rows a step, and all are averaged after it. The steps are cut by √2 for as long as one of
     three rates reaches 97% on the held-out rows."""
-    (train, held), count, rates, fewest = held_out(folder), 4000, [0.03, 0.1, 0.2], None
+    (train, held), count, rates = held_out(folder), 4000, [0.03, 0.1, 0.2]
+
+    def reach(workers, count):
+        settings = SAME | {"workers": workers, "rounds": count, "local_steps": 1, "warmup": 0.1}
+        fitted = ((count, rate, feduq.fit("mlp", train, **settings | {"lr": rate})) for rate in rates)
+        return next((found for found in fitted if feduq.evaluate(found[2], held)["accuracy"] >= 0.97), None)
+
     for workers in (1, 3, 10, 30, 100):
-        while True:
-            settings = {"workers": workers, "rounds": count, "local_steps": 1, "warmup": 0.1}
-            fitted = ((rate, feduq.fit("mlp", train, **SAME | settings | {"lr": rate})) for rate in rates)
-            if not (found := next((f for f in fitted if feduq.evaluate(f[1], held)["accuracy"] >= 0.97), None)):
-                break
-            fewest, count = (workers, count, *found), round(count / 2**0.5)
-            rates = sorted(rates, key=lambda rate: (rate < found[0], abs(rate - found[0])))
-        if fewest and fewest[0] == workers:
-            tested = feduq.evaluate(fewest[3], read(folder, "mnist_test"))["accuracy"]
-            print(f"{workers} workers: {fewest[1]} steps at rate {fewest[2]}, {tested:.2%} on the test set", flush=True)
+        fewest = None
+        while found := reach(workers, count):
+            fewest, count = found, round(count / 2**0.5)
+            rates.sort(key=lambda rate: (rate < fewest[1], abs(rate - fewest[1])))
+        if fewest := fewest or reach(workers, round(count * 2**0.5)):
+            tested = feduq.evaluate(fewest[2], read(folder, "mnist_test"))["accuracy"]
+            print(f"{workers} workers: {fewest[0]} steps at rate {fewest[1]}, {tested:.2%} on the test set", flush=True)
         else:
-            print(f"{workers} workers: {count} steps are too few", flush=True)
+            print(f"{workers} workers: {round(count * 2**0.5)} steps are too few", flush=True)
 
 
 if __name__ == "__main__":
