@@ -115,7 +115,7 @@ def test_a_saved_model_brings_its_held_out_split(tmp_path, method):
     ("start", "data", "why"),
     [
         (lambda: net().state_dict(), DATA, "cannot know"),
-        (lambda: feduq.fit(net, DATA, rounds=1, calibration_share=0), DATA, "share of only 0"),
+        (lambda: feduq.fit(net, DATA, rounds=1, calibration_share=0), DATA, "held no rows out"),
         (lambda: feduq.fit(net, DATA, rounds=1), [(x[::-1], y[::-1]) for x, y in DATA], "not trained on the same rows"),
         (lambda: feduq.fit(net, DATA, rounds=1), [(x + 1, y) for x, y in DATA], "not trained on the same rows"),
         (lambda: feduq.fit(net, DATA, rounds=0, start_from=net().state_dict()), DATA, "cannot know"),
@@ -126,6 +126,12 @@ def test_where_the_weights_may_have_seen_the_held_out_rows_the_user_is_told(star
         first = start()
     with pytest.warns(feduq.FeduqWarning, match=f"never saw.*{why}"):
         assert feduq.fit(net, data, start_from=first, rounds=0).predict(DATA[0][0]).status is not None
+
+
+def test_a_larger_share_than_the_model_held_out_is_doubted():
+    first = feduq.fit(net, DATA, rounds=1, calibration_share=0.2)
+    with pytest.warns(feduq.FeduqWarning, match="never saw.*share of only 0.2"):
+        feduq.fit(net, DATA, start_from=first, rounds=0, calibration_share=0.3)
 
 
 class Headless(nn.Module):
