@@ -1,10 +1,12 @@
 """Compute some rows of a CIFAR-10 table, and put them into its results file beside the rows that it has.
 
 Usage: python benchmarks/cifar10/rows.py CONFIG.toml RESULTS.json CHECKPOINTS METHOD [METHOD ...]
-A method's figures do not depend on which others run with it, so a table can be shared out among cores or machines.
-The rows' train_seconds are seconds of CPU time, which other jobs on the machine change little.
+A method's figures do not depend on which others run with it, so a table can be shared out among cores. Only the
+workers' gains need local-ensemble in the same call. The rows' train_seconds are seconds of CPU time, which other jobs
+on the machine change little; on a GPU, use `feduq compare`.
 """
 
+import fcntl
 import json
 import sys
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import feduq
+from feduq.output import write_whole
 
 PER_RUN = ("methods", "engine")
 
@@ -30,11 +33,13 @@ def add(path, new):
     old = json.loads(path.read_text()) if path.exists() else new
     if old["config"] != new["config"]:
         sys.exit(f"{path} holds rows of another config. Name another file.")
-    runs = {run["method"]: run for run in old["runs"] + new["runs"]}
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(new | {"runs": list(runs.values())}, indent=1) + "\n")
+    runs = {(run["method"], run["seed"]): run for run in old["runs"] + new["runs"]}
+    write_whole(path, (json.dumps(new | {"runs": list(runs.values())}, indent=1) + "\n").encode())
 
 
 if __name__ == "__main__":
     config, results, checkpoints, *methods = sys.argv[1:]
-    add(Path(results), compute(tomllib.loads(Path(config).read_text()), checkpoints, methods))
+    rows = compute(tomllib.loads(Path(config).read_text()), checkpoints, methods)
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        add(Path(results), rows)

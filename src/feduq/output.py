@@ -1,14 +1,12 @@
 """Writing output whole or not at all."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from feduq.errors import Diverged, FeduqError
-from feduq.progress import log
+from feduq.errors import FeduqError
 
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
@@ -62,26 +60,12 @@ def write_whole(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
-
-
-@contextmanager
-def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Yield the folder for a command's checkpoints, which goes when they are of no more use."""
-    folder = Path(f"{out.resolve()}.checkpoint")
-    if (folder / "checkpoint.json").exists() and not resume:
-        if not overwrite:
-            raise FeduqError(f"A stopped run left {folder}. Pass --resume to go on, or --overwrite to start again.")
-        shutil.rmtree(folder)
-    try:
-        yield folder
-    except Diverged:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    except KeyboardInterrupt:
-        if folder.exists():
-            log.info("The same command with --resume goes on from here.")
-        raise
-    shutil.rmtree(folder, ignore_errors=True)
+    if os.name == "posix":  # the new name lasts only once its folder is on the disk
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _home(path: Path) -> Path:

@@ -167,3 +167,10 @@ def test_the_demo_runs_every_method_and_global_reaches_95_percent(cli, tmp_path)
     frame = pd.read_csv(tmp_path / "demo" / "results.csv")
     assert frame["method"].nunique() >= 8
     assert frame[frame["method"] == "global"]["accuracy"].mean() >= 0.95
+
+
+def test_a_fraction_is_not_rounded_to_a_whole_number(cli, files):
+    status, _, said = cli("fit --train train.npz --local-steps 1.5 --out model")
+    assert status == 2
+    assert "--local-steps" in said
+    assert "whole number" in said

@@ -36,6 +36,30 @@ def test_the_pooled_baseline_takes_that_step_too():
     assert_same_weights(one_step(data, method="pooled"), stepped(*map(np.concatenate, zip(*data, strict=True))))
 
 
+@pytest.mark.parametrize(
+    "work", [{"local_steps": 1}, {"local_steps": 3}, {"local_epochs": 2}, {"local_epochs": 1, "participation": 0.5}]
+)
+def test_the_pooled_baseline_sees_as_many_rows_as_the_workers(work):
+    def rows(method):
+        seen = []
+
+        def model():
+            layers = smooth()
+            layers.register_forward_pre_hook(lambda self, given: seen.append(len(given[0])))
+            return layers
+
+        feduq.fit(model, sites(44, 44, 44, 44), method=method, rounds=3, **work, **settings)
+        return sum(size for size in seen if size % 11 == 0)  # other sizes only probe the model
+
+    settings = {"batch_size": 11, "engine": "loop", "calibration_share": 0}
+    assert rows("pooled") == rows("global") >= 3 * 44
+
+
+def test_a_warmup_that_fills_the_run_is_warned_of():
+    with pytest.warns(feduq.FeduqWarning, match="warmup of 10 rounds fills the run"):
+        feduq.fit(smooth, sites(20, 20), rounds=3, warmup=10)
+
+
 def test_equal_weighting_takes_the_plain_mean():
     data = sites(5, 40)
     a, b = (stepped(x, y) for x, y in data)

@@ -51,6 +51,12 @@ def resumable(folder):
     return feduq.fit("linear", (x, x[:, 0] > 0), workers=2, rounds=4, keep_momentum=True, resume=folder)
 
 
+def compared(folder):
+    x = np.sin(np.arange(120)).reshape(40, 3)
+    rows = x, x[:, 0] > 0
+    return feduq.compare("linear", rows, rows, x + 5, methods="global", workers=2, rounds=2, epsilon=8, resume=folder)
+
+
 def answers(predictor, data):
     p = predictor.predict(data(6))
     return {name: value.tolist() for name, value in (vars(p) | p.scores).items() if isinstance(value, np.ndarray)}
@@ -93,5 +99,8 @@ if __name__ == "__main__":
     write_models(HERE / f"model-{storage.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
         write_folders(deployment)
+    if not (comparison := HERE / f"checkpoint-{checkpoints.FORMAT}-compare").exists():
+        runs = compared(comparison).runs
+        (comparison / "runs.json").write_text(json.dumps(runs))
     if not (checkpoint := HERE / f"checkpoint-{checkpoints.FORMAT}").exists():
         write_checkpoint(checkpoint)

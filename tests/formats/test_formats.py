@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats.make_samples import MODELS, answers, resumable, table
+from formats.make_samples import MODELS, answers, compared, resumable, table
 from samples import reference_epsilon
 
 import feduq
@@ -46,6 +46,15 @@ def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     np.testing.assert_allclose(
         resumed.state_dicts()[0]["1.weight"], resumable(None).state_dicts()[0]["1.weight"], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, monkeypatch):
+    monkeypatch.delattr(LocalWorkers, "train")
+    folder = shutil.copytree(HERE / f"checkpoint-{number}-compare", tmp_path / "c")
+    (then,), (now,) = json.loads((folder / "runs.json").read_text()), compared(folder).runs
+    assert now["nll"] == then["nll"]
+    assert now["epsilon_total"] == pytest.approx(then["epsilon_total"], rel=0.01)
 
 
 def test_results_keep_every_key_of_format_1(tmp_path):

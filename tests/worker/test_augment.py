@@ -36,3 +36,34 @@ def test_both_engines_see_the_same_changed_images():
 def test_rows_that_are_no_images_are_refused():
     with pytest.raises(feduq.FeduqError, match="augment changes images"):
         feduq.fit("mlp", blobs(50), augment="flip")
+
+
+def test_floats_with_their_channels_last_are_refused():
+    x, y = images(50, channels=(3,))
+    with pytest.raises(feduq.FeduqError, match="channels of a float array first"):
+        feduq.fit("mlp", (x / 255, y), augment="flip")
+
+
+@pytest.mark.parametrize(("augment", "message"), [("cutout:8", "which are 8×8"), ("crop:2,crop:4", "at most once")])
+def test_sizes_that_make_no_sense_are_refused(augment, message):
+    with pytest.raises(feduq.FeduqError, match=message):
+        feduq.fit("mlp", images(50), augment=augment)
+
+
+def test_sizes_follow_from_the_side():
+    x, moves = torch.rand(20, 1, 32, 32), draw_moves(20, 0)
+    assert augmented(x, moves, ["crop", "cutout"]).equal(augmented(x, moves, ["crop:4", "cutout:12"]))
+
+
+def test_no_two_steps_or_workers_see_an_image_changed_alike():
+    seen, (x, _) = [], images(1, side=16)
+
+    def model():
+        layers = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(256, 2))
+        layers.register_forward_pre_hook(lambda self, given: seen.extend(given) if self.training else None)
+        return layers
+
+    same = x.repeat(13, 0), np.arange(13) % 2
+    feduq.fit(model, [same, same], rounds=2, local_steps=2, augment="crop,cutout", engine="loop", calibration_share=0)
+    seen = [batch for batch in seen if len(batch) == 13]  # other sizes only probe the model
+    assert len(seen) == len({batch.sum().item() for batch in seen}) == 8

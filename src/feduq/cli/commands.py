@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from feduq.cli.flags import basic, flags, merged
 from feduq.cli.printing import print_results, say
+from feduq.cli.resuming import checkpointed
 from feduq.config.settings import READING
 from feduq.config.values import words
 from feduq.errors import FeduqError
-from feduq.output import check_folder, check_free, checkpointed, staged
+from feduq.output import check_folder, check_free, staged
 
 if TYPE_CHECKING:
     FitFlags = Any

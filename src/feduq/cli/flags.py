@@ -5,7 +5,7 @@ from dataclasses import field, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from cyclopts import Group, Parameter
+from cyclopts import Group, Parameter, Token
 
 from feduq.config.files import read_config
 from feduq.config.settings import FIELDS
@@ -50,11 +50,20 @@ def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
             simple = [kind for kind in (setting.type, *get_args(setting.type)) if kind in (bool, int, float)]
             kind: Any = list[str] if name in _LISTS else simple[0] if simple else str
             group, negative = GROUPS[setting.metadata["group"]], None if kind is bool else ()
-            parameter = Parameter(help=help_text(name), group=group, negative=negative, show_default=False)
+            options: dict[str, Any] = {"converter": _whole} if kind is int else {}
+            parameter = Parameter(help=help_text(name), group=group, negative=negative, show_default=False, **options)
             fields.append((name, Annotated[kind | None, parameter], field(default=None)))
     made = make_dataclass("Flags", fields, kw_only=True)
     made.__module__ = __name__  # cyclopts would take a class of the module `types` for a plain value
     return Annotated[made | None, Parameter(name="*")]
+
+
+def _whole(_: type, tokens: Sequence[Token]) -> int:
+    """cyclopts would round a fraction."""
+    try:
+        return int(tokens[0].value)
+    except ValueError:
+        raise ValueError("It must be a whole number.") from None
 
 
 def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:

@@ -85,6 +85,8 @@ def augmentation(value: Any) -> tuple[str, ...]:
     steps = ("crop", "flip", "cutout") if value is True else () if value is False else words(value)
     if not all(re.fullmatch(r"flip|(crop|cutout)(:[1-9]\d{0,3})?", step) for step in steps):
         raise ValueError("List any of crop, flip and cutout. A size in pixels is written as in crop:4 or cutout:12.")
+    if len({step.partition(":")[0] for step in steps}) < len(steps):
+        raise ValueError("List each of crop, flip and cutout at most once.")
     return steps
 
 

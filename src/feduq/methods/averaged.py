@@ -31,7 +31,9 @@ def fit_global(coordinator: Coordinator) -> Fitted:
 
 def fit_global_ensemble(coordinator: Coordinator) -> Fitted:
     # A member's random streams depend on its number alone, so the first may come from `global`.
-    done = [first] if (first := coordinator.recalled("global")) else []
+    begun = coordinator.recalled("global-ensemble")
+    shared = 0 not in begun.members if begun else coordinator.recalled("global") is not None
+    done = [_train(coordinator, "global", [0])] if shared else []
     rest = range(len(done), coordinator.members)
     return Fitted.of(*done, *([_train(coordinator, "global-ensemble", rest)] if rest else []))
 

@@ -48,6 +48,8 @@ def brief(federation: Federation) -> None:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(sizes.keys() - federation.coordinator.sizes):
         warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
+    if s.warmup >= federation.coordinator.rounds:
+        warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
     weights = federation.coordinator.network.layout.trainable
     log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")

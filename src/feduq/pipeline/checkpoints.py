@@ -8,6 +8,7 @@ import copy
 import json
 import re
 import time
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -54,8 +55,8 @@ class Checkpoints:
             if old["format"] != FORMAT:
                 raise FeduqError(f"{folder} has format {old['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
             before, data, self.chosen = old["settings"], old["data"], old["chosen"]
-        except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}).") from error
+        except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
         changes = [
             f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)
@@ -75,7 +76,8 @@ class Checkpoints:
                 write_whole(
                     self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode()
                 )
-            write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
+            text = json.dumps(facts)
+            write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
         except OSError as error:
             problem = f"Cannot write the checkpoint {self.folder}: {error.strerror}."
             if vital:
@@ -88,12 +90,21 @@ class Checkpoints:
             return None
         try:
             with safe_open(path, "pt") as file:
-                names = file.keys()
-                return {k: file.get_tensor(k).to(device, copy=True) for k in names}, json.loads(
-                    file.metadata()["facts"]
-                )
-        except (SafetensorError, OSError) as error:
+                names, header = file.keys(), file.metadata()
+                tensors = {key: file.get_tensor(key) for key in names}
+            if header["crc32"] != _checksum(tensors, header["facts"]):
+                raise ValueError("its checksum is wrong")
+        except (SafetensorError, OSError, KeyError, ValueError) as error:
             raise FeduqError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
+        return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
+
+
+def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:
+    checksum = zlib.crc32(facts.encode())
+    for _, tensor in sorted(tensors.items()):
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
 
 
 class Keeper(Protocol):
@@ -150,8 +161,7 @@ class Journal:
         if (found := self._checkpoints.read(f"{self._seed}-{self._account}run-{name}", self._device)) is None:
             return None
         tensors, facts = found
-        if facts["model"] != self._model:
-            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the model's layers have changed.")
+        self._check_layers(facts)
         self._workers.restore(name, _part(tensors, "kept/"))
         members = {m: State(tensors[f"floats/{m}"], tensors[f"integers/{m}"]) for m in facts["members"]}
         progress = facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"), set(facts["updated"])
@@ -165,13 +175,14 @@ class Journal:
                 arrays["status"] = (prediction.status[:, None] == np.array(STATUSES)).argmax(1)
             kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and k != "labels"}
             tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
-        facts = {"run": trial.run, "ood": list(trial.ood), "scores": list(trial.test.scores)}
+        facts = {"run": trial.run, "ood": list(trial.ood), "scores": list(trial.test.scores), "model": self._model}
         self._checkpoints.write(f"{self._seed}-trial-{method}", tensors, facts)
 
     def recall_trial(self, method: str, schema: Schema) -> Trial | None:
         if (found := self._checkpoints.read(f"{self._seed}-trial-{method}", torch.device("cpu"))) is None:
             return None
         tensors, facts = found
+        self._check_layers(facts)
 
         def prediction(number: int) -> Prediction:
             arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in _part(tensors, f"{number}/").items()}
@@ -183,6 +194,10 @@ class Journal:
             return Prediction(scores=scores, **arrays)
 
         return Trial(facts["run"], prediction(0), {name: prediction(n) for n, name in enumerate(facts["ood"], 1)})
+
+    def _check_layers(self, facts: Mapping[str, Any]) -> None:
+        if facts["model"] != self._model:
+            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the model's layers have changed.")
 
 
 def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -28,6 +28,7 @@ from feduq.pipeline.privacy import check_labels
 from feduq.predictor.predictor import Predictor
 from feduq.predictor.scores import check_scores
 from feduq.progress import log
+from feduq.worker.augment import check_augment
 from feduq.worker.choice import choose_engine, choose_precision
 from feduq.worker.tasks import OptimizerFactory
 
@@ -90,8 +91,8 @@ def _set_up(arguments: Arguments, settings: Settings, agreement: Agreement) -> t
     check_scores(arguments.scores, schema.outputs)
     if schema.regression and settings.class_weight:
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
-    if settings.augment and len(schema.shape) != 3:
-        raise FeduqError("augment changes images, and these rows are none.")
+    if settings.augment:
+        check_augment(settings.augment, schema)
     settings = replace(settings, task="regression" if schema.regression else "classification")
     settings = choose_model(settings, schema, sum(agreement.sizes.values()))
     spec = model_spec(settings)

@@ -10,7 +10,7 @@ from feduq.pipeline.rows import Material
 from feduq.predictor.predictor import Predictor
 
 
-def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | None:
+def open_checkpoints(arguments: Arguments, material: Material, command: str) -> Checkpoints | None:
     if arguments.checkpoints is None:
         return None
     parts = {"training": material.train, "test": material.tests, "unfamiliar": material.ood}
@@ -19,6 +19,8 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
         for use, sets in parts.items()
         for name, rows in sets.items()
     }
+    if len(material.tests) > 1:  # a trial holds their predictions end to end
+        digests["the order of the test sets"] = repr(list(material.tests))
     if (start := arguments.start) is not None:
         tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
@@ -26,10 +28,12 @@ def open_checkpoints(arguments: Arguments, material: Material) -> Checkpoints | 
     if arguments.settings.schema:
         digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
     # Defaults are left out, so that a setting which a later release adds is no change. A run may change how it runs.
-    free = {name: getattr(arguments.settings, name) for name in ("device", "min_workers", "round_timeout")}
-    defaults = as_config(Settings()) | free
+    # Methods do not depend on each other, unless they spend privacy.
+    free = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
+    defaults = as_config(Settings())
     settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
-    settings = {name: value for name, value in settings.items() if defaults.get(name) != value}
+    settings = {name: value for name, value in settings.items() if name not in free and defaults.get(name) != value}
+    settings = {"the command": command} | settings
     settings |= {"federation": "given"} if arguments.federation else {}
     return Checkpoints(
         arguments.checkpoints,

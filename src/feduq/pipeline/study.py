@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 def fit_one(arguments: Arguments, data: Any) -> Predictor:
     material = _material(arguments, data, None, None)
     settings = with_split(replace(arguments.settings, methods=None, fgsm=None), material)
-    checkpoints = open_checkpoints(arguments, material)
+    checkpoints = open_checkpoints(arguments, material, "fit")
     with _sites(arguments, checkpoints) as sites:
         federation = federate(arguments, settings, sites or lay_out(material, settings, False)[0], checkpoints)
         (method,) = applicable(federation.coordinator, [settings.method])
@@ -55,7 +55,7 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
                 raise FeduqError(
                     "Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one."
                 )
-            checkpoints = open_checkpoints(arguments, material)
+            checkpoints = open_checkpoints(arguments, material, "compare")
             sites = stack.enter_context(_sites(arguments, checkpoints))
             repeat = partial(_repeat, arguments, material, others, checkpoints, sites)
             first, settings, history = repeat(with_split(arguments.settings, material), True)
@@ -150,6 +150,7 @@ def _repeat(
 def _trial(federation: Federation, method: str, exam: Exam) -> Trial:
     journal = federation.journal
     if journal and (trial := journal.recall_trial(method, federation.agreement.schema)):
+        log.info(f"{method} is taken from the checkpoint.")
         return trial
     trial = try_predictor(federation.fit(method), exam, {}, federation.coordinator.settings.fgsm)
     if journal:

@@ -7,7 +7,23 @@ import torch
 from torch import Tensor
 
 from feduq.data.rows import Array
+from feduq.data.schema import Schema
+from feduq.errors import FeduqError
 from feduq.seeds import stream
+
+
+def check_augment(augment: Sequence[str], schema: Schema) -> None:
+    shape = schema.shape
+    if len(shape) != 3:
+        raise FeduqError("augment changes images: image files, uint8 arrays, or float arrays of the shape N×C×H×W.")
+    if schema.kind != "image" and shape[2] <= 4 < shape[0]:
+        raise FeduqError(
+            f"augment needs the channels of a float array first, but its rows have the shape {shape}. "
+            "Pass x.transpose(0, 3, 1, 2), or the images as uint8."
+        )
+    for kind, size in _sizes(augment).items():
+        if size >= max(shape[1:]):
+            raise FeduqError(f"{kind}:{size} must be smaller than the images, which are {shape[1]}×{shape[2]}.")
 
 
 def draw_moves(rows: int, *key: int | str) -> Array:
@@ -17,7 +33,7 @@ def draw_moves(rows: int, *key: int | str) -> Array:
 
 def augmented(x: Tensor, moves: Array, augment: Sequence[str]) -> Tensor:
     """[N, C, H, W]. `augment` holds flip, and crop and cutout with or without a size in pixels."""
-    sizes = {kind: int(size or 0) for kind, _, size in (step.partition(":") for step in augment)}
+    sizes = _sizes(augment)
     lots, side = torch.from_numpy(moves).to(x.device), min(x.shape[2:])
     inside = []
     for axis in (0, 1):
@@ -36,3 +52,7 @@ def augmented(x: Tensor, moves: Array, augment: Sequence[str]) -> Tensor:
             first = (lots[:, 3 + axis, None] * length).long() - size // 2
             inside.append((first <= places) & (places < first + size))
     return x.masked_fill((inside[0][:, :, None] & inside[1][:, None, :])[:, None], 0) if inside else x
+
+
+def _sizes(augment: Sequence[str]) -> dict[str, int]:
+    return {kind: int(size or 0) for kind, _, size in (step.partition(":") for step in augment)}

@@ -1,0 +1,50 @@
+"""When a command's checkpoints stay, and when they go."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from feduq.errors import Diverged, FeduqError
+from feduq.progress import log
+
+
+@contextmanager
+def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
+    """Yield the folder for a command's checkpoints, which goes when they are of no more use."""
+    folder = Path(f"{out.resolve()}.checkpoint")
+    stopped = (folder / "checkpoint.json").exists()
+    if stopped and not (resume or overwrite):
+        raise FeduqError(f"A stopped run left {folder}. Pass --resume to go on, or --overwrite to start again.")
+    if resume and not stopped:
+        log.info(f"There is no checkpoint in {folder}, so the run starts from the beginning.")
+    with _set_aside(folder) if stopped and not resume else nullcontext():
+        try:
+            yield folder
+        except Diverged:
+            if any(folder.glob("*-trial-*")):
+                log.info(f"The finished methods stay in {folder}. --resume with fewer --methods reports them.")
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        except KeyboardInterrupt:
+            if folder.exists():
+                log.info("The same command with --resume goes on from here.")
+            raise
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _set_aside(folder: Path) -> Iterator[None]:
+    """The old checkpoint comes back if the new run leaves none, as when its input is refused."""
+    aside = Path(f"{folder}.old")
+    if (aside / "checkpoint.json").exists():
+        shutil.rmtree(aside)
+    folder.rename(aside)
+    try:
+        yield
+    finally:
+        if folder.exists():
+            shutil.rmtree(aside)
+        else:
+            aside.rename(folder)
