@@ -5,9 +5,11 @@ The folder holds mnist_train.npz and mnist_test.npz.
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import feduq
+from feduq.methods.registry import METHODS
 
 CASES = [
     (None, "mean"),
@@ -35,10 +37,13 @@ def poison(folder):
         print(f"{kind or 'no'} poison, {aggregator}: {outcome}", flush=True)
 
 
-def fgsm(folder):
-    frame = compare(folder, fgsm=0.1).to_frame()
-    shown = frame.filter(regex=r"^(method|accuracy|fgsm_accuracy|ood\.fgsm\..*auroc|unfamiliar\.fgsm)$")
-    print(shown.round(4).to_string(), flush=True)
+def fgsm(folder, methods=tuple(METHODS)):
+    """Prints each method as it ends. The checkpoints let later ones reuse the training of earlier ones."""
+    with tempfile.TemporaryDirectory() as checkpoints:
+        for method in methods:
+            frame = compare(folder, methods=method, fgsm=0.1, resume=checkpoints).to_frame()
+            shown = frame.filter(regex=r"^(method|accuracy|fgsm_accuracy|ood\.fgsm\..*auroc|unfamiliar\.fgsm)$")
+            print(shown.round(4).to_string(), flush=True)
 
 
 if __name__ == "__main__":
