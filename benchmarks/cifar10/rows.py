@@ -3,7 +3,8 @@
 Usage: python benchmarks/cifar10/rows.py CONFIG.toml RESULTS.json CHECKPOINTS METHOD [METHOD ...]
 A method's figures do not depend on which others run with it, so a table can be shared out among cores. Only the
 workers' gains need local-ensemble in the same call. The rows' train_seconds are seconds of CPU time, which other jobs
-on the machine change little; on a GPU, use `feduq compare`.
+on the machine change little; on a GPU, use `feduq compare`. Each row names its `machine`, since `auto` picks the
+precision by the processor.
 """
 
 import fcntl
@@ -14,10 +15,12 @@ import tomllib
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 import feduq
 from feduq.output import write_whole
 
-PER_RUN = ("methods", "engine")
+PER_CALL = ("methods", "engine", "precision")
 
 
 def compute(config, checkpoints, methods):
@@ -26,7 +29,10 @@ def compute(config, checkpoints, methods):
         comparison = feduq.compare(*sets, methods=methods, resume=checkpoints, **config)
     comparison.save(f"{checkpoints}-results", overwrite=True)
     results = json.loads(Path(f"{checkpoints}-results/results.json").read_text().replace(f"{Path.cwd()}/", ""))
-    return results | {"config": {name: value for name, value in results["config"].items() if name not in PER_RUN}}
+    used = {name: results["config"].pop(name) for name in PER_CALL}
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.backends.cpu.get_cpu_capability()}"
+    machine = {"cpu": cpu, "engine": used["engine"], "precision": used["precision"]}
+    return results | {"runs": [run | {"machine": machine} for run in results["runs"]]}
 
 
 def add(path, new):
