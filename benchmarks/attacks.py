@@ -37,10 +37,10 @@ def poison(folder):
         print(f"{kind or 'no'} poison, {aggregator}: {outcome}", flush=True)
 
 
-def fgsm(folder, methods=tuple(METHODS)):
+def fgsm(folder):
     """Prints each method as it ends. The checkpoints let later ones reuse the training of earlier ones."""
     with tempfile.TemporaryDirectory() as checkpoints:
-        for method in methods:
+        for method in METHODS:
             frame = compare(folder, methods=method, fgsm=0.1, resume=checkpoints).to_frame()
             shown = frame.filter(regex=r"^(method|accuracy|fgsm_accuracy|ood\.fgsm\..*auroc|unfamiliar\.fgsm)$")
             print(shown.round(4).to_string(), flush=True)
