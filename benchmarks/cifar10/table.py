@@ -27,8 +27,6 @@ def auroc(scores, name):
 
 
 def beside(run, published):
-    if run is None:
-        return ["–" if theirs is None else f"Not run ({shown(theirs)})" for theirs in published]
     sets = run["ood"]["svhn_test"], run["errors"]
     ours = [100 * run["accuracy"], *(auroc(scores, name) for scores in sets for name in ("entropy", "variance"))]
     return [shown(a) + ("" if b is None else f" ({shown(b)})") for a, b in zip(ours, published, strict=True)]
@@ -38,7 +36,7 @@ def further(run):
     svhn, cifar100 = run["ood"]["svhn_test"], run["ood"]["cifar100_test"]
     aurocs = auroc(svhn, "distance"), auroc(cifar100, "entropy"), auroc(cifar100, "distance")
     gigabytes = (run["bytes_up"] + run["bytes_down"]) / 1e9
-    return [*map(shown, aurocs), f"{gigabytes:.1f}", f"{run['train_seconds'] / 60:.0f}"]
+    return [*map(shown, aurocs), f"{gigabytes:.1f}", f"{run['train_seconds'] / 60:.0f}", run["machine"]["precision"]]
 
 
 def table(header, rows):
@@ -56,9 +54,9 @@ if __name__ == "__main__":
     names = list(PUBLISHED | runs)
     table(
         ["Method", "Accuracy %", "SVHN by entropy", "SVHN by variance", "Errors by entropy", "Errors by variance"],
-        [[name, *beside(runs.get(name), PUBLISHED.get(name, [None] * 5))] for name in names],
+        [[name, *beside(runs[name], PUBLISHED.get(name, [None] * 5))] for name in names],
     )
     table(
-        ["Method", "SVHN by distance", "CIFAR-100 by entropy", "CIFAR-100 by distance", "GB", "Minutes of training"],
-        [[name, *further(runs[name])] for name in names if name in runs],
+        ["Method", "SVHN by distance", "CIFAR-100 by entropy", "CIFAR-100 by distance", "GB", "Minutes", "Precision"],
+        [[name, *further(runs[name])] for name in names],
     )
