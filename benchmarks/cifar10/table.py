@@ -18,6 +18,12 @@ PUBLISHED = {
 }
 
 
+def read(path):
+    """rows.py states the precision in each row, and `feduq compare` in the config."""
+    results = json.loads(path.read_text())
+    return [run | {"precision": run.get("machine", results["config"])["precision"]} for run in results["runs"]]
+
+
 def shown(figure):
     return "–" if figure is None else f"{figure:.2f}" if figure > 1 else f"{figure:.3f}".removeprefix("0")
 
@@ -36,7 +42,7 @@ def further(run):
     svhn, cifar100 = run["ood"]["svhn_test"], run["ood"]["cifar100_test"]
     aurocs = auroc(svhn, "distance"), auroc(cifar100, "entropy"), auroc(cifar100, "distance")
     gigabytes = (run["bytes_up"] + run["bytes_down"]) / 1e9
-    return [*map(shown, aurocs), f"{gigabytes:.1f}", f"{run['train_seconds'] / 60:.0f}", run["machine"]["precision"]]
+    return [*map(shown, aurocs), f"{gigabytes:.1f}", f"{run['train_seconds'] / 60:.0f}", run["precision"]]
 
 
 def table(header, rows):
@@ -46,11 +52,7 @@ def table(header, rows):
 
 
 if __name__ == "__main__":
-    runs = {
-        f"`{run['method']}`{remark}": run
-        for file, remark in FILES.items()
-        for run in json.loads((RESULTS / file).read_text())["runs"]
-    }
+    runs = {f"`{run['method']}`{remark}": run for file, remark in FILES.items() for run in read(RESULTS / file)}
     names = list(PUBLISHED | runs)
     table(
         ["Method", "Accuracy %", "SVHN by entropy", "SVHN by variance", "Errors by entropy", "Errors by variance"],
