@@ -5,9 +5,9 @@ import pandas as pd
 import torch
 from torch import nn
 
-from feduq.pipeline.arguments import check_arguments
-from feduq.pipeline.federate import federate
-from feduq.pipeline.rows import lay_out, read_material
+from feduq.experiment.arguments import check_arguments
+from feduq.experiment.datasets import read_datasets, split_rows
+from feduq.experiment.set_up import set_up
 
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}
 SCHEMA = """\
@@ -72,8 +72,10 @@ def fixed(factory, seed=0):
 
 def coordinator(model, data, **settings):
     arguments = check_arguments(model, data, {"calibration_share": 0, **settings})
-    holdings, _ = lay_out(read_material(data, None, None, arguments.settings), arguments.settings, examined=False)
-    return federate(arguments, arguments.settings, holdings).coordinator
+    worker_rows, _ = split_rows(
+        read_datasets(data, None, None, arguments.settings), arguments.settings, needs_test_rows=False
+    )
+    return set_up(arguments, arguments.settings, worker_rows).coordinator
 
 
 def assert_same_weights(a, b, **tolerance):

@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 import feduq
-from feduq.output import write_whole
+from feduq.atomic_write import write_whole
 
 PER_CALL = ("methods", "engine", "precision")
 

@@ -14,20 +14,20 @@ from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.arrays import one_each
 from feduq.data.rows import Index, Rows
-from feduq.data.schema import as_given
 from feduq.data.splits import deal
-from feduq.data.streams import Stream
+from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError
-from feduq.evaluation.trials import Rival, try_rival
-from feduq.pipeline.arguments import check_arguments, check_functions
-from feduq.pipeline.examining import examine, examine_at_sites
-from feduq.pipeline.rows import read_exam
-from feduq.pipeline.study import compare_all, fit_one
-from feduq.predictor import storage
-from feduq.predictor.prediction import Prediction
-from feduq.predictor.predictor import Predictor, restore
-from feduq.predictor.scores import Score, check_scores
+from feduq.evaluation.evaluate import ExternalMethod, evaluate_external
+from feduq.experiment.arguments import check_arguments, check_functions
+from feduq.experiment.compare import compare_all, fit_one
+from feduq.experiment.datasets import read_evaluation_sets
+from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
+from feduq.inference import model_files
+from feduq.inference.prediction import Prediction
+from feduq.inference.predictor import Predictor, restore
+from feduq.inference.scores import Score, check_scores
 from feduq.report.comparison import Comparison
+from feduq.schema.schema import as_given
 from feduq.seeds import seeded, stream
 
 __all__ = ["Comparison", "Prediction", "Predictor", "compare", "evaluate", "fit", "load", "partition"]
@@ -53,7 +53,7 @@ def partition(
 
 def _part(data: Any, rows: Rows, index: Index) -> Any:
     part = rows.take(index)
-    if isinstance(part.x, Stream):
+    if isinstance(part.x, DatasetRows):
         return Subset(data, index.tolist())
     if isinstance(data, pd.DataFrame):
         return data.iloc[part.x.rows]
@@ -82,7 +82,7 @@ def compare(
     test: Any = None,
     ood: Any = None,
     *,
-    others: Mapping[str, Rival] | None = None,
+    others: Mapping[str, ExternalMethod] | None = None,
     **settings: Any,
 ) -> Comparison:
     """Train several methods and judge them on the same rows. It takes what `fit` takes.
@@ -99,7 +99,7 @@ def compare(
 
 
 def evaluate(
-    predictor: Predictor | Rival,
+    predictor: Predictor | ExternalMethod,
     test: Any = None,
     ood: Any = None,
     *,
@@ -120,19 +120,19 @@ def evaluate(
             raise FeduqError(
                 "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
             )
-        return examine_at_sites(predictor, Path(federation), ood, given).runs[0]
+        return evaluate_at_sites(predictor, Path(federation), ood, given).runs[0]
     if isinstance(predictor, Predictor):
         check_scores(scores, predictor._schema.outputs)
-        return examine(predictor, test, ood, scores, given).runs[0]
+        return evaluate_here(predictor, test, ood, scores, given).runs[0]
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
     if fgsm is not None:
         raise FeduqError("fgsm needs gradients, which a function does not give. Pass a predictor.")
     name = getattr(predictor, "__name__", type(predictor).__name__)
-    exam = read_exam(test, ood, parse_settings({"target": target}), [target] if target else [], {})
-    if not exam.tests:
+    sets = read_evaluation_sets(test, ood, parse_settings({"target": target}), [target] if target else [], {})
+    if not sets.tests:
         raise FeduqError("There are no test rows to judge the function on.")
-    return try_rival(name, predictor, exam, None, 0, scores).run
+    return evaluate_external(name, predictor, sets, None, 0, scores).run
 
 
 def load(
@@ -144,4 +144,4 @@ def load(
 ) -> Predictor:
     """Open a saved model. No code is stored with it, so your own `model` and `scores` are passed again."""
     check_functions("scores", scores or {})
-    return restore(storage.read(Path(path)), model, device, scores or {})
+    return restore(model_files.read(Path(path)), model, device, scores or {})

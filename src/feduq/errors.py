@@ -28,22 +28,22 @@ class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 
 
-_heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
+_collected: ContextVar[list[str] | None] = ContextVar("heard", default=None)
 
 
 @contextmanager
-def heard() -> Iterator[list[str]]:
+def collect_warnings() -> Iterator[list[str]]:
     """Yields a list that also gets the block's warnings, for a report that is passed on without the terminal."""
     messages: list[str] = []
-    token = _heard.set(messages)
+    token = _collected.set(messages)
     try:
         yield messages
     finally:
-        _heard.reset(token)
+        _collected.reset(token)
 
 
 def warn(message: str) -> None:
-    if (messages := _heard.get()) is not None and message not in messages:
+    if (messages := _collected.get()) is not None and message not in messages:
         messages.append(message)
     warnings.warn(message, FeduqWarning, stacklevel=2)
 

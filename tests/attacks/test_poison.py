@@ -9,8 +9,8 @@ from scipy.stats import trim_mean
 import feduq
 from feduq import FeduqError
 from feduq.federation.averaging import Average, Averaging
-from feduq.federation.protocol import Job, TrainReply
-from feduq.models.layout import State
+from feduq.federation.protocol import Assignment, TrainReply
+from feduq.models.weight_layout import State
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 0.1}
 
@@ -21,7 +21,7 @@ def test_the_robust_aggregators_are_numpys_and_scipys(workers, seed, aggregator)
     weights = {str(worker): 1.0 + worker for worker in range(workers)}
     average = Average({0: State(torch.ones(5), none[0])}, Averaging(weights, 5, aggregator))
     for worker, row in enumerate(torch.from_numpy(values)):
-        average.add(TrainReply((Job(str(worker), 0, 0),), torch.zeros(1), State(row[None], none)))
+        average.add(TrainReply((Assignment(str(worker), 0, 0),), torch.zeros(1), State(row[None], none)))
     expected = np.median(values, 0) if aggregator == "median" or workers < 4 else trim_mean(values, 0.25)
     np.testing.assert_allclose(average.member(0).floats, expected, atol=1e-6)
 

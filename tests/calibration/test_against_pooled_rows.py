@@ -22,7 +22,7 @@ SETTINGS = {"rounds": 4, "calibration_share": 0.5}
 def rows():
     """The places in X of the rows that train, fit the temperature and set the thresholds."""
     federation = coordinator(net, DATA, **SETTINGS)
-    pool = federation.workers._ready.pool
+    pool = federation.workers._prepared.pool
     return [np.concatenate(list(part.values())) for part in (pool.training, pool.temperature, pool.thresholds)]
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feduq.calibration.conformal import EDGES, exact, histogram, label_scores, thresholds
-from feduq.calibration.decisions import is_clear
+from feduq.calibration.statuses import is_clear
 
 
 def threshold(scores, coverage=0.9):

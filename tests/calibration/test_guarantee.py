@@ -9,7 +9,7 @@ from samples import blobs, coordinator, images, net, patients, sites
 from torch import nn
 
 import feduq
-from feduq.worker.local import LocalWorkers
+from feduq.worker.simulation import LocalWorkers
 
 
 def rare(rows, seed):
@@ -60,7 +60,7 @@ def test_the_share_follows_the_need(rows, classes, share):
 
 def test_a_group_is_held_out_whole_at_every_worker():
     frames = [patients(120, seed).assign(person=np.arange(120) % 40) for seed in (0, 1)]
-    pool = coordinator("linear", frames, target="outcome", group="person", calibration_share=0.4).workers._ready.pool
+    pool = coordinator("linear", frames, target="outcome", group="person", calibration_share=0.4).workers._prepared.pool
     parts = [set(np.concatenate(list(p.values())) % 40) for p in (pool.training, pool.temperature, pool.thresholds)]
     assert all(parts)
     assert sum(map(len, parts)) == 40

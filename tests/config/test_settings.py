@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from feduq import FeduqError
-from feduq.config.files import read_config, write_config
+from feduq.config.config_file import read_config, write_config
 from feduq.config.settings import FIELDS, as_config, parse_settings
 
 

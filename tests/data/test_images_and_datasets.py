@@ -9,8 +9,8 @@ from samples import assert_same_weights, blobs, images, net, patients
 from torch.utils.data import Dataset
 
 import feduq
-from feduq.data.pictures import read_folder
-from feduq.worker import pool
+from feduq.data.image_files import read_folder
+from feduq.worker import encoded_rows
 
 X, Y = images(24, channels=(3,))
 ORDER = np.argsort(Y, kind="stable")
@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("cached", [0, 2**30])
 def test_a_folder_trains_as_its_pixels_do_whether_cached_or_streamed(folder, monkeypatch, cached):
-    monkeypatch.setattr(pool, "_CACHED_BYTES", cached)
+    monkeypatch.setattr(encoded_rows, "_CACHED_BYTES", cached)
     files, arrays = (feduq.fit("cnn", data, workers=2, rounds=2) for data in (folder, (X[ORDER], Y[ORDER])))
     assert files.classes == ["a", "b"]
     assert_same_weights(files.state_dicts()[0], arrays.state_dicts()[0])

@@ -3,8 +3,8 @@ from contextlib import nullcontext
 import pytest
 
 from feduq.config.settings import parse_settings
-from feduq.deploy.coordinator import link
-from feduq.deploy.coordinator.control import Presence
+from feduq.deploy.coordinator import superlink_run
+from feduq.deploy.coordinator.superlink_control import Presence
 from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.deploy.site.worker import Policy, Site
 
@@ -30,14 +30,14 @@ class Nearby:
         reply = self.members[name].respond(pieces)
         self.sent += b"".join(reply)
         assert sum(map(len, reply)) <= most
-        return link.Flight("", presence, most, self.tamper(name, pieces, reply))
+        return superlink_run.PendingRequest("", presence, most, self.tamper(name, pieces, reply))
 
-    def collect(self, flights):
-        return {name: flight.reply for name, flight in flights.items() if flight.reply}
+    def collect(self, requests):
+        return {name: sent.reply for name, sent in requests.items() if sent.reply}
 
 
 @pytest.fixture
 def nearby(tmp_path, monkeypatch):
     made = Nearby(tmp_path)
-    monkeypatch.setattr(link, "linked", lambda path: nullcontext(made))
+    monkeypatch.setattr(superlink_run, "linked", lambda path: nullcontext(made))
     return made

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from deploy.holdings import arrays, tables
+from deploy.site_files import arrays, tables
 from samples import SCHEMA, blobs, reference_epsilon
 
 import feduq
@@ -67,7 +67,7 @@ def asked(nearby):
     seen = []
 
     def tamper(name, request, reply):
-        if name == "a" and (ask := wire.decode(request, wire.Ask)).train:
+        if name == "a" and (ask := wire.decode(request, wire.SiteRequest)).train:
             assert on_disk(nearby)[0]["steps"] == 2 * (ask.train.round + 1)  # before the reply has left
             seen.append((request, reply))
         return reply
@@ -98,8 +98,8 @@ def test_a_request_that_is_sent_again_gets_the_same_reply_for_nothing(nearby, as
 )
 def test_a_site_does_not_take_the_coordinators_word(asked, change, refusal):
     site, request, _ = asked
-    ask = wire.decode(request, wire.Ask)
-    answer = wire.decode(site.respond(wire.encode(replace(ask, train=change(ask.train)))), wire.Answer)
+    ask = wire.decode(request, wire.SiteRequest)
+    answer = wire.decode(site.respond(wire.encode(replace(ask, train=change(ask.train)))), wire.SiteReply)
     assert refusal in answer.refusal
 
 

@@ -13,10 +13,10 @@ from deploy.cluster import Cluster, until
 from samples import assert_same_weights, patients
 
 import feduq
-from feduq.deploy import parcels, wire
-from feduq.deploy.coordinator.control import reached
-from feduq.deploy.coordinator.link import Link
+from feduq.deploy import flower_messages, wire
 from feduq.deploy.coordinator.service import find_nginx
+from feduq.deploy.coordinator.superlink_control import reached
+from feduq.deploy.coordinator.superlink_run import Link
 from feduq.deploy.folders import FederationFolder
 
 pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not installed: apt install nginx-light")
@@ -207,9 +207,9 @@ def test_a_sites_call_needs_tls_and_a_signature(cluster):
 
 def test_a_site_refuses_a_foreign_app_bundle(cluster):
     with reached(FederationFolder(cluster.fed)) as control:
-        link = Link(control, parcels.BUNDLE + b"another")
-        flights = {"north": link.send(wire.encode(wire.Ask("job", "north", {})), link.sites()["north"], 2**16)}
-        answer = wire.decode(until(lambda: link.collect(flights))["north"], wire.Answer)
+        link = Link(control, flower_messages.BUNDLE + b"another")
+        requests = {"north": link.send(wire.encode(wire.SiteRequest("job", "north", {})), link.sites()["north"], 2**16)}
+        answer = wire.decode(until(lambda: link.collect(requests))["north"], wire.SiteReply)
         link.close()
     assert "foreign app bundle" in answer.refusal
     assert audit(cluster, "north")[-1]["left"]["refusal"] == answer.refusal

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from deploy.holdings import arrays, tables
+from deploy.site_files import arrays, tables
 from samples import assert_same_weights, blobs, images, patients
 
 import feduq
 from feduq import FeduqError, FeduqWarning
-from feduq.data.tables.names import digest
+from feduq.data.tables.column_names import digest
 from feduq.deploy import wire
 from feduq.methods.registry import METHODS
-from feduq.report.summary import flatten
+from feduq.report.repeat_statistics import flatten
 
 MARKER = "Zq7marker"
 QUICK = {"federation": "fed", "rounds": 2, "engine": "loop"}
@@ -170,7 +170,7 @@ def test_a_site_runs_only_a_model_that_it_allows(nearby):
 
 
 def changed_request(request, **changes):
-    ask = wire.decode(request, wire.Ask)
+    ask = wire.decode(request, wire.SiteRequest)
     return wire.encode(
         replace(ask, train=replace(ask.train, **{k: change(ask.train) for k, change in changes.items()}))
     )
@@ -181,7 +181,7 @@ def changed_request(request, **changes):
     [
         ({"plan": lambda r: replace(r.plan, batch_size=0)}, "batch_size cannot be 0"),
         ({"plan": lambda r: replace(r.plan, lr="fast")}, "malformed at train.plan.lr"),
-        ({"jobs": lambda r: (replace(r.jobs[0], worker="b"),)}, "meant for another site"),
+        ({"assignments": lambda r: (replace(r.assignments[0], worker="b"),)}, "meant for another site"),
         ({"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="os:getcwd"))}, "does not allow"),
         (
             {"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="mlp", hidden=(60_000,) * 3))},
@@ -194,9 +194,11 @@ def test_a_site_checks_each_request(nearby, changes, refusal):
     requests = []
     nearby.tamper = lambda name, request, reply: requests.append(request) or reply
     feduq.fit("linear", **QUICK)
-    request = next(request for request in requests if wire.decode(request, wire.Ask).train)
-    assert wire.decode(nearby.members["a"].respond(request), wire.Answer).refusal is None
-    assert refusal in wire.decode(nearby.members["a"].respond(changed_request(request, **changes)), wire.Answer).refusal
+    request = next(request for request in requests if wire.decode(request, wire.SiteRequest).train)
+    assert wire.decode(nearby.members["a"].respond(request), wire.SiteReply).refusal is None
+    assert (
+        refusal in wire.decode(nearby.members["a"].respond(changed_request(request, **changes)), wire.SiteReply).refusal
+    )
 
 
 def test_a_version_mismatch_is_named(nearby):
@@ -207,13 +209,13 @@ def test_a_version_mismatch_is_named(nearby):
         FeduqError, match=rf"At b: .* site runs feduq 0\.0\.9, and the coordinator feduq {wire.VERSION}"
     ):
         feduq.fit("linear", **QUICK)
-    reply = nearby.members["a"].respond([wire.encode(wire.Ask("job", "a", {}))[0].replace(*older)])
-    assert "the coordinator feduq 0.0.9" in wire.decode(reply, wire.Answer).refusal
+    reply = nearby.members["a"].respond([wire.encode(wire.SiteRequest("job", "a", {}))[0].replace(*older)])
+    assert "the coordinator feduq 0.0.9" in wire.decode(reply, wire.SiteReply).refusal
 
 
 def spoiling(asked, spoil):
     def tamper(name, request, reply):
-        ask, answer = wire.decode(request, wire.Ask), wire.decode(reply, wire.Answer)
+        ask, answer = wire.decode(request, wire.SiteRequest), wire.decode(reply, wire.SiteReply)
         if name == "b" and asked == ("train" if ask.train else ask.measure and ask.measure.statistic):
             spoil(answer.content)
         return wire.encode(answer)
@@ -262,7 +264,7 @@ def after(nearby, moment, event):
     happened = []
 
     def tamper(name, request, reply):
-        if name == "c" and not happened and moment(wire.decode(request, wire.Ask)):
+        if name == "c" and not happened and moment(wire.decode(request, wire.SiteRequest)):
             happened.append(event())
         return reply
 

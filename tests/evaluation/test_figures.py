@@ -76,11 +76,11 @@ def test_an_own_score_and_an_own_method_join_the_table(predictor):
 
 
 @pytest.mark.parametrize(
-    ("rival", "message"), [(lambda x: np.full((len(x), 3), 1 / 3), r"p\[None\]"), (lambda x: x[None, :, :3], "softmax")]
+    ("external", "message"), [(lambda x: np.full((len(x), 3), 1 / 3), r"p\[None\]"), (lambda x: x[None, :, :3], "softmax")]
 )
-def test_a_rival_with_a_wrong_answer_is_refused(rival, message):
+def test_an_external_method_with_a_wrong_answer_is_refused(external, message):
     with pytest.raises(feduq.FeduqError, match=message):
-        feduq.compare(net, DATA, TEST, others={"mine": rival})
+        feduq.compare(net, DATA, TEST, others={"mine": external})
 
 
 def test_each_repeat_is_the_run_of_the_next_seed():
@@ -93,7 +93,7 @@ def test_each_repeat_is_the_run_of_the_next_seed():
 
 def test_held_back_rows_and_unfamiliar_classes_reach_no_worker():
     comparison = feduq.compare("mlp", blobs(400, classes=4), methods="global", rounds=1, workers=3, ood_classes=[3])
-    findings = comparison._findings
+    results = comparison._findings
     assert list(comparison.runs[0]["classes"]) == ["0", "1", "2"]
-    assert (np.sum(list(findings.class_counts.values())), len(findings.exam)) == (240, 60)
-    assert findings.exam.ood["classes-3"].y.tolist() == [3] * 100
+    assert (np.sum(list(results.class_counts.values())), len(results.sets)) == (240, 60)
+    assert results.sets.ood["classes-3"].y.tolist() == [3] * 100

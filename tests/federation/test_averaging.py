@@ -7,8 +7,8 @@ from torch import nn
 
 import feduq
 from feduq.federation.averaging import Average, Averaging
-from feduq.federation.protocol import Job, TrainReply
-from feduq.models.layout import State
+from feduq.federation.protocol import Assignment, TrainReply
+from feduq.models.weight_layout import State
 
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
 smooth = fixed(lambda: net(dropout=0))
@@ -138,6 +138,10 @@ def test_the_variance_of_a_mean_takes_squared_weights():
     start = State(torch.zeros(1), torch.zeros(0, dtype=torch.int64))
     average = Average({0: start}, Averaging({"a": 1.0, "b": 3.0}, 0))
     uploads = State(torch.tensor([[4.0], [8.0]]), torch.zeros(2, 0, dtype=torch.int64))
-    average.add(TrainReply((Job("a", 0, 0), Job("b", 0, 0)), torch.zeros(2), uploads, torch.tensor([[16.0], [32.0]])))
+    average.add(
+        TrainReply(
+            (Assignment("a", 0, 0), Assignment("b", 0, 0)), torch.zeros(2), uploads, torch.tensor([[16.0], [32.0]])
+        )
+    )
     assert average.members()[0].floats == 7
     assert average.variance(0) == 16 / 16 + 32 * 9 / 16

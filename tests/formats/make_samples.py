@@ -11,12 +11,12 @@ import pandas as pd
 import feduq
 from feduq.config.settings import Settings
 from feduq.deploy import folders
-from feduq.deploy.site.ceiling import Ceiling
-from feduq.deploy.wire import Ask
-from feduq.federation.protocol import Job, Noise, Plan, TrainRequest
-from feduq.pipeline import checkpoints
-from feduq.predictor import storage
-from feduq.worker.local import LocalWorkers
+from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.deploy.wire import SiteRequest
+from feduq.experiment import checkpoints
+from feduq.federation.protocol import Assignment, LocalTraining, Noise, TrainRequest
+from feduq.inference import model_files
+from feduq.worker.simulation import LocalWorkers
 
 HERE = Path(__file__).parent
 
@@ -86,17 +86,17 @@ def write_folders(folder):
     federation = folders.FederationFolder.create(folder / "fed", "hub.example", 8443, False)
     site = folders.SiteFolder.create(folder / "site", folder / "fed/invitation.toml", False)
     federation.enroll(site.key.public_key(), "north")
-    plan = Plan(
+    plan = LocalTraining(
         None, 5, 8, "sgd", 0.1, 1.0, 0.0, False, 0.0, 0.0, None, (), "loop", "float32", noise=Noise(0.1, 1.0, 5)
     )
-    request = TrainRequest(None, plan, "global", 0, 0, True, {}, (Job("north", 0, 0),))
-    Ceiling(site.path, Settings()).charge(Ask("job", "north", {}, request))
+    request = TrainRequest(None, plan, "global", 0, 0, True, {}, (Assignment("north", 0, 0),))
+    Ceiling(site.path, Settings()).charge(SiteRequest("job", "north", {}, request))
     for key in folder.glob("*/*.key"):
         key.unlink()
 
 
 if __name__ == "__main__":
-    write_models(HERE / f"model-{storage.FORMAT}")
+    write_models(HERE / f"model-{model_files.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
         write_folders(deployment)
     if not (comparison := HERE / f"checkpoint-{checkpoints.FORMAT}-compare").exists():

@@ -11,13 +11,13 @@ from formats.make_samples import MODELS, answers, compared, resumable, table
 from samples import reference_epsilon
 
 import feduq
-from feduq.config.files import read_config
+from feduq.config.config_file import read_config
 from feduq.config.settings import parse_settings
 from feduq.deploy import keys
 from feduq.deploy.folders import FederationFolder, SiteFolder
-from feduq.deploy.site.ceiling import Ceiling
-from feduq.report.summary import flatten
-from feduq.worker.local import LocalWorkers
+from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.report.repeat_statistics import flatten
+from feduq.worker.simulation import LocalWorkers
 
 HERE = Path(__file__).parent
 

@@ -10,9 +10,9 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, n
 from torch import nn
 
 import feduq
-from feduq.methods.draws import refresh_batch_norm
+from feduq.methods.posterior_draws import refresh_batch_norm
 from feduq.methods.registry import METHODS
-from feduq.worker.local import LocalWorkers
+from feduq.worker.simulation import LocalWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The guarantee needs")
 
@@ -54,10 +54,12 @@ def test_bytes_are_models_sent_times_workers(runs, method, up, down):
 
 
 def test_methods_that_share_training_train_once(monkeypatch):
-    jobs, train = [], LocalWorkers.train
-    monkeypatch.setattr(LocalWorkers, "train", lambda self, request: jobs.extend(request.jobs) or train(self, request))
+    assignments, train = [], LocalWorkers.train
+    monkeypatch.setattr(
+        LocalWorkers, "train", lambda self, request: assignments.extend(request.assignments) or train(self, request)
+    )
     feduq.compare(net, DATA, TEST, methods="global-ensemble,swag,mc-dropout,global", rounds=3, members=2)
-    assert len(jobs) == 5 * (2 * 3 + 1)
+    assert len(assignments) == 5 * (2 * 3 + 1)
 
 
 @pytest.mark.parametrize(

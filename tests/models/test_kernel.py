@@ -4,7 +4,7 @@ import torch
 from sklearn.datasets import make_circles
 
 import feduq
-from feduq.models.fourier import FourierFeatures
+from feduq.models.fourier_features import FourierFeatures
 
 
 def test_the_features_products_are_a_mixture_of_gaussian_kernels():

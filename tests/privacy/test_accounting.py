@@ -8,10 +8,10 @@ from samples import blobs, net, reference_epsilon, sites
 
 import feduq
 from feduq import FeduqError, FeduqWarning
-from feduq.federation.accounting import least_noise, spent
 from feduq.federation.protocol import Noise
 from feduq.methods.registry import METHODS
-from feduq.worker.local import LocalWorkers
+from feduq.privacy.accounting import least_noise, spent
+from feduq.worker.simulation import LocalWorkers
 
 QUICK = {"epsilon": 4, "rounds": 3, "local_steps": 2, "batch_size": 10, "swag_steps": 3, "swag_rounds": 2, "members": 2}
 
@@ -23,8 +23,8 @@ def taken(monkeypatch):
 
     def counting(self, request):
         replies = list(train(self, request))
-        for job in () if request.fetch else request.jobs:
-            steps[job.worker, request.plan.noise.rate, request.plan.noise.multiplier] += request.plan.steps
+        for assignment in () if request.fetch else request.assignments:
+            steps[assignment.worker, request.plan.noise.rate, request.plan.noise.multiplier] += request.plan.steps
         if counting.stop(request):
             raise KeyboardInterrupt
         return iter(replies)

@@ -14,10 +14,10 @@ from torch import nn
 
 import feduq
 from feduq import FeduqError, FeduqWarning
-from feduq.federation.protocol import Job, Noise
-from feduq.worker.local import LocalWorkers
-from feduq.worker.private import clipped_sum
-from feduq.worker.tasks import private_task
+from feduq.federation.protocol import Assignment, Noise
+from feduq.worker.dp_sgd import clipped_sum
+from feduq.worker.engine import private_work_item
+from feduq.worker.simulation import LocalWorkers
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
 
@@ -68,8 +68,8 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
 
 def test_a_step_takes_each_row_by_its_own_lot():
     plan = type("Plan", (), {"noise": Noise(0.2, 1.0, 1), "steps": 5000})
-    task = private_task(plan, Job("a", 0, 0), None, None, np.arange(50))
-    assert (task.sizes.mean(), task.sizes.var()) == pytest.approx((10, 8), rel=0.15)
+    task = private_work_item(plan, Assignment("a", 0, 0), None, None, np.arange(50))
+    assert (task.batch_sizes.mean(), task.batch_sizes.var()) == pytest.approx((10, 8), rel=0.15)
     assert np.bincount(task.rows) == pytest.approx([1000] * 50, rel=0.2)
 
 

@@ -9,8 +9,8 @@ import pytest
 from samples import images
 
 import feduq
-from feduq.report.summary import Spread, spreads, winner
-from feduq.report.verdict import verdict
+from feduq.report.repeat_statistics import Spread, spreads, winner
+from feduq.report.text_summary import verdict
 
 
 def runs(**accuracies):

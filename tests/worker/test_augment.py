@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from samples import assert_same_weights, blobs, images
 
 import feduq
-from feduq.worker.augment import augmented, draw_moves
+from feduq.worker.augmentation import augmented, draw_moves
 
 
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 5))

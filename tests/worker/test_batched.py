@@ -11,8 +11,8 @@ from samples import PLAIN_SGD, assert_same_weights, coordinator, fixed, net, sit
 from torch import nn
 
 import feduq
-from feduq.models.stackable import for_training
-from feduq.worker import batched, choice
+from feduq.models.vmap_check import for_training
+from feduq.worker import batched_engine, engine_choice
 
 
 class Functional(nn.Module):
@@ -183,7 +183,7 @@ def test_the_size_of_a_chunk_changes_nothing_not_even_dropout(monkeypatch):
         return feduq.fit(net, sites(9, 30, 17, 30), rounds=3, batch_size=8, engine="batched").state_dicts()[0]
 
     together = weights()
-    monkeypatch.setattr(batched, "_CPU_VALUES", 1)
+    monkeypatch.setattr(batched_engine, "_CPU_VALUES", 1)
     assert_same_weights(weights(), together)
 
 
@@ -192,10 +192,10 @@ def test_lanes_change_nothing_and_leave_the_number_of_threads_alone(monkeypatch)
         data = sites(9, 30, 17, 30, 12)
         return feduq.fit(samples.normed, data, rounds=3, batch_size=8, keep_momentum=True).state_dicts()[0]
 
-    one, threads, used, run = weights(), torch.get_num_threads(), [], batched.Lanes.map
-    monkeypatch.setattr(batched, "_LANE_VALUES", 1)
-    monkeypatch.setattr(batched, "lane_count", lambda: 3)
-    monkeypatch.setattr(batched.Lanes, "map", lambda *call: used.append(call) or run(*call))
+    one, threads, used, run = weights(), torch.get_num_threads(), [], batched_engine.ThreadPool.map
+    monkeypatch.setattr(batched_engine, "_THREAD_VALUES", 1)
+    monkeypatch.setattr(batched_engine, "thread_count", lambda: 3)
+    monkeypatch.setattr(batched_engine.ThreadPool, "map", lambda *call: used.append(call) or run(*call))
     assert_same_weights(weights(), one)
     assert (len(used), torch.get_num_threads()) == (3, threads)
 
@@ -263,7 +263,7 @@ def test_what_cannot_be_batched_falls_back_or_is_refused_with_the_reason(model, 
     ("native", "width", "expected"), [(True, 24, "bfloat16"), (True, 2, "float32"), (False, 24, "float32")]
 )
 def test_auto_takes_bfloat16_for_large_models_on_hardware_that_has_it(monkeypatch, native, width, expected):
-    monkeypatch.setattr(choice, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr(engine_choice, "has_bfloat16", lambda device: native)
     data = [(np.zeros((4, 32, 32, 3), np.uint8), np.arange(4) % 2)]
     assert coordinator("resnet9", data, width=width).settings.precision == expected
 

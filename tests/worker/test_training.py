@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, net, normed, sites
 
 import feduq
-from feduq.federation.protocol import Job, TrainRequest
+from feduq.federation.protocol import Assignment, TrainRequest
 from feduq.federation.sums import Welford
-from feduq.worker.tasks import make_task
+from feduq.worker.engine import make_work_item
 
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
 smooth = fixed(lambda: net(dropout=0))
@@ -93,8 +93,8 @@ def test_local_steps_walk_through_whole_epochs_across_rounds(rows, batch, steps)
     plan = replace(BASE.plan, epochs=None, steps=steps, batch_size=batch)
     each = -(-rows // batch)
     requests = [TrainRequest(BASE.setup, plan, "", 0, r, False, {}, ()) for r in range(each)]
-    tasks = [make_task(request, Job("w", 0, 0), None, None, np.arange(rows), False) for request in requests]
-    assert all(len(task.sizes) == steps and task.sizes.sum() == len(task.rows) for task in tasks)
+    tasks = [make_work_item(request, Assignment("w", 0, 0), None, None, np.arange(rows), False) for request in requests]
+    assert all(len(task.batch_sizes) == steps and task.batch_sizes.sum() == len(task.rows) for task in tasks)
     epochs = np.concatenate([task.rows for task in tasks]).reshape(steps, rows)
     assert (np.sort(epochs) == np.arange(rows)).all()
 

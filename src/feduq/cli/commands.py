@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from feduq.atomic_write import check_folder, check_free, staged
+from feduq.cli.checkpoint_folder import checkpointed
 from feduq.cli.flags import basic, flags, merged
 from feduq.cli.printing import print_results, say
-from feduq.cli.resuming import checkpointed
+from feduq.config.parsers import words
 from feduq.config.settings import READING
-from feduq.config.values import words
 from feduq.errors import FeduqError
-from feduq.output import check_folder, check_free, staged
 
 if TYPE_CHECKING:
     FitFlags = Any
@@ -106,7 +106,7 @@ def predict(
             raise FeduqError(f"predict writes plain CSV, which {out} would belie. End the name in .csv.")
         check_free(out, overwrite, folder=False)
     from feduq import api
-    from feduq.predictor.export import export
+    from feduq.inference.csv_output import export
 
     predictor = api.load(saved, model, device=device)
     columns, reading = [word for item in keep or () for word in words(item)], predictor._reading(merged(None, settings))
@@ -140,15 +140,15 @@ def evaluate(
         raise FeduqError("There is nothing to judge the model on. Pass --test or --federation.")
     check_folder(out, overwrite, "model.json")
     from feduq import api
-    from feduq.pipeline.examining import examine, examine_at_sites
+    from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
 
     predictor, reading = api.load(saved, model, device=device), {name: values.get(name) for name in (*READING, "fgsm")}
     if federation:
         waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
-        findings = examine_at_sites(predictor, Path(federation), values.get("ood"), reading | waiting)
+        results = evaluate_at_sites(predictor, Path(federation), values.get("ood"), reading | waiting)
     else:
-        findings = examine(predictor, values["test"], values.get("ood"), {}, reading)
-    comparison = api.Comparison(findings)
+        results = evaluate_here(predictor, values["test"], values.get("ood"), {}, reading)
+    comparison = api.Comparison(results)
     comparison.save(out, overwrite)
     print_results(comparison, out)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, get_args
 
 from cyclopts import Group, Parameter, Token
 
-from feduq.config.files import read_config
+from feduq.config.config_file import read_config
+from feduq.config.parsers import augmentation, words
 from feduq.config.settings import FIELDS
-from feduq.config.values import augmentation, words
 
 GROUPS = {
     name: Group(name, sort_key=place)

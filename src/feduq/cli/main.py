@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
-from feduq.cli import commands, deploy
+from feduq.cli import commands, deploy_commands
 from feduq.cli.printing import say, talking
 from feduq.errors import FeduqError
 
@@ -21,7 +21,7 @@ app = App(
 )
 for place, name in enumerate(("demo", "compare", "fit", "predict", "evaluate")):
     app.command(getattr(commands, name), sort_key=place)
-app.command(deploy.app)
+app.command(deploy_commands.app)
 
 
 def run(arguments: Sequence[str]) -> int:

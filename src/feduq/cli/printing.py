@@ -54,7 +54,7 @@ def talking() -> Iterator[None]:
 
 def print_results(comparison: "Comparison", out: Path) -> None:
     from feduq.report.tables import main_table
-    from feduq.report.verdict import verdict
+    from feduq.report.text_summary import verdict
 
     results = main_table(comparison.runs)
     entropies = [place for place, column in enumerate(results.columns) if column.title == "entropy"]

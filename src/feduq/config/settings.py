@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from feduq.config.values import (
+from feduq.config.parsers import (
     Parser,
     augmentation,
     choice,

@@ -13,12 +13,12 @@ import torch
 
 from feduq.config.settings import Settings
 from feduq.data.arrays import from_arrays, one_each, read_npz
-from feduq.data.named import is_named, read_named
-from feduq.data.pictures import read_folder
+from feduq.data.image_files import read_folder
+from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
-from feduq.data.streams import read_dataset
+from feduq.data.tables.arrow_conversion import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows
-from feduq.data.tables.typed import from_frame
+from feduq.data.torch_datasets import read_dataset
 from feduq.errors import FeduqError
 
 _UNREAD = {

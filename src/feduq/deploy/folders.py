@@ -12,9 +12,9 @@ from typing import Any
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
+from feduq.atomic_write import staged, write_whole
 from feduq.deploy import keys
 from feduq.errors import FeduqError, cause, nearest
-from feduq.output import staged, write_whole
 
 FORMAT = 1
 _HOST = re.compile(r"(?=.{1,253}$)([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?", re.I | re.A)

@@ -22,14 +22,14 @@ def certificates(host: str) -> dict[str, bytes]:
     authority, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     issuer = _name(f"feduq CA {fingerprint(authority.public_key())}")
 
-    def signed(subject: x509.Name, key: ec.EllipticCurvePublicKey, *extensions: x509.ExtensionType) -> bytes:
+    def signed(subject: x509.Name, key: ec.EllipticCurvePublicKey, *user_code: x509.ExtensionType) -> bytes:
         builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
         builder = builder.not_valid_before(now - timedelta(days=1)).not_valid_after(now + _LIFETIME)
         identifiers = (
             x509.SubjectKeyIdentifier.from_public_key(key),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()),
         )
-        for extension in (*extensions, *identifiers):
+        for extension in (*user_code, *identifiers):
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
         return builder.sign(authority, hashes.SHA256()).public_bytes(Encoding.PEM)
 

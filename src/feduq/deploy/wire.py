@@ -25,7 +25,7 @@ _MARK = "\0tensor"  # no column has this name
 
 
 @dataclass(frozen=True)
-class Ask:
+class SiteRequest:
     """With neither kind of request, the job is done and the site may drop what it kept for it."""
 
     job: str  # one `fit` or `compare`, resumed or not
@@ -36,7 +36,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Answer:
+class SiteReply:
     content: Any = None  # None where the site has nothing to give
     withheld: list[str] = field(default_factory=list)
     refusal: str | None = None
@@ -65,7 +65,7 @@ def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
     except Exception as error:  # whatever the other side sent
         raise Refusal("The message is not one of feduq's.") from error
     if theirs != VERSION:
-        site, coordinator = (VERSION, theirs) if kind is Ask else (theirs, VERSION)
+        site, coordinator = (VERSION, theirs) if kind is SiteRequest else (theirs, VERSION)
         raise Refusal(
             f"The site runs feduq {site!s:.20}, and the coordinator feduq {coordinator!s:.20}. "
             "Install one version at both."

@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.data.schema import Schema
 from feduq.errors import FeduqError
-from feduq.evaluation.exam import Exam
+from feduq.evaluation.datasets import EvaluationSets
 from feduq.models.posterior import Sampler
+from feduq.schema.schema import Schema
 
 KEY = "fgsm"
 
 
-def check_attack(schema: Schema, exam: Exam, size: float) -> None:
+def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
     if schema.kind == "image" and size > 1:
         raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
-    if KEY in exam.ood:
+    if KEY in sets.ood:
         raise FeduqError(f'The attacked rows are the unfamiliar set "{KEY}". Give yours another name.')
     if schema.kind == "integer" or not _units(schema).any():
         raise FeduqError("fgsm moves pixels, floats or a table's numbers, and these rows have none.")

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from feduq import metrics
-from feduq.calibration.decisions import STATUSES
+from feduq.calibration.statuses import STATUSES
 from feduq.calibration.temperature import tempered
 from feduq.data.rows import Array
-from feduq.data.schema import Schema
 from feduq.errors import warn
-from feduq.evaluation.exam import Exam
-from feduq.predictor.prediction import Prediction, present, subset
+from feduq.evaluation.datasets import EvaluationSets
+from feduq.inference.prediction import Prediction, present, subset
+from feduq.schema.schema import Schema
 
 
-def figures(exam: Exam, schema: Schema, test: Prediction, ood: Mapping[str, Prediction]) -> dict[str, Any]:
-    truth = exam.truth(schema)
+def figures(sets: EvaluationSets, schema: Schema, test: Prediction, ood: Mapping[str, Prediction]) -> dict[str, Any]:
+    truth = sets.truth(schema)
     quality = _of_quantities if schema.regression else _of_classes
     result, wrong = quality(test, truth), mistakes(test, truth)
     result["ood"] = {
@@ -30,7 +30,7 @@ def figures(exam: Exam, schema: Schema, test: Prediction, ood: Mapping[str, Pred
         result["unfamiliar"] = {name: _share(present(strange.status) == "unfamiliar") for name, strange in ood.items()}
     if not schema.regression:
         result["classes"] = {str(label): _one_class(test, truth, place) for place, label in enumerate(schema.classes)}
-    for key, places in {"tests": exam.places if len(exam.tests) > 1 else {}, "workers": exam.workers}.items():
+    for key, places in {"tests": sets.places if len(sets.tests) > 1 else {}, "workers": sets.workers}.items():
         if places:
             result[key] = {name: quality(subset(test, at), truth[at]) for name, at in places.items()}
     return result

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from feduq import metrics
 from feduq.calibration import conformal
-from feduq.calibration.decisions import STATUSES, Calibration
+from feduq.calibration.statuses import STATUSES, Calibration
 from feduq.calibration.temperature import logs, tempered
 from feduq.data.rows import Array
-from feduq.data.schema import Schema
 from feduq.evaluation.figures import detection
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import total
-from feduq.predictor.prediction import Prediction, present
+from feduq.inference.prediction import Prediction, present
+from feduq.schema.schema import Schema
 
 BINS = 15  # of confidence
 SUMS = ("rows", "known", "right", "nll", "brier", "squared", "absolute", "covered", "size")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from feduq.federation.protocol import TrainReply
-from feduq.models.layout import State
+from feduq.models.weight_layout import State
 
 
 @dataclass(frozen=True)
@@ -41,20 +41,22 @@ class Average:
         self._members, self._averaging = members, averaging
         self._parts: dict[int, _Mean | _Trimmed] = {}
         self._integers: dict[int, Tensor] = {}
-        self.sizes: dict[int, dict[str, float]] = {}  # by member and worker, the norm of each sound update
+        self.norms: dict[int, dict[str, float]] = {}  # by member and worker, the norm of each sound update
         self.left_out: dict[int, list[str]] = {}  # by member, the workers whose upload was not finite
 
     def add(self, reply: TrainReply) -> None:
         if reply.state is None:
             return
         places: dict[int, list[int]] = {}
-        for place, job in enumerate(reply.jobs):
-            assert job.into is not None
-            places.setdefault(job.into, []).append(place)
+        for place, assignment in enumerate(reply.assignments):
+            assert assignment.into is not None
+            places.setdefault(assignment.into, []).append(place)
         for member, rows in places.items():
             index = slice(None) if len(places) == 1 else rows
             variance = None if reply.variance is None else reply.variance[index]
-            self._add(member, [reply.jobs[row].worker for row in rows], reply.state[index], reply.loss[index], variance)
+            self._add(
+                member, [reply.assignments[row].worker for row in rows], reply.state[index], reply.loss[index], variance
+            )
 
     def member(self, member: int) -> State:
         floats, change = self._members[member].floats.clone(), self._parts[member].change()
@@ -74,17 +76,17 @@ class Average:
         rest = loss if change.shape[1] == how.trainable else loss + change[:, how.trainable :].norm(dim=1)
         rest = rest if variance is None else rest + variance.sum(1)
         # Zero times what is not finite is NaN.
-        sizes = torch.linalg.vector_norm(change[:, : how.trainable], dim=1).add_(rest, alpha=0).tolist()
-        sound = list(map(math.isfinite, sizes))
+        norms = torch.linalg.vector_norm(change[:, : how.trainable], dim=1).add_(rest, alpha=0).tolist()
+        sound = list(map(math.isfinite, norms))
         if not all(sound):
             self.left_out.setdefault(member, []).extend(compress(workers, (not ok for ok in sound)))
-            workers, sizes = list(compress(workers, sound)), list(compress(sizes, sound))
+            workers, norms = list(compress(workers, sound)), list(compress(norms, sound))
             change, integers, variance = change[sound], integers[sound], None if variance is None else variance[sound]
         if not workers:
             return
         if how.scales:
-            sizes = [size * how.scales[worker] for worker, size in zip(workers, sizes, strict=True)]
-        self.sizes.setdefault(member, {}).update(zip(workers, sizes, strict=True))
+            norms = [size * how.scales[worker] for worker, size in zip(workers, norms, strict=True)]
+        self.norms.setdefault(member, {}).update(zip(workers, norms, strict=True))
         if member not in self._parts:
             self._parts[member] = _Mean() if how.aggregator == "mean" else _Trimmed(how.aggregator == "median")
         self._parts[member].add(change.new_tensor([how.weights[worker] for worker in workers]), change, variance)

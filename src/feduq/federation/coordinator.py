@@ -8,17 +8,17 @@ from typing import Any, Protocol
 from feduq.config.settings import Settings
 from feduq.errors import warn
 from feduq.federation.averaging import Averaging
-from feduq.federation.protocol import MeasureRequest, Plan, Setup, Statistic, Workers
-from feduq.federation.rates import rate_factor
-from feduq.federation.rounds import Course, Run, Watcher, run_rounds
-from feduq.federation.schedules import Roster, Schedule
+from feduq.federation.lr_schedule import rate_factor
+from feduq.federation.protocol import LocalTraining, MeasureRequest, Setup, Statistic, Workers
+from feduq.federation.rounds import Run, RunSpec, Watcher, run_rounds
+from feduq.federation.schedules import Participants, Schedule
 from feduq.federation.sums import total
 from feduq.federation.traffic import Cost, Metered
-from feduq.models.layout import State
 from feduq.models.network import Network
+from feduq.models.weight_layout import State
 
 
-class Journal(Protocol):
+class RunStore(Protocol):
     """Where runs outlast the process."""
 
     def record(self, run: Run) -> None: ...
@@ -32,11 +32,11 @@ class Coordinator:
     setup: Setup
     network: Network
     settings: Settings  # with nothing left to choose
-    plan: Plan
-    sizes: dict[str, int]  # training rows of each worker that has any, in name order
+    plan: LocalTraining
+    row_counts: dict[str, int]  # training rows of each worker that has any, in name order
     start: State | None = None  # [M] weights to begin from, in place of fresh ones
     watch: Watcher | None = None
-    journal: Journal | None = None
+    store: RunStore | None = None
     simulated: bool = True
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
 
@@ -51,8 +51,8 @@ class Coordinator:
         return self.settings.members
 
     @property
-    def roster(self) -> Roster:
-        return Roster(tuple(self.sizes), self.settings.participation, self.settings.seed)
+    def participants(self) -> Participants:
+        return Participants(tuple(self.row_counts), self.settings.participation, self.settings.seed)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         if self.start is not None:
@@ -73,25 +73,25 @@ class Coordinator:
             return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
 
         plan = replace(self.plan, sync_threshold=self.settings.sync_threshold) if averaged else self.plan
-        return self.run(Course(name, schedule, self.rounds, plan, rate, self.watch), starts)
+        return self.run(RunSpec(name, schedule, self.rounds, plan, rate, self.watch), starts)
 
-    def run(self, course: Course, starts: dict[int, State]) -> Run:
+    def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
         """A course of one name is run once, and goes on from where the journal left it."""
-        run = self.runs.setdefault(course.name, self.recalled(course.name) or Run(course.name, dict(starts)))
+        run = self.runs.setdefault(spec.name, self.recalled(spec.name) or Run(spec.name, dict(starts)))
         if run.finished:
             return run
         by_size = self.settings.weighting == "size"
-        weights = {name: float(size) if by_size else 1.0 for name, size in self.sizes.items()}
-        scales = self.sizes if self.setup.private else None  # an update is then mostly noise, divided by the rows
+        weights = {name: float(size) if by_size else 1.0 for name, size in self.row_counts.items()}
+        scales = self.row_counts if self.setup.private else None  # an update is then mostly noise, divided by the rows
         averaging = Averaging(weights, self.network.layout.trainable, self.settings.aggregator, scales)
-        for _ in run_rounds(self.workers, self.setup, course, run, averaging, self.settings.seed):
-            if self.journal:
-                self.journal.record(run)
+        for _ in run_rounds(self.workers, self.setup, spec, run, averaging, self.settings.seed):
+            if self.store:
+                self.store.record(run)
         return run
 
     def recalled(self, name: str) -> Run | None:
         """The run of that name, as far as it has come."""
-        if name not in self.runs and self.journal and (run := self.journal.recall(name)):
+        if name not in self.runs and self.store and (run := self.store.recall(name)):
             self.runs[name] = run
         return self.runs.get(name)
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from feduq.data.schema import Schema
-from feduq.models.builtin import ModelSpec
-from feduq.models.layout import State
+from feduq.models.architectures import ModelSpec
+from feduq.models.weight_layout import State
+from feduq.schema.schema import Schema
 
 Statistic = dict[str, Any]
 
@@ -45,7 +45,7 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LocalTraining:
     """The local training of one round."""
 
     epochs: int | None
@@ -69,7 +69,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class Assignment:
     worker: str
     member: int  # the member that it starts from
     into: int | None  # the member that it is averaged into; with None the worker keeps the weights
@@ -80,13 +80,13 @@ class Job:
 @dataclass(frozen=True)
 class TrainRequest:
     setup: Setup
-    plan: Plan
+    plan: LocalTraining
     run: str  # with the worker and the member, the key of kept state
     seed: int
     round: int
     last: bool  # kept state is not needed after this round
     starts: dict[int, State]  # by member
-    jobs: tuple[Job, ...]
+    assignments: tuple[Assignment, ...]
     fetch: bool = False  # train nothing, and upload the weights that were kept from this round
 
     @property
@@ -99,7 +99,7 @@ class TrainRequest:
 class TrainReply:
     """The outcome of some of a request's jobs. Either all of them upload or none does."""
 
-    jobs: tuple[Job, ...]
+    assignments: tuple[Assignment, ...]
     loss: Tensor  # [jobs] mean over the rows of all steps
     state: State | None = None  # [jobs, moving]; with moments, the trainable part is their mean
     variance: Tensor | None = None  # [jobs, trainable]

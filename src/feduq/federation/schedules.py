@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from feduq.federation.protocol import Job
+from feduq.federation.protocol import Assignment
 from feduq.seeds import stream
 
-Schedule = Iterator[list[Job]]
+Schedule = Iterator[list[Assignment]]
 
 
 @dataclass(frozen=True)
-class Roster:
+class Participants:
     workers: tuple[str, ...]
     participation: float
     seed: int
@@ -31,41 +31,45 @@ class Roster:
         return [[among[i] for i in sorted(order[first::number])] for first in rng.permutation(number)]
 
 
-def independent(roster: Roster, members: Sequence[int]) -> Schedule:
+def independent(participants: Participants, members: Sequence[int]) -> Schedule:
     """Every member is a federation of all workers."""
     for r in count():
-        yield [Job(worker, m, m) for m in members for worker in roster.present(roster.workers, m, r)]
+        yield [Assignment(worker, m, m) for m in members for worker in participants.present(participants.workers, m, r)]
 
 
-def alone(roster: Roster, rounds: int) -> Schedule:
+def alone(participants: Participants, rounds: int) -> Schedule:
     """Every worker is its own member, and uploads once."""
     for r in count():
         last = r == rounds - 1
-        yield [Job(worker, m, m if last else None, from_kept=r > 0) for m, worker in enumerate(roster.workers)]
+        yield [
+            Assignment(worker, m, m if last else None, from_kept=r > 0) for m, worker in enumerate(participants.workers)
+        ]
 
 
-def fixed_groups(roster: Roster, members: int) -> Schedule:
+def fixed_groups(participants: Participants, members: int) -> Schedule:
     """Every member is a federation of its own group of workers."""
-    groups = roster.groups(roster.workers, members)
+    groups = participants.groups(participants.workers, members)
     for r in count():
-        yield [Job(worker, m, m) for m, group in enumerate(groups) for worker in roster.present(group, m, r)]
+        yield [
+            Assignment(worker, m, m) for m, group in enumerate(groups) for worker in participants.present(group, m, r)
+        ]
 
 
-def random_groups(roster: Roster, members: int) -> Schedule:
+def random_groups(participants: Participants, members: int) -> Schedule:
     """A worker trains the member that it last reported to, and reports to one drawn afresh."""
-    last = {worker: m for m, group in enumerate(roster.groups(roster.workers, members)) for worker in group}
+    last = {worker: m for m, group in enumerate(participants.groups(participants.workers, members)) for worker in group}
     for r in count():
-        groups = roster.groups(roster.present(roster.workers, r, least=members), members, r)
-        jobs = [Job(worker, last[worker], m) for m, group in enumerate(groups) for worker in group]
+        groups = participants.groups(participants.present(participants.workers, r, least=members), members, r)
+        assignments = [Assignment(worker, last[worker], m) for m, group in enumerate(groups) for worker in group]
         last |= {worker: m for m, group in enumerate(groups) for worker in group}
-        yield jobs
+        yield assignments
 
 
-def rotating(roster: Roster, members: int) -> Schedule:
+def rotating(participants: Participants, members: int) -> Schedule:
     """Even groups pass the members round, so that in M rounds every worker trains every member once."""
     for turn in count():
-        groups = roster.groups(roster.workers, members, "rotation", turn)
+        groups = participants.groups(participants.workers, members, "rotation", turn)
         for shift in range(members):
-            present = set(roster.present(roster.workers, turn, shift))
+            present = set(participants.present(participants.workers, turn, shift))
             owners = {worker: (g + shift) % members for g, group in enumerate(groups) for worker in group}
-            yield [Job(worker, member, member) for worker, member in owners.items() if worker in present]
+            yield [Assignment(worker, member, member) for worker, member in owners.items() if worker in present]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from feduq.federation.protocol import MeasureRequest, Statistic, TrainReply, TrainRequest, Workers
-from feduq.models.layout import State
+from feduq.models.weight_layout import State
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Metered:
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         sizes = {member: state.nbytes for member, state in request.starts.items()}
         for reply in self._workers.train(request):
-            self.down += sum(sizes[job.member] for job in reply.jobs if not job.from_kept)
+            self.down += sum(sizes[assignment.member] for assignment in reply.assignments if not assignment.from_kept)
             self.up += _nbytes([reply.state, reply.variance])
             yield reply
 

@@ -3,7 +3,7 @@
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.rounds import Run
 from feduq.federation.schedules import alone, fixed_groups, random_groups, rotating
-from feduq.methods.averaged import Fitted
+from feduq.methods.fedavg import Fitted
 
 
 def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
@@ -12,13 +12,13 @@ def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
 
 def train_alone(coordinator: Coordinator) -> Run:
     """Member m is the m-th worker's own model."""
-    schedule = alone(coordinator.roster, coordinator.rounds)
-    starts = coordinator.starts(range(len(coordinator.sizes)))
+    schedule = alone(coordinator.participants, coordinator.rounds)
+    starts = coordinator.starts(range(len(coordinator.row_counts)))
     return coordinator.train("local-ensemble", schedule, starts, averaged=False)
 
 
 def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:
-    schedule = fixed_groups(coordinator.roster, coordinator.members)
+    schedule = fixed_groups(coordinator.participants, coordinator.members)
     starts = coordinator.starts(range(coordinator.members))
     return Fitted.of(coordinator.train("coordinators-fixed", schedule, starts))
 
@@ -27,12 +27,12 @@ def fit_coordinators_random(coordinator: Coordinator) -> Fitted:
     # Members are averaged with one another here, which only makes sense from one common start.
     members = range(coordinator.members)
     starts = dict.fromkeys(members, coordinator.starts([0])[0]) if coordinator.rounds else coordinator.starts(members)
-    schedule = random_groups(coordinator.roster, coordinator.members)
+    schedule = random_groups(coordinator.participants, coordinator.members)
     return Fitted.of(coordinator.train("coordinators-random", schedule, starts))
 
 
 def fit_rotating_ensemble(coordinator: Coordinator) -> Fitted:
-    schedule = rotating(coordinator.roster, coordinator.members)
+    schedule = rotating(coordinator.participants, coordinator.members)
     starts = coordinator.starts(range(coordinator.members))
     return Fitted.of(coordinator.train("rotating-ensemble", schedule, starts))
 
@@ -46,12 +46,12 @@ def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> s
 
 
 def local_obstacle(coordinator: Coordinator) -> str | None:
-    workers = len(coordinator.sizes)
+    workers = len(coordinator.row_counts)
     return "it needs at least two workers" if workers < 2 else ensemble_obstacle(coordinator, workers)
 
 
 def coordinators_obstacle(coordinator: Coordinator) -> str | None:
-    members, workers = coordinator.members, len(coordinator.sizes)
+    members, workers = coordinator.members, len(coordinator.row_counts)
     if members > workers:
         return f"its {members} coordinators need a worker each, and there are {workers}; lower members"
     return ensemble_obstacle(coordinator)

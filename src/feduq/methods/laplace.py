@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from feduq.federation.coordinator import Coordinator
-from feduq.methods.averaged import Fitted, fit_global
-from feduq.methods.draws import normal
-from feduq.models.layout import State
+from feduq.methods.fedavg import Fitted, fit_global
+from feduq.methods.posterior_draws import normal
 from feduq.models.posterior import Posterior
+from feduq.models.weight_layout import State
 
 _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 
@@ -32,7 +32,7 @@ def fit_laplace(coordinator: Coordinator) -> Fitted:
     offsets = (outputs @ (noise * (curvature + prior).rsqrt()) @ inputs.T).to(network.device, torch.float32)
     for view, offset in zip(views, offsets.split(views[0].shape[2], 2), strict=True):
         view += offset.view_as(view)
-    return Fitted(Posterior(member, draws), trained.cost + cost, trained.sizes)
+    return Fitted(Posterior(member, draws), trained.cost + cost, trained.norms)
 
 
 def laplace_obstacle(coordinator: Coordinator) -> str | None:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from feduq.federation.coordinator import Coordinator
-from feduq.methods.averaged import Fitted, fit_global
-from feduq.models.dropout import FixedDropout
+from feduq.methods.fedavg import Fitted, fit_global
+from feduq.models.fixed_dropout import FixedDropout
 
 
 def fit_mc_dropout(coordinator: Coordinator) -> Fitted:

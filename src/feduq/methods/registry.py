@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from feduq.errors import FeduqError, nearest, warn
 from feduq.federation.coordinator import Coordinator
 from feduq.methods import ensembles
-from feduq.methods.averaged import Fitted, fit_global, fit_global_ensemble
+from feduq.methods.fedavg import Fitted, fit_global, fit_global_ensemble
 from feduq.methods.laplace import fit_laplace, laplace_obstacle
 from feduq.methods.mc_dropout import dropout_obstacle, fit_mc_dropout
 from feduq.methods.pooled import fit_pooled, pooled_obstacle

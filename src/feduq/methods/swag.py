@@ -7,10 +7,10 @@ of its weights over them. With averaging weights aᵢ, predictions are drawn fro
 from dataclasses import replace
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.rounds import Course
+from feduq.federation.rounds import RunSpec
 from feduq.federation.schedules import independent
-from feduq.methods.averaged import Fitted, fit_global
-from feduq.methods.draws import drawn, normal
+from feduq.methods.fedavg import Fitted, fit_global
+from feduq.methods.posterior_draws import drawn, normal
 
 
 def fit_swag(coordinator: Coordinator) -> Fitted:
@@ -18,8 +18,8 @@ def fit_swag(coordinator: Coordinator) -> Fitted:
     assert settings.swag_lr is not None
     factor = settings.swag_lr / coordinator.plan.lr
     plan = replace(coordinator.plan, epochs=None, steps=settings.swag_steps, moments=True, keep_momentum=False)
-    course = Course("swag", independent(coordinator.roster, [0]), 1, plan, lambda _: factor)
-    run = coordinator.run(course, {0: trained.posterior.members[0]})
+    spec = RunSpec("swag", independent(coordinator.participants, [0]), 1, plan, lambda _: factor)
+    run = coordinator.run(spec, {0: trained.posterior.members[0]})
     variance = run.notes["variance"]
     offsets = normal(coordinator, "swag", len(variance)).mul_(variance.sqrt())
     return drawn(coordinator, trained, run, run.members[0], offsets)

@@ -7,11 +7,11 @@ With the mean μ and variance σ² of those models, and D the last K deviations 
 import torch
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.rounds import Course, Run
+from feduq.federation.rounds import Run, RunSpec
 from feduq.federation.schedules import independent
-from feduq.methods.averaged import Fitted, fit_global
-from feduq.methods.draws import drawn, normal
-from feduq.models.layout import State
+from feduq.methods.fedavg import Fitted, fit_global
+from feduq.methods.posterior_draws import drawn, normal
+from feduq.models.weight_layout import State
 
 _RANK = 20
 
@@ -30,9 +30,9 @@ def fit_swag_rounds(coordinator: Coordinator) -> Fitted:
         notes[f"deviation {(count - 1) % _RANK}"] = (weights - notes["mean"])[: layout.trainable]
 
     factor = settings.swag_lr / coordinator.plan.lr
-    schedule = independent(coordinator.roster, [0])
-    course = Course("swag-rounds", schedule, settings.swag_rounds, coordinator.plan, lambda _: factor, collect)
-    run, rank = coordinator.run(course, {0: start}), min(_RANK, settings.swag_rounds)
+    schedule = independent(coordinator.participants, [0])
+    spec = RunSpec("swag-rounds", schedule, settings.swag_rounds, coordinator.plan, lambda _: factor, collect)
+    run, rank = coordinator.run(spec, {0: start}), min(_RANK, settings.swag_rounds)
     mean = State(torch.cat([run.notes["mean"], start.floats[layout.moving :]]), run.members[0].integers)
     std = (run.notes["squares"][: layout.trainable] / settings.swag_rounds).clamp(min=0).sqrt()
     deviations = [run.notes[f"deviation {place}"] for place in range(rank)]

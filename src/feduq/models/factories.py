@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from feduq.data.schema import Schema
 from feduq.errors import FeduqError, cause, nearest
-from feduq.models.builtin import BUILT_IN, ModelSpec
+from feduq.models.architectures import BUILT_IN, ModelSpec
+from feduq.schema.schema import Schema
 
 Factory = Callable[..., nn.Module]
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from feduq.data.schema import Schema, describe
 from feduq.errors import FeduqError, cause, listing, warn
-from feduq.models.head import find_head
-from feduq.models.layout import Entry, Layout, State
+from feduq.models.last_layer import find_head
+from feduq.models.weight_layout import Entry, Layout, State
+from feduq.schema.schema import Schema, describe
 from feduq.seeds import seeded
 
 # A network's module is scratch space, which predictors may share, and so is torch's global generator.
@@ -94,7 +94,7 @@ class Network:
     @cached_property
     def work(self) -> Work:
         x = self.example(2)
-        with torch.no_grad(), seeded(0, device=self.device), _Tally() as tally:
+        with torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as tally:
             self.module.eval()(x)
         return Work((x.numel() + tally.values) // 2, max(self.layout.trainable, tally.products // 2))
 
@@ -135,7 +135,7 @@ class Network:
             warn("The model's outputs sum to 1. feduq needs logits: remove the last softmax.")
 
 
-class _Tally(TorchFunctionMode):
+class _WorkCounter(TorchFunctionMode):
     values = products = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.data.schema import Schema
+from feduq.schema.schema import Schema
 
 _LOG_VARIANCE = (-14.0, 14.0)  # of the standardised target
 _FAR = 3.0  # standard deviations of the target, past which an error pulls no harder

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feduq.models.dropout import FixedDropout
-from feduq.models.head import tapped
-from feduq.models.layout import State
+from feduq.models.fixed_dropout import FixedDropout
+from feduq.models.last_layer import tapped
 from feduq.models.network import RUNNING, Network
-from feduq.models.stackable import for_prediction
-from feduq.models.stacked import Stacked, quietly
+from feduq.models.vmap_check import for_prediction
+from feduq.models.vmap_forward import Stacked, quietly
+from feduq.models.weight_layout import State
 from feduq.seeds import seeded
 
 _VALUES = 2**22  # alive in one forward pass

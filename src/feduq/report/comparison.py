@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from feduq.config.files import write_config
-from feduq.evaluation.findings import Findings
-from feduq.output import check_folder, staged
-from feduq.predictor.export import inert
-from feduq.report.summary import flatten, methods
+from feduq.atomic_write import check_folder, staged
+from feduq.config.config_file import write_config
+from feduq.evaluation.results import Results
+from feduq.inference.csv_output import escape_formula
+from feduq.report.repeat_statistics import flatten, methods
 
 FORMAT = 1
 _NESTED = (
@@ -29,8 +29,8 @@ _NESTED = (
 class Comparison:
     """What `compare` returns. Its constructor is internal."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, results: Results) -> None:
+        self._findings = results
 
     @property
     def runs(self) -> list[dict[str, Any]]:
@@ -48,13 +48,15 @@ class Comparison:
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write results.json, results.csv, config.toml and report.html into a folder."""
-        from feduq.report.page import render  # matplotlib is slow to import, and only this needs it
+        from feduq.report.html_page import render  # matplotlib is slow to import, and only this needs it
 
         check_folder(Path(path), overwrite, "model.json")
         with staged(Path(path), overwrite) as folder:
             results = {"format": FORMAT, "config": self.config, "runs": self.runs}
             (folder / "results.json").write_text(json.dumps(results, indent=1, allow_nan=False), encoding="utf-8")
-            self.to_frame().map(inert).rename(columns=inert).to_csv(folder / "results.csv", index=False)
+            self.to_frame().map(escape_formula).rename(columns=escape_formula).to_csv(
+                folder / "results.csv", index=False
+            )
             write_config(folder, self.config)
             (folder / "report.html").write_text(render(self._findings), encoding="utf-8")
 

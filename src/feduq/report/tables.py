@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feduq.report.summary import Path, Spread, lookup, methods, spreads, winner
+from feduq.report.repeat_statistics import Path, Spread, lookup, methods, spreads, winner
 
 Runs = Sequence[dict[str, Any]]
 _MOST_PARTS = 100
@@ -86,7 +86,7 @@ def main_table(runs: Runs) -> Table:
         Column("Cost", "down", ("bytes_down",), size),
         Column("Cost", "seconds", ("train_seconds",), "{:.1f}".format),
     ]
-    return by_method("", runs, columns)
+    return method_table("", runs, columns)
 
 
 def detail_tables(runs: Runs) -> list[Table]:
@@ -97,7 +97,7 @@ def detail_tables(runs: Runs) -> list[Table]:
             for score in score_names(runs)
             for figure in ("auroc", "aupr", "fpr95")
         ]
-        tables.append(by_method(f"{title}: every score", runs, columns))
+        tables.append(method_table(f"{title}: every score", runs, columns))
     rows = Column("", "rows", ("rows",), "{:,.0f}".format)
     by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
     covered = Column("", "coverage %", ("coverage",), percent)
@@ -146,7 +146,7 @@ def _cut(parts: list[str]) -> str:
     return f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
 
 
-def by_method(title: str, runs: Runs, columns: list[Column]) -> Table:
+def method_table(title: str, runs: Runs, columns: list[Column]) -> Table:
     figures = {column: found for column in columns if (found := spreads(runs, column.path))}
     best = {
         c: None if c.higher is None else winner(found, c.higher, 0.5 if "auroc" in c.path else None)

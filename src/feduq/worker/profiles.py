@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from feduq.data.digests import fingerprint
+from feduq.data.checksums import fingerprint
+from feduq.data.image_files import ImageFiles
 from feduq.data.labels import distinct, shared_order
 from feduq.data.limits import LIMITS
-from feduq.data.pictures import Pictures
 from feduq.data.rows import Rows
-from feduq.data.schema import as_given, form
 from feduq.data.tables.table import Table
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import Moments
+from feduq.schema.schema import as_given, form
 from feduq.worker.table_profiles import column_profiles, column_summaries
 
 _MOST_NUMBERED_CLASSES = 20
@@ -38,7 +38,7 @@ def _form(rows: Rows) -> Statistic:
         "kind": kind,
         "shape": list(shape),
         "dtype": dtype,
-        "resizes": isinstance(rows.x, Pictures),
+        "resizes": isinstance(rows.x, ImageFiles),
     }
 
 
@@ -83,7 +83,7 @@ def _many_numbers(rows: Rows, own: int) -> bool:
 
 def _moments(part: Any, shape: tuple[int, ...]) -> Moments:
     """A column of features has its own scale, and so has a channel of an image."""
-    x = part.load(shape) if isinstance(part, Pictures) else as_given(part)
+    x = part.load(shape) if isinstance(part, ImageFiles) else as_given(part)
     if form(x)[0] != "image" and len(shape) > 1:
         x = np.moveaxis(x, 1, -1).reshape(-1, shape[0]) if len(shape) == 3 else x.reshape(-1, 1)
     else:

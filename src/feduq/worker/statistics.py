@@ -7,24 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from feduq.calibration import conformal
-from feduq.calibration.decisions import error_scores
-from feduq.calibration.distance import Distance, as_vectors, class_sums
+from feduq.calibration.mahalanobis import Distance, as_vectors, class_sums
+from feduq.calibration.statuses import error_scores
 from feduq.calibration.temperature import derivatives, logs, tempered
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import total
-from feduq.models.layout import State
 from feduq.models.network import Network
 from feduq.models.objective import as_samples, mixture, output_curvature
 from feduq.models.posterior import Posterior, Sampler
+from feduq.models.weight_layout import State
 from feduq.seeds import seeded, stream
-from feduq.worker.pool import Pool
+from feduq.worker.encoded_rows import EncodedRows
 
 _GRAM_ROWS = 2048  # for each product: with fewer, adding up the matrices costs more than making them
 
 Measure = Callable[[str], Statistic]
 
 
-def split(network: Network, pool: Pool) -> Measure:
+def split(network: Network, pool: EncodedRows) -> Measure:
     """The rows that train, and by class the rows or groups that set the thresholds."""
     schema = network.schema
 
@@ -36,7 +36,7 @@ def split(network: Network, pool: Pool) -> Measure:
     return measure
 
 
-def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: int) -> Measure:
+def batch_norm(network: Network, pool: EncodedRows, states: State, share: float, seed: int) -> Measure:
     """For each state and BatchNorm layer, [3, channels]: the count, sum and sum of squares of its input."""
     module, layers = network.module, network.batch_norms.items()
 
@@ -67,7 +67,7 @@ def batch_norm(network: Network, pool: Pool, states: State, share: float, seed: 
     return measure
 
 
-def feature_sums(network: Network, pool: Pool, member: State) -> Measure:
+def feature_sums(network: Network, pool: EncodedRows, member: State) -> Measure:
     """What the distance is fitted from, over the training rows."""
     sampler, schema = Sampler(network, Posterior(member)), network.schema
 
@@ -82,7 +82,7 @@ def feature_sums(network: Network, pool: Pool, member: State) -> Measure:
     return lambda worker: total(parts(worker))
 
 
-def curvature(network: Network, pool: Pool, member: State) -> Measure:
+def curvature(network: Network, pool: EncodedRows, member: State) -> Measure:
     """Laplace's Kronecker factors, over the training rows."""
     sampler = Sampler(network, Posterior(member))
 
@@ -97,7 +97,7 @@ def curvature(network: Network, pool: Pool, member: State) -> Measure:
     return lambda worker: total(parts(worker))
 
 
-def temperature(network: Network, pool: Pool, posterior: Posterior) -> Measure:
+def temperature(network: Network, pool: EncodedRows, posterior: Posterior) -> Measure:
     sampler, schema = Sampler(network, posterior), network.schema
     nothing = derivatives(torch.ones(0, schema.outputs, dtype=torch.float64), torch.zeros(0, dtype=torch.int64))
 
@@ -111,7 +111,7 @@ def temperature(network: Network, pool: Pool, posterior: Posterior) -> Measure:
 
 def scores(
     network: Network,
-    pool: Pool,
+    pool: EncodedRows,
     posterior: Posterior,
     temperature: float,
     by_class: bool,

@@ -8,9 +8,9 @@ import torch
 
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Column
-from feduq.data.tables.features import category, quantities
-from feduq.data.tables.names import digest, key
+from feduq.data.tables.column_names import digest, key
 from feduq.data.tables.table import Table
+from feduq.encoders.table import category, quantities
 from feduq.federation.protocol import Statistic
 from feduq.federation.sums import Moments
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from feduq.config.settings import Settings
 from feduq.data.labels import Label, plain
 from feduq.data.rows import Index
-from feduq.data.tables import spelling
-from feduq.data.tables.names import key, tidy
-from feduq.data.tables.spelling import Floats, Parsed
+from feduq.data.tables import number_and_date_parsing
+from feduq.data.tables.column_names import key, tidy
+from feduq.data.tables.number_and_date_parsing import Floats, Parsed
 from feduq.errors import FeduqError, Refusal, nearest, warn
 
 Quantity = Literal["number", "date"]
@@ -89,7 +89,9 @@ class Column:
         blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         marks = self._marks()
         if marks:
-            blank = blank | np.isin(self._numbers.readings[0], spelling.numbers(pa.array(marks)).readings[0])
+            blank = blank | np.isin(
+                self._numbers.readings[0], number_and_date_parsing.numbers(pa.array(marks)).readings[0]
+            )
         return blank | self._among(marks)
 
     @cached_property
@@ -167,14 +169,16 @@ class Column:
             values = self.raw.to_numpy(zero_copy_only=False).astype(float)
             values[np.isinf(values)] = np.nan
             return Parsed((values, values))
-        return spelling.plain_numbers(self._text) or spelling.numbers(self._distinct[0]).take(self._distinct[1])
+        return number_and_date_parsing.plain_numbers(self._text) or number_and_date_parsing.numbers(
+            self._distinct[0]
+        ).take(self._distinct[1])
 
     @cached_property
     def _dates(self) -> Parsed:
         if self._typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
             nothing = np.broadcast_to(np.nan, len(self.raw))
             return Parsed((nothing, nothing))
-        return spelling.dates(self._distinct[0]).take(self._distinct[1])
+        return number_and_date_parsing.dates(self._distinct[0]).take(self._distinct[1])
 
     def _marks(self) -> list[str]:
         """The user's words for missing that apply here: "column:word", or "word" for every column."""
@@ -203,7 +207,7 @@ class Column:
             return parsed.readings[options.index(chosen)]
         if len(proven := proven or frozenset().union(*proof.values())) == 1:
             return parsed.readings[min(proven)]
-        if quantity == "number" and cells.separator != ";" and spelling.are_decimals(self._text):
+        if quantity == "number" and cells.separator != ";" and number_and_date_parsing.are_decimals(self._text):
             return first
         flag = f"--{setting.replace('_', '-')}"
         advice = f"Pass {flag} {options[0]} or {flag} {options[1]}."

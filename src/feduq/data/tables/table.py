@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from feduq.config.settings import Settings
 from feduq.data.rows import Array, Index, Rows
+from feduq.data.tables.arrow_conversion import read_parquet, read_workbook
 from feduq.data.tables.cells import Cells, Column, Quantity
-from feduq.data.tables.delimited import read_delimited
-from feduq.data.tables.names import key
-from feduq.data.tables.typed import read_parquet, read_workbook
+from feduq.data.tables.column_names import key
+from feduq.data.tables.csv_files import read_delimited
 from feduq.errors import Refusal, listing, warn
 
 Reader = Callable[[Path, Sequence[str], Settings], Iterator[Cells]]

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import httpx
 
-from feduq.deploy.coordinator.control import RUNNING, Control
-from feduq.deploy.coordinator.gateway import nginx_config
+from feduq.atomic_write import write_whole
+from feduq.deploy.coordinator.nginx_config import nginx_config
+from feduq.deploy.coordinator.superlink_control import RUNNING, Control
 from feduq.deploy.folders import FederationFolder, alone
 from feduq.errors import FeduqError, cause
-from feduq.output import write_whole
 from feduq.progress import log
 
 _PR_SET_PDEATHSIG = 1

@@ -1,0 +1,179 @@
+"""The commands that set up and run a federation of real sites."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App
+
+from feduq.cli.flags import basic, merged
+from feduq.cli.printing import say
+from feduq.config.settings import parse_settings
+from feduq.errors import FeduqError
+
+app = App(name="deploy", help="Run a federation across real sites.")
+
+Fed = Annotated[Path, basic("The coordinator's folder.", name="FED")]
+Site = Annotated[Path, basic("The site's folder.", name="SITE")]
+Names = list[str] | None
+
+
+@app.command(sort_key=0)
+def init(
+    path: Fed,
+    /,
+    *,
+    host: Annotated[str, basic("The name or address under which the sites reach this machine.")],
+    port: Annotated[int, basic("The one port that they connect to.")],
+    overwrite: Annotated[bool, basic("Make new certificates. Every site then needs the new invitation.")] = False,
+) -> None:
+    """At the coordinator: make its folder, and the invitation for the sites."""
+    from feduq.deploy.folders import FederationFolder
+    from feduq.deploy.keys import authority_fingerprint
+
+    invitation = FederationFolder.create(path, host, port, overwrite).invitation
+    say(f"Send {path / 'invitation.toml'} to each site.\nFingerprint of the CA: {authority_fingerprint(invitation.ca)}")
+
+
+@app.command(sort_key=1)
+def key(
+    path: Site,
+    /,
+    *,
+    invitation: Annotated[Path, basic("The coordinator's invitation.toml.")],
+    overwrite: Annotated[bool, basic("Replace the site's key. Its audit log stays.")] = False,
+) -> None:
+    """At a site: make its folder and its key."""
+    from feduq.deploy.folders import SiteFolder
+    from feduq.deploy.keys import authority_fingerprint, fingerprint
+
+    folder = SiteFolder.create(path, invitation, overwrite)
+    say(f"Send {path / 'key.pub'}, and no other file, to the coordinator at {folder.invitation.address}.")
+    say(f"Fingerprint of the CA: {authority_fingerprint(folder.invitation.ca)}")
+    say(f"Fingerprint of the key: {fingerprint(folder.key.public_key())}")
+
+
+@app.command(sort_key=2)
+def enroll(
+    path: Fed,
+    public: Annotated[Path, basic("The key.pub that the site sent.", name="KEY")],
+    /,
+    *,
+    name: Annotated[str, basic("The site's name in all runs. A simulation's is its file's stem.")],
+) -> None:
+    """At the coordinator: let a site in."""
+    from feduq.deploy.keys import fingerprint, read_public
+
+    with _changed(path) as folder:
+        folder.enroll(site_key := read_public(public), name)
+    say(f"{name} is enrolled.\nFingerprint of the key: {fingerprint(site_key)}")
+
+
+@app.command(sort_key=3)
+def revoke(path: Fed, name: Annotated[str, basic("The site's name.", name="NAME")], /) -> None:
+    """At the coordinator: shut a site's key out, at once and for good."""
+    with _changed(path) as folder:
+        folder.revoke(name)
+    say(f"The key of {name} is revoked.")
+
+
+@app.command(sort_key=4)
+def status(path: Fed, /) -> None:
+    """At the coordinator: list the sites, and which are online."""
+    from feduq.deploy.coordinator.superlink_control import reached
+    from feduq.deploy.folders import FederationFolder
+    from feduq.deploy.keys import fingerprint
+
+    folder = FederationFolder(path)
+    with reached(folder) as control:
+        online = {name for name, site in control.sites().items() if site.online} if control else set()
+    enrolled = folder.enrolled()
+    print(f"The coordinator at {folder.invitation.address} is {'running' if control else 'not running'}.")
+    for name, site_key in enrolled.items():
+        print(
+            f"{name:{max(map(len, enrolled))}}  {'online ' if name in online else 'offline'}  {fingerprint(site_key)}"
+        )
+    if not enrolled:
+        print("No site is enrolled.")
+
+
+@app.command(sort_key=5)
+def coordinator(path: Fed, /) -> None:
+    """At the coordinator: take the sites' connections, until stopped."""
+    with _until_stopped():
+        from feduq.deploy.coordinator.service import serve
+        from feduq.deploy.folders import FederationFolder
+
+        serve(FederationFolder(path))
+
+
+@app.command(sort_key=6)
+def worker(
+    path: Site,
+    /,
+    *,
+    train: Annotated[str, basic("The site's training rows.")],
+    test: Annotated[str | None, basic("Its test rows, for feduq evaluate --federation.")] = None,
+    min_rows: Annotated[int, basic("It withholds statistics over fewer rows than this. Default: 5.")] = 5,
+    epsilon: Annotated[float | None, basic("A ceiling on ε over all jobs. It then does only private training.")] = None,
+    delta: Annotated[float | None, basic("The δ at which that ceiling holds. Default: 1e-5.")] = None,
+    model: Annotated[Names, basic("file.py:factory: a model that it allows beside the built-in ones.")] = None,
+    target: Annotated[str | None, basic("The only column that it lets a model predict.")] = None,
+    ignore: Annotated[Names, basic("Columns to close, beside identifiers and free text.")] = None,
+    categorical: Annotated[Names, basic("Columns to open, although they look like identifiers or free text.")] = None,
+    columns: Annotated[Names, basic("The names of the columns, for a file without a header.")] = None,
+    missing: Annotated[Names, basic("More values that stand for missing in its files, such as chol:0.")] = None,
+    decimal: Annotated[str | None, basic("point or comma: the decimal mark in its files.")] = None,
+    date_order: Annotated[str | None, basic("dmy or mdy: the order of dates in its files.")] = None,
+    device: Annotated[str, basic("A torch device. Default: CUDA where there is one.")] = "auto",
+) -> None:
+    """At a site: answer the coordinator's requests, until stopped."""
+    lists = {"ignore": ignore, "categorical": categorical, "columns": columns, "missing": missing}
+    single = {"min_rows": min_rows, "target": target, "decimal": decimal, "date_order": date_order, "device": device}
+    settings = parse_settings(merged(None, None, **lists, **single, epsilon=epsilon, delta=delta))
+    with _until_stopped():
+        from feduq.deploy.folders import SiteFolder
+
+        folder = SiteFolder(path)
+        from feduq.deploy.site.worker import Policy, work
+
+        work(folder, Policy(train, test, tuple(model or ()), settings))
+
+
+@contextmanager
+def _changed(path: Path) -> Iterator[Any]:
+    """Yields the federation's folder. A running coordinator follows the change before the command ends."""
+    from feduq.deploy.coordinator.superlink_control import reached
+    from feduq.deploy.folders import FederationFolder
+
+    folder = FederationFolder(path)
+    try:
+        yield folder
+    except OSError as error:
+        raise FeduqError(f"Cannot write in {path}: {error.strerror}.") from error
+    with reached(folder) as control:
+        if control:
+            control.admit()
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Being stopped is how a service ends, so it is no failure. A second signal must not cut the tidying short."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    signals += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+
+    def stop(*_: Any) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    before = [signal.signal(number, stop) for number in signals]
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Stopped.")
+    finally:
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)

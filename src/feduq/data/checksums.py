@@ -1,0 +1,59 @@
+"""Telling whether a data set is still the same."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feduq.data.image_files import ImageFiles
+from feduq.data.rows import Chain, Rows
+from feduq.data.tables.table import Table
+
+
+def digest(rows: Rows) -> str:
+    """Of a torch Dataset only the labels count, since its items may be random."""
+    hashed = sha256(_labels(rows))
+    for piece in _pieces(rows.x):
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
+def fingerprint(rows: Rows) -> str:
+    """Quick, and enough to tell other rows or another order: all labels and groups, and the input of a few rows."""
+    x = rows.x[np.linspace(0, len(rows) - 1, min(len(rows), 32)).astype(np.int64)]
+    hashed = sha256(_labels(rows))
+    if isinstance(x, np.ndarray):
+        hashed.update(x.astype("<f4").tobytes())
+    elif isinstance(x, Table):
+        columns = sorted(x.cells.columns.items())[:16]
+        hashed.update(repr([column.raw.take(x.rows).to_pylist() for _, column in columns]).encode())
+    elif isinstance(x, ImageFiles):
+        hashed.update(b"".join(_content(x.files[row][1]) for row in x.rows))
+    return hashed.hexdigest()[:16]
+
+
+def _labels(rows: Rows) -> bytes:
+    return repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode()
+
+
+def _content(file: Path | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def _pieces(x: Any) -> Iterator[Any]:
+    if isinstance(x, np.ndarray):
+        yield repr((x.shape, x.dtype)).encode()
+        yield np.ascontiguousarray(x)
+        return
+    yield np.ascontiguousarray(x.rows)
+    if isinstance(x, Chain):
+        for part in x.sets:
+            yield from _pieces(part)
+    elif isinstance(x, Table):
+        for name, column in sorted(x.cells.columns.items()):
+            yield name.encode()
+            yield from (buffer for buffer in column.raw.buffers() if buffer is not None)
+    elif isinstance(x, ImageFiles):
+        yield from (_content(file) for _, file in x.files)

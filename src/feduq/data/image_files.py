@@ -1,0 +1,125 @@
+"""Image files, which are decoded and resized only when their rows are needed."""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from feduq.data.limits import check_limit
+from feduq.data.rows import Array, Index, Rows
+from feduq.errors import FeduqError, cause, listing, warn
+
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".avif"}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_LARGEST_DEFAULT = 64
+
+File = tuple[str, Path | bytes]  # its name, and where or what it is
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    files: Sequence[File]
+    rows: Index
+    shape: tuple[int, int, int]  # channels, height and width that suit these files
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "ImageFiles":
+        return ImageFiles(self.files, self.rows[index], self.shape)
+
+    def as_given(self) -> Array:
+        return self.load(self.shape)
+
+    def load(self, shape: tuple[int, ...]) -> Array:
+        """uint8 [N, height, width, channels]"""
+        channels, height, width = shape
+        x = np.empty((len(self), height, width, channels), np.uint8)
+        for place, row in enumerate(self.rows.tolist()):
+            with _opened(self.files[row]) as image:
+                image.draft(None, (2 * max(height, width),) * 2)  # lets JPEG skip detail that would be lost
+                pixels = _eight_bit(ImageOps.exif_transpose(image)).convert(("L", "LA", "RGB", "RGBA")[channels - 1])
+                x[place] = np.asarray(pixels.resize((width, height), Image.Resampling.BILINEAR)).reshape(x.shape[1:])
+        return x
+
+
+def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
+    """Each folder inside is a class."""
+    found = sorted(_files(folder))
+    paths = [path for path in found if path.suffix.lower() in _SUFFIXES]
+    if not paths:
+        raise FeduqError(f"{folder} holds no images. If it holds tables or .npz files, name each with its own option.")
+    if others := [path.name for path in found if path.suffix.lower() not in _SUFFIXES]:
+        warn(f"{folder}: left out, since feduq does not read them as images: {listing(others, 4)}.")
+    trails = [path.relative_to(folder) for path in paths]
+    if labelled and (loose := [trail for trail in trails if len(trail.parts) == 1]):
+        raise FeduqError(f"{folder / loose[0]} has no label. Put each image into a folder named after its class.")
+    labels = [trail.parts[0] for trail in trails]
+    inner = {
+        label: frozenset(t.parts[1] for t in trails if t.parts[0] == label and len(t.parts) > 2)
+        for label in labels[:1] + labels[-1:]
+    }
+    if labelled and len(set(inner.values())) == 1 < min(map(len, inner.values())):
+        warn(f"The classes of {folder} are {listing(sorted(set(labels)), 4)}. If those are sites, name each by itself.")
+    numbered = all(label.isdecimal() and label == str(int(label)) for label in labels)
+    y = np.array(labels, int if numbered else str) if labelled else None
+    return Rows(str(folder), image_files([(str(path), path) for path in paths], size), y)
+
+
+def image_files(files: Sequence[File], size: int | None) -> ImageFiles:
+    """Only the files' headers are read."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    colour = False
+    for file in files:
+        with _opened(file) as image:
+            sizes[image.height, image.width] += 1
+            colour |= Image.getmodebase(image.mode) != "L"
+    height, width = sizes.most_common(1)[0][0]
+    if size is not None or max(height, width) > _LARGEST_DEFAULT:
+        height = width = size or _LARGEST_DEFAULT
+    return ImageFiles(files, np.arange(len(files)), (3 if colour else 1, height, width))
+
+
+def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, unless they lead back up."""
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name.lower() in _LITTER:
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield from _files(path, above | {folder.resolve()})
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    name, content = file
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content)
+        with image:
+            check_limit("pixels", image.width * image.height, name)
+            yield image
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise FeduqError(f"{name} cannot be read as an image ({cause(error)}). Replace or remove it.") from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip 16-bit values to white, and show what lies under transparent pixels."""
+    if image.mode == "F":
+        raise OSError("its pixels are floats of no known range")
+    if image.mode.startswith("I"):
+        pixels = np.asarray(image).clip(0, 65535)
+        if 0 < pixels.max() < 4096:
+            warn("Some 16-bit images use only 12 bits, and are read as nearly black. Scale them to the full range.")
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image

@@ -1,0 +1,64 @@
+"""A map-style torch Dataset, whose rows are fetched batch by batch so that its random transforms stay random."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, TensorDataset
+
+from feduq.data.arrays import as_array, check_features, from_arrays, one_each
+from feduq.data.rows import Array, Index, Rows
+from feduq.errors import FeduqError, warn
+
+
+@dataclass(frozen=True)
+class DatasetRows:
+    origin: str
+    dataset: Any
+    rows: Index
+    example: Array  # [1, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "DatasetRows":
+        return DatasetRows(self.origin, self.dataset, self.rows[index], self.example)
+
+    def as_given(self) -> Array:
+        x = np.empty((len(self), *self.example.shape[1:]), self.example.dtype)
+        for place, row in enumerate(self.rows.tolist()):
+            x[place] = _checked(self.origin, row, _parts(self.dataset[row])[0], self.example)
+        return x
+
+
+def read_dataset(origin: str, dataset: Any, labelled: bool) -> Rows:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+        raise FeduqError(f"{origin} must be a map-style Dataset with a length above 0, whose items are (x, y).")
+    if type(dataset) is TensorDataset:
+        return from_arrays(origin, *dataset.tensors[:2])
+    first, label = _parts(dataset[0])
+    example = check_features(origin, as_array(origin, "x", first)[None])
+    y = None
+    if labelled and label is not None:
+        if not np.array_equal(example[0], as_array(origin, "x", _parts(dataset[0])[0])):
+            warn(f"{origin} changes its items at random. Calibration and tests see them so too; augment spares those.")
+        labels = []
+        for row in range(len(dataset)):
+            x, label = _parts(dataset[row])
+            _checked(origin, row, x, example)
+            labels.append(as_array(origin, "y", label))
+        y = one_each(origin, "y", labels, len(labels))
+    return Rows(origin, DatasetRows(origin, dataset, np.arange(len(dataset)), example), y, tensors=True)
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
+
+
+def _checked(origin: str, row: int, given: Any, example: Array) -> Array:
+    x = as_array(origin, "x", given)
+    if x.shape != example.shape[1:]:
+        raise FeduqError(f"{origin}: item {row} has shape {x.shape}, but item 0 has {example.shape[1:]}.")
+    if not np.isfinite(x).all():
+        raise FeduqError(f"{origin}: item {row} holds NaN or infinity.")
+    return x

@@ -1,0 +1,159 @@
+"""Asking the sites, and deciding how long to wait for whom."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from feduq.deploy import wire
+from feduq.deploy.coordinator.superlink_run import Link, PendingRequest
+from feduq.deploy.wire import SiteReply, SiteRequest
+from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.progress import log
+
+_LATE = 10.0  # seconds for which a job's first exchange also waits for sites that are offline
+_REMINDER = 60.0
+_GRACE = 3.0
+
+
+class SiteRequests:
+    """An exchange ends once enough sites have answered, and the others are offline or past the timeout.
+
+    A site has one request at a time. One that it lost, by a restart for example, is sent again.
+    """
+
+    def __init__(self, link: Link, min_workers: int | None, timeout: float | None) -> None:
+        self._link, self._timeout = link, timeout or math.inf
+        self.enrolled = sorted(link.sites())
+        if not self.enrolled:
+            raise FeduqError("No site is enrolled. Enrol each with feduq deploy enroll.")
+        self._min_workers = min_workers
+        self.absent: Counter[str] = Counter()  # exchanges that each site missed
+        self.withheld: dict[str, list[str]] = {}
+        self._pending_requests: dict[str, PendingRequest] = {}
+        self._away: set[str] = set()
+        self._awaited: set[str] = set()
+        self._first = True
+
+    def may_be_absent(self, sites: int) -> int:
+        """Of that many which take part."""
+        least = self._min_workers or (sites // 2 + 1 if math.isfinite(self._timeout) else sites)
+        if least > sites:
+            raise FeduqError(f"min_workers is {least}, but only {sites} sites take part.")
+        return sites - least
+
+    def ask(
+        self,
+        names: Collection[str],
+        ask: Callable[[str], SiteRequest],
+        check: Callable[[str, Any], Any],
+        most: int,
+        needed: int,
+    ) -> dict[str, Any]:
+        """The checked content of each answer, in name order. `most` is the largest size of one."""
+        answers: dict[str, Any] = {}
+        refusals: dict[str, str] = {}
+        stale, began, reminded = set(self._pending_requests), time.monotonic(), 5 - _REMINDER
+        while True:
+            sites, waited = self._link.sites(), time.monotonic() - began
+            self._pending_requests = {
+                name: f for name, f in self._pending_requests.items() if f.presence == sites.get(name)
+            }
+            refusals |= {name: "Its key is revoked." for name in names if name not in sites and name not in answers}
+            pending = [name for name in names if name not in answers and name not in refusals]
+            # The others' refusals are likely to follow at once, and show that it is not one site's fault.
+            if len(answers) + len(pending) < needed and (
+                waited > _GRACE or not self._pending_requests.keys() & set(pending)
+            ):
+                raise FeduqError(_refused(refusals))
+            expected = [name for name in pending if sites[name].online or (self._first and waited < _LATE)]
+            if len(answers) >= needed and (not expected or waited > self._timeout):
+                break
+            for name in pending:
+                if name not in self._pending_requests and sites[name].online:
+                    stale.discard(name)
+                    self._pending_requests[name] = self._link.send(_encoded(ask(name)), sites[name], most)
+            if waited > reminded + _REMINDER and (offline := [name for name in pending if not sites[name].online]):
+                reminded = waited
+                self._awaited.update(offline)
+                log.info(
+                    f"Waiting for {listing(offline)}: offline. {needed} of {len(names)} must answer (min_workers)."
+                )
+            elif waited > max(self._timeout, reminded + _REMINDER):
+                reminded = waited
+                log.info(
+                    f"Waiting for {listing(pending)} past the timeout: {needed} of {len(names)} sites must answer."
+                )
+            time.sleep(min(1.0, 0.02 + waited / 20))
+            for name, outcome in self._link.collect(self._pending_requests).items():
+                del self._pending_requests[name]
+                if outcome is not None and name not in stale:
+                    try:
+                        answers[name] = self._opened(name, outcome, check)
+                    except Refusal as refusal:
+                        refusals[name] = _printable(str(refusal))
+        self._first = False
+        self._note_absence(names, answers, refusals, set(expected))
+        return {name: answers[name] for name in sorted(answers)}
+
+    def tell(self, names: Collection[str], ask: Callable[[str], SiteRequest]) -> None:
+        """Those that are online, waiting only briefly and for no site in particular."""
+        sites, end = self._link.sites(), time.monotonic() + 3
+        online = [name for name in names if name in sites and sites[name].online]
+        requests = {name: self._link.send(_encoded(ask(name)), sites[name], 2**16) for name in online}
+        while requests and time.monotonic() < end:
+            time.sleep(0.05)
+            for name in self._link.collect(requests):
+                del requests[name]
+
+    def _opened(self, name: str, outcome: list[bytes] | Refusal, check: Callable[[str, Any], Any]) -> Any:
+        try:
+            if isinstance(outcome, Refusal):
+                raise outcome
+            answer = wire.decode(outcome, SiteReply)
+            content = None if answer.content is None else check(name, answer.content)
+        except Refusal as refusal:
+            raise Refusal(f"Its reply was rejected. {refusal}") from None
+        if answer.refusal is not None:
+            raise Refusal(answer.refusal)
+        for what in map(_printable, answer.withheld):
+            if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
+                self.withheld[name].append(what)
+                warn_of_withheld({name: [what]})
+        return content
+
+    def _note_absence(
+        self, names: Collection[str], answers: Collection[str], refusals: dict[str, str], slow: set[str]
+    ) -> None:
+        for name in sorted((self._away | self._awaited).intersection(answers)):
+            log.info(f"{name} is back.")
+        self._awaited.clear()
+        self._away.difference_update(answers)
+        for name in names:
+            if name not in answers:
+                self.absent[name] += 1
+                if name not in self._away:
+                    why = f"It took more than {self._timeout:g} s." if name in slow else "It is offline."
+                    warn(f"{name} is absent, and the run goes on without it. {refusals.get(name, why)}")
+                self._away.add(name)
+
+
+def _encoded(ask: SiteRequest) -> list[bytes]:
+    pieces = wire.encode(ask)
+    if sum(map(len, pieces)) > wire.LARGEST:
+        raise FeduqError(
+            f"A message to a site may have {wire.LARGEST:,} bytes. Use fewer members or samples, or a smaller model."
+        )
+    return pieces
+
+
+def _refused(refusals: dict[str, str]) -> str:
+    sites: dict[str, list[str]] = {}
+    for name, reason in sorted(refusals.items()):
+        sites.setdefault(reason, []).append(name)
+    return " ".join(f"At {listing(names)}: {reason}" for reason, names in list(sites.items())[:3])
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text[:500])

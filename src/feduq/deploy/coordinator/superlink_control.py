@@ -1,0 +1,65 @@
+"""The running SuperLink's control API: which sites it lets in, and which are online."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import httpx
+from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+from feduq.deploy.flower_messages import connect
+from feduq.deploy.folders import FederationFolder
+
+RUNNING = "run/link.json"  # in the federation's folder: where the link listens
+
+
+@dataclass(frozen=True)
+class Presence:
+    node: int
+    online: bool
+    since: str  # changes whenever the site connects anew, and so may have lost a message
+
+
+class Control:
+    def __init__(self, folder: FederationFolder, port: int) -> None:
+        self.folder, self.address = folder, f"127.0.0.1:{port}"
+        self.client = connect(ControlHttpClient, self.address, folder.invitation.ca)
+
+    def sites(self) -> dict[str, Presence]:
+        nodes = self.client.ListNodes(ListNodesRequest()).nodes_info
+        return {
+            node.name: Presence(node.node_id, node.status == "online", node.last_activated_at)
+            for node in nodes
+            if node.status != "unregistered"
+        }
+
+    def admit(self) -> None:
+        """Let in just the keys that the folder holds. The link itself forgets everything when it stops."""
+        nodes = self.client.ListNodes(ListNodesRequest()).nodes_info  # first, since another command may be enrolling
+        wanted = {public_key_to_bytes(key): name for name, key in self.folder.enrolled().items()}
+        for node in nodes:
+            if node.status != "unregistered" and node.public_key not in wanted:
+                self.client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))
+        for key in wanted.keys() - {node.public_key for node in nodes}:
+            with suppress(httpx.HTTPStatusError):  # another command has just done it
+                self.client.RegisterNode(RegisterNodeRequest(public_key=key, name=wanted[key]))
+
+
+@contextmanager
+def reached(folder: FederationFolder) -> Iterator[Control | None]:
+    """None unless the folder's coordinator runs. The certificate tells it from whatever else may have its old port."""
+    try:
+        control = Control(folder, json.loads((folder.path / RUNNING).read_text(encoding="utf-8"))["port"])
+    except FileNotFoundError:
+        yield None
+        return
+    with control.client:
+        try:
+            control.sites()
+        except httpx.TransportError:
+            yield None
+            return
+        yield control

@@ -1,0 +1,121 @@
+"""One job's run on the SuperLink. The job's own process takes the part of Flower's ServerApp."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StopRunRequest
+from flwr.proto.fab_pb2 import Fab
+from flwr.proto.runtime_pb2 import (
+    AcquireTaskRequest,
+    PullAppMessagesRequest,
+    PullTaskInputRequest,
+    PushAppMessagesRequest,
+    SendTaskHeartbeatRequest,
+)
+from flwr.supercore.constant import TaskType
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+
+from feduq.deploy.coordinator.superlink_control import Control, Presence, reached
+from feduq.deploy.flower_messages import BUNDLE, Incoming, Lost, Outgoing, connect
+from feduq.deploy.folders import FederationFolder, alone
+from feduq.errors import FeduqError, Refusal, cause
+
+
+@dataclass
+class PendingRequest:
+    """A request on its way."""
+
+    id: str
+    presence: Presence  # of the site, when it was sent
+    most: int  # bytes of the answer
+    reply: Incoming | None = None
+
+
+class Link:
+    def __init__(self, control: Control, bundle: bytes = BUNDLE) -> None:
+        self._control, ca = control, control.folder.invitation.ca
+        self._stop_runs()  # a job that was killed leaves its own
+        self._run = control.client.StartRun(StartRunRequest(fab=Fab(content=bundle))).run_id
+        with connect(RuntimeHttpClient, control.address, ca) as client:
+            token = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
+        self._client = connect(RuntimeHttpClient, control.address, ca, RuntimeTokenHttpInterceptor(token))
+        self._client.PullTaskInput(PullTaskInputRequest())
+        self._closed = threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def sites(self) -> dict[str, Presence]:
+        return self._control.sites()
+
+    def send(self, pieces: Sequence[bytes], presence: Presence, most: int) -> PendingRequest:
+        outgoing = Outgoing(pieces, self._run, SUPERLINK_NODE_ID, presence.node)
+        request = PushAppMessagesRequest(messages_list=[outgoing.envelope], message_object_trees=[outgoing.tree])
+        outgoing.push(self._client, self._client.PushMessages(request))
+        return PendingRequest(outgoing.id, presence, most)
+
+    def collect(self, requests: Mapping[str, PendingRequest]) -> dict[str, list[bytes] | Refusal | None]:
+        """By site, the flights that have ended: in an answer, in one that is refused, or with None in their loss."""
+        names = {sent.id: name for name, sent in requests.items() if sent.reply is None}
+        ended: dict[str, list[bytes] | Refusal | None] = {}
+        found = self._client.PullMessages(PullAppMessagesRequest(message_ids=names))
+        for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
+            name = names.get(envelope.metadata.reply_to_message_id)
+            reply = Incoming(envelope.metadata, tree, requests[name].most if name else 0)
+            if name and not envelope.HasField("error"):
+                requests[name].reply = reply
+                continue
+            reply.discard(self._client)
+            if name and envelope.metadata.src_node_id == SUPERLINK_NODE_ID:
+                ended[name] = None
+            elif name:
+                ended[name] = Refusal("It does not run feduq deploy worker.")
+        for name, sent in requests.items():
+            try:
+                if sent.reply and (pieces := sent.reply.pull(self._client)) is not None:
+                    ended[name] = pieces
+            except Lost:
+                ended[name] = None
+            except Refusal as refusal:
+                ended[name] = refusal
+        return ended
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(httpx.HTTPError):
+            self._stop_runs()
+        self._client.close()
+
+    def _stop_runs(self) -> None:
+        for number, run in self._control.client.ListRuns(ListRunsRequest()).run_dict.items():
+            if run.status.status != "finished":
+                self._control.client.StopRun(StopRunRequest(run_id=number))
+
+    def _beat(self) -> None:
+        while not self._closed.wait(5):
+            with suppress(httpx.HTTPError, RuntimeError):  # the job's next call reports a link that is gone
+                self._client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
+
+
+@contextmanager
+def linked(path: Path) -> Iterator[Link]:
+    folder = FederationFolder(path)
+    start = f"Start it with: feduq deploy coordinator {path}"
+    with alone(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):
+        try:
+            with reached(folder) as control:
+                if control is None:
+                    raise FeduqError(f"The coordinator of {path} is not running. {start}")
+                control.admit()
+                link = Link(control)
+                try:
+                    yield link
+                finally:
+                    link.close()
+        except httpx.HTTPError as error:
+            lost = f"The coordinator of {path} has stopped or dropped the job ({cause(error):.80})."
+            raise FeduqError(f"{lost} Once it runs again, go on with --resume.") from error

@@ -1,0 +1,137 @@
+"""A site's connection to the coordinator. It speaks Flower's Fleet API itself, in place of a SuperNode.
+
+So the site is one process that listens on no port, polls as fast as a job needs, and has no way to fetch or run an app.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, SUPERLINK_NODE_ID
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.node_pb2 import Node
+from flwr.proto.run_pb2 import GetRunRequest
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from feduq.atomic_write import write_whole
+from feduq.deploy import wire
+from feduq.deploy.flower_messages import BUNDLE_HASH, Incoming, Lost, Outgoing, connect
+from feduq.deploy.folders import SiteFolder
+from feduq.errors import Refusal, cause
+from feduq.progress import log
+
+Respond = Callable[[list[bytes] | Refusal], list[bytes]]
+
+_RETRY = 2.0  # seconds
+_UPLOAD = 600.0  # seconds for which a request's objects may be under way
+
+
+class Connection:
+    def __init__(self, folder: SiteFolder, respond: Respond) -> None:
+        self._folder, self._respond, self._address = folder, respond, folder.invitation.address
+        signature = NodeAuthHttpInterceptor(folder.key, folder.key.public_key())
+        self._client = connect(FleetHttpClient, self._address, folder.invitation.ca, signature, proxies=True)
+        self._known_run: int | None = None
+
+    def serve(self) -> None:
+        """Until it is interrupted. After any fault it connects anew, which makes the coordinator ask again."""
+        said = None
+        while True:
+            try:
+                with self._activated() as node:
+                    log.info(f"Connected to {self._address}.")
+                    said = None
+                    self._poll(node)
+            except (httpx.HTTPError, Lost, ValueError) as error:
+                if (problem := self._explained(error)) != said:
+                    log.info(f"{problem} Trying again every {_RETRY:g} s.")
+                said = problem
+                time.sleep(_RETRY)
+
+    @contextmanager
+    def _activated(self) -> Iterator[Node]:
+        # After a kill, the link takes the site for online and would refuse it for a while.
+        note = self._folder.path / "node"
+        with suppress(httpx.HTTPStatusError, FileNotFoundError, ValueError):
+            self._client.DeactivateNode(DeactivateNodeRequest(node_id=int(note.read_bytes())))
+        key = public_key_to_bytes(self._folder.key.public_key())
+        number = self._client.ActivateNode(
+            ActivateNodeRequest(public_key=key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
+        ).node_id
+        write_whole(note, str(number).encode())
+        ended = threading.Event()
+        threading.Thread(target=self._beat, args=(Node(node_id=number), ended), daemon=True).start()
+        try:
+            yield Node(node_id=number)
+        except KeyboardInterrupt:
+            self._client._client.timeout = httpx.Timeout(_RETRY)  # a stalled connection must not hold up a stop
+            raise
+        finally:
+            ended.set()
+            with suppress(httpx.HTTPError):
+                self._client.DeactivateNode(DeactivateNodeRequest(node_id=number))
+
+    def _beat(self, node: Node, ended: threading.Event) -> None:
+        while not ended.wait(HEARTBEAT_MIN_INTERVAL / 3):
+            with suppress(httpx.HTTPError, ValueError):
+                self._client.SendNodeHeartbeat(
+                    SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
+                )
+
+    def _poll(self, node: Node) -> None:
+        busy = time.monotonic()
+        while True:
+            found = self._client.PullMessages(PullMessagesRequest(node=node))
+            for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
+                try:
+                    self._answer(node, Incoming(envelope.metadata, tree, wire.LARGEST))
+                except httpx.HTTPStatusError as error:
+                    if error.response.status_code != httpx.codes.FORBIDDEN:  # its job has ended meanwhile
+                        raise
+                busy = time.monotonic()
+            # The next round follows an answer closely. An idle site asks once a second.
+            time.sleep(min(1.0, 0.05 + (time.monotonic() - busy) / 4))
+
+    def _answer(self, node: Node, message: Incoming) -> None:
+        request: list[bytes] | Refusal
+        try:
+            request = self._received(node, message)
+        except Refusal as refusal:
+            request = refusal
+        run = message.metadata.run_id
+        outgoing = Outgoing(self._respond(request), run, node.node_id, SUPERLINK_NODE_ID, message.metadata)
+        push = PushMessagesRequest(node=node, messages_list=[outgoing.envelope], message_object_trees=[outgoing.tree])
+        if not outgoing.push(self._client, self._client.PushMessages(push)):
+            raise Lost
+
+    def _received(self, node: Node, message: Incoming) -> list[bytes]:
+        if (run := message.metadata.run_id) != self._known_run:
+            if self._client.GetRun(GetRunRequest(node=node, run_id=run)).run.fab_hash != BUNDLE_HASH:
+                raise Refusal("The request belongs to a foreign app bundle. This site runs only its installed feduq.")
+            self._known_run = run
+        began = time.monotonic()
+        while (pieces := message.pull(self._client)) is None:
+            if (waited := time.monotonic() - began) > _UPLOAD:
+                raise Lost
+            time.sleep(min(1.0, 0.02 + waited / 4))
+        return pieces
+
+    def _explained(self, error: Any) -> str:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        if status == httpx.codes.PRECONDITION_FAILED:
+            return (
+                "Refused: key.pub is not enrolled at the coordinator yet, is revoked, or is in use by another worker."
+            )
+        if status == httpx.codes.UNAUTHORIZED:
+            return "Refused: this site's key is no longer enrolled, or its clock is 5 s ahead or 5 minutes behind."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return f"Refused: the certificate of {self._address} is not from the invitation's CA, or not for that host."
+        if isinstance(error, Lost):
+            return "A message was lost on its way."
+        return f"Cannot reach the coordinator at {self._address} ({f'HTTP {status}' if status else cause(error)})."

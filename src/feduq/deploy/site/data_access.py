@@ -1,0 +1,93 @@
+"""A site's own rows, read as the coordinator asks, as far as the site allows.
+
+The coordinator's settings decide which line is the header and which column is learnt. So that they cannot turn a
+row or an identifier into names that leave, the site judges both by itself.
+"""
+
+import hmac
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from feduq.config.settings import READING, Settings, parse_settings
+from feduq.data import sources
+from feduq.data.checksums import digest
+from feduq.data.relabelling import relabelled
+from feduq.data.rows import Rows
+from feduq.data.tables.cells import Cells
+from feduq.data.tables.column_names import key
+from feduq.data.tables.table import Table
+from feduq.errors import FeduqError, Refusal
+from feduq.federation.protocol import Statistic
+from feduq.worker.table_profiles import private
+
+ASKED = (*READING, "group", "task")  # what a coordinator says about reading
+
+
+@dataclass(frozen=True)
+class SiteData:
+    rows: Rows
+    closed: dict[str, str]  # by key, the columns of which only the name leaves, with the reason
+
+    def check_open(self, names: Iterable[str | None]) -> None:
+        for name in names:
+            if name and (reason := self.closed.get(key(name))):
+                raise Refusal(
+                    f'Its column "{name}" is {reason}, and nothing of it leaves the site. Pass --ignore for it. '
+                    "If it is harmless, the site can open it with --categorical."
+                )
+
+    def seal(self, profile: Statistic, secret: bytes) -> None:
+        """A plain hash would confirm a guess at the rows, and so would the counts of a closed column."""
+        profile["fingerprint"] = hmac.new(secret, self.digest.encode(), "sha256").hexdigest()[:16]
+        for name, column in profile["columns"].items():
+            if name in self.closed and "filled" in column:
+                column |= {"filled": len(self.rows), "numbers": 0, "dates": 0, "private": self.closed[name]}
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.rows)
+
+
+def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> SiteData:
+    try:
+        settings = parse_settings({name: value for name, value in asked.items() if name in ASKED})
+    except FeduqError as error:
+        raise Refusal(str(error)) from error
+    if own.target and key(settings.target or own.target) != key(own.target):
+        raise Refusal(f'It allows only "{own.target}" as the target.')
+    if settings.columns and list(map(key, settings.columns)) != list(map(key, own.columns)):
+        raise Refusal("It takes the names of its columns from no one else. The site passes the same --columns.")
+    for entry in set(settings.missing) - set(own.missing) if settings.group else ():
+        named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
+        if not named or key(settings.group or "") in named:  # an error would tell whether a person is here
+            raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
+    single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
+    settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
+    rows = sources.read(source, "the site's data", settings, labelled=True)
+    if settings.group is not None and rows.groups is None:
+        raise Refusal(f'Its data has no "{settings.group}".')
+    if own.epsilon and not own.target and isinstance(rows.x, Table):
+        raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
+    data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {})
+    data.check_open([settings.target])
+    return replace(data, rows=relabelled({"": rows}, settings)[0][""])
+
+
+def _closed(cells: Cells, own: Settings) -> dict[str, str]:
+    if not (cells.plain_header or own.target or own.columns):
+        raise Refusal(
+            "It cannot be sure which line of its table is the header. The site starts its worker with --target, "
+            "or with --columns if there is none."
+        )
+    if unknown := [name for name in own.ignore if key(name) not in cells.columns]:
+        raise Refusal(
+            f'{cells.origin} has no column "{unknown[0]}" to ignore.', "Its own --ignore names a column that it lacks."
+        )
+    # Judged without the coordinator's words for missing, which could hide what a column holds.
+    plain = Cells(cells.origin, ((c.name, c.raw) for c in cells.columns.values()), cells.row_numbers, own)
+    opened = {key(name) for name in (*own.categorical, own.target or "")}
+    reasons = {name: private(column) for name, column in plain.columns.items() if name not in opened}
+    closed = {name: reason for name, reason in reasons.items() if reason and reason != "a row number"}
+    return closed | {key(name): "closed by the site" for name in own.ignore}

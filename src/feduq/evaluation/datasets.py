@@ -1,0 +1,61 @@
+"""The rows on which every method of one repeat is judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feduq.data.labels import Label, distinct, positions
+from feduq.data.rows import Array, Index, Rows, joined
+from feduq.errors import FeduqError, listing, warn
+from feduq.schema.schema import Schema
+
+
+@dataclass(frozen=True)
+class EvaluationSets:
+    tests: dict[str, Rows]
+    ood: dict[str, Rows]
+    workers: dict[str, Index] = field(default_factory=dict)  # each worker's places among the test rows
+
+    def __len__(self) -> int:
+        return sum(map(len, self.tests.values()))
+
+    @property
+    def places(self) -> dict[str, Index]:
+        """Each test set's places among the test rows."""
+        ends = np.cumsum([len(rows) for rows in self.tests.values()])
+        return dict(zip(self.tests, np.split(np.arange(len(self)), ends[:-1]), strict=True))
+
+    def truth(self, schema: Schema) -> Array:
+        """Each test row's value, or its place among the classes or -1."""
+        labels = joined([rows.labels for rows in self.tests.values()])
+        return labels.astype(float) if schema.regression else positions(labels, schema.classes)
+
+    def check(self, schema: Schema) -> None:
+        if not self.tests:
+            raise FeduqError("There are no test rows to judge the model on.")
+        for rows in (*self.tests.values(), *self.ood.values()):
+            schema.check(rows)
+            arrays = schema.kind == "float" and schema.mean
+            if arrays and (distance := float(schema.store(rows.x[:256]).abs().mean())) > 20:
+                warn(f"{rows.origin} lies {distance:,.0f} standard deviations from training. Is it scaled alike?")
+        for rows in self.tests.values():
+            if schema.regression and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
+                raise FeduqError(f"The model predicts a number, but the targets of {rows.origin} are words.")
+        if not schema.regression:
+            self._check_labels(schema.classes)
+
+    def _check_labels(self, classes: Sequence[Label]) -> None:
+        for rows in self.tests.values():
+            strange = rows.labels[positions(rows.labels, classes) < 0]
+            labels = listing(sorted({str(label) for label in strange}))
+            if len(strange) == len(rows):
+                raise FeduqError(
+                    f"No label of {rows.origin} is a class of the model. It has {labels}, and the model has "
+                    f"{listing(classes)}."
+                )
+            if len(strange):
+                warn(
+                    f"{len(strange):,} rows of {rows.origin} have labels that training never saw ({labels}). "
+                    "They count as wrong answers, and are left out of NLL and Brier."
+                )

@@ -1,0 +1,30 @@
+"""Everything that a comparison found, as the report needs it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluate import MethodResult
+from feduq.federation.rounds import Run
+from feduq.schema.schema import Schema
+
+
+@dataclass(frozen=True)
+class Results:
+    """`runs` covers all repeats. The rest is of the first repeat alone."""
+
+    config: dict[str, Any]
+    runs: list[dict[str, Any]]
+    schema: Schema
+    sets: EvaluationSets
+    by_method: dict[str, MethodResult]  # by method
+    row_counts: dict[str, int]  # training rows, by worker
+    class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
+    dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
+    training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def unfamiliar(self) -> list[str]:
+        """The sets' names, with that of the attacked test rows."""
+        return list(dict.fromkeys(name for run in self.runs for name in run["ood"]))

@@ -1,0 +1,42 @@
+"""Which rows are held out for calibration, also where training goes on from a finished model."""
+
+import numpy as np
+
+from feduq.calibration.sample_size import needed_share
+from feduq.config.settings import Settings
+from feduq.errors import warn
+from feduq.experiment.arguments import Arguments
+from feduq.federation.protocol import Holdout
+from feduq.inference.predictor import Predictor
+from feduq.preprocessing.schema_inference import DataSummary
+
+
+def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary) -> Holdout:
+    start, share = arguments.start, settings.calibration_share
+    before = start._record if isinstance(start, Predictor) else None
+    if share is None:
+        counts = np.sum(list(summary.class_counts.values()), 0).tolist() if summary.class_counts else []
+        share = (before and before.setup.holdout.share) or needed_share(
+            settings, sum(summary.row_counts.values()), counts
+        )
+    if start is None:
+        return Holdout(share, settings.seed)
+    seed = settings.seed
+    if before is None:
+        doubt = "feduq cannot know what the first weights were trained on"
+    elif not before.setup.holdout.share:
+        doubt = "it held no rows out"
+    elif before.fingerprint != summary.fingerprint:
+        doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
+    elif share > before.setup.holdout.share:
+        doubt = f"it held out a share of only {before.setup.holdout.share:g} and trained on the rest"
+    else:
+        seed, doubt = before.setup.holdout.seed, before.setup.holdout.doubt
+    holdout = Holdout(share, seed, doubt)
+    warn_of_doubt(holdout)
+    return holdout
+
+
+def warn_of_doubt(holdout: Holdout) -> None:
+    if holdout.share and holdout.doubt:
+        warn(f"The coverage guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")

@@ -1,0 +1,73 @@
+"""A federation that is set up, and fits one method after another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from feduq.config.settings import as_config
+from feduq.errors import warn
+from feduq.experiment.arguments import Arguments
+from feduq.experiment.calibrate import Calibrator
+from feduq.experiment.checkpoints import RunStore
+from feduq.experiment.privacy_budgets import Budgets
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.outlier_updates import sentence, standing_out
+from feduq.inference.model_files import Record
+from feduq.inference.predictor import Predictor
+from feduq.methods.fedavg import Fitted
+from feduq.methods.registry import METHODS
+from feduq.preprocessing.schema_inference import DataSummary
+from feduq.worker.poisoning import PoisonedWorkers
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
+
+
+@dataclass(frozen=True)
+class Federation:
+    arguments: Arguments
+    summary: DataSummary
+    coordinator: Coordinator
+    running: str  # how it runs, and why
+    threshold_rows: list[int]  # by class
+    store: RunStore | None
+    sites: "RemoteWorkers | None"
+    budgets: Budgets | None = None  # in a private run
+
+    def for_methods(self, methods: Sequence[str]) -> "Federation":
+        """Ready to fit those."""
+        private = self.coordinator.setup.private
+        return replace(self, budgets=Budgets(self.coordinator, self.store, methods) if private else None)
+
+    def coordinator_of(self, method: str) -> Coordinator:
+        return self.budgets.coordinator(method) if self.budgets else self.coordinator
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
+
+    def fit(self, method: str) -> Predictor:
+        coordinator, arguments = self.coordinator, self.arguments
+        if self.budgets:
+            self.budgets.allot(method)
+        fitted = METHODS[method].fit(self.coordinator_of(method))
+        calibrated = self._calibrator(fitted.posterior)
+        who = self.summary.row_counts, self.summary.fingerprint
+        record = Record(method, coordinator.setup, self.config, *who, fitted.cost, self._remarks(method, fitted))
+        return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
+
+    def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
+        remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})
+        if self.budgets and self.arguments.start is not None:
+            remarks["epsilon_excludes"] = "start_from"
+        if isinstance(self.coordinator.workers, PoisonedWorkers):
+            remarks["poisoned"] = self.coordinator.workers.poisoned
+        if suspects := standing_out(fitted.norms):
+            remarks["standing_out"] = suspects
+            warn(f"{method}: {sentence(suspects)} Their rows may differ, or they may be attackers.")
+        return remarks
+
+    @cached_property
+    def _calibrator(self) -> Calibrator:
+        return Calibrator(self.coordinator)

@@ -1,0 +1,102 @@
+"""What epsilon changes in a run: its settings, its budgets, and what its results say of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from feduq.config.settings import DELTA, Settings
+from feduq.data.labels import positions
+from feduq.data.rows import Rows
+from feduq.errors import FeduqError, listing, warn
+from feduq.experiment.checkpoints import RunStore
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.protocol import Noise
+from feduq.methods.registry import METHODS
+from feduq.privacy.accounting import load_opacus
+from feduq.privacy.budget import Budget
+from feduq.privacy.dry_run import remaining_steps
+from feduq.progress import log
+from feduq.schema.schema import Schema
+
+
+def private_settings(settings: Settings, start: object, real: bool) -> Settings:
+    if settings.epsilon or settings.clip:
+        load_opacus()
+    if not settings.epsilon:
+        if settings.clip:
+            warn("clip alone guarantees nothing: privacy also needs noise and a budget. Pass epsilon for those.")
+        return settings
+    if settings.class_weight:
+        raise FeduqError("class_weight needs the classes' counts, which a run with epsilon does not send.")
+    if real and settings.repeats > 1:
+        raise FeduqError("Every repeat would spend epsilon again at the sites. Use one.")
+    if settings.calibration_share:
+        warn("A run with epsilon sends nothing to calibrate from, so calibration_share is 0.")
+    if settings.group:
+        warn(f'epsilon protects one row. It does not protect all rows of one "{settings.group}" together.')
+    if start is not None:
+        warn("epsilon covers only this training. What the model to start from reveals, it goes on revealing.")
+    return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or 1.0, calibration_share=0.0)
+
+
+def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
+    """In a simulation. A real site may not say, and leaves such rows out."""
+    for rows in worker_rows.values():
+        if schema.regression and any(isinstance(label, str) for label in rows.labels):
+            raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
+        if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
+            labels = listing(sorted(set(map(str, strange))))
+            hint = "With positive, the classes are 0 and 1."
+            raise FeduqError(f"{rows.origin} has labels that the schema does not declare: {labels}. {hint}")
+
+
+class Budgets:
+    """In a simulation each method has a budget of its own, and so runs of its own. Real sites have one for all."""
+
+    def __init__(self, coordinator: Coordinator, store: RunStore | None, methods: Sequence[str]) -> None:
+        self._coordinator, self._journal, self._methods = coordinator, store, methods
+        self._opened: dict[str, tuple[Coordinator, Budget]] = {}
+        self._allotted: set[str] = set()
+
+    def coordinator(self, method: str) -> Coordinator:
+        """The one whose workers are charged to the method's budget."""
+        return self._open(self._account(method))[0]
+
+    def allot(self, method: str) -> None:
+        if (account := self._account(method)) in self._allotted:
+            return
+        self._allotted.add(account)
+        (coordinator, budget), plan = self._open(account), self._coordinator.plan
+        assert plan.noise is not None
+        fits = [METHODS[name].fit for name in self._methods if self._account(name) == account]
+        if noise := budget.allot(plan.noise.rate, remaining_steps(coordinator, fits)):
+            log.info(
+                f"Privacy of {account}: ε = {budget.epsilon:g} at δ = {budget.delta:g} for one row, over "
+                f"{noise.steps:,} steps on {noise.rate:.1%} of the rows, with noise multiplier {noise.multiplier:.3g}."
+            )
+
+    def remarks(self, method: str) -> dict[str, Any]:
+        budget = self._open(self._account(method))[1]
+        return {"epsilon": budget.spent, "delta": budget.delta, "noise": [asdict(noise) for noise in budget.history]}
+
+    @property
+    def history(self) -> list[Noise]:
+        """Of all the methods together."""
+        accounts = dict.fromkeys(map(self._account, self._methods))
+        return [noise for account in accounts for noise in self._open(account)[1].history]
+
+    def _account(self, method: str) -> str:
+        if not self._coordinator.simulated:
+            return "all methods"
+        return "global" if method == "mc-dropout" else method  # it only predicts otherwise
+
+    def _open(self, account: str) -> tuple[Coordinator, Budget]:
+        if account not in self._opened:
+            coordinator, settings = self._coordinator, self._coordinator.settings
+            assert settings.epsilon is not None and settings.delta is not None  # noqa: PT018
+            store = self._journal and self._journal.of(account)
+            ledger = store.recall_ledger() if store else []
+            write = store.record_ledger if store else lambda ledger: None
+            budget = Budget(coordinator.workers, settings.epsilon, settings.delta, ledger, write)
+            self._opened[account] = replace(coordinator, workers=budget, store=store, runs={}), budget
+        return self._opened[account]

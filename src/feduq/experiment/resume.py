@@ -1,0 +1,42 @@
+"""What a run must share with a checkpoint to go on from it."""
+
+from hashlib import sha256
+
+from feduq.config.settings import Settings, as_config
+from feduq.data.checksums import digest
+from feduq.experiment.arguments import Arguments
+from feduq.experiment.checkpoints import Checkpoints
+from feduq.experiment.datasets import Datasets
+from feduq.inference.predictor import Predictor
+
+
+def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
+    if arguments.checkpoints is None:
+        return None
+    parts = {"training": datasets.train, "test": datasets.tests, "unfamiliar": datasets.ood}
+    digests = {
+        f"the {use} set {'' if datasets.split and use == 'training' else name}".strip(): digest(rows)
+        for use, sets in parts.items()
+        for name, rows in sets.items()
+    }
+    if len(datasets.tests) > 1:  # a trial holds their predictions end to end
+        digests["the order of the test sets"] = repr(list(datasets.tests))
+    if (start := arguments.start) is not None:
+        tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
+        content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
+        digests["start_from"] = sha256(b"".join(content)).hexdigest()
+    if arguments.settings.schema:
+        digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
+    # Defaults are left out, so that a setting which a later release adds is no change. A run may change how it runs.
+    # Methods do not depend on each other, unless they spend privacy.
+    free = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
+    defaults = as_config(Settings())
+    settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
+    settings = {name: value for name, value in settings.items() if name not in free and defaults.get(name) != value}
+    settings = {"the command": command} | settings
+    settings |= {"federation": "given"} if arguments.federation else {}
+    return Checkpoints(
+        arguments.checkpoints,
+        settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
+        digests,
+    )

@@ -1,0 +1,188 @@
+"""Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feduq.config.settings import OWN, Settings
+from feduq.data.rows import Rows
+from feduq.errors import FeduqError, cause, warn
+from feduq.experiment.arguments import Arguments
+from feduq.experiment.calibration_split import choose_holdout
+from feduq.experiment.checkpoints import Checkpoints, RunStore
+from feduq.experiment.defaults import choose_model, choose_training, model_spec
+from feduq.experiment.federation import Federation
+from feduq.experiment.privacy_budgets import check_labels
+from feduq.experiment.workers import builder, simulated
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.protocol import LocalTraining, MeasureRequest, Noise, Setup, Workers
+from feduq.inference.predictor import Predictor
+from feduq.inference.scores import check_scores
+from feduq.models.network import Network
+from feduq.models.weight_layout import State
+from feduq.preprocessing.public_schema import public_schema
+from feduq.preprocessing.schema_inference import DataSummary, infer_schema
+from feduq.progress import log
+from feduq.schema.schema_file import Declaration
+from feduq.worker.augmentation import check_augment
+from feduq.worker.engine import OptimizerFactory
+from feduq.worker.engine_choice import choose_engine, choose_precision
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
+
+
+def set_up(
+    arguments: Arguments,
+    settings: Settings,
+    worker_rows: "Mapping[str, Rows] | RemoteWorkers",
+    checkpoints: Checkpoints | None = None,
+) -> Federation:
+    """`holdings` are each worker's rows, or the real sites that hold them."""
+    build, own_optimizer = builder(arguments.factory, settings), arguments.user_code.optimizer
+    workers = (
+        simulated(worker_rows, build, arguments.user_code, settings)
+        if isinstance(worker_rows, Mapping)
+        else worker_rows
+    )
+    summary = _agree(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {})
+    settings, setup = _set_up(arguments, settings, summary)
+    network = build(setup)
+    if network.head is None and not setup.private:
+        warn(
+            "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
+        )
+    splits: dict[str, Any] = {name: {"training": size, "thresholds": [0]} for name, size in summary.row_counts.items()}
+    if not setup.private:
+        splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
+    if own_optimizer:
+        settings = replace(settings, lr=_own_rate(own_optimizer, network))
+    row_counts = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
+    settings = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
+    settings, running = _how_to_run(arguments, settings, network, len(row_counts), checkpoints)
+    plan = _plan(replace(settings, optimizer=OWN) if own_optimizer else settings, summary, fmean(row_counts.values()))
+    # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
+    every_round = bool(arguments.federation) or setup.private
+    store = RunStore(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
+    sites, start = None if isinstance(worker_rows, Mapping) else worker_rows, _start(arguments, network)
+    coordinator = Coordinator(workers, setup, network, settings, plan, row_counts, start, None, store, sites is None)
+    threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
+    return Federation(arguments, summary, coordinator, running, threshold_rows, store, sites)
+
+
+def _agree(arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]) -> DataSummary:
+    """`holdings` are the rows that are here."""
+    standardise, given = arguments.factory is None, arguments.schema
+    if settings.epsilon or settings.schema:
+        summary = public_schema(workers, settings, standardise, given)
+        given = summary.schema
+    if settings.epsilon:
+        check_labels(worker_rows, summary.schema)
+    else:
+        assert not isinstance(given, Declaration)
+        summary = infer_schema(workers, settings, standardise, given)
+    for rows in worker_rows.values():
+        summary.schema.check(rows)
+    return summary
+
+
+def _set_up(arguments: Arguments, settings: Settings, summary: DataSummary) -> tuple[Settings, Setup]:
+    schema = summary.schema
+    check_scores(arguments.scores, schema.outputs)
+    if schema.regression and settings.class_weight:
+        raise FeduqError("class_weight needs classes, but the target is a quantity.")
+    if settings.augment:
+        check_augment(settings.augment, schema)
+    settings = replace(settings, task="regression" if schema.regression else "classification")
+    settings = choose_model(settings, schema, sum(summary.row_counts.values()))
+    spec = model_spec(settings)
+    if isinstance(arguments.start, Predictor):
+        spec = replace(spec, rowwise=arguments.start._record.setup.model.rowwise)
+    setup = Setup(schema, spec, choose_holdout(arguments, settings, summary), bool(settings.epsilon))
+    return replace(settings, calibration_share=setup.holdout.share), setup
+
+
+def _how_to_run(
+    arguments: Arguments, settings: Settings, network: Network, workers: int, checkpoints: Checkpoints | None
+) -> tuple[Settings, str]:
+    if checkpoints:
+        settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
+    engine, why_engine = choose_engine(settings, network, arguments.user_code, workers)
+    if arguments.federation and settings.precision == "auto":
+        precision, why_precision = "float32", "since the sites' hardware may differ"
+    else:
+        precision, why_precision = choose_precision(settings, network, engine)
+    if checkpoints and checkpoints.chosen:
+        why_engine = why_precision = "as before"
+    elif checkpoints:
+        checkpoints.chosen = {"engine": engine, "precision": precision}
+    running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
+    return replace(settings, engine=engine, precision=precision), running
+
+
+def _plan(s: Settings, summary: DataSummary, mean_size: float) -> LocalTraining:
+    assert s.lr is not None and s.batch_size is not None  # noqa: PT018
+    rate = min(1.0, s.batch_size / mean_size)
+    steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
+    class_weights = None
+    if s.class_weight:
+        counts = np.sum(list(summary.class_counts.values()), 0)
+        class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
+    return LocalTraining(
+        epochs=None if s.epsilon else s.local_epochs,
+        steps=steps,
+        batch_size=s.batch_size,
+        optimizer=s.optimizer,
+        lr=s.lr,
+        lr_factor=1.0,
+        momentum=s.momentum,
+        keep_momentum=s.keep_momentum,
+        weight_decay=s.weight_decay,
+        proximal=s.proximal,
+        class_weights=class_weights,
+        augment=s.augment,
+        engine=s.engine,
+        precision=s.precision,
+        clip=s.clip,
+        noise=Noise(rate, math.inf, 0) if s.epsilon else None,  # a budget puts its own in its place
+    )
+
+
+def _start(arguments: Arguments, network: Network) -> State | None:
+    start = arguments.start
+    if start is None:
+        return None
+    if not isinstance(start, Predictor):
+        return network.adopt(start, "start_from")[None]
+    if len(start._posterior.members) > 1:
+        log.info("The model to start from is an ensemble. A method with one member takes its first.")
+    if start._network.layout.entries == network.layout.entries:
+        return start._posterior.members.to(network.device)
+    # The same network with other layers frozen has another layout.
+    return State.stack([network.adopt(weights, "start_from") for weights in start.state_dicts()])
+
+
+def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:
+    least = 2 if network.batch_norms else 1
+    able = {name: size for name, size in row_counts.items() if size >= least}
+    lack = "fewer than the two rows that BatchNorm needs" if network.batch_norms else "no row that is not held out"
+    if not able:
+        raise FeduqError(f"Every worker has {lack}. Use fewer workers, or a lower calibration_share.")
+    return able
+
+
+def _own_rate(factory: OptimizerFactory, network: Network) -> float:
+    weights = [weight for weight in network.module.parameters() if weight.requires_grad]
+    try:
+        groups = factory(weights).param_groups
+        if not {id(weight) for group in groups for weight in group["params"]} <= set(map(id, weights)):
+            raise ValueError("it steps other parameters than those that it is given")
+        return float(groups[0]["lr"])
+    except Exception as error:
+        raise FeduqError(
+            f"optimizer must be sgd, adamw, or a function from a list of parameters to an optimiser ({cause(error)})."
+        ) from error

@@ -1,0 +1,66 @@
+"""Telling the user, before training, what was understood."""
+
+import numpy as np
+
+from feduq.calibration.sample_size import warn_of_too_few
+from feduq.encoders.table import Feature
+from feduq.errors import listing, warn
+from feduq.experiment.federation import Federation
+from feduq.progress import log
+from feduq.schema.schema import describe
+
+
+def log_startup(federation: Federation) -> None:
+    s, summary = federation.coordinator.settings, federation.summary
+    schema, row_counts = summary.schema, summary.row_counts
+    each = listing(f"{name} {size:,}" for name, size in row_counts.items())
+    if s.partition or len(row_counts) > 8:
+        each = (
+            " to ".join(f"{size:,}" for size in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
+        )
+    form = "" if schema.kind == "table" else f" {describe(schema.kind, schema.shape)}"
+    log.info(f"Rows: {sum(row_counts.values()):,}{form}. Workers: {len(row_counts):,} ({each}).")
+    for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
+        if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
+            log.info(f"{title}: {listing(features, 40)}.")
+    if holed := [feature.name for feature in schema.features if feature.missing and not s.schema]:
+        log.info(f"With missing cells: {listing(holed, 40)}.")
+    if summary.dropped:
+        log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in summary.dropped.items()), 40)}.")
+    if schema.regression and s.schema:
+        log.info(f"Regression of {s.target or 'y'}.")
+    elif schema.regression:
+        log.info(f"Regression of {s.target or 'y'}: mean {schema.target_mean:.4g}, spread {schema.target_std:.4g}.")
+    elif not summary.class_counts:
+        log.info(f"Classes: {listing(schema.classes, 12)}.")
+    else:
+        counts = zip(schema.classes, np.sum(list(summary.class_counts.values()), 0), strict=True)
+        log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
+        if schema.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
+            log.info("If the target is a quantity, pass --task regression.")
+    if s.calibration_share:
+        held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
+        log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
+        warn_of_too_few(s, schema.classes, federation.threshold_rows)
+    if s.epsilon and s.delta:
+        log.info("With epsilon, nothing is sent for distance and calibration, so the answers have no status or set.")
+        if s.delta * sum(row_counts.values()) >= 1:
+            warn(
+                f"A delta of {s.delta:g} allows some of the {sum(row_counts.values()):,} rows to leak whole. Lower it."
+            )
+        if (schema.mean, schema.std) == ((0.0,), (1.0,)) and not s.schema:
+            log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
+    if idle := sorted(row_counts.keys() - federation.coordinator.row_counts):
+        warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
+    if s.warmup >= federation.coordinator.rounds > 0:
+        warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
+    local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
+    weights = federation.coordinator.network.layout.trainable
+    log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
+    log.info(federation.running)
+
+
+def _feature(feature: Feature) -> str:
+    if feature.kind != "category":
+        return feature.name
+    return f"{feature.name} ({len(feature.categories):,}{', and rarer ones merged' if feature.rare else ''})"

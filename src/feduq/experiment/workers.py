@@ -1,0 +1,65 @@
+"""Where a run's workers are: in this process, or at real sites."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from feduq.config.settings import Settings, as_config
+from feduq.data.rows import Rows
+from feduq.errors import listing
+from feduq.experiment.checkpoints import Checkpoints
+from feduq.federation.protocol import Setup
+from feduq.models.factories import Factory, bind
+from feduq.models.network import Network, choose_device
+from feduq.progress import log
+from feduq.worker.engine import UserCode
+from feduq.worker.poisoning import PoisonedWorkers
+from feduq.worker.simulation import LocalWorkers
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
+
+
+def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Network]:
+    device = choose_device(settings.device)
+
+    @lru_cache(1)
+    def build(setup: Setup) -> Network:
+        return Network(bind(setup.model, factory, setup.schema), setup.schema, device, setup.model.head)
+
+    return build
+
+
+def simulated(
+    worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode, settings: Settings
+) -> LocalWorkers:
+    if not settings.poisoned_workers:
+        return LocalWorkers(worker_rows, build, user_code)
+    workers = PoisonedWorkers(worker_rows, build, user_code, settings)
+    log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
+    return workers
+
+
+@contextmanager
+def real_sites(
+    path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
+) -> "Iterator[RemoteWorkers | None]":
+    """None in a simulation, which needs nothing of the extra deploy."""
+    if path is None:
+        yield None
+        return
+    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
+    from feduq.deploy.coordinator.site_requests import SiteRequests
+    from feduq.deploy.coordinator.superlink_run import linked
+    from feduq.deploy.site.data_access import ASKED
+
+    with linked(path) as link:
+        exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
+        reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
+        sites = RemoteWorkers(exchanges, reading, build, checkpoints)
+        yield sites
+        sites.release()
+        if exchanges.absent:
+            log.info(f"Exchanges that sites missed: {listing(f'{k} {n:,}' for k, n in exchanges.absent.items())}.")

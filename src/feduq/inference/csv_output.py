@@ -1,0 +1,75 @@
+"""Predictions as CSV, written as they come."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, TextIO
+
+from feduq.config.settings import Settings
+from feduq.data import sources
+from feduq.data.image_files import ImageFiles
+from feduq.data.rows import Rows
+from feduq.data.tables.table import Table
+from feduq.errors import FeduqError
+from feduq.inference.prediction import Prediction
+from feduq.inference.predictor import Predictor
+from feduq.progress import log
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+def escape_formula(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
+
+
+def export(predictor: Predictor, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
+    writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
+    statuses: Counter[str] = Counter()
+    for rows in sources.stream(source, reading, [feature.name for feature in predictor._schema.features]):
+        predictor._check(rows)
+        kept, start = _kept(rows, keep), 0
+        for part in predictor._predictions(rows, {}):
+            columns = {"row": range(done, done + len(part)), **_columns(part, predictor.classes)}
+            for name, values in kept.items():
+                columns[f"input_{name}" if name in columns else name] = map(
+                    escape_formula, values[start : start + len(part)]
+                )
+            if not headed:
+                headed = bool(writer.writerow(map(escape_formula, columns)))
+            writer.writerows(zip(*columns.values(), strict=True))
+            statuses.update(() if part.status is None else part.status.tolist())
+            start, done = start + len(part), done + len(part)
+    log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
+
+
+def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
+    if isinstance(rows.x, Table):
+        return {column.name: column.raw.to_pylist() for column in map(rows.x.cells.column, keep)}
+    if isinstance(rows.x, ImageFiles) and set(keep) <= {"file"}:
+        return {"file": [name for name, _ in rows.x.files]}
+    if keep:
+        raise FeduqError(f"--keep carries a table's columns through, and {rows.origin} is no table.")
+    return {}
+
+
+def _columns(part: Prediction, classes: Sequence[Any]) -> dict[str, Any]:
+    def listed(values: Any) -> list[Any]:
+        return [""] * len(part) if values is None else values.tolist()
+
+    scores = {name: score.tolist() for name, score in part.scores.items()}
+    if part.probabilities is None:
+        spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
+        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
+    sets = ("|".join(str(label) for label in compress(classes, held)) for held in listed(part.sets))
+    return {
+        "prediction": map(escape_formula, listed(part.labels)),
+        "confidence": listed(part.probabilities.max(1)),
+        "status": listed(part.status),
+        "set": map(escape_formula, sets),
+        **scores,
+        **{f"p_{label}": listed(p) for label, p in zip(classes, part.probabilities.T, strict=True)},
+    }

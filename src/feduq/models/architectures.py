@@ -1,0 +1,118 @@
+"""The built-in networks. Their layers' names are part of the saved-model format."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from feduq.errors import FeduqError
+from feduq.models.fourier_features import FourierFeatures
+
+_WIDEST = 1024
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Enough to build a built-in network again. For the user's own, only its name."""
+
+    name: str
+    hidden: tuple[int, ...] = ()
+    width: int = 0
+    dropout: float = 0.0
+    head: str | None = None
+    rowwise: bool = False  # GroupNorm in place of BatchNorm, so that no row's gradient depends on the others
+
+
+def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
+
+
+def kernel(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), FourierFeatures(math.prod(shape), spec.width), nn.Linear(spec.width, outputs))
+
+
+def mlp(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for before, after in pairwise((math.prod(shape), *spec.hidden)):
+        layers += [nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(spec.dropout)]
+    return nn.Sequential(*layers, nn.Linear(spec.hidden[-1], outputs))
+
+
+def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Three convolutions and a linear layer. Each doubling of the image past 32 pixels adds a convolution."""
+    channels, height, width = _image(spec, shape, smallest=1)
+    layers: list[nn.Module] = []
+    depth = max(3, math.ceil(math.log2(max(height, width) / 4)))
+    for level in range(depth):
+        after = spec.width * 2 ** min(level, 2)
+        layers += [
+            nn.Conv2d(channels, after, 3, padding=1, bias=False),
+            nn.MaxPool2d(2, ceil_mode=True),
+            _norm(spec, after),
+            nn.ReLU(inplace=True),
+        ]
+        channels, height, width = after, -(-height // 2), -(-width // 2)
+    # With no hidden layer, the distance score sees strokes and textures, and not only what parts the classes.
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(channels * height * width, outputs))
+
+
+def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """David Page's ResNet-9: eight convolutions, of which two pairs are residual, and a linear head."""
+    channels, w = _image(spec, shape, smallest=8)[0], spec.width
+    return nn.Sequential(
+        _block(spec, channels, w),
+        _block(spec, w, 2 * w, pool=True),
+        _Residual(spec, 2 * w),
+        _block(spec, 2 * w, 4 * w, pool=True),
+        _block(spec, 4 * w, 8 * w, pool=True),
+        _Residual(spec, 8 * w),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+        _Scale(0.125),  # maxima of sums are large, and would saturate the softmax at the start
+        nn.Dropout(spec.dropout),
+        nn.Linear(8 * w, outputs),
+    )
+
+
+BUILT_IN = {"linear": linear, "kernel": kernel, "mlp": mlp, "cnn": cnn, "resnet9": resnet9}
+
+
+def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:
+    if len(shape) != 3 or min(shape[1:]) < smallest:
+        raise FeduqError(
+            f"{spec.name} needs images of at least {smallest}×{smallest} (uint8 N×H×W or N×H×W×C, or float "
+            f"N×C×H×W), but a row has shape {shape}. Use the model mlp."
+        )
+    if spec.width > _WIDEST:
+        raise FeduqError(f"The width of {spec.name} is at most {_WIDEST:,}.")
+    return shape
+
+
+def _norm(spec: ModelSpec, channels: int) -> nn.Module:
+    """A group has at least two channels, since the last layers may see a single pixel."""
+    return nn.GroupNorm(math.gcd(channels, channels // 2, 8), channels) if spec.rowwise else nn.BatchNorm2d(channels)
+
+
+def _block(spec: ModelSpec, before: int, after: int, pool: bool = False) -> nn.Module:
+    convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    return nn.Sequential(convolution, *pooling, _norm(spec, after), nn.ReLU(inplace=True))
+
+
+class _Residual(nn.Module):
+    def __init__(self, spec: ModelSpec, channels: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(_block(spec, channels, channels), _block(spec, channels, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+class _Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor

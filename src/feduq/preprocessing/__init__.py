@@ -1,0 +1,1 @@
+"""Federated preprocessing: finding the classes, columns and scaling that all workers share."""

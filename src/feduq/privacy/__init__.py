@@ -1,0 +1,1 @@
+"""Differential privacy at the coordinator: accounting, and the budget that wraps the workers."""

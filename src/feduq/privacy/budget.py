@@ -1,0 +1,68 @@
+"""A privacy budget. Every step that is asked of a worker is charged to it first."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from feduq.errors import FeduqError, warn
+from feduq.federation.protocol import MeasureRequest, Noise, Statistic, TrainReply, TrainRequest, Workers
+from feduq.privacy.accounting import least_noise, merged, spent
+
+Ledger = list[tuple[Noise, Counter[str]]]  # each noise as it was planned, and the steps that each worker was asked for
+
+_USELESS = 10  # times the first noise
+
+
+def steps_asked(request: TrainRequest) -> Counter[str]:
+    """By worker, over all the members that it trains."""
+    steps: Counter[str] = Counter()
+    for assignment in () if request.fetch else request.assignments:
+        steps[assignment.worker] += request.plan.steps or 0
+    return steps
+
+
+class Budget:
+    """Workers that train only with the budget's noise, and measure nothing."""
+
+    def __init__(
+        self, workers: Workers, epsilon: float, delta: float, ledger: Ledger, write: Callable[[Ledger], None]
+    ) -> None:
+        self._workers, self._ledger, self._write = workers, ledger, write
+        self.epsilon, self.delta = epsilon, delta
+
+    @property
+    def history(self) -> tuple[Noise, ...]:
+        """No worker has taken more steps than these."""
+        return merged(replace(noise, steps=max(steps.values(), default=0)) for noise, steps in self._ledger)
+
+    @property
+    def spent(self) -> float:
+        return spent(self.history, self.delta)
+
+    def allot(self, rate: float, steps: Counter[str]) -> Noise | None:
+        """Spread what is left over the steps that remain. After a resume, lost steps make that less."""
+        if not steps:
+            return None
+        if self._ledger and max((self._ledger[-1][1] + steps).values()) <= self._ledger[-1][0].steps:
+            return self._ledger[-1][0]
+        noise = least_noise(self.history, Noise(rate, 1.0, max(steps.values())), self.epsilon, self.delta)
+        first = self._ledger[0][0].multiplier if self._ledger else None
+        if noise is None or (first and noise.multiplier > _USELESS * first):
+            why = "Rounds that were lost have used it up." if first else "Raise it, or take fewer steps."
+            raise FeduqError(f"epsilon {self.epsilon:g} does not cover {max(steps.values()):,} more steps. {why}")
+        if first:
+            warn(f"Lost rounds stay charged, so the noise goes from {first:.3g} to {noise.multiplier:.3g}.")
+        self._ledger.append((noise, Counter()))
+        return noise
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        noise, steps = self._ledger[-1]
+        asked = steps + steps_asked(request)
+        if request.plan.epochs or not request.plan.clip or max(asked.values()) > noise.steps:
+            raise RuntimeError("A method asks for steps that the budget was not spread over.")
+        self._ledger[-1] = noise, asked
+        self._write(self._ledger)
+        return self._workers.train(replace(request, plan=replace(request.plan, noise=noise)))
+
+    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
+        raise RuntimeError(f"The statistic {request.statistic} is not private.")

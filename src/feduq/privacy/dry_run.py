@@ -1,0 +1,54 @@
+"""Counting the steps that methods will ask for, by running them on workers that do nothing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from feduq.federation.coordinator import Coordinator, RunStore
+from feduq.federation.protocol import MeasureRequest, Statistic, TrainReply, TrainRequest
+from feduq.federation.rounds import Run
+from feduq.models.network import Network
+from feduq.models.weight_layout import State
+from feduq.privacy.budget import steps_asked
+from feduq.progress import without_bars
+
+
+def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordinator], object]]) -> Counter[str]:
+    """By worker. Runs that the methods share count once, and rounds that a checkpoint holds not at all."""
+    idle, store = _Idle(coordinator.network), coordinator.store and _Unwritten(coordinator.store)
+    settings = replace(coordinator.settings, sync_threshold=None, aggregator="mean")
+    done = {name: run for name, run in coordinator.runs.items() if run.finished}
+    stage = replace(coordinator, workers=idle, settings=settings, watch=None, store=store, runs=done)
+    with without_bars():
+        for fit in methods:
+            fit(stage)
+    return idle.steps
+
+
+class _Idle:
+    def __init__(self, network: Network) -> None:
+        self.steps, self._network = Counter[str](), network
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        self.steps += steps_asked(request)
+        layout, state = self._network.layout, self._network.sample_state[None]
+        variance = torch.zeros_like(state.floats[:, : layout.trainable]) if request.plan.moments else None
+        for assignment in {assignment.into: assignment for assignment in request.assignments}.values():
+            upload = None if assignment.into is None else State(state.floats[:, : layout.moving], state.integers)
+            yield TrainReply((assignment,), state.floats.new_zeros(1), upload, variance)
+
+    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
+        return iter(())
+
+
+class _Unwritten:
+    def __init__(self, store: RunStore) -> None:
+        self._journal = store
+
+    def record(self, run: Run) -> None:
+        pass
+
+    def recall(self, name: str) -> Run | None:
+        return self._journal.recall(name)

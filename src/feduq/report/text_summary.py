@@ -1,0 +1,70 @@
+"""What the table shows, in plain sentences."""
+
+from collections.abc import Callable
+
+from feduq.errors import listing
+from feduq.federation.outlier_updates import sentence
+from feduq.report.repeat_statistics import Spread, methods, spreads, winner
+from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
+
+_LEADS = "leads by more than the spread"
+
+
+def verdict(runs: Runs) -> list[str]:
+    regression = is_regression(runs)
+    quality, show = spreads(runs, headline(runs).path), amount if regression else "{:.1%}".format
+    sentences = [_sentence("RMSE is" if regression else "Accuracy is", quality, show, winner(quality, not regression))]
+    if "pooled" in quality and len(quality) > 1:
+        sentences.append(f"With all rows in one place it is {show(quality['pooled'].mean)}.")
+    if attacked := spreads(runs, (f"fgsm_{headline(runs).path[0]}",)):
+        sentences.append(
+            _sentence("On test rows that FGSM has attacked it is", attacked, show, winner(attacked, not regression))
+        )
+    sentences += _suspects(runs) + _privacy(runs)
+    errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
+    for path in targets(runs):
+        what = errors if path == ("errors",) else f"{path[1]} from the test rows"
+        for score in ("entropy",) if path == ("errors",) else ("entropy", "distance"):
+            figures = spreads(runs, (*path, score, "auroc"))
+            top = max((spread.mean for spread in figures.values()), default=1)
+            if top < 0.55:
+                sentences.append(f"{score.title()} fails to tell {what}: its AUROC is at most {decimal(top)}.")
+            else:
+                best = winner(figures, chance=0.5)
+                sentences.append(_sentence(f"{score.title()} tells {what} with an AUROC of", figures, decimal, best))
+    if len(runs) == len(methods(runs)) > 1:
+        sentences.append("One repeat has no spread, so no method is named the best: raise repeats.")
+    elif len(methods(runs)) > 1:
+        named = any(_LEADS in text for text in sentences)
+        sentences.append(f"{'Otherwise no' if named else 'No'} method {_LEADS} in these.")
+    return [text for text in sentences if text]
+
+
+def _suspects(runs: Runs) -> list[str]:
+    """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
+    first = [run for run in runs if run.get("seed") == runs[0].get("seed")]
+    planted = [f"The simulated attackers are {listing(run['poisoned'], 20)}." for run in first if "poisoned" in run]
+    return planted[:1] + [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
+
+
+def _privacy(runs: Runs) -> list[str]:
+    if not (private := [run for run in runs if "epsilon" in run]):
+        return []
+    each, total = max(run["epsilon"] for run in private), private[0].get("epsilon_total", 0)
+    sentences = [f"Training spent ε = {each:.3g} at δ = {private[0]['delta']:g} on each row."]
+    if "epsilon_excludes" in private[0]:
+        sentences.append("That leaves out whatever the model that it started from reveals.")
+    if total > each:
+        sentences.append(f"That is for each model alone: to publish all of them spends ε = {total:.3g}.")
+    return [*sentences, "A person with several rows is protected less, and the test rows not at all."]
+
+
+def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], str], best: str | None) -> str:
+    rivals = {name: spread for name, spread in figures.items() if name != "pooled"} or figures
+    if not rivals:
+        return ""
+    low, high = (show(end(spread.mean for spread in rivals.values())) for end in (min, max))
+    span = low if low == high else f"{low} to {high}"
+    if best:
+        return f"{opening} {span}, and {best} {_LEADS}."
+    return f"{opening} {span}."

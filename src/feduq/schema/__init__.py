@@ -1,0 +1,1 @@
+"""The schema: how all workers encode their inputs and targets."""

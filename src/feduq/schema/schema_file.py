@@ -1,0 +1,124 @@
+"""A schema that the user declares public, in a TOML file."""
+
+import math
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from feduq.config.config_file import read_toml
+from feduq.data.labels import Label, plain, shared_order
+from feduq.data.limits import check_limit
+from feduq.data.tables.column_names import key, tidy
+from feduq.encoders.table import Feature, category
+from feduq.errors import FeduqError, nearest
+from feduq.schema.schema import Schema
+
+FORMAT = 1
+_KEYS = ("format", "classes", "range", "columns", "mean", "std")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    path: Path
+    classes: tuple[Label, ...]
+    target: tuple[float, float] | None  # its mean and spread, in regression
+    features: tuple[Feature, ...]
+    mean: tuple[float, ...]  # of an array's channels or columns; one stands for all
+    std: tuple[float, ...]
+
+    @property
+    def has_target(self) -> bool:
+        """Otherwise the classes are those of the arrays."""
+        return bool(self.classes or self.target)
+
+    def schema(self, form: Schema, standardise: bool) -> Schema:
+        """`form` has the kind and the shape of the workers' rows."""
+        if (form.kind == "table") != bool(self.features):
+            problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
+            raise FeduqError(f"{self.path} {problem}.")
+        mean, std = self.target or (0.0, 1.0)
+        schema = replace(form, classes=self.classes, target_mean=mean, target_std=std)
+        if self.features:
+            return replace(schema, features=self.features, shape=(sum(feature.width for feature in self.features),))
+        if not (standardise and self.mean):
+            return schema
+        if {len(self.mean), len(self.std)} - {1, form.shape[0]}:
+            raise FeduqError(f"{self.path}: mean and std are one number each, or lists of {form.shape[0]}.")
+        return replace(schema, mean=self.mean, std=self.std)
+
+
+def read_declaration(path: Path) -> Declaration:
+    values = read_toml(path)
+    try:
+        if not values:
+            raise ValueError("it is empty.")
+        if unknown := [name for name in values if name not in _KEYS]:
+            raise ValueError(f'there is no key "{unknown[0]}". {nearest(unknown[0], _KEYS)}')
+        if values.get("format", FORMAT) != FORMAT:
+            raise ValueError(f"it has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
+        if not ("columns" in values) <= ("classes" in values) + ("range" in values) <= 1:
+            raise ValueError('above [columns], give either classes = ["a", "b"], or the target\'s range = [0, 100].')
+        classes = _classes(values["classes"]) if "classes" in values else ()
+        target = _scale("range", values["range"]) if "range" in values else None
+        return Declaration(path, classes, target, _features(values.get("columns", {})), *_standard(values))
+    except ValueError as error:
+        raise FeduqError(f"{path}: {error}") from None
+
+
+def _classes(values: Any) -> tuple[Label, ...]:
+    classes = shared_order(_words("classes", values))
+    check_limit("classes", len(classes), "classes")
+    if len({category(label) for label in classes}) < max(2, len(classes)):
+        raise ValueError("classes must list at least two labels that differ in more than case.")
+    return classes
+
+
+def _features(columns: Any) -> tuple[Feature, ...]:
+    """Nobody may tell whether cells are missing, so every column has an input for that."""
+    if not isinstance(columns, dict) or len(set(map(key, columns))) < len(columns):
+        raise ValueError("[columns] is a heading, under which each column stands once.")
+    check_limit("columns", len(columns), "[columns]")
+    features = []
+    for name, values in sorted(columns.items(), key=lambda item: key(item[0])):
+        pair = isinstance(values, list) and len(values) == 2
+        if pair and all(isinstance(value, date) for value in values):
+            days = [pd.to_datetime(value, utc=True).timestamp() / 86_400 for value in values]
+            features.append(Feature(tidy(name), "date", True, *_scale(name, days)))
+        elif pair and all(map(_is_number, values)):
+            features.append(Feature(tidy(name), "number", True, *_scale(name, values)))
+        else:
+            categories = tuple(sorted({category(word) for word in _words(name, values)}))
+            check_limit("categories", len(categories), name)
+            features.append(Feature(tidy(name), "category", True, categories=categories))
+    return tuple(features)
+
+
+def _words(name: str, values: Any) -> list[Label]:
+    if not (isinstance(values, list) and values and all(isinstance(value, Label) for value in values)):
+        raise ValueError(f'{name} must be a list, such as ["a", "b"] for values or [0, 100] for a range.')
+    return [tidy(value) if isinstance(value, str) else plain(value) for value in values]
+
+
+def _scale(name: str, ends: Any) -> tuple[float, float]:
+    """The middle of a range, and a quarter of its width as the spread."""
+    if not (
+        isinstance(ends, list) and len(ends) == 2 and all(map(_is_number, ends)) and 0 < ends[1] - ends[0] < math.inf
+    ):
+        raise ValueError(f"the range of {name} must go from a lower to a higher number, such as [0, 100].")
+    return (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 4
+
+
+def _standard(values: dict[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    parts = [values.get(name, []) for name in ("mean", "std")]
+    mean, std = (part if isinstance(part, list) else [part] for part in parts)
+    finite = all(_is_number(value) and math.isfinite(value) for value in (*mean, *std))
+    if bool(mean) != bool(std) or not finite or min(std, default=1) <= 0 or (mean and "columns" in values):
+        raise ValueError("mean and std scale an array. They come together, as numbers, and std is above 0.")
+    return tuple(map(float, mean)), tuple(map(float, std))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

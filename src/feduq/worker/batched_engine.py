@@ -1,0 +1,161 @@
+"""The fast engine: many workers, of any members, take each step in the same kernels."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Index
+from feduq.errors import FeduqError, cause
+from feduq.federation.protocol import LocalTraining
+from feduq.federation.sums import Welford
+from feduq.models.network import Network
+from feduq.models.vmap_check import for_training
+from feduq.models.vmap_forward import Stacked, Step, quietly
+from feduq.seeds import seeded
+from feduq.worker.augmentation import augmented
+from feduq.worker.batched_optimizer import BatchedOptimizer
+from feduq.worker.encoded_rows import EncodedRows
+from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.thread_pool import ThreadPool, thread_count
+
+# Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
+_CPU_VALUES, _OTHER_VALUES = 12 * 2**20, 2**28
+_THREAD_VALUES = 2**21  # with fewer, a lane would mostly run Python
+
+
+class BatchedEngine:
+    def __init__(self, network: Network, pool: EncodedRows, user_code: UserCode) -> None:
+        self._network, self._pool, self._loss = network, pool, user_code.loss
+        self._thread_pool = cache(ThreadPool)
+        self._own = threading.local()
+
+    def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
+        network, stackable = self._network, for_training(self._network)
+        # Noise from the shared generator must not make a member's weights depend on which others train with it.
+        apart = stackable.noisy and len({item.assignment.worker for item in items}) < len(items)
+        # Longest first, so that those who still have steps to take are always the front of their chunk.
+        items = sorted(
+            items, key=lambda item: (apart and item.assignment.member, -len(item.batch_sizes), -len(item.rows))
+        )
+        widths = [
+            max(item.batch_sizes[:2].tolist(), default=0) for item in items
+        ]  # two short batches never follow each other
+        values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
+        # Lanes cannot share the global generators, which the user's own loss or Dataset may draw from.
+        on_cpu = network.device.type == "cpu"
+        parallel = on_cpu and not (stackable.noisy or self._loss or self._pool.streamed)
+        threads = max(1, min(thread_count(), len(items), values // _THREAD_VALUES)) if parallel else 1
+        room = _CPU_VALUES if on_cpu else _OTHER_VALUES
+        # Lanes get chunks of one size, and the same number of them.
+        size = room if threads == 1 else values / (threads * -(-values // room))
+        chunks = self._chunks(items, widths, size, apart)
+        try:
+            if parallel:
+                with quietly():
+                    train = partial(self._train, plan=plan)
+                    yield from self._thread_pool(threads).map(train, chunks) if threads > 1 else map(train, chunks)
+                return
+            for chunk in chunks:
+                with seeded(chunk[0].seed, device=network.device), quietly():
+                    result = self._train(chunk, plan)
+                yield result
+        except FeduqError:
+            raise
+        except Exception as error:
+            raise FeduqError(
+                f"Training failed ({cause(error)}). Try the engine loop, which takes any model."
+            ) from error
+
+    def _chunks(
+        self, items: Sequence[WorkItem], widths: list[int], size: float, apart: bool
+    ) -> Iterator[list[WorkItem]]:
+        """A chunk ends once it holds `size` values, padding included."""
+        pads = for_training(self._network).pads
+        values, weights = self._network.work.values, 3 * self._network.layout.trainable
+        chunk: list[WorkItem] = []
+        widest = 0
+        for item, width in zip(items, widths, strict=True):
+            if chunk and (
+                len(chunk) * (widest * values + weights) >= size
+                or not (pads or np.array_equal(item.batch_sizes, chunk[0].batch_sizes))
+                or (apart and item.assignment.member != chunk[0].assignment.member)
+            ):
+                yield chunk
+                chunk, widest = [], 0
+            chunk.append(item)
+            widest = max(width, widest)
+        if chunk:
+            yield chunk
+
+    @torch.enable_grad()
+    def _train(self, items: list[WorkItem], plan: LocalTraining) -> WorkResult:
+        layout, device = self._network.layout, self._network.device
+        if not hasattr(self._own, "stacked"):  # each thread runs a module of its own
+            self._own.stacked = Stacked(self._network.copy().train(), layout)
+        starts = [item.start for item in items]
+        stack = BatchedOptimizer(layout, starts, [item.momentum for item in items], plan)
+        losses = row_losses(self._loss, plan, device)
+        noise = _Sources([item.seed for item in items]) if device.type == "cpu" else None
+        moments = Welford(stack.trainable()) if plan.moments else None
+        totals, active = torch.zeros(len(items), device=device), len(items)
+        autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
+        places = np.concatenate([item.rows for item in items])
+        moves = np.concatenate([item.moves() for item in items]) if plan.augment else None
+        for rows, real, share, padded in _steps(items, device):
+            if len(rows) < active:
+                stack.narrow(active := len(rows))
+            x, y = self._pool.batch(places[rows].ravel())
+            x = x if moves is None else augmented(x, moves[rows.ravel()], plan.augment)
+            with autocast:
+                outputs = self._own.stacked(
+                    stack.tensors, x.unflatten(0, rows.shape), Step(real if padded else None, noise)
+                )
+            loss = losses(outputs.float().reshape(len(y), -1), y).view(rows.shape)
+            stack.step(torch.autograd.grad(loss, stack.leaves, share, allow_unused=True))
+            totals[:active].add_((loss.detach() * real if padded else loss.detach()).sum(1))
+            if moments:
+                moments.add(stack.trainable())
+        state, kept = stack.finish()
+        if moments:
+            state.floats[:, : layout.trainable] = moments.mean
+        totals /= totals.new_tensor([max(1, len(item.rows)) for item in items])
+        return WorkResult(items, totals, state, moments.variance if moments else None, kept)
+
+
+def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index, Tensor, Tensor, bool]]:
+    """For each step, three [active workers, width]: the places among the tasks' rows, which are real, and each
+    one's share of its worker's mean loss; and whether any is padding. A short batch repeats its last row."""
+    batch_sizes = np.concatenate([item.batch_sizes for item in items])
+    if not len(batch_sizes):
+        return
+    step = np.concatenate([np.arange(len(item.batch_sizes)) for item in items])
+    order = np.argsort(step, kind="stable")
+    firsts, batch_sizes = (np.cumsum(batch_sizes) - batch_sizes)[order, None], batch_sizes[order, None]
+    columns = np.arange(batch_sizes.max())
+    rows = firsts + np.minimum(columns, batch_sizes - 1)
+    real = torch.from_numpy(columns < batch_sizes).to(device, torch.float32)
+    share = real / real.sum(1, keepdim=True)
+    edges = np.concatenate([[0], np.cumsum(np.bincount(step))])
+    widths, least = (end.reduceat(batch_sizes[:, 0], edges[:-1]).tolist() for end in (np.maximum, np.minimum))
+    for (low, high), width, shortest in zip(pairwise(edges.tolist()), widths, least, strict=True):
+        yield rows[low:high, :width], real[low:high, :width], share[low:high, :width], shortest < width
+
+
+class _Sources:
+    """Each worker's random bits, made only if the model asks for them."""
+
+    def __init__(self, seeds: list[int]) -> None:
+        self._seeds = seeds
+
+    @cached_property
+    def _sources(self) -> list[np.random.PCG64]:
+        return [np.random.PCG64(seed) for seed in self._seeds]
+
+    def __iter__(self) -> Iterator[np.random.PCG64]:
+        return iter(self._sources)

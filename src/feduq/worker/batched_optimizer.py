@@ -1,0 +1,147 @@
+"""The weights of a chunk of workers, and their optimiser. A step moves the first workers of the chunk."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from feduq.federation.protocol import LocalTraining
+from feduq.models.weight_layout import Layout, State
+from feduq.worker.engine import Momentum
+
+# The order in memory that the kernels read and write without copying: linear weights transposed, and
+# convolutions channels-last. By number of dimensions, the workers' included.
+_ORDER = {3: (0, 2, 1), 5: (0, 1, 3, 4, 2)}
+_BACK = {3: (0, 2, 1), 5: (0, 1, 4, 2, 3)}
+
+
+class BatchedOptimizer:
+    def __init__(
+        self, layout: Layout, starts: Sequence[State], kept: Sequence[Momentum | None], plan: LocalTraining
+    ) -> None:
+        self._layout, self._plan = layout, plan
+        workers, shared = len(starts), all(start is starts[0] for start in starts)
+        views = layout.views(starts[0][None] if shared else State.stack(starts))
+
+        def spread(tensor: Tensor) -> Tensor:
+            return tensor.contiguous().expand(workers, *tensor.shape[1:]).clone(memory_format=torch.contiguous_format)
+
+        self._weights = [spread(_stored(views.pop(entry.name))) for entry in layout.learnt]
+        self._others = {name: spread(view) for name, view in views.items()}
+        self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
+        # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
+        self._blank = plan.optimizer == "sgd" and plan.momentum > 0 and not plan.keep_momentum
+        self._slots = [[torch.empty_like(w) for w in self._weights]] if self._blank else self._restore(kept)
+        self._steps_before = [momentum["steps"].tolist() if momentum else [0] * len(self._weights) for momentum in kept]
+        self._steps: list[list[int]] = [[]] * workers  # this round's, written as a worker finishes
+        self._taken = [0] * len(self._weights)
+        self._active = workers
+        self.narrow(workers)
+
+    def narrow(self, workers: int) -> None:
+        """From now on, only the first `workers` take steps."""
+        for finished in range(workers, self._active):
+            self._steps[finished] = list(self._taken)
+        self._active = workers
+        self._front = [weight[:workers] for weight in self._weights]
+        self._front_slots = [[slot[:workers] for slot in slots] for slots in self._slots]
+        self.leaves = [_shown(weight).detach().requires_grad_() for weight in self._front]
+        self.tensors = {name: tensor[:workers] for name, tensor in self._others.items()}
+        self.tensors |= {entry.name: leaf for entry, leaf in zip(self._layout.learnt, self.leaves, strict=True)}
+
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
+        """As torch's optimisers do, it leaves a weight without a gradient alone.
+
+        The fused kernels make one pass over memory, and read all their tensors as contiguous.
+        """
+        plan = self._plan
+        grads = {i: _stored(g).contiguous() for i, g in enumerate(gradients) if g is not None}
+        for i in grads:
+            self._taken[i] += 1
+            if plan.proximal:
+                grads[i] = grads[i].add(self._front[i] - self._anchors[i][: self._active], alpha=plan.proximal)
+        first, self._blank = self._blank, False
+        for i in set(range(len(gradients))) - grads.keys() if first else ():
+            self._slots[0][i].zero_()
+        if plan.optimizer == "adamw":
+            self._adamw(grads)
+            return
+        torch._fused_sgd_(
+            [self._front[i] for i in grads],
+            list(grads.values()),
+            [self._front_slots[0][i] for i in grads] if self._slots else [],
+            weight_decay=plan.weight_decay,
+            momentum=plan.momentum,
+            lr=plan.lr * plan.lr_factor,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=first,
+        )
+
+    def trainable(self) -> Tensor:
+        """[active workers, trainable]"""
+        return torch.cat(
+            [leaf.detach().flatten(1) if leaf.ndim > 1 else leaf.detach()[:, None] for leaf in self.leaves], 1
+        )
+
+    def finish(self) -> tuple[State, list[Momentum]]:
+        self._steps[: self._active] = [self._taken] * self._active
+        layout, workers = self._layout, len(self._steps)
+        tensors = self._others | {e.name: _shown(w) for e, w in zip(layout.learnt, self._weights, strict=True)}
+        kept = [
+            {"steps": torch.tensor(self._steps_before[place]) + torch.tensor(self._steps[place])}
+            | {name: slot[place].clone() for name, slot in _named(self._slots)}
+            for place in range(workers if self._plan.keep_momentum else 0)
+        ]
+        return layout.pack(tensors, (workers,)), kept
+
+    def _restore(self, kept: Sequence[Momentum | None]) -> list[list[Tensor]]:
+        count = 2 if self._plan.optimizer == "adamw" else int(self._plan.momentum > 0)
+        slots = [[torch.zeros_like(weight) for weight in self._weights] for _ in range(count)]
+        for place, momentum in enumerate(kept):
+            if momentum is not None:
+                for name, slot in _named(slots):
+                    slot[place] = momentum[name]
+        return slots
+
+    def _adamw(self, grads: dict[int, Tensor]) -> None:
+        """The kernel has one step count for a tensor, so neighbours whose counts differ get separate slices."""
+        plan, start = self._plan, 0
+        lists: tuple[list[Tensor], ...] = ([], [], [], [], [])
+        for before, group in groupby(self._steps_before[: self._active]):
+            part = slice(start, start := start + len(list(group)))
+            for i, grad in grads.items():
+                tensors = (self._front[i], grad, *(slots[i] for slots in self._front_slots))
+                for target, tensor in zip(lists, tensors, strict=False):
+                    target.append(tensor[part])
+                lists[4].append(grad.new_full((), before[i] + self._taken[i]))
+        torch._fused_adamw_(
+            lists[0],
+            lists[1],
+            lists[2],
+            lists[3],
+            [],
+            lists[4],
+            lr=plan.lr * plan.lr_factor,
+            beta1=plan.momentum,
+            beta2=0.999,
+            weight_decay=plan.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def _named(slots: list[list[Tensor]]) -> list[tuple[str, Tensor]]:
+    """sgd has one slot for each weight tensor, and adamw two."""
+    return [(f"{kind}.{weight}", slot) for kind, tensors in enumerate(slots) for weight, slot in enumerate(tensors)]
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return tensor.permute(_ORDER[tensor.ndim]) if tensor.ndim in _ORDER else tensor
+
+
+def _shown(tensor: Tensor) -> Tensor:
+    return tensor.permute(_BACK[tensor.ndim]) if tensor.ndim in _BACK else tensor

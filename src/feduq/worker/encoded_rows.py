@@ -1,0 +1,95 @@
+"""The encoded rows of all workers in one process, side by side so that one lookup gathers a step's batches."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.image_files import ImageFiles
+from feduq.data.labels import distinct, group_keys
+from feduq.data.rows import Array, Index, Rows
+from feduq.data.torch_datasets import DatasetRows
+from feduq.federation.protocol import THRESHOLD_SHARE, Holdout
+from feduq.schema.schema import Schema
+from feduq.seeds import derive
+
+_CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
+_STRETCH = 2**22  # values that are encoded at a time
+
+
+class EncodedRows:
+    def __init__(self, worker_rows: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
+        self._schema, self._device = schema, device
+        sets = list(worker_rows.values())
+        everything = Rows.join("", sets)
+        self._source, self._y = everything.x, schema.targets(everything.labels).to(device)
+        ends = np.cumsum([len(rows) for rows in sets])
+        # Each worker's places in the pool, by their use.
+        self.training: dict[str, Index] = {}
+        self.temperature: dict[str, Index] = {}
+        self.thresholds: dict[str, Index] = {}
+        self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
+        for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True):
+            places, lots = np.arange(end - len(rows), end), _lots(name, rows, holdout)
+            held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
+            self.training[name], self.temperature[name] = places[~held], places[first]
+            chosen = held & ~first
+            self.thresholds[name] = self.independent[name] = places[chosen]
+            if rows.groups is not None:
+                kinds_of_row = np.column_stack(
+                    [lots[chosen], distinct(rows.labels)[1][chosen] * (not schema.regression)]
+                )
+                self.independent[name] = places[chosen][np.unique(kinds_of_row, axis=0, return_index=True)[1]]
+        kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
+        self._x: Tensor | None = None
+        if DatasetRows not in kinds and (ImageFiles not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
+            self._x = row.new_empty((ends[-1], *row.shape), device=device)
+            step = max(1, _STRETCH // row.numel())
+            for rows, end in zip(sets, ends.tolist(), strict=True):
+                own = self._x[end - len(rows) : end]
+                for start in range(0, len(rows), step):
+                    own[start : start + step] = schema.store(rows.x[start : start + step])
+
+    @property
+    def streamed(self) -> bool:
+        return self._x is None
+
+    @cached_property
+    def all_training(self) -> Index:
+        return np.concatenate(list(self.training.values()))
+
+    def targets(self, places: Index) -> Tensor:
+        return self._y[torch.from_numpy(places).to(self._device)]
+
+    def relabel(self, places: Index, targets: Tensor) -> None:
+        self._y[torch.from_numpy(places).to(self._device)] = targets
+
+    def batch(self, places: Index) -> tuple[Tensor, Tensor]:
+        """The network's input and the targets."""
+        index = torch.from_numpy(places).to(self._device)
+        if self._x is None:
+            x = self._schema.store(self._source[places]).to(self._device)
+        else:
+            x = self._x.index_select(0, index)
+        return self._schema.feed(x), self._y.index_select(0, index)
+
+    def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """In batches of even size."""
+        if len(places):
+            for part in np.array_split(places, -(-len(places) // most)):
+                yield self.batch(part)
+
+
+def _lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
+    """A number in [0, 1) for each row. A group draws one, the same at every worker.
+
+    A saved model finds its held-out rows again by these, so they use only bits that numpy promises to keep.
+    """
+    if not holdout.share:
+        return np.zeros(len(rows))
+    if rows.groups is None:
+        return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
+    keys, codes = group_keys(rows.groups)
+    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]

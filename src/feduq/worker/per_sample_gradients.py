@@ -1,0 +1,90 @@
+"""Each row's own gradient, by Opacus's hooks, for the networks on which a trial shows them to be right."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from feduq.errors import Refusal, cause
+from feduq.models.fixed_dropout import Intercept
+from feduq.models.network import Network
+from feduq.privacy.accounting import load_opacus
+from feduq.seeds import seeded
+
+
+class PerSampleGradients:
+    def __init__(self, network: Network) -> None:
+        load_opacus()
+        from opacus import GradSampleModule
+
+        if network.batch_norms:
+            raise Refusal(
+                "BatchNorm mixes the rows of a batch, so no row's gradient can be clipped. Use GroupNorm, as a new "
+                "built-in model does, or override train() to keep pretrained layers in evaluation mode."
+            )
+        self.module = network.copy().train()
+        for layer in self.module.modules():
+            if getattr(layer, "inplace", False):
+                layer.inplace = False  # type: ignore[assignment]  # backward hooks forbid it
+        self.weights = [self.module.get_parameter(entry.name) for entry in network.layout.learnt]
+        embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding)]
+        self._padded = [layer for layer in embeddings if layer.padding_idx is not None and layer.weight.requires_grad]
+        try:
+            self._hooks = GradSampleModule(self.module, loss_reduction="sum", strict=False)
+            problem = self._try_out(network)
+        except Exception as error:
+            problem = f"Opacus cannot find them ({cause(error)[:160]})"
+        if problem:
+            raise Refusal(
+                f"epsilon and clip need each row's own gradient, but {problem}. For recurrence and attention, use "
+                "Opacus's DPLSTM, DPGRU and DPMultiheadAttention. Every layer must get the rows as its first "
+                "dimension, and its output must not be changed in place, as by x += y."
+            )
+
+    def __call__(self, losses: Tensor) -> list[Tensor]:
+        """[rows, size] for each of `weights`."""
+        with _quietly():
+            losses.sum().backward()
+        for layer in self._padded:  # Opacus lets the padding's entry learn
+            if layer.weight.grad_sample is not None:  # type: ignore[attr-defined]
+                layer.weight.grad_sample[:, layer.padding_idx] = 0  # type: ignore[attr-defined]
+        rows = [getattr(weight, "grad_sample", None) for weight in self.weights]
+        self._hooks.zero_grad(set_to_none=True)
+        return [
+            weight.new_zeros(len(losses), weight.numel()) if own is None else own.reshape(len(losses), weight.numel())
+            for weight, own in zip(self.weights, rows, strict=True)
+        ]
+
+    @torch.enable_grad()
+    def _try_out(self, network: Network) -> str | None:
+        """Against plain autograd on each row alone."""
+        layout, plain, x = network.layout, network.copy().train(), network.example(3)
+        state = layout.read(plain)
+        with seeded(0, device=network.device), Intercept(lambda function, values, p: values, always=False), _quietly():
+            # Weights that start at zero would hide the layers behind them.
+            state.floats[: layout.trainable] += 0.01 * torch.rand_like(state.floats[: layout.trainable]) - 0.005
+            for module in (plain, self.module):
+                layout.write(module, state)
+            got = torch.cat(self(self.module(x.clone()).square().sum(1)), 1)
+            wanted = torch.stack([_gradient(plain, network, row[None].clone()) for row in x])
+        after = layout.read(self.module)
+        if not (after.floats.equal(state.floats) and after.integers.equal(state.integers)):
+            return "the model stores something of its input as it runs"
+        if not (got - wanted).norm() <= 0.01 * wanted.norm():
+            return "in this model a row's gradient in a batch differs from its gradient alone"
+        return None
+
+
+def _gradient(module: nn.Module, network: Network, x: Tensor) -> Tensor:
+    weights = [module.get_parameter(entry.name) for entry in network.layout.learnt]
+    gradients = torch.autograd.grad(module(x).square().sum(), weights, materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Full backward hook is firing|There is a performance drop|In CPU autocast")
+        yield

@@ -1,0 +1,46 @@
+"""A simulation in which some workers are attackers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from feduq.config.settings import Settings
+from feduq.data.rows import Rows
+from feduq.errors import FeduqError
+from feduq.federation.protocol import LocalTraining, Setup
+from feduq.models.network import Network
+from feduq.seeds import stream
+from feduq.worker.engine import UserCode, WorkItem, WorkResult
+from feduq.worker.simulation import LocalWorkers, Prepared
+
+_BOOST = 10
+
+
+class PoisonedWorkers(LocalWorkers):
+    def __init__(
+        self,
+        worker_rows: Mapping[str, Rows],
+        build: Callable[[Setup], Network],
+        user_code: UserCode,
+        settings: Settings,
+    ) -> None:
+        super().__init__(worker_rows, build, user_code)
+        names, count = sorted(worker_rows), settings.poisoned_workers
+        if count >= len(names):
+            raise FeduqError(f"poisoned_workers is {count:,}, which leaves none of the {len(names):,} workers honest.")
+        self.poisoned = sorted(names[at] for at in stream(settings.seed, "poison").permutation(len(names))[:count])
+        self._poison = settings.poison
+
+    def _prepare(self, setup: Setup) -> Prepared:
+        before, prepared = self._prepared, super()._prepare(setup)
+        for name in self.poisoned if prepared is not before and self._poison == "labels" else ():
+            y = prepared.pool.targets(rows := prepared.pool.training[name])
+            prepared.pool.relabel(rows, -y if setup.schema.regression else (y + 1) % setup.schema.outputs)
+        return prepared
+
+    def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:
+        trainable = prepared.network.layout.trainable
+        for result in super()._run(items, plan, prepared):
+            for place, item in enumerate(result.items):
+                if self._poison == "weights" and item.assignment.worker in self.poisoned:
+                    start, weights = item.start.floats[:trainable], result.state.floats[place, :trainable]
+                    weights.copy_(start - _BOOST * (weights - start))
+            yield result

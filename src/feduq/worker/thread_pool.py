@@ -1,0 +1,50 @@
+"""Running chunks side by side on a CPU, each on its share of the cores.
+
+Cores that split one small kernel spend much of their time waiting for each other and for Python.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_MOST = 4  # more would queue for the interpreter's lock
+
+
+def thread_count() -> int:
+    return min(_MOST, torch.get_num_threads())
+
+
+class ThreadPool:
+    def __init__(self, count: int) -> None:
+        self._count, cores, prepared = count, torch.get_num_threads(), threading.Barrier(count)
+
+        def narrow() -> None:
+            torch.get_num_threads()  # a thread's first use of torch would undo the next line
+            torch.set_num_threads(max(1, cores // count))
+            prepared.wait()
+
+        self._threads = ThreadPoolExecutor(count, "feduq")
+        for started in [self._threads.submit(narrow) for _ in range(count)]:
+            started.result()
+        torch.set_num_threads(cores)  # the count is each thread's own, but the last one set is the default for new ones
+
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """In order, and never more than a few ahead, so that results do not pile up."""
+        running: deque[Future[B]] = deque()
+        try:
+            for item in items:
+                running.append(self._threads.submit(function, item))
+                if len(running) > self._count + 1:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        finally:
+            for future in running:
+                future.cancel()
