@@ -76,7 +76,8 @@ def test_an_own_score_and_an_own_method_join_the_table(predictor):
 
 
 @pytest.mark.parametrize(
-    ("external", "message"), [(lambda x: np.full((len(x), 3), 1 / 3), r"p\[None\]"), (lambda x: x[None, :, :3], "softmax")]
+    ("external", "message"),
+    [(lambda x: np.full((len(x), 3), 1 / 3), r"p\[None\]"), (lambda x: x[None, :, :3], "softmax")],
 )
 def test_an_external_method_with_a_wrong_answer_is_refused(external, message):
     with pytest.raises(feduq.FeduqError, match=message):

@@ -1,7 +1,7 @@
 """The settings as command-line flags, and their merging with a config file."""
 
 from collections.abc import Sequence
-from dataclasses import field, make_dataclass
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -9,12 +9,9 @@ from cyclopts import Group, Parameter, Token
 
 from feduq.config.config_file import read_config
 from feduq.config.parsers import augmentation, words
-from feduq.config.settings import FIELDS
+from feduq.config.settings import FIELDS, GROUPS
 
-GROUPS = {
-    name: Group(name, sort_key=place)
-    for place, name in enumerate(dict.fromkeys(setting.metadata["group"] for setting in FIELDS.values()))
-}
+_PANELS = {title: Group(title, sort_key=place) for place, title in enumerate(GROUPS)}
 # A flag that changes a setting also undoes what a config says about those that follow from it.
 _DEPENDENT = {
     "local_epochs": ("local_steps",),
@@ -33,7 +30,7 @@ _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] 
 
 
 def basic(help: str, **options: Any) -> Parameter:
-    return Parameter(help=help, group=GROUPS["Basics"], negative=(), show_default=False, **options)
+    return Parameter(help=help, group=_PANELS["Basics"], negative=(), show_default=False, **options)
 
 
 def help_text(name: str) -> str:
@@ -44,16 +41,16 @@ def help_text(name: str) -> str:
 
 def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
     """A dataclass with a flag for each setting. All default to None, which tells that a flag was not given."""
-    fields = []
-    for name, setting in FIELDS.items():
-        if name in only and name not in without:
+    chosen = []
+    for title, setting in ((title, setting) for title, group in GROUPS.items() for setting in fields(group)):
+        if (name := setting.name) in only and name not in without:
             simple = [kind for kind in (setting.type, *get_args(setting.type)) if kind in (bool, int, float)]
             kind: Any = list[str] if name in _LISTS else simple[0] if simple else str
-            group, negative = GROUPS[setting.metadata["group"]], None if kind is bool else ()
+            group, negative = _PANELS[title], None if kind is bool else ()
             options: dict[str, Any] = {"converter": _whole} if kind is int else {}
             parameter = Parameter(help=help_text(name), group=group, negative=negative, show_default=False, **options)
-            fields.append((name, Annotated[kind | None, parameter], field(default=None)))
-    made = make_dataclass("Flags", fields, kw_only=True)
+            chosen.append((name, Annotated[kind | None, parameter], field(default=None)))
+    made = make_dataclass("Flags", chosen, kw_only=True)
     made.__module__ = __name__  # cyclopts would take a class of the module `types` for a plain value
     return Annotated[made | None, Parameter(name="*")]
 

@@ -1,7 +1,11 @@
-"""Every setting, with its default, its check and its help. None means "chosen from the data"."""
+"""Every setting, in groups, with its default, its parser and its help.
+
+This file is the one source of the Python keywords, the TOML keys, the flags and their documentation. A function takes
+the group that it needs; `Settings` is all groups together.
+"""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from feduq.config.parsers import (
@@ -20,153 +24,235 @@ from feduq.config.parsers import (
 from feduq.errors import FeduqError, nearest
 
 
-def _setting(default: Any, group: str, parse: Parser, help: str) -> Any:
-    return field(default=default, metadata={"group": group, "parse": parse, "help": help})
+def _setting(default: Any, parse: Parser, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help})
 
 
 # fmt: off
 @dataclass(frozen=True)
-class Settings:
-    method: str = _setting("global", "Basics", text,
+class MethodSettings:
+    """Which methods run."""
+
+    method: str = _setting("global", text,
         "The uncertainty method to fit.")
-    methods: tuple[str, ...] | None = _setting(None, "Basics", words,
+    methods: tuple[str, ...] | None = _setting(None, words,
         "The methods to compare, such as global,swag. Default: all that apply.")
-    ood_classes: tuple[str, ...] = _setting((), "Basics", words,
-        "Classes kept out of training and used as unfamiliar input, such as 8,9.")
 
-    target: str | None = _setting(None, "Data", text,
+
+@dataclass(frozen=True)
+class DataSettings:
+    """How files are read, and which column is what."""
+
+    target: str | None = _setting(None, text,
         "The column of a table to predict.")
-    task: str | None = _setting(None, "Data", choice("classification", "regression"),
+    task: str | None = _setting(None, choice("classification", "regression"),
         "classification or regression. Default: from the target's values.")
-    positive: tuple[str, ...] = _setting((), "Data", words,
+    positive: tuple[str, ...] = _setting((), words,
         "Labels that become class 1, while all others become 0, such as 1,2,3,4.")
-    ignore: tuple[str, ...] = _setting((), "Data", words,
+    ignore: tuple[str, ...] = _setting((), words,
         "Columns to leave out.")
-    categorical: tuple[str, ...] = _setting((), "Data", words,
+    categorical: tuple[str, ...] = _setting((), words,
         "Columns whose values are categories, whatever they look like.")
-    missing: tuple[str, ...] = _setting((), "Data", words,
+    missing: tuple[str, ...] = _setting((), words,
         "More values that stand for missing: chol:0 in one column, or unknown in all.")
-    columns: tuple[str, ...] = _setting((), "Data", words,
+    columns: tuple[str, ...] = _setting((), words,
         "The names of the columns, for files without a header.")
-    decimal: str | None = _setting(None, "Data", choice("point", "comma"),
+    decimal: str | None = _setting(None, choice("point", "comma"),
         "point or comma: the decimal mark, for a file that does not show what 1,234 means.")
-    date_order: str | None = _setting(None, "Data", choice("dmy", "mdy"),
+    date_order: str | None = _setting(None, choice("dmy", "mdy"),
         "dmy or mdy, for a file that does not show what 01/02/2020 means.")
-    min_rows: int = _setting(5, "Data", integer(1),
+    min_rows: int = _setting(5, integer(1),
         "Categories with fewer rows than this are merged into one.")
-    image_size: int | None = _setting(None, "Data", integer(1, 1024),
+    image_size: int | None = _setting(None, integer(1, 1024),
         "The side of the square that image files are resized to. Default: their own size, or 64 if larger.")
-
-    worker_column: str | None = _setting(None, "Splits", text,
+    ood_classes: tuple[str, ...] = _setting((), words,
+        "Classes kept out of training and used as unfamiliar input, such as 8,9.")
+    worker_column: str | None = _setting(None, text,
         "A column or .npz key with one value for each worker. It is then no feature.")
-    workers: int | None = _setting(None, "Splits", integer(1, 100_000),
-        "How many workers one training set is split among. Default: 10.")
-    partition: str | None = _setting(None, "Splits", partition,
-        "How it is split: iid (the default), dirichlet:0.3 or classes:2.")
-    test_share: float = _setting(0.2, "Splits", number("(0, 1)"),
-        "The share of rows that a comparison holds back when it has no test set.")
-    group: str | None = _setting(None, "Splits", text,
+    group: str | None = _setting(None, text,
         "A column or .npz key, such as the patient. No split parts a group.")
 
-    model: str = _setting("auto", "Model", text,
+
+@dataclass(frozen=True)
+class SplitSettings:
+    """How a simulation deals rows out to workers, and holds test rows back."""
+
+    workers: int | None = _setting(None, integer(1, 100_000),
+        "How many workers one training set is split among. Default: 10.")
+    partition: str | None = _setting(None, partition,
+        "How it is split: iid (the default), dirichlet:0.3 or classes:2.")
+    test_share: float = _setting(0.2, number("(0, 1)"),
+        "The share of rows that a comparison holds back when it has no test set.")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The network."""
+
+    model: str = _setting("auto", text,
         "auto, linear, kernel, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
-    hidden: tuple[int, ...] | None = _setting(None, "Model", widths,
+    hidden: tuple[int, ...] | None = _setting(None, widths,
         "The hidden layers of mlp. Default: 128,128.")
-    width: int | None = _setting(None, "Model", integer(1, 16_384),
+    width: int | None = _setting(None, integer(1, 16_384),
         "Channels in the first convolution, or random features. Default: 16 for cnn, 64 for resnet9, 1024 for kernel.")
-    dropout: float | None = _setting(None, "Model", number("[0, 1)"),
+    dropout: float | None = _setting(None, number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
-    head: str | None = _setting(None, "Model", text,
+    head: str | None = _setting(None, text,
         "The name of your model's last layer, where feduq cannot find it.")
 
-    rounds: int | None = _setting(None, "Training", integer(0, 10_000_000),
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The rounds, and a worker's local training in each."""
+
+    rounds: int | None = _setting(None, integer(0, 10_000_000),
         "Rounds of download, local training and upload. Default: from the data's size.")
-    local_epochs: int | None = _setting(None, "Training", integer(1, 100_000),
+    local_epochs: int | None = _setting(None, integer(1, 100_000),
         "Passes over its rows that a worker makes in a round. Default: 1 if rounds is set.")
-    local_steps: int | None = _setting(None, "Training", integer(1, 1_000_000),
+    local_steps: int | None = _setting(None, integer(1, 1_000_000),
         "Steps that a worker takes in a round, in place of local_epochs.")
-    batch_size: int | None = _setting(None, "Training", integer(1),
+    batch_size: int | None = _setting(None, integer(1),
         "Rows in a step. Default: 32, or with epsilon a share of a worker's rows.")
-    optimizer: str = _setting("sgd", "Training", choice("sgd", "adamw"),
+    optimizer: str = _setting("sgd", choice("sgd", "adamw"),
         "sgd or adamw.")
-    lr: float | None = _setting(None, "Training", number("(0, inf)"),
+    lr: float | None = _setting(None, number("(0, inf)"),
         "The learning rate at its peak. Default: from the optimiser and the model.")
-    lr_schedule: str = _setting("cosine", "Training", choice("constant", "linear", "cosine"),
+    lr_schedule: str = _setting("cosine", choice("constant", "linear", "cosine"),
         "How the rate falls from round to round: constant, linear or cosine.")
-    warmup: float = _setting(0.0, "Training", number("[0, inf)"),
+    warmup: float = _setting(0.0, number("[0, inf)"),
         "How long the rate rises at first: a share of the rounds if below 1, else a number of rounds.")
-    momentum: float = _setting(0.9, "Training", number("[0, 1)"),
+    momentum: float = _setting(0.9, number("[0, 1)"),
         "The momentum of sgd, and the first beta of adamw.")
-    keep_momentum: bool = _setting(False, "Training", switch,
+    keep_momentum: bool = _setting(False, switch,
         "Workers keep their optimiser's state from round to round.")
-    weight_decay: float = _setting(1e-4, "Training", number("[0, inf)"),
+    weight_decay: float = _setting(1e-4, number("[0, inf)"),
         "Weight decay, as torch's optimisers define it.")
-    class_weight: str | None = _setting(None, "Training", choice("balanced"),
+    class_weight: str | None = _setting(None, choice("balanced"),
         "balanced gives every class the same weight in the loss, counted over all workers.")
-    augment: tuple[str, ...] = _setting((), "Training", augmentation,
+    augment: tuple[str, ...] = _setting((), augmentation,
         "Random changes to training images: any of crop, flip and cutout. crop:4 and cutout:12 give pixels.")
-    participation: float = _setting(1.0, "Training", number("(0, 1]"),
+    participation: float = _setting(1.0, number("(0, 1]"),
         "The share of workers that train in a round.")
-    proximal: float = _setting(0.0, "Training", number("[0, inf)"),
+    proximal: float = _setting(0.0, number("[0, inf)"),
         "FedProx's mu, which pulls a worker toward the weights that it began the round with.")
-    seed: int = _setting(0, "Training", integer(0),
+    seed: int = _setting(0, integer(0),
         "The seed of every random choice.")
-    repeats: int = _setting(1, "Training", integer(1, 1000),
+    repeats: int = _setting(1, integer(1, 1000),
         "How often a comparison runs, each time with the next seed and its own splits.")
 
-    weighting: str = _setting("size", "Averaging", choice("size", "equal"),
+
+@dataclass(frozen=True)
+class AveragingSettings:
+    """How the coordinator combines the workers' updates."""
+
+    weighting: str = _setting("size", choice("size", "equal"),
         "A worker counts by its number of rows (size), or all count the same (equal).")
-    aggregator: str = _setting("mean", "Averaging", choice("mean", "median", "trimmed-mean"),
+    aggregator: str = _setting("mean", choice("mean", "median", "trimmed-mean"),
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
-    sync_threshold: float | None = _setting(None, "Averaging", number("[0, inf)"),
+    sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")
 
-    members: int | None = _setting(None, "Uncertainty", integer(1, 1000),
+
+@dataclass(frozen=True)
+class UncertaintySettings:
+    """The size of ensembles and posteriors."""
+
+    members: int | None = _setting(None, integer(1, 1000),
         "Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3.")
-    samples: int = _setting(10, "Uncertainty", integer(2, 1000),
+    samples: int = _setting(10, integer(2, 1000),
         "Predictions that dropout or a Gaussian over the weights gives for a row.")
-    swag_steps: int = _setting(30, "Uncertainty", integer(2, 1_000_000),
+    swag_steps: int = _setting(30, integer(2, 1_000_000),
         "Steps over which a worker collects SWAG's moments.")
-    swag_rounds: int | None = _setting(None, "Uncertainty", integer(2, 100_000),
+    swag_rounds: int | None = _setting(None, integer(2, 100_000),
         "Rounds over which swag-rounds collects. Default: a quarter of the rounds, from 5 to 20.")
-    swag_lr: float | None = _setting(None, "Uncertainty", number("(0, inf)"),
+    swag_lr: float | None = _setting(None, number("(0, inf)"),
         "The constant rate while SWAG collects. Default: from lr.")
 
-    calibration_share: float | None = _setting(None, "Decisions", number("[0, 1)"),
+
+@dataclass(frozen=True)
+class DecisionSettings:
+    """What calibration promises of sets, intervals and statuses."""
+
+    calibration_share: float | None = _setting(None, number("[0, 1)"),
         "The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25.")
-    coverage: float = _setting(0.9, "Decisions", number("(0, 1)"),
+    coverage: float = _setting(0.9, number("(0, 1)"),
         "How often a set or an interval is to hold the truth.")
-    coverage_by: str = _setting("class", "Decisions", choice("class", "overall"),
+    coverage_by: str = _setting("class", choice("class", "overall"),
         "class promises the coverage for each class, and overall only over all rows.")
-    false_alarms: float = _setting(0.05, "Decisions", number("(0, 1)"),
+    false_alarms: float = _setting(0.05, number("(0, 1)"),
         "The share of ordinary rows that may be marked unfamiliar.")
 
-    epsilon: float | None = _setting(None, "Privacy, attacks", number("[0.01, 1000]"),
+
+@dataclass(frozen=True)
+class PrivacySettings:
+    """Differential privacy, and simulated attacks."""
+
+    epsilon: float | None = _setting(None, number("[0.01, 1000]"),
         "Train with differential privacy, and spend at most this budget on each row.")
-    delta: float | None = _setting(None, "Privacy, attacks", number("[1e-12, 0.1]"),
+    delta: float | None = _setting(None, number("[1e-12, 0.1]"),
         "The chance with which epsilon may fail. Keep it well below 1 / rows. Default: 1e-5.")
-    clip: float | None = _setting(None, "Privacy, attacks", number("[1e-6, 1e6]"),
+    clip: float | None = _setting(None, number("[1e-6, 1e6]"),
         "The norm that each row's gradient is clipped to. Alone it guarantees nothing. Default with epsilon: 1.")
-    schema: str | None = _setting(None, "Privacy, attacks", path,
+    schema: str | None = _setting(None, path,
         "A TOML file or a saved model that declares the classes, columns and scaling public.")
-    fgsm: float | None = _setting(None, "Privacy, attacks", number("(0, inf)"),
+    fgsm: float | None = _setting(None, number("(0, inf)"),
         "Attack the test rows by this much, as one more unfamiliar set. An image's pixels go from 0 to 1.")
-    poisoned_workers: int = _setting(0, "Privacy, attacks", integer(0, 100_000),
+    poisoned_workers: int = _setting(0, integer(0, 100_000),
         "How many simulated workers are attackers.")
-    poison: str = _setting("labels", "Privacy, attacks", choice("labels", "weights"),
+    poison: str = _setting("labels", choice("labels", "weights"),
         "Attackers train on wrong labels, or reverse their update of the weights and multiply it by ten.")
 
-    engine: str = _setting("auto", "Running", choice("auto", "loop", "batched"),
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    """Where and how the work runs."""
+
+    engine: str = _setting("auto", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")
-    device: str = _setting("auto", "Running", text,
+    device: str = _setting("auto", text,
         "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
-    precision: str = _setting("auto", "Running", choice("auto", "float32", "bfloat16"),
+    precision: str = _setting("auto", choice("auto", "float32", "bfloat16"),
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
-    min_workers: int | None = _setting(None, "Running", integer(1, 100_000),
+    min_workers: int | None = _setting(None, integer(1, 100_000),
         "Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half.")
-    round_timeout: float | None = _setting(None, "Running", number("(0, inf)"),
+    round_timeout: float | None = _setting(None, number("(0, inf)"),
         "Seconds after which a round goes on without slow sites, once min_workers have answered.")
+
+
+@dataclass(frozen=True)
+class Settings(
+    MethodSettings, DataSettings, SplitSettings, ModelSettings, TrainingSettings,
+    AveragingSettings, UncertaintySettings, DecisionSettings, PrivacySettings, RuntimeSettings,
+):
+    """The settings as the user asked for them. Where feduq is to choose a value from the data, it is None."""
 # fmt: on
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSettings(Settings):
+    """The settings of a run that is ready to train: `experiment/defaults.py` has made every open choice."""
+
+    rounds: int = field()
+    batch_size: int = field()
+    lr: float = field()
+    members: int = field()
+    swag_rounds: int = field()
+    swag_lr: float = field()
+
+
+# By their headings in the help and the manual.
+GROUPS: dict[str, Any] = {
+    "Basics": MethodSettings,
+    "Data": DataSettings,
+    "Splits": SplitSettings,
+    "Model": ModelSettings,
+    "Training": TrainingSettings,
+    "Averaging": AveragingSettings,
+    "Uncertainty": UncertaintySettings,
+    "Decisions": DecisionSettings,
+    "Privacy, attacks": PrivacySettings,
+    "Running": RuntimeSettings,
+}
 
 
 # How files are read. A saved model reads new files as it read those that it was trained on.
@@ -174,10 +260,10 @@ READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
 )
-DELTA = 1e-5
+DELTA, CLIP = 1e-5, 1.0  # the defaults of a run with epsilon
 OWN = "own"  # stands in a config for a function of the user's
 
-FIELDS = {setting.name: setting for setting in fields(Settings)}
+FIELDS = {setting.name: setting for group in GROUPS.values() for setting in fields(group)}
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
@@ -205,6 +291,6 @@ def as_config(settings: Settings) -> dict[str, Any]:
     """The settings as JSON and TOML hold them: lists for tuples, and no entry for what is unset."""
     return {
         name: list(value) if isinstance(value, tuple) else value
-        for name, value in asdict(settings).items()
-        if value is not None and value != ()
+        for name in FIELDS
+        if (value := getattr(settings, name)) is not None and value != ()
     }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.image_files import image_files
 from feduq.data.rows import Rows
 from feduq.data.tables.arrow_conversion import from_arrow
@@ -19,7 +19,7 @@ def is_named(source: str) -> bool:
     return source == "digits" or source.startswith("hf:")
 
 
-def read_named(source: str, settings: Settings, labelled: bool) -> Rows:
+def read_named(source: str, settings: DataSettings, labelled: bool) -> Rows:
     return _digits() if source == "digits" else _hugging_face(source, settings, labelled)
 
 
@@ -31,7 +31,7 @@ def _digits() -> Rows:
     return Rows("digits", np.round(digits.images * (255 / 16)).astype(np.uint8), digits.target)
 
 
-def _hugging_face(source: str, settings: Settings, labelled: bool) -> Rows:
+def _hugging_face(source: str, settings: DataSettings, labelled: bool) -> Rows:
     name, _, split = source.removeprefix("hf:").rpartition(":")
     if not name or not split:
         raise FeduqError(f"Write {source} as hf:NAME:SPLIT, such as hf:ylecun/mnist:train.")

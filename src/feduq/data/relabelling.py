@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.labels import distinct, positions
 from feduq.data.rows import Rows
 from feduq.errors import listing, warn
@@ -14,7 +14,7 @@ from feduq.progress import log
 Sets = dict[str, Rows]
 
 
-def relabelled(sets: Mapping[str, Rows], settings: Settings) -> tuple[Sets, Sets]:
+def relabelled(sets: Mapping[str, Rows], settings: DataSettings) -> tuple[Sets, Sets]:
     """The sets with `positive` applied and without the rows of `ood_classes`; and those rows, if there are any."""
     kept, aside = dict(sets), []
     for name, rows in sets.items() if settings.ood_classes else ():

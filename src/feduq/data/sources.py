@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.arrays import from_arrays, one_each, read_npz
 from feduq.data.image_files import read_folder
 from feduq.data.named_datasets import is_named, read_named
@@ -32,7 +32,7 @@ _UNREAD = {
 }
 
 
-def read(source: Any, origin: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Rows:
+def read(source: Any, origin: str, settings: DataSettings, labelled: bool, features: Sequence[str] = ()) -> Rows:
     """Read one data set. `origin` names it in messages unless it is a file; `features` help to find a header."""
     if isinstance(source, str | PathLike):
         rows = _read_path(fspath(source), settings, labelled, features)
@@ -52,7 +52,7 @@ def read(source: Any, origin: str, settings: Settings, labelled: bool, features:
     return rows
 
 
-def stream(source: Any, settings: Settings, features: Sequence[str]) -> Iterator[Rows]:
+def stream(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
     """Unlabelled rows in stretches, so that a table of any length takes little memory."""
     if features and isinstance(source, str | PathLike) and _is_table(Path(source)):
         return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
@@ -129,7 +129,7 @@ def _is_table(path: Path) -> bool:
     return path.is_file() and not is_named(str(path)) and path.suffix.lower() not in (".npz", *_UNREAD)
 
 
-def _read_path(source: str, settings: Settings, labelled: bool, features: Sequence[str]) -> Rows:
+def _read_path(source: str, settings: DataSettings, labelled: bool, features: Sequence[str]) -> Rows:
     path = Path(source)
     if is_named(source):
         return read_named(source, settings, labelled)

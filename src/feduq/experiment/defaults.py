@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from feduq.config.settings import Settings
+from feduq.config.settings import CLIP, DELTA, ResolvedSettings, Settings, TrainingSettings
 from feduq.errors import FeduqError, warn
 from feduq.federation.lr_schedule import momentum_gain
 from feduq.models.architectures import BUILT_IN, ModelSpec
@@ -48,10 +48,10 @@ def model_spec(settings: Settings) -> ModelSpec:
     return ModelSpec(settings.model, *shape, settings.head, bool(settings.clip))
 
 
-def choose_training(settings: Settings, row_counts: list[int], schema: Schema, own_optimizer: bool) -> Settings:
+def choose_training(settings: Settings, row_counts: list[int], schema: Schema, own_optimizer: bool) -> ResolvedSettings:
     cheap = schema.kind == "table" or len(schema.shape) == 1
     if settings.epsilon:
-        settings = _with_noise(settings, row_counts, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
+        settings = _with_noise(settings, settings.epsilon, row_counts, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
     batch_size = settings.batch_size or 32
     epoch = math.ceil(sum(row_counts) / len(row_counts) / batch_size)  # steps of a worker of mean size
     # A small table is overfitted long before a network has learnt images of the same number.
@@ -70,40 +70,38 @@ def choose_training(settings: Settings, row_counts: list[int], schema: Schema, o
     carry = _carry(settings, each)
     lr = settings.lr or (0.003 if settings.optimizer == "adamw" else _rounded(min(0.3, 0.4 / carry)))
     swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / carry if settings.optimizer == "sgd" else 1
-    return replace(
-        settings,
-        batch_size=batch_size,
-        rounds=rounds,
-        local_epochs=local_epochs,
-        local_steps=local_steps,
-        lr=lr,
-        swag_lr=settings.swag_lr or _rounded(lr / 5 / swag_gain),
-        swag_rounds=settings.swag_rounds or min(20, max(5, rounds // 4)),
-        members=settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),
-    )
+    chosen: dict[str, Any] = {
+        "batch_size": batch_size,
+        "rounds": rounds,
+        "local_epochs": local_epochs,
+        "local_steps": local_steps,
+        "lr": lr,
+        "swag_lr": settings.swag_lr or _rounded(lr / 5 / swag_gain),
+        "swag_rounds": settings.swag_rounds or min(20, max(5, rounds // 4)),
+        "members": settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),
+    }
+    return ResolvedSettings(**vars(settings) | chosen)
 
 
-def _with_noise(settings: Settings, row_counts: list[int], drift: float) -> Settings:
+def _with_noise(settings: Settings, epsilon: float, row_counts: list[int], drift: float) -> Settings:
     """Noise favours few steps on many rows, at a rate that lets it move each weight by about `drift` in all."""
-    assert settings.epsilon and settings.delta and settings.clip  # noqa: PT018
+    log_delta, clip = math.log(settings.delta or DELTA), settings.clip or CLIP
     mean = sum(row_counts) / len(row_counts)
     batch_size = settings.batch_size or math.ceil(_PRIVATE_SHARE * mean)
     local_steps = None if settings.local_epochs else settings.local_steps or _PRIVATE_LOCAL_STEPS
     each = local_steps or (settings.local_epochs or 1) * math.ceil(mean / batch_size)
     rounds = max(5, math.ceil(_PRIVATE_STEPS / each)) if settings.rounds is None else settings.rounds
     # The run is about as private as one Gaussian release of this signal-to-noise ratio (Bun and Steinke).
-    ratio = math.sqrt(2) * (
-        math.sqrt(settings.epsilon - math.log(settings.delta)) - math.sqrt(-math.log(settings.delta))
-    )
+    ratio = math.sqrt(2) * (math.sqrt(epsilon - log_delta) - math.sqrt(-log_delta))
     stride = drift * ratio * sum(row_counts) / math.sqrt(len(row_counts)) / max(_PRIVATE_STEPS / 4, rounds * each)
-    rate = min(_LONGEST_STRIDE, stride) / settings.clip / _carry(settings, each)
+    rate = min(_LONGEST_STRIDE, stride) / clip / _carry(settings, each)
     if settings.optimizer == "sgd" and settings.lr and settings.lr > 3 * rate:
         warn(f"At this epsilon, lr {settings.lr:g} lets in much noise. Left open, it would be {_rounded(rate):g}.")
     lr = settings.lr or (None if settings.optimizer == "adamw" else _rounded(rate))
     return replace(settings, batch_size=batch_size, local_steps=local_steps, rounds=rounds, lr=lr)
 
 
-def _carry(settings: Settings, steps: int) -> float:
+def _carry(settings: TrainingSettings, steps: int) -> float:
     """How much further momentum carries a step."""
     return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
 

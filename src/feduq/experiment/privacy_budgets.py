@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from feduq.config.settings import DELTA, Settings
+from feduq.config.settings import CLIP, DELTA, Settings
 from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, listing, warn
@@ -36,7 +36,7 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
         warn(f'epsilon protects one row. It does not protect all rows of one "{settings.group}" together.')
     if start is not None:
         warn("epsilon covers only this training. What the model to start from reveals, it goes on revealing.")
-    return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or 1.0, calibration_share=0.0)
+    return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or CLIP, calibration_share=0.0)
 
 
 def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:

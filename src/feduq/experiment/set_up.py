@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feduq.config.settings import OWN, Settings
+from feduq.config.settings import OWN, ResolvedSettings, Settings
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
@@ -62,14 +62,14 @@ def set_up(
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
     row_counts = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
-    settings = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
-    settings, running = _how_to_run(arguments, settings, network, len(row_counts), checkpoints)
-    plan = _plan(replace(settings, optimizer=OWN) if own_optimizer else settings, summary, fmean(row_counts.values()))
+    resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
+    resolved, running = _how_to_run(arguments, resolved, network, len(row_counts), checkpoints)
+    plan = _plan(replace(resolved, optimizer=OWN) if own_optimizer else resolved, summary, fmean(row_counts.values()))
     # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
     every_round = bool(arguments.federation) or setup.private
     store = RunStore(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
     sites, start = None if isinstance(worker_rows, Mapping) else worker_rows, _start(arguments, network)
-    coordinator = Coordinator(workers, setup, network, settings, plan, row_counts, start, None, store, sites is None)
+    coordinator = Coordinator(workers, setup, network, resolved, plan, row_counts, start, None, store, sites is None)
     threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
     return Federation(arguments, summary, coordinator, running, threshold_rows, store, sites)
 
@@ -107,8 +107,8 @@ def _set_up(arguments: Arguments, settings: Settings, summary: DataSummary) -> t
 
 
 def _how_to_run(
-    arguments: Arguments, settings: Settings, network: Network, workers: int, checkpoints: Checkpoints | None
-) -> tuple[Settings, str]:
+    arguments: Arguments, settings: ResolvedSettings, network: Network, workers: int, checkpoints: Checkpoints | None
+) -> tuple[ResolvedSettings, str]:
     if checkpoints:
         settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
     engine, why_engine = choose_engine(settings, network, arguments.user_code, workers)
@@ -124,8 +124,7 @@ def _how_to_run(
     return replace(settings, engine=engine, precision=precision), running
 
 
-def _plan(s: Settings, summary: DataSummary, mean_size: float) -> LocalTraining:
-    assert s.lr is not None and s.batch_size is not None  # noqa: PT018
+def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalTraining:
     rate = min(1.0, s.batch_size / mean_size)
     steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
     class_weights = None

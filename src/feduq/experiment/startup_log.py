@@ -52,7 +52,7 @@ def log_startup(federation: Federation) -> None:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(row_counts.keys() - federation.coordinator.row_counts):
         warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
-    if s.warmup >= federation.coordinator.rounds > 0:
+    if s.warmup >= federation.coordinator.settings.rounds > 0:
         warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
     weights = federation.coordinator.network.layout.trainable

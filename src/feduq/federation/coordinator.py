@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from feduq.config.settings import Settings
+from feduq.config.settings import ResolvedSettings
 from feduq.errors import warn
 from feduq.federation.averaging import Averaging
 from feduq.federation.lr_schedule import rate_factor
@@ -31,7 +31,7 @@ class Coordinator:
     workers: Workers
     setup: Setup
     network: Network
-    settings: Settings  # with nothing left to choose
+    settings: ResolvedSettings
     plan: LocalTraining
     row_counts: dict[str, int]  # training rows of each worker that has any, in name order
     start: State | None = None  # [M] weights to begin from, in place of fresh ones
@@ -39,16 +39,6 @@ class Coordinator:
     store: RunStore | None = None
     simulated: bool = True
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
-
-    @property
-    def rounds(self) -> int:
-        assert self.settings.rounds is not None
-        return self.settings.rounds
-
-    @property
-    def members(self) -> int:
-        assert self.settings.members is not None
-        return self.settings.members
 
     @property
     def participants(self) -> Participants:
@@ -70,10 +60,10 @@ class Coordinator:
         """The configured training on a schedule. Where no workers are `averaged`, sync_threshold means nothing."""
 
         def rate(round_: int) -> float:
-            return scale * rate_factor(round_, self.rounds, self.settings.lr_schedule, self.settings.warmup)
+            return scale * rate_factor(round_, self.settings.rounds, self.settings.lr_schedule, self.settings.warmup)
 
         plan = replace(self.plan, sync_threshold=self.settings.sync_threshold) if averaged else self.plan
-        return self.run(RunSpec(name, schedule, self.rounds, plan, rate, self.watch), starts)
+        return self.run(RunSpec(name, schedule, self.settings.rounds, plan, rate, self.watch), starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
         """A course of one name is run once, and goes on from where the journal left it."""

@@ -12,35 +12,39 @@ def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
 
 def train_alone(coordinator: Coordinator) -> Run:
     """Member m is the m-th worker's own model."""
-    schedule = alone(coordinator.participants, coordinator.rounds)
+    schedule = alone(coordinator.participants, coordinator.settings.rounds)
     starts = coordinator.starts(range(len(coordinator.row_counts)))
     return coordinator.train("local-ensemble", schedule, starts, averaged=False)
 
 
 def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:
-    schedule = fixed_groups(coordinator.participants, coordinator.members)
-    starts = coordinator.starts(range(coordinator.members))
+    schedule = fixed_groups(coordinator.participants, coordinator.settings.members)
+    starts = coordinator.starts(range(coordinator.settings.members))
     return Fitted.of(coordinator.train("coordinators-fixed", schedule, starts))
 
 
 def fit_coordinators_random(coordinator: Coordinator) -> Fitted:
     # Members are averaged with one another here, which only makes sense from one common start.
-    members = range(coordinator.members)
-    starts = dict.fromkeys(members, coordinator.starts([0])[0]) if coordinator.rounds else coordinator.starts(members)
-    schedule = random_groups(coordinator.participants, coordinator.members)
+    members = range(coordinator.settings.members)
+    starts = (
+        dict.fromkeys(members, coordinator.starts([0])[0])
+        if coordinator.settings.rounds
+        else coordinator.starts(members)
+    )
+    schedule = random_groups(coordinator.participants, coordinator.settings.members)
     return Fitted.of(coordinator.train("coordinators-random", schedule, starts))
 
 
 def fit_rotating_ensemble(coordinator: Coordinator) -> Fitted:
-    schedule = rotating(coordinator.participants, coordinator.members)
-    starts = coordinator.starts(range(coordinator.members))
+    schedule = rotating(coordinator.participants, coordinator.settings.members)
+    starts = coordinator.starts(range(coordinator.settings.members))
     return Fitted.of(coordinator.train("rotating-ensemble", schedule, starts))
 
 
 def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> str | None:
-    members = members or coordinator.members
+    members = members or coordinator.settings.members
     given = 0 if coordinator.start is None else len(coordinator.start)
-    if coordinator.rounds == 0 and given < members:
+    if coordinator.settings.rounds == 0 and given < members:
         return f"with rounds=0 its {members} members would be copies of the {given} that it starts from"
     return None
 
@@ -51,7 +55,7 @@ def local_obstacle(coordinator: Coordinator) -> str | None:
 
 
 def coordinators_obstacle(coordinator: Coordinator) -> str | None:
-    members, workers = coordinator.members, len(coordinator.row_counts)
+    members, workers = coordinator.settings.members, len(coordinator.row_counts)
     if members > workers:
         return f"its {members} coordinators need a worker each, and there are {workers}; lower members"
     return ensemble_obstacle(coordinator)

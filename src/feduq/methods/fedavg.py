@@ -34,7 +34,7 @@ def fit_global_ensemble(coordinator: Coordinator) -> Fitted:
     begun = coordinator.recalled("global-ensemble")
     shared = 0 not in begun.members if begun else coordinator.recalled("global") is not None
     done = [_train(coordinator, "global", [0])] if shared else []
-    rest = range(len(done), coordinator.members)
+    rest = range(len(done), coordinator.settings.members)
     return Fitted.of(*done, *([_train(coordinator, "global-ensemble", rest)] if rest else []))
 
 

@@ -15,7 +15,6 @@ from feduq.methods.posterior_draws import drawn, normal
 
 def fit_swag(coordinator: Coordinator) -> Fitted:
     trained, settings = fit_global(coordinator), coordinator.settings
-    assert settings.swag_lr is not None
     factor = settings.swag_lr / coordinator.plan.lr
     plan = replace(coordinator.plan, epochs=None, steps=settings.swag_steps, moments=True, keep_momentum=False)
     spec = RunSpec("swag", independent(coordinator.participants, [0]), 1, plan, lambda _: factor)

@@ -18,7 +18,6 @@ _RANK = 20
 
 def fit_swag_rounds(coordinator: Coordinator) -> Fitted:
     trained, settings = fit_global(coordinator), coordinator.settings
-    assert settings.swag_lr is not None and settings.swag_rounds is not None  # noqa: PT018
     start, layout = trained.posterior.members[0], coordinator.network.layout
 
     def collect(run: Run, remaining: int) -> None:

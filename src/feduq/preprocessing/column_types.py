@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import key
 from feduq.encoders.table import Feature
@@ -21,7 +21,7 @@ class Columns:
     dropped: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
-def choose_columns(profiles: Mapping[str, Statistic], settings: Settings) -> Columns:
+def choose_columns(profiles: Mapping[str, Statistic], settings: DataSettings) -> Columns:
     found: dict[str, dict[str, Statistic]] = {}
     for worker, profile in profiles.items():
         for name, column in profile["columns"].items():
@@ -80,7 +80,7 @@ def check_some_are_left(left: object, columns: Columns) -> None:
         raise FeduqError(f"No column is left to learn from. Dropped: {dropped or 'none'}.")
 
 
-def _check_named(settings: Settings, names: dict[str, str]) -> None:
+def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
     for entry in settings.missing:
         if key(entry.partition("=")[0]) in names and "=" in entry:
             raise FeduqError(f"Write missing with a colon: {entry.replace('=', ':', 1)}.")

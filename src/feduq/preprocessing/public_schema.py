@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.labels import shared_order
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import key
@@ -14,7 +14,7 @@ from feduq.schema.schema_file import Declaration
 
 
 def public_schema(
-    workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
+    workers: Workers, settings: DataSettings, standardise: bool, given: Schema | Declaration | None
 ) -> DataSummary:
     open_target = given is None or (isinstance(given, Declaration) and not given.has_target)
     classes = open_target and settings.task != "regression" and not settings.positive
@@ -32,7 +32,7 @@ def public_schema(
     return DataSummary(schema, {name: outline["rows"] for name, outline in outlines.items()}, {}, 0, {})
 
 
-def _made(outlines: Replies, settings: Settings, standardise: bool, declared: Declaration | None) -> Schema:
+def _made(outlines: Replies, settings: DataSettings, standardise: bool, declared: Declaration | None) -> Schema:
     schema = shared_form(outlines, settings)
     if declared is not None:
         schema = declared.schema(schema, standardise)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings, Settings
 from feduq.data.labels import Label, places, shared_order
 from feduq.data.limits import check_limit
 from feduq.errors import FeduqError, listing, warn
@@ -58,7 +58,7 @@ def infer_schema(workers: Workers, settings: Settings, standardise: bool, given:
     return DataSummary(schema, row_counts, counts, fingerprint, columns.dropped)
 
 
-def shared_form(profiles: Replies, settings: Settings) -> Schema:
+def shared_form(profiles: Replies, settings: DataSettings) -> Schema:
     # Image files take the shape of the arrays among the workers, if there are any.
     first, model = min(profiles.items(), key=lambda item: item[1]["resizes"])
     for name, profile in profiles.items():
@@ -80,7 +80,7 @@ def shared_form(profiles: Replies, settings: Settings) -> Schema:
     return Schema(model["kind"], shape, np.result_type(*{profile["dtype"] for profile in profiles.values()}).name)
 
 
-def _is_regression(profiles: Replies, settings: Settings, given: Schema | None) -> bool:
+def _is_regression(profiles: Replies, settings: DataSettings, given: Schema | None) -> bool:
     worded = [name for name, profile in profiles.items() if profile["words"]]
     most = max(profile["labels"] for profile in profiles.values())
     if given is not None:
@@ -144,7 +144,7 @@ def _in_order(worker: str, summary: Statistic, schema: Schema) -> list[int]:
 
 
 def _compare_sites(
-    schema: Schema, columns: Columns, summaries: Replies, counts: dict[str, list[int]], settings: Settings
+    schema: Schema, columns: Columns, summaries: Replies, counts: dict[str, list[int]], settings: DataSettings
 ) -> None:
     if counts:
         site_difference_warnings.warn_of_labels(schema.classes, counts)

@@ -14,14 +14,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables import header_detection
 from feduq.data.tables.cells import Cells
 from feduq.errors import FeduqError, cause, listing, warn
 
 
-def read_workbook(path: Path, wanted: Sequence[str], settings: Settings) -> Iterator[Cells]:
+def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
     from openpyxl import load_workbook
 
     try:
@@ -54,7 +54,7 @@ def _lines(sheet: Any) -> Iterator[header_detection.Line]:
         yield number, ["" if value is None else str(value) for value in values]
 
 
-def read_parquet(path: Path, wanted: Sequence[str], settings: Settings) -> Iterator[Cells]:
+def read_parquet(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -70,13 +70,13 @@ def read_parquet(path: Path, wanted: Sequence[str], settings: Settings) -> Itera
         raise FeduqError(f"{path} is damaged or no Parquet file ({cause(error)}).") from error
 
 
-def from_frame(origin: str, frame: pd.DataFrame, settings: Settings) -> Cells:
+def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings) -> Cells:
     _check_size(origin, *frame.shape)
     columns = ((str(name), _simple(_from_series(series))) for name, series in frame.items())
     return Cells(origin, columns, np.arange(len(frame)), settings)
 
 
-def from_arrow(origin: str, table: Any, settings: Settings, start: int = 0) -> Cells:
+def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) -> Cells:
     _check_size(origin, table.num_rows, table.num_columns)
     columns = zip(table.column_names, map(_simple, table.columns), strict=True)
     return Cells(origin, columns, np.arange(start, start + table.num_rows), settings)

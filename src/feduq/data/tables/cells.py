@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.labels import Label, plain
 from feduq.data.rows import Index
 from feduq.data.tables import number_and_date_parsing
@@ -32,7 +32,7 @@ class Cells:
         origin: str,
         columns: Iterable[tuple[str, pa.Array]],
         row_numbers: Index,
-        settings: Settings,
+        settings: DataSettings,
         separator: str | None = None,
     ) -> None:
         self.origin, self.row_numbers, self.settings, self.separator = origin, row_numbers, settings, separator

@@ -12,7 +12,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables import header_detection
 from feduq.data.tables.cells import Cells
@@ -22,7 +22,7 @@ _SEPARATORS = ",;\t| "
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the first that fits counts: almost anything fits the last
 
 
-def read_delimited(path: Path, wanted: Sequence[str], settings: Settings) -> Iterator[Cells]:
+def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
     try:
         matches = from_bytes(_survey(path), cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
         match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)

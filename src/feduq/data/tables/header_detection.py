@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Cells, no_column
 from feduq.data.tables.column_names import key, tidy
@@ -33,7 +33,7 @@ class Header:
     plain: bool = False
 
 
-def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings) -> Header | None:
+def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSettings) -> Header | None:
     """The line with most of the wanted names, or, if there is none, the names that the user gave."""
     keys, best = {key(name) for name in (*wanted, *settings.columns)}, None
     for number, cells in head:
@@ -59,7 +59,7 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: Settings)
     return None
 
 
-def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings: Settings) -> FeduqError:
+def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings: DataSettings) -> FeduqError:
     """`head` is parted in the way that gives the most cells."""
     widest = max((cells[: _width(cells)] for _, cells in head), key=len, default=[])
     names = [tidy(cell) for cell in widest]
@@ -78,7 +78,7 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
 
 
 def stretches(
-    origin: str, lines: Iterable[Line], header: Header, settings: Settings, separator: str | None
+    origin: str, lines: Iterable[Line], header: Header, settings: DataSettings, separator: str | None
 ) -> Iterator[Cells]:
     width = len(header.names)
     check_limit("columns", width, origin)

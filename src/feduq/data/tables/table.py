@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from feduq.config.settings import Settings
+from feduq.config.settings import DataSettings
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.arrow_conversion import read_parquet, read_workbook
 from feduq.data.tables.cells import Cells, Column, Quantity
@@ -19,7 +19,7 @@ from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_files import read_delimited
 from feduq.errors import Refusal, listing, warn
 
-Reader = Callable[[Path, Sequence[str], Settings], Iterator[Cells]]
+Reader = Callable[[Path, Sequence[str], DataSettings], Iterator[Cells]]
 READERS: dict[str, Reader] = {
     ".xlsx": read_workbook,
     ".xlsm": read_workbook,
@@ -48,7 +48,7 @@ class Table:
         return pd.DataFrame({c.name: _given(c, self.rows) for name, c in self.cells.columns.items() if name != target})
 
 
-def stream_table(path: Path, wanted: Sequence[str], settings: Settings) -> Iterator[Cells]:
+def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
     """A file in stretches. Where a stretch holds an ambiguous value, one more pass asks the whole file."""
     reader = READERS.get(path.suffix.lower(), read_delimited)
 
@@ -64,7 +64,7 @@ def stream_table(path: Path, wanted: Sequence[str], settings: Settings) -> Itera
         yield cells
 
 
-def read_table(path: Path, wanted: Sequence[str], settings: Settings) -> Cells:
+def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cells:
     stream = stream_table(path, wanted, settings)
     first, *second = islice(stream, 2)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in first.columns}
