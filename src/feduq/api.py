@@ -13,22 +13,21 @@ from torch.utils.data import Subset
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.arrays import one_each
-from feduq.data.rows import Index, Rows
+from feduq.data.rows import Index, Rows, as_given
 from feduq.data.splits import deal
 from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError
-from feduq.evaluation.evaluate import ExternalMethod, evaluate_external
+from feduq.evaluation.external_methods import ExternalMethod, evaluate_external
 from feduq.experiment.arguments import check_arguments, check_functions
 from feduq.experiment.compare import compare_all, fit_one
 from feduq.experiment.datasets import read_evaluation_sets
 from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
-from feduq.inference import model_files
-from feduq.inference.prediction import Prediction
-from feduq.inference.predictor import Predictor, restore
-from feduq.inference.scores import Score, check_scores
+from feduq.inference.model_files import load_model
+from feduq.inference.predictor import Predictor, unwrap
+from feduq.inference.user_scores import Score, check_scores
 from feduq.report.comparison import Comparison
-from feduq.schema.schema import as_given
 from feduq.seeds import seeded, stream
+from feduq.tasks.prediction import Prediction
 
 __all__ = ["Comparison", "Prediction", "Predictor", "compare", "evaluate", "fit", "load", "partition"]
 
@@ -73,7 +72,7 @@ def fit(model: Any, data: Any = None, **settings: Any) -> Predictor:
     if "methods" in settings and "method" not in settings:
         raise FeduqError("fit trains one method: pass method=, or call compare.")
     with seeded(0):
-        return fit_one(check_arguments(model, data, settings), data)
+        return Predictor(fit_one(check_arguments(model, data, settings), data))
 
 
 def compare(
@@ -120,10 +119,11 @@ def evaluate(
             raise FeduqError(
                 "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
             )
-        return evaluate_at_sites(predictor, Path(federation), ood, given).runs[0]
+        return evaluate_at_sites(unwrap(predictor), Path(federation), ood, given).runs[0]
     if isinstance(predictor, Predictor):
-        check_scores(scores, predictor._schema.outputs)
-        return evaluate_here(predictor, test, ood, scores, given).runs[0]
+        model = unwrap(predictor)
+        check_scores(scores, model.schema.task.outputs)
+        return evaluate_here(replace(model, scores={**model.scores, **scores}), test, ood, given).runs[0]
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
     if fgsm is not None:
@@ -144,4 +144,4 @@ def load(
 ) -> Predictor:
     """Open a saved model. No code is stored with it, so your own `model` and `scores` are passed again."""
     check_functions("scores", scores or {})
-    return restore(model_files.read(Path(path)), model, device, scores or {})
+    return Predictor(load_model(Path(path), model, device, scores or {}))

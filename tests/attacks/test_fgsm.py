@@ -7,15 +7,15 @@ from samples import blobs, images, net, patients, sites
 
 import feduq
 from feduq import FeduqError
-from feduq.evaluation.fgsm import attacked
+from feduq.evaluation.fgsm import fgsm_attack
 
 
 def moved(predictor, rows, size):
     """The network's input before and after the attack."""
-    read = predictor._read(rows[0] if isinstance(rows, tuple) else rows)
-    (x,) = predictor._sampler.batches(read.x)
+    read = predictor._model.read(rows[0] if isinstance(rows, tuple) else rows)
+    (x,) = predictor._model.sampler.batches(read.x)
     labels = rows[1] if isinstance(rows, tuple) else rows["outcome"].to_numpy()
-    return x, attacked(predictor._sampler, x, predictor._schema.targets(labels), size)
+    return x, fgsm_attack(predictor._model.sampler, predictor._model.schema.task.encode(labels), size)(x, slice(None))
 
 
 @pytest.mark.parametrize("method", ["global", "global-ensemble", "mc-dropout", "swag", "laplace"])
@@ -41,7 +41,7 @@ def test_a_saturated_answer_is_attacked_too():
 
 def test_pixels_move_by_a_share_of_their_range_and_stay_in_it():
     predictor, (x, y) = feduq.fit("cnn", images(60), workers=2, rounds=1, width=2), images(10, seed=1)
-    (mean,), (std,) = predictor._schema.mean, predictor._schema.std
+    (mean,), (std,) = predictor._model.schema.encoder.mean, predictor._model.schema.encoder.std
     before, after = (values * std + mean for values in moved(predictor, (x, y), 0.1))
     assert float((after - before).abs().max()) == pytest.approx(25.5, abs=1e-3)
     assert (float(after.min()), float(after.max())) == pytest.approx((0, 255), abs=1e-3)

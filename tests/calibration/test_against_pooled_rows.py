@@ -12,6 +12,8 @@ from torch import nn
 import feduq
 from feduq.calibration.temperature import best_temperature, derivatives
 from feduq.methods.registry import METHODS
+from feduq.models.posterior import Posterior
+from feduq.statistics.curvature import Curvature
 
 DATA = sites(150, 400, 60, spread=2)
 X, Y = map(np.concatenate, zip(*DATA, strict=True))
@@ -22,7 +24,7 @@ SETTINGS = {"rounds": 4, "calibration_share": 0.5}
 def rows():
     """The places in X of the rows that train, fit the temperature and set the thresholds."""
     federation = coordinator(net, DATA, **SETTINGS)
-    pool = federation.workers._prepared.pool
+    pool = federation.workers._prepared.encoded
     return [np.concatenate(list(part.values())) for part in (pool.training, pool.temperature, pool.thresholds)]
 
 
@@ -76,13 +78,13 @@ def test_the_distance_is_mahalanobis_on_normalised_features(rows):
 
 def test_laplace_factors_equal_the_pooled_ones():
     federation, model = coordinator(fixed(net), DATA), fixed(net)().eval()
-    factors, _ = federation.total("curvature", member=federation.starts([0])[0][None])
+    factors, _ = federation.total(Curvature(Posterior(federation.starts([0])[0][None])))
     features = model[:-1](torch.tensor(X)).detach()
     with_bias = torch.cat([features, torch.ones(len(X), 1)], 1).double()
     loss = lambda logits: nn.functional.cross_entropy(logits, torch.tensor(0))  # noqa: E731
     hessians = [torch.autograd.functional.hessian(loss, logits) for logits in model[-1](features).double()]
-    torch.testing.assert_close(factors["inputs"], with_bias.T @ with_bias, rtol=1e-5, atol=1e-5)
-    torch.testing.assert_close(factors["outputs"], sum(hessians), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(factors.inputs, with_bias.T @ with_bias, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(factors.outputs, sum(hessians), rtol=1e-5, atol=1e-5)
 
 
 def test_laplace_draws_have_the_covariance_of_the_kronecker_precision():
@@ -98,9 +100,9 @@ def test_laplace_draws_have_the_covariance_of_the_kronecker_precision():
         return float(prior * weight.square().sum() + (curvature / prior + torch.eye(12)).logdet())
 
     precision = curvature + minimize_scalar(minus_evidence, bounds=(1e-3, 100)).x * torch.eye(12)
-    white = (predictor._posterior.draws.floats.double() - weight.flatten()) @ torch.linalg.cholesky(precision)
+    white = (predictor._model.posterior.draws.floats.double() - weight.flatten()) @ torch.linalg.cholesky(precision)
     torch.testing.assert_close(white.T @ white / 1000, torch.eye(12).double(), atol=0.2, rtol=0)
-    logits = inputs @ predictor._posterior.draws.floats[5].view(3, 4).double().T
+    logits = inputs @ predictor._model.posterior.draws.floats[5].view(3, 4).double().T
     np.testing.assert_allclose(predictor.sample(x)[5], logits.softmax(1), atol=1e-5)
 
 
@@ -112,7 +114,7 @@ def test_swag_rounds_draws_have_the_covariance_of_the_averaged_models():
     )
     posterior = feduq.fit(
         make, DATA, method="swag-rounds", rounds=1, swag_rounds=4, swag_lr=0.3, samples=1000, **common
-    )._posterior
+    )._model.posterior
     deviations = models - models.cumsum(0) / torch.arange(1, 5)[:, None]
     expected = (torch.diag(models.var(0, correction=0)) + deviations.T @ deviations / 3) / 2
     torch.testing.assert_close(posterior.members.floats[0], models.mean(0))

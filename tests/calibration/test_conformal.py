@@ -1,5 +1,6 @@
 import math
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -7,12 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feduq.calibration.conformal import EDGES, exact, histogram, label_scores, thresholds
+from feduq.calibration.conformal import exact, label_scores, thresholds
+from feduq.calibration.histogram import EDGES, Histogram
 from feduq.calibration.statuses import is_clear
+from feduq.federation.queries import add
 
 
 def threshold(scores, coverage=0.9):
-    return float(thresholds([histogram(torch.tensor(scores, dtype=torch.float64))], exact(coverage)))
+    return float(thresholds(Histogram.of(torch.tensor(scores, dtype=torch.float64)), exact(coverage)))
 
 
 def test_of_19_scores_the_18th_is_the_threshold():
@@ -34,7 +37,9 @@ def test_the_rank_is_exact_where_floats_would_round_up():
 )
 def test_a_threshold_is_never_below_the_exact_one_and_at_most_one_bin_above(workers, percent):
     tables = [torch.tensor(rows, dtype=torch.float64).reshape(-1, 2) for rows in workers]
-    found = thresholds([histogram(table[:, 0], table[:, 1].long()) for table in tables], Fraction(percent, 100), 3)
+    found = thresholds(
+        reduce(add, [Histogram.of(table[:, 0], table[:, 1].long(), 3) for table in tables]), Fraction(percent, 100)
+    )
     for group, value in enumerate(found):
         pooled = [*sorted(score for rows in workers for score, own in rows if own == group), math.inf]
         wanted = pooled[-(-percent * len(pooled) // 100) - 1]
@@ -49,4 +54,4 @@ def test_scores_of_near_certain_labels_do_not_tie():
 
 @pytest.mark.parametrize(("held", "clear"), [([1, 0], True), ([0, 1], False), ([1, 1], False), ([0, 0], False)])
 def test_an_answer_is_clear_if_its_set_holds_just_the_predicted_label(held, clear):
-    assert is_clear(np.array([held], bool), torch.tensor([[0.7, 0.3]])) == clear
+    assert is_clear(np.array([held], bool), np.array([[0.7, 0.3]])) == clear

@@ -60,7 +60,9 @@ def test_the_share_follows_the_need(rows, classes, share):
 
 def test_a_group_is_held_out_whole_at_every_worker():
     frames = [patients(120, seed).assign(person=np.arange(120) % 40) for seed in (0, 1)]
-    pool = coordinator("linear", frames, target="outcome", group="person", calibration_share=0.4).workers._prepared.pool
+    pool = coordinator(
+        "linear", frames, target="outcome", group="person", calibration_share=0.4
+    ).workers._prepared.encoded
     parts = [set(np.concatenate(list(p.values())) % 40) for p in (pool.training, pool.temperature, pool.thresholds)]
     assert all(parts)
     assert sum(map(len, parts)) == 40
@@ -146,7 +148,7 @@ class Headless(nn.Module):
 def test_head_names_a_last_layer_that_cannot_be_found():
     with pytest.warns(feduq.FeduqWarning, match="Name a layer with head"):
         feduq.fit(Headless, [images(40)], rounds=1)
-    assert feduq.fit(Headless, [images(40)], rounds=1, head="last")._calibrated.distance.means.shape == (2, 6)
+    assert feduq.fit(Headless, [images(40)], rounds=1, head="last")._model.calibrated.distance.means.shape == (2, 6)
     with pytest.raises(feduq.FeduqError, match='Did you mean "last"'):
         feduq.fit(Headless, [images(40)], rounds=1, head="lsat")
     with pytest.raises(feduq.FeduqError, match=r"laplace cannot run.*nn\.Linear"):

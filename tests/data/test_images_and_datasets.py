@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 import feduq
 from feduq.data.image_files import read_folder
-from feduq.worker import encoded_rows
+from feduq.schema import encoded_rows
 
 X, Y = images(24, channels=(3,))
 ORDER = np.argsort(Y, kind="stable")

@@ -44,7 +44,7 @@ def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, 
     paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
     real, simulated = feduq.fit("linear", federation="fed", **settings), feduq.fit("linear", paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
-    assert replace(real._record.cost, seconds=0) == replace(simulated._record.cost, seconds=0)
+    assert replace(real._model.record.cost, seconds=0) == replace(simulated._model.record.cost, seconds=0)
     assert fetched(nearby) == ("sync_threshold" in settings)
 
 
@@ -105,7 +105,7 @@ def test_a_site_closes_and_opens_columns_and_fixes_the_target(nearby):
     tables(nearby, marked, ignore="income", categorical="patient id", target="outcome")
     names = {
         feature.name
-        for feature in feduq.fit("linear", **QUICK, target="outcome", categorical="patient id")._schema.features
+        for feature in feduq.fit("linear", **QUICK, target="outcome", categorical="patient id")._model.schema.features
     }
     assert names == {"age", "weight", "smoker", "seen", "patient id"}
     with pytest.raises(FeduqError, match='allows only "outcome"'):
@@ -131,7 +131,7 @@ def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
     ):
         assert what in said
     assert predictor.classes == ["gesünder", "ill"]
-    assert "marker" not in [feature.name for feature in predictor._schema.features]
+    assert "marker" not in [feature.name for feature in predictor._model.schema.features]
     for trace in (b"unique", b"pipe", digest("pipe").encode(), np.float64(123456.5).tobytes()):
         assert trace not in nearby.sent
 
@@ -230,8 +230,10 @@ def spoiling(asked, spoil):
         ("train", lambda reply: reply.append(reply[0]), "jobs that it was not given"),
         ("train", lambda reply: reply[0].update(state=None), "lacks weights"),
         ("class_sums", lambda reply: reply["gram"].fill_(np.nan), "NaN or infinity"),
-        ("scores", lambda reply: reply["scores"].neg_(), "out of range"),
-        ("temperature", lambda reply: reply.update(more=1), "malformed at more"),
+        ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),
+        ("class_sums", lambda reply: reply.update(more=1), "malformed at more"),
+        ("class_sums", lambda reply: reply["counts"].neg_(), "at counts: a count is out of range"),
+        ("temperature", lambda reply: reply.resize_(3), r"shape \[3\]"),
     ],
 )
 def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):
@@ -240,7 +242,7 @@ def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):
     with pytest.raises(FeduqError, match=f"At b: Its reply was rejected.*{problem}"):
         feduq.fit("linear", **QUICK)
     with pytest.warns(FeduqWarning, match="b is absent.*rejected"):
-        assert "b" in feduq.fit("linear", **QUICK, min_workers=2)._record.remarks["absent"]
+        assert "b" in feduq.fit("linear", **QUICK, min_workers=2)._model.record.remarks["absent"]
 
 
 def test_weights_that_are_not_finite_are_left_out(nearby):

@@ -94,7 +94,7 @@ def test_each_repeat_is_the_run_of_the_next_seed():
 
 def test_held_back_rows_and_unfamiliar_classes_reach_no_worker():
     comparison = feduq.compare("mlp", blobs(400, classes=4), methods="global", rounds=1, workers=3, ood_classes=[3])
-    results = comparison._findings
+    results = comparison._results
     assert list(comparison.runs[0]["classes"]) == ["0", "1", "2"]
     assert (np.sum(list(results.class_counts.values())), len(results.sets)) == (240, 60)
     assert results.sets.ood["classes-3"].y.tolist() == [3] * 100

@@ -13,6 +13,7 @@ from samples import blobs, images, net, normed, patients, sites
 
 import feduq
 from feduq.experiment import checkpoints
+from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import METHODS
 from feduq.worker.simulation import LocalWorkers
 
@@ -61,7 +62,7 @@ def test_a_stopped_fit_ends_bit_for_bit_as_an_unbroken_one_and_redoes_no_round(t
 
     unbroken, resumed = rounds.unbroken_and_resumed(fit, tmp_path / "c", 2)
     assert (resumed.sample(X) == unbroken.sample(X)).all()
-    assert resumed._record.cost.bytes_up == unbroken._record.cost.bytes_up
+    assert resumed._model.record.cost.bytes_up == unbroken._model.record.cost.bytes_up
 
 
 def test_a_stopped_comparison_gives_the_same_runs_and_judges_no_method_twice(tmp_path, rounds, monkeypatch):
@@ -71,9 +72,9 @@ def test_a_stopped_comparison_gives_the_same_runs_and_judges_no_method_twice(tmp
 
     unbroken, resumed = rounds.unbroken_and_resumed(compare, tmp_path / "c", 3)
     assert resumed.to_frame().drop(columns="train_seconds").equals(unbroken.to_frame().drop(columns="train_seconds"))
-    np.testing.assert_equal(*(vars(c._findings.by_method["swag"].test) for c in (unbroken, resumed)))
-    np.testing.assert_equal(*([run.curve for run in c._findings.training] for c in (unbroken, resumed)))
-    monkeypatch.delattr(feduq.Predictor, "_samples")
+    np.testing.assert_equal(*(vars(c._results.by_method["swag"].test) for c in (unbroken, resumed)))
+    np.testing.assert_equal(*([run.curve for run in c._results.training] for c in (unbroken, resumed)))
+    monkeypatch.delattr(TrainedModel, "predict")
     assert compare(resume=tmp_path / "c").runs == resumed.runs
 
 

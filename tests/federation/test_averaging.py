@@ -100,8 +100,8 @@ class Odd(nn.Module):
 def test_frozen_weights_and_constant_buffers_stay_bit_identical_and_tied_weights_tied(engine, method):
     before = fixed(Odd)().state_dict()
     predictor = feduq.fit(fixed(Odd), sites(7, 20, 33), method=method, rounds=2, weight_decay=0.1, engine=engine)
-    weights = predictor._posterior.weights
-    for after in [*predictor.state_dicts(), predictor._network.state_dict(weights[-1])]:
+    weights = predictor._model.posterior.weights
+    for after in [*predictor.state_dicts(), predictor._model.network.state_dict(weights[-1])]:
         for name in ("frozen.weight", "frozen.bias", "large", "flags", "mask", "constant"):
             torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
         assert torch.equal(after["body.weight"], after["twin.weight"])

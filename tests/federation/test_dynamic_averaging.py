@@ -81,7 +81,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
             feduq.fit(normed, sites(30, 40, 90, 60), resume=tmp_path, **settings)
     resumed, whole = (feduq.fit(normed, sites(30, 40, 90, 60), resume=at, **settings) for at in (tmp_path, None))
     assert_same_weights(resumed.state_dicts()[0], whole.state_dicts()[0], rtol=0, atol=0)
-    assert resumed._record.cost.bytes_up == whole._record.cost.bytes_up
+    assert resumed._model.record.cost.bytes_up == whole._model.record.cost.bytes_up
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from scipy.stats import entropy
 from torch import nn
 
 import feduq
-from feduq.inference.scores import class_scores
 from feduq.models import posterior
+from feduq.tasks.classification import Classification
 
 X = blobs(25, seed=4)[0]
 
@@ -25,7 +25,7 @@ def test_scores_follow_their_definitions(ensemble):
 
 
 def test_two_members_that_flatly_disagree():
-    scores = class_scores(np.array([[[1.0, 0.0]], [[0.0, 1.0]]]))
+    scores = Classification(classes=(0, 1)).predict(np.array([[[1.0, 0.0]], [[0.0, 1.0]]]), None).scores
     assert scores == {"entropy": np.log(2), "variance": 0.25, "mutual_information": np.log(2)}
 
 
@@ -42,7 +42,7 @@ def test_saturated_probabilities_do_not_tie():
 def test_chunks_change_nothing(ensemble, monkeypatch):
     whole = ensemble.predict(X)
     monkeypatch.setattr(posterior, "_VALUES", 300)
-    assert ensemble._sampler.rows_at_once < 10
+    assert ensemble._model.sampler.rows_at_once < 10
     np.testing.assert_allclose(ensemble.predict(X).probabilities, whole.probabilities, atol=1e-6)
 
 

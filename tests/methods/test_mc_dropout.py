@@ -69,7 +69,7 @@ def test_predicting_changes_nothing_and_twice_gives_the_same():
     predictor.predict(100 * X)
     assert (predictor.sample(X) == first).all()
     assert_same_weights(predictor.state_dicts()[0], weights, rtol=0, atol=0)
-    assert not any(layer.training for layer in predictor._network.module.modules())
+    assert not any(layer.training for layer in predictor._model.network.module.modules())
 
 
 @pytest.mark.parametrize("model", ["linear", lambda: net(dropout=0), lambda: Noisy(4, 3)])

@@ -98,7 +98,7 @@ def test_swag_draws_from_the_gaussian_of_the_workers_own_steps(engine):
         means.append(torch.stack(snapshots).mean(0))
         variances.append(torch.stack(snapshots).var(0, correction=0))
     settings = {"rounds": 0, "swag_steps": 4, "swag_lr": 0.1, "samples": 1000, "engine": engine, **PLAIN_SGD}
-    posterior = feduq.fit(make, data, method="swag", start_from=make().state_dict(), **settings)._posterior
+    posterior = feduq.fit(make, data, method="swag", start_from=make().state_dict(), **settings)._model.posterior
     torch.testing.assert_close(posterior.members.floats[0], means[0] / 4 + means[1] * 3 / 4)
     std = (variances[0] / 16 + variances[1] * 9 / 16).sqrt()
     torch.testing.assert_close(posterior.draws.floats.std(0), std, rtol=0.1, atol=0)

@@ -26,7 +26,7 @@ def comparison():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_nears_the_noise_and_knows_where_it_is_larger(comparison, method):
-    prediction = comparison._findings.by_method[method].test
+    prediction = comparison._results.by_method[method].test
     assert np.sqrt(np.mean((prediction.mean - TEST[1]) ** 2)) < 1.2 * np.sqrt((4 + 100) / 2)
     assert prediction.std[TEST[0][:, 1] > 0.3].mean() > 1.3 * prediction.std[TEST[0][:, 1] < -0.3].mean()
 

@@ -22,7 +22,7 @@ def schema(*frames, **settings):
 
 
 def encoded(agreed, frame):
-    return agreed.feed(agreed.store(sources.read(frame, "", Settings(), False).x)).numpy()
+    return agreed.encoder.feed(agreed.store(sources.read(frame, "", Settings(), False).x)).numpy()
 
 
 def test_the_encoding_equals_that_of_the_pooled_table():
@@ -64,13 +64,17 @@ def test_identifiers_and_free_text_never_leave_a_worker(monkeypatch, tmp_path, c
         }
         return frame.assign(**private)
 
-    sent, measure = [], LocalWorkers.measure
-    monkeypatch.setattr(LocalWorkers, "measure", lambda *call: sent.append(list(measure(*call))) or iter(sent[-1]))
+    asked, sent, measure = [], [], LocalWorkers.replies
+    monkeypatch.setattr(
+        LocalWorkers,
+        "replies",
+        lambda *call: asked.append(call[1]) or sent.append(list(measure(*call))) or iter(sent[-1]),
+    )
     with caplog.at_level(logging.INFO, "feduq"):
         feduq.fit("linear", [marked(A), marked(B)], target="outcome", rounds=1).save(tmp_path / "model")
     assert "daily" in str(sent)
     assert "marker" not in (str(sent) + (tmp_path / "model" / "model.json").read_text()).lower()
-    assert [*sent[1][0][1]["categories"]] == ["smoker"]
+    assert {name for query in asked for name in query.reads_columns} == {"age", "income", "seen", "smoker", "weight"}
     for dropped in ("patient (an identifier)", "code (an identifier)", "history (free text)", "serial (a row number)"):
         assert dropped in caplog.text
 
@@ -127,7 +131,7 @@ def test_a_group_is_never_on_both_sides_of_the_test_split():
     frame = B.assign(person=np.arange(90) // 6)
     evaluation_sets = feduq.compare(
         "linear", frame, target="outcome", group="person", workers=3, methods="global", rounds=1
-    )._findings.sets
+    )._results.sets
     tested = np.concatenate([part.rows for part in evaluation_sets.tests["test"].x.parts()])
     assert np.bincount(tested // 6).tolist().count(6) == len(tested) / 6 == 3
 

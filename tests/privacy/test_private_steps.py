@@ -15,6 +15,7 @@ from torch import nn
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Assignment, Noise
+from feduq.statistics.input_format import InputFormat
 from feduq.worker.dp_sgd import clipped_sum
 from feduq.worker.engine import private_work_item
 from feduq.worker.simulation import LocalWorkers
@@ -74,17 +75,18 @@ def test_a_step_takes_each_row_by_its_own_lot():
 
 
 def test_only_weights_and_the_public_outline_leave_a_worker(monkeypatch, tmp_path):
-    said, losses, measure, train = [], [], LocalWorkers.measure, LocalWorkers.train
-    monkeypatch.setattr(LocalWorkers, "measure", lambda *a: said.extend(found := list(measure(*a))) or found)
+    said, losses, measure, train = [], [], LocalWorkers.replies, LocalWorkers.train
+    monkeypatch.setattr(LocalWorkers, "replies", lambda *a: said.extend(found := list(measure(*a))) or found)
     monkeypatch.setattr(LocalWorkers, "train", lambda *a: (losses.append(r.loss) or r for r in train(*a)))
     x, y = images(60)
     data = {"a": (x[:20], 1 - y[:20]), "b": (x[20:], y[20:])}
     feduq.fit("cnn", data, epsilon=8, width=4, rounds=2, method="swag", swag_steps=2).save(tmp_path / "model")
-    form = {"kind": "image", "shape": [1, 8, 8], "dtype": "uint8", "resizes": False, "labels": [0, 1]}
-    assert said == [("a", form | {"rows": 20}), ("b", form | {"rows": 40})]
+    assert said == [
+        (name, (InputFormat(rows, "image", (1, 8, 8), "uint8", False), [0, 1])) for name, rows in (("a", 20), ("b", 40))
+    ]
     assert torch.cat(losses).tolist() == [0] * 6
     predictor = feduq.load(tmp_path / "model")
-    assert any(isinstance(layer, nn.GroupNorm) for layer in predictor._network.module)
+    assert any(isinstance(layer, nn.GroupNorm) for layer in predictor._model.network.module)
     assert predictor.predict(x).status is None
     assert "distance" not in predictor.predict(x).scores
 

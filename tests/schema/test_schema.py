@@ -34,7 +34,7 @@ def test_scaling_equals_that_of_the_pooled_rows_even_far_from_zero():
 def test_built_in_models_get_standardised_channels(channels):
     x, y = images(20, channels=channels)
     schema = coordinator("cnn", [(x, y)]).setup.schema
-    std, mean = torch.std_mean(schema.feed(schema.store(x)), (0, 2, 3), correction=0)
+    std, mean = torch.std_mean(schema.encoder.feed(schema.store(x)), (0, 2, 3), correction=0)
     np.testing.assert_allclose([mean, std], [[0] * len(mean), [1] * len(mean)], atol=1e-5)
 
 
@@ -53,7 +53,7 @@ def test_an_own_model_gets_the_input_as_documented(x, expected):
             return super().forward(x.flatten(1).float())
 
     schema = coordinator(lambda: Probe(x[0].size, 2), [(x, np.arange(4) % 2)]).setup.schema
-    torch.testing.assert_close(schema.feed(schema.store(x)), expected(x))
+    torch.testing.assert_close(schema.encoder.feed(schema.store(x)), expected(x))
 
 
 def test_files_with_one_stem_are_told_apart_by_their_folders():

@@ -20,8 +20,8 @@ def declare(tmp_path):
 def test_a_private_models_schema_does_not_depend_on_the_rows(declare):
     odd = patients(60, 1).assign(weight=1e4, smoker="never")
     first, second = (feduq.fit("linear", rows, schema=declare(SCHEMA), **PRIVATE) for rows in (patients(90), odd))
-    assert first._schema == second._schema
-    scales = {feature.name: (feature.kind, feature.mean, feature.std) for feature in first._schema.features}
+    assert first._model.schema == second._model.schema
+    scales = {feature.name: (feature.kind, feature.mean, feature.std) for feature in first._model.schema.features}
     assert scales["weight"] == ("number", 80, 20)
     assert scales["seen"] == ("date", 18628 + 500, 250)
     assert "income" not in scales
@@ -36,7 +36,7 @@ def test_a_declared_table_is_learnt(declare, epsilon):
 def test_a_saved_model_declares_its_schema(tmp_path):
     public = feduq.fit("linear", patients(90, 3), target="outcome", rounds=1)
     public.save(tmp_path / "model")
-    assert feduq.fit("linear", patients(90), schema=tmp_path / "model", **PRIVATE)._schema == public._schema
+    assert feduq.fit("linear", patients(90), schema=tmp_path / "model", **PRIVATE)._model.schema == public._model.schema
 
 
 def test_regression_on_an_array_takes_its_range_and_scaling_from_the_declaration(declare):
@@ -48,7 +48,11 @@ def test_regression_on_an_array_takes_its_range_and_scaling_from_the_declaration
 
 def test_an_array_needs_only_its_scaling_declared(declare):
     predictor = feduq.fit("linear", blobs(30), workers=2, rounds=1, epsilon=8, schema=declare("mean = 1\nstd = 2"))
-    assert (predictor.classes, predictor._schema.mean, predictor._schema.std) == ([0, 1, 2], (1,), (2,))
+    assert (predictor.classes, predictor._model.schema.encoder.mean, predictor._model.schema.encoder.std) == (
+        [0, 1, 2],
+        (1,),
+        (2,),
+    )
     with pytest.raises(FeduqError, match="brings its own schema"):
         feduq.fit("linear", blobs(30), start_from=predictor, schema="another.toml")
 

@@ -6,16 +6,13 @@ covers far too little.
 """
 
 import math
-from collections.abc import Iterable
 from fractions import Fraction
 
 import torch
 from torch import Tensor
 
+from feduq.calibration.histogram import EDGES, Histogram
 from feduq.calibration.temperature import logs
-
-# Scores are logarithms. The bins are 0.002 wide near 0 and widen in step with the score, out to float64's range.
-EDGES = torch.cat([torch.linspace(-7.3, 7.3, 8191, dtype=torch.float64).sinh(), torch.tensor([math.inf])])
 
 
 def label_scores(probabilities: Tensor) -> Tensor:
@@ -25,24 +22,12 @@ def label_scores(probabilities: Tensor) -> Tensor:
     return logs(rest) - logs(probabilities)
 
 
-def histogram(scores: Tensor, groups: Tensor | None = None) -> Tensor:
-    """[2, filled bins]: the place and the count of each bin that holds a score. A group has bins of its own."""
-    places = torch.searchsorted(EDGES, scores.nan_to_num(math.inf).contiguous()).clamp(max=len(EDGES) - 1)
-    return torch.stack((places if groups is None else places + groups * len(EDGES)).unique(return_counts=True))
-
-
-def thresholds(histograms: Iterable[Tensor], level: Fraction, groups: int = 1) -> Tensor:
-    """[groups]. A group with too few scores gets infinity, which admits everything."""
-    places, counts = torch.cat(list(histograms), 1)
-    places, order = places.sort()
-    below = torch.cat([torch.zeros(1, dtype=torch.int64), counts[order].cumsum(0)])
-    starts = below[torch.searchsorted(places, torch.arange(groups + 1) * len(EDGES))].tolist()
-    result = torch.full((groups,), math.inf, dtype=torch.float64)
-    for group in range(groups):
-        count = starts[group + 1] - starts[group]
-        rank = math.ceil(level * (count + 1))
-        if rank <= count:
-            result[group] = EDGES[places[torch.searchsorted(below, starts[group] + rank) - 1] % len(EDGES)]
+def thresholds(histogram: Histogram, level: Fraction) -> Tensor:
+    """The threshold of each group, [groups]. A group with too few scores gets infinity, which admits everything."""
+    result = torch.full((histogram.groups,), math.inf, dtype=torch.float64)
+    for group, bins in enumerate(histogram.by_group()):
+        if (rank := math.ceil(level * (len(bins) + 1))) <= len(bins):
+            result[group] = EDGES[bins[rank - 1]]
     return result
 
 

@@ -10,9 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.federation.protocol import Statistic
-from feduq.schema.schema import Schema
-
 _WIDEST = 2048  # a wider vector is folded onto this many entries, which bounds the Gram matrix
 _LEAST_SHRINKAGE = 1e-3
 
@@ -26,29 +23,21 @@ class Distance:
         return torch.cdist(vectors @ self.whitening, self.means).amin(1)
 
 
-def as_vectors(features: Tensor, x: Tensor, schema: Schema) -> Tensor:
-    """[N, D] in float64 on the CPU, from the last layer's input and the network's."""
-    parts = [F.normalize(_folded(features), dim=1, eps=1e-30)]
-    return torch.cat([*parts, _folded(x)], 1) if _input_width(schema) else parts[0]
+def as_vectors(features: Tensor, x: Tensor, with_input: bool) -> Tensor:
+    """The vectors that distances are taken on, [N, D] in float64, from the last layer's input and the network's."""
+    normalised = F.normalize(_folded(features), dim=1, eps=1e-30)
+    return torch.cat([normalised, _folded(x)], 1) if with_input else normalised
 
 
-def class_sums(vectors: Tensor, y: Tensor, schema: Schema) -> Statistic:
-    """Regression has one Gaussian for all rows."""
-    classes = max(1, len(schema.classes))
-    y = torch.zeros(len(y), dtype=torch.int64) if schema.regression else y.cpu()
-    sums = vectors.new_zeros(classes, vectors.shape[1]).index_add_(0, y, vectors)
-    return {"counts": torch.bincount(y, minlength=classes), "sums": sums, "gram": vectors.T @ vectors}
-
-
-def fit_distance(total: Statistic, schema: Schema) -> Distance:
-    seen = total["counts"] > 0
-    counts, sums = total["counts"][seen], total["sums"][seen]
+def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int) -> Distance:
+    """Fit from the rows [K], vector sums [K, D] and Gram matrix [D, D]. The vectors end in that many inputs."""
+    counts, sums, inputs = counts[counts > 0], sums[counts > 0], min(inputs, _WIDEST)
     means, rows = sums / counts[:, None], int(counts.sum())
-    covariance = (total["gram"] - means.T @ sums) / rows  # about each row's own class mean
-    cut = len(covariance) - _input_width(schema)
+    covariance = (gram - means.T @ sums) / rows  # about each row's own class mean
+    cut = len(covariance) - inputs
     blocks = [_whitening(covariance[:cut, :cut], rows)]
-    if _input_width(schema):
-        blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / _input_width(schema)) ** 0.5)
+    if inputs:
+        blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / inputs) ** 0.5)
     whitening = torch.block_diag(*blocks)
     return Distance(whitening, means @ whitening)
 
@@ -59,11 +48,6 @@ def _whitening(covariance: Tensor, rows: int) -> Tensor:
     shrinkage = max(_LEAST_SHRINKAGE, len(values) / (len(values) + rows))
     values = (1 - shrinkage) * values.clamp(min=0) + shrinkage * values.mean().clamp(min=1e-12)
     return vectors * values.rsqrt()
-
-
-def _input_width(schema: Schema) -> int:
-    standardised = schema.kind == "table" or (len(schema.shape) == 1 and bool(schema.mean))
-    return min(schema.shape[0], _WIDEST) if standardised else 0
 
 
 def _folded(values: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from feduq.calibration.conformal import exact, fewest_scores
 from feduq.config.settings import Settings
+from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.labels import Label
 from feduq.errors import listing, warn
-from feduq.federation.protocol import THRESHOLD_SHARE
 
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
 

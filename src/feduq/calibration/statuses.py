@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from feduq.calibration.conformal import label_scores
+from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.temperature import logs
 from feduq.data.rows import Array
 
@@ -19,24 +18,21 @@ class Calibration:
     thresholds: Tensor  # on the conformal score: one for each class, or one for all
     familiar: Tensor  # the largest log-distance that is not unfamiliar
 
-    def sets(self, probabilities: Tensor) -> Array:
-        return (label_scores(probabilities) <= self.thresholds).numpy()
-
-    @property
-    def half_width(self) -> float:
-        """Of an interval, in the row's standard deviations."""
-        return float(self.thresholds.exp())
-
-    def status(self, distance: Tensor, clear: Array) -> Array:
-        strange = (logs(distance) > self.familiar).numpy()
-        return np.array(STATUSES)[np.where(strange, 2, ~clear)]
+    def status(self, unfamiliar: Array, distance: Tensor, sets: Array | None, probabilities: Array | None) -> Array:
+        """Each row's status, [N]. `unfamiliar` marks the rows that are so whatever their distance."""
+        ambiguous = False if sets is None or probabilities is None else ~is_clear(sets, probabilities)
+        return np.array(STATUSES)[np.where(unfamiliar | (logs(distance) > self.familiar).numpy(), 2, ambiguous)]
 
 
-def error_scores(mean: Tensor, std: Tensor, y: Tensor) -> Tensor:
-    """The conformal score of regression, as a logarithm."""
-    return logs((y - mean).abs() / std)
-
-
-def is_clear(sets: Array, probabilities: Tensor) -> Array:
+def is_clear(sets: Array, probabilities: Array) -> Array:
     """The set holds the predicted label and no other. A rare class's set can hold just a label that lost."""
-    return (sets.sum(1) == 1) & (sets.argmax(1) == torch.argmax(probabilities, 1).numpy())
+    return (sets.sum(1) == 1) & (sets.argmax(1) == probabilities.argmax(1))
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """All that calibration adds to a trained model, and the traffic that it took."""
+
+    distance: Distance | None = None  # None in a private run, whose workers send no sums
+    calibration: Calibration | None = None  # None where no rows are held out
+    bytes: int = 0  # up and down

@@ -105,16 +105,16 @@ def predict(
         if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".npz", ".gz"):
             raise FeduqError(f"predict writes plain CSV, which {out} would belie. End the name in .csv.")
         check_free(out, overwrite, folder=False)
-    from feduq import api
-    from feduq.inference.csv_output import export
+    from feduq.inference.csv_output import write_predictions
+    from feduq.inference.model_files import load_model
 
-    predictor = api.load(saved, model, device=device)
-    columns, reading = [word for item in keep or () for word in words(item)], predictor._reading(merged(None, settings))
+    trained = load_model(saved, model, device, {})
+    columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
     if out is None:
-        export(predictor, source, sys.stdout, columns, reading)
+        write_predictions(trained, source, sys.stdout, columns, reading)
         return
     with staged(out, overwrite, folder=False) as stage, stage.open("w", encoding="utf-8", newline="") as file:
-        export(predictor, source, file, columns, reading)
+        write_predictions(trained, source, file, columns, reading)
 
 
 def evaluate(
@@ -141,13 +141,14 @@ def evaluate(
     check_folder(out, overwrite, "model.json")
     from feduq import api
     from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
+    from feduq.inference.model_files import load_model
 
-    predictor, reading = api.load(saved, model, device=device), {name: values.get(name) for name in (*READING, "fgsm")}
+    trained, reading = load_model(saved, model, device, {}), {name: values.get(name) for name in (*READING, "fgsm")}
     if federation:
         waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
-        results = evaluate_at_sites(predictor, Path(federation), values.get("ood"), reading | waiting)
+        results = evaluate_at_sites(trained, Path(federation), values.get("ood"), reading | waiting)
     else:
-        results = evaluate_here(predictor, values["test"], values.get("ood"), {}, reading)
+        results = evaluate_here(trained, values["test"], values.get("ood"), reading)
     comparison = api.Comparison(results)
     comparison.save(out, overwrite)
     print_results(comparison, out)

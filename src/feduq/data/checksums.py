@@ -12,7 +12,7 @@ from feduq.data.rows import Chain, Rows
 from feduq.data.tables.table import Table
 
 
-def digest(rows: Rows) -> str:
+def rows_checksum(rows: Rows) -> str:
     """Of a torch Dataset only the labels count, since its items may be random."""
     hashed = sha256(_labels(rows))
     for piece in _pieces(rows.x):

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Index = NDArray[np.int64]
 
 
-def joined(parts: list[Array]) -> Array:
+def concatenate_labels(parts: list[Array]) -> Array:
     """Labels or groups end to end. numpy alone would turn numbers beside text into other text."""
     return np.concatenate(parts, dtype=object if len({part.dtype.kind for part in parts}) > 1 else None)
 
@@ -40,7 +41,7 @@ class Rows:
     def join(origin: str, parts: "list[Rows]") -> "Rows":
         """Labelled rows, end to end."""
         x = Chain([part.x for part in parts], np.arange(sum(map(len, parts))))
-        return Rows(origin, x, joined([part.labels for part in parts]), tensors=parts[0].tensors)
+        return Rows(origin, x, concatenate_labels([part.labels for part in parts]), tensors=parts[0].tensors)
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,11 @@ class Chain:
         owner = np.searchsorted(starts, self.rows, "right") - 1
         runs = np.split(np.arange(len(self)), np.flatnonzero(np.diff(owner)) + 1)
         return [self.sets[owner[run[0]]][self.rows[run] - starts[owner[run[0]]]] for run in runs if len(run)]
+
+
+def as_given(x: Any) -> Any:
+    """An array or a DataFrame of the rows, for the user's own functions."""
+    if isinstance(x, Chain):
+        parts = [as_given(part) for part in x.parts()]
+        return pd.concat(parts) if isinstance(parts[0], pd.DataFrame) else np.concatenate(parts)
+    return np.array(x) if isinstance(x, np.ndarray) else x.as_given()

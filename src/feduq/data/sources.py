@@ -52,7 +52,7 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
     return rows
 
 
-def stream(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
+def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
     """Unlabelled rows in stretches, so that a table of any length takes little memory."""
     if features and isinstance(source, str | PathLike) and _is_table(Path(source)):
         return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))

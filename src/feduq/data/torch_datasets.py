@@ -62,3 +62,8 @@ def _checked(origin: str, row: int, given: Any, example: Array) -> Array:
     if not np.isfinite(x).all():
         raise FeduqError(f"{origin}: item {row} holds NaN or infinity.")
     return x
+
+
+def example_array(x: Any) -> Array | None:
+    """An array with the type and row shape of `x`, if `x` is an array or a Dataset."""
+    return x.example if isinstance(x, DatasetRows) else x if isinstance(x, np.ndarray) else None

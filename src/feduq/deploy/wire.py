@@ -13,7 +13,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from feduq.errors import Refusal
-from feduq.federation.protocol import MeasureRequest, TrainRequest
+from feduq.federation.protocol import Setup, TrainRequest
+from feduq.models.weight_layout import State
 
 T = TypeVar("T")
 
@@ -25,6 +26,13 @@ _MARK = "\0tensor"  # no column has this name
 
 
 @dataclass(frozen=True)
+class QueryRequest:
+    statistic: str  # the query's name in the registry
+    arguments: dict[str, Any]
+    setup: Setup | None  # None until there is a schema
+
+
+@dataclass(frozen=True)
 class SiteRequest:
     """With neither kind of request, the job is done and the site may drop what it kept for it."""
 
@@ -32,7 +40,17 @@ class SiteRequest:
     site: str
     reading: dict[str, Any]  # the settings that say how files are read
     train: TrainRequest | None = None
-    measure: MeasureRequest | None = None
+    measure: QueryRequest | None = None
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What a site sends for one assignment."""
+
+    member: int
+    loss: Tensor
+    state: State | None
+    variance: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ def encode(message: Any) -> list[bytes]:
         tensors[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {_MARK: name}
 
-    text = json.dumps({"version": VERSION, "message": plain(message, refer)}).encode()
+    text = json.dumps({"version": VERSION, "message": as_json(message, refer)}).encode()
     return _pieces(text + b"\n") + (_pieces(save(tensors)) if tensors else [])
 
 
@@ -82,15 +100,15 @@ def checked(value: Any, kind: Any) -> Any:
         raise Refusal(f"The message is malformed at {where or 'its top'}: {first['msg']}.") from None
 
 
-def plain(value: Any, tensor: Any) -> Any:
+def as_json(value: Any, tensor: Any) -> Any:
     """As JSON values, with `tensor`'s result in each tensor's place."""
     if isinstance(value, Tensor):
         return tensor(value)
     if is_dataclass(value):
         value = {part.name: getattr(value, part.name) for part in fields(value)}
     if isinstance(value, dict):
-        return {name: plain(part, tensor) for name, part in value.items()}
-    return [plain(part, tensor) for part in value] if isinstance(value, list | tuple) else value
+        return {name: as_json(part, tensor) for name, part in value.items()}
+    return [as_json(part, tensor) for part in value] if isinstance(value, list | tuple) else value
 
 
 @lru_cache(64)

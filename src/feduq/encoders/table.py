@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.data.rows import Array, Index
-from feduq.data.tables.cells import Column, Quantity
-from feduq.data.tables.column_names import digest
+from feduq.data.tables.cells import Column
+from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
+from feduq.encoders.encoder import Encoder
 from feduq.errors import warn
 
 _FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
@@ -37,76 +39,108 @@ class Feature:
         return {name: place for place, name in enumerate(self.categories)}
 
 
-def category(word: object) -> str:
-    return str(word).casefold()
+@dataclass(frozen=True)
+class TableEncoder(Encoder):
+    """A network gets each number or date, standardised, with its mark for missing, and then the one-hot categories."""
+
+    kind: Literal["table"]
+    features: tuple[Feature, ...] = ()
+
+    @classmethod
+    def of(cls, x: Any) -> Self | None:
+        return cls.with_features(()) if isinstance(x, Table) else None
+
+    @classmethod
+    def with_features(cls, features: Sequence[Feature]) -> Self:
+        return cls("table", (sum(feature.width for feature in features),), "float32", features=tuple(features))
+
+    def __str__(self) -> str:
+        return "rows of a table"
+
+    def accepts(self, x: Any) -> bool:
+        return isinstance(x, Table)
+
+    def check_values(self, x: Table) -> None:
+        for feature in self.features:
+            column = x.cells.column(feature.name)
+            if (novel := _novel(feature, column, x.rows)).any():
+                warn(f"{column.cell(int(x.rows[novel.argmax()]))} is unlike any value of that column in training.")
+
+    def store(self, x: Table) -> Tensor:
+        """A category is stored as its place in the network's input, or as -1 if it has none."""
+        place = offset = sum(feature.width for feature in self._numeric)
+        result, at = np.empty((place + len(self._categorical), len(x)), np.float32), 0
+        for feature in self._numeric:
+            values = (_values(feature, x.cells.column(feature.name), x.rows) - feature.mean) / feature.std
+            absent = np.isnan(values)
+            result[at] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
+            result[at + 1 : at + feature.width] = absent
+            at += feature.width
+        for at, feature in enumerate(self._categorical, offset):
+            rare = len(feature.categories) if feature.rare else -1
+            slots = _slots(feature, x.cells.column(feature.name), x.rows, rare)
+            result[at] = np.where(slots < 0, -1, place + slots)
+            place += feature.width
+        return torch.from_numpy(np.ascontiguousarray(result.T))
+
+    def numbers(self, x: Table) -> Array:
+        values = [_values(feature, x.cells.column(feature.name), x.rows) for feature in self._numeric]
+        return np.reshape(values, (self.channels, len(x))).T
+
+    def feed(self, stored: Tensor) -> Tensor:
+        if not (count := len(self._categorical)):
+            return stored
+        numbers, places = stored[:, :-count], stored[:, -count:].long()
+        result = F.pad(numbers, (0, self.shape[0] - numbers.shape[1]))
+        return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(stored.dtype))
+
+    def novel(self, x: Table) -> Array:
+        return np.any([_novel(feature, x.cells.column(feature.name), x.rows) for feature in self.features], 0)
+
+    def attack_step(self) -> Tensor:
+        steps = [float(place == 0) for feature in self._numeric for place in range(feature.width)]
+        return F.pad(torch.tensor(steps), (0, self.shape[0] - len(steps)))
+
+    def warn_of_shifts(self, x: Table) -> None:
+        for feature in (feature for feature in self.features if feature.kind == "number"):
+            values = _values(feature, x.cells.column(feature.name), x.rows)
+            offsets = values[~np.isnan(values)] - feature.mean
+            if len(offsets) >= 20 and min(abs(np.median(offsets)), abs(offsets.mean())) > 2 * feature.std:
+                usual = f"its mean in training, {feature.mean:.4g}"
+                warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
+
+    @property
+    def channels(self) -> int:
+        return len(self._numeric)
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @property
+    def distance_inputs(self) -> int:
+        return self.shape[0]
+
+    @cached_property
+    def _numeric(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind != "category"]
+
+    @cached_property
+    def _categorical(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind == "category"]
 
 
-def quantities(column: Column, quantity: Quantity, rows: Index) -> Array:
+def _values(feature: Feature, column: Column, rows: Index) -> Array:
+    """A column of numbers or dates, with NaN for a gap."""
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
-    return column.values(quantity, rows, advice)
-
-
-def check_columns(features: Sequence[Feature], table: Table) -> None:
-    """Refuse what cannot be encoded, and warn of what training never saw."""
-    for feature in features:
-        column = table.cells.column(feature.name)
-        if (novel := _novel(feature, column, table.rows)).any():
-            warn(f"{column.cell(int(table.rows[novel.argmax()]))} is unlike any value of that column in training.")
-
-
-def novel_rows(features: Sequence[Feature], table: Table) -> Array:
-    """The rows with a category, or a missing cell, for which the network has no input."""
-    return np.any([_novel(feature, table.cells.column(feature.name), table.rows) for feature in features], 0)
-
-
-def warn_of_shifts(features: Sequence[Feature], table: Table) -> None:
-    for feature in features:
-        if feature.kind == "number":
-            values = quantities(table.cells.column(feature.name), "number", table.rows)
-            values = values[~np.isnan(values)]
-            if len(values) >= 20 and abs(np.median(values) - feature.mean) > 2 * feature.std < abs(
-                values.mean() - feature.mean
-            ):
-                usual = f"its mean in training, {feature.mean:.4g}"
-                warn(f'{table.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
+    return column.values("date" if feature.kind == "date" else "number", rows, advice)
 
 
 def _novel(feature: Feature, column: Column, rows: Index) -> Array:
     if feature.kind == "category":
         return _slots(feature, column, rows, 0 if feature.rare else -1) < 0
-    return np.isnan(quantities(column, feature.kind, rows)) & (not feature.missing)
-
-
-def stored(features: Sequence[Feature], table: Table) -> Array:
-    """[N, ...] float32: each quantity and its mark for missing, and then each category's place in the input."""
-    plain = [feature for feature in features if feature.kind != "category"]
-    spread = [feature for feature in features if feature.kind == "category"]
-    place = offset = sum(feature.width for feature in plain)
-    result = np.empty((place + len(spread), len(table)), np.float32)
-    at = 0
-    for feature in plain:
-        assert feature.kind != "category"
-        values = (quantities(table.cells.column(feature.name), feature.kind, table.rows) - feature.mean) / feature.std
-        absent = np.isnan(values)
-        result[at] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
-        result[at + 1 : at + feature.width] = absent
-        at += feature.width
-    for at, feature in enumerate(spread, offset):
-        slots = _slots(
-            feature, table.cells.column(feature.name), table.rows, len(feature.categories) if feature.rare else -1
-        )
-        result[at] = np.where(slots < 0, -1, place + slots)
-        place += feature.width
-    return result.T
-
-
-def spread_out(values: Tensor, categorical: int, width: int) -> Tensor:
-    if not categorical:
-        return values
-    plain, places = values[:, :-categorical], values[:, -categorical:].long()
-    result = torch.cat([plain, values.new_zeros(len(values), width - plain.shape[1])], 1)
-    return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(values.dtype))
+    return np.isnan(_values(feature, column, rows)) & (not feature.missing)
 
 
 def _slots(feature: Feature, column: Column, rows: Index, rare: int) -> Index:

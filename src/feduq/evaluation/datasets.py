@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from feduq.data.labels import Label, distinct, positions
-from feduq.data.rows import Array, Index, Rows, joined
+from feduq.data.rows import Array, Index, Rows, concatenate_labels
 from feduq.errors import FeduqError, listing, warn
 from feduq.schema.schema import Schema
+from feduq.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -26,23 +27,22 @@ class EvaluationSets:
         ends = np.cumsum([len(rows) for rows in self.tests.values()])
         return dict(zip(self.tests, np.split(np.arange(len(self)), ends[:-1]), strict=True))
 
-    def truth(self, schema: Schema) -> Array:
-        """Each test row's value, or its place among the classes or -1."""
-        labels = joined([rows.labels for rows in self.tests.values()])
-        return labels.astype(float) if schema.regression else positions(labels, schema.classes)
+    def truth(self, task: Task) -> Array:
+        """The true answers for all test rows, end to end."""
+        return task.truth(concatenate_labels([rows.labels for rows in self.tests.values()]))
 
     def check(self, schema: Schema) -> None:
         if not self.tests:
             raise FeduqError("There are no test rows to judge the model on.")
         for rows in (*self.tests.values(), *self.ood.values()):
             schema.check(rows)
-            arrays = schema.kind == "float" and schema.mean
+            arrays = schema.encoder.kind == "float" and schema.encoder.mean
             if arrays and (distance := float(schema.store(rows.x[:256]).abs().mean())) > 20:
                 warn(f"{rows.origin} lies {distance:,.0f} standard deviations from training. Is it scaled alike?")
         for rows in self.tests.values():
-            if schema.regression and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
+            if not schema.classes and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
                 raise FeduqError(f"The model predicts a number, but the targets of {rows.origin} are words.")
-        if not schema.regression:
+        if schema.classes:
             self._check_labels(schema.classes)
 
     def _check_labels(self, classes: Sequence[Label]) -> None:

@@ -9,31 +9,27 @@ from feduq.evaluation.datasets import EvaluationSets
 from feduq.evaluation.learning_curves import quality
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
+from feduq.tasks.task import Task
 
 _MOST_ON_COMMON_ROWS = 200  # workers; each one's model would have to answer for every test row
 
 
-def quality_alone(network: Network, models: Mapping[str, State], evaluation_sets: EvaluationSets) -> dict[str, float]:
+def quality_alone(network: Network, models: Mapping[str, State], judged: EvaluationSets) -> dict[str, float]:
     """Each worker's own model on its own test rows, or on all of them where the workers have none."""
-    if evaluation_sets.workers:
-        (rows,) = evaluation_sets.tests.values()
-        sets = {name: [rows.take(places)] for name, places in evaluation_sets.workers.items() if name in models}
+    if judged.workers:
+        (rows,) = judged.tests.values()
+        sets = {name: [rows.take(places)] for name, places in judged.workers.items() if name in models}
     elif len(models) <= _MOST_ON_COMMON_ROWS:
-        sets = {
-            name: [evaluation_sets.tests[name]]
-            if name in evaluation_sets.tests
-            else list(evaluation_sets.tests.values())
-            for name in models
-        }
+        sets = {name: [judged.tests[name]] if name in judged.tests else list(judged.tests.values()) for name in models}
     else:
         sets = {}
     figures = {name: quality(network, models[name], tests) for name, tests in sets.items()}
     return {name: value for name, value in figures.items() if np.isfinite(value)}
 
 
-def add_gains(runs: Sequence[dict[str, Any]], alone: Mapping[str, float], regression: bool) -> None:
+def add_gains(runs: Sequence[dict[str, Any]], alone: Mapping[str, float], task: Task) -> None:
     """A gain above 0 is good, for RMSE too."""
-    figure, sign = ("rmse", -1) if regression else ("accuracy", 1)
+    figure, sign = task.headline, 1 if task.higher_is_better else -1
     for run in runs:
         for name, value in alone.items():
             common = run.get("tests", {}).get(name, run)

@@ -19,12 +19,12 @@ _POINTS = 15
 class Curves:
     """Follows the first member of each run. It only looks: nothing is chosen by these figures."""
 
-    def __init__(self, network: Network, evaluation_sets: EvaluationSets) -> None:
-        rng, share = np.random.default_rng(0), min(1.0, ROWS / len(evaluation_sets))
+    def __init__(self, network: Network, judged: EvaluationSets) -> None:
+        rng, share = np.random.default_rng(0), min(1.0, ROWS / len(judged))
         self._network = network
         self._sets = [
             rows.take(np.sort(rng.permutation(len(rows))[: max(1, round(share * len(rows)))]))
-            for rows in evaluation_sets.tests.values()
+            for rows in judged.tests.values()
         ]
 
     def watch(self, run: Run, remaining: int) -> None:
@@ -35,10 +35,9 @@ class Curves:
 
 
 def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:
-    """One network's accuracy, or in regression its RMSE."""
-    schema, sampler = network.schema, Sampler(network, Posterior(state[None]))
-    outputs = torch.cat([sampler(x)[0].cpu() for rows in sets for x in sampler.batches(rows.x)])
-    y = torch.cat([schema.targets(rows.labels) for rows in sets])
-    if schema.regression:
-        return float((outputs[:, 0] - y).square().mean().sqrt()) * schema.target_std
-    return float((outputs.argmax(1) == y).double().mean())
+    """The task's headline figure for one network."""
+    task, sampler = network.schema.task, Sampler(network, Posterior(state[None]))
+    samples = torch.cat([network.link(sampler(x)) for rows in sets for x in sampler.batches(rows.x)], 1)
+    return task.quality_of(
+        task.predict(samples.numpy(), None), np.concatenate([task.truth(rows.labels) for rows in sets])
+    )

@@ -25,6 +25,11 @@ class Results:
     warnings: list[str] = field(default_factory=list)
 
     @property
+    def regression(self) -> bool:
+        """Whether the report speaks of errors and intervals, and not of classes and sets."""
+        return not self.schema.classes
+
+    @property
     def unfamiliar(self) -> list[str]:
         """The sets' names, with that of the attacked test rows."""
         return list(dict.fromkeys(name for run in self.runs for name in run["ood"]))

@@ -14,9 +14,10 @@ from feduq.data import sources
 from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, warn
 from feduq.experiment.privacy_budgets import private_settings
-from feduq.inference import model_files
-from feduq.inference.predictor import Predictor, restore
-from feduq.inference.scores import Score
+from feduq.inference.model_files import load_model, read_model
+from feduq.inference.predictor import Predictor, unwrap
+from feduq.inference.trained_model import TrainedModel
+from feduq.inference.user_scores import Score
 from feduq.methods.registry import check_names
 from feduq.models.factories import Factory, own_factory
 from feduq.schema.schema import Schema
@@ -46,7 +47,7 @@ class Arguments:
     factory: Factory | None  # None for a built-in model
     user_code: UserCode
     scores: Mapping[str, Score]
-    start: Predictor | Mapping[str, Any] | None
+    start: TrainedModel | Mapping[str, Any] | None
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
     federation: Path | None  # the coordinator's folder, where the workers are real sites
@@ -83,8 +84,8 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     given["model"] = _name(model)
     parse_settings(given)  # before anything slow
     start = _start(start_from, factory, given.get("device", "auto"))
-    if isinstance(start, Predictor):
-        factory = factory or start._factory
+    if isinstance(start, TrainedModel):
+        factory = factory or start.factory
         given = _continued(given, start, factory is not None, several=bool(federation) or sources.several(data))
         if optimizer:
             given.pop("lr", None)
@@ -107,16 +108,16 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
 
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
-    if isinstance(start, Predictor):
-        if settings.schema not in (None, start.config.get("schema")):
+    if isinstance(start, TrainedModel):
+        if settings.schema not in (None, start.record.config.get("schema")):
             raise FeduqError("The model to start from brings its own schema. Leave schema out, or train a new model.")
-        return start._schema
+        return start.schema
     if settings.schema is None:
         return None
     if not Path(settings.schema).is_dir():
         return read_declaration(Path(settings.schema))
-    schema = model_files.read(Path(settings.schema)).record.setup.schema
-    return schema if factory is None else replace(schema, mean=(), std=())
+    schema = read_model(Path(settings.schema)).record.setup.schema
+    return schema if factory is None else replace(schema, encoder=replace(schema.encoder, mean=(), std=()))
 
 
 def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None:
@@ -150,14 +151,16 @@ def _name(model: Any) -> str:
     return f"{Path(place).absolute()}:{function}" if place.endswith(".py") else model
 
 
-def _start(start_from: Any, factory: Factory | None, device: str) -> Predictor | Mapping[str, Any] | None:
-    if start_from is None or isinstance(start_from, Predictor | Mapping):
+def _start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
+    if isinstance(start_from, Predictor):
+        return unwrap(start_from)
+    if start_from is None or isinstance(start_from, Mapping):
         return start_from
     if not isinstance(start_from, str | PathLike):
         raise FeduqError("start_from takes a saved model, a predictor, a state_dict or a safetensors file.")
     path = Path(start_from)
     if not path.is_file():
-        return restore(model_files.read(path), factory, device, {})
+        return load_model(path, factory, device, {})
     if path.name == "weights.safetensors" and path.with_name("model.json").exists():
         raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
     try:
@@ -169,17 +172,17 @@ def _start(start_from: Any, factory: Factory | None, device: str) -> Predictor |
         ) from error
 
 
-def _continued(given: dict[str, Any], start: Predictor, own: bool, several: bool) -> dict[str, Any]:
-    before = start.config
+def _continued(given: dict[str, Any], start: TrainedModel, own: bool, several: bool) -> dict[str, Any]:
+    before = start.record.config
     inherited = [
         *_INHERITED,
         *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
     ]
-    asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start._schema.features}
+    asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start.schema.features}
     changed = [*asked.ignore, *(name for name in asked.categorical if kinds.get(key(name)) != "category")]
     if used := [name for name in changed if key(name) in kinds]:
         raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
-    if learnt := set(asked.ood_classes) & set(map(str, start.classes)):
+    if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
     if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
         inherited += ["optimizer", "lr"]
@@ -197,6 +200,6 @@ def _continued(given: dict[str, Any], start: Predictor, own: bool, several: bool
     result = {name: before[name] for name in inherited if name in before} | given
     if given["model"] == "auto":
         result["model"] = before["model"]
-    if given.get("rounds") == 0 and len(start._posterior.members) > 1:
-        result.setdefault("members", len(start._posterior.members))
+    if given.get("rounds") == 0 and len(start.posterior.members) > 1:
+        result.setdefault("members", len(start.posterior.members))
     return result

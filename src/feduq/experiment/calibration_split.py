@@ -1,23 +1,20 @@
 """Which rows are held out for calibration, also where training goes on from a finished model."""
 
-import numpy as np
-
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import Settings
+from feduq.data.holdout import Holdout
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
-from feduq.federation.protocol import Holdout
-from feduq.inference.predictor import Predictor
+from feduq.inference.trained_model import TrainedModel
 from feduq.preprocessing.schema_inference import DataSummary
 
 
 def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary) -> Holdout:
     start, share = arguments.start, settings.calibration_share
-    before = start._record if isinstance(start, Predictor) else None
+    before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
-        counts = np.sum(list(summary.class_counts.values()), 0).tolist() if summary.class_counts else []
         share = (before and before.setup.holdout.share) or needed_share(
-            settings, sum(summary.row_counts.values()), counts
+            settings, sum(summary.row_counts.values()), summary.class_counts
         )
     if start is None:
         return Holdout(share, settings.seed)

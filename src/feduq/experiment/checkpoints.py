@@ -29,12 +29,12 @@ from feduq.evaluation.evaluate import MethodResult
 from feduq.federation.protocol import Noise
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
-from feduq.inference.prediction import Prediction
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.privacy.budget import Ledger
 from feduq.progress import log
 from feduq.schema.schema import Schema
+from feduq.tasks.prediction import Prediction
 
 FORMAT = 1
 _INTERVAL = 2.0  # seconds between checkpoints, at least
@@ -167,18 +167,18 @@ class RunStore:
         progress = facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"), set(facts["updated"])
         return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"], facts.get("sizes", {}))
 
-    def record_trial(self, method: str, trial: MethodResult) -> None:
+    def record_result(self, method: str, result: MethodResult) -> None:
         tensors: dict[str, Tensor] = {}
-        for number, prediction in enumerate([trial.test, *trial.ood.values()]):
+        for number, prediction in enumerate([result.test, *result.ood.values()]):
             arrays = vars(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
             if prediction.status is not None:
                 arrays["status"] = (prediction.status[:, None] == np.array(STATUSES)).argmax(1)
             kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and k != "labels"}
             tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
-        facts = {"run": trial.run, "ood": list(trial.ood), "scores": list(trial.test.scores), "model": self._model}
+        facts = {"run": result.run, "ood": list(result.ood), "scores": list(result.test.scores), "model": self._model}
         self._checkpoints.write(f"{self._seed}-trial-{method}", tensors, facts)
 
-    def recall_trial(self, method: str, schema: Schema) -> MethodResult | None:
+    def recall_result(self, method: str, schema: Schema) -> MethodResult | None:
         if (found := self._checkpoints.read(f"{self._seed}-trial-{method}", torch.device("cpu"))) is None:
             return None
         tensors, facts = found

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from feduq.config.settings import Settings
 from feduq.errors import FeduqError, FeduqWarning, collect_warnings, warn
 from feduq.evaluation.datasets import EvaluationSets
-from feduq.evaluation.evaluate import ExternalMethod, MethodResult, evaluate_external, evaluate_model, sample_external
+from feduq.evaluation.evaluate import MethodResult, evaluate_model
+from feduq.evaluation.external_methods import ExternalMethod, evaluate_external, sample_external
 from feduq.evaluation.federation_gain import add_gains, quality_alone
 from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.learning_curves import Curves
@@ -25,7 +26,7 @@ from feduq.experiment.set_up import set_up
 from feduq.experiment.startup_log import log_startup
 from feduq.experiment.workers import builder, real_sites
 from feduq.federation.protocol import Noise
-from feduq.inference.predictor import Predictor
+from feduq.inference.trained_model import TrainedModel
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import METHODS, applicable
 from feduq.privacy.accounting import spent
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
-def fit_one(arguments: Arguments, data: Any) -> Predictor:
+def fit_one(arguments: Arguments, data: Any) -> TrainedModel:
     datasets = _material(arguments, data, None, None)
     settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
     checkpoints = open_checkpoints(arguments, datasets, "fit")
@@ -51,7 +52,7 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
         with collect_warnings() as said:
             _check_comparison(arguments, test, others)
             datasets = _material(arguments, data, test, ood)
-            if isinstance(arguments.start, Predictor) and datasets.split and arguments.settings.repeats > 1:
+            if isinstance(arguments.start, TrainedModel) and datasets.split and arguments.settings.repeats > 1:
                 raise FeduqError(
                     "Each repeat deals the rows anew, and would lose the held-out rows of start_from. Use one."
                 )
@@ -87,7 +88,7 @@ def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, Exte
         raise FeduqError("methods is empty, so there is nothing to compare.")
     if test is None and arguments.federation:
         raise FeduqError("A comparison across sites is judged on the coordinator's own rows. Pass --test.")
-    if test is None and isinstance(arguments.start, Predictor):
+    if test is None and isinstance(arguments.start, TrainedModel):
         raise FeduqError("The model to start from may have trained on the rows that would be held back. Pass --test.")
     if test is None and arguments.start is not None:
         warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
@@ -112,7 +113,7 @@ def _repeat(
     if settings.fgsm:
         check_attack(schema, sets, settings.fgsm)
     for name, external in others.items():
-        sample_external(name, external, next(iter(sets.tests.values())), schema, 2)
+        sample_external(name, external, next(iter(sets.tests.values())), schema.task, 2)
     methods = applicable(coordinator, settings.methods)
     shown = list(dict.fromkeys(name for name in settings.methods or methods if name in methods))
     curves = Curves(coordinator.network, sets)
@@ -125,34 +126,36 @@ def _repeat(
     for method in methods:
         by_method[method] = _result(federation, method, sets)
         run = by_method[method].run
-        quality = f"RMSE {run['rmse']:.4g}" if schema.regression else f"accuracy {run['accuracy']:.2%}"
+        quality = f"RMSE {run['rmse']:.4g}" if not schema.classes else f"accuracy {run['accuracy']:.2%}"
         log.info(f"Seed {settings.seed}, {method}: {quality}")
     by_method, budgets = {method: by_method[method] for method in shown}, federation.budgets
-    for method, trial in by_method.items():  # at real sites, the later methods have spent from the same budget
-        trial.run.update(budgets.remarks(method) if budgets else {})
+    for method, result in by_method.items():  # at real sites, the later methods have spent from the same budget
+        result.run.update(budgets.remarks(method) if budgets else {})
     for name, external in others.items():
-        by_method[name] = evaluate_external(name, external, sets, schema, settings.seed, arguments.scores)
-    runs = [trial.run for trial in by_method.values()]
+        by_method[name] = evaluate_external(name, external, sets, schema.task, settings.seed, arguments.scores)
+    runs = [result.run for result in by_method.values()]
     followed = [method for method in METHODS if method in methods or not budgets]
     watched = [done for name in followed if (done := federation.coordinator_of(name).recalled(name)) and done.curve]
     # Those who try their files out want to know what joining gains them. For workers that a study has made up it is
     # not worth a run, and real sites upload models of their own only where that was asked for.
-    trying = not (datasets.split or sites or budgets) and (schema.kind == "table" or "train" in arguments.sources)
+    trying = not (datasets.split or sites or budgets) and (
+        schema.encoder.kind == "table" or "train" in arguments.sources
+    )
     if (trying or "local-ensemble" in methods) and not local_obstacle(coordinator):
         members = train_alone(replace(federation.coordinator_of("local-ensemble"), watch=None)).members
         own = {name: members[place] for place, name in enumerate(coordinator.row_counts) if place in members}
-        add_gains(runs, quality_alone(coordinator.network, own, sets), schema.regression)
+        add_gains(runs, quality_alone(coordinator.network, own, sets), schema.task)
     config = {name: value for name, value in federation.config.items() if name != "method"}
-    parts = (summary.row_counts, summary.class_counts, summary.dropped)
+    parts = (summary.row_counts, summary.worker_classes, summary.dropped)
     return Results(config, runs, schema, sets, by_method, *parts, watched), settings, budgets.history if budgets else []
 
 
 def _result(federation: Federation, method: str, sets: EvaluationSets) -> MethodResult:
     store = federation.store
-    if store and (trial := store.recall_trial(method, federation.summary.schema)):
+    if store and (result := store.recall_result(method, federation.summary.schema)):
         log.info(f"{method} is taken from the checkpoint.")
-        return trial
-    trial = evaluate_model(federation.fit(method), sets, {}, federation.coordinator.settings.fgsm)
+        return result
+    result = evaluate_model(federation.fit(method), sets, federation.coordinator.settings.fgsm)
     if store:
-        store.record_trial(method, trial)
-    return trial
+        store.record_result(method, result)
+    return result

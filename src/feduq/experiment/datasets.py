@@ -44,9 +44,7 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
     if not any(map(len, train.values())):
         raise FeduqError("There are no rows to train on.")
     tables = [rows.x for rows in train.values() if isinstance(rows.x, Table)]
-    evaluation_sets = read_evaluation_sets(
-        test, ood, settings, list(tables[0].cells.columns) if tables else [], unfamiliar
-    )
+    judged = read_evaluation_sets(test, ood, settings, list(tables[0].cells.columns) if tables else [], unfamiliar)
     if settings.worker_column is not None:
         train = _by_owner(train)
     split = not several and settings.worker_column is None
@@ -54,13 +52,13 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
         raise FeduqError("partition splits one data set, but this data is already one set for each worker.")
     if not split and settings.workers not in (None, len(train)):
         raise FeduqError(f"workers is {settings.workers}, but the data is already {len(train)} workers' sets.")
-    return Datasets(train, split, evaluation_sets.tests, evaluation_sets.ood)
+    return Datasets(train, split, judged.tests, judged.ood)
 
 
 def read_coordinator_datasets(test: Any, ood: Any, settings: Settings) -> Datasets:
     """What the coordinator of real sites holds: no training rows."""
-    evaluation_sets = read_evaluation_sets(test, ood, settings, [settings.target] if settings.target else [], {})
-    return Datasets({}, False, evaluation_sets.tests, evaluation_sets.ood)
+    judged = read_evaluation_sets(test, ood, settings, [settings.target] if settings.target else [], {})
+    return Datasets({}, False, judged.tests, judged.ood)
 
 
 def read_evaluation_sets(

@@ -25,7 +25,7 @@ _FLAT_DRIFT, _IMAGE_DRIFT, _LONGEST_STRIDE = 0.15, 0.04, 2.0
 def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
     name = settings.model
     if name == "auto":
-        large_images = schema.kind == "image" and min(schema.shape[1:]) >= 16
+        large_images = schema.encoder.kind == "image" and min(schema.encoder.shape[1:]) >= 16
         name = "cnn" if large_images and settings.hidden is None else "mlp"
         if (
             name == "mlp"
@@ -49,7 +49,7 @@ def model_spec(settings: Settings) -> ModelSpec:
 
 
 def choose_training(settings: Settings, row_counts: list[int], schema: Schema, own_optimizer: bool) -> ResolvedSettings:
-    cheap = schema.kind == "table" or len(schema.shape) == 1
+    cheap = len(schema.encoder.shape) == 1
     if settings.epsilon:
         settings = _with_noise(settings, settings.epsilon, row_counts, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
     batch_size = settings.batch_size or 32

@@ -1,76 +1,71 @@
 """Judging a finished model, on rows that are here or on the sites' own."""
 
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from feduq.calibration.conformal import exact, thresholds
 from feduq.data import sources
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
-from feduq.evaluation.evaluate import evaluate_model, origin
+from feduq.evaluation.evaluate import as_run, evaluate_model
 from feduq.evaluation.fgsm import check_attack
+from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
-from feduq.evaluation.tallies import figures_from, largest_tenth
+from feduq.evaluation.summary import figures
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.datasets import read_evaluation_sets
 from feduq.experiment.workers import real_sites
-from feduq.federation.protocol import MeasureRequest, Statistic
-from feduq.inference.prediction import joined
-from feduq.inference.predictor import Predictor
-from feduq.inference.scores import Score
+from feduq.federation.queries import add
+from feduq.inference.trained_model import TrainedModel
+from feduq.statistics.error_histogram import ErrorHistogram
+from feduq.statistics.evaluation_sums import EvaluationSums
 
 
-def evaluate_here(
-    predictor: Predictor, test: Any, ood: Any, scores: Mapping[str, Score], reading: Mapping[str, Any]
-) -> Results:
-    schema, record = predictor._schema, predictor._record
-    config = {key: value for key, value in predictor.config.items() if key not in ("test", "ood")}
+def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str, Any]) -> Results:
+    schema, record = model.schema, model.record
+    config = {key: value for key, value in record.config.items() if key not in ("test", "ood")}
     config |= {name: value for name, value in reading.items() if value is not None}
     config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
     with collect_warnings() as said:
-        settings = predictor._reading(reading)
-        sets = read_evaluation_sets(test, ood, settings, [feature.name for feature in schema.features], {})
+        settings = model.reading(reading)
+        sets = read_evaluation_sets(test, ood, settings, schema.encoder.columns, {})
         sets.check(schema)
         if settings.fgsm:
             check_attack(schema, sets, settings.fgsm)
         warn_if_seen(config)
         warn_of_doubt(record.setup.holdout)
         warn_of_withheld(record.remarks.get("withheld", {}))
-        trial = evaluate_model(predictor, sets, scores, settings.fgsm)
-    return Results(config, [trial.run], schema, sets, {predictor.method: trial}, record.workers, warnings=said)
+        trial = evaluate_model(model, sets, settings.fgsm)
+    return Results(config, [trial.run], schema, sets, {record.method: trial}, record.workers, warnings=said)
 
 
-def evaluate_at_sites(predictor: Predictor, federation: Path, ood: Any, given: Mapping[str, Any]) -> Results:
+def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Mapping[str, Any]) -> Results:
     """`given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own."""
-    schema, record, calibration = predictor._schema, predictor._record, predictor._calibrated.calibration
-    settings = predictor._reading(given)
+    schema, record, calibration = model.schema, model.record, model.calibrated.calibration
+    settings = model.reading(given)
     if settings.fgsm:
         raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
-    config = {key: value for key, value in predictor.config.items() if key not in ("train", "test", "ood")}
+    config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood")}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
     with collect_warnings() as said:
-        sets, strange = read_evaluation_sets(None, ood, settings, [feature.name for feature in schema.features], {}), {}
+        sets, strange = read_evaluation_sets(None, ood, settings, schema.encoder.columns, {}), {}
         for name, rows in sets.ood.items():
             schema.check(rows)
-            strange[name] = joined(predictor._predictions(rows, {}), len(rows))
+            strange[name] = model.predict(rows)
         warn_of_doubt(record.setup.holdout)
         warn_of_withheld(record.remarks.get("withheld", {}))
-        with real_sites(federation, settings, lambda _: predictor._network) as sites:
+        with real_sites(federation, settings, lambda _: model.network) as sites:
             assert sites is not None
-
-            def ask(largest: float) -> dict[str, Statistic]:
-                model = {"posterior": predictor._posterior, "calibrated": predictor._calibrated}
-                if not (
-                    tallies := dict(sites.measure(MeasureRequest("exam", model | {"largest": largest}, record.setup)))
-                ):
-                    raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
-                return tallies
-
-            tallies = ask(0.0)
-            if schema.regression:  # which errors are the largest shows only from all sites together
-                tallies = ask(min(largest_tenth(tallies), 1e300))
+            cutoff = 0.0
+            if quantile := schema.task.wrong_quantile:  # which errors are the largest shows only over all sites
+                errors = sites.total(ErrorHistogram(model.posterior), record.setup)
+                cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
+            summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
             absence = sites.remarks
-    head, tail = origin(predictor)
-    run = head | figures_from(tallies, schema, calibration, strange) | tail | absence
+    context = MetricContext(schema.task, calibration, cutoff, exact=False, ood=strange)
+    by_site = {name: figures({"quality": own["quality"]}, context) for name, own in summaries.items()}
+    run = as_run(model, figures(reduce(add, summaries.values()), context) | {"workers": by_site}) | absence
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)
 
 

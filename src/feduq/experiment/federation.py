@@ -13,8 +13,7 @@ from feduq.experiment.checkpoints import RunStore
 from feduq.experiment.privacy_budgets import Budgets
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.outlier_updates import sentence, standing_out
-from feduq.inference.model_files import Record
-from feduq.inference.predictor import Predictor
+from feduq.inference.trained_model import Record, TrainedModel
 from feduq.methods.fedavg import Fitted
 from feduq.methods.registry import METHODS
 from feduq.preprocessing.schema_inference import DataSummary
@@ -47,15 +46,17 @@ class Federation:
     def config(self) -> dict[str, Any]:
         return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
 
-    def fit(self, method: str) -> Predictor:
+    def fit(self, method: str) -> TrainedModel:
         coordinator, arguments = self.coordinator, self.arguments
         if self.budgets:
             self.budgets.allot(method)
         fitted = METHODS[method].fit(self.coordinator_of(method))
-        calibrated = self._calibrator(fitted.posterior)
+        calibrated = self._calibrator.calibrate(fitted.posterior)
         who = self.summary.row_counts, self.summary.fingerprint
         record = Record(method, coordinator.setup, self.config, *who, fitted.cost, self._remarks(method, fitted))
-        return Predictor(record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores)
+        return TrainedModel(
+            record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores
+        )
 
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
         remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})

@@ -42,7 +42,7 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
 def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
     """In a simulation. A real site may not say, and leaves such rows out."""
     for rows in worker_rows.values():
-        if schema.regression and any(isinstance(label, str) for label in rows.labels):
+        if not schema.classes and any(isinstance(label, str) for label in rows.labels):
             raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
         if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
             labels = listing(sorted(set(map(str, strange))))

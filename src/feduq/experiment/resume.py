@@ -3,11 +3,11 @@
 from hashlib import sha256
 
 from feduq.config.settings import Settings, as_config
-from feduq.data.checksums import digest
+from feduq.data.checksums import rows_checksum
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.checkpoints import Checkpoints
 from feduq.experiment.datasets import Datasets
-from feduq.inference.predictor import Predictor
+from feduq.inference.trained_model import TrainedModel
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -15,14 +15,14 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         return None
     parts = {"training": datasets.train, "test": datasets.tests, "unfamiliar": datasets.ood}
     digests = {
-        f"the {use} set {'' if datasets.split and use == 'training' else name}".strip(): digest(rows)
+        f"the {use} set {'' if datasets.split and use == 'training' else name}".strip(): rows_checksum(rows)
         for use, sets in parts.items()
         for name, rows in sets.items()
     }
     if len(datasets.tests) > 1:  # a trial holds their predictions end to end
         digests["the order of the test sets"] = repr(list(datasets.tests))
     if (start := arguments.start) is not None:
-        tensors = [start._posterior.members.floats] if isinstance(start, Predictor) else start.values()
+        tensors = [start.posterior.members.floats] if isinstance(start, TrainedModel) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
     if arguments.settings.schema:

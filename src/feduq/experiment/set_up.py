@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,15 +19,17 @@ from feduq.experiment.federation import Federation
 from feduq.experiment.privacy_budgets import check_labels
 from feduq.experiment.workers import builder, simulated
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import LocalTraining, MeasureRequest, Noise, Setup, Workers
+from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.predictor import Predictor
-from feduq.inference.scores import check_scores
+from feduq.inference.trained_model import TrainedModel
+from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, infer_schema
 from feduq.progress import log
 from feduq.schema.schema_file import Declaration
+from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
@@ -56,12 +58,10 @@ def set_up(
         warn(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
-    splits: dict[str, Any] = {name: {"training": size, "thresholds": [0]} for name, size in summary.row_counts.items()}
-    if not setup.private:
-        splits = dict(workers.measure(MeasureRequest("split", setup=setup)))
+    training_rows = summary.row_counts if setup.private else workers.by_worker(TrainingRows(), setup)
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
-    row_counts = _able_to_train(network, {name: split["training"] for name, split in splits.items()})
+    row_counts = _able_to_train(network, training_rows)
     resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
     resolved, running = _how_to_run(arguments, resolved, network, len(row_counts), checkpoints)
     plan = _plan(replace(resolved, optimizer=OWN) if own_optimizer else resolved, summary, fmean(row_counts.values()))
@@ -70,7 +70,7 @@ def set_up(
     store = RunStore(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
     sites, start = None if isinstance(worker_rows, Mapping) else worker_rows, _start(arguments, network)
     coordinator = Coordinator(workers, setup, network, resolved, plan, row_counts, start, None, store, sites is None)
-    threshold_rows = np.sum([split["thresholds"] for split in splits.values()], 0).tolist()
+    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
     return Federation(arguments, summary, coordinator, running, threshold_rows, store, sites)
 
 
@@ -92,16 +92,16 @@ def _agree(arguments: Arguments, settings: Settings, workers: Workers, worker_ro
 
 def _set_up(arguments: Arguments, settings: Settings, summary: DataSummary) -> tuple[Settings, Setup]:
     schema = summary.schema
-    check_scores(arguments.scores, schema.outputs)
-    if schema.regression and settings.class_weight:
+    check_scores(arguments.scores, schema.task.outputs)
+    if settings.class_weight and not schema.classes:
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     if settings.augment:
         check_augment(settings.augment, schema)
-    settings = replace(settings, task="regression" if schema.regression else "classification")
+    settings = replace(settings, task=schema.task.name)
     settings = choose_model(settings, schema, sum(summary.row_counts.values()))
     spec = model_spec(settings)
-    if isinstance(arguments.start, Predictor):
-        spec = replace(spec, rowwise=arguments.start._record.setup.model.rowwise)
+    if isinstance(arguments.start, TrainedModel):
+        spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
     setup = Setup(schema, spec, choose_holdout(arguments, settings, summary), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
 
@@ -129,7 +129,7 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
     steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
     class_weights = None
     if s.class_weight:
-        counts = np.sum(list(summary.class_counts.values()), 0)
+        counts = np.array(summary.class_counts)
         class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
     return LocalTraining(
         epochs=None if s.epsilon else s.local_epochs,
@@ -155,14 +155,14 @@ def _start(arguments: Arguments, network: Network) -> State | None:
     start = arguments.start
     if start is None:
         return None
-    if not isinstance(start, Predictor):
+    if not isinstance(start, TrainedModel):
         return network.adopt(start, "start_from")[None]
-    if len(start._posterior.members) > 1:
+    if len(start.posterior.members) > 1:
         log.info("The model to start from is an ensemble. A method with one member takes its first.")
-    if start._network.layout.entries == network.layout.entries:
-        return start._posterior.members.to(network.device)
+    if start.network.layout.entries == network.layout.entries:
+        return start.posterior.members.to(network.device)
     # The same network with other layers frozen has another layout.
-    return State.stack([network.adopt(weights, "start_from") for weights in start.state_dicts()])
+    return State.stack([network.adopt(weights, "start_from") for weights in Predictor(start).state_dicts()])
 
 
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:

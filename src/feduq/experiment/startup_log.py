@@ -1,13 +1,11 @@
 """Telling the user, before training, what was understood."""
 
-import numpy as np
-
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
 from feduq.errors import listing, warn
 from feduq.experiment.federation import Federation
 from feduq.progress import log
-from feduq.schema.schema import describe
+from feduq.tasks.regression import Regression
 
 
 def log_startup(federation: Federation) -> None:
@@ -18,7 +16,7 @@ def log_startup(federation: Federation) -> None:
         each = (
             " to ".join(f"{size:,}" for size in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
         )
-    form = "" if schema.kind == "table" else f" {describe(schema.kind, schema.shape)}"
+    form = "" if schema.encoder.kind == "table" else f" {schema.encoder}"
     log.info(f"Rows: {sum(row_counts.values()):,}{form}. Workers: {len(row_counts):,} ({each}).")
     for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
@@ -27,16 +25,16 @@ def log_startup(federation: Federation) -> None:
         log.info(f"With missing cells: {listing(holed, 40)}.")
     if summary.dropped:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in summary.dropped.items()), 40)}.")
-    if schema.regression and s.schema:
+    if not schema.classes and s.schema:
         log.info(f"Regression of {s.target or 'y'}.")
-    elif schema.regression:
-        log.info(f"Regression of {s.target or 'y'}: mean {schema.target_mean:.4g}, spread {schema.target_std:.4g}.")
+    elif isinstance(task := schema.task, Regression):
+        log.info(f"Regression of {s.target or 'y'}: mean {task.target_mean:.4g}, spread {task.target_std:.4g}.")
     elif not summary.class_counts:
         log.info(f"Classes: {listing(schema.classes, 12)}.")
     else:
-        counts = zip(schema.classes, np.sum(list(summary.class_counts.values()), 0), strict=True)
+        counts = zip(schema.classes, summary.class_counts, strict=True)
         log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
-        if schema.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
+        if schema.encoder.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
             log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share:
         held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
@@ -48,7 +46,7 @@ def log_startup(federation: Federation) -> None:
             warn(
                 f"A delta of {s.delta:g} allows some of the {sum(row_counts.values()):,} rows to leak whole. Lower it."
             )
-        if (schema.mean, schema.std) == ((0.0,), (1.0,)) and not s.schema:
+        if (schema.encoder.mean, schema.encoder.std) == ((0.0,), (1.0,)) and not s.schema:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(row_counts.keys() - federation.coordinator.row_counts):
         warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")

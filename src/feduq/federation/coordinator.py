@@ -1,18 +1,17 @@
 """What a method has to work with: the workers, the settings, and the runs made so far."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from feduq.config.settings import ResolvedSettings
 from feduq.errors import warn
 from feduq.federation.averaging import Averaging
 from feduq.federation.lr_schedule import rate_factor
-from feduq.federation.protocol import LocalTraining, MeasureRequest, Setup, Statistic, Workers
+from feduq.federation.protocol import LocalTraining, Setup, Workers
+from feduq.federation.queries import Reply, Statistic
 from feduq.federation.rounds import Run, RunSpec, Watcher, run_rounds
 from feduq.federation.schedules import Participants, Schedule
-from feduq.federation.sums import total
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
@@ -85,11 +84,7 @@ class Coordinator:
             self.runs[name] = run
         return self.runs.get(name)
 
-    def total(self, statistic: str, **arguments: Any) -> tuple[Statistic, Cost]:
+    def total(self, statistic: Statistic[Reply]) -> tuple[Reply, Cost]:
         """A statistic's sum over the workers, and what it cost."""
-        workers, began = Metered(self.workers), time.perf_counter()
-        sums = total(workers.measure(MeasureRequest(statistic, arguments, self.setup)))
-        return sums, Cost(workers.up, workers.down, time.perf_counter() - began)
-
-    def measure(self, statistic: str, **arguments: Any) -> Iterator[tuple[str, Statistic]]:
-        return self.workers.measure(MeasureRequest(statistic, arguments, self.setup))
+        workers = Metered(self.workers)
+        return workers.total(statistic, self.setup), workers.cost

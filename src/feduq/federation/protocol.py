@@ -1,28 +1,19 @@
 """The one door to private data. Requests and replies hold only tensors and JSON values."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from functools import reduce
 
 from torch import Tensor
 
+from feduq.data.holdout import Holdout
+from feduq.federation.queries import Query, Reply, Statistic, add
 from feduq.models.architectures import ModelSpec
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
-Statistic = dict[str, Any]
-
 EVERYONE = "(all workers)"  # in a simulation alone, the name of a worker that holds all training rows
-THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """Each row, or each group, is held out of training by itself, with one probability at all workers."""
-
-    share: float
-    seed: int
-    doubt: str = ""  # why the weights may have seen those rows all the same
 
 
 @dataclass(frozen=True)
@@ -105,22 +96,25 @@ class TrainReply:
     variance: Tensor | None = None  # [jobs, trainable]
 
 
-@dataclass(frozen=True)
-class MeasureRequest:
-    statistic: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    setup: Setup | None = None  # None while the schema is being agreed
+class Workers(ABC):
+    """All workers of a job. The coordinator's code uses three verbs: `train`, `total` and `by_worker`.
 
-
-class Workers(Protocol):
-    """Replies come as a stream, so that memory need not grow with the number of workers.
-
-    Their order depends on the request alone, which makes sums over them repeatable.
-    A worker that does not answer is simply not among them.
+    Replies come as a stream, so that memory need not grow with the number of workers. Their order depends on the
+    request alone, which makes sums over them repeatable. A worker that does not answer is simply not among them.
     """
 
+    @abstractmethod
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
-        """Run the jobs."""
+        """Run one round's assignments."""
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        """Each worker's name and its share of an additive statistic, in name order."""
+    def total(self, statistic: Statistic[Reply], setup: Setup | None = None) -> Reply:
+        """The statistic of all workers' rows together. `setup` is None until there is a schema."""
+        return reduce(add, (reply for _, reply in self.replies(statistic, setup)))
+
+    def by_worker(self, query: Query[Reply], setup: Setup | None = None) -> dict[str, Reply]:
+        """Each worker's own reply, in name order. It is for what is by its nature per worker, such as row counts."""
+        return dict(self.replies(query, setup))
+
+    @abstractmethod
+    def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
+        """Each worker's name and reply. Only the two verbs above, and workers that wrap others, call it."""

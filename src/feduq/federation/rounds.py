@@ -1,6 +1,5 @@
 """The round loop, which every method shares."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -59,7 +58,7 @@ def run_rounds(
     first = len(run.losses)
     with bar(spec.name, spec.rounds - first) as advance:
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
-            began, metered = time.perf_counter(), Metered(workers)
+            metered = Metered(workers)
             plan = replace(spec.plan, lr_factor=spec.rate(r))
             starts = {
                 assignment.member: run.members[assignment.member]
@@ -90,7 +89,7 @@ def run_rounds(
                 run.notes["variance"] = average.variance(min(new))
             if last:  # a member whose every upload was left out is still its random start
                 run.members = {member: state for member, state in run.members.items() if member in run.updated}
-            run.cost += Cost(metered.up, metered.down, time.perf_counter() - began)
+            run.cost += metered.cost
             run.finished = last
             advance("" if plan.noise else f"loss {loss:.3f}")
             if spec.watch and (new or dynamic):

@@ -1,12 +1,14 @@
 """Counting the bytes of the tensors that pass between coordinator and workers."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from torch import Tensor
 
-from feduq.federation.protocol import MeasureRequest, Statistic, TrainReply, TrainRequest, Workers
+from feduq.federation.protocol import Setup, TrainReply, TrainRequest, Workers
+from feduq.federation.queries import Query, Reply
 from feduq.models.weight_layout import State
 
 
@@ -21,11 +23,11 @@ class Cost:
         return Cost(up, down, self.seconds + other.seconds)
 
 
-class Metered:
+class Metered(Workers):
     """Workers that count what they pass on."""
 
     def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+        self._workers, self._began = workers, time.perf_counter()
         self.up = self.down = 0
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
@@ -35,12 +37,17 @@ class Metered:
             self.up += _nbytes([reply.state, reply.variance])
             yield reply
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        size = _nbytes(request.arguments)
-        for name, statistic in self._workers.measure(request):
+    def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
+        size = _nbytes(query)
+        for name, reply in self._workers.replies(query, setup):
             self.down += size
-            self.up += _nbytes(statistic)
-            yield name, statistic
+            self.up += _nbytes(reply)
+            yield name, reply
+
+    @property
+    def cost(self) -> Cost:
+        """The bytes and the time since it was made."""
+        return Cost(self.up, self.down, time.perf_counter() - self._began)
 
 
 def _nbytes(value: Any) -> int:

@@ -13,9 +13,10 @@ from feduq.data.image_files import ImageFiles
 from feduq.data.rows import Rows
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
-from feduq.inference.prediction import Prediction
-from feduq.inference.predictor import Predictor
+from feduq.inference.batch_prediction import predict_batches
+from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
+from feduq.tasks.prediction import Prediction
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
@@ -26,14 +27,14 @@ def escape_formula(value: Any) -> Any:
     return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
 
 
-def export(predictor: Predictor, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
+def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
     writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
     statuses: Counter[str] = Counter()
-    for rows in sources.stream(source, reading, [feature.name for feature in predictor._schema.features]):
-        predictor._check(rows)
+    for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
+        model.check(rows)
         kept, start = _kept(rows, keep), 0
-        for part in predictor._predictions(rows, {}):
-            columns = {"row": range(done, done + len(part)), **_columns(part, predictor.classes)}
+        for part in predict_batches(model.sampler, model.calibrated, rows, {}):
+            columns = {"row": range(done, done + len(part)), **_columns(part, model.schema.classes)}
             for name, values in kept.items():
                 columns[f"input_{name}" if name in columns else name] = map(
                     escape_formula, values[start : start + len(part)]

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +11,22 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.statuses import Calibration
+from feduq.calibration.statuses import Calibrated, Calibration
 from feduq.config.config_file import write_config
-from feduq.errors import FeduqError, cause, listing
-from feduq.experiment.calibrate import Calibrated
-from feduq.federation.protocol import Holdout, Setup
+from feduq.data.holdout import Holdout
+from feduq.errors import FeduqError, cause, listing, warn
+from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
-from feduq.models.architectures import ModelSpec
+from feduq.inference.trained_model import Record, TrainedModel
+from feduq.inference.user_scores import Score, check_scores
+from feduq.models.architectures import BUILT_IN, ModelSpec
+from feduq.models.factories import bind, function_name, own_factory
+from feduq.models.network import Network, choose_device
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import Layout
 from feduq.schema.schema import Schema
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Record:
-    """How a model came about."""
-
-    method: str
-    setup: Setup
-    config: dict[str, Any]
-    workers: dict[str, int]  # who took part, with how many rows
-    fingerprint: int  # of their targets, by which the held-out split is known to apply again
-    cost: Cost
-    remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,8 @@ class Saved:
         return Posterior(layout.pack(members, (_count(members),)), drawn, self.dropout_samples, self.seed)
 
 
-def write(folder: Path, record: Record, posterior: Posterior, calibrated: Calibrated, layout: Layout) -> None:
+def write_model(folder: Path, model: TrainedModel) -> None:
+    record, posterior, calibrated, layout = model.record, model.posterior, model.calibrated, model.network.layout
     members = layout.views(posterior.members)
     draws = {} if posterior.draws is None else layout.views(posterior.draws)
     # What all draws share with the member is stored once.
@@ -90,7 +83,7 @@ def write(folder: Path, record: Record, posterior: Posterior, calibrated: Calibr
     write_config(folder, record.config)
 
 
-def read(path: Path) -> Saved:
+def read_model(path: Path) -> Saved:
     if not (path / "model.json").is_file():
         why = "it has no model.json" if path.is_dir() else "it is no folder" if path.exists() else "it does not exist"
         raise FeduqError(f"{path} is not a saved feduq model: {why}.")
@@ -116,6 +109,24 @@ def read(path: Path) -> Saved:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
+
+
+def load_model(path: Path, model: Any, device: str, scores: Mapping[str, Score]) -> TrainedModel:
+    """Open a saved model. `model` is the user's factory, or its name, where the network is not built in."""
+    saved, factory = read_model(path), None if model is None else own_factory(model)
+    setup = saved.record.setup
+    if factory is None and setup.model.name not in BUILT_IN:
+        raise FeduqError(
+            f"{path} was trained with your own model ({setup.model.name}), and loading runs no code that "
+            "a file names. Pass it again, with model= or --model file.py:factory."
+        )
+    old, new = function_name(setup.model.name), getattr(factory, "__name__", "")
+    if old != new and old.isidentifier() and new.isidentifier():
+        warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
+    check_scores(scores, setup.schema.task.outputs)
+    network = Network(bind(setup.model, factory, setup.schema), setup.schema, choose_device(device), setup.model.head)
+    posterior = saved.posterior(network.layout).to(network.device)
+    return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
 
 
 def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:

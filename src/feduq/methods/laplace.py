@@ -12,6 +12,7 @@ from feduq.methods.fedavg import Fitted, fit_global
 from feduq.methods.posterior_draws import normal
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
+from feduq.statistics.curvature import Curvature
 
 _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 
@@ -19,11 +20,11 @@ _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 def fit_laplace(coordinator: Coordinator) -> Fitted:
     trained, network = fit_global(coordinator), coordinator.network
     member = trained.posterior.members
-    factors, cost = coordinator.total("curvature", member=member)
+    factors, cost = coordinator.total(Curvature(Posterior(member)))
     draws = State.stack([member[0]] * coordinator.settings.samples)
     views = [entry.view(draws) for entry in network.head_entries]  # the weight, and the bias if there is one
-    (a, inputs), (b, outputs) = (torch.linalg.eigh(factors[name]) for name in ("inputs", "outputs"))
-    curvature = torch.outer(b, a).clamp(min=0) / factors["rows"]  # [outputs, inputs], along the eigenvectors
+    (a, inputs), (b, outputs) = torch.linalg.eigh(factors.inputs), torch.linalg.eigh(factors.outputs)
+    curvature = torch.outer(b, a).clamp(min=0) / factors.rows  # [outputs, inputs], along the eigenvectors
     prior = _prior_precision(curvature, sum(float(view[0].square().sum()) for view in views))
     # Draws come in opposite pairs, so that a few of them do not shift the mean.
     noise = normal(coordinator, "laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)

@@ -10,6 +10,7 @@ from feduq.methods.fedavg import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.seeds import stream
+from feduq.statistics.batch_norm_sums import BatchNormSums
 
 _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
 
@@ -32,7 +33,7 @@ def drawn(coordinator: Coordinator, trained: Fitted, collected: Run, mean: State
 def refresh_batch_norm(coordinator: Coordinator, draws: State) -> Cost:
     """Statistics that were gathered under other weights do not fit a draw, so the workers measure them anew."""
     share = min(1.0, _ROWS / sum(coordinator.row_counts.values()))
-    sums, cost = coordinator.total("batch_norm", states=draws, share=share, seed=coordinator.settings.seed)
+    sums, cost = coordinator.total(BatchNormSums(draws, share, coordinator.settings.seed))
     views = coordinator.network.layout.views(draws)
     for layer, values in sums.items():
         count, first, second = values.unbind(1)  # [samples, channels] each

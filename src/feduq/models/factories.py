@@ -40,8 +40,8 @@ def own_factory(model: Any) -> Factory | None:
 
 def bind(spec: ModelSpec, own: Factory | None, schema: Schema) -> Callable[[], nn.Module]:
     if own is None:
-        return partial(BUILT_IN[spec.name], spec, schema.shape, schema.outputs)
-    offered = {"input_shape": schema.shape, "outputs": schema.outputs}
+        return partial(BUILT_IN[spec.name], spec, schema.encoder.shape, schema.task.outputs)
+    offered = {"input_shape": schema.encoder.shape, "outputs": schema.task.outputs}
     wanted = inspect.signature(own).parameters
     return partial(own, **{name: value for name, value in offered.items() if name in wanted})
 
@@ -73,3 +73,8 @@ def _run_file(path: Path) -> Any:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def function_name(reference: str) -> str:
+    """A model's file lies elsewhere on each machine."""
+    return reference.rpartition(":")[2].rpartition(".")[2]

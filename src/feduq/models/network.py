@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.models.last_layer import find_head
 from feduq.models.weight_layout import Entry, Layout, State
-from feduq.schema.schema import Schema, describe
+from feduq.schema.schema import Schema
 from feduq.seeds import seeded
 
 # A network's module is scratch space, which predictors may share, and so is torch's global generator.
@@ -53,7 +53,11 @@ class Network:
         return self.layout.read(self._build(seed, member)).to(self.device)
 
     def example(self, rows: int) -> Tensor:
-        return self.schema.example(rows).to(self.device)
+        return self.schema.encoder.example(rows).to(self.device)
+
+    def link(self, outputs: Tensor) -> Tensor:
+        """The samples that outputs [..., K] stand for, in float64 on the CPU."""
+        return self.schema.task.link(outputs.cpu())
 
     def state_dict(self, state: State) -> dict[str, Tensor]:
         self.layout.write(self.module, state)
@@ -117,19 +121,18 @@ class Network:
         schema, rows = self.schema, 3
         try:
             with torch.no_grad():
-                output = module(schema.example(rows))
+                output = module(schema.encoder.example(rows))
         except Exception as error:
             raise FeduqError(
-                f"The model cannot take {describe(schema.kind, schema.shape)}, which it gets as a tensor of "
-                f"shape N×{'×'.join(map(str, schema.shape))} ({cause(error)})."
+                f"The model cannot take {schema.encoder}, which it gets as a tensor of "
+                f"shape N×{'×'.join(map(str, schema.encoder.shape))} ({cause(error)})."
             ) from error
         if not isinstance(output, Tensor):
             raise FeduqError(f"The model must return a tensor of logits, not {type(output).__name__}.")
-        wanted = "a mean and a log-variance" if schema.regression else "a logit for each class"
-        if output.shape != (rows, schema.outputs):
+        if output.shape != (rows, schema.task.outputs):
             raise FeduqError(
                 f"The model's output has shape {list(output.shape)} for {rows} rows, but it must be "
-                f"{[rows, schema.outputs]}: {wanted}."
+                f"{[rows, schema.task.outputs]}: {schema.task.output_meaning}."
             )
         if output.min() >= 0 and torch.allclose(output.sum(1), torch.ones(rows), atol=1e-5):
             warn("The model's outputs sum to 1. feduq needs logits: remove the last softmax.")

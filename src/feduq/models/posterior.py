@@ -46,14 +46,14 @@ class Sampler:
 
     @property
     def rows_at_once(self) -> int:
-        outputs = 8 * len(self.posterior) * self.network.schema.outputs  # several float64 copies are made
+        outputs = 8 * len(self.posterior) * self.network.schema.task.outputs  # several float64 copies are made
         return max(1, _VALUES // max(self.network.work.values, outputs))
 
     def batches(self, x: Any) -> Iterator[Tensor]:
         """Network input, `rows_at_once` at a time, from rows as they were read."""
         schema, step = self.network.schema, self.rows_at_once
         for start in range(0, len(x), step):
-            yield schema.feed(schema.store(x[start : start + step]).to(self.network.device))
+            yield schema.encoder.feed(schema.store(x[start : start + step]).to(self.network.device))
 
     def __call__(self, x: Tensor) -> Tensor:
         """[S, N, outputs]"""
@@ -79,22 +79,22 @@ class Sampler:
             return features @ weight.mT + (bias[0][:, None] if bias else 0), features
         return (first if len(self.posterior) == 1 else self(x)), features
 
-    def gradient(self, x: Tensor, pulls: Tensor) -> Tensor:
+    def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
         """Of Σ pulls · outputs in x, with `pulls` shaped as the outputs. One sample at a time bounds the memory."""
         network, posterior, total = self.network, self.posterior, torch.zeros_like(x)
 
-        def back(pull: Tensor, x: Tensor) -> Tensor:
+        def back(slope: Tensor, x: Tensor) -> Tensor:
             with torch.enable_grad():
                 outputs = network.module((leaf := x.clone().requires_grad_()).clone())
-                return torch.autograd.grad(outputs.reshape(pull.shape), leaf, pull)[0]
+                return torch.autograd.grad(outputs.reshape(slope.shape), leaf, slope)[0]
 
         with self._running():
-            for sample, pull in enumerate(pulls):
+            for sample, slope in enumerate(slopes):
                 network.layout.write(network.module, posterior.weights[0 if posterior.dropout_samples else sample])
                 if posterior.dropout_samples:
-                    total += self._dropout.forward(partial(back, pull), x, posterior.seed, sample)
+                    total += self._dropout.forward(partial(back, slope), x, posterior.seed, sample)
                 else:
-                    total += back(pull, x)
+                    total += back(slope, x)
         return total
 
     @contextmanager
@@ -106,7 +106,7 @@ class Sampler:
     def _run(self, states: State, x: Tensor, stacked: bool = True, taps: list[Tensor] | None = None) -> Tensor:
         """Every pass gets its own buffers and input, since a module may change either in place."""
         network, layout = self.network, self.network.layout
-        shape = (len(states), len(x), network.schema.outputs)  # a model's squeeze() drops a single row's dimension
+        shape = (len(states), len(x), network.schema.task.outputs)  # a model's squeeze() drops a single row's dimension
         if stacked and self._stacked:
             tensors = layout.views(states)
             tensors |= {entry.name: tensors[entry.name].clone() for entry in layout.running + layout.integers}

@@ -1,83 +1,73 @@
 """Deciding, from the workers' counts, what each column of a table is and how it is encoded."""
 
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
 
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
-from feduq.data.tables.column_names import key
-from feduq.encoders.table import Feature
+from feduq.data.tables.column_names import digest, key
+from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn
-from feduq.federation.protocol import Statistic
-from feduq.federation.sums import Moments
+from feduq.federation.protocol import Workers
+from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
+from feduq.statistics.data_profile import ColumnProfile, Profile
+from feduq.statistics.moments import InputMoments, pooled_moments
 
 
-@dataclass
-class Columns:
-    """By name, in the order of their keys, so that the order in a file does not count."""
+def infer_table_encoder(
+    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings
+) -> tuple[TableEncoder, dict[str, str]]:
+    """The encoder, and the columns that it leaves out with the reason for each."""
+    columns, dropped = _choose_columns(profiles, settings)
+    rows, numeric = (
+        sum(profile.format.rows for profile in profiles.values()),
+        [c for c in columns if c.kind != "category"],
+    )
+    learnt: dict[str, Feature | str] = {}  # a column's feature, or why it says nothing
+    if numeric:
+        moments = pooled_moments(workers, InputMoments(TableEncoder.with_features(numeric)))
+        for column, count, mean, std in zip(numeric, *(part.tolist() for part in moments), strict=True):
+            learnt[column.name] = _numeric(column, count, mean, std, rows)
+    if categorical := tuple(column.name for column in columns if column.kind == "category"):
+        named = workers.by_worker(CategoryNames(categorical, settings.min_rows)).values()
+        for name, counts in workers.total(CategoryCounts(categorical)).items():
+            words = {word for own in named for word in own.get(name, ())}
+            learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
+    dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}
+    if not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)]):
+        reasons = listing(f"{name} ({reason})" for name, reason in dropped.items())
+        raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.")
+    return TableEncoder.with_features(features), dropped
 
-    kinds: dict[str, str] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)  # with the reason
 
-
-def choose_columns(profiles: Mapping[str, Statistic], settings: DataSettings) -> Columns:
-    found: dict[str, dict[str, Statistic]] = {}
+def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:
+    """The input columns with their kinds, and the dropped ones. Both are sorted, whatever order a file has."""
+    found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
-        for name, column in profile["columns"].items():
+        for name, column in profile.columns.items():
             found.setdefault(name, {})[worker] = column
-    names = {name: next(iter(found[name].values()))["name"] for name in sorted(found)}
+    names = {name: next(iter(found[name].values())).name for name in sorted(found)}
     _check_named(settings, names)
-    columns, categorical = Columns(), {key(name) for name in settings.categorical}
+    columns, dropped, categorical = [], {}, {key(name) for name in settings.categorical}
     for name, shown in names.items():
         parts = list(found[name].values())
         if name in map(key, settings.ignore):
-            columns.dropped[shown] = "ignored"
-        elif not all("filled" in part for part in parts):
-            continue  # the target, the group or the worker
+            dropped[shown] = "ignored"
+        elif not all(part.is_input for part in parts):
+            continue
         elif reason := _reason_to_drop(parts, name in categorical):
-            columns.dropped[shown] = reason
-            if settings.group is None and any(part["repeats"] for part in parts):
+            dropped[shown] = reason
+            if settings.group is None and any(part.repeats for part in parts):
                 warn(f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.')
         elif lacking := [worker for worker in profiles if worker not in found[name]]:
-            columns.dropped[shown] = f"absent at {listing(lacking, 3)}"
+            dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn(f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.')
         else:
-            columns.kinds[shown] = "category" if name in categorical else _kind(shown, found[name])
-    return columns
-
-
-def make_features(
-    columns: Columns, summaries: Mapping[str, Statistic], rows: int, min_rows: int
-) -> tuple[Feature, ...]:
-    """Columns that turn out to say nothing are moved to the dropped ones."""
-    moments = Moments.merge(summary["moments"] for summary in summaries.values())
-    scales = zip(moments.count.tolist(), moments.mean.tolist(), moments.variance.sqrt().tolist(), strict=True)
-    features = []
-    for name, kind in columns.kinds.items():
-        if kind == "category":
-            feature = _categorical(
-                name, [summary["categories"][name] for summary in summaries.values()], rows, min_rows
-            )
-            varies = feature.width > 1 and bool(feature.categories)
-        else:
-            count, mean, std = next(scales)
-            spreads = std > 1e-12 * abs(mean)
-            feature = Feature(name, "date" if kind == "date" else "number", count < rows, mean, std if spreads else 1.0)
-            varies = count > 0 and (spreads or feature.missing)
-        if varies:
-            features.append(feature)
-        else:
-            rare = not feature.categories if kind == "category" else not count
-            lack = f"no value has {min_rows} rows" if kind == "category" else "withheld by every site"
-            columns.dropped[name] = lack if rare else "the same in every row"
-    return tuple(features)
-
-
-def check_some_are_left(left: object, columns: Columns) -> None:
-    if not left:
-        dropped = listing(f"{name} ({reason})" for name, reason in columns.dropped.items())
-        raise FeduqError(f"No column is left to learn from. Dropped: {dropped or 'none'}.")
+            columns.append(Feature(shown, "category" if name in categorical else _kind(shown, parts)))
+    return columns, dropped
 
 
 def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
@@ -96,21 +86,20 @@ def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
                 )
 
 
-def _reason_to_drop(parts: list[Statistic], categorical: bool) -> str | None:
-    filled = sum(part["filled"] for part in parts)
-    if not filled:
+def _reason_to_drop(parts: list[ColumnProfile], categorical: bool) -> str | None:
+    if not (filled := sum(part.filled for part in parts)):
         return "empty"
-    private = [part for part in parts if part["private"]]
+    suspect = [part for part in parts if part.identifying]
     # Where a single file's words look private, none of them may leave. A run of numbers can be chance.
-    by_words = any(part["private"] != "a row number" for part in private)
-    if not categorical and (by_words or 2 * sum(part["filled"] for part in private) > filled):
-        return str(private[0]["private"])
+    by_words = any(part.identifying != "a row number" for part in suspect)
+    if not categorical and (by_words or 2 * sum(part.filled for part in suspect) > filled):
+        return suspect[0].identifying
     return None
 
 
-def _kind(name: str, parts: Mapping[str, Statistic]) -> str:
-    filled, numbers, dates = (sum(part[count] for part in parts.values()) for count in ("filled", "numbers", "dates"))
-    if all(part["declared"] for part in parts.values()):
+def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "category"]:
+    filled, numbers, dates = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
+    if all(part.declared_categorical for part in parts):
         return "category"
     if 2 * max(numbers, dates) > filled:
         return "number" if numbers > dates else "date"
@@ -119,15 +108,19 @@ def _kind(name: str, parts: Mapping[str, Statistic]) -> str:
     return "category"
 
 
-def _categorical(name: str, parts: list[Statistic], rows: int, min_rows: int) -> Feature:
-    counts: Counter[str] = Counter()
-    names: dict[str, str] = {}
-    for part in parts:
-        counts.update(part["counts"])
-        names |= part["names"]
-    common = sorted(digest for digest, count in counts.items() if count >= min_rows)
+def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) -> Feature | str:
+    varies = std > 1e-12 * abs(mean)
+    if not count or not (varies or count < rows):
+        return "the same in every row" if count else "withheld by every site"
+    return replace(column, missing=count < rows, mean=mean, std=std if varies else 1.0)
+
+
+def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
+    common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry != WITHHELD)
     check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
-    categories = tuple(names.get(digest, digest) for digest in common)
-    withheld = sum(part.get("withheld", 0) for part in parts)
-    rare = len(common) < len(counts) or withheld > 0
-    return Feature(name, "category", counts.total() + withheld < rows, categories=categories, rare=rare)
+    names = {digest(word): word for word in words}
+    categories = tuple(names.get(entry, entry) for entry in common)
+    feature = Feature(
+        name, "category", sum(counts.values()) < rows, categories=categories, rare=len(common) < len(counts)
+    )
+    return f"no value has {min_rows} rows" if not common else feature if feature.width > 1 else "the same in every row"

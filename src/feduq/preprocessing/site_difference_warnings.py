@@ -1,22 +1,47 @@
 """Warnings about a site whose rows do not look like the others'."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
+from feduq.config.settings import DataSettings
 from feduq.data.labels import Label
-from feduq.data.rows import Array
+from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import listing, warn
-from feduq.federation.protocol import Statistic
+from feduq.federation.protocol import Workers
+from feduq.schema.schema import Schema
+from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
+from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments
+from feduq.tasks.regression import Regression
 
 _MOST_SITES = 4  # that get a warning of one kind
 _ENOUGH = 10  # rows, before a site's values say anything
 
 
-def warn_of_units(names: Sequence[str | None], moments: Mapping[str, Array]) -> None:
-    """`moments` has [3, columns] for each site. A column whose name is None is no number."""
-    count, mean, deviation = np.stack(list(moments.values()), 1)  # [sites, columns] each
-    std, sites = np.sqrt(deviation / np.maximum(count, 1)), list(moments)
+def warn_of_differences(
+    workers: Workers, schema: Schema, class_counts: Mapping[str, list[int]], settings: DataSettings, inferred: bool
+) -> None:
+    """Compare the workers' labels and, if the schema was `inferred` from them, their columns."""
+    if class_counts:
+        _warn_of_labels(schema.classes, class_counts)
+    features = schema.features if inferred else ()
+    if categorical := tuple(feature.name for feature in features if feature.kind == "category"):
+        names = workers.by_worker(CategoryNames(categorical, settings.min_rows))
+        _warn_of_categories(workers.by_worker(CategoryCounts(categorical)), names)
+    if numeric := [Feature(feature.name, feature.kind) for feature in features if feature.kind != "category"]:
+        moments = workers.by_worker(InputMoments(TableEncoder.with_features(numeric)))
+        _warn_of_units([feature.name if feature.kind == "number" else None for feature in numeric], moments)
+    # A worker that is one patient or one machine is expected to have its own level of the target.
+    if isinstance(schema.task, Regression) and settings.worker_column is None:
+        _warn_of_units([settings.target], workers.by_worker(TargetMoments()))
+
+
+def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums]) -> None:
+    """Warn of a site whose numbers seem to be in another unit. A column whose name is None is no number."""
+    count, mean, std = np.stack([(own.count, *own.mean_and_std()) for own in moments.values()], 1)  # [sites, columns]
+    sites = list(moments)
     odd: dict[str, list[str]] = {}
     for at, name in enumerate(names):
         known = np.flatnonzero(count[:, at] >= _ENOUGH)
@@ -42,7 +67,7 @@ def warn_of_units(names: Sequence[str | None], moments: Mapping[str, Array]) -> 
     _warn_of_some({site: f"At {site}, {'; '.join(found[:3])}. {advice}" for site, found in odd.items()})
 
 
-def warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -> None:
+def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -> None:
     held = np.array(list(counts.values())) > 0
     if len(held) < 2:
         return
@@ -58,19 +83,20 @@ def warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) ->
     _warn_of_some({site: text for site, text in odd.items() if sum(counts[site]) >= _ENOUGH})
 
 
-def warn_of_categories(summaries: Mapping[str, Statistic]) -> None:
-    """A site that writes M and F where the others write male and female."""
+def _warn_of_categories(
+    counts: Mapping[str, dict[str, dict[str, int]]], names: Mapping[str, dict[str, list[str]]]
+) -> None:
+    """Warn of a site that writes M and F where the others write male and female."""
     odd = {}
-    for name in next(iter(summaries.values()))["categories"]:
-        parts = {site: summary["categories"][name] for site, summary in summaries.items()}
-        holders: dict[str, int] = {}
-        for digest in (digest for part in parts.values() for digest in part["counts"]):
-            holders[digest] = holders.get(digest, 0) + 1
-        for site, part in parts.items():
-            own = [digest for digest in part["counts"] if holders[digest] == 1]
-            if len(own) == len(part["counts"]) < len(holders) and len(part["names"]) > 1:
-                values = listing(part["names"].values(), 4)
-                odd[site] = f'At {site}, "{name}" has {values}, which no other site has. Are they spelt alike?'
+    for column in next(iter(counts.values())):
+        held = {site: own[column].keys() - {WITHHELD} for site, own in counts.items()}
+        holders = Counter(chain(*held.values()))
+        for site, own in held.items():
+            words = names[site].get(column, [])
+            if all(holders[entry] == 1 for entry in own) and len(own) < len(holders) and len(words) > 1:
+                odd[site] = (
+                    f'At {site}, "{column}" has {listing(words, 4)}, which no other site has. Are they spelt alike?'
+                )
     _warn_of_some(odd)
 
 

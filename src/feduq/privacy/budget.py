@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from feduq.errors import FeduqError, warn
-from feduq.federation.protocol import MeasureRequest, Noise, Statistic, TrainReply, TrainRequest, Workers
+from feduq.federation.protocol import Noise, Setup, TrainReply, TrainRequest, Workers
+from feduq.federation.queries import Query, Reply
 from feduq.privacy.accounting import least_noise, merged, spent
 
 Ledger = list[tuple[Noise, Counter[str]]]  # each noise as it was planned, and the steps that each worker was asked for
@@ -21,7 +22,7 @@ def steps_asked(request: TrainRequest) -> Counter[str]:
     return steps
 
 
-class Budget:
+class Budget(Workers):
     """Workers that train only with the budget's noise, and measure nothing."""
 
     def __init__(
@@ -64,5 +65,5 @@ class Budget:
         self._write(self._ledger)
         return self._workers.train(replace(request, plan=replace(request.plan, noise=noise)))
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        raise RuntimeError(f"The statistic {request.statistic} is not private.")
+    def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
+        raise RuntimeError(f"{type(query).__name__} is not private.")

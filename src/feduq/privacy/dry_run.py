@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from feduq.federation.coordinator import Coordinator, RunStore
-from feduq.federation.protocol import MeasureRequest, Statistic, TrainReply, TrainRequest
+from feduq.federation.protocol import Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.rounds import Run
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
@@ -27,7 +28,7 @@ def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordi
     return idle.steps
 
 
-class _Idle:
+class _Idle(Workers):
     def __init__(self, network: Network) -> None:
         self.steps, self._network = Counter[str](), network
 
@@ -39,8 +40,8 @@ class _Idle:
             upload = None if assignment.into is None else State(state.floats[:, : layout.moving], state.integers)
             yield TrainReply((assignment,), state.floats.new_zeros(1), upload, variance)
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        return iter(())
+    def replies(self, query: Any, setup: Setup | None) -> Iterator[tuple[str, Any]]:
+        yield "", query.zero(self._network)
 
 
 class _Unwritten:

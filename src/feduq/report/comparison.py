@@ -30,17 +30,17 @@ class Comparison:
     """What `compare` returns. Its constructor is internal."""
 
     def __init__(self, results: Results) -> None:
-        self._findings = results
+        self._results = results
 
     @property
     def runs(self) -> list[dict[str, Any]]:
         """One dict for each method and repeat, as in results.json."""
-        return self._findings.runs
+        return self._results.runs
 
     @property
     def config(self) -> dict[str, Any]:
         """The settings, those that feduq chose included."""
-        return self._findings.config
+        return self._results.config
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each run, with columns such as `accuracy` and `errors.entropy.auroc`."""
@@ -58,7 +58,7 @@ class Comparison:
                 folder / "results.csv", index=False
             )
             write_config(folder, self.config)
-            (folder / "report.html").write_text(render(self._findings), encoding="utf-8")
+            (folder / "report.html").write_text(render(self._results), encoding="utf-8")
 
     def __repr__(self) -> str:
         return f"<Comparison of {', '.join(methods(self.runs))}: {len(self.runs)} runs>"

@@ -15,7 +15,7 @@ def decision_table(results: Results) -> Table | None:
     runs = results.runs
     if not any("coverage" in run for run in runs):
         return None
-    group, quality = "Intervals" if results.schema.regression else "Sets", headline(runs)
+    group, quality = "Intervals" if results.regression else "Sets", headline(runs)
     columns = [
         Column(group, "coverage %", ("coverage",), percent),
         Column(group, "size", ("set_size",), "{:.2f}".format),
@@ -25,7 +25,7 @@ def decision_table(results: Results) -> Table | None:
         columns.append(Column(status, "share %", ("status", status, "share"), percent))
         columns.append(Column(status, quality.title, ("status", status, *quality.path), quality.show))
     columns += [Column("Marked unfamiliar, %", name, ("unfamiliar", name), percent) for name in results.unfamiliar]
-    if not results.schema.regression:
+    if not results.regression:
         columns += [Column("ECE", "before", ("ece_uncalibrated",)), Column("ECE", "after", ("ece",))]
     return method_table("Decisions", [run for run in runs if "coverage" in run], columns)
 

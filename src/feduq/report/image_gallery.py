@@ -7,11 +7,10 @@ import numpy as np
 from PIL import Image
 
 from feduq.data.rows import Array, Rows
-from feduq.evaluation.figures import mistakes
 from feduq.evaluation.results import Results
-from feduq.inference.prediction import Prediction, present
 from feduq.report.plot_style import data_url
 from feduq.schema.schema import Schema
+from feduq.tasks.prediction import Prediction, present
 
 _SHOWN = 12
 
@@ -25,13 +24,13 @@ class Tile:
 
 def gallery(results: Results) -> dict[str, list[Tile]]:
     """Strips of images by their heading, for the first method."""
-    if results.schema.kind != "image" or not results.by_method:
+    if results.schema.encoder.kind != "image" or not results.by_method:
         return {}
-    trial, evaluation_sets = next(iter(results.by_method.values())), results.sets
-    wrong = mistakes(trial.test, evaluation_sets.truth(results.schema))
-    strips = _ends(results.schema, "test images", list(evaluation_sets.tests.values()), trial.test, wrong)
-    for name, rows in evaluation_sets.ood.items():
-        strips |= _ends(results.schema, f"of {name}", [rows], trial.ood[name], None)
+    result, sets = next(iter(results.by_method.values())), results.sets
+    wrong = results.schema.task.mistakes(result.test, sets.truth(results.schema.task))
+    strips = _ends(results.schema, "test images", list(sets.tests.values()), result.test, wrong)
+    for name, rows in sets.ood.items():
+        strips |= _ends(results.schema, f"of {name}", [rows], result.ood[name], None)
     return strips
 
 
@@ -42,9 +41,7 @@ def _ends(
 
     def tile(place: int) -> Tile:
         rows, row = places[place]
-        answer = (
-            f"{present(prediction.mean)[place]:.4g}" if schema.regression else str(present(prediction.labels)[place])
-        )
+        answer = str(present(prediction.labels)[place]) if schema.classes else f"{present(prediction.mean)[place]:.4g}"
         image = _thumbnail(schema.store(rows.x[row : row + 1])[0].numpy())
         return Tile(image, answer, f"{rows.labels[row]!s:.20}" if wrong is not None and wrong[place] else None)
 

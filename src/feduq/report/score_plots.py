@@ -6,12 +6,11 @@ from sklearn.metrics import roc_curve
 
 from feduq.data.rows import Array
 from feduq.evaluation.evaluate import MethodResult
-from feduq.evaluation.figures import mistakes
 from feduq.evaluation.results import Results
-from feduq.inference.prediction import present
 from feduq.metrics import _reliability
 from feduq.report.plot_style import Plot, colours, panels, plot, short
 from feduq.report.tables import score_names
+from feduq.tasks.prediction import present
 
 _GRID = np.linspace(0, 1, 401)
 _DOTS = 400
@@ -24,12 +23,12 @@ def roc_curves(results: Results) -> Plot | None:
     figure, axes = panels(len(shown))
     for ax, (key, score) in zip(axes, shown, strict=True):
         for name, colour in colours(results.by_method).items():
-            trial = results.by_method[name]
-            if score not in trial.test.scores or key not in (None, *trial.ood):
+            result = results.by_method[name]
+            if score not in result.test.scores or key not in (None, *result.ood):
                 continue
-            values, right = trial.test.scores[score], _right(results, trial)
+            values, right = result.test.scores[score], _right(results, result)
             negatives, positives = (
-                (values[right], values[~right]) if key is None else (values, trial.ood[key].scores[score])
+                (values[right], values[~right]) if key is None else (values, result.ood[key].scores[score])
             )
             if len(negatives) and len(positives):
                 truth = np.arange(len(negatives) + len(positives)) >= len(negatives)
@@ -44,10 +43,10 @@ def roc_curves(results: Results) -> Plot | None:
 
 def histograms(results: Results) -> Plot | None:
     figure, axes = panels(len(results.by_method), across=4, height=2.2, sharey=True)
-    for ax, (name, trial) in zip(axes, results.by_method.items(), strict=True):
-        score, right = trial.test.scores["entropy"], _right(results, trial)
+    for ax, (name, result) in zip(axes, results.by_method.items(), strict=True):
+        score, right = result.test.scores["entropy"], _right(results, result)
         groups = dict(zip(_words(results), (score[right], score[~right]), strict=True))
-        groups |= {f"unfamiliar: {key}": strange.scores["entropy"] for key, strange in trial.ood.items()}
+        groups |= {f"unfamiliar: {key}": strange.scores["entropy"] for key, strange in result.ood.items()}
         edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), 24)
         for (label, values), colour in zip(groups.items(), colours(groups).values(), strict=True):
             shares = np.histogram(values, edges)[0] / max(1, len(values))
@@ -59,20 +58,24 @@ def histograms(results: Results) -> Plot | None:
 
 def reliability(results: Results) -> Plot | None:
     figure, axes = panels(len(results.by_method), across=4, height=2.4, sharex=True, sharey=True)
-    regression = results.schema.regression
+    regression = results.regression
     for ax, (name, colour) in zip(axes, colours(results.by_method).items(), strict=True):
-        trial = results.by_method[name]
+        result = results.by_method[name]
         ax.plot([0, 1], [0, 1], ":", color="#999999")
         if regression:
-            error = np.abs(present(trial.test.mean) - results.sets.truth(results.schema)) / present(trial.test.std)
+            error = np.abs(present(result.test.mean) - results.sets.truth(results.schema.task)) / present(
+                result.test.std
+            )
             levels = np.sort(torch.erf(torch.from_numpy(error / np.sqrt(2))).numpy())
             ax.plot(_GRID, np.searchsorted(levels, _GRID, "right") / len(levels), color=colour)
             ax.set(title=short(name), xlabel="level of the Gaussian's interval")
             continue
-        rows, confidence, accuracy = _reliability(present(trial.test.probabilities).max(1), _right(results, trial), 15)
+        rows, confidence, accuracy = _reliability(
+            present(result.test.probabilities).max(1), _right(results, result), 15
+        )
         ax.plot(confidence, accuracy, color=colour, linewidth=0.7)
         ax.scatter(confidence, accuracy, 4 + 90 * np.sqrt(rows / rows.sum()), color=colour, clip_on=False)
-        ax.set(title=f"{short(name)}, ECE {trial.run['ece']:.3f}", xlabel="confidence")
+        ax.set(title=f"{short(name)}, ECE {result.run['ece']:.3f}", xlabel="confidence")
     axes[0].set_ylabel("share of rows inside" if regression else "accuracy")
     caption = "Below the diagonal a model is too sure, and above it too modest."
     return plot("Reliability", caption + ("" if regression else " A larger dot holds more rows."), figure)
@@ -80,15 +83,15 @@ def reliability(results: Results) -> Plot | None:
 
 def retention(results: Results) -> Plot | None:
     figure, (ax,) = panels(1)
-    regression = results.schema.regression
+    regression = results.regression
     for name, colour in colours(results.by_method).items():
-        trial = results.by_method[name]
+        result = results.by_method[name]
         if regression:
-            values = (present(trial.test.mean) - results.sets.truth(results.schema)) ** 2
+            values = (present(result.test.mean) - results.sets.truth(results.schema.task)) ** 2
         else:
-            values = 100.0 * _right(results, trial)
+            values = 100.0 * _right(results, result)
         kept = np.unique(np.ceil(_GRID[20:] * len(values)).astype(int))
-        means = np.cumsum(values[np.argsort(trial.test.scores["entropy"], kind="stable")])[kept - 1] / kept
+        means = np.cumsum(values[np.argsort(result.test.scores["entropy"], kind="stable")])[kept - 1] / kept
         ax.plot(100 * kept / len(values), np.sqrt(means) if regression else means, color=colour, label=name)
     ax.set(xlabel="answers kept, %", ylabel="RMSE of those kept" if regression else "accuracy of those kept, %")
     caption = "The answers of lowest entropy are kept, and the rest handed to a person."
@@ -96,10 +99,10 @@ def retention(results: Results) -> Plot | None:
 
 
 def against_truth(results: Results) -> Plot | None:
-    if not results.schema.regression:
+    if not results.regression:
         return None
     figure, axes = panels(len(results.by_method), across=4, height=2.6, sharex=True, sharey=True)
-    truth = results.sets.truth(results.schema)
+    truth = results.sets.truth(results.schema.task)
     shown = np.random.default_rng(0).permutation(len(truth))[:_DOTS]
     for ax, (name, colour) in zip(axes, colours(results.by_method).items(), strict=True):
         ax.axline((truth.mean(), truth.mean()), slope=1, linestyle=":", color="#999999")
@@ -112,8 +115,8 @@ def against_truth(results: Results) -> Plot | None:
 
 
 def _words(results: Results) -> tuple[str, str]:
-    return ("other answers", "largest errors") if results.schema.regression else ("right answers", "wrong answers")
+    return ("other answers", "largest errors") if results.regression else ("right answers", "wrong answers")
 
 
-def _right(results: Results, trial: MethodResult) -> Array:
-    return ~mistakes(trial.test, results.sets.truth(results.schema))
+def _right(results: Results, result: MethodResult) -> Array:
+    return ~results.schema.task.mistakes(result.test, results.sets.truth(results.schema.task))

@@ -89,4 +89,4 @@ def class_mix(results: Results) -> Plot | None:
 
 
 def _quality(results: Results) -> str:
-    return "RMSE" if results.schema.regression else "accuracy"
+    return "RMSE" if results.regression else "accuracy"

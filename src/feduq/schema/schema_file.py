@@ -1,7 +1,7 @@
 """A schema that the user declares public, in a TOML file."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,13 @@ import pandas as pd
 from feduq.config.config_file import read_toml
 from feduq.data.labels import Label, plain, shared_order
 from feduq.data.limits import check_limit
-from feduq.data.tables.column_names import key, tidy
-from feduq.encoders.table import Feature, category
+from feduq.data.tables.column_names import category, key, tidy
+from feduq.encoders.registry import AnyEncoder
+from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, nearest
-from feduq.schema.schema import Schema
+from feduq.tasks.classification import Classification
+from feduq.tasks.registry import AnyTask
+from feduq.tasks.regression import Regression
 
 FORMAT = 1
 _KEYS = ("format", "classes", "range", "columns", "mean", "std")
@@ -30,24 +33,24 @@ class Declaration:
     std: tuple[float, ...]
 
     @property
-    def has_target(self) -> bool:
-        """Otherwise the classes are those of the arrays."""
-        return bool(self.classes or self.target)
+    def task(self) -> AnyTask | None:
+        """The declared task. With None, the classes are those of the arrays."""
+        if self.target:
+            return Regression(target_mean=self.target[0], target_std=self.target[1])
+        return Classification(classes=self.classes) if self.classes else None
 
-    def schema(self, form: Schema, standardise: bool) -> Schema:
-        """`form` has the kind and the shape of the workers' rows."""
-        if (form.kind == "table") != bool(self.features):
+    def encoder(self, found: AnyEncoder, standardise: bool) -> AnyEncoder:
+        """The declared encoder. `found` has the kind and the shape of the workers' rows."""
+        if (found.kind == "table") != bool(self.features):
             problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
             raise FeduqError(f"{self.path} {problem}.")
-        mean, std = self.target or (0.0, 1.0)
-        schema = replace(form, classes=self.classes, target_mean=mean, target_std=std)
         if self.features:
-            return replace(schema, features=self.features, shape=(sum(feature.width for feature in self.features),))
+            return TableEncoder.with_features(self.features)
         if not (standardise and self.mean):
-            return schema
-        if {len(self.mean), len(self.std)} - {1, form.shape[0]}:
-            raise FeduqError(f"{self.path}: mean and std are one number each, or lists of {form.shape[0]}.")
-        return replace(schema, mean=self.mean, std=self.std)
+            return found
+        if {len(self.mean), len(self.std)} - {1, found.shape[0]}:
+            raise FeduqError(f"{self.path}: mean and std are one number each, or lists of {found.shape[0]}.")
+        return found.standardised(self.mean, self.std)
 
 
 def read_declaration(path: Path) -> Declaration:

@@ -13,15 +13,15 @@ from torch import Tensor
 from feduq.data.rows import Index
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
-from feduq.federation.sums import Welford
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training
 from feduq.models.vmap_forward import Stacked, Step, quietly
+from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.augmentation import augmented
 from feduq.worker.batched_optimizer import BatchedOptimizer
-from feduq.worker.encoded_rows import EncodedRows
 from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.running_moments import Welford
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
 # Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
@@ -30,8 +30,8 @@ _THREAD_VALUES = 2**21  # with fewer, a lane would mostly run Python
 
 
 class BatchedEngine:
-    def __init__(self, network: Network, pool: EncodedRows, user_code: UserCode) -> None:
-        self._network, self._pool, self._loss = network, pool, user_code.loss
+    def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
+        self._network, self._encoded, self._loss = network, encoded, user_code.loss
         self._thread_pool = cache(ThreadPool)
         self._own = threading.local()
 
@@ -49,7 +49,7 @@ class BatchedEngine:
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
         # Lanes cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
-        parallel = on_cpu and not (stackable.noisy or self._loss or self._pool.streamed)
+        parallel = on_cpu and not (stackable.noisy or self._loss or self._encoded.streamed)
         threads = max(1, min(thread_count(), len(items), values // _THREAD_VALUES)) if parallel else 1
         room = _CPU_VALUES if on_cpu else _OTHER_VALUES
         # Lanes get chunks of one size, and the same number of them.
@@ -100,7 +100,7 @@ class BatchedEngine:
             self._own.stacked = Stacked(self._network.copy().train(), layout)
         starts = [item.start for item in items]
         stack = BatchedOptimizer(layout, starts, [item.momentum for item in items], plan)
-        losses = row_losses(self._loss, plan, device)
+        losses = row_losses(self._loss, plan, self._network)
         noise = _Sources([item.seed for item in items]) if device.type == "cpu" else None
         moments = Welford(stack.trainable()) if plan.moments else None
         totals, active = torch.zeros(len(items), device=device), len(items)
@@ -110,7 +110,7 @@ class BatchedEngine:
         for rows, real, share, padded in _steps(items, device):
             if len(rows) < active:
                 stack.narrow(active := len(rows))
-            x, y = self._pool.batch(places[rows].ravel())
+            x, y = self._encoded.batch(places[rows].ravel())
             x = x if moves is None else augmented(x, moves[rows.ravel()], plan.augment)
             with autocast:
                 outputs = self._own.stacked(

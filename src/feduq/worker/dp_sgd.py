@@ -9,8 +9,8 @@ from torch import Tensor
 from feduq.federation.protocol import LocalTraining
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
+from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import secret_uniform
-from feduq.worker.encoded_rows import EncodedRows
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
 from feduq.worker.loop_engine import LoopEngine
 from feduq.worker.per_sample_gradients import PerSampleGradients
@@ -19,8 +19,8 @@ _VALUES = 2**22  # of the rows' gradients and activations at a time
 
 
 class DpSgdEngine(LoopEngine):
-    def __init__(self, network: Network, pool: EncodedRows, user_code: UserCode) -> None:
-        super().__init__(network, pool, user_code)
+    def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
+        super().__init__(network, encoded, user_code)
         self._gradients = PerSampleGradients(network)
         self._module = self._gradients.module
         self._rows_at_once = max(8, _VALUES // (network.layout.trainable + network.work.values))
@@ -34,9 +34,9 @@ class DpSgdEngine(LoopEngine):
     def _losses(self, plan: LocalTraining) -> Loss:
         """A row whose label is no class takes the same path as the others, to a gradient of zero."""
         losses = super()._losses(plan)
-        return (
-            losses if self._network.schema.regression else lambda outputs, y: losses(outputs, y.clamp(min=0)) * (y >= 0)
-        )
+        if not self._network.schema.classes:
+            return losses
+        return lambda outputs, y: losses(outputs, y.clamp(min=0)) * (y >= 0)
 
     def _backward(
         self, step: range, losses_of: Callable[[range], Tensor], item: WorkItem, plan: LocalTraining

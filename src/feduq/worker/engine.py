@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from feduq.data.rows import Array, Index
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Assignment, LocalTraining, TrainRequest
-from feduq.models import objective
+from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.seeds import derive, secret_uniform, shuffled
 from feduq.worker.augmentation import draw_moves
@@ -109,12 +109,12 @@ def _batch_sizes(rows: int, batch: int, first: int, steps: int) -> Index:
     return batch_sizes
 
 
-def row_losses(own: Loss | None, plan: LocalTraining, device: torch.device) -> Loss:
+def row_losses(own: Loss | None, plan: LocalTraining, network: Network) -> Loss:
     """The function from [N, outputs] and [N] targets to each row's loss."""
-    weights = None if plan.class_weights is None else torch.tensor(plan.class_weights, device=device)
+    weights = None if plan.class_weights is None else torch.tensor(plan.class_weights, device=network.device)
 
     def losses(outputs: Tensor, y: Tensor) -> Tensor:
-        values = (own or objective.losses)(outputs, y)
+        values = (own or network.schema.task.loss)(outputs, y)
         if not isinstance(values, Tensor) or values.shape != y.shape:
             raise FeduqError('loss must return one value for each row. With torch\'s own, pass reduction="none".')
         return values if weights is None else values * weights[y]

@@ -65,9 +65,9 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def _is_rowwise(loss: Loss, network: Network) -> bool:
     schema, generator = network.schema, torch.Generator().manual_seed(0)
-    outputs = torch.randn(7, schema.outputs, generator=generator).to(network.device)
+    outputs = torch.randn(7, schema.task.outputs, generator=generator).to(network.device)
     y = torch.tensor([0, 1, 1, 0, 1, 1, 1], device=network.device)
-    y = y.float() if schema.regression else y
+    y = y if schema.classes else y.float()
     try:
         apart = torch.cat([loss(outputs[part], y[part]) for part in (slice(3), slice(3, None))])
         return torch.allclose(loss(outputs, y), apart, rtol=1e-4, atol=1e-6)

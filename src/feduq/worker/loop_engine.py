@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
-from feduq.federation.sums import Welford
 from feduq.models.network import Network
+from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.augmentation import augmented
-from feduq.worker.encoded_rows import EncodedRows
 from feduq.worker.engine import Loss, Momentum, UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.running_moments import Welford
 
 
 class LoopEngine:
-    def __init__(self, network: Network, pool: EncodedRows, user_code: UserCode) -> None:
-        self._network, self._pool, self._user_code = network, pool, user_code
+    def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
+        self._network, self._encoded, self._user_code = network, encoded, user_code
         self._module = network.module
 
     def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
@@ -47,7 +47,7 @@ class LoopEngine:
         moves = item.moves() if plan.augment else None
 
         def losses_of(stretch: range) -> Tensor:
-            x, y = self._pool.batch(item.rows[stretch.start : stretch.stop])
+            x, y = self._encoded.batch(item.rows[stretch.start : stretch.stop])
             x = x if moves is None else augmented(x, moves[stretch.start : stretch.stop], plan.augment)
             with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
                 outputs = module(x)
@@ -71,7 +71,7 @@ class LoopEngine:
         return WorkResult([item], total / max(1, len(item.rows)), state, moments.variance if moments else None, kept)
 
     def _losses(self, plan: LocalTraining) -> Loss:
-        return row_losses(self._user_code.loss, plan, self._network.device)
+        return row_losses(self._user_code.loss, plan, self._network)
 
     def _backward(
         self, step: range, losses_of: Callable[[range], Tensor], item: WorkItem, plan: LocalTraining

@@ -32,8 +32,8 @@ class PoisonedWorkers(LocalWorkers):
     def _prepare(self, setup: Setup) -> Prepared:
         before, prepared = self._prepared, super()._prepare(setup)
         for name in self.poisoned if prepared is not before and self._poison == "labels" else ():
-            y = prepared.pool.targets(rows := prepared.pool.training[name])
-            prepared.pool.relabel(rows, -y if setup.schema.regression else (y + 1) % setup.schema.outputs)
+            y = prepared.encoded.targets(rows := prepared.encoded.training[name])
+            prepared.encoded.relabel(rows, setup.schema.task.corrupt(y))
         return prepared
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:

@@ -3,30 +3,23 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from torch import Tensor
 
 from feduq.data.rows import Rows
 from feduq.federation.dynamic_averaging import has_drifted
-from feduq.federation.protocol import (
-    EVERYONE,
-    Assignment,
-    LocalTraining,
-    MeasureRequest,
-    Setup,
-    Statistic,
-    TrainReply,
-    TrainRequest,
-)
+from feduq.federation.protocol import EVERYONE, Assignment, LocalTraining, Setup, TrainReply, TrainRequest, Workers
+from feduq.federation.queries import Query, Reply, WorkerData
 from feduq.models.network import Network
+from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import Layout, State
+from feduq.schema.encoded_rows import EncodedRows
 from feduq.worker.batched_engine import BatchedEngine
 from feduq.worker.dp_sgd import DpSgdEngine
-from feduq.worker.encoded_rows import EncodedRows
 from feduq.worker.engine import Engine, Momentum, UserCode, WorkItem, WorkResult, make_work_item, private_work_item
 from feduq.worker.loop_engine import LoopEngine
-from feduq.worker.profiles import RAW_STATISTICS
-from feduq.worker.statistics import STATISTICS
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +37,19 @@ class _Kept:
 class Prepared:
     setup: Setup
     network: Network
-    pool: EncodedRows
+    encoded: EncodedRows
     engines: dict[str, Engine]
 
 
-class LocalWorkers:
+class LocalWorkers(Workers):
+    min_rows = 1  # a simulation withholds nothing
+
     def __init__(self, worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode) -> None:
-        self._holdings = dict(sorted(worker_rows.items()))
+        self._worker_rows = dict(sorted(worker_rows.items()))
         self._build, self._user_code = build, user_code
         self._prepared: Prepared | None = None
+        self.withheld: list[str] = []
+        self.closed: Mapping[str, str] = {}
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
@@ -76,13 +73,17 @@ class LocalWorkers:
         if request.last:
             self._forget(request.run)
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        if request.setup is None:
-            raw = RAW_STATISTICS[request.statistic]
-            return ((name, raw(rows, **request.arguments)) for name, rows in self._holdings.items())
-        prepared = self._prepare(request.setup)
-        measure = STATISTICS[request.statistic](prepared.network, self._pool(request, prepared), **request.arguments)
-        return ((name, measure(name)) for name in self._holdings)
+    def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
+        network, encoded = cache(lambda: self._build(setup)), lambda: self._prepare(setup).encoded
+        samplers: dict[int, Sampler] = {}
+
+        def sampler(posterior: Posterior) -> Sampler:
+            """All workers share one, since making it tries the network out."""
+            return samplers.get(id(posterior)) or samplers.setdefault(id(posterior), Sampler(network(), posterior))
+
+        for name, rows in self._worker_rows.items():
+            shared = network, encoded, sampler, self.min_rows, self.withheld, self.closed
+            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared))
 
     def kept(self, run: str) -> dict[str, Tensor]:
         """What the workers keep between the rounds of a run, for a checkpoint."""
@@ -106,7 +107,7 @@ class LocalWorkers:
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:
         if plan.clip and "clipping" not in prepared.engines:
-            prepared.engines["clipping"] = DpSgdEngine(prepared.network, prepared.pool, self._user_code)
+            prepared.engines["clipping"] = DpSgdEngine(prepared.network, prepared.encoded, self._user_code)
         return prepared.engines["clipping" if plan.clip else plan.engine].run(items, plan)
 
     def _if_drifted(self, request: TrainRequest, result: WorkResult, layout: Layout) -> Iterator[TrainReply]:
@@ -133,18 +134,15 @@ class LocalWorkers:
     def _forget(self, run: str) -> None:
         self._kept = {key: kept for key, kept in self._kept.items() if key[0] != run}
 
-    def _pool(self, request: MeasureRequest, prepared: Prepared) -> EncodedRows:
-        return prepared.pool
-
     def _prepare(self, setup: Setup) -> Prepared:
         if self._prepared is None or (self._prepared.setup is not setup and self._prepared.setup != setup):
             network = self._build(setup)
-            pool = EncodedRows(self._holdings, setup.schema, setup.holdout, network.device)
+            encoded = EncodedRows(self._worker_rows, setup.schema, setup.holdout, network.device)
             engines: dict[str, Engine] = {
-                "loop": LoopEngine(network, pool, self._user_code),
-                "batched": BatchedEngine(network, pool, self._user_code),
+                "loop": LoopEngine(network, encoded, self._user_code),
+                "batched": BatchedEngine(network, encoded, self._user_code),
             }
-            self._prepared = Prepared(setup, network, pool, engines)
+            self._prepared = Prepared(setup, network, encoded, engines)
         return self._prepared
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
@@ -153,7 +151,9 @@ class LocalWorkers:
         if start is None:
             return None
         rows = (
-            prepared.pool.all_training if assignment.worker == EVERYONE else prepared.pool.training[assignment.worker]
+            prepared.encoded.all_training
+            if assignment.worker == EVERYONE
+            else prepared.encoded.training[assignment.worker]
         )
         if request.plan.noise:
             return private_work_item(request.plan, assignment, start, kept.momentum, rows)

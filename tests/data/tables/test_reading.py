@@ -156,7 +156,7 @@ def test_a_stray_word_is_named_by_file_row_column_and_value(tmp_path, name):
     (path := tmp_path / "site2.csv").write_text("A title\n" + text(frame), encoding="utf-8")
     with pytest.raises(feduq.FeduqError, match=f'site2.csv, row 15, column "{name}": "high" is not a'):
         fit(path)
-    (feature,) = (f for f in fit(path, missing=f"{name}:high")._schema.features if f.name == name)
+    (feature,) = (f for f in fit(path, missing=f"{name}:high")._model.schema.features if f.name == name)
     assert feature.missing
     assert feature.kind != "category"
 
@@ -242,8 +242,8 @@ def test_data_that_looks_like_a_header_or_a_total_is_data(tmp_path):
     frame.to_csv(tmp_path / "plain.csv", index=False)
     for name in ("indexed.csv", "plain.csv"):
         predictor = fit(tmp_path / name, target="spam")
-        assert [feature.name for feature in predictor._schema.features] == ["grade", "size"]
-        assert len(predictor.predict(tmp_path / name)) == sum(predictor._record.workers.values()) == 60
+        assert [feature.name for feature in predictor._model.schema.features] == ["grade", "size"]
+        assert len(predictor.predict(tmp_path / name)) == sum(predictor._model.record.workers.values()) == 60
 
 
 def test_the_task_does_not_depend_on_how_small_the_workers_are_and_a_declaration_holds():

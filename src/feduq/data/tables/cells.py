@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from feduq.data.tables.number_and_date_parsing import Floats, Parsed
 from feduq.errors import FeduqError, Refusal, nearest, warn
 
 Quantity = Literal["number", "date"]
+QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
 
 _MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "#n/a", "#null!", "\\n")
 _NO_NUMBER = ("-", "--", "–", "—", ".", "none")  # missing among numbers, but possibly a category among words

@@ -19,3 +19,7 @@ def key(name: str) -> str:
 def digest(category: str) -> str:
     """What stands for a category whose name may not leave its worker."""
     return "#" + blake2b(category.encode(), digest_size=8).hexdigest()
+
+
+def category(word: object) -> str:
+    return str(word).casefold()

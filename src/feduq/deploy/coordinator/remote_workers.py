@@ -5,23 +5,27 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any, Protocol
+from typing import Any, Protocol, get_type_hints
 
 import torch
 from torch import Tensor
 
 from feduq.deploy import wire
-from feduq.deploy.coordinator.reply_validation import Form
+from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
 from feduq.deploy.coordinator.site_requests import SiteRequests
-from feduq.deploy.wire import SiteReply, SiteRequest
+from feduq.deploy.wire import QueryRequest, SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
-from feduq.federation.protocol import Assignment, MeasureRequest, Setup, Statistic, TrainReply, TrainRequest
+from feduq.federation.protocol import Assignment, Setup, TrainReply, TrainRequest, Workers
+from feduq.federation.queries import Query, Reply, Statistic
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
+from feduq.statistics.data_profile import DataProfile
+from feduq.statistics.input_format import PublicFacts
+from feduq.statistics.registry import QUERIES
+from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 
-# The schema and the averaging weights rest on these, so a checkpoint holds them.
-_SET_UP = ("outline", "profile", "summary", "split")
-_FIRST = {"outline": "rows", "profile": "fingerprint"}  # those that a run begins with, and what shows a change in them
+_NAMES = {query: name for name, query in QUERIES.items()}
+_TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tensors, without and with lists of names
 
 
 class CheckpointStore(Protocol):
@@ -30,7 +34,7 @@ class CheckpointStore(Protocol):
     def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None: ...
 
 
-class RemoteWorkers:
+class RemoteWorkers(Workers):
     def __init__(
         self,
         exchanges: SiteRequests,
@@ -42,11 +46,14 @@ class RemoteWorkers:
         self._job, self._roster = secrets.token_hex(16), list(exchanges.enrolled)
         self._able: int | None = None  # how many sites have rows to train on
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
+        self._all_needed = False
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
             self._agreed = {name: tensor.numpy().tobytes() for name, tensor in found[0].items()}
             self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
             exchanges.absent.update(found[1]["absent"])
             warn_of_withheld(exchanges.withheld)
+            # Another release's requests are not among the stored ones, so every site must answer the set-up again.
+            self._all_needed = found[1].get("version") != wire.VERSION
         self._saved: object = None
 
     @property
@@ -59,7 +66,9 @@ class RemoteWorkers:
         network, assignments = self._build(request.setup), dict[str, dict[int, Assignment]]()
         for job in request.assignments:
             assignments.setdefault(job.worker, {})[job.member] = job
-        form = Form(request, network)
+        sample, layout = network.sample_state.to("cpu"), network.layout
+        weights, variance = State(sample.floats[: layout.moving], sample.integers), sample.floats[: layout.trainable]
+        like = Upload(0, torch.zeros(()), weights, variance if request.plan.moments else None)
 
         def ask(name: str) -> SiteRequest:
             own = tuple(assignments[name].values())
@@ -67,50 +76,57 @@ class RemoteWorkers:
             return SiteRequest(self._job, name, self._reading, train=replace(request, starts=starts, assignments=own))
 
         def check(name: str, content: Any) -> list[TrainReply]:
-            parts = wire.checked(content, form.kind)
-            members = [part["member"] for part in parts]
+            parts = wire.checked(content, list[Upload])
+            members = [part.member for part in parts]
             if len(set(members)) < len(members) or not set(members) <= assignments[name].keys():
                 raise Refusal("It answers jobs that it was not given.")
-            return [_reply(request, assignments[name][part["member"]], part, network.device) for part in parts]
+            return [_reply(request, assignments[name][part.member], part, like, network.device) for part in parts]
 
         # Where only some sites are asked, as many may be absent as of all. A round can do without a fetch.
         needed = max(
             int(not request.fetch), len(assignments) - self._exchanges.may_be_absent(self._able or len(self._roster))
         )
-        answers = self._exchanges.ask(assignments, ask, check, form.size, needed)
+        most = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
+        answers = self._exchanges.ask(assignments, ask, check, most, needed)
         self._save()
         replies = [reply for own in answers.values() for reply in own or ()]
         return iter(sorted(replies, key=lambda reply: (reply.assignments[0].member, reply.assignments[0].worker)))
 
-    def measure(self, request: MeasureRequest) -> Iterator[tuple[str, Statistic]]:
-        form = Form(request, self._build(request.setup) if request.setup else None)
-        key = sha256(b"".join(wire.encode(request))).hexdigest() if request.statistic in _SET_UP else None
-        before = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else None
-        mark = _FIRST.get(request.statistic)
+    def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
+        request, kind = QueryRequest(_NAMES[type(query)], vars(query), setup), get_type_hints(query.compute)["return"]
+        like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
+        # The schema and the averaging weights rest on the replies of the set-up, so a checkpoint holds them.
+        sets_up = setup is None or isinstance(query, TrainingRows | ThresholdRows)
+        key = sha256(b"".join(wire.encode(request))).hexdigest() if sets_up else ""
+        stored = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else {}
+        before = {name: wire.checked(content, kind) for name, content in stored.items()}
+        first = isinstance(query, DataProfile | PublicFacts)  # a job begins with these, which show changed rows
 
-        def check(name: str, content: Any) -> Statistic:
-            statistic = wire.checked(content, form.kind)
-            if before and mark and statistic[mark] != before[name][mark]:
+        def check(name: str, content: Any) -> Any:
+            check_reply(reply := wire.checked(content, kind), like)
+            if before and reply != before[name]:
                 raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
-            return dict(statistic)
+            return reply
 
         def ask(name: str) -> SiteRequest:
             return SiteRequest(self._job, name, self._reading, measure=request)
 
-        needed = len(self._roster) - self._exchanges.may_be_absent(len(self._roster))
-        answers = self._exchanges.ask(self._roster, ask, check, form.size, needed) if mark or before is None else {}
-        given = before or {name: statistic for name, statistic in answers.items() if statistic is not None}
-        if mark and before is None:
+        spare = 0 if sets_up and self._all_needed else self._exchanges.may_be_absent(len(self._roster))
+        most = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
+        answers = {}
+        if first or not before:
+            answers = self._exchanges.ask(self._roster, ask, check, most, len(self._roster) - spare)
+        given = before or {name: reply for name, reply in answers.items() if reply is not None}
+        if first and not before:
             self._settle(list(given), list(answers))
-        elif request.statistic == "summary" and (silent := set(self._roster) - given.keys()):
+        elif setup is None and (silent := set(self._roster) - given.keys()):
             raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")
-        if request.statistic == "split":
-            self._able = sum(split["training"] > 0 for split in given.values())
+        if not given:
+            raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
+        if isinstance(query, TrainingRows):
+            self._able = sum(map(bool, given.values()))
         if key:
             self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
-        if request.statistic == "batch_norm" and request.setup:  # it goes into the weights
-            device = self._build(request.setup).device
-            given = {name: {layer: sums.to(device) for layer, sums in own.items()} for name, own in given.items()}
         return iter(given.items())
 
     def kept(self, run: str) -> dict[str, Tensor]:
@@ -133,19 +149,25 @@ class RemoteWorkers:
 
     def _save(self) -> None:
         """Not before training, so that a mistake in the settings leaves no checkpoint."""
-        facts = {"job": self._job, "roster": self._roster, **self.remarks}
+        facts = {"version": wire.VERSION, "job": self._job, "roster": self._roster, **self.remarks}
         if self._checkpoints and (now := json.dumps([facts, list(self._agreed)])) != self._saved:
             tensors = {k: torch.frombuffer(bytearray(v), dtype=torch.uint8) for k, v in self._agreed.items()}
             self._checkpoints.write("sites", tensors, facts)
             self._saved = now
 
 
-def _reply(request: TrainRequest, job: Assignment, part: dict[str, Any], device: torch.device) -> TrainReply:
-    state, variance = part["state"], part["variance"]
-    as_asked = (state is None) == (job.into is None) or (state is None and request.optional)
+def _reply(
+    request: TrainRequest, assignment: Assignment, part: Upload, like: Upload, device: torch.device
+) -> TrainReply:
+    """Weights that are not finite pass here. Averaging names their worker, and leaves them out."""
+    state, variance = part.state, part.variance
+    as_asked = (state is None) == (assignment.into is None) or (state is None and request.optional)
     if not as_asked or (variance is None) == request.plan.moments:
         raise Refusal("It lacks weights that were asked for, or has some that were not.")
-    weights = None if state is None else State(**state)[None].to(device)
+    check_reply(part, replace(like, state=None) if state is None else like, finite=False)
+    if variance is not None and (variance < 0).any():
+        raise Refusal("Its variance holds a negative value.")
+    weights = None if state is None else state[None].to(device)
     return TrainReply(
-        (job,), part["loss"][None].to(device), weights, None if variance is None else variance[None].to(device)
+        (assignment,), part.loss[None].to(device), weights, None if variance is None else variance[None].to(device)
     )

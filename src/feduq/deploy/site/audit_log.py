@@ -31,14 +31,14 @@ class Audit:
         self._path, self._setup = path, None
 
     def record(self, ask: SiteRequest | None, answer: SiteReply, pieces: Sequence[bytes]) -> None:
-        asked = wire.plain(ask, _shape)
+        asked = wire.as_json(ask, _shape)
         if request := asked and (asked["train"] or asked["measure"]):
             if request["setup"] and request["setup"] == self._setup:
                 request["setup"] = "as before"
             else:
                 self._setup = request["setup"]
         entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": asked}
-        entry |= {"left": wire.plain(answer, _shape), "bytes": sum(map(len, pieces))}
+        entry |= {"left": wire.as_json(answer, _shape), "bytes": sum(map(len, pieces))}
         entry["sha256"] = sha256(b"".join(pieces)).hexdigest()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")

@@ -4,7 +4,6 @@ The coordinator's settings decide which line is the header and which column is l
 row or an identifier into names that leave, the site judges both by itself.
 """
 
-import hmac
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,15 +11,14 @@ from typing import Any
 
 from feduq.config.settings import READING, Settings, parse_settings
 from feduq.data import sources
-from feduq.data.checksums import digest
+from feduq.data.checksums import rows_checksum
 from feduq.data.relabelling import relabelled
 from feduq.data.rows import Rows
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
+from feduq.data.tables.identifiers import identifying
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal
-from feduq.federation.protocol import Statistic
-from feduq.worker.table_profiles import private
 
 ASKED = (*READING, "group", "task")  # what a coordinator says about reading
 
@@ -38,16 +36,9 @@ class SiteData:
                     "If it is harmless, the site can open it with --categorical."
                 )
 
-    def seal(self, profile: Statistic, secret: bytes) -> None:
-        """A plain hash would confirm a guess at the rows, and so would the counts of a closed column."""
-        profile["fingerprint"] = hmac.new(secret, self.digest.encode(), "sha256").hexdigest()[:16]
-        for name, column in profile["columns"].items():
-            if name in self.closed and "filled" in column:
-                column |= {"filled": len(self.rows), "numbers": 0, "dates": 0, "private": self.closed[name]}
-
     @cached_property
     def digest(self) -> str:
-        return digest(self.rows)
+        return rows_checksum(self.rows)
 
 
 def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> SiteData:
@@ -88,6 +79,6 @@ def _closed(cells: Cells, own: Settings) -> dict[str, str]:
     # Judged without the coordinator's words for missing, which could hide what a column holds.
     plain = Cells(cells.origin, ((c.name, c.raw) for c in cells.columns.values()), cells.row_numbers, own)
     opened = {key(name) for name in (*own.categorical, own.target or "")}
-    reasons = {name: private(column) for name, column in plain.columns.items() if name not in opened}
+    reasons = {name: identifying(column) for name, column in plain.columns.items() if name not in opened}
     closed = {name: reason for name, reason in reasons.items() if reason and reason != "a row number"}
     return closed | {key(name): "closed by the site" for name in own.ignore}

@@ -55,7 +55,7 @@ class Ceiling:
             _check_noise(ask.train, noise)
         if not ceiling or not (ask.train or ask.measure):
             return
-        if not (noise or (ask.measure and ask.measure.statistic == "outline" and ask.measure.setup is None)):
+        if not (noise or (ask.measure and ask.measure.statistic == "public_facts" and ask.measure.setup is None)):
             raise Refusal(f"It has a ceiling of ε = {ceiling:g}, and so takes part only in training with epsilon.")
         asked = parse_settings({name: value for name, value in ask.reading.items() if name in READING})
         for name in _SELECTING:

@@ -1,9 +1,8 @@
 """What a site asks of a request before it acts on it."""
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -11,13 +10,16 @@ import torch
 from feduq.config.settings import parse_settings
 from feduq.data.limits import LIMITS
 from feduq.deploy import wire
+from feduq.deploy.wire import QueryRequest
 from feduq.errors import FeduqError, Refusal
 from feduq.federation.protocol import Setup, TrainRequest
+from feduq.federation.queries import Query
 from feduq.models.architectures import BUILT_IN
-from feduq.models.factories import Factory, bind
+from feduq.models.factories import Factory, bind, function_name
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
+from feduq.statistics.registry import QUERIES
 
 _MOST_WEIGHTS = wire.LARGEST // 4
 _MOST_JOBS = 1000
@@ -26,7 +28,7 @@ _MOST_JOBS = 1000
 def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | None:
     """None for a built-in model. A name from the coordinator is only ever looked up, and never imported."""
     spec, schema = setup.model, setup.schema
-    if not 0 < math.prod(schema.shape) <= LIMITS["pixels"] or len(schema.classes) > LIMITS["classes"]:
+    if not 0 < math.prod(schema.encoder.shape) <= LIMITS["pixels"] or len(schema.classes) > LIMITS["classes"]:
         raise Refusal("The schema is past feduq's limits.")
     _as_settings(
         calibration_share=setup.holdout.share,
@@ -51,11 +53,6 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
     return None
 
 
-def function_name(reference: str) -> str:
-    """A model's file lies elsewhere on each machine."""
-    return reference.rpartition(":")[2].rpartition(".")[2]
-
-
 def check_training(request: TrainRequest, site: str, network: Network) -> None:
     plan, members = request.plan, [assignment.member for assignment in request.assignments]
     same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
@@ -76,12 +73,12 @@ def check_training(request: TrainRequest, site: str, network: Network) -> None:
     check_weights(request.starts, network, 1)
 
 
-def checked_arguments(function: Callable[..., Any], arguments: Mapping[str, Any], skip: int) -> dict[str, Any]:
-    """Held to the function's annotations, from its parameter number `skip` on."""
-    kinds = {p.name: p.annotation for p in list(inspect.signature(function).parameters.values())[skip:]}
-    if arguments.keys() != kinds.keys():
-        raise Refusal("The statistic's arguments are malformed.")
-    return {name: wire.checked(arguments[name], kind) for name, kind in kinds.items()}
+def decode_query(request: QueryRequest) -> Query[Any]:
+    """The query that a request names, with its arguments held to their annotations."""
+    if (kind := QUERIES.get(request.statistic)) is None or (request.setup is None) != (kind.row_set == "all"):
+        raise Refusal("It knows no such statistic.")
+    query: Query[Any] = wire.checked(request.arguments, kind)
+    return query
 
 
 def check_weights(value: Any, network: Network, dimensions: int) -> None:
@@ -103,8 +100,8 @@ def moved(value: Any, device: torch.device) -> Any:
     """With its weights on the device. Other tensors, such as those of the distance, belong on the CPU."""
     if isinstance(value, State | Posterior):
         return value.to(device)
-    if isinstance(value, TrainRequest):
-        return replace(value, starts=moved(value.starts, device))
+    if isinstance(value, TrainRequest | Query):
+        return type(value)(**moved(vars(value), device))
     return {name: moved(part, device) for name, part in value.items()} if isinstance(value, dict) else value
 
 

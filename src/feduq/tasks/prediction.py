@@ -1,19 +1,12 @@
 """The answers for a set of rows."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from feduq.calibration.statuses import Calibration, is_clear
-from feduq.calibration.temperature import tempered
 from feduq.data.rows import Array, Index
-from feduq.inference.scores import Score, class_scores, own_scores, quantity_scores
-from feduq.models.objective import mixture
-from feduq.schema.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -32,31 +25,6 @@ class Prediction:
 
     def __len__(self) -> int:
         return len(next(iter(self.scores.values())))
-
-
-def from_samples(
-    samples: Array,
-    schema: Schema,
-    scores: Mapping[str, Score],
-    distance: Tensor | None = None,
-    calibration: Calibration | None = None,
-) -> Prediction:
-    """The mixture of the samples, [S, N, outputs]. A calibration comes with the distances."""
-    more = ({} if distance is None else {"distance": distance.numpy()}) | own_scores(samples, scores)
-    if schema.regression:
-        mean, std = (part.numpy() for part in mixture(torch.from_numpy(samples)))
-        result = Prediction(scores=quantity_scores(samples[..., 0], samples[..., 1], std) | more, mean=mean, std=std)
-        if calibration is None or distance is None:
-            return result
-        reach, status = calibration.half_width * std, calibration.status(distance, np.ones(len(mean), bool))
-        return replace(result, lower=mean - reach, upper=mean + reach, status=status)
-    mean = samples.mean(0)
-    result = Prediction(mean, np.array(schema.classes)[mean.argmax(1)], class_scores(samples) | more)
-    if calibration is None or distance is None:
-        return result
-    p = tempered(torch.from_numpy(mean), float(calibration.temperature))
-    sets = calibration.sets(p)
-    return replace(result, probabilities=p.numpy(), sets=sets, status=calibration.status(distance, is_clear(sets, p)))
 
 
 def present(values: Array | None) -> Array:

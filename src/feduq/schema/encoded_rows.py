@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
 from feduq.data.image_files import ImageFiles
-from feduq.data.labels import distinct, group_keys
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.labels import distinct
+from feduq.data.rows import Index, Rows
 from feduq.data.torch_datasets import DatasetRows
-from feduq.federation.protocol import THRESHOLD_SHARE, Holdout
 from feduq.schema.schema import Schema
-from feduq.seeds import derive
 
 _CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
 _STRETCH = 2**22  # values that are encoded at a time
@@ -24,7 +23,7 @@ class EncodedRows:
         self._schema, self._device = schema, device
         sets = list(worker_rows.values())
         everything = Rows.join("", sets)
-        self._source, self._y = everything.x, schema.targets(everything.labels).to(device)
+        self._source, self._y = everything.x, schema.task.encode(everything.labels).to(device)
         ends = np.cumsum([len(rows) for rows in sets])
         # Each worker's places in the pool, by their use.
         self.training: dict[str, Index] = {}
@@ -32,15 +31,13 @@ class EncodedRows:
         self.thresholds: dict[str, Index] = {}
         self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
         for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True):
-            places, lots = np.arange(end - len(rows), end), _lots(name, rows, holdout)
+            places, lots = np.arange(end - len(rows), end), draw_lots(name, rows, holdout)
             held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
             self.training[name], self.temperature[name] = places[~held], places[first]
             chosen = held & ~first
             self.thresholds[name] = self.independent[name] = places[chosen]
             if rows.groups is not None:
-                kinds_of_row = np.column_stack(
-                    [lots[chosen], distinct(rows.labels)[1][chosen] * (not schema.regression)]
-                )
+                kinds_of_row = np.column_stack([lots[chosen], distinct(rows.labels)[1][chosen] * bool(schema.classes)])
                 self.independent[name] = places[chosen][np.unique(kinds_of_row, axis=0, return_index=True)[1]]
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None
@@ -73,23 +70,10 @@ class EncodedRows:
             x = self._schema.store(self._source[places]).to(self._device)
         else:
             x = self._x.index_select(0, index)
-        return self._schema.feed(x), self._y.index_select(0, index)
+        return self._schema.encoder.feed(x), self._y.index_select(0, index)
 
     def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         """In batches of even size."""
         if len(places):
             for part in np.array_split(places, -(-len(places) // most)):
                 yield self.batch(part)
-
-
-def _lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
-    """A number in [0, 1) for each row. A group draws one, the same at every worker.
-
-    A saved model finds its held-out rows again by these, so they use only bits that numpy promises to keep.
-    """
-    if not holdout.share:
-        return np.zeros(len(rows))
-    if rows.groups is None:
-        return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
-    keys, codes = group_keys(rows.groups)
-    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]

@@ -1,4 +1,4 @@
-"""Uncertainty scores from S predictions for each row. Higher means less sure."""
+"""Calling and checking the user's own uncertainty scores."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,24 +10,6 @@ from feduq.errors import FeduqError, cause
 
 Score = Callable[[Array], Any]
 BUILT_IN_SCORES = ("entropy", "variance", "mutual_information", "distance")
-
-
-def class_scores(samples: Array) -> dict[str, Array]:
-    """From [S, N, K] probabilities in float64, since saturated float32 ones tie."""
-    scores = {"entropy": _entropy(samples.mean(0))}
-    if len(samples) > 1:
-        scores["variance"] = samples.var(0).max(-1)
-        scores["mutual_information"] = np.maximum(scores["entropy"] - _entropy(samples).mean(0), 0)
-    return scores
-
-
-def quantity_scores(means: Array, stds: Array, std: Array) -> dict[str, Array]:
-    """From [S, N] Gaussians. Their mixture is taken as one Gaussian, of standard deviation `std`."""
-    scores = {"entropy": np.log(std * np.sqrt(2 * np.pi * np.e))}
-    if len(means) > 1:
-        scores["variance"] = means.var(0)
-        scores["mutual_information"] = np.maximum(np.log(std) - np.log(stds).mean(0), 0)
-    return scores
 
 
 def own_scores(samples: Array, scores: Mapping[str, Score]) -> dict[str, Array]:
@@ -48,7 +30,3 @@ def check_scores(scores: Mapping[str, Score], classes: int) -> None:
     if taken := scores.keys() & set(BUILT_IN_SCORES):
         raise FeduqError(f'The score "{min(taken)}" is built in. Give yours another name.')
     own_scores(np.random.default_rng(0).dirichlet(np.ones(classes), (2, classes + 3)), scores)
-
-
-def _entropy(p: Array) -> Array:
-    return np.abs((p * np.log(np.maximum(p, np.finfo(float).tiny))).sum(-1))

@@ -1,0 +1,103 @@
+"""The interface of an encoder. `x` is always rows as they were read: an array, a table, image files or a Dataset."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Array
+
+_CHUNK = 2**18  # values that are held in float64 at a time
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    """A kind of input, with what was learnt about it from the rows. Its fields are saved in model.json."""
+
+    kind: str
+    shape: tuple[int, ...]  # of one row, as a network gets it
+    dtype: str  # of the stored rows
+    mean: tuple[float, ...] = ()  # of each channel or column of an array; empty where it is not standardised
+    std: tuple[float, ...] = ()
+
+    @classmethod
+    @abstractmethod
+    def of(cls, x: Any) -> Self | None:
+        """An encoder for `x` that has learnt nothing yet, or None if `x` is another kind of input."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The input in words, for messages."""
+
+    @abstractmethod
+    def accepts(self, x: Any) -> bool:
+        """Whether `x` is of the right kind and shape."""
+
+    @abstractmethod
+    def store(self, x: Any) -> Tensor:
+        """The rows in the compact form that training keeps in memory."""
+
+    @abstractmethod
+    def numbers(self, x: Any) -> Array:
+        """The values that scaling is learnt from, [values, channels or columns], with NaN for a gap."""
+
+    def check_values(self, x: Any) -> None:  # noqa: B027
+        """Refuse values that cannot be encoded, and warn of those that training never saw."""
+
+    def warn_of_shifts(self, x: Any) -> None:  # noqa: B027
+        """Warn if the rows as a whole seem to be in another unit than those of training."""
+
+    def feed(self, stored: Tensor) -> Tensor:
+        """Stored rows as the network's input, [N, *shape]."""
+        return stored
+
+    def example(self, rows: int) -> Tensor:
+        """Made-up input with which to try a network out."""
+        return torch.from_numpy(np.random.default_rng(0).random((rows, *self.shape), np.float32))
+
+    def standardised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        """The same encoder with that scaling."""
+        return replace(self, mean=tuple(mean), std=tuple(std))
+
+    def novel(self, x: Any) -> Array:
+        """Which rows hold something that the network has no input for, [N]."""
+        return np.zeros(len(x), bool)
+
+    def attack_step(self) -> Tensor:
+        """What a step of size 1 in an FGSM attack is in the network's input. It is 0 for what cannot move."""
+        return 1 / torch.from_numpy(self._scale[1]).float() if self.std else torch.ones(())
+
+    def clamp(self, inputs: Tensor) -> Tensor:
+        """The nearest network input that a real row could give."""
+        return inputs
+
+    def chunks(self, x: Any) -> Iterator[Any]:
+        """`x` in parts whose `numbers` take little memory."""
+        step = max(1, _CHUNK // max(1, self.channels, math.prod(self.shape)))
+        return (x[start : start + step] for start in range(0, len(x), step))
+
+    @property
+    def channels(self) -> int:
+        """How many channels or columns `numbers` has."""
+        return self.shape[0] if len(self.shape) in (1, 3) else 1
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the table columns that it reads."""
+        return []
+
+    @property
+    def distance_inputs(self) -> int:
+        """How many of the network's inputs count in the distance: all, if they are standardised columns, or none."""
+        return self.shape[0] if len(self.shape) == 1 and self.mean else 0
+
+    @cached_property
+    def _scale(self) -> tuple[Array, Array]:
+        shape = (-1,) + (1,) * (len(self.shape) - 1)
+        return np.reshape(self.mean, shape), np.reshape(self.std, shape)

@@ -1,0 +1,51 @@
+"""How well each uncertainty score finds unfamiliar input and wrong answers: AUROC, AUPR and FPR95."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from feduq.calibration.temperature import logs
+from feduq.data.rows import Array
+from feduq.errors import warn
+from feduq.evaluation.metrics.metric import Metric, MetricContext
+from feduq.metrics import aupr, auroc, fpr95
+from feduq.tasks.prediction import Prediction
+
+
+def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    return _ranked(prediction, context.task.errors(prediction, truth) > context.error_cutoff, context)
+
+
+def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
+    tested, ood = {name: scores.by_group() for name, scores in sums.items()}, {}
+    for key, prediction in context.ood.items():
+        unfamiliar = _ranked(prediction, np.zeros(len(prediction), bool), context)
+        ood[key] = {
+            name: _detection(name, np.concatenate(tested[name]), unfamiliar[name].by_group()[0]) for name in tested
+        }
+    return {"ood": ood, "errors": {name: _detection(name, right, wrong) for name, (right, wrong) in tested.items()}}
+
+
+def _ranked(prediction: Prediction, wrong: Array, context: MetricContext) -> dict[str, Any]:
+    def binned(name: str, scores: Tensor) -> Tensor:
+        if name != "entropy":
+            return logs(scores)
+        # Among classes, wrong answers crowd below the largest entropy, as right ones do above 0.
+        return logs(scores) - logs(math.log(context.task.outputs) - scores) if context.task.classes else scores
+
+    return {name: context.ranked(scores, partial(binned, name), wrong, 2) for name, scores in prediction.scores.items()}
+
+
+def _detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:
+    defined = np.isfinite(negatives).all() and np.isfinite(positives).all()
+    if not defined:
+        warn(f'The score "{score}" is NaN or infinite for some rows, so its figures are undefined.')
+    measures = {"auroc": auroc, "aupr": aupr, "fpr95": fpr95}
+    return {name: measure(negatives, positives) if defined else None for name, measure in measures.items()}
+
+
+DETECTION = Metric(_sums, _figures)

@@ -1,0 +1,55 @@
+"""The interface of a metric."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.histogram import Histogram
+from feduq.calibration.statuses import Calibration
+from feduq.data.rows import Array
+from feduq.tasks.prediction import Prediction
+from feduq.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class ExactScores:
+    """Scores as they are, with the group of each. They stand in for a `Histogram` where the rows are at hand."""
+
+    scores: Tensor
+    group: Tensor
+    groups: int
+
+    def by_group(self) -> list[Array]:
+        ends = self.group.bincount(minlength=self.groups).cumsum(0)
+        return np.split(self.scores[self.group.argsort()].numpy(), ends[:-1].numpy())
+
+
+@dataclass(frozen=True)
+class MetricContext:
+    """What a metric knows beside the rows."""
+
+    task: Task
+    calibration: Calibration | None
+    error_cutoff: float  # past which an answer counts as wrong
+    exact: bool  # keep every score; otherwise they go into bins, and rows within about 0.2% of each other tie
+    ood: Mapping[str, Prediction] = field(default_factory=dict)  # on the unfamiliar sets, for `Metric.figures`
+
+    def ranked(
+        self, scores: Array, binned: Callable[[Tensor], Tensor], group: Array, groups: int
+    ) -> Histogram | ExactScores:
+        """Scores in a form that keeps their order. `binned` is a rising function that spreads them over the bins."""
+        values, group_of = torch.from_numpy(scores), torch.from_numpy(group).long().ravel()
+        if self.exact:
+            return ExactScores(values.ravel(), group_of, groups)
+        return Histogram.of(binned(values).ravel(), group_of, groups)
+
+
+class Metric(NamedTuple):
+    # From a prediction and the truth: numbers, arrays or ranked scores that add up. Empty if the metric does not apply.
+    sums: Callable[[Prediction, Array, MetricContext], dict[str, Any]]
+    # From those sums over all rows: entries of a run in results.json.
+    figures: Callable[[Mapping[str, Any], MetricContext], dict[str, Any]]

@@ -1,0 +1,40 @@
+"""The one path from predictions to figures: a summary of the rows, which adds up over sites."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.histogram import Histogram
+from feduq.data.rows import Array
+from feduq.evaluation.metrics.metric import ExactScores, MetricContext
+from feduq.evaluation.metrics.registry import METRICS
+from feduq.tasks.prediction import Prediction
+
+Summary = dict[str, dict[str, Tensor | Histogram | ExactScores]]  # each metric's sums
+
+
+def summarise(
+    prediction: Prediction, truth: Array, context: MetricContext, metrics: Iterable[str] = METRICS
+) -> Summary:
+    """The sums of those metrics over some rows."""
+    found = {name: METRICS[name].sums(prediction, truth, context) for name in metrics}
+    return {
+        name: {
+            key: value if hasattr(value, "by_group") else torch.from_numpy(np.array(value))
+            for key, value in sums.items()
+        }
+        for name, sums in found.items()
+        if sums
+    }
+
+
+def figures(summary: Summary, context: MetricContext) -> dict[str, Any]:
+    """The entries of a run in results.json that follow from a summary."""
+    result: dict[str, Any] = {}
+    for name, sums in summary.items():
+        arrays = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in sums.items()}
+        result |= METRICS[name].figures(arrays, context)
+    return result

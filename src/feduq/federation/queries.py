@@ -1,0 +1,80 @@
+"""What the coordinator may ask about the workers' rows, and what a worker has to answer from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from feduq.data.rows import Index, Rows
+from feduq.models.network import Network
+from feduq.models.posterior import Posterior, Sampler
+from feduq.schema.encoded_rows import EncodedRows
+
+Reply = TypeVar("Reply")
+RowSet = Literal["all", "training", "temperature", "thresholds", "test"]
+
+
+@dataclass(frozen=True)
+class WorkerData:
+    """One worker's rows while it answers one query. The network and the encoded rows are made when first used."""
+
+    name: str
+    rows: Rows  # as they were read
+    row_set: RowSet
+    get_network: Callable[[], Network]
+    get_encoded: Callable[[], EncodedRows]
+    sampler: Callable[[Posterior], Sampler]
+    min_rows: int  # a real site withholds what stands for fewer
+    withheld: list[str]  # in words that may leave the site
+    closed: Mapping[str, str]  # by key, the columns that a real site tells nothing about, with the reason
+
+    @cached_property
+    def places(self) -> Index:
+        """The encoded rows that the query stands for, or none if they are too few to share."""
+        places: Index = getattr(self.get_encoded(), self.row_set)[self.name]
+        return places if self.may_share(len(places), f"its part in setting the {self.row_set}") else places[:0]
+
+    def may_share(self, rows: int, what: str) -> bool:
+        """Whether a value over that many rows may leave. If not, `what` is noted as withheld."""
+        if too_few := 0 < rows < self.min_rows:
+            self.withheld.append(f"{what}, over fewer than {self.min_rows} rows")
+        return not too_few
+
+
+class Query(ABC, Generic[Reply]):
+    """A question to every worker. A subclass is a frozen dataclass whose fields are the question's arguments.
+
+    Arguments and replies are made of tensors, JSON values and dataclasses of those, so that they can travel.
+    """
+
+    row_set: ClassVar[RowSet] = "all"  # the rows that a reply stands for
+
+    @abstractmethod
+    def compute(self, worker: WorkerData) -> Reply:
+        """One worker's reply. Real sites' replies are checked against the annotated return type."""
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        """The table columns that it names. A real site refuses it if it has closed one of them."""
+        return ()
+
+
+class Statistic(Query[Reply]):
+    """A query whose replies add up: their sum is the reply that one worker with all the rows would give."""
+
+    @abstractmethod
+    def zero(self, network: Any) -> Reply:
+        """The reply for no rows, which has the shapes of every reply. Before there is a schema, `network` is None."""
+
+
+def add(first: Reply, second: Any) -> Reply:
+    """The sum of two replies: field by field for a dataclass, and key by key for a dict."""
+    total: Any
+    if isinstance(first, dict):
+        total = first | {key: add(first[key], value) if key in first else value for key, value in second.items()}
+    elif hasattr(first, "__add__"):
+        total = first + second
+    else:
+        total = type(first)(**add(vars(first), vars(second)))
+    return total

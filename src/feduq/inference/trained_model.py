@@ -1,0 +1,70 @@
+"""The record of a trained model, which the rest of feduq works with. `Predictor` is its public face."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from feduq.calibration.statuses import Calibrated
+from feduq.config.settings import READING, Settings, parse_settings
+from feduq.data import sources
+from feduq.data.rows import Rows
+from feduq.federation.protocol import Setup
+from feduq.federation.traffic import Cost
+from feduq.inference.batch_prediction import Attack, predict_batches
+from feduq.inference.user_scores import Score
+from feduq.models.factories import Factory
+from feduq.models.network import Network
+from feduq.models.posterior import Posterior, Sampler
+from feduq.schema.schema import Schema
+from feduq.tasks.prediction import Prediction, joined
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a model was trained."""
+
+    method: str
+    setup: Setup
+    config: dict[str, Any]
+    workers: dict[str, int]  # who took part, with how many rows
+    fingerprint: int  # of their targets, by which the held-out split is known to apply again
+    cost: Cost
+    remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    record: Record
+    network: Network
+    posterior: Posterior
+    calibrated: Calibrated
+    factory: Factory | None  # the user's own, or None for a built-in network
+    scores: Mapping[str, Score]  # the user's own
+
+    @property
+    def schema(self) -> Schema:
+        return self.record.setup.schema
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.network, self.posterior)
+
+    def reading(self, changes: Mapping[str, Any]) -> Settings:
+        """The settings for reading new files: those of training, but for the changes."""
+        saved = {name: self.record.config.get(name) for name in READING}
+        return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
+
+    def read(self, x: Any) -> Rows:
+        """Read and check the rows that the user wants answers for."""
+        rows = sources.read(x, "The input", self.reading({}), False, self.schema.encoder.columns)
+        self.check(rows)
+        return rows
+
+    def check(self, rows: Rows) -> None:
+        self.schema.check(rows)
+        self.schema.encoder.warn_of_shifts(rows.x)
+
+    def predict(self, rows: Rows, attack: Attack | None = None) -> Prediction:
+        """The prediction for checked rows."""
+        return joined(predict_batches(self.sampler, self.calibrated, rows, self.scores, attack), len(rows))

@@ -1,0 +1,86 @@
+"""Choosing the task, and finding the classes or the scale of the workers' targets."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from feduq.config.settings import DataSettings
+from feduq.data.labels import Label, places, shared_order
+from feduq.data.limits import check_limit
+from feduq.errors import FeduqError, listing, warn
+from feduq.federation.protocol import Workers
+from feduq.schema.schema import Schema
+from feduq.statistics.data_profile import Profile
+from feduq.statistics.label_counts import LabelCounts, decode_labels
+from feduq.statistics.moments import TargetMoments, pooled_moments
+from feduq.tasks.classification import Classification
+from feduq.tasks.registry import TASKS, AnyTask
+from feduq.tasks.regression import Regression
+
+_FOR_A_QUANTITY = "For a quantity, pass --task regression."
+
+
+def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: Schema | None) -> type[AnyTask]:
+    """The task of the given schema, or else the one that was asked for, or else the one that the labels suggest."""
+    worded = [name for name, profile in profiles.items() if profile.has_words]
+    quantity = any(p.is_quantity for p in profiles.values()) and not any(
+        p.declared_categorical for p in profiles.values()
+    )
+    task = TASKS[
+        given.task.name if given else settings.task or ("regression" if quantity and not worded else "classification")
+    ]
+    if task is Regression and worded:
+        raise FeduqError(f"Regression needs numbers to predict, but the targets at {worded[0]} are words.")
+    if task is Classification:
+        check_limit("classes", max(profile.labels for profile in profiles.values()), "The target", _FOR_A_QUANTITY)
+    return task
+
+
+@dataclass(frozen=True)
+class WorkerTargets:
+    """Answers a task's questions about the targets from the workers' sums."""
+
+    workers: Workers
+    any_case: bool  # labels that differ only in case are one
+
+    def mean_and_std(self) -> tuple[float, float]:
+        _, mean, std = pooled_moments(self.workers, TargetMoments())
+        return mean.item(), std.item()
+
+    def classes(self) -> tuple[Label, ...]:
+        spellings: dict[object, list[Label]] = {}
+        for label, _ in self._counts.most_common():
+            spellings.setdefault(str(label).casefold() if self.any_case else label, []).append(label)
+        for same in spellings.values():
+            if len({str(label) for label in same}) > 1:
+                warn(f'The labels {listing(same)} differ only in case, and are all taken as "{same[0]}".')
+        classes = shared_order(same[0] for same in spellings.values())
+        check_limit("classes", len(classes), "The target", _FOR_A_QUANTITY)
+        if not classes:
+            raise FeduqError("Every site withheld its labels, since none has enough rows. For a quantity, set task.")
+        if len(classes) < 2:
+            raise FeduqError(f'All training rows have the label "{classes[0]}". At least two classes are needed.')
+        return classes
+
+    def counts_in_order(self, classes: Sequence[Label]) -> tuple[dict[str, list[int]], list[int]]:
+        """The rows of each class, by worker and in all. A label that is no class is refused."""
+        replies = self.workers.by_worker(LabelCounts()).items()
+        by_worker = {name: _in_order(name, decode_labels(counts), classes) for name, counts in replies}
+        return by_worker, _in_order("A worker", self._counts, classes)
+
+    @cached_property
+    def _counts(self) -> Counter[Label]:
+        return decode_labels(self.workers.total(LabelCounts()))
+
+
+def _in_order(worker: str, counts: Counter[Label], classes: Sequence[Label]) -> list[int]:
+    at = places(counts, classes)
+    if unknown := [label for label, place in zip(counts, at, strict=True) if place < 0]:
+        raise FeduqError(
+            f"{worker} has labels that the schema or the model to start from does not know: {listing(unknown)}. "
+            f"Its classes are {listing(classes)}."
+        )
+    return np.bincount(np.array(at, int), list(counts.values()), len(classes)).astype(int).tolist()

@@ -1,0 +1,69 @@
+"""The categories of a table's columns. They are counted by digest, and only common ones are named."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feduq.data.limits import check_limit
+from feduq.data.tables.column_names import category, digest
+from feduq.data.tables.table import Table
+from feduq.errors import listing
+from feduq.federation.queries import Query, Statistic, WorkerData
+
+WITHHELD = ""  # in place of a digest: the rows of all categories that a real site holds too few of
+_MOST_NAMED = 20  # values of a column in a file, up to which their names may leave
+
+
+@dataclass(frozen=True)
+class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
+    """For each column, the rows of each category by its digest."""
+
+    columns: tuple[str, ...]
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def zero(self, network: None) -> dict[str, dict[str, int]]:
+        return {name: {} for name in self.columns}
+
+    def compute(self, worker: WorkerData) -> dict[str, dict[str, int]]:
+        result = self.zero(None)
+        for name, counts in result.items():
+            for word, count in _count_words(worker.rows.x, name).items():
+                entry = digest(word) if count >= worker.min_rows else WITHHELD
+                counts[entry] = counts.get(entry, 0) + count
+        if thinned := [name for name, counts in result.items() if WITHHELD in counts]:
+            worker.may_share(1, f"categories of {listing(thinned)}")
+        return result
+
+
+@dataclass(frozen=True)
+class CategoryNames(Query[dict[str, list[str]]]):
+    """For each column, the categories of which the worker itself has at least `min_rows` rows."""
+
+    columns: tuple[str, ...]
+    min_rows: int
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def compute(self, worker: WorkerData) -> dict[str, list[str]]:
+        table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
+        for name in self.columns:
+            common = [word for word, count in _count_words(table, name).items() if count >= least]
+            check_limit("categories", len(common), f'{table.cells.origin}, column "{name}",', "Pass --ignore for it.")
+            # Many different words may be people who come often, whatever the column is called.
+            result[name] = common if len(table.cells.column(name).words[0]) <= _MOST_NAMED else []
+        return result
+
+
+def _count_words(table: Table, name: str) -> Counter[str]:
+    words, codes = table.cells.column(name).words
+    codes, counts = codes[table.rows], Counter[str]()
+    for code, count in zip(*np.unique(codes[codes >= 0], return_counts=True), strict=True):
+        counts[category(words[code])] += int(count)
+    return counts

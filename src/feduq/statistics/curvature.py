@@ -1,0 +1,40 @@
+"""The Kronecker factors of the last layer's curvature, for the Laplace approximation."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feduq.federation.queries import Statistic, WorkerData, add
+from feduq.models.network import Network
+from feduq.models.posterior import Posterior
+
+
+@dataclass(frozen=True)
+class KroneckerFactors:
+    rows: int
+    inputs: Tensor  # Σ φφᵀ over the layer's inputs φ
+    outputs: Tensor  # Σ ∂²loss/∂outputs²
+
+
+@dataclass(frozen=True)
+class Curvature(Statistic[KroneckerFactors]):
+    row_set = "training"
+
+    member: Posterior  # of one member
+
+    def zero(self, network: Network) -> KroneckerFactors:
+        outputs, inputs = network.head_entries[0].shape
+        inputs += len(network.head_entries) - 1
+        return KroneckerFactors(0, *(torch.zeros(side, side, dtype=torch.float64) for side in (inputs, outputs)))
+
+    def compute(self, worker: WorkerData) -> KroneckerFactors:
+        network, sampler = worker.get_network(), worker.sampler(self.member)
+        total = self.zero(network)
+        for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
+            outputs, features = (part.cpu().double() for part in sampler.with_features(x))
+            features = F.pad(features, (0, len(network.head_entries) - 1), value=1.0)  # a bias's input is 1
+            fisher = network.schema.task.fisher_information(outputs[0])
+            total = add(total, KroneckerFactors(len(x), features.T @ features, fisher))
+        return total

@@ -1,0 +1,85 @@
+"""A worker's description of its data: its format, column names and kind of target, with no value from any row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from feduq.data.checksums import fingerprint
+from feduq.data.labels import distinct
+from feduq.data.tables.cells import QUANTITIES, Cells
+from feduq.data.tables.column_names import key
+from feduq.data.tables.identifiers import has_repeats, identifying
+from feduq.data.tables.table import Table
+from feduq.federation.queries import Query, WorkerData
+from feduq.statistics.input_format import InputFormat
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    """The counts are of the worker's rows. What the column looks like is judged on its whole file."""
+
+    name: str
+    is_input: bool = False  # False for the target, the group, the worker's column and ignored ones
+    filled: int = 0
+    numbers: int = 0
+    dates: int = 0
+    declared_categorical: bool = False  # by the file's format
+    identifying: str | None = None  # what it is, if it may identify a person
+    repeats: bool = False  # it is an identifier that several rows share
+
+
+@dataclass(frozen=True)
+class Profile:
+    format: InputFormat
+    fingerprint: str  # changes with the rows
+    labels: int  # different ones
+    has_words: bool  # among the labels
+    is_quantity: bool  # the labels have fractions, or are more whole numbers than a table's classes would be
+    declared_categorical: bool  # the target, by the user or the file's format
+    columns: dict[str, ColumnProfile]  # by key
+
+
+@dataclass(frozen=True)
+class DataProfile(Query[Profile]):
+    def compute(self, worker: WorkerData) -> Profile:
+        rows, labels = worker.rows, distinct(worker.rows.labels)[0]
+        table = rows.x if isinstance(rows.x, Table) else None
+        many = table is not None and _has_many_targets(table.cells, len(labels))
+        return Profile(
+            InputFormat.of(rows),
+            fingerprint(rows),
+            len(labels),
+            has_words=any(isinstance(label, str | bool) for label in labels),
+            is_quantity=many or any(isinstance(label, float) for label in labels),
+            declared_categorical=table is not None
+            and rows.labels.dtype == object
+            and bool(table.cells.settings.target),
+            columns={}
+            if table is None
+            else {name: _column(table, name, worker.closed) for name in table.cells.columns},
+        )
+
+
+def _has_many_targets(cells: Cells, own: int) -> bool:
+    """Whether the target has more values than classes would. A small worker goes by its whole file."""
+    if cells.settings.target and not cells.settings.positive and own <= _MOST_NUMBERED_CLASSES:
+        own = len(cells.column(cells.settings.target).words[0])
+    return own > _MOST_NUMBERED_CLASSES
+
+
+def _column(table: Table, name: str, closed: Mapping[str, str]) -> ColumnProfile:
+    column, settings = table.cells.columns[name], table.cells.settings
+    if name in map(key, filter(None, (settings.target, settings.group, settings.worker_column, *settings.ignore))):
+        return ColumnProfile(column.name)
+    counts = [
+        int(cells.sum()) for cells in (~column.void[table.rows], *(column.fits(q, table.rows) for q in QUANTITIES))
+    ]
+    filled, numbers, dates = (
+        (len(table), 0, 0) if name in closed else counts
+    )  # counts would confirm a guess at the rows
+    reason = column.remembered(identifying)
+    repeats = reason == "an identifier" and column.remembered(has_repeats)
+    return ColumnProfile(
+        column.name, True, filled, numbers, dates, column.declared_categorical, closed.get(name, reason), repeats
+    )

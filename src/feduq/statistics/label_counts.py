@@ -1,0 +1,36 @@
+"""How many rows have each label."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from feduq.data.labels import Label, distinct, plain
+from feduq.errors import FeduqError
+from feduq.federation.queries import Statistic, WorkerData
+
+
+@dataclass(frozen=True)
+class LabelCounts(Statistic[dict[str, int]]):
+    """The keys are the labels as JSON texts, which tell 1 from "1"."""
+
+    def zero(self, network: None) -> dict[str, int]:
+        return {}
+
+    def compute(self, worker: WorkerData) -> dict[str, int]:
+        labels, codes = distinct(worker.rows.labels)
+        counts = zip(labels, np.bincount(codes).tolist(), strict=True)
+        return {json.dumps(label): count for label, count in counts if worker.may_share(count, "labels")}
+
+
+def decode_labels(counts: Mapping[str, int]) -> Counter[Label]:
+    """A reply to `LabelCounts`, by the labels themselves."""
+    result = Counter[Label]()
+    for text, count in counts.items():
+        try:
+            result[plain(json.loads(text))] += count
+        except ValueError:
+            raise FeduqError("A site sent a label that is not valid JSON.") from None
+    return result

@@ -1,0 +1,86 @@
+"""Counts, sums and sums of squares, from which inputs and targets are standardised."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Array
+from feduq.encoders.registry import AnyEncoder
+from feduq.errors import Refusal, listing
+from feduq.federation.protocol import Workers
+from feduq.federation.queries import Statistic, WorkerData, add
+
+
+@dataclass(frozen=True)
+class MomentSums:
+    """For each column, the number of values, and the sums of their offsets from a centre and of their squares."""
+
+    count: Tensor
+    offsets: Tensor
+    squares: Tensor
+
+    @staticmethod
+    def of(values: Array, centre: Sequence[float]) -> "MomentSums":
+        """Sum the values [N, columns]. NaN is a gap, and an empty centre is zero."""
+        offsets = torch.from_numpy(np.subtract(values, centre or 0, dtype=float))
+        return MomentSums((~offsets.isnan()).sum(0), offsets.nansum(0), offsets.square().nansum(0))
+
+    def mean_and_std(self) -> tuple[Array, Array]:
+        """Each column's mean offset from the centre, and its standard deviation."""
+        mean, square = (sums / self.count.clamp(min=1) for sums in (self.offsets, self.squares))
+        return mean.numpy(), (square - mean**2).clamp(min=0).sqrt().numpy()
+
+
+@dataclass(frozen=True)
+class TargetMoments(Statistic[MomentSums]):
+    centre: tuple[float, ...] = ()
+
+    def zero(self, network: None) -> MomentSums:
+        return MomentSums.of(np.zeros((0, 1)), ())
+
+    def compute(self, worker: WorkerData) -> MomentSums:
+        return MomentSums.of(worker.rows.labels.astype(float)[:, None], self.centre)
+
+
+@dataclass(frozen=True)
+class InputMoments(Statistic[MomentSums]):
+    """The moments of each channel or column that the encoder scales."""
+
+    encoder: AnyEncoder
+    centre: tuple[float, ...] = ()
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.encoder.columns
+
+    def zero(self, network: None) -> MomentSums:
+        return MomentSums.of(np.zeros((0, self.encoder.channels)), ())
+
+    def compute(self, worker: WorkerData) -> MomentSums:
+        encoder, x = self.encoder, worker.rows.x
+        if not encoder.accepts(x):
+            raise Refusal(f"It does not hold {encoder}.")
+        sums = reduce(add, (MomentSums.of(encoder.numbers(part), self.centre) for part in encoder.chunks(x)))
+        few = (sums.count > 0) & (sums.count < worker.min_rows)
+        if few.any():
+            worker.may_share(1, f"the mean and spread of {listing(compress(encoder.columns, few.tolist()))}")
+        return MomentSums(*(part.masked_fill(few, 0) for part in vars(sums).values()))
+
+
+def pooled_moments(workers: Workers, statistic: InputMoments | TargetMoments) -> tuple[Array, Array, Array]:
+    """The count, mean and standard deviation of each column over all workers' rows.
+
+    Where a mean is far larger than its spread, the sum of squares has lost the spread's digits. The workers then
+    sum again, about that mean.
+    """
+    sums = workers.total(statistic)
+    mean, std = sums.mean_and_std()
+    if not (1000 * std >= np.abs(mean)).all():
+        rest, std = workers.total(replace(statistic, centre=tuple(mean.tolist()))).mean_and_std()
+        mean = mean + rest
+    return sums.count.numpy(), mean, std

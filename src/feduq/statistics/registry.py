@@ -1,0 +1,37 @@
+"""All queries, by the name that they have on the wire and in a site's audit log. A real site answers no other."""
+
+from typing import Any
+
+from feduq.federation.queries import Query
+from feduq.statistics.batch_norm_sums import BatchNormSums
+from feduq.statistics.category_counts import CategoryCounts, CategoryNames
+from feduq.statistics.curvature import Curvature
+from feduq.statistics.data_profile import DataProfile
+from feduq.statistics.error_histogram import ErrorHistogram
+from feduq.statistics.evaluation_sums import EvaluationSums
+from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.input_format import PublicFacts
+from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.moments import InputMoments, TargetMoments
+from feduq.statistics.score_histograms import ScoreHistograms
+from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+
+QUERIES: dict[str, type[Query[Any]]] = {
+    "public_facts": PublicFacts,
+    "profile": DataProfile,
+    "category_names": CategoryNames,
+    "category_counts": CategoryCounts,
+    "label_counts": LabelCounts,
+    "target_moments": TargetMoments,
+    "input_moments": InputMoments,
+    "training_rows": TrainingRows,
+    "threshold_rows": ThresholdRows,
+    "batch_norm": BatchNormSums,
+    "class_sums": FeatureSums,
+    "curvature": Curvature,
+    "temperature": TemperatureDerivatives,
+    "scores": ScoreHistograms,
+    "errors": ErrorHistogram,
+    "evaluation": EvaluationSums,
+}

@@ -1,0 +1,43 @@
+"""Histograms of the held-out rows' conformal scores and distances, from which the thresholds are set."""
+
+from dataclasses import dataclass
+
+import torch
+
+from feduq.calibration.histogram import Histogram
+from feduq.calibration.mahalanobis import Distance, as_vectors
+from feduq.calibration.temperature import logs
+from feduq.federation.queries import Statistic, WorkerData, add
+from feduq.models.network import Network
+from feduq.models.posterior import Posterior
+
+
+@dataclass(frozen=True)
+class Histograms:
+    scores: Histogram
+    distances: Histogram
+
+
+@dataclass(frozen=True)
+class ScoreHistograms(Statistic[Histograms]):
+    row_set = "thresholds"
+
+    posterior: Posterior
+    temperature: float
+    by_class: bool
+    distance: Distance
+
+    def zero(self, network: Network) -> Histograms:
+        nothing = torch.zeros(2, 0, dtype=torch.int64)
+        return Histograms(Histogram(nothing, len(network.schema.classes) if self.by_class else 1), Histogram(nothing))
+
+    def compute(self, worker: WorkerData) -> Histograms:
+        network, sampler = worker.get_network(), worker.sampler(self.posterior)
+        schema, total = network.schema, self.zero(network)
+        for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
+            outputs, features = sampler.with_features(x)
+            scores = schema.task.conformal_scores(network.link(outputs), y.cpu(), self.temperature)
+            distances = logs(self.distance(as_vectors(features, x, bool(schema.encoder.distance_inputs))))
+            by_class = Histogram.of(scores, y.cpu() if self.by_class else 0, total.scores.groups)
+            total = add(total, Histograms(by_class, Histogram.of(distances)))
+        return total

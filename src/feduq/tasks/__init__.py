@@ -1,0 +1,1 @@
+"""What a model predicts. A task owns its targets, loss, outputs, conformal score and basic metrics."""

@@ -1,0 +1,115 @@
+"""Classification: one logit for each class, cross-entropy, and prediction sets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feduq.calibration.conformal import label_scores
+from feduq.calibration.statuses import STATUSES, Calibration
+from feduq.calibration.temperature import tempered
+from feduq.data.labels import positions
+from feduq.data.rows import Array
+from feduq.metrics import brier, nll
+from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.task import Targets, Task, ratio
+
+_CONFIDENCE_BINS = 15
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    """Its samples are probabilities, and its targets are places among the classes, or -1 for an unknown label."""
+
+    name: Literal["classification"] = "classification"
+
+    output_meaning = "a logit for each class"
+    headline, higher_is_better, statuses = "accuracy", True, STATUSES
+
+    @classmethod
+    def from_targets(cls, targets: Targets) -> Self:
+        return cls(classes=targets.classes())
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def truth(self, y: Array) -> Array:
+        return positions(y, self.classes)
+
+    def encode(self, y: Array) -> Tensor:
+        return torch.from_numpy(self.truth(y))
+
+    def corrupt(self, targets: Tensor) -> Tensor:
+        return (targets + 1) % self.outputs
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, targets, reduction="none")
+
+    def link(self, outputs: Tensor) -> Tensor:
+        return outputs.double().softmax(-1)
+
+    def fisher_information(self, outputs: Tensor) -> Tensor:
+        p = outputs.softmax(1)
+        return torch.diag(p.sum(0)) - p.T @ p
+
+    def attack_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # The true class's term is the sum of the others', so that it does not round to zero where the model is sure.
+        log_p = outputs.log_softmax(2)
+        true = F.one_hot(torch.where(targets >= 0, targets, log_p.logsumexp(0).argmax(1)), self.outputs).bool()
+        others = (log_p + log_p[:, true][..., None]).masked_fill(true, -torch.inf)
+        others = (others - others.amax((0, 2), keepdim=True)).exp()
+        return others - true * others.sum(2, keepdim=True)
+
+    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return label_scores(tempered(samples.mean(0), temperature)).gather(1, targets[:, None])[:, 0]
+
+    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
+        mean = samples.mean(0)
+        scores = {"entropy": _entropy(mean)}
+        if len(samples) > 1:
+            scores["variance"] = samples.var(0).max(-1)
+            scores["mutual_information"] = np.maximum(scores["entropy"] - _entropy(samples).mean(0), 0)
+        labels = np.array(self.classes)[mean.argmax(1)]
+        if calibration is None:
+            return Prediction(mean, labels, scores)
+        p = tempered(torch.from_numpy(mean), float(calibration.temperature))
+        return Prediction(p.numpy(), labels, scores, (label_scores(p) <= calibration.thresholds).numpy())
+
+    def errors(self, prediction: Prediction, truth: Array) -> Array:
+        return (present(prediction.probabilities).argmax(1) != truth).astype(float)
+
+    def quality(self, squared_errors: float, rows: float) -> float:
+        return (rows - squared_errors) / rows
+
+    def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
+        p, known, sets = present(prediction.probabilities), truth >= 0, prediction.sets
+        sums = {"known": known.sum(), "nll": 0.0, "brier": 0.0, "gaps": confidence_gaps(p, truth)}
+        if known.any():
+            sums |= {score.__name__: known.sum() * score(p[known], truth[known]) for score in (nll, brier)}
+        if sets is not None:
+            sums |= {"coverage": (sets[np.arange(len(p)), truth] & known).sum(), "set_size": sets.sum()}
+        return sums
+
+    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
+        return {
+            "nll": ratio(sums["nll"], sums["known"]),
+            "ece": ratio(np.abs(sums["gaps"]).sum(), rows),
+            "brier": ratio(sums["brier"], sums["known"]),
+            **{name: ratio(sums[name], rows) for name in ("coverage", "set_size") if name in sums},
+        }
+
+
+def confidence_gaps(probabilities: Array, truth: Array) -> Array:
+    """For each bin of confidence, the summed confidence minus the right answers. ECE is their mean absolute size."""
+    confidence, edges = probabilities.max(1), np.linspace(0, 1, _CONFIDENCE_BINS + 1)[1:-1]
+    gaps = confidence - (probabilities.argmax(1) == truth)
+    return np.bincount(np.searchsorted(edges, confidence), gaps, _CONFIDENCE_BINS).astype(float)
+
+
+def _entropy(p: Array) -> Array:
+    return np.abs((p * np.log(np.maximum(p, np.finfo(float).tiny))).sum(-1))

@@ -1,0 +1,125 @@
+"""Regression: a mean and a log-variance of the standardised target, and prediction intervals."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feduq.calibration.statuses import Calibration
+from feduq.calibration.temperature import logs
+from feduq.data.rows import Array
+from feduq.errors import FeduqError
+from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.task import Targets, Task, ratio
+
+_LOG_VARIANCE = (-14.0, 14.0)  # of the standardised target
+_FAR = 3.0  # standard deviations of the target, past which an error pulls no harder
+_VARIANCE_SHARE = 0.125
+_OUTLIER = 16.0  # a squared error of this many variances
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Its samples are Gaussians, each a mean and a standard deviation in the target's own unit."""
+
+    name: Literal["regression"] = "regression"
+    target_mean: float = 0.0
+    target_std: float = 1.0
+
+    output_meaning = "a mean and a log-variance"
+    headline, higher_is_better, statuses = "rmse", False, ("ok", "unfamiliar")
+    outputs, wrong_quantile = 2, 0.9
+
+    @classmethod
+    def from_targets(cls, targets: Targets) -> Self:
+        mean, std = targets.mean_and_std()
+        if not std > 1e-12 * abs(mean):
+            raise FeduqError(f"The target is {mean:g} in every training row, so there is nothing to learn.")
+        return cls(target_mean=mean, target_std=std)
+
+    def truth(self, y: Array) -> Array:
+        return y.astype(float)
+
+    def encode(self, y: Array) -> Tensor:
+        return torch.from_numpy((self.truth(y) - self.target_mean) / self.target_std).float()
+
+    def corrupt(self, targets: Tensor) -> Tensor:
+        return -targets
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Under the plain Gaussian likelihood, a large variance excuses a poor mean and a small one blows the step up.
+
+        So the mean learns by squared error alone, and the variance by the likelihood of the errors that are left,
+        with the pull of an outlier capped.
+        """
+        squared = (outputs[:, 0].detach() - targets).square()
+        log_ratio = squared.clamp(min=math.exp(_LOG_VARIANCE[0])).log() - outputs[:, 1]
+        slope = 1 - log_ratio.detach().clamp(max=math.log(_OUTLIER)).exp()  # of the likelihood, in the log-variance
+        mean_loss = F.huber_loss(outputs[:, 0], targets, reduction="none", delta=_FAR)
+        return mean_loss + _VARIANCE_SHARE * slope * (outputs[:, 1] - outputs[:, 1].detach())
+
+    def link(self, outputs: Tensor) -> Tensor:
+        mean, log_variance = outputs.double().unbind(-1)
+        std = (log_variance.clamp(*_LOG_VARIANCE) / 2).exp()
+        return torch.stack([self.target_mean + self.target_std * mean, self.target_std * std], -1)
+
+    def fisher_information(self, outputs: Tensor) -> Tensor:
+        precision = (-outputs[:, 1].clamp(*_LOG_VARIANCE)).exp().sum()
+        return torch.diag(outputs.new_tensor([precision, len(outputs) / 2]))
+
+    def attack_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        away = torch.where(outputs[..., 0].mean(0) >= targets, 1.0, -1.0).expand(len(outputs), -1)
+        return torch.stack([away, torch.zeros_like(away)], 2)
+
+    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        mean, std = _mixture(samples)
+        return logs((self.target_mean + self.target_std * targets.double() - mean).abs() / std)
+
+    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
+        mean, std = (part.numpy() for part in _mixture(torch.from_numpy(samples)))
+        scores = {"entropy": np.log(std * np.sqrt(2 * np.pi * np.e))}  # of one Gaussian with the mixture's spread
+        if len(samples) > 1:
+            scores["variance"] = samples[..., 0].var(0)
+            scores["mutual_information"] = np.maximum(np.log(std) - np.log(samples[..., 1]).mean(0), 0)
+        if calibration is None:
+            return Prediction(scores=scores, mean=mean, std=std)
+        reach = float(calibration.thresholds.exp()) * std
+        return Prediction(scores=scores, mean=mean, std=std, lower=mean - reach, upper=mean + reach)
+
+    def errors(self, prediction: Prediction, truth: Array) -> Array:
+        return np.abs(present(prediction.mean) - truth)
+
+    def quality(self, squared_errors: float, rows: float) -> float:
+        return math.sqrt(squared_errors / rows)
+
+    def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
+        error, std = self.errors(prediction, truth), present(prediction.std)
+        sums = {"mae": error.sum(), "nll": np.sum(np.log(2 * np.pi * std**2) + (error / std) ** 2) / 2}
+        if prediction.lower is not None and prediction.upper is not None:
+            covered, width = (
+                (prediction.lower <= truth) & (truth <= prediction.upper),
+                prediction.upper - prediction.lower,
+            )
+            sums |= {"coverage": covered.sum(), "width": width[width < np.inf].sum(), "infinite": np.isinf(width).sum()}
+        return sums
+
+    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
+        result = {name: ratio(sums[name], rows) for name in ("mae", "nll")} | dict.fromkeys(
+            ("accuracy", "ece", "brier")
+        )
+        if "coverage" in sums:
+            width = None if sums["infinite"] else ratio(sums["width"], rows)
+            result |= {"coverage": ratio(sums["coverage"], rows), "interval_width": width}
+        return result
+
+
+def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation of [S, N, 2] Gaussians taken together."""
+    means, stds = samples.unbind(-1)
+    mean = means.mean(0)
+    return mean, (stds.square() + (means - mean).square()).mean(0).sqrt()

@@ -1,0 +1,123 @@
+"""The interface of a task. Below, N counts rows, S predictions for each row, and K a network's outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.statuses import Calibration
+from feduq.data.labels import Label
+from feduq.data.rows import Array
+from feduq.tasks.prediction import Prediction
+
+
+class Targets(Protocol):
+    """What a task may ask about the targets of all workers together."""
+
+    def classes(self) -> tuple[Label, ...]:
+        """The labels that occur, sorted."""
+
+    def mean_and_std(self) -> tuple[float, float]:
+        """The mean and the standard deviation of targets that are numbers."""
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A kind of target, with what was learnt about it from the rows. Its fields are saved in model.json."""
+
+    name: str
+    classes: tuple[Label, ...] = ()  # empty where the target has none
+
+    output_meaning: ClassVar[str]  # for error messages
+    headline: ClassVar[str]  # the key of the figure that stands for a model's quality
+    higher_is_better: ClassVar[bool]
+    statuses: ClassVar[tuple[str, ...]]  # those that its answers can have
+    # Where errors have a size, answers past this quantile of them count as wrong.
+    wrong_quantile: ClassVar[float | None] = None
+
+    @classmethod
+    @abstractmethod
+    def from_targets(cls, targets: Targets) -> Self:
+        """The task that suits the workers' targets."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int:
+        """K, the number of outputs that a network must have."""
+
+    @abstractmethod
+    def truth(self, y: Array) -> Array:
+        """Labels as they were read, in the form that predictions are compared with."""
+
+    @abstractmethod
+    def encode(self, y: Array) -> Tensor:
+        """Labels as they were read, as the targets of the loss."""
+
+    @abstractmethod
+    def corrupt(self, targets: Tensor) -> Tensor:
+        """The wrong targets that a simulated attacker trains on."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's training loss, [N], from outputs [N, K]."""
+
+    @abstractmethod
+    def link(self, outputs: Tensor) -> Tensor:
+        """The predictive distributions that outputs [..., K] stand for, in float64. They are called samples."""
+
+    @abstractmethod
+    def fisher_information(self, outputs: Tensor) -> Tensor:
+        """The likelihood's Fisher information in outputs [N, K], summed over the rows: [K, K]."""
+
+    @abstractmethod
+    def attack_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The gradient in outputs [S, N, K] of the mixture's loss, up to a positive factor for each row."""
+
+    @abstractmethod
+    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """How badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
+
+    @abstractmethod
+    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
+        """The mixture of the samples [S, N, K], with its scores and, if calibrated, its sets or intervals."""
+
+    @abstractmethod
+    def errors(self, prediction: Prediction, truth: Array) -> Array:
+        """The size of each row's error, [N]."""
+
+    @abstractmethod
+    def quality(self, squared_errors: float, rows: float) -> float:
+        """The headline figure, from the sum of the squares of `errors` over that many rows."""
+
+    @abstractmethod
+    def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
+        """Sums over the rows, as numbers or arrays, from which `metrics` follows."""
+
+    @abstractmethod
+    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
+        """The task's figures beside the headline, under their keys in results.json."""
+
+    def class_of(self, targets: Tensor) -> Tensor:
+        """Each row's class, on the CPU. Without classes, all rows count as one."""
+        return targets.cpu() if self.classes else torch.zeros(len(targets), dtype=torch.int64)
+
+    def error_cutoff(self, prediction: Prediction, truth: Array) -> float:
+        """The error past which an answer among these counts as wrong."""
+        return float(np.quantile(self.errors(prediction, truth), self.wrong_quantile)) if self.wrong_quantile else 0.0
+
+    def mistakes(self, prediction: Prediction, truth: Array) -> Array:
+        """Which answers are wrong, [N]."""
+        return self.errors(prediction, truth) > self.error_cutoff(prediction, truth)
+
+    def quality_of(self, prediction: Prediction, truth: Array) -> float:
+        """The headline figure on these rows."""
+        return self.quality(float(np.square(self.errors(prediction, truth)).sum()), len(truth))
+
+
+def ratio(part: Any, whole: Any) -> float | None:
+    """A share or a mean, which is undefined over no rows."""
+    return float(part / whole) if whole else None
