@@ -1,7 +1,7 @@
 """How feduq tells the user that something is wrong."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -58,6 +58,12 @@ def nearest(word: str, known: Iterable[str]) -> str:
     words = list(known)
     close = get_close_matches(word, words, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Choose from: {listing(words, 15)}."
+
+
+def check_known(setting: str, name: str, known: Collection[str]) -> None:
+    """Refuse a name that a registry lacks."""
+    if name not in known:
+        raise FeduqError(f'There is no {setting} "{name}". {nearest(name, known)}')
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

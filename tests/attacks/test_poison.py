@@ -8,8 +8,9 @@ from scipy.stats import trim_mean
 
 import feduq
 from feduq import FeduqError
-from feduq.federation.averaging import Average, Averaging
+from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.protocol import Assignment, TrainReply
+from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.models.weight_layout import State
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 0.1}
@@ -19,9 +20,9 @@ ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 0.1}
 def test_the_robust_aggregators_are_numpys_and_scipys(workers, seed, aggregator):
     values, none = np.random.default_rng(seed).standard_normal((workers, 5), "f"), torch.zeros(1, 0, dtype=torch.int64)
     weights = {str(worker): 1.0 + worker for worker in range(workers)}
-    average = Average({0: State(torch.ones(5), none[0])}, Averaging(weights, 5, aggregator))
+    average = RoundAverage({0: State(torch.ones(5), none[0])}, Averaging(weights, 5, AGGREGATORS[aggregator]))
     for worker, row in enumerate(torch.from_numpy(values)):
-        average.add(TrainReply((Assignment(str(worker), 0, 0),), torch.zeros(1), State(row[None], none)))
+        average.add(TrainReply((Assignment(str(worker), 0, 0),), torch.zeros(1), State(row[None] - 1, none)))
     expected = np.median(values, 0) if aggregator == "median" or workers < 4 else trim_mean(values, 0.25)
     np.testing.assert_allclose(average.member(0).floats, expected, atol=1e-6)
 
@@ -61,7 +62,9 @@ def test_the_mean_diverges_and_the_error_names_the_attackers():
 
 
 def test_a_lie_about_the_loss_does_not_stop_the_median():
-    assert Averaging(dict.fromkeys("abc", 1.0), 0, "median").loss([("a", 1e9), ("b", 0.5), ("c", 0.7)]) == 0.7
+    assert (
+        Averaging(dict.fromkeys("abc", 1.0), 0, AGGREGATORS["median"]).loss([("a", 1e9), ("b", 0.5), ("c", 0.7)]) == 0.7
+    )
 
 
 def test_a_small_workers_larger_noise_does_not_stand_out():

@@ -1,12 +1,15 @@
 """What sites answer and withhold, and what the coordinator accepts."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from deploy.site_files import arrays, tables
+from formats.own_model import at_sites, site_rows
 from samples import assert_same_weights, blobs, images, patients
 
 import feduq
@@ -181,7 +184,7 @@ def changed_request(request, **changes):
     [
         ({"plan": lambda r: replace(r.plan, batch_size=0)}, "batch_size cannot be 0"),
         ({"plan": lambda r: replace(r.plan, lr="fast")}, "malformed at train.plan.lr"),
-        ({"assignments": lambda r: (replace(r.assignments[0], worker="b"),)}, "meant for another site"),
+        ({"assignments": lambda r: (r.assignments[0]._replace(worker="b"),)}, "meant for another site"),
         ({"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="os:getcwd"))}, "does not allow"),
         (
             {"setup": lambda r: replace(r.setup, model=replace(r.setup.model, name="mlp", hidden=(60_000,) * 3))},
@@ -330,3 +333,39 @@ def test_what_only_a_simulation_can_do_is_refused(nearby, settings, message):
     arrays(nearby)
     with pytest.raises(FeduqError, match=message):
         feduq.fit("linear", **QUICK, **settings)
+
+
+FROZEN = """
+import torch
+from torch import nn
+def make():
+    torch.manual_seed({seed})
+    body = nn.Sequential(nn.Linear(4, 3000), nn.Linear(3000, 8)).requires_grad_(False)
+    return nn.Sequential(body, nn.Linear(8, 3))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The factory gives the same")
+@pytest.mark.parametrize("method", ["swag", "local-ensemble"])
+@pytest.mark.parametrize(("seed", "copies"), [(0, 0), (1, 1)])
+def test_frozen_weights_reach_a_site_once_and_only_if_its_own_differ(nearby, method, seed, copies):
+    (nearby.home / "ours.py").write_text(FROZEN.format(seed=0))
+    (nearby.home / "theirs.py").write_text(FROZEN.format(seed=seed))
+    paths, sizes = arrays(nearby, models=(f"{nearby.home}/theirs.py:make",)), []
+    nearby.tamper = lambda name, request, reply: sizes.append(sum(map(len, request))) or reply
+    settings = {"model": f"{nearby.home}/ours.py:make", "method": method, "rounds": 3, "engine": "loop"}
+    real, simulated = feduq.fit(federation="fed", **settings), feduq.fit(data=paths, **settings)
+    np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
+    assert sum(size > 100_000 for size in sizes) == 3 * copies
+
+
+def test_a_job_that_format_1_checkpointed_goes_on_from_its_round(nearby):
+    for name in "ab":
+        np.savez(nearby.home / f"{name}.npz", **site_rows(name))
+        nearby.add(name, nearby.home / f"{name}.npz", min_rows=1)
+    resumed = at_sites(
+        resume=shutil.copytree(Path(__file__).parents[1] / "formats/checkpoint-1-sites", nearby.home / "c")
+    )
+    asked = [json.loads(line)["asked"]["train"] for line in (nearby.home / "a/audit.jsonl").open()]
+    assert [request["round"] for request in asked if request] == [2, 3]
+    assert_same_weights(resumed.state_dicts()[0], at_sites().state_dicts()[0])

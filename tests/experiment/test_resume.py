@@ -12,7 +12,8 @@ import torch
 from samples import blobs, images, net, normed, patients, sites
 
 import feduq
-from feduq.experiment import checkpoints
+from feduq.experiment import run_checkpoints
+from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import METHODS
 from feduq.worker.simulation import LocalWorkers
@@ -36,8 +37,8 @@ class Rounds:
             return train(*call)
 
         monkeypatch.setattr(LocalWorkers, "train", counted)
-        monkeypatch.setattr(checkpoints, "_INTERVAL", 0)
-        monkeypatch.setattr(checkpoints, "_PATIENCE", 0)
+        monkeypatch.setattr(run_checkpoints, "_INTERVAL", 0)
+        monkeypatch.setattr(run_checkpoints, "_PATIENCE", 0)
 
     def unbroken_and_resumed(self, call, folder, before_the_end):
         unbroken, whole = call(), self.count
@@ -208,7 +209,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    folder = checkpoints.Checkpoints(tmp_path, {}, {})
+    folder = Checkpoints(tmp_path, {}, {})
     folder.write("run", {}, {"round": 1})
     monkeypatch.setattr(os, "fsync", full)
     with pytest.warns(feduq.FeduqWarning, match="No space left"):

@@ -6,8 +6,8 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, s
 from torch import nn
 
 import feduq
-from feduq.federation.averaging import Average, Averaging
 from feduq.federation.protocol import Assignment, TrainReply
+from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.models.weight_layout import State
 
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
@@ -136,12 +136,12 @@ def test_divergence_everywhere_suggests_a_lower_rate(engine, lr):
 
 def test_the_variance_of_a_mean_takes_squared_weights():
     start = State(torch.zeros(1), torch.zeros(0, dtype=torch.int64))
-    average = Average({0: start}, Averaging({"a": 1.0, "b": 3.0}, 0))
+    average = RoundAverage({0: start}, Averaging({"a": 1.0, "b": 3.0}, 0))
     uploads = State(torch.tensor([[4.0], [8.0]]), torch.zeros(2, 0, dtype=torch.int64))
     average.add(
         TrainReply(
             (Assignment("a", 0, 0), Assignment("b", 0, 0)), torch.zeros(2), uploads, torch.tensor([[16.0], [32.0]])
         )
     )
-    assert average.members()[0].floats == 7
-    assert average.variance(0) == 16 / 16 + 32 * 9 / 16
+    assert average.member(0).floats == 7
+    assert average.variance() == pytest.approx(16 / 16 + 32 * 9 / 16)

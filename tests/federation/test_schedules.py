@@ -9,14 +9,14 @@ from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.schedules import Participants, alone, fixed_groups, independent, random_groups, rotating
 
 
-def participants(workers, participation=1.0, seed=0):
-    return Participants(tuple(f"w{n:02}" for n in range(workers)), participation, seed)
+def participants(workers, participation=1.0, seed=0, members=3):
+    return Participants(tuple(f"w{n:02}" for n in range(workers)), members, 3, participation, seed)
 
 
 @given(st.integers(1, 5), st.integers(0, 20), st.integers(0, 99), st.sampled_from([fixed_groups, random_groups]))
 def test_groups_are_disjoint_and_even_and_cover_all_workers(members, more, seed, schedule):
-    everyone = participants(members + more, seed=seed)
-    for assignments in islice(schedule(everyone, members), 4):
+    everyone = participants(members + more, seed=seed, members=members)
+    for assignments in islice(schedule(everyone), 4):
         assert sorted(assignment.worker for assignment in assignments) == list(everyone.workers)
         sizes = Counter(assignment.into for assignment in assignments)
         assert len(sizes) == members
@@ -24,14 +24,14 @@ def test_groups_are_disjoint_and_even_and_cover_all_workers(members, more, seed,
 
 
 def test_fixed_groups_stay_and_random_groups_change():
-    assert all(a == b for a, b in pairwise(islice(fixed_groups(participants(12), 3), 4)))
-    assert all(a != b for a, b in pairwise(islice(random_groups(participants(12), 3), 4)))
+    assert all(a == b for a, b in pairwise(islice(fixed_groups(participants(12)), 4)))
+    assert all(a != b for a, b in pairwise(islice(random_groups(participants(12)), 4)))
 
 
 @pytest.mark.parametrize("participation", [1, 0.4])
 def test_a_worker_starts_from_the_coordinator_that_it_last_reported_to(participation):
     last = {}
-    for assignments in islice(random_groups(participants(12, participation), 3), 10):
+    for assignments in islice(random_groups(participants(12, participation)), 10):
         assert all(assignment.member == last.get(assignment.worker, assignment.member) for assignment in assignments)
         last |= {assignment.worker: assignment.into for assignment in assignments}
 
@@ -47,14 +47,14 @@ def test_participation_draws_that_share_afresh_each_round():
 
 @given(st.integers(1, 12), st.integers(1, 5))
 def test_in_a_rotation_every_member_meets_every_worker_once(workers, members):
-    rounds = list(islice(rotating(participants(workers), members), 2 * members))
+    rounds = list(islice(rotating(participants(workers, members=members)), 2 * members))
     assert {len(assignments) for assignments in rounds} == {workers}
     meetings = Counter((assignment.worker, assignment.into) for assignments in rounds for assignment in assignments)
     assert list(meetings.values()) == [2] * (workers * members)
 
 
 def test_workers_alone_download_once_and_upload_once():
-    assignments = [assignments[1] for assignments in islice(alone(participants(2), 3), 3)]
+    assignments = [assignments[1] for assignments in islice(alone(participants(2)), 3)]
     assert [(assignment.from_kept, assignment.into) for assignment in assignments] == [
         (False, None),
         (True, None),

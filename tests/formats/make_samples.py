@@ -13,7 +13,8 @@ from feduq.config.settings import Settings
 from feduq.deploy import folders
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.wire import SiteRequest
-from feduq.experiment import checkpoints
+from feduq.experiment import run_checkpoints
+from feduq.federation import checkpoint_folder
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, TrainRequest
 from feduq.inference import model_files
 from feduq.worker.simulation import LocalWorkers
@@ -77,7 +78,7 @@ def write_checkpoint(folder):
     def stopping(workers, request):
         return sys.exit() if request.round == 2 else train(workers, request)
 
-    with patch.object(LocalWorkers, "train", stopping), patch.multiple(checkpoints, _INTERVAL=0, _PATIENCE=0):
+    with patch.object(LocalWorkers, "train", stopping), patch.multiple(run_checkpoints, _INTERVAL=0, _PATIENCE=0):
         resumable(folder)
 
 
@@ -99,8 +100,8 @@ if __name__ == "__main__":
     write_models(HERE / f"model-{model_files.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
         write_folders(deployment)
-    if not (comparison := HERE / f"checkpoint-{checkpoints.FORMAT}-compare").exists():
+    if not (comparison := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-compare").exists():
         runs = compared(comparison).runs
         (comparison / "runs.json").write_text(json.dumps(runs))
-    if not (checkpoint := HERE / f"checkpoint-{checkpoints.FORMAT}").exists():
+    if not (checkpoint := HERE / f"checkpoint-{checkpoint_folder.FORMAT}").exists():
         write_checkpoint(checkpoint)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats.make_samples import MODELS, answers, compared, resumable, table
+from formats.own_model import X, frozen_ensemble, partly_frozen
 from samples import reference_epsilon
 
 import feduq
@@ -76,3 +77,17 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
         Ceiling(site.path, parse_settings({"epsilon": 8}))
     spent = float(re.search(r"ε = ([\d.]+)", caplog.text)[1])
     assert spent == pytest.approx(reference_epsilon([{"rate": 0.1, "multiplier": 1.0, "steps": 5}]), rel=0.01)
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
+    predictor = feduq.load(HERE / f"model-{number}/frozen", partly_frozen)
+    then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
+    np.testing.assert_allclose(predictor.sample(X[:6]), then, atol=1e-5)
+
+
+@pytest.mark.parametrize("number", [1])
+def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number, tmp_path):
+    resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
+    then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
+    np.testing.assert_allclose(resumed.sample(X[:6]), then, atol=1e-5)

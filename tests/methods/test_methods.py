@@ -10,6 +10,8 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, n
 from torch import nn
 
 import feduq
+from feduq.federation.traffic import Cost
+from feduq.methods.method_spec import Fitted
 from feduq.methods.posterior_draws import refresh_batch_norm
 from feduq.methods.registry import METHODS
 from feduq.worker.simulation import LocalWorkers
@@ -110,7 +112,7 @@ def test_batch_norm_is_refreshed_for_a_draws_weights():
     draws = federation.starts([0])[0][None]
     views = federation.network.layout.views(draws)
     views["0.weight"].fill_(2)
-    refresh_batch_norm(federation, draws)
+    refresh_batch_norm(Fitted(federation, draws, Cost(), []), draws)
     assert views["1.running_mean"].item() == 5
     assert views["1.running_var"].item() == pytest.approx(np.var([2, 4, 6, 8], ddof=1))
 
@@ -173,7 +175,7 @@ def test_a_frozen_batch_norm_stays_frozen_while_later_ones_are_refreshed():
         lambda: Model(nn.BatchNorm1d(1), nn.BatchNorm1d(1), nn.Linear(1, 2)), [([[4.0], [6.0]], [0, 1])]
     )
     draws = federation.starts([0])[0][None]
-    refresh_batch_norm(federation, draws)
+    refresh_batch_norm(Fitted(federation, draws, Cost(), []), draws)
     views = federation.network.layout.views(draws)
     assert (views["0.running_mean"].item(), views["1.running_mean"].item()) == pytest.approx((0, 5), abs=1e-3)
 

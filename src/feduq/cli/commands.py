@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from feduq.atomic_write import check_folder, check_free, staged
-from feduq.cli.checkpoint_folder import checkpointed
+from feduq.cli.checkpoint_cleanup import checkpointed
 from feduq.cli.flags import basic, flags, merged
 from feduq.cli.printing import print_results, say
 from feduq.config.parsers import words

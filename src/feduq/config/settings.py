@@ -45,7 +45,7 @@ class DataSettings:
 
     target: str | None = _setting(None, text,
         "The column of a table to predict.")
-    task: str | None = _setting(None, choice("classification", "regression"),
+    task: str | None = _setting(None, text,
         "classification or regression. Default: from the target's values.")
     positive: tuple[str, ...] = _setting((), words,
         "Labels that become class 1, while all others become 0, such as 1,2,3,4.")
@@ -147,7 +147,7 @@ class AveragingSettings:
 
     weighting: str = _setting("size", choice("size", "equal"),
         "A worker counts by its number of rows (size), or all count the same (equal).")
-    aggregator: str = _setting("mean", choice("mean", "median", "trimmed-mean"),
+    aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")

@@ -1,8 +1,6 @@
 """The coordinator's folder and a site's. Both carry one format number."""
 
-import fcntl
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +9,12 @@ from typing import Any
 
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from filelock import FileLock, Timeout
 
 from feduq.atomic_write import staged, write_whole
+from feduq.config.config_file import read_toml
 from feduq.deploy import keys
-from feduq.errors import FeduqError, cause, nearest
+from feduq.errors import FeduqError, nearest
 
 FORMAT = 1
 _HOST = re.compile(r"(?=.{1,253}$)([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?", re.I | re.A)
@@ -112,17 +112,15 @@ class SiteFolder:
 
 
 @contextmanager
-def alone(lock: Path, refusal: str) -> Iterator[None]:
-    """The system frees the lock however the process ends."""
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock file, or refuse at once. The system frees the lock however the process ends."""
     try:
-        file = lock.open("w")
+        held = FileLock(path, blocking=False).acquire()
     except OSError as error:
-        raise FeduqError(f"Cannot write {lock}: {error.strerror}.") from error
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FeduqError(refusal) from None
+        raise FeduqError(
+            refusal if isinstance(error, Timeout) else f"Cannot write {path}: {error.strerror}."
+        ) from error
+    with held:
         yield
 
 
@@ -145,12 +143,7 @@ def _check_address(host: str, port: int) -> None:
 
 
 def _read(path: Path, **kinds: type) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise FeduqError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise FeduqError(f"{path} is not valid TOML in UTF-8 ({cause(error)}).") from error
+    values = read_toml(path)
     if values.get("format", FORMAT) != FORMAT:
         raise FeduqError(f"{path} has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
     for name, kind in kinds.items():

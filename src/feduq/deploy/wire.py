@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from feduq.errors import Refusal
-from feduq.federation.protocol import Setup, TrainRequest
+from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.weight_layout import State
 
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class SiteRequest:
     reading: dict[str, Any]  # the settings that say how files are read
     train: TrainRequest | None = None
     measure: QueryRequest | None = None
+    frozen: list[Tensor] = field(default_factory=list)  # frozen weights that the site has said it lacks
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Upload:
 
     member: int
     loss: Tensor
-    state: State | None
+    state: State | None  # the update of a `TrainReply`
     variance: Tensor | None
 
 
@@ -58,6 +59,7 @@ class SiteReply:
     content: Any = None  # None where the site has nothing to give
     withheld: list[str] = field(default_factory=list)
     refusal: str | None = None
+    lacks_frozen: bool = False
 
 
 def encode(message: Any) -> list[bytes]:
@@ -106,6 +108,7 @@ def as_json(value: Any, tensor: Any) -> Any:
         return tensor(value)
     if is_dataclass(value):
         value = {part.name: getattr(value, part.name) for part in fields(value)}
+    value = value._asdict() if isinstance(value, Assignment) else value
     if isinstance(value, dict):
         return {name: as_json(part, tensor) for name, part in value.items()}
     return [as_json(part, tensor) for part in value] if isinstance(value, list | tuple) else value

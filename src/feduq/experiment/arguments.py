@@ -12,16 +12,18 @@ from safetensors.torch import load_file
 from feduq.config.settings import OWN, READING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.tables.column_names import key
-from feduq.errors import FeduqError, warn
+from feduq.errors import FeduqError, check_known, warn
 from feduq.experiment.privacy_budgets import private_settings
+from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.inference.model_files import load_model, read_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import Score
-from feduq.methods.registry import check_names
+from feduq.methods.registry import METHODS
 from feduq.models.factories import Factory, own_factory
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration, read_declaration
+from feduq.tasks.registry import TASKS
 from feduq.worker.engine import UserCode
 
 _DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
@@ -94,7 +96,10 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     settings = private_settings(parse_settings(given), start, bool(federation))
     if settings.poison == "weights" and not settings.poisoned_workers:
         warn("poison does nothing without poisoned_workers.")
-    check_names([settings.method, *(settings.methods or ())])
+    for name in (settings.method, *(settings.methods or ())):
+        check_known("method", name, METHODS)
+    check_known("aggregator", settings.aggregator, AGGREGATORS)
+    check_known("task", settings.task or "regression", TASKS)
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
     files: dict[str, Any] = {use: sources.recorded(value) for use, value in {"train": data, **others}.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.errors import FeduqError, FeduqWarning, collect_warnings, warn
@@ -17,7 +17,6 @@ from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.learning_curves import Curves
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.checkpoints import Checkpoints
 from feduq.experiment.datasets import Datasets, read_coordinator_datasets, read_datasets, split_rows, with_split
 from feduq.experiment.evaluate import warn_if_seen
 from feduq.experiment.federation import Federation
@@ -25,15 +24,13 @@ from feduq.experiment.resume import open_checkpoints
 from feduq.experiment.set_up import set_up
 from feduq.experiment.startup_log import log_startup
 from feduq.experiment.workers import builder, real_sites
-from feduq.federation.protocol import Noise
+from feduq.federation.checkpoint_folder import Checkpoints
+from feduq.federation.protocol import Noise, Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import METHODS, applicable
 from feduq.privacy.accounting import spent
 from feduq.progress import log
-
-if TYPE_CHECKING:
-    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
 def fit_one(arguments: Arguments, data: Any) -> TrainedModel:
@@ -76,7 +73,7 @@ def _material(arguments: Arguments, data: Any, test: Any, ood: Any) -> Datasets:
     return read_datasets(data, test, ood, arguments.settings)
 
 
-def _sites(arguments: Arguments, checkpoints: Checkpoints | None) -> "AbstractContextManager[RemoteWorkers | None]":
+def _sites(arguments: Arguments, checkpoints: Checkpoints | None) -> AbstractContextManager[Workers | None]:
     build = builder(arguments.factory, arguments.settings)
     return real_sites(arguments.federation, arguments.settings, build, checkpoints)
 
@@ -100,7 +97,7 @@ def _repeat(
     datasets: Datasets,
     others: Mapping[str, ExternalMethod],
     checkpoints: Checkpoints | None,
-    sites: "RemoteWorkers | None",
+    sites: Workers | None,
     settings: Settings,
     first: bool,
 ) -> tuple[Results, Settings, list[Noise]]:
@@ -142,7 +139,7 @@ def _repeat(
         schema.encoder.kind == "table" or "train" in arguments.sources
     )
     if (trying or "local-ensemble" in methods) and not local_obstacle(coordinator):
-        members = train_alone(replace(federation.coordinator_of("local-ensemble"), watch=None)).members
+        members = train_alone(replace(federation.coordinator_of("local-ensemble"), watch=None)).runs[0].members
         own = {name: members[place] for place, name in enumerate(coordinator.row_counts) if place in members}
         add_gains(runs, quality_alone(coordinator.network, own, sets), schema.task)
     config = {name: value for name, value in federation.config.items() if name != "method"}

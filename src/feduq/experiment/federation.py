@@ -3,24 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from feduq.config.settings import as_config
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibrate import Calibrator
-from feduq.experiment.checkpoints import RunStore
 from feduq.experiment.privacy_budgets import Budgets
+from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.outlier_updates import sentence, standing_out
+from feduq.federation.outlier_updates import describe_outliers, find_outliers
+from feduq.federation.traffic import Cost
 from feduq.inference.trained_model import Record, TrainedModel
-from feduq.methods.fedavg import Fitted
+from feduq.methods.method_spec import Fitted
 from feduq.methods.registry import METHODS
 from feduq.preprocessing.schema_inference import DataSummary
-from feduq.worker.poisoning import PoisonedWorkers
-
-if TYPE_CHECKING:
-    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,7 @@ class Federation:
     coordinator: Coordinator
     running: str  # how it runs, and why
     threshold_rows: list[int]  # by class
-    store: RunStore | None
-    sites: "RemoteWorkers | None"
+    store: RunCheckpoints | None
     budgets: Budgets | None = None  # in a private run
 
     def for_methods(self, methods: Sequence[str]) -> "Federation":
@@ -50,23 +46,25 @@ class Federation:
         coordinator, arguments = self.coordinator, self.arguments
         if self.budgets:
             self.budgets.allot(method)
-        fitted = METHODS[method].fit(self.coordinator_of(method))
-        calibrated = self._calibrator.calibrate(fitted.posterior)
+        posterior, fitted = METHODS[method].fit(self.coordinator_of(method))
+        calibrated = self._calibrator.calibrate(posterior)
+        if (
+            frozen := posterior.members.frozen
+        ) is not coordinator.network.sample_state.frozen and fitted.cost.bytes_down:
+            fitted.cost += Cost(
+                bytes_down=frozen.nbytes * len(coordinator.row_counts)
+            )  # no worker's own model has them
         who = self.summary.row_counts, self.summary.fingerprint
         record = Record(method, coordinator.setup, self.config, *who, fitted.cost, self._remarks(method, fitted))
-        return TrainedModel(
-            record, coordinator.network, fitted.posterior, calibrated, arguments.factory, arguments.scores
-        )
+        return TrainedModel(record, coordinator.network, posterior, calibrated, arguments.factory, arguments.scores)
 
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
-        remarks = (self.sites.remarks if self.sites else {}) | (self.budgets.remarks(method) if self.budgets else {})
+        remarks = self.coordinator.workers.remarks | (self.budgets.remarks(method) if self.budgets else {})
         if self.budgets and self.arguments.start is not None:
             remarks["epsilon_excludes"] = "start_from"
-        if isinstance(self.coordinator.workers, PoisonedWorkers):
-            remarks["poisoned"] = self.coordinator.workers.poisoned
-        if suspects := standing_out(fitted.norms):
-            remarks["standing_out"] = suspects
-            warn(f"{method}: {sentence(suspects)} Their rows may differ, or they may be attackers.")
+        if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs)), {})):
+            remarks["standing_out"] = outliers
+            warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
         return remarks
 
     @cached_property

@@ -8,7 +8,7 @@ from feduq.config.settings import CLIP, DELTA, Settings
 from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, listing, warn
-from feduq.experiment.checkpoints import RunStore
+from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Noise
 from feduq.methods.registry import METHODS
@@ -53,7 +53,7 @@ def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
 class Budgets:
     """In a simulation each method has a budget of its own, and so runs of its own. Real sites have one for all."""
 
-    def __init__(self, coordinator: Coordinator, store: RunStore | None, methods: Sequence[str]) -> None:
+    def __init__(self, coordinator: Coordinator, store: RunCheckpoints | None, methods: Sequence[str]) -> None:
         self._coordinator, self._journal, self._methods = coordinator, store, methods
         self._opened: dict[str, tuple[Coordinator, Budget]] = {}
         self._allotted: set[str] = set()

@@ -2,12 +2,16 @@
 
 from hashlib import sha256
 
+import torch
+from torch import Tensor
+
 from feduq.config.settings import Settings, as_config
 from feduq.data.checksums import rows_checksum
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.checkpoints import Checkpoints
 from feduq.experiment.datasets import Datasets
+from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
+from feduq.models.weight_layout import State
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -22,7 +26,7 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
     if len(datasets.tests) > 1:  # a trial holds their predictions end to end
         digests["the order of the test sets"] = repr(list(datasets.tests))
     if (start := arguments.start) is not None:
-        tensors = [start.posterior.members.floats] if isinstance(start, TrainedModel) else start.values()
+        tensors = [_all_floats(start.posterior.members)] if isinstance(start, TrainedModel) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
     if arguments.settings.schema:
@@ -40,3 +44,7 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
         digests,
     )
+
+
+def _all_floats(members: State) -> Tensor:
+    return torch.cat([members.floats, members.frozen.expand(len(members), -1)], 1)

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-from feduq.config.settings import OWN, ResolvedSettings, Settings
+from feduq.config.settings import FIELDS, OWN, ResolvedSettings, Settings
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibration_split import choose_holdout
-from feduq.experiment.checkpoints import Checkpoints, RunStore
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.federation import Federation
 from feduq.experiment.privacy_budgets import check_labels
+from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.experiment.workers import builder, simulated
+from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.predictor import Predictor
@@ -34,14 +35,11 @@ from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
 
-if TYPE_CHECKING:
-    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
-
 
 def set_up(
     arguments: Arguments,
     settings: Settings,
-    worker_rows: "Mapping[str, Rows] | RemoteWorkers",
+    worker_rows: Mapping[str, Rows] | Workers,
     checkpoints: Checkpoints | None = None,
 ) -> Federation:
     """`holdings` are each worker's rows, or the real sites that hold them."""
@@ -51,8 +49,8 @@ def set_up(
         if isinstance(worker_rows, Mapping)
         else worker_rows
     )
-    summary = _agree(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {})
-    settings, setup = _set_up(arguments, settings, summary)
+    summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {})
+    settings, setup = _choose_setup(arguments, settings, summary, checkpoints)
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -67,14 +65,16 @@ def set_up(
     plan = _plan(replace(resolved, optimizer=OWN) if own_optimizer else resolved, summary, fmean(row_counts.values()))
     # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
     every_round = bool(arguments.federation) or setup.private
-    store = RunStore(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
-    sites, start = None if isinstance(worker_rows, Mapping) else worker_rows, _start(arguments, network)
-    coordinator = Coordinator(workers, setup, network, resolved, plan, row_counts, start, None, store, sites is None)
+    store = RunCheckpoints(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
+    start, is_simulated = _start(arguments, network), not arguments.federation
+    coordinator = Coordinator(workers, setup, network, resolved, plan, row_counts, start, None, store, is_simulated)
     threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
-    return Federation(arguments, summary, coordinator, running, threshold_rows, store, sites)
+    return Federation(arguments, summary, coordinator, running, threshold_rows, store)
 
 
-def _agree(arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]) -> DataSummary:
+def _find_schema(
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]
+) -> DataSummary:
     """`holdings` are the rows that are here."""
     standardise, given = arguments.factory is None, arguments.schema
     if settings.epsilon or settings.schema:
@@ -90,7 +90,9 @@ def _agree(arguments: Arguments, settings: Settings, workers: Workers, worker_ro
     return summary
 
 
-def _set_up(arguments: Arguments, settings: Settings, summary: DataSummary) -> tuple[Settings, Setup]:
+def _choose_setup(
+    arguments: Arguments, settings: Settings, summary: DataSummary, checkpoints: Checkpoints | None
+) -> tuple[Settings, Setup]:
     schema = summary.schema
     check_scores(arguments.scores, schema.task.outputs)
     if settings.class_weight and not schema.classes:
@@ -99,7 +101,7 @@ def _set_up(arguments: Arguments, settings: Settings, summary: DataSummary) -> t
         check_augment(settings.augment, schema)
     settings = replace(settings, task=schema.task.name)
     settings = choose_model(settings, schema, sum(summary.row_counts.values()))
-    spec = model_spec(settings)
+    spec = replace(model_spec(settings), frozen_base=checkpoints is None or checkpoints.format > 1)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
     setup = Setup(schema, spec, choose_holdout(arguments, settings, summary), bool(settings.epsilon))
@@ -131,24 +133,16 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
     if s.class_weight:
         counts = np.array(summary.class_counts)
         class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
-    return LocalTraining(
-        epochs=None if s.epsilon else s.local_epochs,
-        steps=steps,
-        batch_size=s.batch_size,
-        optimizer=s.optimizer,
-        lr=s.lr,
-        lr_factor=1.0,
-        momentum=s.momentum,
-        keep_momentum=s.keep_momentum,
-        weight_decay=s.weight_decay,
-        proximal=s.proximal,
-        class_weights=class_weights,
-        augment=s.augment,
-        engine=s.engine,
-        precision=s.precision,
-        clip=s.clip,
-        noise=Noise(rate, math.inf, 0) if s.epsilon else None,  # a budget puts its own in its place
-    )
+    same: dict[str, Any] = {part.name: getattr(s, part.name) for part in fields(LocalTraining) if part.name in FIELDS}
+    noise = Noise(rate, math.inf, 0) if s.epsilon else None  # a budget puts its own in its place
+    own: dict[str, Any] = {
+        "epochs": None if s.epsilon else s.local_epochs,
+        "steps": steps,
+        "class_weights": class_weights,
+        "noise": noise,
+        "sync_threshold": None,  # a run that averages puts it in
+    }
+    return LocalTraining(**same | own, lr_factor=1.0)
 
 
 def _start(arguments: Arguments, network: Network) -> State | None:
@@ -160,7 +154,7 @@ def _start(arguments: Arguments, network: Network) -> State | None:
     if len(start.posterior.members) > 1:
         log.info("The model to start from is an ensemble. A method with one member takes its first.")
     if start.network.layout.entries == network.layout.entries:
-        return start.posterior.members.to(network.device)
+        return network.shared(start.posterior.members)
     # The same network with other layers frozen has another layout.
     return State.stack([network.adopt(weights, "start_from") for weights in Predictor(start).state_dicts()])
 

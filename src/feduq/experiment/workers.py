@@ -4,22 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from feduq.config.settings import Settings, as_config
 from feduq.data.rows import Rows
 from feduq.errors import listing
-from feduq.experiment.checkpoints import Checkpoints
-from feduq.federation.protocol import Setup
-from feduq.models.factories import Factory, bind
+from feduq.federation.checkpoint_folder import Checkpoints
+from feduq.federation.protocol import Setup, Workers
+from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
 from feduq.progress import log
 from feduq.worker.engine import UserCode
 from feduq.worker.poisoning import PoisonedWorkers
 from feduq.worker.simulation import LocalWorkers
-
-if TYPE_CHECKING:
-    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
 def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Network]:
@@ -27,7 +23,7 @@ def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Ne
 
     @lru_cache(1)
     def build(setup: Setup) -> Network:
-        return Network(bind(setup.model, factory, setup.schema), setup.schema, device, setup.model.head)
+        return Network(setup.model, factory, setup.schema, device)
 
     return build
 
@@ -45,7 +41,7 @@ def simulated(
 @contextmanager
 def real_sites(
     path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
-) -> "Iterator[RemoteWorkers | None]":
+) -> Iterator[Workers | None]:
     """None in a simulation, which needs nothing of the extra deploy."""
     if path is None:
         yield None

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from feduq.config.settings import ResolvedSettings
 from feduq.errors import warn
-from feduq.federation.averaging import Averaging
+from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import LocalTraining, Setup, Workers
 from feduq.federation.queries import Reply, Statistic
+from feduq.federation.round_average import Averaging
 from feduq.federation.rounds import Run, RunSpec, Watcher, run_rounds
 from feduq.federation.schedules import Participants, Schedule
 from feduq.federation.traffic import Cost, Metered
@@ -22,7 +23,8 @@ class RunStore(Protocol):
 
     def record(self, run: Run) -> None: ...
 
-    def recall(self, name: str) -> Run | None: ...
+    def recall(self, name: str) -> Run | None:
+        """The run as it was last recorded. Its members come without their frozen weights."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,24 @@ class Coordinator:
 
     @property
     def participants(self) -> Participants:
-        return Participants(tuple(self.row_counts), self.settings.participation, self.settings.seed)
+        return Participants(
+            tuple(self.row_counts),
+            self.settings.members,
+            self.settings.rounds,
+            self.settings.participation,
+            self.settings.seed,
+        )
+
+    @property
+    def averaging(self) -> Averaging:
+        by_size = self.settings.weighting == "size"
+        weights = {name: float(rows) if by_size else 1.0 for name, rows in self.row_counts.items()}
+        return Averaging(weights, self.network.layout.trainable, AGGREGATORS[self.settings.aggregator])
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         if self.start is not None:
             return {member: self.start[member % len(self.start)] for member in members}
-        starts = {member: self.network.initial(self.settings.seed, member) for member in members}
+        starts = self.network.initial(self.settings.seed, members)
         if len(starts) > 1 and starts[min(starts)].floats.equal(starts[max(starts)].floats):
             warn(
                 "The factory gives the same weights every time, so an ensemble's members start alike and differ little."
@@ -56,24 +70,27 @@ class Coordinator:
     def train(
         self, name: str, schedule: Schedule, starts: dict[int, State], scale: float = 1.0, averaged: bool = True
     ) -> Run:
-        """The configured training on a schedule. Where no workers are `averaged`, sync_threshold means nothing."""
+        """Run the configured rounds on a schedule, with `scale` on the rate.
+
+        Where each member is one worker's own, nothing is `averaged`, and the settings for averaging do not apply.
+        """
+        settings = self.settings
 
         def rate(round_: int) -> float:
-            return scale * rate_factor(round_, self.settings.rounds, self.settings.lr_schedule, self.settings.warmup)
+            return scale * rate_factor(round_, settings.rounds, settings.lr_schedule, settings.warmup)
 
-        plan = replace(self.plan, sync_threshold=self.settings.sync_threshold) if averaged else self.plan
-        return self.run(RunSpec(name, schedule, self.settings.rounds, plan, rate, self.watch), starts)
+        plan = replace(self.plan, sync_threshold=settings.sync_threshold if averaged else None)
+        return self.run(RunSpec(name, schedule, settings.rounds, plan, self.averaging, rate, self.watch), starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
-        """A course of one name is run once, and goes on from where the journal left it."""
+        """Carry out a run, or go on from its checkpoint. Methods that ask for the same name share one run."""
         run = self.runs.setdefault(spec.name, self.recalled(spec.name) or Run(spec.name, dict(starts)))
-        if run.finished:
-            return run
-        by_size = self.settings.weighting == "size"
-        weights = {name: float(size) if by_size else 1.0 for name, size in self.row_counts.items()}
-        scales = self.row_counts if self.setup.private else None  # an update is then mostly noise, divided by the rows
-        averaging = Averaging(weights, self.network.layout.trainable, self.settings.aggregator, scales)
-        for _ in run_rounds(self.workers, self.setup, spec, run, averaging, self.settings.seed):
+        run.members = {
+            member: self.network.layout.completed(state, starts[member]) for member, state in run.members.items()
+        }
+        for _ in (
+            () if run.finished else run_rounds(self.workers, self.setup, spec, run, self.settings.seed, self.row_counts)
+        ):
             if self.store:
                 self.store.record(run)
         return run

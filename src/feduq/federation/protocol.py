@@ -1,9 +1,10 @@
 """The one door to private data. Requests and replies hold only tensors and JSON values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -59,8 +60,9 @@ class LocalTraining:
     noise: Noise | None = None  # with it, a round has `steps` and no epochs
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(NamedTuple):
+    """One worker's part in a round."""
+
     worker: str
     member: int  # the member that it starts from
     into: int | None  # the member that it is averaged into; with None the worker keeps the weights
@@ -88,12 +90,23 @@ class TrainRequest:
 
 @dataclass(frozen=True)
 class TrainReply:
-    """The outcome of some of a request's jobs. Either all of them upload or none does."""
+    """The outcome of some of a request's assignments. Either all of them upload or none does.
+
+    An update's floats are a delta: the worker's weights minus those that it downloaded in this round. A worker that
+    went on from kept weights downloaded none, and so sends its weights as they are. Integer buffers are never deltas.
+    """
 
     assignments: tuple[Assignment, ...]
-    loss: Tensor  # [jobs] mean over the rows of all steps
-    state: State | None = None  # [jobs, moving]; with moments, the trainable part is their mean
-    variance: Tensor | None = None  # [jobs, trainable]
+    loss: Tensor  # [assignments], the mean over the rows of all steps
+    update: State | None = None  # [assignments]; with moments, it leads to the mean of the weights over the steps
+    variance: Tensor | None = None  # [assignments, trainable]
+
+    def select(self, rows: Sequence[int]) -> "TrainReply":
+        """The reply for the assignments at those places, which are in rising order."""
+        if len(rows) == len(self.assignments):
+            return self
+        parts: Any = (None if part is None else part[rows] for part in (self.loss, self.update, self.variance))
+        return TrainReply(tuple(self.assignments[row] for row in rows), *parts)
 
 
 class Workers(ABC):
@@ -118,3 +131,15 @@ class Workers(ABC):
     @abstractmethod
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
         """Each worker's name and reply. Only the two verbs above, and workers that wrap others, call it."""
+
+    @property
+    def remarks(self) -> dict[str, Any]:
+        """What these workers add to a run in results.json, such as who was absent."""
+        return {}
+
+    def kept(self, run: str) -> dict[str, Tensor]:
+        """What the workers keep between the rounds of a run, if it is a checkpoint that must hold it."""
+        return {}
+
+    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Take back what `kept` gave."""

@@ -1,16 +1,16 @@
 """The round loop, which every method shares."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from torch import Tensor
 
 from feduq.errors import Diverged, listing, warn
-from feduq.federation.averaging import Average, Averaging
 from feduq.federation.dynamic_averaging import DynamicRound
-from feduq.federation.outlier_updates import UpdateNorms, record_norms, sentence, standing_out
+from feduq.federation.outlier_updates import UpdateNorms, describe_outliers, find_outliers, record_norms
 from feduq.federation.protocol import LocalTraining, Setup, TrainRequest, Workers
+from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.schedules import Schedule
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.weight_layout import State
@@ -22,19 +22,20 @@ _HOPELESS_LOSS = 1e6
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What a run does."""
+    """The plan of one training run: who trains what in each round, how, and how the updates are combined."""
 
     name: str
     schedule: Schedule
     rounds: int
     plan: LocalTraining
+    averaging: Averaging
     rate: Callable[[int], float]  # a round's share of the plan's rate
     watch: "Watcher | None" = None
 
 
 @dataclass
 class Run:
-    """What came of it."""
+    """The state of one training run: members, losses and traffic so far."""
 
     name: str
     members: dict[int, State]
@@ -51,48 +52,45 @@ Watcher = Callable[[Run, int], None]  # called after each round that uploads, wi
 
 
 def run_rounds(
-    workers: Workers, setup: Setup, spec: RunSpec, run: Run, averaging: Averaging, seed: int
+    workers: Workers, setup: Setup, spec: RunSpec, run: Run, seed: int, row_counts: Mapping[str, int]
 ) -> Iterator[Run]:
-    """Take `run` through the rounds that it has not had. After each it is whole, and is yielded."""
-    reported: set[str] = set()
-    first = len(run.losses)
+    """Take `run` through the rounds that it has not had. It is yielded after each, when it can be checkpointed."""
+    reported, first = set[str](), len(run.losses)
     with bar(spec.name, spec.rounds - first) as advance:
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
-            metered = Metered(workers)
-            plan = replace(spec.plan, lr_factor=spec.rate(r))
-            starts = {
-                assignment.member: run.members[assignment.member]
-                for assignment in assignments
-                if not assignment.from_kept
-            }
-            last = r == spec.rounds - 1
-            request = TrainRequest(setup, plan, spec.name, seed, r, last, starts, tuple(assignments))
-            average, losses = Average(run.members, averaging), list[tuple[str, float]]()
-            dynamic = plan.sync_threshold is not None and DynamicRound(run.members, run.notes, averaging, average)
+            plan, last = replace(spec.plan, lr_factor=spec.rate(r)), r == spec.rounds - 1
+            request = TrainRequest(setup, plan, spec.name, seed, r, last, dict(run.members), tuple(assignments))
+            metered, average, losses = (
+                Metered(workers),
+                RoundAverage(run.members, spec.averaging),
+                list[tuple[str, float]](),
+            )
+            dynamic = plan.sync_threshold is not None and DynamicRound(run.notes, spec.averaging, average)
             for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
                 average.add(reply)
-                losses += zip([assignment.worker for assignment in reply.assignments], reply.loss.tolist(), strict=True)
-            new, loss = average.members(), averaging.loss(losses)
-            record_norms(run.norms, average.norms.values())
-            if loss > _HOPELESS_LOSS or (average.left_out and not new):
+                losses += zip([own.worker for own in reply.assignments], reply.loss.tolist(), strict=True)
+            # A private update is mostly noise, divided by the worker's rows.
+            norms = ((own.worker, norm) for own, norm in average.screened.norms.items())
+            record_norms(run.norms, ((name, norm * (row_counts[name] if plan.noise else 1)) for name, norm in norms))
+            loss, dropped = spec.averaging.loss(losses), {own.worker for own in average.screened.dropped}
+            if loss > _HOPELESS_LOSS or (dropped and not average.aggregators):
                 raise _diverged(run, r)
-            if fresh := {name for names in average.left_out.values() for name in names} - reported:
+            if dropped - reported:
                 warn(
-                    f"{spec.name}, round {r + 1}: {listing(sorted(fresh))} returned NaN or infinity and "
+                    f"{spec.name}, round {r + 1}: {listing(sorted(dropped - reported))} returned NaN or infinity and "
                     "was left out, as in any later round where it does. A lower lr may help."
                 )
-                reported |= fresh
-            run.members |= new
-            run.updated |= new.keys()
+            reported |= dropped
+            run.members |= {member: average.member(member) for member in average.aggregators}
+            run.updated |= average.aggregators.keys()
             run.losses.append(loss)
             if plan.moments:
-                run.notes["variance"] = average.variance(min(new))
+                run.notes["variance"] = average.variance()
             if last:  # a member whose every upload was left out is still its random start
                 run.members = {member: state for member, state in run.members.items() if member in run.updated}
-            run.cost += metered.cost
-            run.finished = last
+            run.cost, run.finished = run.cost + metered.cost, last
             advance("" if plan.noise else f"loss {loss:.3f}")
-            if spec.watch and (new or dynamic):
+            if spec.watch and (average.aggregators or dynamic):
                 spec.watch(run, spec.rounds - 1 - r)
             yield run
 
@@ -100,8 +98,8 @@ def run_rounds(
 def _diverged(run: Run, round_: int) -> Diverged:
     setting = "swag_lr" if run.name.startswith("swag") else "lr"
     advice = f"Try a lower learning rate ({setting}), such as a tenth of the present one."
-    if suspects := standing_out(run.norms):
-        advice = f"{sentence(suspects)} Try the aggregator median, or a lower learning rate ({setting})."
+    if outliers := find_outliers(run.norms):
+        advice = f"{describe_outliers(outliers)} Try the aggregator median, or a lower learning rate ({setting})."
     return Diverged(
         f"Training diverged in round {round_ + 1} of {run.name}: the loss or the weights are no longer "
         f"usable numbers. {advice}"

@@ -12,7 +12,11 @@ Schedule = Iterator[list[Assignment]]
 
 @dataclass(frozen=True)
 class Participants:
-    workers: tuple[str, ...]
+    """What a schedule is made from."""
+
+    workers: tuple[str, ...]  # their names, sorted
+    members: int  # of an ensemble
+    rounds: int
     participation: float
     seed: int
 
@@ -37,17 +41,18 @@ def independent(participants: Participants, members: Sequence[int]) -> Schedule:
         yield [Assignment(worker, m, m) for m in members for worker in participants.present(participants.workers, m, r)]
 
 
-def alone(participants: Participants, rounds: int) -> Schedule:
+def alone(participants: Participants) -> Schedule:
     """Every worker is its own member, and uploads once."""
     for r in count():
-        last = r == rounds - 1
+        last = r == participants.rounds - 1
         yield [
             Assignment(worker, m, m if last else None, from_kept=r > 0) for m, worker in enumerate(participants.workers)
         ]
 
 
-def fixed_groups(participants: Participants, members: int) -> Schedule:
+def fixed_groups(participants: Participants) -> Schedule:
     """Every member is a federation of its own group of workers."""
+    members = participants.members
     groups = participants.groups(participants.workers, members)
     for r in count():
         yield [
@@ -55,8 +60,9 @@ def fixed_groups(participants: Participants, members: int) -> Schedule:
         ]
 
 
-def random_groups(participants: Participants, members: int) -> Schedule:
+def random_groups(participants: Participants) -> Schedule:
     """A worker trains the member that it last reported to, and reports to one drawn afresh."""
+    members = participants.members
     last = {worker: m for m, group in enumerate(participants.groups(participants.workers, members)) for worker in group}
     for r in count():
         groups = participants.groups(participants.present(participants.workers, r, least=members), members, r)
@@ -65,8 +71,9 @@ def random_groups(participants: Participants, members: int) -> Schedule:
         yield assignments
 
 
-def rotating(participants: Participants, members: int) -> Schedule:
+def rotating(participants: Participants) -> Schedule:
     """Even groups pass the members round, so that in M rounds every worker trains every member once."""
+    members = participants.members
     for turn in count():
         groups = participants.groups(participants.workers, members, "rotation", turn)
         for shift in range(members):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -31,10 +32,10 @@ class Metered(Workers):
         self.up = self.down = 0
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
-        sizes = {member: state.nbytes for member, state in request.starts.items()}
+        nbytes = cache(lambda member: request.starts[member].nbytes)
         for reply in self._workers.train(request):
-            self.down += sum(sizes[assignment.member] for assignment in reply.assignments if not assignment.from_kept)
-            self.up += _nbytes([reply.state, reply.variance])
+            self.down += sum(nbytes(assignment.member) for assignment in reply.assignments if not assignment.from_kept)
+            self.up += _nbytes([reply.update, reply.variance])
             yield reply
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:

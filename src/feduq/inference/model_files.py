@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,13 @@ from feduq.federation.traffic import Cost
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
 from feduq.models.architectures import BUILT_IN, ModelSpec
-from feduq.models.factories import bind, function_name, own_factory
+from feduq.models.factories import function_name, own_factory
 from feduq.models.network import Network, choose_device
 from feduq.models.posterior import Posterior
-from feduq.models.weight_layout import Layout
+from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
-FORMAT = 1
+FORMAT = 2  # format 1 holds the frozen weights once for each member, and is read by the same code
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Saved:
     seed: int
     tensors: dict[str, Tensor]
 
-    def posterior(self, layout: Layout) -> Posterior:
+    def posterior(self, network: Network) -> Posterior:
+        layout = network.layout
         members, draws = _part(self.tensors, "members"), _part(self.tensors, "draws")
         saved = {name: tuple(tensor.shape[1:]) for name, tensor in members.items()}
         wanted = {name: entry.shape for name, entry in layout.entries.items()}
@@ -47,16 +48,20 @@ class Saved:
                 f"The weights in {self.path} do not fit this model: {listing(differing, 4)} differ in name "
                 "or shape. Pass the model that it was trained with."
             )
-        drawn = layout.pack(members | draws, (_count(draws),)) if draws else None
-        return Posterior(layout.pack(members, (_count(members),)), drawn, self.dropout_samples, self.seed)
+        each = [{name: tensor[m % len(tensor)] for name, tensor in members.items()} for m in range(_count(members))]
+        states = State.stack([network.shared(layout.pack(tensors, frozen=True)) for tensors in each])
+        drawn = replace(layout.pack(each[0] | draws, (_count(draws),)), frozen=states[0].frozen) if draws else None
+        return Posterior(states, drawn, self.dropout_samples, self.seed).to(network.device)
 
 
 def write_model(folder: Path, model: TrainedModel) -> None:
     record, posterior, calibrated, layout = model.record, model.posterior, model.calibrated, model.network.layout
     members = layout.views(posterior.members)
-    draws = {} if posterior.draws is None else layout.views(posterior.draws)
-    # What all draws share with the member is stored once.
-    draws = {name: view for name, view in draws.items() if (view != members[name]).any()} or draws
+    if posterior.members.frozen.ndim == 1:
+        members |= {entry.name: members[entry.name][:1] for entry in layout.frozen}
+    draws = {entry.name: entry.view(posterior.draws) for entry in layout.floats + layout.integers if posterior.draws}
+    # What all draws share with the first member is stored once.
+    draws = {name: view for name, view in draws.items() if (view != members[name][0]).any()} or draws
     calibration = vars(calibrated.calibration) if calibrated.calibration else {}
     distance = vars(calibrated.distance) if calibrated.distance else {}
     parts = {"members": members, "draws": draws, "distance": distance, "calibration": calibration}
@@ -89,9 +94,9 @@ def read_model(path: Path) -> Saved:
         raise FeduqError(f"{path} is not a saved feduq model: {why}.")
     try:
         description = json.loads((path / "model.json").read_text(encoding="utf-8"))
-        if description["format"] != FORMAT:
+        if description["format"] not in range(1, FORMAT + 1):
             raise FeduqError(
-                f"{path} has format {description['format']}, and this feduq reads format {FORMAT}. Upgrade feduq."
+                f"{path} has format {description['format']}, and this feduq reads up to {FORMAT}. Upgrade feduq."
             )
         if _digest(path / "weights.safetensors") != description["weights_sha256"]:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
@@ -124,8 +129,8 @@ def load_model(path: Path, model: Any, device: str, scores: Mapping[str, Score])
     if old != new and old.isidentifier() and new.isidentifier():
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.task.outputs)
-    network = Network(bind(setup.model, factory, setup.schema), setup.schema, choose_device(device), setup.model.head)
-    posterior = saved.posterior(network.layout).to(network.device)
+    network = Network(setup.model, factory, setup.schema, choose_device(device))
+    posterior = saved.posterior(network)
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
 
 
@@ -134,7 +139,7 @@ def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
 
 
 def _count(tensors: dict[str, Tensor]) -> int:
-    return len(next(iter(tensors.values())))
+    return max(map(len, tensors.values()))
 
 
 def _digest(path: Path) -> str:

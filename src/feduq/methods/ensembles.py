@@ -1,44 +1,37 @@
-"""Ensembles in which a worker trains one member a round: Linsner's three, and Shi et al.'s Fed-ensemble."""
+"""The ensembles: Linsner's four, and Shi et al.'s Fed-ensemble, which feduq calls `rotating-ensemble`."""
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.rounds import Run
-from feduq.federation.schedules import alone, fixed_groups, random_groups, rotating
-from feduq.methods.fedavg import Fitted
+from feduq.federation.schedules import alone, random_groups
+from feduq.methods.method_spec import Fitted, train_independently
 
 
-def fit_local_ensemble(coordinator: Coordinator) -> Fitted:
-    return Fitted.of(train_alone(coordinator))
+def train_global_ensemble(coordinator: Coordinator) -> Fitted:
+    """Independent runs of `global`. A member's random streams follow from its number, so the first may be shared."""
+    begun = coordinator.recalled("global-ensemble")
+    shared = 0 not in begun.members if begun else coordinator.recalled("global") is not None
+    runs = [train_independently(coordinator)] if shared else []
+    if rest := range(len(runs), coordinator.settings.members):
+        runs.append(train_independently(coordinator, "global-ensemble", rest))
+    return Fitted.of(coordinator, *runs)
 
 
-def train_alone(coordinator: Coordinator) -> Run:
+def train_alone(coordinator: Coordinator) -> Fitted:
     """Member m is the m-th worker's own model."""
-    schedule = alone(coordinator.participants, coordinator.settings.rounds)
     starts = coordinator.starts(range(len(coordinator.row_counts)))
-    return coordinator.train("local-ensemble", schedule, starts, averaged=False)
+    return Fitted.of(
+        coordinator, coordinator.train("local-ensemble", alone(coordinator.participants), starts, averaged=False)
+    )
 
 
-def fit_coordinators_fixed(coordinator: Coordinator) -> Fitted:
-    schedule = fixed_groups(coordinator.participants, coordinator.settings.members)
-    starts = coordinator.starts(range(coordinator.settings.members))
-    return Fitted.of(coordinator.train("coordinators-fixed", schedule, starts))
-
-
-def fit_coordinators_random(coordinator: Coordinator) -> Fitted:
-    # Members are averaged with one another here, which only makes sense from one common start.
-    members = range(coordinator.settings.members)
+def train_random_groups(coordinator: Coordinator) -> Fitted:
+    """Members are averaged with one another here, which only makes sense from one common start."""
+    members, schedule = range(coordinator.settings.members), random_groups(coordinator.participants)
     starts = (
         dict.fromkeys(members, coordinator.starts([0])[0])
         if coordinator.settings.rounds
         else coordinator.starts(members)
     )
-    schedule = random_groups(coordinator.participants, coordinator.settings.members)
-    return Fitted.of(coordinator.train("coordinators-random", schedule, starts))
-
-
-def fit_rotating_ensemble(coordinator: Coordinator) -> Fitted:
-    schedule = rotating(coordinator.participants, coordinator.settings.members)
-    starts = coordinator.starts(range(coordinator.settings.members))
-    return Fitted.of(coordinator.train("rotating-ensemble", schedule, starts))
+    return Fitted.of(coordinator, coordinator.train("coordinators-random", schedule, starts))
 
 
 def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> str | None:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from feduq.federation.coordinator import Coordinator
-from feduq.methods.fedavg import Fitted, fit_global
-from feduq.methods.posterior_draws import normal
+from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.statistics.curvature import Curvature
@@ -17,23 +16,22 @@ from feduq.statistics.curvature import Curvature
 _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 
 
-def fit_laplace(coordinator: Coordinator) -> Fitted:
-    trained, network = fit_global(coordinator), coordinator.network
-    member = trained.posterior.members
-    factors, cost = coordinator.total(Curvature(Posterior(member)))
-    draws = State.stack([member[0]] * coordinator.settings.samples)
+def laplace_posterior(fitted: Fitted) -> Posterior:
+    member, network = fitted.members[:1], fitted.coordinator.network
+    factors = fitted.total(Curvature(Posterior(member)))
+    draws = State.stack([member[0]] * fitted.coordinator.settings.samples)
     views = [entry.view(draws) for entry in network.head_entries]  # the weight, and the bias if there is one
     (a, inputs), (b, outputs) = torch.linalg.eigh(factors.inputs), torch.linalg.eigh(factors.outputs)
     curvature = torch.outer(b, a).clamp(min=0) / factors.rows  # [outputs, inputs], along the eigenvectors
     prior = _prior_precision(curvature, sum(float(view[0].square().sum()) for view in views))
     # Draws come in opposite pairs, so that a few of them do not shift the mean.
-    noise = normal(coordinator, "laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)
+    noise = fitted.normal("laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)
     noise[1::2] = -noise[:-1:2]
     noise = outputs.T @ noise @ inputs  # so that the draws do not depend on the eigenvectors' arbitrary signs
     offsets = (outputs @ (noise * (curvature + prior).rsqrt()) @ inputs.T).to(network.device, torch.float32)
     for view, offset in zip(views, offsets.split(views[0].shape[2], 2), strict=True):
         view += offset.view_as(view)
-    return Fitted(Posterior(member, draws), trained.cost + cost, trained.norms)
+    return Posterior(member, draws)
 
 
 def laplace_obstacle(coordinator: Coordinator) -> str | None:

@@ -1,15 +1,14 @@
 """MC-dropout (Gal and Ghahramani): the `global` model, sampled with dropout on."""
 
-from dataclasses import replace
-
 from feduq.federation.coordinator import Coordinator
-from feduq.methods.fedavg import Fitted, fit_global
+from feduq.methods.method_spec import Fitted
 from feduq.models.fixed_dropout import FixedDropout
+from feduq.models.posterior import Posterior
 
 
-def fit_mc_dropout(coordinator: Coordinator) -> Fitted:
-    trained, settings = fit_global(coordinator), coordinator.settings
-    return replace(trained, posterior=replace(trained.posterior, dropout_samples=settings.samples, seed=settings.seed))
+def dropout_posterior(fitted: Fitted) -> Posterior:
+    settings = fitted.coordinator.settings
+    return Posterior(fitted.members[:1], dropout_samples=settings.samples, seed=settings.seed)
 
 
 def dropout_obstacle(coordinator: Coordinator) -> str | None:

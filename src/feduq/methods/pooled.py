@@ -8,17 +8,17 @@ from feduq.federation.lr_schedule import momentum_gain
 from feduq.federation.protocol import EVERYONE, LocalTraining
 from feduq.federation.schedules import independent
 from feduq.federation.traffic import Cost
-from feduq.methods.fedavg import Fitted
+from feduq.methods.method_spec import Fitted
 
 
-def fit_pooled(coordinator: Coordinator) -> Fitted:
+def train_pooled(coordinator: Coordinator) -> Fitted:
     # A private step takes a share of the rows, and so stays as it is.
     plan, scale = (coordinator.plan, 1.0) if coordinator.plan.noise else _as_many_epochs(coordinator)
     single = replace(
         coordinator, plan=replace(plan, proximal=0.0), row_counts={EVERYONE: sum(coordinator.row_counts.values())}
     )
     run = single.train("pooled", independent(single.participants, [0]), single.starts([0]), scale, averaged=False)
-    return Fitted(Fitted.of(run).posterior, Cost(seconds=run.cost.seconds))
+    return replace(Fitted.of(coordinator, run), cost=Cost(seconds=run.cost.seconds))
 
 
 def _as_many_epochs(coordinator: Coordinator) -> tuple[LocalTraining, float]:

@@ -1,48 +1,44 @@
-"""All methods, in the order in which they run: one that builds on another comes after it."""
+"""All built-in methods, in the order in which they run: one that builds on another comes after it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from feduq.errors import FeduqError, nearest, warn
+from feduq.errors import FeduqError, warn
 from feduq.federation.coordinator import Coordinator
-from feduq.methods import ensembles
-from feduq.methods.fedavg import Fitted, fit_global, fit_global_ensemble
-from feduq.methods.laplace import fit_laplace, laplace_obstacle
-from feduq.methods.mc_dropout import dropout_obstacle, fit_mc_dropout
-from feduq.methods.pooled import fit_pooled, pooled_obstacle
-from feduq.methods.swag import fit_swag
-from feduq.methods.swag_rounds import fit_swag_rounds
-
-
-@dataclass(frozen=True)
-class Method:
-    fit: Callable[[Coordinator], Fitted]
-    obstacle: Callable[[Coordinator], str | None] = lambda _: None  # why it does not apply, known before training
-
+from feduq.federation.schedules import fixed_groups, rotating
+from feduq.methods.ensembles import (
+    coordinators_obstacle,
+    ensemble_obstacle,
+    local_obstacle,
+    moving_obstacle,
+    train_alone,
+    train_global_ensemble,
+    train_random_groups,
+)
+from feduq.methods.laplace import laplace_obstacle, laplace_posterior
+from feduq.methods.mc_dropout import dropout_obstacle, dropout_posterior
+from feduq.methods.method_spec import MethodSpec
+from feduq.methods.pooled import pooled_obstacle, train_pooled
+from feduq.methods.swag import swag_posterior
+from feduq.methods.swag_rounds import swag_rounds_posterior
 
 METHODS = {
-    "global": Method(fit_global),
-    "local-ensemble": Method(ensembles.fit_local_ensemble, ensembles.local_obstacle),
-    "global-ensemble": Method(fit_global_ensemble, ensembles.ensemble_obstacle),
-    "coordinators-fixed": Method(ensembles.fit_coordinators_fixed, ensembles.coordinators_obstacle),
-    "coordinators-random": Method(
-        ensembles.fit_coordinators_random, lambda c: ensembles.moving_obstacle(c) or ensembles.coordinators_obstacle(c)
-    ),
-    "mc-dropout": Method(fit_mc_dropout, dropout_obstacle),
-    "swag": Method(fit_swag),
-    "swag-rounds": Method(fit_swag_rounds),
-    "rotating-ensemble": Method(
-        ensembles.fit_rotating_ensemble, lambda c: ensembles.moving_obstacle(c) or ensembles.ensemble_obstacle(c)
-    ),
-    "laplace": Method(fit_laplace, laplace_obstacle),
-    "pooled": Method(fit_pooled, pooled_obstacle),
+    method.name: method
+    for method in (
+        MethodSpec("global"),
+        MethodSpec("local-ensemble", train=train_alone, obstacles=(local_obstacle,)),
+        MethodSpec("global-ensemble", train=train_global_ensemble, obstacles=(ensemble_obstacle,)),
+        MethodSpec("coordinators-fixed", schedule=fixed_groups, obstacles=(coordinators_obstacle,)),
+        MethodSpec(
+            "coordinators-random", train=train_random_groups, obstacles=(moving_obstacle, coordinators_obstacle)
+        ),
+        MethodSpec("mc-dropout", posterior=dropout_posterior, obstacles=(dropout_obstacle,)),
+        MethodSpec("swag", posterior=swag_posterior),
+        MethodSpec("swag-rounds", posterior=swag_rounds_posterior),
+        MethodSpec("rotating-ensemble", schedule=rotating, obstacles=(moving_obstacle, ensemble_obstacle)),
+        MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle,)),
+        MethodSpec("pooled", train=train_pooled, obstacles=(pooled_obstacle,)),
+    )
 }
-
-
-def check_names(names: Sequence[str]) -> None:
-    for name in names:
-        if name not in METHODS:
-            raise FeduqError(f'There is no method "{name}". {nearest(name, METHODS)}')
 
 
 def applicable(coordinator: Coordinator, asked: Sequence[str] | None) -> list[str]:

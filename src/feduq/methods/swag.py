@@ -6,19 +6,14 @@ of its weights over them. With averaging weights aᵢ, predictions are drawn fro
 
 from dataclasses import replace
 
-from feduq.federation.coordinator import Coordinator
-from feduq.federation.rounds import RunSpec
-from feduq.federation.schedules import independent
-from feduq.methods.fedavg import Fitted, fit_global
-from feduq.methods.posterior_draws import drawn, normal
+from feduq.methods.method_spec import Fitted
+from feduq.methods.posterior_draws import draws_around
+from feduq.models.posterior import Posterior
 
 
-def fit_swag(coordinator: Coordinator) -> Fitted:
-    trained, settings = fit_global(coordinator), coordinator.settings
-    factor = settings.swag_lr / coordinator.plan.lr
-    plan = replace(coordinator.plan, epochs=None, steps=settings.swag_steps, moments=True, keep_momentum=False)
-    spec = RunSpec("swag", independent(coordinator.participants, [0]), 1, plan, lambda _: factor)
-    run = coordinator.run(spec, {0: trained.posterior.members[0]})
-    variance = run.notes["variance"]
-    offsets = normal(coordinator, "swag", len(variance)).mul_(variance.sqrt())
-    return drawn(coordinator, trained, run, run.members[0], offsets)
+def swag_posterior(fitted: Fitted) -> Posterior:
+    steps = fitted.coordinator.settings.swag_steps
+    plan = replace(fitted.coordinator.plan, epochs=None, steps=steps, moments=True, keep_momentum=False)
+    run = fitted.train_further("swag", 1, plan)
+    mean, variance = run.members[0], run.notes["variance"]
+    return Posterior(mean[None], draws_around(fitted, mean, fitted.normal("swag", len(variance)).mul_(variance.sqrt())))

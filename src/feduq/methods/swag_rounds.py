@@ -4,37 +4,35 @@ With the mean μ and variance σ² of those models, and D the last K deviations 
 μ + σ z₁ / √2 + D z₂ / √(2 (K − 1)). A round sends no more than one of `global`.
 """
 
+from dataclasses import replace
+
 import torch
 
-from feduq.federation.coordinator import Coordinator
-from feduq.federation.rounds import Run, RunSpec
-from feduq.federation.schedules import independent
-from feduq.methods.fedavg import Fitted, fit_global
-from feduq.methods.posterior_draws import drawn, normal
-from feduq.models.weight_layout import State
+from feduq.federation.rounds import Run
+from feduq.methods.method_spec import Fitted
+from feduq.methods.posterior_draws import draws_around
+from feduq.models.posterior import Posterior
 
 _RANK = 20
 
 
-def fit_swag_rounds(coordinator: Coordinator) -> Fitted:
-    trained, settings = fit_global(coordinator), coordinator.settings
-    start, layout = trained.posterior.members[0], coordinator.network.layout
+def swag_rounds_posterior(fitted: Fitted) -> Posterior:
+    rounds, trainable = fitted.coordinator.settings.swag_rounds, fitted.coordinator.network.layout.trainable
 
     def collect(run: Run, remaining: int) -> None:
         """Welford's update, in the run's notes so that a checkpoint holds it."""
-        weights, notes, count = run.members[0].floats[: layout.moving], run.notes, len(run.losses)
+        weights, notes, count = run.members[0].floats, run.notes, len(run.losses)
         before = notes.get("mean", weights)
         notes["mean"] = before + (weights - before) / count
         notes["squares"] = notes.get("squares", 0) + (weights - before) * (weights - notes["mean"])
-        notes[f"deviation {(count - 1) % _RANK}"] = (weights - notes["mean"])[: layout.trainable]
+        notes[f"deviation {(count - 1) % _RANK}"] = (weights - notes["mean"])[:trainable]
 
-    factor = settings.swag_lr / coordinator.plan.lr
-    schedule = independent(coordinator.participants, [0])
-    spec = RunSpec("swag-rounds", schedule, settings.swag_rounds, coordinator.plan, lambda _: factor, collect)
-    run, rank = coordinator.run(spec, {0: start}), min(_RANK, settings.swag_rounds)
-    mean = State(torch.cat([run.notes["mean"], start.floats[layout.moving :]]), run.members[0].integers)
-    std = (run.notes["squares"][: layout.trainable] / settings.swag_rounds).clamp(min=0).sqrt()
-    deviations = [run.notes[f"deviation {place}"] for place in range(rank)]
-    diagonal = normal(coordinator, "diagonal", layout.trainable).mul_(std / 2**0.5)
-    low_rank = normal(coordinator, "low rank", rank) @ torch.stack(deviations) / (2 * (rank - 1)) ** 0.5
-    return drawn(coordinator, trained, run, mean, diagonal.add_(low_rank))
+    run, rank = fitted.train_further("swag-rounds", rounds, fitted.coordinator.plan, collect), min(_RANK, rounds)
+    mean, std = (
+        replace(run.members[0], floats=run.notes["mean"]),
+        (run.notes["squares"][:trainable] / rounds).clamp(min=0).sqrt(),
+    )
+    deviations = torch.stack([run.notes[f"deviation {place}"] for place in range(rank)])
+    diagonal = fitted.normal("diagonal", trainable).mul_(std / 2**0.5)
+    low_rank = fitted.normal("low rank", rank) @ deviations / (2 * (rank - 1)) ** 0.5
+    return Posterior(mean[None], draws_around(fitted, mean, diagonal.add_(low_rank)))

@@ -22,6 +22,8 @@ class ModelSpec:
     dropout: float = 0.0
     head: str | None = None
     rowwise: bool = False  # GroupNorm in place of BatchNorm, so that no row's gradient depends on the others
+    # Members share a large frozen base, and a frozen BatchNorm stays in evaluation mode. Stored formats 1 have False.
+    frozen_base: bool = False
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:

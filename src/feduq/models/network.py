@@ -2,9 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from feduq.errors import FeduqError, cause, listing, warn
+from feduq.models.architectures import ModelSpec
+from feduq.models.factories import Factory, bind
+from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
 from feduq.models.weight_layout import Entry, Layout, State
 from feduq.schema.schema import Schema
@@ -21,6 +24,8 @@ from feduq.seeds import seeded
 
 # A network's module is scratch space, which predictors may share, and so is torch's global generator.
 RUNNING = threading.RLock()
+# Up to this many frozen weights may differ from member to member, as those of a randomised prior do.
+_MOST_OWN_FROZEN = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,23 +39,40 @@ class Work:
 class Network:
     """The module is scratch space: whoever runs it writes their own state into it first."""
 
-    def __init__(
-        self, factory: Callable[[], nn.Module], schema: Schema, device: torch.device, head: str | None
-    ) -> None:
-        self.schema, self.device, self._factory = schema, device, factory
+    def __init__(self, spec: ModelSpec, own: Factory | None, schema: Schema, device: torch.device) -> None:
+        """`own` is the user's factory, or None for the built-in network that `spec` names."""
+        self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
+        self._pinned: list[str] = []
         self.module = self._build(0, 0).to(device)
-        self.layout = Layout(self.module)
+        self.layout = Layout(self.module, self._pinned)
         if not self.layout.trainable:
             raise FeduqError("The model has no trainable weights.")
-        self.sample_state = self.layout.read(self.module)  # sound weights for trials
+        self.sample_state = self.layout.read(self.module, frozen=True)  # sound weights to try the network out with
         with torch.no_grad(), seeded(0, device=device):
-            self.head = find_head(self.module, head, self.example(3))
+            self.head = find_head(self.module, spec.head, self.example(3))
 
     def copy(self) -> nn.Module:
         return _own_copy(self.module)
 
-    def initial(self, seed: int, member: int) -> State:
-        return self.layout.read(self._build(seed, member)).to(self.device)
+    def initial(self, seed: int, members: Iterable[int]) -> dict[int, State]:
+        """Each member's first state, from a call of the factory with a seed of its own."""
+        first = cache(lambda: self._read(self._build(seed, 0)))
+        states = {}
+        for member in members:
+            states[member] = state = self._read(self._build(seed, member)) if member else first()
+            if self._spec.frozen_base and len(state.frozen) > _MOST_OWN_FROZEN:
+                if not state.frozen.equal(first().frozen):
+                    warn(
+                        "The factory's frozen weights differ from call to call. They are many, "
+                        "so all members share those of the first."
+                    )
+                states[member] = replace(state, frozen=first().frozen)
+        return states
+
+    def shared(self, state: State) -> State:
+        """The same state on the device, without a copy of frozen weights that the network has anyway."""
+        state, own = state.to(self.device), self.sample_state.frozen
+        return replace(state, frozen=own) if state.frozen.equal(own) else state
 
     def example(self, rows: int) -> Tensor:
         return self.schema.encoder.example(rows).to(self.device)
@@ -79,7 +101,7 @@ class Network:
         if problems:
             raise FeduqError(f"{origin} does not fit the model: {listing(problems, 4)}.")
         module.load_state_dict(state_dict, strict=False)
-        return self.layout.read(module).to(self.device)
+        return self._read(module)
 
     @cached_property
     def batch_norms(self) -> dict[str, _BatchNorm]:
@@ -102,6 +124,9 @@ class Network:
             self.module.eval()(x)
         return Work((x.numel() + tally.values) // 2, max(self.layout.trainable, tally.products // 2))
 
+    def _read(self, module: nn.Module) -> State:
+        return self.shared(self.layout.read(module, frozen=True))
+
     def _build(self, seed: int, member: int) -> nn.Module:
         with seeded(seed, "start", member):
             try:
@@ -112,8 +137,9 @@ class Network:
                 raise FeduqError(f"The model's factory failed ({cause(error)}).") from error
             if not isinstance(made, nn.Module):
                 raise FeduqError(f"The model's factory must return an nn.Module, not {type(made).__name__}.")
-            module = _own_copy(made).to("cpu").float().eval()
-            self._try_out(module)
+            module = _own_copy(made).to("cpu").float()
+            self._pinned = pin_frozen_batch_norms(module) if self._spec.frozen_base else []
+            self._try_out(module.eval())
         return module
 
     def _try_out(self, module: nn.Module) -> None:

@@ -121,7 +121,7 @@ class Sampler:
     def _heads(self) -> list[Tensor]:
         """The draws' last layers, if they differ in nothing else: then one pass serves them all."""
         draws, entries = self.posterior.draws, self.network.head_entries
-        if draws is None or not entries:
+        if draws is None or not entries or any(entry.part == "frozen" for entry in entries):
             return []
         differs = (draws.floats != self.posterior.members.floats[0]).any(0)
         for entry in entries:

@@ -120,9 +120,9 @@ class _Trial:
             module(self._x[0, :3].clone())
             if python_state() != before:
                 return "the model keeps state of its own, or draws from Python's or numpy's generator"
-        after, start = layout.read(module).floats, self._states.floats[0]
-        same = all(
-            torch.equal(after[part], start[part]) for part in (slice(layout.trainable), slice(layout.moving, None))
+        after, start = layout.read(module, frozen=True), self._states[0]
+        same = after.frozen.equal(start.frozen) and after.floats[: layout.trainable].equal(
+            start.floats[: layout.trainable]
         )
         return None if same else "the model changes its own weights as it runs"
 
@@ -139,7 +139,7 @@ class _Trial:
 
     def mismatch(self, training: bool, second: int) -> str | None:
         """The second network has that many rows, and padding after them."""
-        running = slice(self._layout.trainable, self._layout.moving)
+        running = slice(self._layout.trainable, None)
         for place, got in enumerate(self.stacked(training, second)):
             wanted = self.plain(training, place, len(got.outputs))
             # A gradient that is zero but for rounding, such as a bias's before BatchNorm, is held to the others' size.

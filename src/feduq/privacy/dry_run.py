@@ -37,7 +37,7 @@ class _Idle(Workers):
         layout, state = self._network.layout, self._network.sample_state[None]
         variance = torch.zeros_like(state.floats[:, : layout.trainable]) if request.plan.moments else None
         for assignment in {assignment.into: assignment for assignment in request.assignments}.values():
-            upload = None if assignment.into is None else State(state.floats[:, : layout.moving], state.integers)
+            upload = None if assignment.into is None else State(torch.zeros_like(state.floats), state.integers)
             yield TrainReply((assignment,), state.floats.new_zeros(1), upload, variance)
 
     def replies(self, query: Any, setup: Setup | None) -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from feduq.errors import listing
-from feduq.federation.outlier_updates import sentence
+from feduq.federation.outlier_updates import describe_outliers
 from feduq.report.repeat_statistics import Spread, methods, spreads, winner
 from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
 
@@ -20,7 +20,7 @@ def verdict(runs: Runs) -> list[str]:
         sentences.append(
             _sentence("On test rows that FGSM has attacked it is", attacked, show, winner(attacked, not regression))
         )
-    sentences += _suspects(runs) + _privacy(runs)
+    sentences += _outliers(runs) + _privacy(runs)
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
         what = errors if path == ("errors",) else f"{path[1]} from the test rows"
@@ -40,11 +40,11 @@ def verdict(runs: Runs) -> list[str]:
     return [text for text in sentences if text]
 
 
-def _suspects(runs: Runs) -> list[str]:
+def _outliers(runs: Runs) -> list[str]:
     """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
     first = [run for run in runs if run.get("seed") == runs[0].get("seed")]
     planted = [f"The simulated attackers are {listing(run['poisoned'], 20)}." for run in first if "poisoned" in run]
-    return planted[:1] + [sentence(run["standing_out"]) for run in first if "standing_out" in run][:1]
+    return planted[:1] + [describe_outliers(run["standing_out"]) for run in first if "standing_out" in run][:1]
 
 
 def _privacy(runs: Runs) -> list[str]:

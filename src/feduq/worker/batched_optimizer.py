@@ -28,7 +28,10 @@ class BatchedOptimizer:
             return tensor.contiguous().expand(workers, *tensor.shape[1:]).clone(memory_format=torch.contiguous_format)
 
         self._weights = [spread(_stored(views.pop(entry.name))) for entry in layout.learnt]
-        self._others = {name: spread(view) for name, view in views.items()}
+        frozen = {
+            entry.name: views.pop(entry.name).expand(workers, *entry.shape) for entry in layout.frozen
+        }  # no copies
+        self._others = {name: spread(view) for name, view in views.items()} | frozen
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
         # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
         self._blank = plan.optimizer == "sgd" and plan.momentum > 0 and not plan.keep_momentum

@@ -61,7 +61,7 @@ class PerSampleGradients:
     def _try_out(self, network: Network) -> str | None:
         """Against plain autograd on each row alone."""
         layout, plain, x = network.layout, network.copy().train(), network.example(3)
-        state = layout.read(plain)
+        state = layout.read(plain, frozen=True)
         with seeded(0, device=network.device), Intercept(lambda function, values, p: values, always=False), _quietly():
             # Weights that start at zero would hide the layers behind them.
             state.floats[: layout.trainable] += 0.01 * torch.rand_like(state.floats[: layout.trainable]) - 0.005
@@ -69,8 +69,8 @@ class PerSampleGradients:
                 layout.write(module, state)
             got = torch.cat(self(self.module(x.clone()).square().sum(1)), 1)
             wanted = torch.stack([_gradient(plain, network, row[None].clone()) for row in x])
-        after = layout.read(self.module)
-        if not (after.floats.equal(state.floats) and after.integers.equal(state.integers)):
+        after = layout.read(self.module, frozen=True)
+        if not all(map(torch.equal, vars(after).values(), vars(state).values())):
             return "the model stores something of its input as it runs"
         if not (got - wanted).norm() <= 0.01 * wanted.norm():
             return "in this model a row's gradient in a batch differs from its gradient alone"

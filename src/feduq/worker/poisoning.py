@@ -1,6 +1,7 @@
 """A simulation in which some workers are attackers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.data.rows import Rows
@@ -28,6 +29,10 @@ class PoisonedWorkers(LocalWorkers):
             raise FeduqError(f"poisoned_workers is {count:,}, which leaves none of the {len(names):,} workers honest.")
         self.poisoned = sorted(names[at] for at in stream(settings.seed, "poison").permutation(len(names))[:count])
         self._poison = settings.poison
+
+    @property
+    def remarks(self) -> dict[str, Any]:
+        return {"poisoned": self.poisoned}
 
     def _prepare(self, setup: Setup) -> Prepared:
         before, prepared = self._prepared, super()._prepare(setup)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,11 @@ class _Kept:
 
     def tensors(self) -> dict[str, Tensor]:
         reference = {} if self.reference is None else {"reference": self.reference}
-        return (self.momentum or {}) | ({} if self.state is None else vars(self.state)) | reference
+        return (
+            (self.momentum or {})
+            | ({} if self.state is None else {"floats": self.state.floats, "integers": self.state.integers})
+            | reference
+        )
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,8 @@ class LocalWorkers(Workers):
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         prepared = self._prepare(request.setup)
-        moving = prepared.network.layout.moving
         if request.fetch:
-            yield from self._fetched(request, moving)
+            yield from self._fetched(request, prepared.network.layout)
             return
         for uploads in (True, False):
             assignments = [assignment for assignment in request.assignments if (assignment.into is not None) == uploads]
@@ -68,8 +72,8 @@ class LocalWorkers(Workers):
                     yield from self._if_drifted(request, result, prepared.network.layout)
                     continue
                 self._keep(request, result, uploads)
-                state = _upload(result.state, moving) if uploads else None
-                yield TrainReply(tuple(item.assignment for item in result.items), result.loss, state, result.variance)
+                update = _as_update(result.state, result.items) if uploads else None
+                yield TrainReply(tuple(item.assignment for item in result.items), result.loss, update, result.variance)
         if request.last:
             self._forget(request.run)
 
@@ -86,7 +90,6 @@ class LocalWorkers(Workers):
             yield name, query.compute(WorkerData(name, rows, query.row_set, *shared))
 
     def kept(self, run: str) -> dict[str, Tensor]:
-        """What the workers keep between the rounds of a run, for a checkpoint."""
         return {
             json.dumps([worker, member, name]): tensor
             for (name_of_run, worker, member), kept in self._kept.items()
@@ -111,7 +114,6 @@ class LocalWorkers(Workers):
         return prepared.engines["clipping" if plan.clip else plan.engine].run(items, plan)
 
     def _if_drifted(self, request: TrainRequest, result: WorkResult, layout: Layout) -> Iterator[TrainReply]:
-        assert request.plan.sync_threshold is not None
         keys = [(request.run, item.assignment.worker, item.assignment.member) for item in result.items]
         references = [self._kept.get(key, _NOTHING).reference for key in keys]
         self._keep(request, result, uploaded=False)
@@ -120,16 +122,14 @@ class LocalWorkers(Workers):
                 item.start.floats[: layout.trainable] if item.assignment.reference or reference is None else reference
             )
             self._kept[key] = replace(self._kept[key], reference=reference)
-            drifted = has_drifted(result.state[place], reference, request.plan.sync_threshold)
-            state = _upload(result.state[place][None], layout.moving) if drifted else None
-            yield TrainReply((item.assignment,), result.loss[place][None], state)
+            drifted = has_drifted(result.state[place], reference, request.plan)
+            update = _as_update(result.state[[place]], [item]) if drifted else None
+            yield TrainReply((item.assignment,), result.loss[[place]], update)
 
-    def _fetched(self, request: TrainRequest, moving: int) -> Iterator[TrainReply]:
-        for assignment in sorted(request.assignments, key=lambda assignment: (assignment.member, assignment.worker)):
-            if (
-                state := self._kept.get((request.run, assignment.worker, assignment.member), _NOTHING).state
-            ) is not None:
-                yield TrainReply((assignment,), state.floats.new_zeros(1), _upload(state[None], moving))
+    def _fetched(self, request: TrainRequest, layout: Layout) -> Iterator[TrainReply]:
+        for own in sorted(request.assignments, key=lambda own: (own.member, own.worker)):
+            if (state := self._kept.get((request.run, own.worker, own.member), _NOTHING).state) is not None:
+                yield TrainReply((own,), state.floats.new_zeros(1), State.stack([layout.completed(state, state)]))
 
     def _forget(self, run: str) -> None:
         self._kept = {key: kept for key, kept in self._kept.items() if key[0] != run}
@@ -147,9 +147,11 @@ class LocalWorkers(Workers):
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         kept = self._kept.get((request.run, assignment.worker, assignment.member), _NOTHING)
-        start = kept.state if assignment.from_kept else request.starts[assignment.member]
-        if start is None:
-            return None
+        start = request.starts[assignment.member]
+        if assignment.from_kept:
+            if kept.state is None:
+                return None
+            start = prepared.network.layout.completed(kept.state, start)
         rows = (
             prepared.encoded.all_training
             if assignment.worker == EVERYONE
@@ -170,8 +172,14 @@ class LocalWorkers(Workers):
             self._kept[key] = _Kept(None if uploaded else result.state[place], momentum)
 
 
-def _upload(states: State, moving: int) -> State:
-    return State(states.floats[:, :moving], states.integers)
+def _as_update(trained: State, items: Sequence[WorkItem]) -> State:
+    """Subtract, in place, the weights that each worker downloaded."""
+    origins = [None if item.assignment.from_kept else item.start for item in items]
+    for _, rows in groupby(range(len(items)), lambda row: id(origins[row])):
+        first, *rest = rows
+        if (origin := origins[first]) is not None:
+            trained.floats[first : first + 1 + len(rest)] -= origin.floats
+    return trained
 
 
 _NOTHING = _Kept()

@@ -2,19 +2,20 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any, Protocol, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
-from torch import Tensor
 
 from feduq.deploy import wire
 from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
 from feduq.deploy.coordinator.site_requests import SiteRequests
+from feduq.deploy.frozen_weights import FrozenWeightsSender
 from feduq.deploy.wire import QueryRequest, SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Assignment, Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply, Statistic
 from feduq.models.network import Network
@@ -28,32 +29,26 @@ _NAMES = {query: name for name, query in QUERIES.items()}
 _TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tensors, without and with lists of names
 
 
-class CheckpointStore(Protocol):
-    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None: ...
-
-    def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None: ...
-
-
 class RemoteWorkers(Workers):
     def __init__(
         self,
         exchanges: SiteRequests,
         reading: dict[str, Any],
         build: Callable[[Setup], Network],
-        checkpoints: CheckpointStore | None = None,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
         self._exchanges, self._reading, self._build, self._checkpoints = exchanges, reading, build, checkpoints
         self._job, self._roster = secrets.token_hex(16), list(exchanges.enrolled)
         self._able: int | None = None  # how many sites have rows to train on
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
-        self._all_needed = False
+        self._all_needed, self._frozen = False, FrozenWeightsSender()
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
-            self._agreed = {name: tensor.numpy().tobytes() for name, tensor in found[0].items()}
             self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
             exchanges.absent.update(found[1]["absent"])
             warn_of_withheld(exchanges.withheld)
-            # Another release's requests are not among the stored ones, so every site must answer the set-up again.
+            # Another release stored other replies, so every site must answer the set-up again.
             self._all_needed = found[1].get("version") != wire.VERSION
+            self._agreed = {} if self._all_needed else {key: text.numpy().tobytes() for key, text in found[0].items()}
         self._saved: object = None
 
     @property
@@ -64,15 +59,18 @@ class RemoteWorkers(Workers):
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         self._save()
         network, assignments = self._build(request.setup), dict[str, dict[int, Assignment]]()
-        for job in request.assignments:
-            assignments.setdefault(job.worker, {})[job.member] = job
-        sample, layout = network.sample_state.to("cpu"), network.layout
-        weights, variance = State(sample.floats[: layout.moving], sample.integers), sample.floats[: layout.trainable]
-        like = Upload(0, torch.zeros(()), weights, variance if request.plan.moments else None)
+        for own in request.assignments:
+            assignments.setdefault(own.worker, {})[own.member] = own
+        sample, (request, frozen) = network.sample_state, self._frozen.by_checksum(request)
+        variance = sample.floats[: network.layout.trainable] if request.plan.moments else None
+        like = Upload(0, torch.zeros(()), State(sample.floats, sample.integers), variance)
 
         def ask(name: str) -> SiteRequest:
             own = tuple(assignments[name].values())
-            starts = {job.member: request.starts[job.member] for job in own if not job.from_kept}
+            starts = {member: request.starts[member] for member in assignments[name]}
+            starts |= {
+                part.member: replace(starts[part.member], floats=torch.zeros(0)) for part in own if part.from_kept
+            }
             return SiteRequest(self._job, name, self._reading, train=replace(request, starts=starts, assignments=own))
 
         def check(name: str, content: Any) -> list[TrainReply]:
@@ -87,13 +85,14 @@ class RemoteWorkers(Workers):
             int(not request.fetch), len(assignments) - self._exchanges.may_be_absent(self._able or len(self._roster))
         )
         most = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
-        answers = self._exchanges.ask(assignments, ask, check, most, needed)
+        answers = self._exchanges.ask(assignments, ask, check, most, needed, frozen)
         self._save()
         replies = [reply for own in answers.values() for reply in own or ()]
         return iter(sorted(replies, key=lambda reply: (reply.assignments[0].member, reply.assignments[0].worker)))
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
-        request, kind = QueryRequest(_NAMES[type(query)], vars(query), setup), get_type_hints(query.compute)["return"]
+        request, frozen = self._frozen.by_checksum(QueryRequest(_NAMES[type(query)], vars(query), setup))
+        kind = get_type_hints(query.compute)["return"]
         like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
         # The schema and the averaging weights rest on the replies of the set-up, so a checkpoint holds them.
         sets_up = setup is None or isinstance(query, TrainingRows | ThresholdRows)
@@ -115,7 +114,7 @@ class RemoteWorkers(Workers):
         most = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
         answers = {}
         if first or not before:
-            answers = self._exchanges.ask(self._roster, ask, check, most, len(self._roster) - spare)
+            answers = self._exchanges.ask(self._roster, ask, check, most, len(self._roster) - spare, frozen)
         given = before or {name: reply for name, reply in answers.items() if reply is not None}
         if first and not before:
             self._settle(list(given), list(answers))
@@ -128,13 +127,6 @@ class RemoteWorkers(Workers):
         if key:
             self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
         return iter(given.items())
-
-    def kept(self, run: str) -> dict[str, Tensor]:
-        """Nothing: each site has its own on disk."""
-        return {}
-
-    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:
-        pass
 
     def release(self) -> None:
         """Tell the sites that are online that the job is done."""

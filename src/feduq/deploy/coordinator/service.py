@@ -18,7 +18,7 @@ import httpx
 from feduq.atomic_write import write_whole
 from feduq.deploy.coordinator.nginx_config import nginx_config
 from feduq.deploy.coordinator.superlink_control import RUNNING, Control
-from feduq.deploy.folders import FederationFolder, alone
+from feduq.deploy.folders import FederationFolder, exclusive
 from feduq.errors import FeduqError, cause
 from feduq.progress import log
 
@@ -40,7 +40,7 @@ def serve(folder: FederationFolder) -> None:
     if sys.platform != "linux" or (nginx := find_nginx()) is None:
         raise FeduqError("The coordinator needs Linux and nginx. On Debian or Ubuntu: apt install nginx-light")
     home = folder.path.absolute()
-    with alone(home / "coordinator.lock", f"The coordinator of {folder.path} runs already."):
+    with exclusive(home / "coordinator.lock", f"The coordinator of {folder.path} runs already."):
         _claim(folder.listen, folder.port)
         port = _claim("127.0.0.1", 0)
         write_whole(home / RUNNING, json.dumps({"port": port}).encode())

@@ -4,10 +4,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
+
+from torch import Tensor
 
 from feduq.deploy import wire
 from feduq.deploy.coordinator.superlink_run import Link, PendingRequest
+from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.progress import log
@@ -50,10 +54,14 @@ class SiteRequests:
         check: Callable[[str, Any], Any],
         most: int,
         needed: int,
+        frozen: list[Tensor],
     ) -> dict[str, Any]:
-        """The checked content of each answer, in name order. `most` is the largest size of one."""
+        """The checked content of each answer, in name order.
+
+        `most` is the largest size of one. A site that lacks the `frozen` weights is asked again, with them.
+        """
         answers: dict[str, Any] = {}
-        refusals: dict[str, str] = {}
+        refusals, lacking = dict[str, str](), set[str]()
         stale, began, reminded = set(self._pending_requests), time.monotonic(), 5 - _REMINDER
         while True:
             sites, waited = self._link.sites(), time.monotonic() - began
@@ -73,7 +81,8 @@ class SiteRequests:
             for name in pending:
                 if name not in self._pending_requests and sites[name].online:
                     stale.discard(name)
-                    self._pending_requests[name] = self._link.send(_encoded(ask(name)), sites[name], most)
+                    request = replace(ask(name), frozen=frozen if name in lacking else [])
+                    self._pending_requests[name] = self._link.send(_encoded(request), sites[name], most)
             if waited > reminded + _REMINDER and (offline := [name for name in pending if not sites[name].online]):
                 reminded = waited
                 self._awaited.update(offline)
@@ -91,6 +100,10 @@ class SiteRequests:
                 if outcome is not None and name not in stale:
                     try:
                         answers[name] = self._opened(name, outcome, check)
+                    except FrozenWeightsMissing:
+                        if name in lacking:
+                            refusals[name] = "It does not take the model's frozen weights."
+                        lacking.add(name)
                     except Refusal as refusal:
                         refusals[name] = _printable(str(refusal))
         self._first = False
@@ -117,6 +130,8 @@ class SiteRequests:
             raise Refusal(f"Its reply was rejected. {refusal}") from None
         if answer.refusal is not None:
             raise Refusal(answer.refusal)
+        if answer.lacks_frozen:
+            raise FrozenWeightsMissing
         for what in map(_printable, answer.withheld):
             if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
                 self.withheld[name].append(what)

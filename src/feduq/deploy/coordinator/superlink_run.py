@@ -23,7 +23,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from feduq.deploy.coordinator.superlink_control import Control, Presence, reached
 from feduq.deploy.flower_messages import BUNDLE, Incoming, Lost, Outgoing, connect
-from feduq.deploy.folders import FederationFolder, alone
+from feduq.deploy.folders import FederationFolder, exclusive
 from feduq.errors import FeduqError, Refusal, cause
 
 
@@ -105,7 +105,7 @@ class Link:
 def linked(path: Path) -> Iterator[Link]:
     folder = FederationFolder(path)
     start = f"Start it with: feduq deploy coordinator {path}"
-    with alone(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):
+    with exclusive(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):
         try:
             with reached(folder) as control:
                 if control is None:

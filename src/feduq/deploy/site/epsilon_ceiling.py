@@ -1,6 +1,7 @@
 """What a site has spent of its rows' privacy, and its own ceiling on that."""
 
 import json
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -112,4 +113,4 @@ def _spends(ask: SiteRequest) -> bool:
 
 
 def _hash(ask: SiteRequest) -> str:
-    return sha256(b"".join(wire.encode(ask))).hexdigest()
+    return sha256(b"".join(wire.encode(replace(ask, frozen=[])))).hexdigest()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from feduq.models.weight_layout import State
 from feduq.statistics.registry import QUERIES
 
 _MOST_WEIGHTS = wire.LARGEST // 4
-_MOST_JOBS = 1000
+_MOST_MEMBERS = 1000
 
 
 def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | None:
@@ -53,7 +52,7 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
     return None
 
 
-def check_training(request: TrainRequest, site: str, network: Network) -> None:
+def check_training(request: TrainRequest, site: str) -> None:
     plan, members = request.plan, [assignment.member for assignment in request.assignments]
     same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
     _as_settings(sync_threshold=plan.sync_threshold, clip=plan.clip)
@@ -63,14 +62,12 @@ def check_training(request: TrainRequest, site: str, network: Network) -> None:
         or request.setup.private != (plan.noise is not None)
         or request.round < 0
         or len(set(members)) < len(members)
-        or len(members) > _MOST_JOBS
+        or len(members) > _MOST_MEMBERS
         or any(
-            assignment.worker != site or not (assignment.from_kept or assignment.member in request.starts)
-            for assignment in request.assignments
+            assignment.worker != site or assignment.member not in request.starts for assignment in request.assignments
         )
     ):
         raise Refusal("The jobs are malformed, or meant for another site.")
-    check_weights(request.starts, network, 1)
 
 
 def decode_query(request: QueryRequest) -> Query[Any]:
@@ -78,31 +75,21 @@ def decode_query(request: QueryRequest) -> Query[Any]:
     if (kind := QUERIES.get(request.statistic)) is None or (request.setup is None) != (kind.row_set == "all"):
         raise Refusal("It knows no such statistic.")
     query: Query[Any] = wire.checked(request.arguments, kind)
+    if any(isinstance(part, Posterior) and not 0 < len(part) <= _MOST_MEMBERS for part in vars(query).values()):
+        raise Refusal(f"A posterior has at most {_MOST_MEMBERS:,} samples.")
     return query
 
 
-def check_weights(value: Any, network: Network, dimensions: int) -> None:
-    """Every state in a request must be one of this network."""
-    if isinstance(value, State):
-        for got, own in ((value.floats, network.sample_state.floats), (value.integers, network.sample_state.integers)):
-            if got.ndim != dimensions or (got.shape[-1], got.dtype) != (len(own), own.dtype):
-                raise Refusal("The weights do not fit the model as the site has it. Is its model file the same?")
-    elif isinstance(value, Posterior) and not 0 < len(value) <= _MOST_JOBS:
-        raise Refusal(f"A posterior has at most {_MOST_JOBS:,} samples.")
-    elif is_dataclass(value):
-        check_weights({part.name: getattr(value, part.name) for part in fields(value)}, network, dimensions)
-    elif isinstance(value, dict):
-        for part in value.values():
-            check_weights(part, network, dimensions)
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """With its weights on the device. Other tensors, such as those of the distance, belong on the CPU."""
-    if isinstance(value, State | Posterior):
-        return value.to(device)
-    if isinstance(value, TrainRequest | Query):
-        return type(value)(**moved(vars(value), device))
-    return {name: moved(part, device) for name, part in value.items()} if isinstance(value, dict) else value
+def check_state(state: State, network: Network, dimensions: int) -> None:
+    """Refuse a state that is not this network's. Where a site goes on from kept weights, the floats may be empty."""
+    own = network.sample_state
+    floats = state.floats if dimensions > 1 or state.floats.numel() else own.floats
+    shapes = [
+        (got.shape[-1:], got.dtype) == (part.shape, part.dtype)
+        for got, part in ((floats, own.floats), (state.integers, own.integers), (state.frozen, own.frozen))
+    ]
+    if not (all(shapes) and floats.ndim == state.integers.ndim == dimensions >= state.frozen.ndim):
+        raise Refusal("The weights do not fit the model as the site has it. Is its model file the same?")
 
 
 def _as_settings(**values: Any) -> None:

@@ -6,21 +6,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
 from feduq.deploy import wire
-from feduq.deploy.folders import SiteFolder, alone
+from feduq.deploy.folders import SiteFolder, exclusive
+from feduq.deploy.frozen_weights import FrozenWeightsMissing, map_states, with_frozen_weights
 from feduq.deploy.site.audit_log import Audit, Kept
 from feduq.deploy.site.connection import Connection
 from feduq.deploy.site.data_access import SiteData, read_site_data
 from feduq.deploy.site.epsilon_ceiling import Ceiling
-from feduq.deploy.site.request_validation import allowed_factory, check_training, check_weights, decode_query, moved
+from feduq.deploy.site.request_validation import allowed_factory, check_state, check_training, decode_query
 from feduq.deploy.wire import SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, cause, listing
 from feduq.federation.protocol import Setup, TrainRequest
 from feduq.federation.queries import Query
-from feduq.models.factories import Factory, bind, function_name, own_factory
+from feduq.models.factories import Factory, function_name, own_factory
 from feduq.models.network import Network, choose_device
+from feduq.models.weight_layout import State, checksum
 from feduq.progress import log
 from feduq.statistics.data_profile import DataProfile, Profile
 from feduq.statistics.input_format import PublicFacts
@@ -50,6 +54,7 @@ class Site:
         self._ceiling = Ceiling(folder.path, policy.settings)
         self._opened: tuple[object, SiteData, SiteWorker] | None = None
         self._built: tuple[Setup, Network] | None = None
+        self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
         if policy.settings.target:
             self._read(policy.train, {})
 
@@ -65,6 +70,8 @@ class Site:
                 self._ceiling.check(ask)
                 pieces = wire.encode(answer := self._answer(ask))
                 self._ceiling.remember(ask, pieces)
+        except FrozenWeightsMissing:
+            pieces = wire.encode(answer := SiteReply(lacks_frozen=True))
         except Exception as error:  # its text may quote a cell, so it stays here
             log.info(f"Refused a request: {error if isinstance(error, FeduqError) else cause(error)}")
             vague = "It could not do what was asked. The reason may quote its data, and so is only in its worker's log."
@@ -93,12 +100,25 @@ class Site:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
         if request.setup:
             data.check_open(request.setup.schema.encoder.columns)
+            query = self._with_weights(query, self._network(request.setup), ask.frozen)
         worker.withheld.clear()
         if isinstance(query, TrainRequest):
             content: Any = self._train(ask, query, worker) or None
         else:
             content = self._measure(query, request.setup, data, worker)
         return SiteReply(content, list(dict.fromkeys(worker.withheld)))
+
+    def _with_weights(self, work: Any, network: Network, enclosed: list[Tensor]) -> Any:
+        """The request with each of its states checked, whole and on the device."""
+        self._frozen |= {checksum(weights): weights.to(self._device) for weights in enclosed}
+
+        def accept(state: State) -> State:
+            check_state(
+                state := with_frozen_weights(state, self._frozen), network, 1 if isinstance(work, TrainRequest) else 2
+            )
+            return state.to(self._device)
+
+        return map_states(work, accept)
 
     def _measure(self, query: Query[Any], setup: Setup | None, data: SiteData, worker: SiteWorker) -> Any:
         data.check_open(query.reads_columns)
@@ -107,21 +127,19 @@ class Site:
                 setup.schema.check(data.rows)
             elif setup.private:
                 raise Refusal("A private run measures nothing.")
-            check_weights(query, self._network(setup), 2)
-        (reply,) = worker.by_worker(moved(query, self._device), setup).values()
+        (reply,) = worker.by_worker(query, setup).values()
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
             return replace(reply, fingerprint=hmac.new(self._secret, data.digest.encode(), "sha256").hexdigest()[:16])
         return reply
 
     def _train(self, ask: SiteRequest, request: TrainRequest, worker: SiteWorker) -> list[Upload]:
-        check_training(request, ask.site, self._network(request.setup))
-        request = moved(request, self._device)
+        check_training(request, ask.site)
         worker.restore(request.run, self._kept.before(ask.job, request, self._device))
         parts = [
             Upload(
                 assignment.member,
                 reply.loss[place],
-                reply.state and reply.state[place],
+                reply.update and reply.update[place],
                 None if reply.variance is None else reply.variance[place],
             )
             for reply in worker.train(request)
@@ -158,12 +176,12 @@ class Site:
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
-            factory = bind(setup.model, allowed_factory(setup, self._allowed), setup.schema)
-            self._built = setup, Network(factory, setup.schema, self._device, setup.model.head)
+            network = Network(setup.model, allowed_factory(setup, self._allowed), setup.schema, self._device)
+            self._built, self._frozen = (setup, network), {checksum(own := network.sample_state.frozen): own}
         return self._built[1]
 
 
 def work(folder: SiteFolder, policy: Policy) -> None:
     """Until it is interrupted."""
-    with alone(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
+    with exclusive(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
         Connection(folder, Site(folder, policy).respond).serve()

@@ -1,133 +1,49 @@
-"""A folder from which a killed run goes on, to end as an unbroken one would.
-
-checkpoint.json says what the run is. Beside it lies one safetensors file for each training run, with the
-workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
-"""
+"""What one repeat keeps in its checkpoint folder: training runs, privacy ledgers and finished methods' results."""
 
 import copy
-import json
 import re
 import time
-import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
-from feduq.atomic_write import write_whole
 from feduq.calibration.statuses import STATUSES
-from feduq.errors import FeduqError, cause, listing, warn
+from feduq.errors import FeduqError
 from feduq.evaluation.evaluate import MethodResult
-from feduq.federation.protocol import Noise
+from feduq.federation.checkpoint_folder import Checkpoints
+from feduq.federation.protocol import Noise, Workers
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.models.network import Network
-from feduq.models.weight_layout import State
+from feduq.models.weight_layout import State, checksum
 from feduq.privacy.budget import Ledger
-from feduq.progress import log
 from feduq.schema.schema import Schema
 from feduq.tasks.prediction import Prediction
 
-FORMAT = 1
 _INTERVAL = 2.0  # seconds between checkpoints, at least
 _PATIENCE = 50  # times as long as the last one took to write
 
 
-class Checkpoints:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str]) -> None:
-        """Refuses a folder that belongs to other settings or data."""
-        self.folder, self._manifest = folder, {"format": FORMAT, "settings": settings, "data": digests}
-        self.chosen: dict[str, str] = {}  # what `auto` picked
-        if not (folder / "checkpoint.json").exists():
-            if folder.exists() and (not folder.is_dir() or any(not f.name.endswith(".part") for f in folder.iterdir())):
-                raise FeduqError(f"{folder} exists and holds no checkpoint. Choose another place.")
-            return
-        try:
-            old = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
-            if old["format"] != FORMAT:
-                raise FeduqError(f"{folder} has format {old['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
-            before, data, self.chosen = old["settings"], old["data"], old["chosen"]
-        except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
-        changes = [
-            f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
-            for name in before | dict(settings)
-            if before.get(name) != settings.get(name)
-        ]
-        changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
-        if changes:
-            raise FeduqError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
-        log.info(f"Resuming from {folder}.")
-
-    def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
-        own = {
-            key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
-        }
-        try:
-            if not (self.folder / "checkpoint.json").exists():
-                write_whole(
-                    self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode()
-                )
-            text = json.dumps(facts)
-            write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
-        except OSError as error:
-            problem = f"Cannot write the checkpoint {self.folder}: {error.strerror}."
-            if vital:
-                raise FeduqError(f"{problem} A private run stops, so that no step goes uncharged.") from error
-            warn(f"{problem} Training goes on without it.")
-
-    def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        path = self.folder / f"{name}.safetensors"
-        if not path.exists():
-            return None
-        try:
-            with safe_open(path, "pt") as file:
-                names, header = file.keys(), file.metadata()
-                tensors = {key: file.get_tensor(key) for key in names}
-            if header["crc32"] != _checksum(tensors, header["facts"]):
-                raise ValueError("its checksum is wrong")
-        except (SafetensorError, OSError, KeyError, ValueError) as error:
-            raise FeduqError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
-        return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
-
-
-def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:
-    checksum = zlib.crc32(facts.encode())
-    for _, tensor in sorted(tensors.items()):
-        if tensor.numel():
-            checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
-    return str(checksum)
-
-
-class Keeper(Protocol):
-    """Workers whose kept state a checkpoint holds."""
-
-    def kept(self, run: str) -> dict[str, Tensor]: ...
-
-    def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None: ...
-
-
-class RunStore:
+class RunCheckpoints:
     """The checkpoints of one repeat."""
 
     def __init__(
-        self, checkpoints: Checkpoints, seed: int, workers: Keeper, network: Network, every_round: bool
+        self, checkpoints: Checkpoints, seed: int, workers: Workers, network: Network, every_round: bool
     ) -> None:
         self._checkpoints, self._seed, self._workers, self._device = checkpoints, seed, workers, network.device
         layers = re.sub("0x[0-9a-f]+", "", repr(network.module))  # without the addresses of functions
-        self._model = sha256(f"{layers} {network.layout.trainable}".encode()).hexdigest()
+        frozen = checksum(network.sample_state.frozen) if checkpoints.format > 1 else b""  # which it does not store
+        self._model = sha256(f"{layers} {network.layout.trainable}".encode() + frozen).hexdigest()
         self._due, self._every_round = 0.0, every_round
         self._account = ""
 
-    def of(self, account: str) -> "RunStore":
+    def of(self, account: str) -> "RunCheckpoints":
         """For the runs that are charged to one privacy budget."""
         store = copy.copy(self)
         store._account = f"{account}-".replace(" ", "-")
@@ -199,7 +115,9 @@ class RunStore:
 
     def _check_layers(self, facts: Mapping[str, Any]) -> None:
         if facts["model"] != self._model:
-            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the model's layers have changed.")
+            raise FeduqError(
+                f"Cannot resume from {self._checkpoints.folder}: the model's frozen weights or layers have changed."
+            )
 
 
 def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,0 +1,1 @@
+"""Aggregators: the ways to combine one round's updates of a member into one."""

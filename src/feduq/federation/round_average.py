@@ -1,0 +1,74 @@
+"""From one round's updates to new members: each update passes the transforms and then its member's aggregator."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+
+import torch
+from torch import Tensor
+
+from feduq.federation.aggregators.aggregator import Aggregator
+from feduq.federation.aggregators.mean import Mean
+from feduq.federation.protocol import TrainReply
+from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
+from feduq.models.weight_layout import State
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """How a run combines updates."""
+
+    weights: Mapping[str, float]  # by worker, in name order
+    trainable: int  # weights at the front of a state
+    aggregator: Callable[[], Aggregator] = Mean
+
+    def loss(self, losses: Sequence[tuple[str, float]]) -> float:
+        """A round's loss, from each assignment's worker and loss. Where the weights withstand a liar, so does this."""
+        if not (finite := [(worker, loss) for worker, loss in losses if math.isfinite(loss)]):
+            return math.inf
+        workers, values = zip(*finite, strict=True)
+        return median(values) if self.aggregator().robust else fmean(values, [self.weights[name] for name in workers])
+
+
+class RoundAverage:
+    """Collects one round's replies.
+
+    Deltas are combined, so what no worker changed stays bit-identical. Integer buffers, such as BatchNorm's count of
+    batches, take the largest value.
+    """
+
+    def __init__(self, members: Mapping[int, State], averaging: Averaging) -> None:
+        self._members, self._averaging, self._robust = members, averaging, averaging.aggregator().robust
+        self.screened = DropNonFinite(averaging.trainable)
+        self._transforms: list[Transform] = [Rebase(members), self.screened]
+        self.aggregators: dict[int, Aggregator] = {}  # of the members that got a sound update
+        self._integers: dict[int, Tensor] = {}
+        self._variances, self._weights = averaging.aggregator() if self._robust else Mean(), list[float]()
+
+    def add(self, reply: TrainReply) -> None:
+        for transform in self._transforms if reply.update else ():
+            reply = transform(reply)
+        rows: dict[int | None, list[int]] = {}
+        for row, assignment in enumerate(reply.assignments):
+            rows.setdefault(assignment.into, []).append(row)
+        for member, part in zip(rows, map(reply.select, rows.values()), strict=True):
+            if member is None or part.update is None:
+                continue
+            workers = [assignment.worker for assignment in part.assignments]
+            weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weights[name] for name in workers])
+            self.aggregators.setdefault(member, self._averaging.aggregator()).add(workers, weights, part.update.floats)
+            largest = part.update.integers.amax(0)
+            self._integers[member] = torch.maximum(self._integers.get(member, largest), largest)
+            if part.variance is not None:
+                self._variances.add(workers, weights**2, part.variance)
+                self._weights += weights.tolist()
+
+    def member(self, member: int) -> State:
+        """The member with its combined update."""
+        old = self._members[member]
+        return replace(old, floats=old.floats + self.aggregators[member].result(), integers=self._integers[member])
+
+    def variance(self) -> Tensor:
+        """The variance of the mean of independent workers, Σ aᵢ² σᵢ², in a round that trains one member."""
+        return self._variances.result() * (sum(weight**2 for weight in self._weights) / sum(self._weights) ** 2)

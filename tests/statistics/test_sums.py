@@ -1,0 +1,118 @@
+"""Every registered statistic adds up: its sum over any split of the rows is the statistic of all rows."""
+
+from dataclasses import fields, is_dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from samples import patients
+from torch import nn
+
+import feduq
+from feduq.calibration.histogram import Histogram
+from feduq.config.settings import parse_settings
+from feduq.data import sources
+from feduq.data.rows import Rows
+from feduq.deploy.coordinator.reply_validation import check_reply
+from feduq.federation.queries import Statistic, add
+from feduq.inference.predictor import unwrap
+from feduq.models.posterior import Posterior
+from feduq.statistics.moments import InputMoments, TargetMoments, pooled_moments
+from feduq.statistics.registry import QUERIES
+from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+from feduq.worker.engine import UserCode
+from feduq.worker.simulation import LocalWorkers
+
+ROWS = 90
+# Each row is its own group, and so is held out at whichever worker it is.
+FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
+READ = {"group": "person", "categorical": "city"}
+STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic)]
+
+
+def network(input_shape, outputs):
+    return nn.Sequential(nn.Linear(*input_shape, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, outputs))
+
+
+@cache
+def trained(target):
+    predictor = feduq.fit(
+        network, [FRAME], target=target, **READ, method="swag", samples=2, rounds=2, calibration_share=0.6
+    )
+    return unwrap(predictor), sources.read(FRAME, "", parse_settings({"target": target, **READ}), labelled=True)
+
+
+def example(kind, model):
+    """The statistic with arguments that suit the model. A new statistic's fields get their values here."""
+    encoder, calibration = model.schema.encoder, model.calibrated.calibration
+    arguments = {
+        "encoder": encoder,
+        "columns": ("city", "smoker"),
+        "centre": (3.0,) * (encoder.channels if kind is InputMoments else 1),
+        "posterior": model.posterior,
+        "member": Posterior(model.posterior.members),
+        "states": model.posterior.draws,
+        "share": 1.0,
+        "seed": 0,
+        "temperature": float(calibration.temperature),
+        "by_class": bool(model.schema.classes),
+        "distance": model.calibrated.distance,
+        "calibrated": model.calibrated,
+        "error_cutoff": 0.5,
+    }
+    return kind(**{field.name: arguments[field.name] for field in fields(kind)})
+
+
+def assert_same(got, expected):
+    if isinstance(
+        expected, Histogram
+    ):  # a row's score is the same in any batch up to rounding, which may cross an edge
+        for a, b in zip(got.by_group(), expected.by_group(), strict=True):
+            np.testing.assert_allclose(a, b, atol=1)
+    elif is_dataclass(expected):
+        assert_same(vars(got), vars(expected))
+    elif isinstance(expected, dict):
+        assert got.keys() == expected.keys()
+        for name in expected:
+            assert_same(got[name], expected[name])
+    else:
+        torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        (kind, target)
+        for kind in STATISTICS
+        for target in ("outcome", "weight")
+        if (kind, target) not in [(TargetMoments, "outcome"), (TemperatureDerivatives, "weight")]
+    ],
+)
+@settings(max_examples=8)
+@given(owners=st.lists(st.integers(0, 5), min_size=ROWS, max_size=ROWS))
+def test_the_sum_over_any_split_equals_the_statistic_of_all_rows(kind, target, owners):
+    model, rows = trained(target)
+    statistic, setup = example(kind, model), None if kind.row_set == "all" else model.record.setup
+    parts = {str(owner): rows.take(np.flatnonzero(np.equal(owners, owner))) for owner in set(owners)}
+    split, whole = (LocalWorkers(own, lambda _: model.network, UserCode()) for own in (parts, {"all": rows}))
+    expected, zero = whole.total(statistic, setup), statistic.zero(setup and model.network)
+    assert_same(split.total(statistic, setup), expected)
+    assert_same(add(zero, expected), expected)
+    with pytest.raises(AssertionError):  # the rows do show in it
+        assert_same(zero, expected)
+    for reply in split.by_worker(statistic, setup).values():
+        check_reply(reply, zero)  # as a coordinator of real sites would
+
+
+@given(st.sampled_from([0, 1, 1e4, 1e9, -1e13]), st.integers(1, 29), st.integers(0, 99))
+def test_pooled_moments_are_numpys_however_far_the_mean_is_from_zero(offset, cut, seed):
+    y = offset + np.random.default_rng(seed).standard_normal(30)
+    parts = {
+        name: Rows("", np.zeros((len(part), 1)), part) for name, part in zip("ab", np.split(y, [cut]), strict=True)
+    }
+    count, mean, std = pooled_moments(LocalWorkers(parts, None, UserCode()), TargetMoments())
+    assert (count.item(), mean.item(), std.item()) == pytest.approx((30, y.mean(), (y - offset).std()), rel=1e-8)
