@@ -42,7 +42,10 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     assert not list(nearby.home.glob("*/kept/*"))
 
 
-@pytest.mark.parametrize("settings", [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}, {"server_optimizer": "adam"}],
+)
 def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
     paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
     real, simulated = feduq.fit("linear", federation="fed", **settings), feduq.fit("linear", paths, **settings)

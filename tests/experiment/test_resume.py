@@ -66,6 +66,16 @@ def test_a_stopped_fit_ends_bit_for_bit_as_an_unbroken_one_and_redoes_no_round(t
     assert resumed._model.record.cost.bytes_up == unbroken._model.record.cost.bytes_up
 
 
+@pytest.mark.parametrize("name", ["momentum", "adam"])
+@pytest.mark.parametrize("method", ["global-ensemble", "swag-rounds"])
+def test_a_server_optimiser_resumes_to_the_same_weights(tmp_path, rounds, name, method):
+    def fit(**resume):
+        return feduq.fit(normed, DATA, method=method, server_optimizer=name, **SETTINGS, **resume)
+
+    unbroken, resumed = rounds.unbroken_and_resumed(fit, tmp_path / "c", 2)
+    torch.testing.assert_close(unbroken.state_dicts(), resumed.state_dicts(), rtol=0, atol=0)
+
+
 def test_a_stopped_comparison_gives_the_same_runs_and_judges_no_method_twice(tmp_path, rounds, monkeypatch):
     def compare(**resume):
         methods = "global,global-ensemble,local-ensemble,swag"

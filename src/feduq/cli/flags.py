@@ -19,6 +19,7 @@ _DEPENDENT = {
     "model": ("hidden", "width", "dropout", "engine", "precision"),
     "optimizer": ("lr", "swag_lr"),
     "lr": ("swag_lr",),
+    "server_optimizer": ("server_lr",),
     "epsilon": ("engine", "precision", "calibration_share"),
     "clip": ("engine", "precision"),
     "target": ("task",),
@@ -73,7 +74,7 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
     changed = [name for name, value in chosen.items() if values.get(name) != value]
     for flag in changed:
         # A config that names no model or optimiser leaves them to the flags.
-        if (flag in values or flag not in ("model", "optimizer", "lr", "target")) and (
+        if (flag in values or flag not in ("model", "optimizer", "server_optimizer", "lr", "target")) and (
             flag != "train" or len(train) > 1
         ):
             for name in _DEPENDENT.get(flag, ()):

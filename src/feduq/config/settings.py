@@ -149,6 +149,10 @@ class AveragingSettings:
         "A worker counts by its number of rows (size), or all count the same (equal).")
     aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
+    server_optimizer: str = _setting("sgd", text,
+        "How the combined update moves the model: sgd, which is plain averaging at a rate of 1, momentum or adam.")
+    server_lr: float | None = _setting(None, number("(0, inf)"),
+        "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")
 
@@ -235,6 +239,7 @@ class ResolvedSettings(Settings):
     rounds: int = field()
     batch_size: int = field()
     lr: float = field()
+    server_lr: float = field()
     members: int = field()
     swag_rounds: int = field()
     swag_lr: float = field()
@@ -282,6 +287,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     settings = Settings(**values)
     if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
         raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
+    if settings.sync_threshold is not None and (
+        settings.server_optimizer != "sgd" or settings.server_lr not in (None, 1)
+    ):
+        raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
     if settings.delta and not settings.epsilon:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
     return settings

@@ -15,6 +15,7 @@ from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, check_known, warn
 from feduq.experiment.privacy_budgets import private_settings
 from feduq.federation.aggregators.registry import AGGREGATORS
+from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.inference.model_files import load_model, read_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import TrainedModel
@@ -99,6 +100,7 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     for name in (settings.method, *(settings.methods or ())):
         check_known("method", name, METHODS)
     check_known("aggregator", settings.aggregator, AGGREGATORS)
+    check_known("server_optimizer", settings.server_optimizer, SERVER_OPTIMIZERS)
     check_known("task", settings.task or "regression", TASKS)
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")

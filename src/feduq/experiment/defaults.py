@@ -7,6 +7,7 @@ from typing import Any
 from feduq.config.settings import CLIP, DELTA, ResolvedSettings, Settings, TrainingSettings
 from feduq.errors import FeduqError, warn
 from feduq.federation.lr_schedule import momentum_gain
+from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.models.architectures import BUILT_IN, ModelSpec
 from feduq.schema.schema import Schema
 
@@ -76,6 +77,7 @@ def choose_training(settings: Settings, row_counts: list[int], schema: Schema, o
         "local_epochs": local_epochs,
         "local_steps": local_steps,
         "lr": lr,
+        "server_lr": settings.server_lr or SERVER_OPTIMIZERS[settings.server_optimizer].default_lr,
         "swag_lr": settings.swag_lr or _rounded(lr / 5 / swag_gain),
         "swag_rounds": settings.swag_rounds or min(20, max(5, rounds // 4)),
         "members": settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),

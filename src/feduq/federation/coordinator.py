@@ -6,6 +6,7 @@ from typing import Protocol
 
 from feduq.config.settings import ResolvedSettings
 from feduq.errors import warn
+from feduq.federation.aggregators.mean import Mean
 from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import LocalTraining, Setup, Workers
@@ -13,6 +14,7 @@ from feduq.federation.queries import Reply, Statistic
 from feduq.federation.round_average import Averaging
 from feduq.federation.rounds import Run, RunSpec, Watcher, run_rounds
 from feduq.federation.schedules import Participants, Schedule
+from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
@@ -51,11 +53,12 @@ class Coordinator:
             self.settings.seed,
         )
 
-    @property
-    def averaging(self) -> Averaging:
-        by_size = self.settings.weighting == "size"
-        weights = {name: float(rows) if by_size else 1.0 for name, rows in self.row_counts.items()}
-        return Averaging(weights, self.network.layout.trainable, AGGREGATORS[self.settings.aggregator])
+    def averaging(self, server_step: bool = True) -> Averaging:
+        """How updates are combined. Without `server_step`, the combined delta is added as it is."""
+        settings, trainable = self.settings, self.network.layout.trainable
+        weights = {name: float(rows) if settings.weighting == "size" else 1.0 for name, rows in self.row_counts.items()}
+        server = (SERVER_OPTIMIZERS[settings.server_optimizer], settings.server_lr) if server_step else ()
+        return Averaging(weights, trainable, AGGREGATORS[settings.aggregator], *server)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         if self.start is not None:
@@ -80,7 +83,8 @@ class Coordinator:
             return scale * rate_factor(round_, settings.rounds, settings.lr_schedule, settings.warmup)
 
         plan = replace(self.plan, sync_threshold=settings.sync_threshold if averaged else None)
-        return self.run(RunSpec(name, schedule, settings.rounds, plan, self.averaging, rate, self.watch), starts)
+        averaging = self.averaging() if averaged else replace(self.averaging(server_step=False), aggregator=Mean)
+        return self.run(RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch), starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
         """Carry out a run, or go on from its checkpoint. Methods that ask for the same name share one run."""

@@ -1,4 +1,4 @@
-"""From one round's updates to new members: each update passes the transforms and then its member's aggregator."""
+"""From one round's updates to new members: through the transforms, an aggregator and the server optimiser."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,8 @@ from torch import Tensor
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.mean import Mean
 from feduq.federation.protocol import TrainReply
+from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
+from feduq.federation.server_optimizers.sgd import SERVER_SGD
 from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
 from feduq.models.weight_layout import State
 
@@ -22,6 +24,8 @@ class Averaging:
     weights: Mapping[str, float]  # by worker, in name order
     trainable: int  # weights at the front of a state
     aggregator: Callable[[], Aggregator] = Mean
+    server_optimizer: ServerOptimizer = SERVER_SGD
+    server_lr: float = 1.0
 
     def loss(self, losses: Sequence[tuple[str, float]]) -> float:
         """A round's loss, from each assignment's worker and loss. Where the weights withstand a liar, so does this."""
@@ -65,9 +69,26 @@ class RoundAverage:
                 self._weights += weights.tolist()
 
     def member(self, member: int) -> State:
-        """The member with its combined update."""
+        """The member plus its combined delta, without a server optimiser."""
+        return self._moved(member, self.aggregators[member].result())
+
+    def step(self, notes: dict[str, Tensor]) -> dict[int, State]:
+        """The members that got an update, after the server optimiser's step. Its state is kept in the run's `notes`.
+
+        Buffers, such as BatchNorm's statistics, are no weights to optimise, and take their combined delta as it is.
+        """
+        how, members = self._averaging, {}
+        for member, aggregator in self.aggregators.items():
+            delta, prefix = aggregator.result(), f"server {member} "
+            state = {name.removeprefix(prefix): value for name, value in notes.items() if name.startswith(prefix)}
+            change = how.server_lr * how.server_optimizer.direction(delta[: how.trainable], state)
+            notes |= {prefix + name: value for name, value in state.items()}
+            members[member] = self._moved(member, torch.cat([change, delta[how.trainable :]]))
+        return members
+
+    def _moved(self, member: int, change: Tensor) -> State:
         old = self._members[member]
-        return replace(old, floats=old.floats + self.aggregators[member].result(), integers=self._integers[member])
+        return replace(old, floats=old.floats + change, integers=self._integers[member])
 
     def variance(self) -> Tensor:
         """The variance of the mean of independent workers, Σ aᵢ² σᵢ², in a round that trains one member."""

@@ -12,6 +12,7 @@ from feduq.federation.outlier_updates import UpdateNorms, describe_outliers, fin
 from feduq.federation.protocol import LocalTraining, Setup, TrainRequest, Workers
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.schedules import Schedule
+from feduq.federation.server_optimizers.sgd import SERVER_SGD
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.weight_layout import State
 from feduq.progress import bar
@@ -31,6 +32,7 @@ class RunSpec:
     averaging: Averaging
     rate: Callable[[int], float]  # a round's share of the plan's rate
     watch: "Watcher | None" = None
+    rate_setting: str = "lr"  # the setting to lower if it diverges
 
 
 @dataclass
@@ -74,14 +76,14 @@ def run_rounds(
             record_norms(run.norms, ((name, norm * (row_counts[name] if plan.noise else 1)) for name, norm in norms))
             loss, dropped = spec.averaging.loss(losses), {own.worker for own in average.screened.dropped}
             if loss > _HOPELESS_LOSS or (dropped and not average.aggregators):
-                raise _diverged(run, r)
+                raise _diverged(spec, run, r)
             if dropped - reported:
                 warn(
                     f"{spec.name}, round {r + 1}: {listing(sorted(dropped - reported))} returned NaN or infinity and "
                     "was left out, as in any later round where it does. A lower lr may help."
                 )
             reported |= dropped
-            run.members |= {member: average.member(member) for member in average.aggregators}
+            run.members |= average.step(run.notes)
             run.updated |= average.aggregators.keys()
             run.losses.append(loss)
             if plan.moments:
@@ -95,8 +97,9 @@ def run_rounds(
             yield run
 
 
-def _diverged(run: Run, round_: int) -> Diverged:
-    setting = "swag_lr" if run.name.startswith("swag") else "lr"
+def _diverged(spec: RunSpec, run: Run, round_: int) -> Diverged:
+    plain = spec.averaging.server_optimizer is SERVER_SGD and spec.averaging.server_lr == 1
+    setting = spec.rate_setting if plain else f"{spec.rate_setting} or server_lr"
     advice = f"Try a lower learning rate ({setting}), such as a tenth of the present one."
     if outliers := find_outliers(run.norms):
         advice = f"{describe_outliers(outliers)} Try the aggregator median, or a lower learning rate ({setting})."

@@ -37,7 +37,8 @@ class Fitted:
         """More rounds of all workers on the first member, at the constant rate `swag_lr`."""
         coordinator = self.coordinator
         schedule, factor = independent(coordinator.participants, [0]), coordinator.settings.swag_lr / plan.lr
-        spec = RunSpec(name, schedule, rounds, plan, coordinator.averaging, lambda _: factor, watch)
+        averaging = coordinator.averaging(server_step=not plan.moments)  # SWAG's mean is that of the workers' means
+        spec = RunSpec(name, schedule, rounds, plan, averaging, lambda _: factor, watch, "swag_lr")
         self.runs.append(run := coordinator.run(spec, {0: self.members[0]}))
         self.cost += run.cost
         return run

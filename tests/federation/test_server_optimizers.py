@@ -1,0 +1,96 @@
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, sites
+
+import feduq
+
+DATA, MAKE = sites(9, 20, 31), fixed(lambda: net(dropout=0))
+LOCAL = PLAIN_SGD | {"local_steps": 2, "batch_size": 99, "lr": 0.1}
+TORCH = {"sgd": torch.optim.SGD, "momentum": partial(torch.optim.SGD, momentum=0.9), "adam": torch.optim.Adam}
+
+
+def by_hand(name, rate, rounds):
+    """Each worker takes two full-batch steps, and torch's optimiser gets minus their mean delta as its gradient."""
+    model = MAKE()
+    server = TORCH[name](model.parameters(), lr=rate)
+    for _ in range(rounds):
+        gradients = [torch.zeros_like(weight) for weight in model.parameters()]
+        for x, y in DATA:
+            local = copy.deepcopy(model)
+            optimizer = torch.optim.SGD(local.parameters(), 0.1)
+            for _ in range(2):
+                optimizer.zero_grad()
+                F.cross_entropy(local(torch.tensor(x)), torch.tensor(y)).backward()
+                optimizer.step()
+            for gradient, old, new in zip(gradients, model.parameters(), local.parameters(), strict=True):
+                gradient += (old - new).detach() * len(y) / 60
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.grad = gradient
+        server.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize(("name", "rate"), [("sgd", 1), ("sgd", 1.7), ("momentum", 0.6), ("adam", 0.02)])
+def test_a_server_optimiser_equals_torchs_on_the_same_deltas(engine, name, rate):
+    predictor = feduq.fit(MAKE, DATA, rounds=6, server_optimizer=name, server_lr=rate, engine=engine, **LOCAL)
+    assert_same_weights(predictor.state_dicts()[0], by_hand(name, rate, 6))
+
+
+def test_sgd_at_rate_one_is_the_default_bit_for_bit():
+    named, plain = (
+        feduq.fit(normed, DATA, rounds=3, **more) for more in ({"server_optimizer": "sgd", "server_lr": 1}, {})
+    )
+    assert_same_weights(named.state_dicts()[0], plain.state_dicts()[0], rtol=0, atol=0)
+
+
+def test_batch_norms_statistics_are_averaged_and_not_optimised():
+    adam, plain = (
+        feduq.fit(normed, DATA, rounds=1, server_optimizer=name).state_dicts()[0] for name in ("adam", "sgd")
+    )
+    assert adam["1.running_var"].equal(plain["1.running_var"])
+    assert not adam["1.weight"].allclose(plain["1.weight"])
+
+
+def test_each_member_has_its_own_state():
+    settings = {"rounds": 4, "server_optimizer": "momentum"}
+    first = feduq.fit(net, DATA, method="global-ensemble", **settings).state_dicts()[0]
+    assert_same_weights(first, feduq.fit(net, DATA, **settings).state_dicts()[0])
+
+
+@pytest.mark.parametrize("method", ["local-ensemble", "pooled"])
+def test_a_method_that_averages_nothing_has_no_server_optimiser(method):
+    adam, plain = (feduq.fit(net, DATA, method=method, rounds=3, server_optimizer=name) for name in ("adam", "sgd"))
+    assert (adam.sample(blobs(9)[0]) == plain.sample(blobs(9)[0])).all()
+
+
+def test_swags_mean_is_the_mean_of_the_workers_means():
+    settings = {"method": "swag", "rounds": 0, "start_from": MAKE().state_dict(), "calibration_share": 0}
+    adam, plain = (feduq.fit(MAKE, DATA, server_optimizer=name, **settings) for name in ("adam", "sgd"))
+    np.testing.assert_array_equal(adam.sample(blobs(9)[0]), plain.sample(blobs(9)[0]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"server_optimizer": "adamw"}, 'Did you mean "adam"'),
+        ({"aggregator": "medain"}, 'Did you mean "median"'),
+        ({"task": "regresion"}, 'Did you mean "regression"'),
+        ({"server_optimizer": "momentum", "sync_threshold": 1}, "needs the server_optimizer sgd"),
+        ({"server_lr": 1e9, "rounds": 9}, "lr or server_lr"),
+    ],
+)
+def test_a_mistake_is_named(settings, message):
+    with pytest.raises(feduq.FeduqError, match=message):
+        feduq.fit(net, DATA, **settings)
+
+
+def test_a_flag_for_another_server_optimiser_drops_the_configs_rate(cli, files):
+    assert cli("fit --train train.npz --rounds 1 --out a")[0] == 0
+    assert cli("fit --config a/config.toml --server-optimizer adam --out b")[0] == 0
+    assert [feduq.load(name).config["server_lr"] for name in "ab"] == [1, 0.01]
