@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint generate docs
 
 install: .venv/installed
 
@@ -22,3 +22,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+generate: install
+	$(BIN)/python scripts/generate.py
+
+docs: install
+	$(BIN)/mkdocs build --strict --quiet

@@ -1,13 +1,48 @@
+import ast
 import runpy
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+import feduq
+
+FOLDER = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def evidential(found):
+    row = found["table"].loc["evidential"]
+    assert row["accuracy"] > 0.93
+    assert row["ood.classes-8-9.vacuity.auroc"] > 0.85
+
+
+def krum(found):
+    accuracy = {run["method"]: run["accuracy"] for run in found["comparison"].runs}
+    assert accuracy["krum"] > 0.8 > 0.5 > accuracy.get("global", 0)
+
+
+def nearest_neighbour(found):
+    assert 5 < len(found["losses"]) == len(found["run"]["rounds"]) < 500
+    assert found["run"]["ood"]["eights and nines"]["knn"]["auroc"] > 0.85
+
+
+CHECKS = {check.__name__: check for check in (evidential, krum, nearest_neighbour)}
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs_and_prints(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(path), run_name="__main__")
+    found = runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
+    if path.stem in CHECKS:
+        CHECKS[path.stem](found)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_an_example_of_an_own_idea_is_short_and_uses_only_public_names(name):
+    text = (FOLDER / f"{name}.py").read_text(encoding="utf-8")
+    assert len(text.splitlines()) < 60
+    assert "from feduq" not in text
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_")
+            assert ast.unparse(node.value) != "feduq" or node.attr in feduq.__all__

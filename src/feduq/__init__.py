@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from feduq.errors import FeduqError, FeduqWarning
 
-if TYPE_CHECKING:
-    from feduq import metrics
-    from feduq.api import Comparison, Prediction, Predictor, compare, evaluate, fit, load, partition
-
 __all__ = [
     "Comparison",
     "FeduqError",
     "FeduqWarning",
+    "Method",
+    "Participants",
     "Prediction",
     "Predictor",
+    "RoundInfo",
+    "TrainedMembers",
     "compare",
     "evaluate",
     "fit",
@@ -23,14 +23,31 @@ __all__ = [
     "partition",
 ]
 
+if TYPE_CHECKING:
+    from feduq import metrics
+    from feduq.api import (
+        Comparison,
+        Method,
+        Participants,
+        Prediction,
+        Predictor,
+        RoundInfo,
+        TrainedMembers,
+        compare,
+        evaluate,
+        fit,
+        load,
+        partition,
+    )
+else:
 
-def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which `feduq --help` must not pay.
-    if name == "metrics":
-        return import_module("feduq.metrics")
-    if name in __all__:
-        return getattr(import_module("feduq.api"), name)
-    raise AttributeError(f"module 'feduq' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Importing torch takes seconds, which `feduq --help` must not pay.
+        if name == "metrics":
+            return import_module("feduq.metrics")
+        if name in __all__:
+            return getattr(import_module("feduq.api"), name)
+        raise AttributeError(f"module 'feduq' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

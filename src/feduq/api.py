@@ -1,15 +1,17 @@
-"""The public functions. Their keyword settings are those of `feduq.config.settings.Settings`."""
+"""The public functions. docs/api.md is made from their docstrings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 import torch
+from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from feduq.config.keywords import Keywords
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.arrays import one_each
@@ -19,25 +21,56 @@ from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external
 from feduq.experiment.arguments import check_arguments, check_functions
-from feduq.experiment.compare import compare_all, fit_one
+from feduq.experiment.compare import compare_all
 from feduq.experiment.datasets import read_evaluation_sets
 from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
+from feduq.experiment.fit import fit_one
+from feduq.experiment.round_info import RoundInfo
+from feduq.federation.schedules import Participants
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
-from feduq.inference.user_scores import Score, check_scores
+from feduq.inference.user_scores import Score, check_scores, with_predictor
+from feduq.methods.user_method import Method, parts_of
+from feduq.methods.user_posterior import TrainedMembers
 from feduq.report.comparison import Comparison
 from feduq.seeds import seeded, stream
 from feduq.tasks.prediction import Prediction
 
-__all__ = ["Comparison", "Prediction", "Predictor", "compare", "evaluate", "fit", "load", "partition"]
+__all__ = [
+    "Comparison",
+    "Method",
+    "Participants",
+    "Prediction",
+    "Predictor",
+    "RoundInfo",
+    "TrainedMembers",
+    "compare",
+    "evaluate",
+    "fit",
+    "load",
+    "partition",
+]
+
+Model = str | Callable[..., nn.Module]
+Folder = str | PathLike[str]
+Start = Folder | Predictor | Mapping[str, Any]
 
 
 def partition(
     data: Any, workers: int = 10, partition: str = "iid", seed: int = 0, *, group: Any = None, target: str | None = None
 ) -> list[Any]:
-    """Deal one data set out, as `fit` would with the same settings: a list with one data set for each worker.
+    """Deal one data set out to workers, as `fit` would with the same settings.
 
-    `group` is a column, an .npz key or an array with one value for each row. A group goes to one worker whole.
+    Args:
+        data: One data set.
+        workers: How many parts to make.
+        partition: `iid`, `dirichlet:0.3` (the lower, the more skewed) or `classes:2` (classes for each worker).
+        seed: The seed of the split.
+        group: A column, an .npz key, or an array with one value for each row. A group goes to one worker whole.
+        target: The column of a table that holds the labels.
+
+    Returns:
+        A list with one data set for each worker.
     """
     column = group if isinstance(group, str) else None
     given = {"workers": workers, "partition": partition, "seed": seed, "group": column, "target": target}
@@ -60,40 +93,85 @@ def _part(data: Any, rows: Rows, index: Index) -> Any:
     return (torch.from_numpy(x), torch.from_numpy(y)) if rows.tensors and y.dtype.kind in "biuf" else (x, y)
 
 
-def fit(model: Any, data: Any = None, **settings: Any) -> Predictor:
-    """Train one method across the workers.
+def fit(
+    model: Model | None,
+    data: Any = None,
+    *,
+    method: str | Method | None = None,
+    start_from: Start | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    scores: Mapping[str, Score] | None = None,
+    on_round: Callable[[RoundInfo], object] | None = None,
+    resume: Folder | None = None,
+    federation: Folder | None = None,
+    **settings: Unpack[Keywords],
+) -> Predictor:
+    """Train one method across the workers, and calibrate it.
 
-    `model` is a built-in's name, or a function that returns a new `nn.Module`. `data` is a list with one
-    data set for each worker, or one data set to be split. Beside the settings, such as `method` and
-    `rounds`, it takes `start_from`, your own `loss`, `optimizer` and `scores`, and `resume`: a folder
-    that it keeps checkpoints in, and goes on from if it holds any. With `federation`, a coordinator's
-    folder, real sites take the place of `data`.
+    Args:
+        model: A built-in model's name, `"file.py:factory"`, or a function that returns a new `nn.Module`.
+        data: A list or dict with one data set for each worker, or one data set to be split.
+        method: A built-in method's name, or a `Method`. The default is `global`.
+        start_from: A predictor, a saved model, a `state_dict` or a safetensors file to begin from.
+        loss: A function from the outputs `[N, K]` and the targets `[N]` to each row's loss, `[N]`.
+        scores: Your own uncertainty scores, by name. Each gives one number for each row, from numpy arrays: its first
+            parameter gets the probabilities `[S, N, K]`, and further ones named `logits`, `features` or `predictor`
+            get those.
+        on_round: A function that gets a `RoundInfo` after each round. If it returns True, training stops there.
+        resume: A folder to keep checkpoints in. If it holds any, the run goes on from them.
+        federation: A coordinator's folder. Its real sites then take the place of `data`.
+        settings: Any other setting, such as `rounds`. Two of them also take a function. `optimizer` may make a torch
+            optimiser from a list of parameters. `aggregator` may combine the workers' deltas `[W, P]` and their
+            weights `[W]`, which sum to 1, into one delta `[P]`.
+
+    Returns:
+        The trained model.
     """
-    if "methods" in settings and "method" not in settings:
+    if "methods" in settings and method is None:
         raise FeduqError("fit trains one method: pass method=, or call compare.")
+    named = {"method": method, "start_from": start_from, "loss": loss, "scores": scores, "on_round": on_round}
     with seeded(0):
-        return Predictor(fit_one(check_arguments(model, data, settings), data))
+        return fit_one(
+            check_arguments(model, data, {**settings, **named, "resume": resume, "federation": federation}), data
+        )
 
 
 def compare(
-    model: Any,
+    model: Model | None,
     data: Any = None,
     test: Any = None,
     ood: Any = None,
     *,
+    methods: str | Sequence[str | Method] | None = None,
     others: Mapping[str, ExternalMethod] | None = None,
-    **settings: Any,
+    start_from: Start | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    scores: Mapping[str, Score] | None = None,
+    on_round: Callable[[RoundInfo], object] | None = None,
+    resume: Folder | None = None,
+    federation: Folder | None = None,
+    **settings: Unpack[Keywords],
 ) -> Comparison:
-    """Train several methods and judge them on the same rows. It takes what `fit` takes.
+    """Train several methods, and judge them on the same rows.
 
-    `test` and `ood` are each a data set, or several by name. Without `test`, `test_share` of every
-    worker's rows is held back. `others` names your own methods: functions from x to [S, N, K].
+    It takes what `fit` takes, and the arguments below. A method that fails, as by diverging, loses only its own run.
+
+    Args:
+        test: A data set, or a list or dict of them. Without it, `test_share` of each worker's rows is held back.
+        ood: Unfamiliar input, in the same forms. It needs no labels.
+        methods: Built-in methods' names and `Method`s. The default is every built-in method that applies.
+        others: Methods that were trained elsewhere, by name: functions from `x` to probabilities `[S, N, K]`.
+
+    Returns:
+        The figures of every method and repeat.
     """
-    if "method" in settings and "methods" not in settings:
+    if "method" in settings and methods is None:
         raise FeduqError("compare takes a list of methods: pass methods=, or call fit.")
     check_functions("others", others or {})
+    named = {"methods": methods, "start_from": start_from, "loss": loss, "scores": scores, "on_round": on_round}
+    keywords = {**settings, **named, "resume": resume, "federation": federation}
     with seeded(0):
-        arguments = check_arguments(model, data, settings, test=test, ood=ood)
+        arguments = check_arguments(model, data, keywords, test=test, ood=ood)
         return Comparison(compare_all(arguments, data, test, ood, others or {}))
 
 
@@ -104,13 +182,22 @@ def evaluate(
     *,
     scores: Mapping[str, Score] | None = None,
     target: str | None = None,
-    federation: str | PathLike[str] | None = None,
+    federation: Folder | None = None,
     fgsm: float | None = None,
 ) -> dict[str, Any]:
-    """Judge a predictor, or any function from x to probabilities [S, N, K]. Gives one run of results.json.
+    """Judge a trained model on test rows and unfamiliar input.
 
-    `target` names a table's column of labels, where it is not the one that the predictor was trained on. With
-    `federation`, the sites' own test rows take the place of `test`. `fgsm` attacks the test rows by that much.
+    Args:
+        predictor: A predictor, or any function from `x` to probabilities `[S, N, K]`.
+        test: A data set, or a list or dict of them.
+        ood: Unfamiliar input, in the same forms. It needs no labels.
+        scores: More uncertainty scores, as for `fit`.
+        target: A table's column of labels, where it is not the one that the predictor was trained on.
+        federation: A coordinator's folder. Its sites' own test rows then take the place of `test`.
+        fgsm: Also attack the test rows by a step of this size, and judge them as one more unfamiliar set.
+
+    Returns:
+        One run of results.json, as a dict.
     """
     scores, given = scores or {}, {"target": target, "fgsm": fgsm}
     check_functions("scores", scores)
@@ -123,7 +210,9 @@ def evaluate(
     if isinstance(predictor, Predictor):
         model = unwrap(predictor)
         check_scores(scores, model.schema.task.outputs)
-        return evaluate_here(replace(model, scores={**model.scores, **scores}), test, ood, given).runs[0]
+        return evaluate_here(
+            replace(model, scores={**model.scores, **with_predictor(scores, predictor)}), test, ood, given
+        ).runs[0]
     if not callable(predictor):
         raise FeduqError("evaluate takes a predictor or a function. Open a saved model with feduq.load.")
     if fgsm is not None:
@@ -136,12 +225,26 @@ def evaluate(
 
 
 def load(
-    path: str | PathLike[str],
-    model: Any = None,
+    path: Folder,
+    model: Model | None = None,
     *,
     device: str = "auto",
     scores: Mapping[str, Score] | None = None,
+    method: Method | None = None,
 ) -> Predictor:
-    """Open a saved model. No code is stored with it, so your own `model` and `scores` are passed again."""
+    """Open a saved model. No code is stored with it, so whatever code of yours it needs is passed again.
+
+    Args:
+        path: The folder that `Predictor.save` or `feduq fit` wrote.
+        model: Your factory, if the model is your own.
+        device: A torch device. The default is CUDA where there is one.
+        scores: Your own uncertainty scores, as for `fit`.
+        method: Your `Method`, if it has a `link`.
+
+    Returns:
+        The trained model.
+    """
     check_functions("scores", scores or {})
-    return Predictor(load_model(Path(path), model, device, scores or {}))
+    if not isinstance(method, Method | None):
+        raise FeduqError("method is the feduq.Method that the model was trained with. A built-in one needs no naming.")
+    return Predictor(load_model(Path(path), model, device, scores or {}, parts_of(method)[0].link if method else None))

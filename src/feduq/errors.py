@@ -16,6 +16,10 @@ class Diverged(FeduqError):
     """Training ruined the weights, so a checkpoint of it is of no use."""
 
 
+class JobError(FeduqError):
+    """An error that would hit every method alike. It stops a comparison, where others cost only their method's run."""
+
+
 class Refusal(FeduqError):
     """An error with a form that holds nothing of the rows, and so may leave a real site. Other errors stay there."""
 
@@ -46,6 +50,17 @@ def warn(message: str) -> None:
     if (messages := _collected.get()) is not None and message not in messages:
         messages.append(message)
     warnings.warn(message, FeduqWarning, stacklevel=2)
+
+
+@contextmanager
+def calling_user_code(failure: str, kind: type[FeduqError] = FeduqError) -> Iterator[None]:
+    """Turn an exception of the user's own function into an error that says which one failed, and why."""
+    try:
+        yield
+    except FeduqError:
+        raise
+    except Exception as error:
+        raise kind(f"{failure} ({cause(error)}).") from error
 
 
 def need_extra(extra: str, module: str, who: str) -> None:

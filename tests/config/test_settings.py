@@ -1,11 +1,8 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from feduq import FeduqError
 from feduq.config.config_file import read_config, write_config
-from feduq.config.settings import FIELDS, as_config, parse_settings
+from feduq.config.settings import as_config, parse_settings
 
 
 @pytest.mark.parametrize(
@@ -38,10 +35,3 @@ def test_settings_survive_toml(tmp_path):
     settings = parse_settings({"hidden": "8,4", "lr": 0.1, "keep_momentum": True, "ood_classes": ['a "b", c']})
     write_config(tmp_path, as_config(settings))
     assert parse_settings(read_config(tmp_path / "config.toml")) == settings
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
-    assert dict(re.findall(r"^\| `(\w+)` \| .*? \| (.*) \|$", manual, re.M)) == {
-        name: setting.metadata["help"] for name, setting in FIELDS.items()
-    }

@@ -62,6 +62,7 @@ def test_figures_from_the_sites_sums_are_those_of_the_pooled_rows(nearby, settin
     predictor = feduq.fit("mlp", paths, rounds=3, method="mc-dropout", **settings)
     pooled, real = feduq.evaluate(predictor, paths, ood), feduq.evaluate(predictor, ood=ood, federation="fed")
     pooled["workers"] = pooled.pop("tests")
+    assert real.pop("rounds") == pooled.pop("rounds")
     assert flatten(real).keys() == flatten(pooled).keys()
     for name, value in flatten(pooled).items():
         binned = name.endswith(("auroc", "aupr", "fpr95"))

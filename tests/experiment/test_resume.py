@@ -158,10 +158,10 @@ def test_an_ensemble_trains_what_is_lost_of_its_first_member(tmp_path, rounds, l
 def test_a_method_that_diverges_leaves_the_finished_ones(cli, files, rounds):
     line = "compare --train train.npz --workers 2 --rounds 3 --out out"
     assert "diverged" in cli(f"{line} --methods global --lr 1e30")[2]
-    assert not (files / "out.checkpoint").exists()
-    assert "diverged" in cli(f"{line} --swag-lr 1e30 --methods global,swag")[2]
-    rounds.count = 0
-    assert cli(f"{line} --swag-lr 1e30 --methods global --resume")[0] == rounds.count == 0
+    assert not list(files.glob("out*"))
+    status, out, said = cli(f"{line} --swag-lr 1e30 --methods global,swag")
+    assert (status, "diverged" in said, "swag failed" in " ".join(out.split())) == (0, True, True)
+    assert pd.read_csv(files / "out/results.csv")["method"].tolist() == ["global"]
 
 
 def test_a_command_that_is_refused_leaves_the_checkpoint(cli, files, rounds):

@@ -66,5 +66,5 @@ def print_results(comparison: "Comparison", out: Path) -> None:
         table.add_row(Text(keys[0]), *(f"{cells[place].text} {cells[place].spread}".strip() for place in shown))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
-    console.print(" ".join(verdict(comparison.runs)))
+    console.print(" ".join(verdict(comparison.runs, comparison.failures)))
     print(f"\nReport: {out / 'report.html'}")

@@ -48,6 +48,7 @@ def choice(*known: str) -> Parser:
             raise ValueError(nearest(str(value), known))
         return str(value)
 
+    vars(parse)["choices"] = known  # for the keywords' types
     return parse
 
 

@@ -265,7 +265,14 @@ READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
 )
+# The settings in which the methods of one comparison may differ. All are judged on the same rows and splits.
+_OF_A_METHOD = (*fields(TrainingSettings), *fields(AveragingSettings), *fields(UncertaintySettings))
+METHOD_SETTINGS = (
+    *("hidden", "width", "dropout", "engine", "precision"),
+    *(setting.name for setting in _OF_A_METHOD if setting.name not in ("seed", "repeats")),
+)
 DELTA, CLIP = 1e-5, 1.0  # the defaults of a run with epsilon
+_OTHER_KEYWORDS = ("loss", "scores", "on_round", "start_from", "resume", "federation")  # keywords that are no settings
 OWN = "own"  # stands in a config for a function of the user's
 
 FIELDS = {setting.name: setting for group in GROUPS.values() for setting in fields(group)}
@@ -276,7 +283,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     values = {}
     for name, value in given.items():
         if name not in FIELDS:
-            raise FeduqError(f'There is no setting "{name}". {nearest(name, FIELDS)}')
+            raise FeduqError(f'There is no setting "{name}". {nearest(name, [*FIELDS, *_OTHER_KEYWORDS])}')
         if value is not None:
             try:
                 values[name] = FIELDS[name].metadata["parse"](value)

@@ -10,7 +10,7 @@ import torch
 from feduq.data.arrays import as_array
 from feduq.data.labels import distinct, shared_order
 from feduq.data.rows import Array, Rows, as_given
-from feduq.errors import FeduqError, cause
+from feduq.errors import FeduqError, calling_user_code
 from feduq.evaluation.datasets import EvaluationSets
 from feduq.evaluation.evaluate import MethodResult, judge
 from feduq.inference.user_scores import Score, own_scores
@@ -31,7 +31,7 @@ def evaluate_external(
     def predict(rows: Rows) -> Prediction:
         samples = sample_external(name, external, rows, known)
         prediction = known.predict(samples, None)
-        return replace(prediction, scores=prediction.scores | own_scores(samples, scores))
+        return replace(prediction, scores=prediction.scores | own_scores(scores, samples))
 
     result = judge(predict, sets, known, None)
     cost = dict.fromkeys(("bytes_up", "bytes_down", "train_seconds"))
@@ -53,10 +53,8 @@ def sample_external(name: str, external: ExternalMethod, rows: Rows, task: Task,
 
 def _answer(name: str, external: ExternalMethod, rows: Rows, most: int | None) -> Array:
     x = as_given(rows.x[:most])
-    try:
+    with calling_user_code(f'The method "{name}" failed on {rows.origin}'):
         answer = external(torch.from_numpy(x) if rows.tensors else x)
-    except Exception as error:
-        raise FeduqError(f'The method "{name}" failed on {rows.origin} ({cause(error)}).') from error
     samples = as_array(f'The method "{name}"', "its answer", answer).astype(float)
     if samples.ndim != 3 or not len(samples) or samples.shape[1] != len(x):
         raise FeduqError(

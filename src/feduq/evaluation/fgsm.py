@@ -25,7 +25,9 @@ def fgsm_attack(sampler: Sampler, targets: Tensor, size: float) -> Attack:
     task, encoder = sampler.network.schema.task, sampler.network.schema.encoder
 
     def attack(x: Tensor, rows: slice) -> Tensor:
-        slopes = task.attack_gradient(sampler(x).double(), targets[rows].to(x.device)).to(x.dtype)
+        slopes = task.attack_gradient(sampler.network.standard(sampler(x)).double(), targets[rows].to(x.device)).to(
+            x.dtype
+        )
         direction = sampler.gradient(x, slopes).nan_to_num().sign()
         return encoder.clamp(x + size * encoder.attack_step().to(x.device) * direction)
 

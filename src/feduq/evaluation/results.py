@@ -11,7 +11,7 @@ from feduq.schema.schema import Schema
 
 @dataclass(frozen=True)
 class Results:
-    """`runs` covers all repeats. The rest is of the first repeat alone."""
+    """The results of a job. `runs` and `failures` cover all repeats, and the rest is of the first alone."""
 
     config: dict[str, Any]
     runs: list[dict[str, Any]]
@@ -23,6 +23,7 @@ class Results:
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed
     warnings: list[str] = field(default_factory=list)
+    failures: list[dict[str, Any]] = field(default_factory=list)  # of all repeats, as in results.json
 
     @property
     def regression(self) -> bool:

@@ -1,60 +1,54 @@
 """The arguments of `fit` and `compare`, checked and sorted into settings and the user's own code."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from os import PathLike, fspath
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
-from feduq.config.settings import OWN, READING, Settings, parse_settings
+from feduq.config.settings import OWN, Settings, parse_settings
 from feduq.data import sources
-from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, check_known, warn
 from feduq.experiment.privacy_budgets import private_settings
+from feduq.experiment.round_info import RoundInfo
+from feduq.experiment.start_from import ARCHITECTURE, inherit_settings, open_start
+from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.registry import AGGREGATORS
+from feduq.federation.aggregators.user_function import UserAggregator
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
-from feduq.inference.model_files import load_model, read_model
-from feduq.inference.predictor import Predictor, unwrap
+from feduq.inference.model_files import read_model
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import Score
+from feduq.methods.method_spec import MethodSpec
 from feduq.methods.registry import METHODS
+from feduq.methods.user_method import Method, parts_of
 from feduq.models.factories import Factory, own_factory
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration, read_declaration
 from feduq.tasks.registry import TASKS
 from feduq.worker.engine import UserCode
 
-_DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
-# What a model that is trained further brings along, unless the user says otherwise.
-_INHERITED = (
-    *READING,
-    "seed",
-    "group",
-    "batch_size",
-    "momentum",
-    "weight_decay",
-    "class_weight",
-    "augment",
-    "weighting",
-    *_DECISIONS,
-)
-_ARCHITECTURE = ("hidden", "width", "dropout")
-
 
 @dataclass(frozen=True)
 class Arguments:
+    """One call of `fit` or `compare`, checked."""
+
     settings: Settings
     factory: Factory | None  # None for a built-in model
-    user_code: UserCode
+    user_code: UserCode  # what runs at the workers
+    aggregator: Callable[[], Aggregator]
     scores: Mapping[str, Score]
+    on_round: Callable[[RoundInfo], object] | None
     start: TrainedModel | Mapping[str, Any] | None
+    schema: Schema | Declaration | None  # where it is not learnt from the rows
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
     federation: Path | None  # the coordinator's folder, where the workers are real sites
-    schema: Schema | Declaration | None  # where it is not learnt from the rows
+    methods: Mapping[str, MethodSpec] = field(default_factory=lambda: METHODS)  # the built-in ones, then the user's
+    # The user's methods that change settings, the loss or the link. Each trains under arguments of its own.
+    variants: Mapping[str, "Arguments"] = field(default_factory=dict)
+    variant: MethodSpec | None = None  # the method, if these are such arguments
 
     @property
     def own(self) -> dict[str, str]:
@@ -63,9 +57,50 @@ class Arguments:
 
 
 def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
+    """Check all that can be checked before any data is read. `others` are the test and unfamiliar sets."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    if marked := [name for name in ("loss", "optimizer") if given.get(name) == OWN]:
+    own = _own_methods(given)
+    if own and "federation" in given:
+        raise FeduqError("A feduq.Method runs only in a simulation. Across real sites, name a built-in method.")
+    methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
+    arguments, variants = replace(_check(model, data, given, methods, others), methods=methods), {}
+    for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
+        if changes or spec.link:
+            replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()
+            replaced |= {"lr"} if callable(changes.get("optimizer")) else set()
+            own_keywords = {key: value for key, value in given.items() if key not in replaced} | changes
+            variants[name] = replace(_check(model, data, own_keywords, methods, others), methods=methods, variant=spec)
+    return replace(arguments, variants=variants)
+
+
+def _own_methods(given: dict[str, Any]) -> dict[str, Method]:
+    """Take the user's methods out of `method` and `methods`, and leave their names there."""
+    own: dict[str, Method] = {}
+
+    def named(item: Any) -> Any:
+        if callable(item):
+            raise FeduqError("A method is a built-in's name or a feduq.Method. For a function of x, see others=.")
+        if isinstance(item, Method) and own.setdefault(item.name, item) is not item:
+            raise FeduqError(f'Two methods are named "{item.name}".')
+        return item.name if isinstance(item, Method) else item
+
+    if "method" in given:
+        given["method"] = named(given["method"])
+    if not isinstance(listed := given.get("methods", ""), str):
+        given["methods"] = [named(item) for item in (listed if isinstance(listed, Iterable) else [listed])]
+    return own
+
+
+def _check(
+    model: Any, data: Any, keywords: Mapping[str, Any], methods: Collection[str], others: Mapping[str, Any]
+) -> Arguments:
+    given = dict(keywords)
+    if marked := [name for name in ("loss", "optimizer", "aggregator") if given.get(name) == OWN]:
         raise FeduqError(f"That run used your own {marked[0]}, which a config cannot hold. Repeat it from its script.")
+    if callable(function := given.get("aggregator")):
+        given["aggregator"] = OWN
+    if not callable(on_round := given.pop("on_round", None)) and on_round is not None:
+        raise FeduqError("on_round must be a function, such as lambda info: print(info.round, info.loss).")
     if not isinstance(given.get("optimizer", ""), str) and not callable(given["optimizer"]):
         raise FeduqError("optimizer must be a name or a function, such as lambda weights: torch.optim.Adam(weights).")
     start_from, loss, scores = given.pop("start_from", None), given.pop("loss", None), given.pop("scores", {})
@@ -86,20 +121,21 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     factory = own_factory(model)
     given["model"] = _name(model)
     parse_settings(given)  # before anything slow
-    start = _start(start_from, factory, given.get("device", "auto"))
+    start = open_start(start_from, factory, given.get("device", "auto"))
     if isinstance(start, TrainedModel):
         factory = factory or start.factory
-        given = _continued(given, start, factory is not None, several=bool(federation) or sources.several(data))
+        given = inherit_settings(given, start, factory is not None, several=bool(federation) or sources.several(data))
         if optimizer:
             given.pop("lr", None)
-    if factory is not None and (unused := [name for name in _ARCHITECTURE if name in given]):
+    if factory is not None and (unused := [name for name in ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
     settings = private_settings(parse_settings(given), start, bool(federation))
     if settings.poison == "weights" and not settings.poisoned_workers:
         warn("poison does nothing without poisoned_workers.")
     for name in (settings.method, *(settings.methods or ())):
-        check_known("method", name, METHODS)
-    check_known("aggregator", settings.aggregator, AGGREGATORS)
+        check_known("method", name, methods)
+    if not callable(function):
+        check_known("aggregator", settings.aggregator, AGGREGATORS)
     check_known("server_optimizer", settings.server_optimizer, SERVER_OPTIMIZERS)
     check_known("task", settings.task or "regression", TASKS)
     if settings.rounds == 0 and start is None:
@@ -110,8 +146,9 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     files["federation"] = federation and str(federation.absolute())
     files = {use: paths for use, paths in files.items() if paths}
     checkpoints = None if resume is None else Path(resume)
-    own = UserCode(loss, optimizer), scores
-    return Arguments(settings, factory, *own, start, files, checkpoints, federation, _schema(settings, start, factory))
+    aggregator = partial(UserAggregator, function) if callable(function) else AGGREGATORS[settings.aggregator]
+    own = factory, UserCode(loss, optimizer), aggregator, scores, on_round
+    return Arguments(settings, *own, start, _schema(settings, start, factory), files, checkpoints, federation)
 
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
@@ -156,57 +193,3 @@ def _name(model: Any) -> str:
         return f"{getattr(model, '__module__', 'own')}:{getattr(model, '__qualname__', '<function>')}"
     place, _, function = model.rpartition(":")
     return f"{Path(place).absolute()}:{function}" if place.endswith(".py") else model
-
-
-def _start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
-    if isinstance(start_from, Predictor):
-        return unwrap(start_from)
-    if start_from is None or isinstance(start_from, Mapping):
-        return start_from
-    if not isinstance(start_from, str | PathLike):
-        raise FeduqError("start_from takes a saved model, a predictor, a state_dict or a safetensors file.")
-    path = Path(start_from)
-    if not path.is_file():
-        return load_model(path, factory, device, {})
-    if path.name == "weights.safetensors" and path.with_name("model.json").exists():
-        raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
-    try:
-        return load_file(fspath(path))
-    except (SafetensorError, OSError) as error:
-        raise FeduqError(
-            f"{path} is not a whole safetensors file, and feduq never loads pickles such as .pt files. "
-            "Write the state_dict with safetensors.torch.save_file."
-        ) from error
-
-
-def _continued(given: dict[str, Any], start: TrainedModel, own: bool, several: bool) -> dict[str, Any]:
-    before = start.record.config
-    inherited = [
-        *_INHERITED,
-        *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
-    ]
-    asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start.schema.features}
-    changed = [*asked.ignore, *(name for name in asked.categorical if kinds.get(key(name)) != "category")]
-    if used := [name for name in changed if key(name) in kinds]:
-        raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
-    if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
-        raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
-    if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
-        inherited += ["optimizer", "lr"]
-    if not own:
-        inherited += _ARCHITECTURE
-        settings, old = (
-            parse_settings(given),
-            parse_settings({k: before.get(k) for k in ("model", *_ARCHITECTURE)}),
-        )
-        for name in ("model", "hidden", "width"):
-            if getattr(settings, name) not in (None, "auto", getattr(old, name)):
-                raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
-    if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
-        inherited = [name for name in inherited if name not in ("batch_size", "lr", "class_weight")]
-    result = {name: before[name] for name in inherited if name in before} | given
-    if given["model"] == "auto":
-        result["model"] = before["model"]
-    if given.get("rounds") == 0 and len(start.posterior.members) > 1:
-        result.setdefault("members", len(start.posterior.members))
-    return result

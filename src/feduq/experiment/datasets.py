@@ -16,6 +16,7 @@ from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.datasets import EvaluationSets
+from feduq.experiment.arguments import Arguments
 from feduq.seeds import stream
 
 _WORKERS = 10
@@ -29,6 +30,15 @@ class Datasets:
     split: bool  # one set to be dealt out, and not one set for each worker
     tests: Sets
     ood: Sets
+
+
+def read_job_datasets(arguments: Arguments, data: Any, test: Any, ood: Any) -> Datasets:
+    """Read all that a job names. The coordinator of real sites holds no training rows."""
+    if not arguments.federation:
+        return read_datasets(data, test, ood, arguments.settings)
+    target = arguments.settings.target
+    judged = read_evaluation_sets(test, ood, arguments.settings, [target] if target else [], {})
+    return Datasets({}, False, judged.tests, judged.ood)
 
 
 def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Datasets:
@@ -53,12 +63,6 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
     if not split and settings.workers not in (None, len(train)):
         raise FeduqError(f"workers is {settings.workers}, but the data is already {len(train)} workers' sets.")
     return Datasets(train, split, judged.tests, judged.ood)
-
-
-def read_coordinator_datasets(test: Any, ood: Any, settings: Settings) -> Datasets:
-    """What the coordinator of real sites holds: no training rows."""
-    judged = read_evaluation_sets(test, ood, settings, [settings.target] if settings.target else [], {})
-    return Datasets({}, False, judged.tests, judged.ood)
 
 
 def read_evaluation_sets(

@@ -1,22 +1,27 @@
 """A federation that is set up, and fits one method after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from feduq.calibration.statuses import Calibrated
 from feduq.config.settings import as_config
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibrate import Calibrator
 from feduq.experiment.privacy_budgets import Budgets
+from feduq.experiment.round_info import RoundInfo, wants_to_stop
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.outlier_updates import describe_outliers, find_outliers
+from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
+from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.methods.method_spec import Fitted
-from feduq.methods.registry import METHODS
+from feduq.models.posterior import Posterior
+from feduq.models.weight_layout import State
 from feduq.preprocessing.schema_inference import DataSummary
 
 
@@ -25,47 +30,76 @@ class Federation:
     arguments: Arguments
     summary: DataSummary
     coordinator: Coordinator
-    running: str  # how it runs, and why
-    threshold_rows: list[int]  # by class
+    running: str  # the engine and the precision, and why, in words
+    threshold_rows: list[int]  # that set the conformal thresholds, by class
     store: RunCheckpoints | None
     budgets: Budgets | None = None  # in a private run
 
     def for_methods(self, methods: Sequence[str]) -> "Federation":
-        """Ready to fit those."""
-        private = self.coordinator.setup.private
-        return replace(self, budgets=Budgets(self.coordinator, self.store, methods) if private else None)
+        """The federation made ready to fit those methods. A private one opens their budgets."""
+        specs = {name: self.arguments.methods[name] for name in methods}
+        return replace(
+            self, budgets=Budgets(self.coordinator, self.store, specs) if self.coordinator.setup.private else None
+        )
 
     def coordinator_of(self, method: str) -> Coordinator:
         return self.budgets.coordinator(method) if self.budgets else self.coordinator
 
     @property
     def config(self) -> dict[str, Any]:
+        """What config.toml holds: the files that were named and the resolved settings."""
         return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
 
-    def fit(self, method: str) -> TrainedModel:
-        coordinator, arguments = self.coordinator, self.arguments
+    def fit(self, method: str) -> Predictor:
+        """Train the method's members, make its posterior, and calibrate it."""
         if self.budgets:
             self.budgets.allot(method)
-        posterior, fitted = METHODS[method].fit(self.coordinator_of(method))
-        calibrated = self._calibrator.calibrate(posterior)
-        if (
-            frozen := posterior.members.frozen
-        ) is not coordinator.network.sample_state.frozen and fitted.cost.bytes_down:
-            fitted.cost += Cost(
-                bytes_down=frozen.nbytes * len(coordinator.row_counts)
-            )  # no worker's own model has them
-        who = self.summary.row_counts, self.summary.fingerprint
-        record = Record(method, coordinator.setup, self.config, *who, fitted.cost, self._remarks(method, fitted))
-        return TrainedModel(record, coordinator.network, posterior, calibrated, arguments.factory, arguments.scores)
+        on_round = self.arguments.on_round and partial(self._after_round, self.arguments.on_round, method)
+        posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
+        predictor = self._predictor(method, posterior, fitted, self._calibrator.calibrate(posterior))
+        if outliers := unwrap(predictor).record.remarks.get("standing_out"):
+            warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
+        return predictor
+
+    def _after_round(
+        self, on_round: Callable[[RoundInfo], object], method: str, run: Run, members: Callable[[], dict[int, State]]
+    ) -> bool:
+        coordinator, then = self.coordinator, replace(run, losses=list(run.losses), norms={})
+
+        def predictor(calibrate: bool) -> Predictor:
+            fitted = Fitted.of(coordinator, replace(then, members=members()))
+            posterior = Posterior(fitted.members)
+            return self._predictor(
+                method, posterior, fitted, Calibrator(coordinator).calibrate(posterior) if calibrate else Calibrated()
+            )
+
+        loss, settings = None if self.budgets else run.losses[-1], coordinator.settings
+        return wants_to_stop(
+            on_round(RoundInfo(len(run.losses), settings.rounds, loss, method, settings.seed, predictor))
+        )
+
+    def _predictor(self, method: str, posterior: Posterior, fitted: Fitted, calibrated: Calibrated) -> Predictor:
+        coordinator, summary, cost = self.coordinator, self.summary, fitted.cost
+        if (frozen := posterior.members.frozen) is not coordinator.network.sample_state.frozen and cost.bytes_down:
+            cost += Cost(bytes_down=frozen.nbytes * len(coordinator.row_counts))  # no worker's own model has them
+        remarks = self._remarks(method, fitted)
+        record = Record(method, coordinator.setup, self.config, summary.row_counts, summary.fingerprint, cost, remarks)
+        own = self.arguments.factory, self.arguments.scores
+        return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, *own))
 
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
+        """What a run in results.json says about the training."""
         remarks = self.coordinator.workers.remarks | (self.budgets.remarks(method) if self.budgets else {})
         if self.budgets and self.arguments.start is not None:
             remarks["epsilon_excludes"] = "start_from"
-        if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs)), {})):
+        if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs + fitted.further_runs)), {})):
             remarks["standing_out"] = outliers
-            warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
-        return remarks
+        if definition := self.arguments.methods[method].definition:
+            remarks["definition"] = definition
+        losses = enumerate(fitted.losses, 1)
+        return remarks | {
+            "rounds": [{"round": number, "loss": None if self.budgets else loss} for number, loss in losses]
+        }
 
     @cached_property
     def _calibrator(self) -> Calibrator:

@@ -1,6 +1,6 @@
 """What epsilon changes in a run: its settings, its budgets, and what its results say of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,10 +8,10 @@ from feduq.config.settings import CLIP, DELTA, Settings
 from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, listing, warn
-from feduq.experiment.run_checkpoints import RunCheckpoints
+from feduq.experiment.run_checkpoints import SHARED_BUDGET, RunCheckpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Noise
-from feduq.methods.registry import METHODS
+from feduq.methods.method_spec import MethodSpec
 from feduq.privacy.accounting import load_opacus
 from feduq.privacy.budget import Budget
 from feduq.privacy.dry_run import remaining_steps
@@ -20,6 +20,7 @@ from feduq.schema.schema import Schema
 
 
 def private_settings(settings: Settings, start: object, real: bool) -> Settings:
+    """The settings with the defaults of a private run. What would break its guarantee is refused."""
     if settings.epsilon or settings.clip:
         load_opacus()
     if not settings.epsilon:
@@ -40,7 +41,7 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
 
 
 def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
-    """In a simulation. A real site may not say, and leaves such rows out."""
+    """Refuse labels that the schema does not declare, in a simulation. A real site may not say, and skips them."""
     for rows in worker_rows.values():
         if not schema.classes and any(isinstance(label, str) for label in rows.labels):
             raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
@@ -53,22 +54,25 @@ def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
 class Budgets:
     """In a simulation each method has a budget of its own, and so runs of its own. Real sites have one for all."""
 
-    def __init__(self, coordinator: Coordinator, store: RunCheckpoints | None, methods: Sequence[str]) -> None:
-        self._coordinator, self._journal, self._methods = coordinator, store, methods
+    def __init__(
+        self, coordinator: Coordinator, store: RunCheckpoints | None, methods: Mapping[str, MethodSpec]
+    ) -> None:
+        self._coordinator, self._store, self._methods = coordinator, store, methods
         self._opened: dict[str, tuple[Coordinator, Budget]] = {}
         self._allotted: set[str] = set()
 
     def coordinator(self, method: str) -> Coordinator:
-        """The one whose workers are charged to the method's budget."""
+        """The coordinator whose workers are charged to the method's budget."""
         return self._open(self._account(method))[0]
 
     def allot(self, method: str) -> None:
+        """Choose the noise of the method's budget, from the steps that a dry run counts."""
         if (account := self._account(method)) in self._allotted:
             return
         self._allotted.add(account)
         (coordinator, budget), plan = self._open(account), self._coordinator.plan
         assert plan.noise is not None
-        fits = [METHODS[name].fit for name in self._methods if self._account(name) == account]
+        fits = [spec.fit for name, spec in self._methods.items() if self._account(name) == account]
         if noise := budget.allot(plan.noise.rate, remaining_steps(coordinator, fits)):
             log.info(
                 f"Privacy of {account}: ε = {budget.epsilon:g} at δ = {budget.delta:g} for one row, over "
@@ -81,22 +85,21 @@ class Budgets:
 
     @property
     def history(self) -> list[Noise]:
-        """Of all the methods together."""
+        """The private steps of all the methods together."""
         accounts = dict.fromkeys(map(self._account, self._methods))
         return [noise for account in accounts for noise in self._open(account)[1].history]
 
     def _account(self, method: str) -> str:
         if not self._coordinator.simulated:
-            return "all methods"
+            return SHARED_BUDGET
         return "global" if method == "mc-dropout" else method  # it only predicts otherwise
 
     def _open(self, account: str) -> tuple[Coordinator, Budget]:
         if account not in self._opened:
             coordinator, settings = self._coordinator, self._coordinator.settings
-            assert settings.epsilon is not None and settings.delta is not None  # noqa: PT018
-            store = self._journal and self._journal.of(account)
+            store = self._store and self._store.of(account)
             ledger = store.recall_ledger() if store else []
             write = store.record_ledger if store else lambda ledger: None
-            budget = Budget(coordinator.workers, settings.epsilon, settings.delta, ledger, write)
+            budget = Budget(coordinator.workers, settings.epsilon or 0.0, settings.delta or DELTA, ledger, write)
             self._opened[account] = replace(coordinator, workers=budget, store=store, runs={}), budget
         return self._opened[account]

@@ -23,7 +23,7 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         for use, sets in parts.items()
         for name, rows in sets.items()
     }
-    if len(datasets.tests) > 1:  # a trial holds their predictions end to end
+    if len(datasets.tests) > 1:  # a method's result holds their predictions end to end
         digests["the order of the test sets"] = repr(list(datasets.tests))
     if (start := arguments.start) is not None:
         tensors = [_all_floats(start.posterior.members)] if isinstance(start, TrainedModel) else start.values()
@@ -39,6 +39,8 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
     settings = {name: value for name, value in settings.items() if name not in free and defaults.get(name) != value}
     settings = {"the command": command} | settings
     settings |= {"federation": "given"} if arguments.federation else {}
+    if arguments.settings.epsilon:
+        settings |= {f"the method {name}": own.definition for name, own in arguments.methods.items() if own.definition}
     return Checkpoints(
         arguments.checkpoints,
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},

@@ -14,24 +14,26 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.statuses import STATUSES
-from feduq.errors import FeduqError
+from feduq.errors import JobError
 from feduq.evaluation.evaluate import MethodResult
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Noise, Workers
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
+from feduq.methods.registry import METHODS
 from feduq.models.network import Network
 from feduq.models.weight_layout import State, checksum
 from feduq.privacy.budget import Ledger
 from feduq.schema.schema import Schema
 from feduq.tasks.prediction import Prediction
 
+SHARED_BUDGET = "all methods"  # the name of the one budget that a job has at real sites
 _INTERVAL = 2.0  # seconds between checkpoints, at least
 _PATIENCE = 50  # times as long as the last one took to write
 
 
 class RunCheckpoints:
-    """The checkpoints of one repeat."""
+    """Writes and reads the checkpoints of one repeat, each as a file in the checkpoint folder."""
 
     def __init__(
         self, checkpoints: Checkpoints, seed: int, workers: Workers, network: Network, every_round: bool
@@ -44,9 +46,9 @@ class RunCheckpoints:
         self._account = ""
 
     def of(self, account: str) -> "RunCheckpoints":
-        """For the runs that are charged to one privacy budget."""
+        """The checkpoints of runs that share nothing with the others: those of one privacy budget, or of a variant."""
         store = copy.copy(self)
-        store._account = f"{account}-".replace(" ", "-")
+        store._account += f"{_file_name(account)}-"
         return store
 
     def record_ledger(self, ledger: Ledger) -> None:
@@ -56,7 +58,7 @@ class RunCheckpoints:
     def recall_ledger(self) -> Ledger:
         found = self._checkpoints.read(f"{self._seed}-{self._account}budget", self._device)
         if found is None and any(self._checkpoints.folder.glob(f"{self._seed}-{self._account}run-*.safetensors")):
-            raise FeduqError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
+            raise JobError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
         return [(Noise(**noise), Counter(steps)) for noise, steps in found[1]["ledger"]] if found else []
 
     def record(self, run: Run) -> None:
@@ -70,11 +72,13 @@ class RunCheckpoints:
         facts: dict[str, Any] = {"cost": asdict(run.cost), "losses": run.losses, "curve": list(run.curve.items())}
         facts |= {"members": list(run.members), "updated": sorted(run.updated), "finished": run.finished}
         facts |= {"model": self._model, "sizes": run.norms}
-        self._checkpoints.write(f"{self._seed}-{self._account}run-{run.name}", tensors, facts)
+        self._checkpoints.write(f"{self._seed}-{self._account}run-{_file_name(run.name)}", tensors, facts)
         self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
 
     def recall(self, name: str) -> Run | None:
-        if (found := self._checkpoints.read(f"{self._seed}-{self._account}run-{name}", self._device)) is None:
+        if (
+            found := self._checkpoints.read(f"{self._seed}-{self._account}run-{_file_name(name)}", self._device)
+        ) is None:
             return None
         tensors, facts = found
         self._check_layers(facts)
@@ -92,10 +96,10 @@ class RunCheckpoints:
             kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and k != "labels"}
             tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
         facts = {"run": result.run, "ood": list(result.ood), "scores": list(result.test.scores), "model": self._model}
-        self._checkpoints.write(f"{self._seed}-trial-{method}", tensors, facts)
+        self._checkpoints.write(f"{self._seed}-trial-{_file_name(method)}", tensors, facts)
 
     def recall_result(self, method: str, schema: Schema) -> MethodResult | None:
-        if (found := self._checkpoints.read(f"{self._seed}-trial-{method}", torch.device("cpu"))) is None:
+        if (found := self._checkpoints.read(f"{self._seed}-trial-{_file_name(method)}", torch.device("cpu"))) is None:
             return None
         tensors, facts = found
         self._check_layers(facts)
@@ -115,9 +119,14 @@ class RunCheckpoints:
 
     def _check_layers(self, facts: Mapping[str, Any]) -> None:
         if facts["model"] != self._model:
-            raise FeduqError(
+            raise JobError(
                 f"Cannot resume from {self._checkpoints.folder}: the model's frozen weights or layers have changed."
             )
+
+
+def _file_name(name: str) -> str:
+    """A built-in's name with hyphens for spaces. A user's name may hold any character, so it is hashed."""
+    return name.replace(" ", "-") if name in (*METHODS, SHARED_BUDGET) else sha256(name.encode()).hexdigest()[:16]
 
 
 def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -17,18 +17,16 @@ from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.federation import Federation
 from feduq.experiment.privacy_budgets import check_labels
 from feduq.experiment.run_checkpoints import RunCheckpoints
+from feduq.experiment.start_from import start_weights
 from feduq.experiment.workers import builder, simulated
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
-from feduq.inference.predictor import Predictor
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
-from feduq.models.weight_layout import State
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, infer_schema
-from feduq.progress import log
 from feduq.schema.schema_file import Declaration
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
@@ -42,8 +40,11 @@ def set_up(
     worker_rows: Mapping[str, Rows] | Workers,
     checkpoints: Checkpoints | None = None,
 ) -> Federation:
-    """`holdings` are each worker's rows, or the real sites that hold them."""
-    build, own_optimizer = builder(arguments.factory, settings), arguments.user_code.optimizer
+    """Find the schema, build the network and resolve the settings. `worker_rows` may be the real sites instead."""
+    build, own_optimizer = (
+        builder(arguments.factory, settings, arguments.variant.link if arguments.variant else None),
+        arguments.user_code.optimizer,
+    )
     workers = (
         simulated(worker_rows, build, arguments.user_code, settings)
         if isinstance(worker_rows, Mapping)
@@ -66,8 +67,11 @@ def set_up(
     # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
     every_round = bool(arguments.federation) or setup.private
     store = RunCheckpoints(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
-    start, is_simulated = _start(arguments, network), not arguments.federation
-    coordinator = Coordinator(workers, setup, network, resolved, plan, row_counts, start, None, store, is_simulated)
+    store = store.of(arguments.variant.identity) if store and arguments.variant else store
+    start, is_simulated = start_weights(arguments.start, network), not arguments.federation
+    coordinator = Coordinator(
+        workers, setup, network, resolved, plan, row_counts, start, None, store, is_simulated, arguments.aggregator
+    )
     threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
     return Federation(arguments, summary, coordinator, running, threshold_rows, store)
 
@@ -75,7 +79,7 @@ def set_up(
 def _find_schema(
     arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]
 ) -> DataSummary:
-    """`holdings` are the rows that are here."""
+    """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
     standardise, given = arguments.factory is None, arguments.schema
     if settings.epsilon or settings.schema:
         summary = public_schema(workers, settings, standardise, given)
@@ -111,17 +115,19 @@ def _choose_setup(
 def _how_to_run(
     arguments: Arguments, settings: ResolvedSettings, network: Network, workers: int, checkpoints: Checkpoints | None
 ) -> tuple[ResolvedSettings, str]:
-    if checkpoints:
-        settings = replace(settings, **checkpoints.chosen)  # type: ignore[arg-type]
+    """Choose the engine and the precision, or keep those that a checkpoint began with. Also say why, in words."""
+    prefix = f"{arguments.variant.identity} " if arguments.variant else ""
+    chosen = checkpoints.chosen if checkpoints else {}
+    if resumed := f"{prefix}engine" in chosen:
+        settings = replace(settings, engine=chosen[f"{prefix}engine"], precision=chosen[f"{prefix}precision"])
     engine, why_engine = choose_engine(settings, network, arguments.user_code, workers)
     if arguments.federation and settings.precision == "auto":
         precision, why_precision = "float32", "since the sites' hardware may differ"
     else:
         precision, why_precision = choose_precision(settings, network, engine)
-    if checkpoints and checkpoints.chosen:
+    if resumed:
         why_engine = why_precision = "as before"
-    elif checkpoints:
-        checkpoints.chosen = {"engine": engine, "precision": precision}
+    chosen |= {f"{prefix}engine": engine, f"{prefix}precision": precision}
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
     return replace(settings, engine=engine, precision=precision), running
 
@@ -143,20 +149,6 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
         "sync_threshold": None,  # a run that averages puts it in
     }
     return LocalTraining(**same | own, lr_factor=1.0)
-
-
-def _start(arguments: Arguments, network: Network) -> State | None:
-    start = arguments.start
-    if start is None:
-        return None
-    if not isinstance(start, TrainedModel):
-        return network.adopt(start, "start_from")[None]
-    if len(start.posterior.members) > 1:
-        log.info("The model to start from is an ensemble. A method with one member takes its first.")
-    if start.network.layout.entries == network.layout.entries:
-        return network.shared(start.posterior.members)
-    # The same network with other layers frozen has another layout.
-    return State.stack([network.adopt(weights, "start_from") for weights in Predictor(start).state_dicts()])
 
 
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:

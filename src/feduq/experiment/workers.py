@@ -5,25 +5,26 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from feduq.config.settings import Settings, as_config
+from feduq.config.settings import RuntimeSettings, Settings, as_config
 from feduq.data.rows import Rows
 from feduq.errors import listing
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Setup, Workers
 from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
+from feduq.models.user_link import Link
 from feduq.progress import log
 from feduq.worker.engine import UserCode
 from feduq.worker.poisoning import PoisonedWorkers
 from feduq.worker.simulation import LocalWorkers
 
 
-def builder(factory: Factory | None, settings: Settings) -> Callable[[Setup], Network]:
+def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:
     device = choose_device(settings.device)
 
     @lru_cache(1)
     def build(setup: Setup) -> Network:
-        return Network(setup.model, factory, setup.schema, device)
+        return Network(setup.model, factory, setup.schema, device, link)
 
     return build
 

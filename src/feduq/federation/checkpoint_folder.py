@@ -16,7 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from feduq.atomic_write import write_whole
-from feduq.errors import FeduqError, cause, listing, warn
+from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
 FORMAT = 2  # a run that began in format 1 also holds its frozen weights, and goes on with that release's choices
@@ -25,22 +25,22 @@ FORMAT = 2  # a run that began in format 1 also holds its frozen weights, and go
 class Checkpoints:
     def __init__(self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str]) -> None:
         """Refuses a folder that belongs to other settings or data."""
-        self.folder, self._manifest = folder, {"format": FORMAT, "settings": settings, "data": digests}
+        self.folder, self._manifest = folder, {"settings": settings, "data": digests}
         self.chosen: dict[str, str] = {}  # what `auto` picked
-        self.format = FORMAT
+        self.format, self._written = FORMAT, dict[str, str]()
         if not (folder / "checkpoint.json").exists():
             if folder.exists() and (not folder.is_dir() or any(not f.name.endswith(".part") for f in folder.iterdir())):
-                raise FeduqError(f"{folder} exists and holds no checkpoint. Choose another place.")
+                raise JobError(f"{folder} exists and holds no checkpoint. Choose another place.")
             return
         try:
             old = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
             if old["format"] not in range(1, FORMAT + 1):
-                raise FeduqError(
+                raise JobError(
                     f"{folder} has format {old['format']}, and this feduq reads up to {FORMAT}. Upgrade feduq."
                 )
             before, data, self.chosen, self.format = old["settings"], old["data"], old["chosen"], old["format"]
         except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise FeduqError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
+            raise JobError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
         changes = [
             f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)
@@ -48,7 +48,7 @@ class Checkpoints:
         ]
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
         if changes:
-            raise FeduqError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
+            raise JobError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
         log.info(f"Resuming from {folder}.")
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
@@ -56,16 +56,18 @@ class Checkpoints:
             key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
         try:
-            if not (self.folder / "checkpoint.json").exists():
+            if not (self.folder / "checkpoint.json").exists() or self.chosen != self._written:
                 write_whole(
-                    self.folder / "checkpoint.json", json.dumps(self._manifest | {"chosen": self.chosen}).encode()
+                    self.folder / "checkpoint.json",
+                    json.dumps(self._manifest | {"format": self.format, "chosen": self.chosen}).encode(),
                 )
+                self._written = dict(self.chosen)
             text = json.dumps(facts)
             write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
         except OSError as error:
             problem = f"Cannot write the checkpoint {self.folder}: {error.strerror}."
             if vital:
-                raise FeduqError(f"{problem} A private run stops, so that no step goes uncharged.") from error
+                raise JobError(f"{problem} A private run stops, so that no step goes uncharged.") from error
             warn(f"{problem} Training goes on without it.")
 
     def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
@@ -79,7 +81,7 @@ class Checkpoints:
             if header["crc32"] != _checksum(tensors, header["facts"]):
                 raise ValueError("its checksum is wrong")
         except (SafetensorError, OSError, KeyError, ValueError) as error:
-            raise FeduqError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
+            raise JobError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
         return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
 
 

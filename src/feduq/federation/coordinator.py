@@ -1,18 +1,18 @@
-"""What a method has to work with: the workers, the settings, and the runs made so far."""
+"""The coordinator: the workers, the settings and the runs so far, with which a method trains its members."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from feduq.config.settings import ResolvedSettings
-from feduq.errors import warn
+from feduq.errors import FeduqError, warn
+from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.mean import Mean
-from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import LocalTraining, Setup, Workers
 from feduq.federation.queries import Reply, Statistic
 from feduq.federation.round_average import Averaging
-from feduq.federation.rounds import Run, RunSpec, Watcher, run_rounds
+from feduq.federation.rounds import RoundHook, Run, RunSpec, Watcher, run_rounds
 from feduq.federation.schedules import Participants, Schedule
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.federation.traffic import Cost, Metered
@@ -41,6 +41,8 @@ class Coordinator:
     watch: Watcher | None = None
     store: RunStore | None = None
     simulated: bool = True
+    aggregator: Callable[[], Aggregator] = Mean
+    on_round: RoundHook | None = None
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
 
     @property
@@ -58,7 +60,7 @@ class Coordinator:
         settings, trainable = self.settings, self.network.layout.trainable
         weights = {name: float(rows) if settings.weighting == "size" else 1.0 for name, rows in self.row_counts.items()}
         server = (SERVER_OPTIMIZERS[settings.server_optimizer], settings.server_lr) if server_step else ()
-        return Averaging(weights, trainable, AGGREGATORS[settings.aggregator], *server)
+        return Averaging(weights, trainable, self.aggregator, *server)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         if self.start is not None:
@@ -84,19 +86,25 @@ class Coordinator:
 
         plan = replace(self.plan, sync_threshold=settings.sync_threshold if averaged else None)
         averaging = self.averaging() if averaged else replace(self.averaging(server_step=False), aggregator=Mean)
-        return self.run(RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch), starts)
+        return self.run(
+            RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch, on_round=self.on_round), starts
+        )
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
         """Carry out a run, or go on from its checkpoint. Methods that ask for the same name share one run."""
         run = self.runs.setdefault(spec.name, self.recalled(spec.name) or Run(spec.name, dict(starts)))
-        run.members = {
-            member: self.network.layout.completed(state, starts[member]) for member, state in run.members.items()
-        }
-        for _ in (
-            () if run.finished else run_rounds(self.workers, self.setup, spec, run, self.settings.seed, self.row_counts)
-        ):
-            if self.store:
-                self.store.record(run)
+        if run.error:
+            raise run.error
+        run.members = {m: self.network.layout.completed(state, starts[m]) for m, state in run.members.items()}
+        if run.finished:
+            return run
+        try:
+            for _ in run_rounds(self.workers, self.setup, spec, run, self.settings.seed, self.row_counts):
+                if self.store:
+                    self.store.record(run)
+        except FeduqError as error:
+            run.error = error
+            raise
         return run
 
     def recalled(self, name: str) -> Run | None:

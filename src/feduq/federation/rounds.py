@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 
 from torch import Tensor
 
-from feduq.errors import Diverged, listing, warn
+from feduq.errors import Diverged, FeduqError, listing, warn
 from feduq.federation.dynamic_averaging import DynamicRound
 from feduq.federation.outlier_updates import UpdateNorms, describe_outliers, find_outliers, record_norms
-from feduq.federation.protocol import LocalTraining, Setup, TrainRequest, Workers
+from feduq.federation.protocol import Assignment, LocalTraining, Setup, TrainRequest, Workers
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.schedules import Schedule
 from feduq.federation.server_optimizers.sgd import SERVER_SGD
@@ -33,6 +34,7 @@ class RunSpec:
     rate: Callable[[int], float]  # a round's share of the plan's rate
     watch: "Watcher | None" = None
     rate_setting: str = "lr"  # the setting to lower if it diverges
+    on_round: "RoundHook | None" = None
 
 
 @dataclass
@@ -48,9 +50,12 @@ class Run:
     updated: set[int] = field(default_factory=set)  # the members that got an upload
     finished: bool = False
     norms: UpdateNorms = field(default_factory=dict)  # of the workers' updates
+    error: FeduqError | None = None  # what it failed with, which the methods that share it fail with too
 
 
 Watcher = Callable[[Run, int], None]  # called after each round that uploads, with the number of rounds to come
+# Called after every round, with a function that gives the members as they are now. True stops the run.
+RoundHook = Callable[[Run, Callable[[], dict[int, State]]], bool]
 
 
 def run_rounds(
@@ -62,39 +67,68 @@ def run_rounds(
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
             plan, last = replace(spec.plan, lr_factor=spec.rate(r)), r == spec.rounds - 1
             request = TrainRequest(setup, plan, spec.name, seed, r, last, dict(run.members), tuple(assignments))
-            metered, average, losses = (
-                Metered(workers),
-                RoundAverage(run.members, spec.averaging),
-                list[tuple[str, float]](),
-            )
-            dynamic = plan.sync_threshold is not None and DynamicRound(run.notes, spec.averaging, average)
-            for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
-                average.add(reply)
-                losses += zip([own.worker for own in reply.assignments], reply.loss.tolist(), strict=True)
-            # A private update is mostly noise, divided by the worker's rows.
-            norms = ((own.worker, norm) for own, norm in average.screened.norms.items())
-            record_norms(run.norms, ((name, norm * (row_counts[name] if plan.noise else 1)) for name, norm in norms))
-            loss, dropped = spec.averaging.loss(losses), {own.worker for own in average.screened.dropped}
-            if loss > _HOPELESS_LOSS or (dropped and not average.aggregators):
-                raise _diverged(spec, run, r)
+            uploaded, dropped = _one_round(workers, request, spec, run, row_counts)
             if dropped - reported:
                 warn(
                     f"{spec.name}, round {r + 1}: {listing(sorted(dropped - reported))} returned NaN or infinity and "
                     "was left out, as in any later round where it does. A lower lr may help."
                 )
             reported |= dropped
-            run.members |= average.step(run.notes)
-            run.updated |= average.aggregators.keys()
-            run.losses.append(loss)
-            if plan.moments:
-                run.notes["variance"] = average.variance()
-            if last:  # a member whose every upload was left out is still its random start
-                run.members = {member: state for member, state in run.members.items() if member in run.updated}
-            run.cost, run.finished = run.cost + metered.cost, last
-            advance("" if plan.noise else f"loss {loss:.3f}")
-            if spec.watch and (average.aggregators or dynamic):
+            advance("" if plan.noise else f"loss {run.losses[-1]:.3f}")
+            if spec.watch and (uploaded or request.optional):
                 spec.watch(run, spec.rounds - 1 - r)
+            # A member that has had no sound upload is still its random start.
+            trained = {member: state for member, state in run.members.items() if member in run.updated}
+            current = partial(_current_members, request=request, spec=spec, run=run, trained=trained)
+            stop = spec.on_round is not None and spec.on_round(run, partial(current, workers))
+            if stop or last:
+                run.members, run.finished = current(metered := Metered(workers)), True
+                run.cost += metered.cost
             yield run
+            if run.finished:
+                return
+
+
+def _one_round(
+    workers: Workers, request: TrainRequest, spec: RunSpec, run: Run, row_counts: Mapping[str, int]
+) -> tuple[bool, set[str]]:
+    """Train, combine the updates and advance `run`. Gives whether any was sound, and whose were not."""
+    metered, average, plan = Metered(workers), RoundAverage(run.members, spec.averaging), request.plan
+    dynamic = plan.sync_threshold is not None and DynamicRound(run.notes, spec.averaging, average)
+    losses: list[tuple[str, float]] = []
+    for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
+        average.add(reply)
+        losses += zip([own.worker for own in reply.assignments], reply.loss.tolist(), strict=True)
+    # A private update is mostly noise, divided by the worker's rows.
+    norms = ((own.worker, norm) for own, norm in average.screened.norms.items())
+    record_norms(run.norms, ((name, norm * (row_counts[name] if plan.noise else 1)) for name, norm in norms))
+    loss, dropped = spec.averaging.loss(losses), {own.worker for own in average.screened.dropped}
+    if loss > _HOPELESS_LOSS or (dropped and not average.aggregators):
+        raise _diverged(spec, run, request.round)
+    run.members |= average.step(run.notes)
+    run.updated |= average.aggregators.keys()
+    run.losses.append(loss)
+    if plan.moments:
+        run.notes["variance"] = average.variance()
+    run.cost += metered.cost
+    return bool(average.aggregators), dropped
+
+
+def _current_members(
+    workers: Workers, request: TrainRequest, spec: RunSpec, run: Run, trained: dict[int, State]
+) -> dict[int, State]:
+    """The members after that request's round. Weights that the workers have kept to themselves are fetched."""
+    if not request.optional and all(own.into is not None for own in request.assignments):
+        return trained
+    if len(run.losses) != request.round + 1 or run.finished:
+        raise FeduqError("In this method the workers keep their weights, so predictor() works only during on_round.")
+    fetched = tuple(Assignment(own.worker, own.member, own.member, from_kept=True) for own in request.assignments)
+    average = RoundAverage(run.members, spec.averaging)
+    for reply in workers.train(replace(request, assignments=fetched, fetch=True)):
+        average.add(reply)
+    if not average.aggregators:
+        raise _diverged(spec, run, request.round)
+    return {member: average.member(member) for member in average.aggregators}
 
 
 def _diverged(spec: RunSpec, run: Run, round_: int) -> Diverged:

@@ -12,10 +12,17 @@ Schedule = Iterator[list[Assignment]]
 
 @dataclass(frozen=True)
 class Participants:
-    """What a schedule is made from."""
+    """What a schedule is made from. Its constructor and its methods are internal.
 
-    workers: tuple[str, ...]  # their names, sorted
-    members: int  # of an ensemble
+    Attributes:
+        workers: The names of the workers that have rows to train on, sorted.
+        members: The setting `members`.
+        rounds: The number of rounds that the schedule must yield.
+        seed: The seed of this repeat, for a schedule that draws at random.
+    """
+
+    workers: tuple[str, ...]
+    members: int
     rounds: int
     participation: float
     seed: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,10 +18,15 @@ from feduq.tasks.prediction import Prediction
 Attack = Callable[[Tensor, slice], Tensor]  # changes the network's input for that stretch of the rows
 
 
-def sample_batches(
-    sampler: Sampler, rows: Rows, attack: Attack | None = None
-) -> Iterator[tuple[Tensor, Array, Tensor]]:
-    """For each batch of checked rows: the network's input, the samples [S, N, K], and the features [N, D]."""
+class Batch(NamedTuple):
+    inputs: Tensor  # as the network got them
+    outputs: Tensor  # [S, N, K]
+    samples: Array  # [S, N, K]
+    features: Tensor  # [N, D]
+
+
+def sample_batches(sampler: Sampler, rows: Rows, attack: Attack | None = None) -> Iterator[Batch]:
+    """Run the posterior on rows that the schema has checked."""
     start = 0
     try:
         for x in sampler.batches(rows.x):
@@ -33,7 +39,7 @@ def sample_batches(
                     "Its values are extreme, or training diverged and needs a lower lr."
                 )
             start += len(x)
-            yield x, samples, features
+            yield Batch(x, outputs, samples, features)
     except (RuntimeError, IndexError) as error:
         raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 
@@ -46,7 +52,7 @@ def predict_batches(
     if not len(rows):
         yield empty_prediction(sampler, calibrated, scores)
     novel = schema.novel(rows.x)
-    for x, samples, features in sample_batches(sampler, rows, attack):
+    for x, outputs, samples, features in sample_batches(sampler, rows, attack):
         part = schema.task.predict(samples, calibration)
         if distance:
             distances = distance(as_vectors(features, x, bool(schema.encoder.distance_inputs)))
@@ -55,7 +61,9 @@ def predict_batches(
                 part = replace(
                     part, status=calibration.status(novel[: len(x)], distances, part.sets, part.probabilities)
                 )
-        part.scores.update(own_scores(samples, scores))
+        if scores:
+            logits, vectors = outputs.cpu().double().numpy(), features.cpu().numpy()
+            part.scores.update(own_scores(scores, samples, logits=logits, features=vectors))
         novel = novel[len(x) :]
         yield part
 

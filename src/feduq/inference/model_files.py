@@ -23,6 +23,7 @@ from feduq.models.architectures import BUILT_IN, ModelSpec
 from feduq.models.factories import function_name, own_factory
 from feduq.models.network import Network, choose_device
 from feduq.models.posterior import Posterior
+from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
@@ -106,7 +107,7 @@ def read_model(path: Path) -> Saved:
         how = Cost(**description["cost"]), description.get("remarks", {})
         record = Record(description["method"], setup, description["config"], *who, *how)
         tensors = load_file(path / "weights.safetensors")
-        calibration = Calibration(**_part(tensors, "calibration")) if setup.holdout.share else None
+        calibration = Calibration(**part) if (part := _part(tensors, "calibration")) else None
         distance = Distance(**part) if (part := _part(tensors, "distance")) else None
         calibrated = Calibrated(distance, calibration, description["calibration_bytes"])
         return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
@@ -116,8 +117,13 @@ def read_model(path: Path) -> Saved:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
 
 
-def load_model(path: Path, model: Any, device: str, scores: Mapping[str, Score]) -> TrainedModel:
-    """Open a saved model. `model` is the user's factory, or its name, where the network is not built in."""
+def load_model(
+    path: Path, model: Any, device: str, scores: Mapping[str, Score], link: Link | None = None, predicts: bool = True
+) -> TrainedModel:
+    """Open a saved model. `model` is the user's factory, or its name, where the network is not built in.
+
+    A method's own `link` is code too, and must be passed again unless the model is opened only for its weights.
+    """
     saved, factory = read_model(path), None if model is None else own_factory(model)
     setup = saved.record.setup
     if factory is None and setup.model.name not in BUILT_IN:
@@ -125,11 +131,19 @@ def load_model(path: Path, model: Any, device: str, scores: Mapping[str, Score])
             f"{path} was trained with your own model ({setup.model.name}), and loading runs no code that "
             "a file names. Pass it again, with model= or --model file.py:factory."
         )
+    if predicts and ("link" in saved.record.remarks.get("definition", {})) != (link is not None):
+        name = saved.record.method
+        raise FeduqError(
+            f'{path} was trained with "{name}", which has no link of its own. Leave method out.'
+            if link
+            else f'{path} was trained with "{name}", whose link is your own code. In Python, pass that Method again: '
+            "feduq.load(path, method=...)."
+        )
     old, new = function_name(setup.model.name), getattr(factory, "__name__", "")
     if old != new and old.isidentifier() and new.isidentifier():
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.task.outputs)
-    network = Network(setup.model, factory, setup.schema, choose_device(device))
+    network = Network(setup.model, factory, setup.schema, choose_device(device), link)
     posterior = saved.posterior(network)
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
 

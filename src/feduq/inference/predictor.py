@@ -1,10 +1,12 @@
-"""A trained model."""
+"""The public face of a trained model."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from feduq.atomic_write import check_folder, staged
@@ -12,23 +14,30 @@ from feduq.data.rows import Array
 from feduq.inference.batch_prediction import sample_batches
 from feduq.inference.model_files import write_model
 from feduq.inference.trained_model import TrainedModel
+from feduq.inference.user_scores import with_predictor
 from feduq.models.network import RUNNING
+from feduq.models.posterior import Posterior, Sampler
 from feduq.tasks.prediction import Prediction
 
 
 class Predictor:
-    """What `fit` and `load` return. Its constructor and its names with an underscore are internal."""
+    """A trained model, as `fit` and `load` return it. Its constructor is internal.
+
+    Its methods take `x` in any form that training takes: an array, a tensor, a DataFrame, a Dataset, or the path of a
+    file or an image folder. Below, N counts the rows, S the predictions for each row, and K the classes.
+    """
 
     def __init__(self, model: TrainedModel) -> None:
-        self._model = model
+        self._model = replace(model, scores=with_predictor(model.scores, self))
 
     @property
     def method(self) -> str:
+        """The name of the method that trained it."""
         return self._model.record.method
 
     @property
     def classes(self) -> list[Any]:
-        """The labels, sorted: the order of the columns of all probabilities. Empty in regression."""
+        """The labels, sorted: the order of the columns of all probabilities. It is empty in regression."""
         return list(self._model.schema.classes)
 
     @property
@@ -37,26 +46,40 @@ class Predictor:
         return dict(self._model.record.config)
 
     def predict(self, x: Any) -> Prediction:
-        """The answer, the uncertainty scores and the status of each row."""
+        """Give the answer, the uncertainty scores and the status of each row."""
         return self._model.predict(self._model.read(x))
 
     def sample(self, x: Any) -> Array:
-        """[S, N, K]: each member's or draw's probabilities, or in regression its mean and standard deviation."""
-        rows = self._model.read(x)
-        result, start = np.empty((len(self._model.posterior), len(rows), self._model.schema.task.outputs)), 0
-        for _, samples, _ in sample_batches(self._model.sampler, rows):
-            result[:, start : start + samples.shape[1]] = samples
-            start += samples.shape[1]
+        """Give each member's or draw's probabilities before temperature scaling, `[S, N, K]`.
+
+        In regression it gives each one's mean and standard deviation, `[S, N, 2]`.
+        """
+        model, start = self._model, 0
+        rows = model.read(x)
+        result = np.empty((len(model.posterior), len(rows), model.schema.task.outputs))
+        for batch in sample_batches(model.sampler, rows):
+            result[:, start : (start := start + len(batch.inputs))] = batch.samples
         return result
 
+    def features(self, x: Any) -> Array:
+        """Give what the first member's last layer gets for each row, `[N, D]` in float32.
+
+        The last layer is the last `nn.Linear` to be called, or the one that the setting `head` names. A model that has
+        neither gives its outputs.
+        """
+        model = self._model
+        sampler = Sampler(model.network, Posterior(model.posterior.members[:1]))
+        no_rows = sampler.with_features(model.network.example(1))[1][:0]
+        return torch.cat([no_rows, *(batch.features for batch in sample_batches(sampler, model.read(x)))]).cpu().numpy()
+
     def state_dicts(self) -> list[dict[str, Tensor]]:
-        """One ordinary state_dict for each member, on the CPU."""
+        """Give one ordinary `state_dict` for each member, on the CPU. For a Gaussian posterior it is the mean."""
         members = self._model.posterior.members
         with RUNNING:
             return [self._model.network.state_dict(members[m]) for m in range(len(members))]
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
-        """Write a folder that `feduq.load` opens."""
+        """Write a folder that `feduq.load` opens. An existing model there is replaced only with `overwrite`."""
         check_folder(Path(path), overwrite, "results.json")
         with staged(Path(path), overwrite) as folder:
             write_model(folder, self._model)

@@ -8,7 +8,8 @@ from feduq.methods.method_spec import Fitted, train_independently
 def train_global_ensemble(coordinator: Coordinator) -> Fitted:
     """Independent runs of `global`. A member's random streams follow from its number, so the first may be shared."""
     begun = coordinator.recalled("global-ensemble")
-    shared = 0 not in begun.members if begun else coordinator.recalled("global") is not None
+    first = None if coordinator.on_round else coordinator.recalled("global")  # on_round must see all members together
+    shared = 0 not in begun.members if begun else first is not None and not first.error
     runs = [train_independently(coordinator)] if shared else []
     if rest := range(len(runs), coordinator.settings.members):
         runs.append(train_independently(coordinator, "global-ensemble", rest))

@@ -38,6 +38,8 @@ def laplace_obstacle(coordinator: Coordinator) -> str | None:
     network = coordinator.network
     if coordinator.setup.private:
         return "its curvature is summed over the rows without noise, which epsilon does not allow"
+    if network.own_link:
+        return "its curvature is that of the built-in link"
     if not network.head_entries:
         return "the model's output must come straight from an nn.Linear; if it does, name that layer with head"
     if any(entry not in network.layout.learnt for entry in network.head_entries):

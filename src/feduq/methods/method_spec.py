@@ -1,7 +1,10 @@
 """What a method is made of: a schedule that trains the members, and a posterior that turns them into predictions."""
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,7 @@ from feduq.federation.rounds import Run, RunSpec, Watcher
 from feduq.federation.schedules import Participants, Schedule, independent
 from feduq.federation.traffic import Cost
 from feduq.models.posterior import Posterior
+from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
 from feduq.seeds import stream
 
@@ -26,20 +30,31 @@ class Fitted:
     coordinator: Coordinator
     members: State  # [M]
     cost: Cost  # what the method would cost alone, whatever it shares with others
-    runs: list[Run]
+    runs: list[Run]  # those that trained the members
+    further_runs: list[Run] = field(default_factory=list)
 
     @staticmethod
     def of(coordinator: Coordinator, *runs: Run) -> "Fitted":
         members = State.stack([state for run in runs for _, state in sorted(run.members.items())])
         return Fitted(coordinator, members, sum((run.cost for run in runs), Cost()), list(runs))
 
-    def train_further(self, name: str, rounds: int, plan: LocalTraining, watch: Watcher | None = None) -> Run:
-        """More rounds of all workers on the first member, at the constant rate `swag_lr`."""
+    @property
+    def losses(self) -> list[float]:
+        """The training loss in each round, as the mean over the members."""
+        members = [len(run.members) for run in self.runs]
+        return [fmean(losses, members) for losses in zip(*(run.losses for run in self.runs), strict=False)]
+
+    def train_further(
+        self, name: str, rounds: int, plan: LocalTraining, watch: Watcher | None = None, lr: float | None = None
+    ) -> Run:
+        """More rounds of all workers on the first member, at the constant rate `lr` or else `swag_lr`."""
         coordinator = self.coordinator
-        schedule, factor = independent(coordinator.participants, [0]), coordinator.settings.swag_lr / plan.lr
+        schedule, factor = independent(coordinator.participants, [0]), (lr or coordinator.settings.swag_lr) / plan.lr
         averaging = coordinator.averaging(server_step=not plan.moments)  # SWAG's mean is that of the workers' means
-        spec = RunSpec(name, schedule, rounds, plan, averaging, lambda _: factor, watch, "swag_lr")
-        self.runs.append(run := coordinator.run(spec, {0: self.members[0]}))
+        spec = RunSpec(
+            name, schedule, rounds, plan, averaging, lambda _: factor, watch, "the posterior's lr" if lr else "swag_lr"
+        )
+        self.further_runs.append(run := coordinator.run(spec, {0: self.members[0]}))
         self.cost += run.cost
         return run
 
@@ -64,6 +79,8 @@ class MethodSpec:
     posterior: Callable[[Fitted], Posterior] = lambda fitted: Posterior(fitted.members)
     obstacles: tuple[Obstacle, ...] = ()
     train: Callable[[Coordinator], Fitted] | None = None  # for a method that needs more than a schedule
+    link: Link | None = None
+    definition: dict[str, Any] = field(default_factory=dict)  # of a user's method: its base, and what it changes
 
     def fit(self, coordinator: Coordinator) -> tuple[Posterior, Fitted]:
         if self.schedule:
@@ -74,6 +91,11 @@ class MethodSpec:
         else:
             fitted = self.train(coordinator) if self.train else Fitted.of(coordinator, train_independently(coordinator))
         return self.posterior(fitted), fitted
+
+    @property
+    def identity(self) -> str:
+        """What a checkpoint knows the method by, so that one with other settings is not taken for it."""
+        return f"{self.name} {json.dumps(self.definition, sort_keys=True)}" if self.definition else self.name
 
     def obstacle(self, coordinator: Coordinator) -> str | None:
         return next(filter(None, (obstacle(coordinator) for obstacle in self.obstacles)), None)

@@ -9,13 +9,18 @@ from feduq.statistics.batch_norm_sums import BatchNormSums
 _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
 
 
-def draws_around(fitted: Fitted, mean: State, offsets: Tensor) -> State:
-    """The networks whose trainable weights are those of `mean` plus each row of `offsets`, [samples, trainable]."""
-    draws = State.stack([mean] * len(offsets))
-    draws.floats[:, : offsets.shape[1]] += offsets
+def as_networks(fitted: Fitted, rest: State, weights: Tensor) -> State:
+    """One network for each row of trainable `weights`, [samples, trainable], with the other tensors of `rest`."""
+    draws = State.stack([rest] * len(weights))
+    draws.floats[:, : weights.shape[1]] = weights
     if fitted.coordinator.network.batch_norms:
         refresh_batch_norm(fitted, draws)
     return draws
+
+
+def draws_around(fitted: Fitted, mean: State, offsets: Tensor) -> State:
+    """The networks whose trainable weights are those of `mean` plus each row of `offsets`, which is overwritten."""
+    return as_networks(fitted, mean, offsets.add_(mean.floats[: offsets.shape[1]]))
 
 
 def refresh_batch_norm(fitted: Fitted, draws: State) -> None:

@@ -41,17 +41,12 @@ METHODS = {
 }
 
 
-def applicable(coordinator: Coordinator, asked: Sequence[str] | None) -> list[str]:
-    """The methods to run. One that does not apply is refused if it was asked for, and skipped otherwise."""
-    names = []
-    for name, method in METHODS.items():
-        if asked is not None and name not in asked:
-            continue
-        obstacle = method.obstacle(coordinator)
-        if obstacle is None:
-            names.append(name)
-        elif asked is None or (name == "pooled" and len(set(asked)) > 1):  # a simulation's config serves real sites too
-            warn(f"{name} is skipped: {obstacle}.")
-        else:
-            raise FeduqError(f"{name} cannot run: {obstacle}.")
-    return names
+def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:
+    """Whether a method can run in this job. One that cannot is refused if it was asked for, and skipped otherwise."""
+    if (obstacle := method.obstacle(coordinator)) is None:
+        return True
+    # A simulation's config, which may list pooled, serves real sites too.
+    if asked is not None and not (method.name == "pooled" and len(set(asked)) > 1):
+        raise FeduqError(f"{method.name} cannot run: {obstacle}.")
+    warn(f"{method.name} is skipped: {obstacle}.")
+    return False

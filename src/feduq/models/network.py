@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from feduq.errors import FeduqError, cause, listing, warn
+from feduq.errors import FeduqError, calling_user_code, cause, listing, warn
 from feduq.models.architectures import ModelSpec
 from feduq.models.factories import Factory, bind
 from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
+from feduq.models.user_link import Link, standard_outputs
 from feduq.models.weight_layout import Entry, Layout, State
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
@@ -39,10 +40,12 @@ class Work:
 class Network:
     """The module is scratch space: whoever runs it writes their own state into it first."""
 
-    def __init__(self, spec: ModelSpec, own: Factory | None, schema: Schema, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, own: Factory | None, schema: Schema, device: torch.device, link: Link | None = None
+    ) -> None:
         """`own` is the user's factory, or None for the built-in network that `spec` names."""
         self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
-        self._pinned: list[str] = []
+        self.own_link, self._pinned = link, list[str]()
         self.module = self._build(0, 0).to(device)
         self.layout = Layout(self.module, self._pinned)
         if not self.layout.trainable:
@@ -50,6 +53,7 @@ class Network:
         self.sample_state = self.layout.read(self.module, frozen=True)  # sound weights to try the network out with
         with torch.no_grad(), seeded(0, device=device):
             self.head = find_head(self.module, spec.head, self.example(3))
+            self.link(self.module(self.example(3)))  # a mistake in the user's link shows before training
 
     def copy(self) -> nn.Module:
         return _own_copy(self.module)
@@ -79,7 +83,11 @@ class Network:
 
     def link(self, outputs: Tensor) -> Tensor:
         """The samples that outputs [..., K] stand for, in float64 on the CPU."""
-        return self.schema.task.link(outputs.cpu())
+        return self.schema.task.link(self.standard(outputs).cpu())
+
+    def standard(self, outputs: Tensor) -> Tensor:
+        """Outputs [..., K] as the task reads them: logits, or a mean and a log-variance."""
+        return standard_outputs(self.own_link, outputs, self.schema.task) if self.own_link else outputs
 
     def state_dict(self, state: State) -> dict[str, Tensor]:
         self.layout.write(self.module, state)
@@ -129,12 +137,8 @@ class Network:
 
     def _build(self, seed: int, member: int) -> nn.Module:
         with seeded(seed, "start", member):
-            try:
+            with calling_user_code("The model's factory failed"):
                 made = self._factory()
-            except FeduqError:
-                raise
-            except Exception as error:
-                raise FeduqError(f"The model's factory failed ({cause(error)}).") from error
             if not isinstance(made, nn.Module):
                 raise FeduqError(f"The model's factory must return an nn.Module, not {type(made).__name__}.")
             module = _own_copy(made).to("cpu").float()

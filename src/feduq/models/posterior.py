@@ -86,7 +86,7 @@ class Sampler:
         def back(slope: Tensor, x: Tensor) -> Tensor:
             with torch.enable_grad():
                 outputs = network.module((leaf := x.clone().requires_grad_()).clone())
-                return torch.autograd.grad(outputs.reshape(slope.shape), leaf, slope)[0]
+                return torch.autograd.grad(network.standard(outputs.reshape(slope.shape)), leaf, slope)[0]
 
         with self._running():
             for sample, slope in enumerate(slopes):

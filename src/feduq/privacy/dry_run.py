@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from feduq.federation.aggregators.mean import Mean
 from feduq.federation.coordinator import Coordinator, RunStore
 from feduq.federation.protocol import Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.rounds import Run
@@ -19,9 +20,11 @@ from feduq.progress import without_bars
 def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordinator], object]]) -> Counter[str]:
     """By worker. Runs that the methods share count once, and rounds that a checkpoint holds not at all."""
     idle, store = _Idle(coordinator.network), coordinator.store and _Unwritten(coordinator.store)
-    settings = replace(coordinator.settings, sync_threshold=None, aggregator="mean")
+    settings = replace(coordinator.settings, sync_threshold=None)
     done = {name: run for name, run in coordinator.runs.items() if run.finished}
-    stage = replace(coordinator, workers=idle, settings=settings, watch=None, store=store, runs=done)
+    stage = replace(
+        coordinator, workers=idle, settings=settings, watch=None, on_round=None, aggregator=Mean, store=store, runs=done
+    )
     with without_bars():
         for fit in methods:
             fit(stage)

@@ -23,11 +23,13 @@ _NESTED = (
     "poisoned",
     "standing_out",
     "noise",
+    "rounds",
+    "definition",
 )  # too many for one row of a table
 
 
 class Comparison:
-    """What `compare` returns. Its constructor is internal."""
+    """The figures of all methods and repeats, as `compare` returns them. Its constructor is internal."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -42,8 +44,13 @@ class Comparison:
         """The settings, those that feduq chose included."""
         return self._results.config
 
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        """The runs that are missing because their method failed: for each its `method`, its `seed` and the `error`."""
+        return self._results.failures
+
     def to_frame(self) -> pd.DataFrame:
-        """One row for each run, with columns such as `accuracy` and `errors.entropy.auroc`."""
+        """Give a DataFrame with one row for each run, and columns such as `accuracy` and `errors.entropy.auroc`."""
         return pd.DataFrame([flatten({k: v for k, v in run.items() if k not in _NESTED}) for run in self.runs])
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
@@ -52,7 +59,7 @@ class Comparison:
 
         check_folder(Path(path), overwrite, "model.json")
         with staged(Path(path), overwrite) as folder:
-            results = {"format": FORMAT, "config": self.config, "runs": self.runs}
+            results = {"format": FORMAT, "config": self.config, "runs": self.runs, "failures": self.failures}
             (folder / "results.json").write_text(json.dumps(results, indent=1, allow_nan=False), encoding="utf-8")
             self.to_frame().map(escape_formula).rename(columns=escape_formula).to_csv(
                 folder / "results.csv", index=False

@@ -8,7 +8,6 @@ from feduq.evaluation.results import Results
 from feduq.report import coverage_plots, score_plots, training_plots
 from feduq.report.image_gallery import gallery
 from feduq.report.plot_style import styled
-from feduq.report.repeat_statistics import methods
 from feduq.report.tables import Table, detail_tables, gain_table, main_table
 from feduq.report.text_summary import verdict
 
@@ -36,8 +35,8 @@ def render(results: Results) -> str:
     environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template("page.html").render(
         results=results,
-        repeats=len(runs) // len(methods(runs)),
-        verdict=verdict(runs),
+        repeats=len({run["seed"] for run in (*runs, *results.failures)}),
+        verdict=verdict(runs, results.failures),
         table=main_table(runs),
         decisions=coverage_plots.decision_table(results),
         gains=gain_table(runs),

@@ -1,5 +1,6 @@
 """What the table shows, in plain sentences."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from feduq.errors import listing
@@ -10,7 +11,8 @@ from feduq.report.tables import Runs, amount, decimal, headline, is_regression, 
 _LEADS = "leads by more than the spread"
 
 
-def verdict(runs: Runs) -> list[str]:
+def verdict(runs: Runs, failures: Runs = ()) -> list[str]:
+    """The main findings, one sentence each."""
     regression = is_regression(runs)
     quality, show = spreads(runs, headline(runs).path), amount if regression else "{:.1%}".format
     sentences = [_sentence("RMSE is" if regression else "Accuracy is", quality, show, winner(quality, not regression))]
@@ -20,7 +22,7 @@ def verdict(runs: Runs) -> list[str]:
         sentences.append(
             _sentence("On test rows that FGSM has attacked it is", attacked, show, winner(attacked, not regression))
         )
-    sentences += _outliers(runs) + _privacy(runs)
+    sentences += _failures(runs, failures) + _outliers(runs) + _privacy(runs)
     errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
     for path in targets(runs):
         what = errors if path == ("errors",) else f"{path[1]} from the test rows"
@@ -40,8 +42,17 @@ def verdict(runs: Runs) -> list[str]:
     return [text for text in sentences if text]
 
 
+def _failures(runs: Runs, failures: Runs) -> list[str]:
+    sentences = []
+    for method, count in Counter(failure["method"] for failure in failures).items():
+        left = sum(run["method"] == method for run in runs)
+        some = f"{method} failed in {count} of {count + left} repeats, and its figures are those of the others."
+        sentences.append(some if left else f"{method} failed, and so has no figures.")
+    return sentences
+
+
 def _outliers(runs: Runs) -> list[str]:
-    """Of the first repeat, since each has workers of its own, and by the first method that finds any."""
+    """Name the attackers and the outliers of the first repeat, by the first method that finds any."""
     first = [run for run in runs if run.get("seed") == runs[0].get("seed")]
     planted = [f"The simulated attackers are {listing(run['poisoned'], 20)}." for run in first if "poisoned" in run]
     return planted[:1] + [describe_outliers(run["standing_out"]) for run in first if "standing_out" in run][:1]

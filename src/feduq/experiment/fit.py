@@ -1,0 +1,27 @@
+"""One `fit` from start to end."""
+
+from dataclasses import replace
+from typing import Any
+
+from feduq.experiment.arguments import Arguments
+from feduq.experiment.datasets import read_job_datasets, split_rows, with_split
+from feduq.experiment.resume import open_checkpoints
+from feduq.experiment.set_up import set_up
+from feduq.experiment.startup_log import log_startup
+from feduq.experiment.workers import builder, real_sites
+from feduq.inference.predictor import Predictor
+from feduq.methods.registry import applicable
+
+
+def fit_one(arguments: Arguments, data: Any) -> Predictor:
+    """Read the data, set the federation up, and train and calibrate one method."""
+    method = arguments.settings.method
+    arguments = arguments.variants.get(method, arguments)
+    datasets = read_job_datasets(arguments, data, None, None)
+    settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
+    checkpoints = open_checkpoints(arguments, datasets, "fit")
+    with real_sites(arguments.federation, settings, builder(arguments.factory, settings), checkpoints) as sites:
+        federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
+        applicable(arguments.methods[method], federation.coordinator, [method])
+        log_startup(federation)
+        return federation.for_methods([method]).fit(method)

@@ -1,0 +1,109 @@
+"""Going on from a finished model: opening `start_from`, and the settings and weights that it brings along."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from feduq.config.settings import OWN, READING, parse_settings
+from feduq.data.tables.column_names import key
+from feduq.errors import FeduqError
+from feduq.inference.model_files import load_model
+from feduq.inference.predictor import Predictor, unwrap
+from feduq.inference.trained_model import TrainedModel
+from feduq.models.factories import Factory
+from feduq.models.network import Network
+from feduq.models.weight_layout import State
+from feduq.progress import log
+
+_DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
+# What a model that is trained further brings along, unless the user says otherwise.
+_INHERITED = (
+    *READING,
+    "seed",
+    "group",
+    "batch_size",
+    "momentum",
+    "weight_decay",
+    "class_weight",
+    "augment",
+    "weighting",
+    *_DECISIONS,
+)
+ARCHITECTURE = ("hidden", "width", "dropout")
+
+
+def open_start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
+    """The model or the state_dict that `start_from` names."""
+    if isinstance(start_from, Predictor):
+        return unwrap(start_from)
+    if start_from is None or isinstance(start_from, Mapping):
+        return start_from
+    if not isinstance(start_from, str | PathLike):
+        raise FeduqError("start_from takes a saved model, a predictor, a state_dict or a safetensors file.")
+    path = Path(start_from)
+    if not path.is_file():
+        return load_model(path, factory, device, {}, predicts=False)
+    if path.name == "weights.safetensors" and path.with_name("model.json").exists():
+        raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
+    try:
+        return load_file(fspath(path))
+    except (SafetensorError, OSError) as error:
+        raise FeduqError(
+            f"{path} is not a whole safetensors file, and feduq never loads pickles such as .pt files. "
+            "Write the state_dict with safetensors.torch.save_file."
+        ) from error
+
+
+def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, several: bool) -> dict[str, Any]:
+    """The given keywords, with the start's settings where they are silent. What would not fit its weights is refused.
+
+    `own` says that the network is the user's, and `several` that the data is one set for each worker.
+    """
+    before = start.record.config
+    inherited = [
+        *_INHERITED,
+        *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
+    ]
+    asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start.schema.features}
+    changed = [*asked.ignore, *(name for name in asked.categorical if kinds.get(key(name)) != "category")]
+    if used := [name for name in changed if key(name) in kinds]:
+        raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
+    if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
+        raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
+    if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
+        inherited += ["optimizer", "lr"]
+    if not own:
+        inherited += ARCHITECTURE
+        settings, old = (
+            parse_settings(given),
+            parse_settings({k: before.get(k) for k in ("model", *ARCHITECTURE)}),
+        )
+        for name in ("model", "hidden", "width"):
+            if getattr(settings, name) not in (None, "auto", getattr(old, name)):
+                raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
+    if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
+        inherited = [name for name in inherited if name not in ("batch_size", "lr", "class_weight")]
+    result = {name: before[name] for name in inherited if name in before} | given
+    if given["model"] == "auto":
+        result["model"] = before["model"]
+    if given.get("rounds") == 0 and len(start.posterior.members) > 1:
+        result.setdefault("members", len(start.posterior.members))
+    return result
+
+
+def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:
+    """The members to begin from, [M], or None for fresh weights."""
+    if start is None:
+        return None
+    if not isinstance(start, TrainedModel):
+        return network.adopt(start, "start_from")[None]
+    if len(start.posterior.members) > 1:
+        log.info("The model to start from is an ensemble. A method with one member takes its first.")
+    if start.network.layout.entries == network.layout.entries:
+        return network.shared(start.posterior.members)
+    # The same network with other layers frozen has another layout.
+    return State.stack([network.adopt(weights, "start_from") for weights in Predictor(start).state_dicts()])
