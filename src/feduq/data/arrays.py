@@ -39,11 +39,11 @@ def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
 
 def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: Any = None) -> Rows:
     features = check_features(origin, as_array(origin, "x", x))
-    labels, members, workers = (
+    y, groups, owners = (
         None if values is None else one_each(origin, name, values, len(features))
         for name, values in (("y", y), ("the group", groups), ("the worker", owners))
     )
-    return Rows(origin, features, labels, members, workers, isinstance(x, torch.Tensor))
+    return Rows(origin, features, y, groups, owners, isinstance(x, torch.Tensor))
 
 
 def as_array(origin: str, name: str, values: Any) -> Array:

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from feduq.data.limits import check_limit
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.rows import Array, Index, Rows, RowSelection
 from feduq.errors import FeduqError, cause, listing, warn
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".avif"}
@@ -24,16 +23,10 @@ File = tuple[str, Path | bytes]  # its name, and where or what it is
 
 
 @dataclass(frozen=True)
-class ImageFiles:
+class ImageFiles(RowSelection):
     files: Sequence[File]
     rows: Index
     shape: tuple[int, int, int]  # channels, height and width that suit these files
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> "ImageFiles":
-        return ImageFiles(self.files, self.rows[index], self.shape)
 
     def as_given(self) -> Array:
         return self.load(self.shape)
@@ -64,9 +57,9 @@ def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
     labels = [trail.parts[0] for trail in trails]
     inner = {
         label: frozenset(t.parts[1] for t in trails if t.parts[0] == label and len(t.parts) > 2)
-        for label in labels[:1] + labels[-1:]
+        for label in (labels[0], labels[-1])
     }
-    if labelled and len(set(inner.values())) == 1 < min(map(len, inner.values())):
+    if labelled and len(set(inner.values())) == 1 and len(inner[labels[0]]) > 1:
         warn(f"The classes of {folder} are {listing(sorted(set(labels)), 4)}. If those are sites, name each by itself.")
     numbered = all(label.isdecimal() and label == str(int(label)) for label in labels)
     y = np.array(labels, int if numbered else str) if labelled else None

@@ -14,3 +14,8 @@ LIMITS = {
 def check_limit(what: str, count: int, where: str, advice: str = "") -> None:
     if count > LIMITS[what]:
         raise FeduqError(f"{where} has more than {LIMITS[what]:,} {what}, which is the limit. {advice}".strip())
+
+
+def check_table_size(origin: str, rows: int, columns: int) -> None:
+    check_limit("rows", rows, origin)
+    check_limit("columns", columns, origin)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from feduq.config.settings import DataSettings
 from feduq.data.image_files import image_files
 from feduq.data.rows import Rows
-from feduq.data.tables.arrow_conversion import from_arrow
+from feduq.data.tables.dataframes_and_arrow import from_arrow
 from feduq.data.tables.table import table_rows
 from feduq.errors import FeduqError, cause
 

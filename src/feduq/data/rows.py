@@ -1,7 +1,7 @@
 """One data set, as read and before any encoding."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -44,18 +44,24 @@ class Rows:
         return Rows(origin, x, concatenate_labels([part.labels for part in parts]), tensors=parts[0].tensors)
 
 
-@dataclass(frozen=True)
-class Chain:
-    """The input of several sets as one, without copying it."""
+class RowSelection:
+    """A mixin for a dataclass that stands for some rows of an input. Indexing it selects fewer, and copies no input."""
 
-    sets: list[Any]
-    rows: Index
+    rows: Index  # the chosen rows' positions in the whole input
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: Any) -> "Chain":
-        return Chain(self.sets, self.rows[index])
+    def __getitem__(self, index: Any) -> Self:
+        return replace(self, rows=self.rows[index])  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Chain(RowSelection):
+    """The input of several sets as one, without copying it."""
+
+    sets: list[Any]
+    rows: Index
 
     def parts(self) -> list[Any]:
         """The chosen rows in their order, in runs that each come from one set."""

@@ -16,7 +16,7 @@ from feduq.data.arrays import from_arrays, one_each, read_npz
 from feduq.data.image_files import read_folder
 from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
-from feduq.data.tables.arrow_conversion import from_frame
+from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows
 from feduq.data.torch_datasets import read_dataset
 from feduq.errors import FeduqError
@@ -144,4 +144,4 @@ def _read_path(source: str, settings: DataSettings, labelled: bool, features: Se
         raise FeduqError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() in _UNREAD:
         raise FeduqError(f"{path} {_UNREAD[path.suffix.lower()]}")
-    return read_npz(path, *((settings.group, settings.worker_column) if labelled else (None, None)))
+    return read_npz(path, settings.group, settings.worker_column) if labelled else read_npz(path, None, None)

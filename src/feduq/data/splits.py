@@ -1,5 +1,7 @@
 """Dealing rows out to workers, and holding rows back. No split parts a group."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
@@ -10,7 +12,7 @@ from feduq.errors import FeduqError
 
 def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> list[Index]:
     """The rows of each worker. Every row is used once, and every worker gets at least one."""
-    unit = _units(rows)
+    unit = np.arange(len(rows)) if rows.groups is None else pd.factorize(_keys(rows))[0]
     first = np.unique(unit, return_index=True)[1]
     if workers > len(first):
         what = "rows" if rows.groups is None else "groups"
@@ -56,16 +58,12 @@ def _keys(rows: Rows) -> Array:
     return np.array(keys, object)[codes]
 
 
-def _units(rows: Rows) -> Index:
-    return np.arange(len(rows)) if rows.groups is None else pd.factorize(_keys(rows))[0]
-
-
 def _class_shares(classes: int, workers: int, each: int, rng: np.random.Generator) -> np.typing.NDArray[np.float64]:
     """[classes, workers]: workers take turns at the next `each` classes of a shuffled cycle."""
     if each > classes or each * workers < classes:
         raise FeduqError(
             f"partition classes:{each} does not fit {classes} classes and {workers} workers. "
-            f"Use between {-(-classes // workers)} and {classes} classes a worker."
+            f"Use between {math.ceil(classes / workers)} and {classes} classes a worker."
         )
     turns = np.arange(workers * each)
     holds = np.zeros((classes, workers))

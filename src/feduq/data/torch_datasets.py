@@ -7,22 +7,16 @@ import numpy as np
 from torch.utils.data import IterableDataset, TensorDataset
 
 from feduq.data.arrays import as_array, check_features, from_arrays, one_each
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.rows import Array, Index, Rows, RowSelection
 from feduq.errors import FeduqError, warn
 
 
 @dataclass(frozen=True)
-class DatasetRows:
+class DatasetRows(RowSelection):
     origin: str
     dataset: Any
     rows: Index
     example: Array  # [1, ...]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> "DatasetRows":
-        return DatasetRows(self.origin, self.dataset, self.rows[index], self.example)
 
     def as_given(self) -> Array:
         x = np.empty((len(self), *self.example.shape[1:]), self.example.dtype)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.data.rows import Array, Index
-from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
@@ -62,29 +61,29 @@ class TableEncoder(Encoder):
 
     def check_values(self, x: Table) -> None:
         for feature in self.features:
-            column = x.cells.column(feature.name)
-            if (novel := _novel(feature, column, x.rows)).any():
-                warn(f"{column.cell(int(x.rows[novel.argmax()]))} is unlike any value of that column in training.")
+            if (novel := _novel(feature, x)).any():
+                cell = x.cells.column(feature.name).cell(int(x.rows[novel.argmax()]))
+                warn(f"{cell} is unlike any value of that column in training.")
 
     def store(self, x: Table) -> Tensor:
         """A category is stored as its place in the network's input, or as -1 if it has none."""
         place = offset = sum(feature.width for feature in self._numeric)
         result, at = np.empty((place + len(self._categorical), len(x)), np.float32), 0
         for feature in self._numeric:
-            values = (_values(feature, x.cells.column(feature.name), x.rows) - feature.mean) / feature.std
+            values = (_values(feature, x) - feature.mean) / feature.std
             absent = np.isnan(values)
             result[at] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
             result[at + 1 : at + feature.width] = absent
             at += feature.width
         for at, feature in enumerate(self._categorical, offset):
             rare = len(feature.categories) if feature.rare else -1
-            slots = _slots(feature, x.cells.column(feature.name), x.rows, rare)
+            slots = _slots(feature, x, rare)
             result[at] = np.where(slots < 0, -1, place + slots)
             place += feature.width
         return torch.from_numpy(np.ascontiguousarray(result.T))
 
     def numbers(self, x: Table) -> Array:
-        values = [_values(feature, x.cells.column(feature.name), x.rows) for feature in self._numeric]
+        values = [_values(feature, x) for feature in self._numeric]
         return np.reshape(values, (self.channels, len(x))).T
 
     def feed(self, stored: Tensor) -> Tensor:
@@ -95,15 +94,17 @@ class TableEncoder(Encoder):
         return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(stored.dtype))
 
     def novel(self, x: Table) -> Array:
-        return np.any([_novel(feature, x.cells.column(feature.name), x.rows) for feature in self.features], 0)
+        return np.any([_novel(feature, x) for feature in self.features], 0)
 
     def attack_step(self) -> Tensor:
         steps = [float(place == 0) for feature in self._numeric for place in range(feature.width)]
         return F.pad(torch.tensor(steps), (0, self.shape[0] - len(steps)))
 
     def warn_of_shifts(self, x: Table) -> None:
-        for feature in (feature for feature in self.features if feature.kind == "number"):
-            values = _values(feature, x.cells.column(feature.name), x.rows)
+        for feature in self.features:
+            if feature.kind != "number":
+                continue
+            values = _values(feature, x)
             offsets = values[~np.isnan(values)] - feature.mean
             if len(offsets) >= 20 and min(abs(np.median(offsets)), abs(offsets.mean())) > 2 * feature.std:
                 usual = f"its mean in training, {feature.mean:.4g}"
@@ -130,23 +131,24 @@ class TableEncoder(Encoder):
         return [feature for feature in self.features if feature.kind == "category"]
 
 
-def _values(feature: Feature, column: Column, rows: Index) -> Array:
+def _values(feature: Feature, table: Table) -> Array:
     """A column of numbers or dates, with NaN for a gap."""
+    column = table.cells.column(feature.name)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
-    return column.values("date" if feature.kind == "date" else "number", rows, advice)
+    return column.values("date" if feature.kind == "date" else "number", table.rows, advice)
 
 
-def _novel(feature: Feature, column: Column, rows: Index) -> Array:
+def _novel(feature: Feature, table: Table) -> Array:
     if feature.kind == "category":
-        return _slots(feature, column, rows, 0 if feature.rare else -1) < 0
-    return np.isnan(_values(feature, column, rows)) & (not feature.missing)
+        return _slots(feature, table, 0 if feature.rare else -1) < 0
+    return np.isnan(_values(feature, table)) & (not feature.missing)
 
 
-def _slots(feature: Feature, column: Column, rows: Index, rare: int) -> Index:
+def _slots(feature: Feature, table: Table, rare: int) -> Index:
     """Each row's input among the feature's own, or -1 for none."""
-    words, codes = column.words
-    present, inverse = np.unique(codes[rows], return_inverse=True)
+    words, codes = table.cells.column(feature.name).words
+    present, inverse = np.unique(codes[table.rows], return_inverse=True)
     names, places = (None if code < 0 else category(words[code]) for code in present), feature.places
     absent = feature.width - 1 if feature.missing else -1
     slots = [absent if name is None else places.get(name, places.get(digest(name), rare)) for name in names]

@@ -22,10 +22,8 @@ def infer_table_encoder(
 ) -> tuple[TableEncoder, dict[str, str]]:
     """The encoder, and the columns that it leaves out with the reason for each."""
     columns, dropped = _choose_columns(profiles, settings)
-    rows, numeric = (
-        sum(profile.format.rows for profile in profiles.values()),
-        [c for c in columns if c.kind != "category"],
-    )
+    rows = sum(profile.format.rows for profile in profiles.values())
+    numeric = [column for column in columns if column.kind != "category"]
     learnt: dict[str, Feature | str] = {}  # a column's feature, or why it says nothing
     if numeric:
         moments = pooled_moments(workers, InputMoments(TableEncoder.with_features(numeric)))
@@ -118,9 +116,10 @@ def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) ->
 def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
     common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry != WITHHELD)
     check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
+    if not common:
+        return f"no value has {min_rows} rows"
     names = {digest(word): word for word in words}
     categories = tuple(names.get(entry, entry) for entry in common)
-    feature = Feature(
-        name, "category", sum(counts.values()) < rows, categories=categories, rare=len(common) < len(counts)
-    )
-    return f"no value has {min_rows} rows" if not common else feature if feature.width > 1 else "the same in every row"
+    missing, rare = sum(counts.values()) < rows, len(common) < len(counts)
+    feature = Feature(name, "category", missing, categories=categories, rare=rare)
+    return feature if feature.width > 1 else "the same in every row"

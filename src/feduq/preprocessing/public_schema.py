@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from feduq.config.settings import DataSettings
 from feduq.data.labels import Label, shared_order
 from feduq.data.limits import check_limit
-from feduq.data.tables.column_names import key
+from feduq.data.tables.column_names import key, non_input_keys
 from feduq.encoders.array import ArrayEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
@@ -27,7 +27,7 @@ def public_schema(
         raise FeduqError(
             f"task is {settings.task}, but the schema declares {'classes' if schema.classes else 'a range'}."
         )
-    unused = {key(name) for name in (settings.target, settings.group, settings.worker_column, *settings.ignore) if name}
+    unused = non_input_keys(settings)
     if clash := [feature.name for feature in schema.features if key(feature.name) in unused]:
         raise FeduqError(
             f'"{clash[0]}" is the target, a group, a worker or ignored. Take it out of the schema\'s columns.'

@@ -75,12 +75,12 @@ def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -
     for site, has in zip(counts, held, strict=True):
         others = held.sum(0) > has
         own, lacking = (np.array(classes, object)[marks] for marks in (has & ~others, ~has & others))
-        if len(own) or has.sum() == 1:
-            said = [f"it alone has {listing(own, 4)}"] * bool(len(own)) + [f"it lacks {listing(lacking, 4)}"] * bool(
-                len(lacking)
-            )
+        if (len(own) or has.sum() == 1) and sum(counts[site]) >= _ENOUGH:
+            said = [f"it alone has {listing(own, 4)}"] if len(own) else []
+            if len(lacking):
+                said.append(f"it lacks {listing(lacking, 4)}")
             odd[site] = f"The labels of {site} differ from the others': {', and '.join(said)}. Are they spelt alike?"
-    _warn_of_some({site: text for site, text in odd.items() if sum(counts[site]) >= _ENOUGH})
+    _warn_of_some(odd)
 
 
 def _warn_of_categories(

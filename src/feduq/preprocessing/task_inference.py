@@ -26,12 +26,10 @@ _FOR_A_QUANTITY = "For a quantity, pass --task regression."
 def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: Schema | None) -> type[AnyTask]:
     """The task of the given schema, or else the one that was asked for, or else the one that the labels suggest."""
     worded = [name for name, profile in profiles.items() if profile.has_words]
-    quantity = any(p.is_quantity for p in profiles.values()) and not any(
-        p.declared_categorical for p in profiles.values()
-    )
-    task = TASKS[
-        given.task.name if given else settings.task or ("regression" if quantity and not worded else "classification")
-    ]
+    categorical = any(profile.declared_categorical for profile in profiles.values())
+    quantity = any(profile.is_quantity for profile in profiles.values())
+    suggested = "regression" if quantity and not categorical and not worded else "classification"
+    task = TASKS[given.task.name if given else settings.task or suggested]
     if task is Regression and worded:
         raise FeduqError(f"Regression needs numbers to predict, but the targets at {worded[0]} are words.")
     if task is Classification:

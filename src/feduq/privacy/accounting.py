@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
@@ -30,9 +31,9 @@ def load_opacus() -> None:
 
 def merged(history: Iterable[Noise]) -> tuple[Noise, ...]:
     """One entry for each kind of step."""
-    steps: dict[tuple[float, float], int] = {}
+    steps = Counter[tuple[float, float]]()
     for noise in history:
-        steps[noise.rate, noise.multiplier] = steps.get((noise.rate, noise.multiplier), 0) + noise.steps
+        steps[noise.rate, noise.multiplier] += noise.steps
     return tuple(Noise(*kind, count) for kind, count in steps.items() if count)
 
 

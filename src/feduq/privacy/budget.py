@@ -17,8 +17,9 @@ _USELESS = 10  # times the first noise
 def steps_asked(request: TrainRequest) -> Counter[str]:
     """By worker, over all the members that it trains."""
     steps: Counter[str] = Counter()
-    for assignment in () if request.fetch else request.assignments:
-        steps[assignment.worker] += request.plan.steps or 0
+    if not request.fetch:
+        for assignment in request.assignments:
+            steps[assignment.worker] += request.plan.steps or 0
     return steps
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from feduq.progress import without_bars
 
 def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordinator], object]]) -> Counter[str]:
     """By worker. Runs that the methods share count once, and rounds that a checkpoint holds not at all."""
-    idle, store = _Idle(coordinator.network), coordinator.store and _Unwritten(coordinator.store)
+    idle, store = _Idle(coordinator.network), coordinator.store and _ReadOnlyStore(coordinator.store)
     settings = replace(coordinator.settings, sync_threshold=None)
     done = {name: run for name, run in coordinator.runs.items() if run.finished}
     stage = replace(
@@ -47,12 +47,12 @@ class _Idle(Workers):
         yield "", query.zero(self._network)
 
 
-class _Unwritten:
-    def __init__(self, store: RunStore) -> None:
-        self._journal = store
+@dataclass
+class _ReadOnlyStore:
+    store: RunStore
 
     def record(self, run: Run) -> None:
         pass
 
     def recall(self, name: str) -> Run | None:
-        return self._journal.recall(name)
+        return self.store.recall(name)

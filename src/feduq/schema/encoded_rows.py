@@ -1,5 +1,6 @@
 """The encoded rows of all workers in one process, side by side so that one lookup gathers a step's batches."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
@@ -58,10 +59,10 @@ class EncodedRows:
         return np.concatenate(list(self.training.values()))
 
     def targets(self, places: Index) -> Tensor:
-        return self._y[torch.from_numpy(places).to(self._device)]
+        return self._y[places]
 
     def relabel(self, places: Index, targets: Tensor) -> None:
-        self._y[torch.from_numpy(places).to(self._device)] = targets
+        self._y[places] = targets
 
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
         """The network's input and the targets."""
@@ -75,5 +76,5 @@ class EncodedRows:
     def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:
         """In batches of even size."""
         if len(places):
-            for part in np.array_split(places, -(-len(places) // most)):
+            for part in np.array_split(places, math.ceil(len(places) / most)):
                 yield self.batch(part)

@@ -39,9 +39,8 @@ class Schema:
             if not self.encoder.accepts(x):
                 found = encoder_for(x)
                 problem = f"holds {found}, but the model is for {self.encoder}."
-                hint = " Images are uint8, and a single one needs x[None]." * (
-                    self.encoder.kind == "image" != found.kind
-                )
+                wants_image = self.encoder.kind == "image" and found.kind != "image"
+                hint = " Images are uint8, and a single one needs x[None]." if wants_image else ""
                 raise Refusal(f"{rows.origin} {problem}{hint}", f"It {problem}")
             self.encoder.check_values(x)
 

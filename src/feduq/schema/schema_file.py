@@ -62,7 +62,8 @@ def read_declaration(path: Path) -> Declaration:
             raise ValueError(f'there is no key "{unknown[0]}". {nearest(unknown[0], _KEYS)}')
         if values.get("format", FORMAT) != FORMAT:
             raise ValueError(f"it has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")
-        if not ("columns" in values) <= ("classes" in values) + ("range" in values) <= 1:
+        targets = values.keys() & {"classes", "range"}
+        if len(targets) > 1 or ("columns" in values and not targets):
             raise ValueError('above [columns], give either classes = ["a", "b"], or the target\'s range = [0, 100].')
         classes = _classes(values["classes"]) if "classes" in values else ()
         target = _scale("range", values["range"]) if "range" in values else None
@@ -107,9 +108,8 @@ def _words(name: str, values: Any) -> list[Label]:
 
 def _scale(name: str, ends: Any) -> tuple[float, float]:
     """The middle of a range, and a quarter of its width as the spread."""
-    if not (
-        isinstance(ends, list) and len(ends) == 2 and all(map(_is_number, ends)) and 0 < ends[1] - ends[0] < math.inf
-    ):
+    two_numbers = isinstance(ends, list) and len(ends) == 2 and all(map(_is_number, ends))
+    if not (two_numbers and 0 < ends[1] - ends[0] < math.inf):
         raise ValueError(f"the range of {name} must go from a lower to a higher number, such as [0, 100].")
     return (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 4
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from feduq.data.checksums import fingerprint
 from feduq.data.labels import distinct
 from feduq.data.tables.cells import QUANTITIES, Cells
-from feduq.data.tables.column_names import key
+from feduq.data.tables.column_names import non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
 from feduq.federation.queries import Query, WorkerData
@@ -44,20 +44,19 @@ class Profile:
 class DataProfile(Query[Profile]):
     def compute(self, worker: WorkerData) -> Profile:
         rows, labels = worker.rows, distinct(worker.rows.labels)[0]
-        table = rows.x if isinstance(rows.x, Table) else None
-        many = table is not None and _has_many_targets(table.cells, len(labels))
+        many, categorical, columns = False, False, {}
+        if isinstance(table := rows.x, Table):
+            many = _has_many_targets(table.cells, len(labels))
+            categorical = rows.labels.dtype == object and bool(table.cells.settings.target)
+            columns = {name: _column(table, name, worker.closed) for name in table.cells.columns}
         return Profile(
             InputFormat.of(rows),
             fingerprint(rows),
             len(labels),
             has_words=any(isinstance(label, str | bool) for label in labels),
             is_quantity=many or any(isinstance(label, float) for label in labels),
-            declared_categorical=table is not None
-            and rows.labels.dtype == object
-            and bool(table.cells.settings.target),
-            columns={}
-            if table is None
-            else {name: _column(table, name, worker.closed) for name in table.cells.columns},
+            declared_categorical=categorical,
+            columns=columns,
         )
 
 
@@ -69,15 +68,14 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
 
 
 def _column(table: Table, name: str, closed: Mapping[str, str]) -> ColumnProfile:
-    column, settings = table.cells.columns[name], table.cells.settings
-    if name in map(key, filter(None, (settings.target, settings.group, settings.worker_column, *settings.ignore))):
+    column = table.cells.columns[name]
+    if name in non_input_keys(table.cells.settings):
         return ColumnProfile(column.name)
-    counts = [
-        int(cells.sum()) for cells in (~column.void[table.rows], *(column.fits(q, table.rows) for q in QUANTITIES))
-    ]
-    filled, numbers, dates = (
-        (len(table), 0, 0) if name in closed else counts
-    )  # counts would confirm a guess at the rows
+    if name in closed:
+        filled, numbers, dates = len(table), 0, 0  # counts would confirm a guess at the rows
+    else:
+        filled = int((~column.void[table.rows]).sum())
+        numbers, dates = (int(column.fits(quantity, table.rows).sum()) for quantity in QUANTITIES)
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
     return ColumnProfile(

@@ -23,7 +23,7 @@ class ErrorHistogram(Statistic[Histogram]):
     posterior: Posterior
 
     def zero(self, network: Network) -> Histogram:
-        return Histogram(torch.zeros(2, 0, dtype=torch.int64))
+        return Histogram.of(torch.zeros(0))
 
     def compute(self, worker: WorkerData) -> Histogram:
         schema, rows = worker.get_network().schema, worker.rows

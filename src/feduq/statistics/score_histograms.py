@@ -28,8 +28,8 @@ class ScoreHistograms(Statistic[Histograms]):
     distance: Distance
 
     def zero(self, network: Network) -> Histograms:
-        nothing = torch.zeros(2, 0, dtype=torch.int64)
-        return Histograms(Histogram(nothing, len(network.schema.classes) if self.by_class else 1), Histogram(nothing))
+        groups = len(network.schema.classes) if self.by_class else 1
+        return Histograms(Histogram.of(torch.zeros(0), groups=groups), Histogram.of(torch.zeros(0)))
 
     def compute(self, worker: WorkerData) -> Histograms:
         network, sampler = worker.get_network(), worker.sampler(self.posterior)

@@ -90,7 +90,8 @@ class Classification(Task):
         p, known, sets = present(prediction.probabilities), truth >= 0, prediction.sets
         sums = {"known": known.sum(), "nll": 0.0, "brier": 0.0, "gaps": confidence_gaps(p, truth)}
         if known.any():
-            sums |= {score.__name__: known.sum() * score(p[known], truth[known]) for score in (nll, brier)}
+            sums["nll"] = known.sum() * nll(p[known], truth[known])
+            sums["brier"] = known.sum() * brier(p[known], truth[known])
         if sets is not None:
             sums |= {"coverage": (sets[np.arange(len(p)), truth] & known).sum(), "set_size": sets.sum()}
         return sums

@@ -1,7 +1,7 @@
 """The answers for a set of rows."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -51,11 +51,10 @@ def subset(prediction: Prediction, index: Index) -> Prediction:
 
 
 def _arrays(prediction: Prediction) -> list[Array]:
-    values = [getattr(prediction, f.name) for f in fields(prediction)]
-    return [*prediction.scores.values(), *(value for value in values if isinstance(value, np.ndarray))]
+    arrays = [values for values in vars(prediction).values() if isinstance(values, np.ndarray)]
+    return [*prediction.scores.values(), *arrays]
 
 
 def _mapped(prediction: Prediction, function: Callable[[Array], Array]) -> Prediction:
-    values: dict[str, Any] = {f.name: getattr(prediction, f.name) for f in fields(prediction)}
-    arrays: dict[str, Any] = {k: function(v) for k, v in values.items() if isinstance(v, np.ndarray)}
+    arrays: dict[str, Any] = {k: function(v) for k, v in vars(prediction).items() if isinstance(v, np.ndarray)}
     return Prediction(scores={name: function(score) for name, score in prediction.scores.items()}, **arrays)

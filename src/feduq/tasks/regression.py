@@ -101,17 +101,14 @@ class Regression(Task):
         error, std = self.errors(prediction, truth), present(prediction.std)
         sums = {"mae": error.sum(), "nll": np.sum(np.log(2 * np.pi * std**2) + (error / std) ** 2) / 2}
         if prediction.lower is not None and prediction.upper is not None:
-            covered, width = (
-                (prediction.lower <= truth) & (truth <= prediction.upper),
-                prediction.upper - prediction.lower,
-            )
+            covered = (prediction.lower <= truth) & (truth <= prediction.upper)
+            width = prediction.upper - prediction.lower
             sums |= {"coverage": covered.sum(), "width": width[width < np.inf].sum(), "infinite": np.isinf(width).sum()}
         return sums
 
     def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
-        result = {name: ratio(sums[name], rows) for name in ("mae", "nll")} | dict.fromkeys(
-            ("accuracy", "ece", "brier")
-        )
+        result = {name: ratio(sums[name], rows) for name in ("mae", "nll")}
+        result |= dict.fromkeys(("accuracy", "ece", "brier"))
         if "coverage" in sums:
             width = None if sums["infinite"] else ratio(sums["width"], rows)
             result |= {"coverage": ratio(sums["coverage"], rows), "interval_width": width}

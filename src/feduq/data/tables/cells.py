@@ -12,9 +12,15 @@ from numpy.typing import NDArray
 from feduq.config.settings import DataSettings
 from feduq.data.labels import Label, plain
 from feduq.data.rows import Index
-from feduq.data.tables import number_and_date_parsing
 from feduq.data.tables.column_names import key, tidy
-from feduq.data.tables.number_and_date_parsing import Floats, Parsed
+from feduq.data.tables.number_and_date_parsing import (
+    Floats,
+    Parsed,
+    are_decimals,
+    parse_dates,
+    parse_numbers,
+    plain_numbers,
+)
 from feduq.errors import FeduqError, Refusal, nearest, warn
 
 Quantity = Literal["number", "date"]
@@ -38,7 +44,7 @@ class Cells:
     ) -> None:
         self.origin, self.row_numbers, self.settings, self.separator = origin, row_numbers, settings, separator
         self.columns: dict[str, Column] = {}
-        self.plain_header = True  # see grid.Header
+        self.plain_header = True  # see `Header.plain`
         # What the whole file proves of its conventions. A streamed file puts its own answer here.
         self.proven: Callable[[Quantity], dict[str, frozenset[int]]] = self.own_proof
         ignored = {key(name) for name in settings.ignore}
@@ -52,8 +58,7 @@ class Cells:
 
     def column(self, name: str) -> "Column":
         if key(name) not in self.columns:
-            names = [column.name for column in self.columns.values()]
-            raise no_column(self.origin, name, names)
+            raise no_column(self.origin, name, [column.name for column in self.columns.values()])
         return self.columns[key(name)]
 
     def own_proof(self, quantity: Quantity) -> dict[str, frozenset[int]]:
@@ -88,11 +93,8 @@ class Column:
     def blank(self) -> NDArray[np.bool_]:
         """The cells that are empty, or hold a word or a number that stands for missing."""
         blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        marks = self._marks()
-        if marks:
-            blank = blank | np.isin(
-                self._numbers.readings[0], number_and_date_parsing.numbers(pa.array(marks)).readings[0]
-            )
+        if marks := self._marks():
+            blank = blank | np.isin(self._numbers.readings[0], parse_numbers(pa.array(marks)).readings[0])
         return blank | self._among(marks)
 
     @cached_property
@@ -157,7 +159,9 @@ class Column:
         text = pc.utf8_trim_whitespace(self.raw)
         missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
         missing = pc.and_(missing, pc.not_equal(text, "Na")).fill_null(True)  # sodium
-        return pc.if_else(missing, None, text) if pc.any(missing).as_py() else self.raw if text == self.raw else text
+        if pc.any(missing).as_py():
+            return pc.if_else(missing, None, text)
+        return self.raw if text == self.raw else text  # an equal copy would only take memory
 
     @cached_property
     def _distinct(self) -> tuple[pa.Array, Index]:
@@ -170,16 +174,14 @@ class Column:
             values = self.raw.to_numpy(zero_copy_only=False).astype(float)
             values[np.isinf(values)] = np.nan
             return Parsed((values, values))
-        return number_and_date_parsing.plain_numbers(self._text) or number_and_date_parsing.numbers(
-            self._distinct[0]
-        ).take(self._distinct[1])
+        return plain_numbers(self._text) or parse_numbers(self._distinct[0]).take(self._distinct[1])
 
     @cached_property
     def _dates(self) -> Parsed:
         if self._typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
             nothing = np.broadcast_to(np.nan, len(self.raw))
             return Parsed((nothing, nothing))
-        return number_and_date_parsing.dates(self._distinct[0]).take(self._distinct[1])
+        return parse_dates(self._distinct[0]).take(self._distinct[1])
 
     def _marks(self) -> list[str]:
         """The user's words for missing that apply here: "column:word", or "word" for every column."""
@@ -208,7 +210,7 @@ class Column:
             return parsed.readings[options.index(chosen)]
         if len(proven := proven or frozenset().union(*proof.values())) == 1:
             return parsed.readings[min(proven)]
-        if quantity == "number" and cells.separator != ";" and number_and_date_parsing.are_decimals(self._text):
+        if quantity == "number" and cells.separator != ";" and are_decimals(self._text):
             return first
         flag = f"--{setting.replace('_', '-')}"
         advice = f"Pass {flag} {options[0]} or {flag} {options[1]}."

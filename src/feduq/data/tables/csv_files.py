@@ -14,8 +14,8 @@ from charset_normalizer import from_bytes
 
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
-from feduq.data.tables import header_detection
 from feduq.data.tables.cells import Cells
+from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, stretches
 from feduq.errors import FeduqError, cause
 
 _SEPARATORS = ",;\t| "
@@ -29,19 +29,15 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
         if match is None or "\0" in str(match):
             raise FeduqError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
         heads = {separator: _head(path, match.encoding, separator) for separator in _SEPARATORS}
-        found = {
-            mark: header
-            for mark, head in heads.items()
-            if (header := header_detection.find_header(head, wanted, settings))
-        }
+        found = {mark: header for mark, head in heads.items() if (header := find_header(head, wanted, settings))}
         if " " in found and len(found) > 1 and max(h.fit[1] for mark, h in found.items() if mark != " ") > 1:
             del found[" "]  # a title may have more words than the header has names
         if not found:
             mark = max(_SEPARATORS[:-1], key=lambda mark: sum(len(cells) for _, cells in heads[mark][:1] + heads[mark]))
-            raise header_detection.no_header(str(path), heads[mark], wanted, settings)
+            raise no_header(str(path), heads[mark], wanted, settings)
         separator = max(found, key=lambda mark: found[mark].fit)
         lines = _lines(path, match.encoding, separator, found[separator].last_line)
-        yield from header_detection.stretches(str(path), lines, found[separator], settings, separator)
+        yield from stretches(str(path), lines, found[separator], settings, separator)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise FeduqError(f"Cannot read {path} ({cause(error)}).") from error
 
@@ -55,16 +51,17 @@ def _survey(path: Path) -> bytes:
     sample, lines = b"", 0
     with _open(path) as file:
         while block := file.read(2**20) + file.readline(2**20):
-            check_limit("rows", lines := lines + block.count(b"\n"), str(path))
+            lines += block.count(b"\n")
+            check_limit("rows", lines, str(path))
             if not sample or (sample.isascii() and not block.isascii()):
                 sample = block
     return sample.removesuffix(b"\n") if len(sample) % 2 else sample  # UTF-16 goes in pairs
 
 
-def _head(path: Path, encoding: str, separator: str) -> list[header_detection.Line]:
-    head: list[header_detection.Line] = []
+def _head(path: Path, encoding: str, separator: str) -> list[Line]:
+    head: list[Line] = []
     with suppress(FeduqError):  # another separator may do better, and if not, the full pass reports it
-        head.extend(islice(_lines(path, encoding, separator, header_detection.HEAD), header_detection.HEAD))
+        head.extend(islice(_lines(path, encoding, separator, HEAD), HEAD))
     return head
 
 
@@ -74,7 +71,7 @@ def _holds_rows(cells: list[str], separator: str) -> bool:
     return len(cells) > 2 and any(marks == breaks * (len(cells) - 1) for marks, breaks in spans)
 
 
-def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[header_detection.Line]:
+def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[Line]:
     """Past the titles, a quote that is never closed is an error: it would swallow the rows after it."""
     with io.TextIOWrapper(_open(path), encoding.replace("utf_8", "utf_8_sig"), newline="") as file:
         number = 0
@@ -85,6 +82,7 @@ def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[h
                     spanned, line = reader.line_num - line - 1, reader.line_num
                     if strict and spanned and _holds_rows(cells, separator):
                         raise csv.Error("one cell holds whole rows")
-                    yield (number := number + 1), cells
+                    number += 1
+                    yield number, cells
         except csv.Error as error:
             raise FeduqError(f"{path}, row {number + 1}: a quote is misplaced or never closed ({error}).") from error

@@ -42,7 +42,7 @@ def plain_numbers(text: pa.Array) -> Parsed | None:
     return Parsed((values, values), frozenset([0])) if pc.any(no_thousands).as_py() else None
 
 
-def numbers(text: pa.Array) -> Parsed:
+def parse_numbers(text: pa.Array) -> Parsed:
     """With separators of thousands, a currency sign or a per cent sign."""
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
@@ -82,7 +82,7 @@ _NAMED = rf"^(?:[A-Za-z]+,? )?(?:{_DAY}[- ]?{_MONTH}|{_MONTH} {_DAY})[-, ]*(?:\d
 _YEAR_LAST = rf"^(\d{{1,2}})([-/.]) ?(\d{{1,2}})[-/.] ?(\d\d|\d{{4}})({_TIME})$"
 
 
-def dates(text: pa.Array) -> Parsed:
+def parse_dates(text: pa.Array) -> Parsed:
     """Days since 1970. A time zone is applied where one is written."""
     cells = pd.Series(text.to_pandas(), dtype="string[pyarrow]")
     year_first, named, year_last = (

@@ -1,9 +1,9 @@
 """Some rows of a table, with its target and its other special columns set apart."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +12,19 @@ import pandas as pd
 import pyarrow as pa
 
 from feduq.config.settings import DataSettings
-from feduq.data.rows import Array, Index, Rows
-from feduq.data.tables.arrow_conversion import read_parquet, read_workbook
+from feduq.data.rows import Array, Index, Rows, RowSelection
 from feduq.data.tables.cells import Cells, Column, Quantity
 from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_files import read_delimited
+from feduq.data.tables.registry import READERS
 from feduq.errors import Refusal, listing, warn
-
-Reader = Callable[[Path, Sequence[str], DataSettings], Iterator[Cells]]
-READERS: dict[str, Reader] = {
-    ".xlsx": read_workbook,
-    ".xlsm": read_workbook,
-    ".parquet": read_parquet,
-    ".pq": read_parquet,
-}
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(RowSelection):
     cells: Cells
     rows: Index
     frame: pd.DataFrame | None = None  # as the user gave it
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> "Table":
-        return Table(self.cells, self.rows[index], self.frame)
 
     def as_given(self) -> pd.DataFrame:
         """For the user's own functions. The target is left out."""
@@ -66,10 +52,10 @@ def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
 
 def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cells:
     stream = stream_table(path, wanted, settings)
-    first, *second = islice(stream, 2)
+    first = next(stream)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in first.columns}
     numbers = []
-    for cells in chain([first], second, stream):
+    for cells in chain([first], stream):
         numbers.append(cells.row_numbers)
         for name, column in cells.columns.items():
             pieces[name].append(column.raw)

@@ -1,0 +1,53 @@
+"""Converting pandas DataFrames and Arrow tables to `Cells`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feduq.config.settings import DataSettings
+from feduq.data.limits import check_table_size
+from feduq.data.tables.cells import Cells
+
+
+def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings) -> Cells:
+    check_table_size(origin, *frame.shape)
+    columns = ((str(name), _simple(_from_series(series))) for name, series in frame.items())
+    return Cells(origin, columns, np.arange(len(frame)), settings)
+
+
+def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) -> Cells:
+    check_table_size(origin, table.num_rows, table.num_columns)
+    columns = zip(table.column_names, map(_simple, table.columns), strict=True)
+    return Cells(origin, columns, np.arange(start, start + table.num_rows), settings)
+
+
+def _from_series(series: pd.Series) -> Any:
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # numbers and words in one column
+        return pa.array(series.map(str).where(series.notna()), pa.large_string(), from_pandas=True)
+
+
+def _simple(values: Any) -> pa.Array:
+    """Numbers as they are, and all else as the text that a CSV file would hold."""
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return _simple(values.dictionary_decode()).dictionary_encode()
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return values.cast(pa.float32()) if pa.types.is_float16(kind) else values
+    if pa.types.is_decimal(kind) or pa.types.is_duration(kind):
+        return pa.array(values.to_pandas().map(_amount, na_action="ignore"), pa.float64(), from_pandas=True)
+    if pa.types.is_boolean(kind):
+        return pc.if_else(values, "True", "False").cast(pa.large_string())
+    try:
+        return values.cast(pa.large_string())
+    except pa.ArrowException:
+        return pa.array([None if value is None else str(value) for value in values.to_pylist()], pa.large_string())
+
+
+def _amount(value: Any) -> float:
+    return float(value.total_seconds() if isinstance(value, pd.Timedelta) else value)

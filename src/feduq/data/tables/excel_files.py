@@ -1,0 +1,41 @@
+"""Reading Excel workbooks (.xlsx and .xlsm)."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+from feduq.config.settings import DataSettings
+from feduq.data.tables.cells import Cells
+from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, stretches
+from feduq.errors import FeduqError, cause, listing, warn
+
+
+def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
+    from openpyxl import load_workbook
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles that it does not know
+            book = load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            heads = {sheet: list(islice(_lines(sheet), HEAD)) for sheet in visible}
+            found = {sheet: header for sheet, head in heads.items() if (header := find_header(head, wanted, settings))}
+            if not found:
+                raise no_header(str(path), max(heads.values(), key=len, default=[]), wanted, settings)
+            sheet = max(found, key=lambda sheet: found[sheet].fit)
+            if others := [s.title for s in found if s is not sheet]:
+                warn(f'{path}: only the sheet "{sheet.title}" is read, and not {listing(others)}.')
+            yield from stretches(str(path), _lines(sheet), found[sheet], settings, None)
+    except (OSError, BadZipFile, KeyError, ParseError) as error:
+        raise FeduqError(f"{path} is damaged, locked with a password, or no .xlsx file ({cause(error)}).") from error
+
+
+def _lines(sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table short
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield number, ["" if value is None else str(value) for value in values]
