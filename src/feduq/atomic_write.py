@@ -1,4 +1,4 @@
-"""Writing output whole or not at all."""
+"""Writing files and folders whole or not at all, and checking beforehand that they can be written."""
 
 import os
 import tempfile
@@ -22,7 +22,11 @@ def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
 
 
 def check_folder(path: Path, overwrite: bool, foreign: str) -> None:
-    """A model and results cannot share a folder, since each has its own config.toml."""
+    """Check an output folder as `check_free` does, and refuse it if it holds the file `foreign`.
+
+    That file marks another kind of output. A model and results cannot share a folder, since each has its own
+    config.toml.
+    """
     if (path / foreign).exists():
         raise FeduqError(f"{path} holds another kind of output ({foreign}). Choose another folder.")
     check_free(path, overwrite)
@@ -52,7 +56,7 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """After a crash or a power cut, the file holds either what it held or all of `content`."""
+    """Write a file atomically: after a crash or a power cut, it holds either what it held or all of `content`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".part")
     with partial.open("wb") as file:
@@ -69,6 +73,6 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def _home(path: Path) -> Path:
-    """The nearest existing place on the same file system, from where a rename is atomic."""
+    """Return the nearest existing place on the path. It is on the same file system, so a rename from it is atomic."""
     path = path.absolute()
     return path if path.is_dir() else next(parent for parent in path.parents if parent.exists())

@@ -1,4 +1,8 @@
-"""Figures of merit. Labels are column numbers of `probabilities`; an undefined figure is None."""
+"""Metrics of uncertainty scores and of predicted probabilities.
+
+`negatives` and `positives` are the scores of two sets of rows, and a metric of them is None if either is empty.
+`probabilities` is [N, K], and `labels` [N] holds its column numbers.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,19 +16,19 @@ Floats = NDArray[np.float64]
 
 
 def auroc(negatives: ArrayLike, positives: ArrayLike) -> float | None:
-    """The chance that a positive scores above a negative. A tie counts half."""
+    """Return the area under the ROC curve: the chance that a positive scores above a negative. A tie counts half."""
     ranked = _ranking(negatives, positives)
     return None if ranked is None else float(roc_auc_score(*ranked))
 
 
 def aupr(negatives: ArrayLike, positives: ArrayLike) -> float | None:
-    """Average precision in finding the positives."""
+    """Return the area under the precision-recall curve, as the average precision in finding the positives."""
     ranked = _ranking(negatives, positives)
     return None if ranked is None else float(average_precision_score(*ranked))
 
 
 def fpr95(negatives: ArrayLike, positives: ArrayLike) -> float | None:
-    """The share of negatives flagged by the highest threshold that flags 95% of the positives."""
+    """Return the share of negatives flagged by the highest threshold that flags 95% of the positives."""
     ranked = _ranking(negatives, positives)
     if ranked is None:
         return None
@@ -33,19 +37,19 @@ def fpr95(negatives: ArrayLike, positives: ArrayLike) -> float | None:
 
 
 def nll(probabilities: ArrayLike, labels: ArrayLike) -> float:
-    """Mean negative log-likelihood in nats. A probability of 0 counts as the smallest float64."""
+    """Return the mean negative log-likelihood in nats. A probability of 0 counts as the smallest float64."""
     p, y = _answers(probabilities, labels)
     return float(-np.log(np.maximum(p[np.arange(len(y)), y], np.finfo(float).tiny)).mean())
 
 
 def brier(probabilities: ArrayLike, labels: ArrayLike) -> float:
-    """Mean squared distance from the one-hot label, summed over classes."""
+    """Return the Brier score: the mean squared distance from the one-hot label, summed over classes."""
     p, y = _answers(probabilities, labels)
     return float(((p**2).sum(1) - 2 * p[np.arange(len(y)), y] + 1).mean())
 
 
 def ece(probabilities: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:
-    """Expected calibration error of the top class, over bins (a, b] of equal width."""
+    """Return the expected calibration error of the top class, over bins (a, b] of equal width."""
     p, y = _answers(probabilities, labels)
     if bins < 1:
         raise FeduqError("bins must be at least 1.")
@@ -54,7 +58,7 @@ def ece(probabilities: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:
 
 
 def _reliability(confidence: Floats, right: NDArray[np.bool_], bins: int) -> tuple[Floats, Floats, Floats]:
-    """Rows, mean confidence and accuracy of each bin that holds a row."""
+    """Return the row count, mean confidence and accuracy of each bin that holds a row."""
     index = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], confidence)
     rows, sure, correct = (np.bincount(index, w, bins) for w in (np.ones(len(right)), confidence, right))
     used = rows > 0
@@ -62,6 +66,7 @@ def _reliability(confidence: Floats, right: NDArray[np.bool_], bins: int) -> tup
 
 
 def _ranking(negatives: ArrayLike, positives: ArrayLike) -> tuple[NDArray[np.bool_], Floats] | None:
+    """Return a mask of the positives and all scores, as scikit-learn takes them, or None if either set is empty."""
     low, high = np.asarray(negatives, float).ravel(), np.asarray(positives, float).ravel()
     scores = np.concatenate([low, high])
     if not np.isfinite(scores).all():
@@ -70,6 +75,7 @@ def _ranking(negatives: ArrayLike, positives: ArrayLike) -> tuple[NDArray[np.boo
 
 
 def _answers(probabilities: ArrayLike, labels: ArrayLike) -> tuple[Floats, NDArray[np.int64]]:
+    """Check probabilities [N, K] and labels [N], and return them as arrays."""
     p, y = np.asarray(probabilities, float), np.asarray(labels)
     if p.ndim != 2 or y.shape != p.shape[:1] or not len(y):
         raise FeduqError(f"Expected [N, K] probabilities and [N] labels, but got {p.shape} and {y.shape}.")

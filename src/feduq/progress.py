@@ -1,4 +1,4 @@
-"""Progress bars and notes, on standard error."""
+"""Progress bars on standard error, and the logger for feduq's notes."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ _hidden = ContextVar("hidden", default=False)
 
 @contextmanager
 def without_bars() -> Iterator[None]:
+    """Hide the progress bars that are opened inside the block."""
     token = _hidden.set(True)
     try:
         yield

@@ -12,23 +12,30 @@ from numpy.typing import NDArray
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed that is the same on every machine."""
+    """Hash the parts into a 63-bit seed that is the same on every machine."""
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def stream(*parts: int | str) -> np.random.Generator:
+    """Return a numpy generator whose seed is derived from the parts."""
     return np.random.default_rng(derive(*parts))
 
 
 def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
-    """A permutation. Every job needs one, and for a few rows, making a generator costs more than hashing."""
+    """Return a permutation of `range(count)` that depends only on the parts.
+
+    Every assignment needs one, and for a few rows, making a generator costs more than hashing.
+    """
     if count <= 256:
         return np.frombuffer(shake_128(repr(parts).encode()).digest(8 * count), "<u8").argsort()
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive(*parts))).numpy()
 
 
 def secret_uniform(count: int) -> NDArray[np.float64]:
-    """In (0, 1), from the operating system's cryptographic generator. No seed gives these again."""
+    """Draw `count` uniform numbers in (0, 1) from the operating system's cryptographic generator.
+
+    No seed gives these numbers again.
+    """
     return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52
 
 

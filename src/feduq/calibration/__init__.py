@@ -1,1 +1,1 @@
-"""What turns scores into decisions: temperature, conformal sets and the distance score."""
+"""Calibration on held-out rows: temperature scaling, conformal thresholds and the Mahalanobis distance."""

@@ -32,6 +32,6 @@ class Histogram:
         return Histogram(torch.stack([bins, torch.zeros_like(bins).index_add_(0, place, counts)]), self.groups)
 
     def by_group(self) -> list[Array]:
-        """For each group, the bin of each of its scores, in rising order."""
+        """Return, for each group, the bin of each of its scores in rising order."""
         bins = np.repeat(*self.filled.numpy())
         return np.split(bins % len(EDGES), np.searchsorted(bins, np.arange(1, self.groups) * len(EDGES)))

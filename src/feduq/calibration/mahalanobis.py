@@ -16,6 +16,8 @@ _LEAST_SHRINKAGE = 1e-3
 
 @dataclass(frozen=True)
 class Distance:
+    """A fitted Mahalanobis distance. A call maps vectors [N, D] to their distances from the nearest class mean, [N]."""
+
     whitening: Tensor  # [D, D]
     means: Tensor  # [classes with rows, D], whitened
 
@@ -24,13 +26,19 @@ class Distance:
 
 
 def as_vectors(features: Tensor, x: Tensor, with_input: bool) -> Tensor:
-    """The vectors that distances are taken on, [N, D] in float64, from the last layer's input and the network's."""
+    """Return the vectors that distances are taken on, [N, D] in float64.
+
+    They are the last layer's input `features`, normalised, followed by the network's input `x` if `with_input` is set.
+    """
     normalised = F.normalize(_folded(features), dim=1, eps=1e-30)
     return torch.cat([normalised, _folded(x)], 1) if with_input else normalised
 
 
 def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int) -> Distance:
-    """Fit from the rows [K], vector sums [K, D] and Gram matrix [D, D]. The vectors end in that many inputs."""
+    """Fit the distance from each class's row count [K] and vector sum [K, D], and the Gram matrix [D, D].
+
+    The vectors end in `inputs` values of the network's input, which are whitened apart from the features.
+    """
     counts, sums, inputs = counts[counts > 0], sums[counts > 0], min(inputs, _WIDEST)
     means, rows = sums / counts[:, None], int(counts.sum())
     covariance = (gram - means.T @ sums) / rows  # about each row's own class mean
@@ -43,7 +51,10 @@ def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int) -> Dis
 
 
 def _whitening(covariance: Tensor, rows: int) -> Tensor:
-    """Shrunk toward a sphere, the more so the fewer rows there are for each dimension."""
+    """Return the whitening matrix of a covariance [D, D].
+
+    The covariance is first shrunk toward a sphere, the more so the fewer rows there are for each dimension.
+    """
     values, vectors = torch.linalg.eigh(covariance)
     shrinkage = max(_LEAST_SHRINKAGE, len(values) / (len(values) + rows))
     values = (1 - shrinkage) * values.clamp(min=0) + shrinkage * values.mean().clamp(min=1e-12)
@@ -51,6 +62,7 @@ def _whitening(covariance: Tensor, rows: int) -> Tensor:
 
 
 def _folded(values: Tensor) -> Tensor:
+    """Return values [N, D] in float64 on the CPU. Rows wider than `_WIDEST` are cut into pieces that are added up."""
     values = values.cpu().double()
     if values.shape[1] <= _WIDEST:
         return values

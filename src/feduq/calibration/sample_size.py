@@ -1,4 +1,4 @@
-"""How many rows the guarantee needs."""
+"""How many held-out rows the coverage guarantee needs, and the warnings where there are too few."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point 
 
 
 def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> float:
-    """Ten times the fewest scores that give a threshold, for the rarest class too."""
+    """Return the share of the rows to hold out for calibration, between 0.05 and 0.25.
+
+    It aims at ten times the fewest scores that give a finite threshold, for the rarest class too.
+    """
     if settings.group is not None:
         return 0.25  # it is the groups that count, and they are far fewer
     least = fewest_scores(exact(settings.coverage))
@@ -24,7 +27,10 @@ def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> 
 
 
 def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequence[int]) -> None:
-    """`counts` are the rows that set the thresholds, by class, or in regression as one number."""
+    """Warn if too few rows or groups set the thresholds for the coverage or the false alarms that were asked for.
+
+    `counts` holds their number for each class, or in regression as one number.
+    """
     unit = "rows" if settings.group is None else "groups"
 
     def need(scores: int) -> str:

@@ -12,15 +12,20 @@ GRID = torch.logspace(-1.5, 1.5, 121, dtype=torch.float64)  # of β
 
 
 def logs(probabilities: Tensor) -> Tensor:
+    """Return the logarithms. A value of 0 counts as the smallest float64, so that the result is finite."""
     return probabilities.clamp(min=torch.finfo(torch.float64).tiny).log()
 
 
 def tempered(probabilities: Tensor, temperature: float) -> Tensor:
+    """Return probabilities [..., K] rescaled by the temperature."""
     return (logs(probabilities) / temperature).softmax(-1)
 
 
 def derivatives(probabilities: Tensor, y: Tensor) -> Tensor:
-    """[2, grid], summed over the rows."""
+    """Return the loss's first and second derivative at each β of `GRID`, summed over the rows: [2, grid].
+
+    `probabilities` is [N, K], and `y` [N] holds the true classes.
+    """
     z = logs(probabilities)
     z = z - z.gather(1, y[:, None])
     sums = []
@@ -32,7 +37,10 @@ def derivatives(probabilities: Tensor, y: Tensor) -> Tensor:
 
 
 def best_temperature(sums: Tensor) -> float:
-    """1 where the loss has no minimum in range, as when no held-out answer is wrong."""
+    """Return the temperature with the least loss, from the summed `derivatives` [2, grid].
+
+    It is 1 where the loss has no minimum in range, as when no held-out answer is wrong.
+    """
     (slope, curvature), grid = sums.numpy(), GRID.numpy()
     if not slope[0] < 0 < slope[-1]:
         return 1.0

@@ -1,1 +1,1 @@
-"""Reading rows, describing them with a schema, and dealing them out to workers."""
+"""Reading the user's data in all its forms, and splitting its rows among workers and into held-out sets."""

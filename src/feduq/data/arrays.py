@@ -1,4 +1,4 @@
-"""Rows from arrays, tensors and .npz files."""
+"""Reading and checking data sets that come as arrays, tensors or .npz files."""
 
 import zipfile
 import zlib
@@ -16,6 +16,7 @@ _CHUNK = 2**20  # values checked at a time
 
 
 def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
+    """Read the arrays "x" and "y" of an .npz file. `group` and `owner` name the arrays of groups and of workers."""
     if not zipfile.is_zipfile(path):
         raise FeduqError(
             f"{path} is not a whole .npz file: it is truncated, or a pickle or another format. "
@@ -38,6 +39,7 @@ def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
 
 
 def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: Any = None) -> Rows:
+    """Check inputs [N, ...] and optional labels, groups and owners [N], and return them as a data set."""
     features = check_features(origin, as_array(origin, "x", x))
     y, groups, owners = (
         None if values is None else one_each(origin, name, values, len(features))
@@ -47,6 +49,7 @@ def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: 
 
 
 def as_array(origin: str, name: str, values: Any) -> Array:
+    """Convert a tensor or anything like an array to numpy. `origin` and `name` are for the error message."""
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     try:
@@ -56,6 +59,7 @@ def as_array(origin: str, name: str, values: Any) -> Array:
 
 
 def check_features(origin: str, x: Array) -> Array:
+    """Return `x` if it is an array [N, ...] of numbers that are finite in float32, and raise an error otherwise."""
     if x.dtype.kind not in "biuf":
         raise FeduqError(f"{origin}: x must be a dense array of numbers, but it holds {x.dtype}.")
     if x.ndim < 2 or 0 in x.shape[1:]:
@@ -83,6 +87,7 @@ def check_features(origin: str, x: Array) -> Array:
 
 
 def one_each(origin: str, name: str, given: Any, rows: int) -> Array:
+    """Return `given` as an array [rows], and refuse it unless it has exactly one value for each row."""
     values = as_array(origin, name, given)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]

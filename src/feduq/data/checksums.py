@@ -1,4 +1,4 @@
-"""Telling whether a data set is still the same."""
+"""Hashes that tell whether a data set has changed."""
 
 from collections.abc import Iterator
 from hashlib import sha256
@@ -13,7 +13,10 @@ from feduq.data.tables.table import Table
 
 
 def rows_checksum(rows: Rows) -> str:
-    """Of a torch Dataset only the labels count, since its items may be random."""
+    """Return a SHA-256 hash of all labels, groups and inputs.
+
+    The items of a torch Dataset are not hashed, since they may be random.
+    """
     hashed = sha256(_labels(rows))
     for piece in _pieces(rows.x):
         hashed.update(piece)
@@ -21,7 +24,10 @@ def rows_checksum(rows: Rows) -> str:
 
 
 def fingerprint(rows: Rows) -> str:
-    """Quick, and enough to tell other rows or another order: all labels and groups, and the input of a few rows."""
+    """Return a quick hash of all labels and groups, and of the input of a few rows.
+
+    That is enough to tell other rows, or another order of them.
+    """
     x = rows.x[np.linspace(0, len(rows) - 1, min(len(rows), 32)).astype(np.int64)]
     hashed = sha256(_labels(rows))
     if isinstance(x, np.ndarray):

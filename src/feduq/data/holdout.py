@@ -1,4 +1,4 @@
-"""Which rows are held out of training for calibration."""
+"""Choosing the rows that are held out of training for calibration."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
 
 @dataclass(frozen=True)
 class Holdout:
-    """Each row, or each group, is held out of training by itself, with one probability at all workers."""
+    """The rule for holding rows out of training.
+
+    Each row, or each group, is held out independently with the probability `share`, which is the same at all workers.
+    """
 
     share: float
     seed: int
@@ -21,9 +24,10 @@ class Holdout:
 
 
 def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
-    """A number in [0, 1) for each row. A group draws one, the same at every worker.
+    """Draw a number in [0, 1) for each row, [N]. Rows whose number is below `holdout.share` are held out.
 
-    A saved model finds its held-out rows again by these, so they use only bits that numpy promises to keep.
+    A group draws one number, the same at every worker. A saved model finds its held-out rows again by these numbers, so
+    they use only random bits that numpy promises to keep.
     """
     if not holdout.share:
         return np.zeros(len(rows))

@@ -1,4 +1,4 @@
-"""Image files, which are decoded and resized only when their rows are needed."""
+"""Reading image files and folders of them. An image is decoded and resized only when its row is needed."""
 
 import io
 import warnings
@@ -19,20 +19,23 @@ _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _LARGEST_DEFAULT = 64
 
-File = tuple[str, Path | bytes]  # its name, and where or what it is
+File = tuple[str, Path | bytes]  # its name for messages, and its path or its content
 
 
 @dataclass(frozen=True)
 class ImageFiles(RowSelection):
+    """A selection of image files, one for each row."""
+
     files: Sequence[File]
     rows: Index
     shape: tuple[int, int, int]  # channels, height and width that suit these files
 
     def as_given(self) -> Array:
+        """Return the images in their default shape, for the user's own functions."""
         return self.load(self.shape)
 
     def load(self, shape: tuple[int, ...]) -> Array:
-        """uint8 [N, height, width, channels]"""
+        """Decode the images at `shape` (channels, height, width), and return uint8 [N, height, width, channels]."""
         channels, height, width = shape
         x = np.empty((len(self), height, width, channels), np.uint8)
         for place, row in enumerate(self.rows.tolist()):
@@ -44,19 +47,19 @@ class ImageFiles(RowSelection):
 
 
 def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
-    """Each folder inside is a class."""
+    """Read a folder of images as a data set. If it is `labelled`, each folder inside it is a class."""
     found = sorted(_files(folder))
     paths = [path for path in found if path.suffix.lower() in _SUFFIXES]
     if not paths:
         raise FeduqError(f"{folder} holds no images. If it holds tables or .npz files, name each with its own option.")
     if others := [path.name for path in found if path.suffix.lower() not in _SUFFIXES]:
         warn(f"{folder}: left out, since feduq does not read them as images: {listing(others, 4)}.")
-    trails = [path.relative_to(folder) for path in paths]
-    if labelled and (loose := [trail for trail in trails if len(trail.parts) == 1]):
+    relative_paths = [path.relative_to(folder) for path in paths]
+    if labelled and (loose := [path for path in relative_paths if len(path.parts) == 1]):
         raise FeduqError(f"{folder / loose[0]} has no label. Put each image into a folder named after its class.")
-    labels = [trail.parts[0] for trail in trails]
+    labels = [path.parts[0] for path in relative_paths]
     inner = {
-        label: frozenset(t.parts[1] for t in trails if t.parts[0] == label and len(t.parts) > 2)
+        label: frozenset(p.parts[1] for p in relative_paths if p.parts[0] == label and len(p.parts) > 2)
         for label in (labels[0], labels[-1])
     }
     if labelled and len(set(inner.values())) == 1 and len(inner[labels[0]]) > 1:
@@ -67,21 +70,25 @@ def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
 
 
 def image_files(files: Sequence[File], size: int | None) -> ImageFiles:
-    """Only the files' headers are read."""
-    sizes: Counter[tuple[int, int]] = Counter()
+    """Choose a common shape for the files, reading only their headers.
+
+    Images take the most common size, unless that is large or `size` gives the side of a square. They have three
+    channels if any is in colour.
+    """
+    files_by_size: Counter[tuple[int, int]] = Counter()
     colour = False
     for file in files:
         with _opened(file) as image:
-            sizes[image.height, image.width] += 1
+            files_by_size[image.height, image.width] += 1
             colour |= Image.getmodebase(image.mode) != "L"
-    height, width = sizes.most_common(1)[0][0]
+    height, width = files_by_size.most_common(1)[0][0]
     if size is not None or max(height, width) > _LARGEST_DEFAULT:
         height = width = size or _LARGEST_DEFAULT
     return ImageFiles(files, np.arange(len(files)), (3 if colour else 1, height, width))
 
 
 def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, unless they lead back up."""
+    """Yield all files under a folder but hidden and system ones. Links are followed, unless they lead back up."""
     for path in folder.iterdir():
         if path.name.startswith(".") or path.name.lower() in _LITTER:
             continue
@@ -105,7 +112,10 @@ def _opened(file: File) -> Iterator[Image.Image]:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit values to white, and show what lies under transparent pixels."""
+    """Convert an image to 8 bits a channel, on a white background.
+
+    Pillow's own conversion would clip 16-bit values to white, and show what lies under transparent pixels.
+    """
     if image.mode == "F":
         raise OSError("its pixels are floats of no known range")
     if image.mode.startswith("I"):

@@ -1,4 +1,4 @@
-"""Class labels. 1, 1.0 and "1" are one label, however a worker's file spells it."""
+"""Normalising and matching class labels. 1, 1.0 and "1" are one label, however a worker's file spells it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ Label = bool | int | float | str
 
 
 def plain(label: object) -> Label:
-    """The label as a JSON value."""
+    """Return the label as a JSON value. A whole float becomes an int."""
     value = label.item() if isinstance(label, np.generic) else label
     if isinstance(value, float) and value.is_integer():
         return int(value)
@@ -19,7 +19,10 @@ def plain(label: object) -> Label:
 
 
 def shared_order(labels: Iterable[Label]) -> tuple[Label, ...]:
-    """All workers' labels, once each and sorted. If any is text, all are."""
+    """Return the labels sorted and without repeats, which is the order of the classes.
+
+    If any is text, all become text.
+    """
     found = list(labels)
     if any(isinstance(label, str) for label in found):
         return tuple(sorted({str(label) for label in found}))
@@ -27,25 +30,31 @@ def shared_order(labels: Iterable[Label]) -> tuple[Label, ...]:
 
 
 def distinct(y: Array) -> tuple[list[Label], Index]:
-    """The labels that occur, and each row's place among them."""
+    """Return the labels that occur in `y`, and each row's index among them, [N]."""
     codes, found = pd.factorize(y)
     return (found.tolist() if y.dtype.kind in "biuU" else [plain(label) for label in found]), codes
 
 
 def group_keys(groups: Array) -> tuple[list[str], Index]:
-    """As `distinct`, but each as the text by which every split knows a group, however it is spelt."""
+    """Return the groups that occur and each row's index among them, [N].
+
+    Each group is given as case-folded text, by which every split knows it however it is spelt.
+    """
     found, codes = distinct(groups)
     return [str(group).casefold() for group in found], codes
 
 
 def positions(y: Array, classes: Sequence[Label]) -> Index:
-    """Each row's place in `classes`, or -1."""
+    """Return each row's index in `classes`, [N], or -1 where its label is no class."""
     found, codes = distinct(y)
     return np.array(places(found, classes), np.int64)[codes]
 
 
 def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
-    """A label that matches no class exactly may match one in another case."""
+    """Return each label's index in `classes`, or -1.
+
+    A label that matches no class exactly may match in another case.
+    """
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
     known |= {str(label): place for label, place in known.items()}
 

@@ -16,15 +16,17 @@ from feduq.errors import FeduqError, cause
 
 
 def is_named(source: str) -> bool:
+    """Whether the source is the name of a data set, and not a path."""
     return source == "digits" or source.startswith("hf:")
 
 
 def read_named(source: str, settings: DataSettings, labelled: bool) -> Rows:
+    """Load the data set of that name."""
     return _digits() if source == "digits" else _hugging_face(source, settings, labelled)
 
 
 def _digits() -> Rows:
-    """scikit-learn's 8×8 digits (Alpaydin and Kaynak, UCI), as images."""
+    """Load scikit-learn's 8×8 digits (Alpaydin and Kaynak, UCI) as uint8 images."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -32,6 +34,7 @@ def _digits() -> Rows:
 
 
 def _hugging_face(source: str, settings: DataSettings, labelled: bool) -> Rows:
+    """Load one split from Hugging Face: as images if it has a column of them, or else as a table."""
     name, _, split = source.removeprefix("hf:").rpartition(":")
     if not name or not split:
         raise FeduqError(f"Write {source} as hf:NAME:SPLIT, such as hf:ylecun/mnist:train.")
@@ -59,5 +62,5 @@ def _hugging_face(source: str, settings: DataSettings, labelled: bool) -> Rows:
 
 
 def _names(numbers: Any, names: list[str]) -> Any:
-    """The library marks a row without a label by -1."""
+    """Turn class numbers into a categorical column of their names. The library marks a row without a label by -1."""
     return pa.array([None if n is None or n < 0 else names[n] for n in numbers.to_pylist()]).dictionary_encode()

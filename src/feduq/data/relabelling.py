@@ -1,4 +1,4 @@
-"""The settings that change the labels of rows as they were read: `positive` and `ood_classes`."""
+"""Applying the settings that change or remove labels after reading: `positive` and `ood_classes`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,11 @@ Sets = dict[str, Rows]
 
 
 def relabelled(sets: Mapping[str, Rows], settings: DataSettings) -> tuple[Sets, Sets]:
-    """The sets with `positive` applied and without the rows of `ood_classes`; and those rows, if there are any."""
+    """Apply `ood_classes` and `positive` to the data sets, and return two dicts of data sets by name.
+
+    The first holds the given sets without the rows of `ood_classes`, and with labels of 0 and 1 if `positive` is set.
+    The second holds the removed rows as one set, and is empty if there are none.
+    """
     kept, aside = dict(sets), []
     if settings.ood_classes:
         for name, rows in sets.items():

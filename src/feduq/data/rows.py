@@ -1,4 +1,4 @@
-"""One data set, as read and before any encoding."""
+"""The types that hold a data set as it was read, before any encoding."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,14 +12,16 @@ Index = NDArray[np.int64]
 
 
 def concatenate_labels(parts: list[Array]) -> Array:
-    """Labels or groups end to end. numpy alone would turn numbers beside text into other text."""
+    """Join arrays of labels or groups end to end. numpy alone would turn numbers beside text into text."""
     return np.concatenate(parts, dtype=object if len({part.dtype.kind for part in parts}) > 1 else None)
 
 
 @dataclass(frozen=True)
 class Rows:
+    """A data set of N rows: the inputs `x` and, where it has them, labels, groups and owners of shape [N]."""
+
     origin: str  # what messages call it
-    x: Any  # an array, or a Table, Pictures, Stream or Chain: each has a length and takes an index
+    x: Any  # an array, or a Table, ImageFiles, DatasetRows or Chain: each has a length and takes an index
     y: Array | None = None
     groups: Array | None = None
     owners: Array | None = None  # the worker that each row belongs to, where a column tells
@@ -30,16 +32,18 @@ class Rows:
 
     @property
     def labels(self) -> Array:
+        """The labels `y`, for a caller that knows the rows to have them."""
         assert self.y is not None, "the readers refuse rows without labels wherever labels are needed"
         return self.y
 
     def take(self, index: Index) -> "Rows":
+        """Return the rows at these indices."""
         y, groups, owners = (None if values is None else values[index] for values in (self.y, self.groups, self.owners))
         return replace(self, x=self.x[index], y=y, groups=groups, owners=owners)
 
     @staticmethod
     def join(origin: str, parts: "list[Rows]") -> "Rows":
-        """Labelled rows, end to end."""
+        """Join labelled data sets end to end, without copying their inputs. Groups and owners are not kept."""
         x = Chain([part.x for part in parts], np.arange(sum(map(len, parts))))
         return Rows(origin, x, concatenate_labels([part.labels for part in parts]), tensors=parts[0].tensors)
 
@@ -58,13 +62,13 @@ class RowSelection:
 
 @dataclass(frozen=True)
 class Chain(RowSelection):
-    """The input of several sets as one, without copying it."""
+    """The inputs of several data sets, indexed as if they were joined end to end, but not copied."""
 
     sets: list[Any]
     rows: Index
 
     def parts(self) -> list[Any]:
-        """The chosen rows in their order, in runs that each come from one set."""
+        """Return the selected rows in their order, as consecutive parts that each come from one data set."""
         starts = np.cumsum([0, *map(len, self.sets)])
         owner = np.searchsorted(starts, self.rows, "right") - 1
         runs = np.split(np.arange(len(self)), np.flatnonzero(np.diff(owner)) + 1)
@@ -72,7 +76,7 @@ class Chain(RowSelection):
 
 
 def as_given(x: Any) -> Any:
-    """An array or a DataFrame of the rows, for the user's own functions."""
+    """Return the rows of any input as an array or a DataFrame, for the user's own functions."""
     if isinstance(x, Chain):
         parts = [as_given(part) for part in x.parts()]
         return pd.concat(parts) if isinstance(parts[0], pd.DataFrame) else np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""The one door through which the user's data comes in, whatever its form."""
+"""Reading and naming the user's data sources. All data comes in through this module, whatever its form."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,10 @@ _UNREAD = {
 
 
 def read(source: Any, origin: str, settings: DataSettings, labelled: bool, features: Sequence[str] = ()) -> Rows:
-    """Read one data set. `origin` names it in messages unless it is a file; `features` help to find a header."""
+    """Read one data set from a path, a data set's name, a DataFrame, a Dataset, an array or a pair (x, y).
+
+    `origin` names it in messages unless it is a file. `features` are column names that help to find a table's header.
+    """
     if isinstance(source, str | PathLike):
         rows = _read_path(fspath(source), settings, labelled, features)
     elif isinstance(source, pd.DataFrame):
@@ -53,19 +56,19 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
 
 
 def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
-    """Unlabelled rows in stretches, so that a table of any length takes little memory."""
+    """Yield unlabelled rows. A table file comes in chunks, so that it takes little memory however long it is."""
     if features and isinstance(source, str | PathLike) and _is_table(Path(source)):
         return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
     return iter([read(source, "The input", settings, False, features)])
 
 
 def several(sources: Any) -> bool:
-    """Whether this is a collection of data sets, and not one."""
+    """Whether `sources` is a collection of data sets, and not a single one."""
     return isinstance(sources, Mapping) or (isinstance(sources, list | tuple) and not _is_pair(sources))
 
 
 def named(sources: Any, word: str) -> dict[str, Any]:
-    """Name each data set: by its key, by its file's stem, or by `word` and its place."""
+    """Return the sources by name. A name is the source's key, its file's stem, or `word` and its position."""
     if isinstance(sources, Mapping):
         return {str(name): source for name, source in sources.items()}
     items = list(sources) if several(sources) else [sources]
@@ -76,12 +79,12 @@ def named(sources: Any, word: str) -> dict[str, Any]:
 
 
 def numbered(word: str, count: int) -> list[str]:
-    """Names whose sorted order is their numerical order."""
+    """Return `count` names such as worker-07, padded so that their sorted order is their numerical order."""
     return [f"{word}-{number:0{len(str(count - 1))}}" for number in range(count)]
 
 
 def recorded(sources: Any) -> list[str] | None:
-    """The sources as a config file can name them, or None if they are held in memory."""
+    """Return the sources as a config file can name them, or None if any is held in memory."""
     items = [] if sources is None else list(named(sources, "").values())
     if not items or not all(isinstance(item, str | PathLike) for item in items):
         return None
@@ -89,6 +92,7 @@ def recorded(sources: Any) -> list[str] | None:
 
 
 def _is_pair(source: Any) -> bool:
+    """Whether this is one data set given as (x, y), and not a collection of two."""
     if not isinstance(source, list | tuple) or len(source) != 2:
         return False
     x, y = source
@@ -99,7 +103,7 @@ def _is_pair(source: Any) -> bool:
 
 
 def _file_names(paths: list[Path]) -> list[str]:
-    """Stems, with as many folders in front as it takes to tell equal ones apart."""
+    """Name files by their stems, with as many folders in front as it takes to tell equal ones apart."""
     trails = [(*path.resolve().parent.parts, _stem(path)) for path in paths]
     for path, trail in zip(paths, trails, strict=True):
         if trails.count(trail) > 1:
@@ -120,7 +124,7 @@ def _stem(path: Path) -> str:
 
 
 def _is_like_a_dataset(source: Any) -> bool:
-    """DataLoader takes any object with a length and items, and so does feduq."""
+    """Whether this is some other object with a length and items. DataLoader takes those, and so does feduq."""
     known = isinstance(source, Sequence | Mapping) or hasattr(source, "shape")
     return not known and hasattr(source, "__getitem__") and hasattr(source, "__len__")
 

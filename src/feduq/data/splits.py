@@ -1,4 +1,4 @@
-"""Dealing rows out to workers, and holding rows back. No split parts a group."""
+"""Partitioning rows among simulated workers, and holding rows back. The rows of a group always stay together."""
 
 import math
 
@@ -11,7 +11,11 @@ from feduq.errors import FeduqError
 
 
 def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> list[Index]:
-    """The rows of each worker. Every row is used once, and every worker gets at least one."""
+    """Partition the rows, and return each worker's row indices.
+
+    `partition` is "iid", "dirichlet:ALPHA" or "classes:COUNT". Every row is used once, and every worker gets at least
+    one.
+    """
     unit = np.arange(len(rows)) if rows.groups is None else pd.factorize(_keys(rows))[0]
     first = np.unique(unit, return_index=True)[1]
     if workers > len(first):
@@ -36,7 +40,7 @@ def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> 
 
 
 def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[np.typing.NDArray[np.bool_]]:
-    """Mark `share` of each set's rows, or of the groups, which may span sets."""
+    """Return a mask for each set that marks a random `share` of its rows, or of the groups, which may span sets."""
     if sets[0].groups is None:
         return [rng.permutation(len(rows)) < min(round(share * len(rows)), len(rows) - 1) for rows in sets]
     unit, groups = pd.factorize(np.concatenate([_keys(rows) for rows in sets]))
@@ -45,7 +49,7 @@ def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[
 
 
 def _strata(y: Array) -> Index:
-    """The classes, or for a quantity its tenths."""
+    """Return each row's stratum, [N]: its class or, for a continuous target, its decile."""
     classes = pd.factorize(y)[0]
     if y.dtype.kind == "f" and (classes.max() >= 100 or (y != y.round()).any()):
         return pd.factorize(np.searchsorted(np.quantile(y, np.arange(1, 10) / 10), y))[0]
@@ -53,37 +57,42 @@ def _strata(y: Array) -> Index:
 
 
 def _keys(rows: Rows) -> Array:
+    """Return each row's group as normalised text, [N]."""
     assert rows.groups is not None
     keys, codes = group_keys(rows.groups)
     return np.array(keys, object)[codes]
 
 
 def _class_shares(classes: int, workers: int, each: int, rng: np.random.Generator) -> np.typing.NDArray[np.float64]:
-    """[classes, workers]: workers take turns at the next `each` classes of a shuffled cycle."""
+    """Return each worker's share of each class, [classes, workers].
+
+    Workers take turns at the next `each` classes of a shuffled cycle.
+    """
     if each > classes or each * workers < classes:
         raise FeduqError(
             f"partition classes:{each} does not fit {classes} classes and {workers} workers. "
             f"Use between {math.ceil(classes / workers)} and {classes} classes a worker."
         )
     turns = np.arange(workers * each)
-    holds = np.zeros((classes, workers))
-    holds[rng.permutation(classes)[turns % classes], turns // each] = 1
-    return holds / holds.sum(1, keepdims=True)
+    has_class = np.zeros((classes, workers))
+    has_class[rng.permutation(classes)[turns % classes], turns // each] = 1
+    return has_class / has_class.sum(1, keepdims=True)
 
 
 def _by_shares(classes: Index, shares: np.typing.NDArray[np.float64], rng: np.random.Generator) -> Index:
+    """Return a random worker for each row, [N], so that each class is divided by its `shares` [classes, workers]."""
     owner = np.empty(len(classes), np.int64)
     for label, share in enumerate(shares):
-        members = rng.permutation(np.flatnonzero(classes == label))
-        places = (np.arange(len(members)) + 0.5) / len(members)
-        owner[members] = np.searchsorted(np.cumsum(share)[:-1], places)
+        class_rows = rng.permutation(np.flatnonzero(classes == label))
+        places = (np.arange(len(class_rows)) + 0.5) / len(class_rows)
+        owner[class_rows] = np.searchsorted(np.cumsum(share)[:-1], places)
     return owner
 
 
 def _fill_empty(owner: Index, workers: int) -> None:
     """Give each empty worker one row of the largest. Redrawing until none is empty may never end."""
-    sizes = np.bincount(owner, minlength=workers)
-    for empty in np.flatnonzero(sizes == 0):
-        largest = sizes.argmax()
+    row_counts = np.bincount(owner, minlength=workers)
+    for empty in np.flatnonzero(row_counts == 0):
+        largest = row_counts.argmax()
         owner[np.argmax(owner == largest)] = empty
-        sizes[largest] -= 1
+        row_counts[largest] -= 1

@@ -1,4 +1,4 @@
-"""A map-style torch Dataset, whose rows are fetched batch by batch so that its random transforms stay random."""
+"""Reading a map-style torch Dataset. Its items are fetched batch by batch, so that random transforms stay random."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,15 @@ from feduq.errors import FeduqError, warn
 
 @dataclass(frozen=True)
 class DatasetRows(RowSelection):
+    """A selection of a Dataset's items, which are fetched anew at every use."""
+
     origin: str
     dataset: Any
     rows: Index
-    example: Array  # [1, ...]
+    example: Array  # the first item's input, [1, ...]
 
     def as_given(self) -> Array:
+        """Fetch and check the inputs of the selected items, [N, ...]."""
         x = np.empty((len(self), *self.example.shape[1:]), self.example.dtype)
         for place, row in enumerate(self.rows.tolist()):
             x[place] = _checked(self.origin, row, _parts(self.dataset[row])[0], self.example)
@@ -26,6 +29,7 @@ class DatasetRows(RowSelection):
 
 
 def read_dataset(origin: str, dataset: Any, labelled: bool) -> Rows:
+    """Read a Dataset whose items are x or (x, y). If it is `labelled`, one pass collects the labels."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         raise FeduqError(f"{origin} must be a map-style Dataset with a length above 0, whose items are (x, y).")
     if type(dataset) is TensorDataset:
@@ -46,6 +50,7 @@ def read_dataset(origin: str, dataset: Any, labelled: bool) -> Rows:
 
 
 def _parts(item: Any) -> tuple[Any, Any]:
+    """Split an item into its input and its label, which is None if it has none."""
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
 
 
@@ -59,5 +64,5 @@ def _checked(origin: str, row: int, given: Any, example: Array) -> Array:
 
 
 def example_array(x: Any) -> Array | None:
-    """An array with the type and row shape of `x`, if `x` is an array or a Dataset."""
+    """Return an array with the dtype and row shape of `x` if that is an array or a Dataset, or else None."""
     return x.example if isinstance(x, DatasetRows) else x if isinstance(x, np.ndarray) else None

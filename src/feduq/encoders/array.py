@@ -1,4 +1,4 @@
-"""Arrays of floats or integers, of any shape."""
+"""The encoder for arrays of floats or integers, of any shape."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from feduq.encoders.image import ImageEncoder
 
 @dataclass(frozen=True)
 class ArrayEncoder(Encoder):
-    """Floats become float32. Integers stay as they are, as token ids must, unless they are standardised."""
+    """Encodes arrays. Floats become float32. Integers stay as they are, as token ids must, unless standardised."""
 
     kind: Literal["float", "integer"]
 
@@ -45,7 +45,7 @@ class ArrayEncoder(Encoder):
         return np.moveaxis(as_given(x), 1, -1).reshape(-1, self.channels)
 
     def example(self, rows: int) -> Tensor:
-        """Integers are 0 or 1, which any embedding has."""
+        """Return made-up input, [rows, *shape]. Integers are 0 or 1, which any embedding has."""
         x = super().example(rows)
         if self.kind == "float":
             return x

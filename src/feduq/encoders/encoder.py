@@ -18,7 +18,11 @@ _CHUNK = 2**18  # values that are held in float64 at a time
 
 @dataclass(frozen=True)
 class Encoder(ABC):
-    """A kind of input, with what was learnt about it from the rows. Its fields are saved in model.json."""
+    """Turns one kind of input into a network's input, by what was learnt from the rows.
+
+    Encoding has two steps: `store` gives a compact form, and `feed` expands a batch of that. The fields are saved in
+    model.json.
+    """
 
     kind: str
     shape: tuple[int, ...]  # of one row, as a network gets it
@@ -29,11 +33,11 @@ class Encoder(ABC):
     @classmethod
     @abstractmethod
     def of(cls, x: Any) -> Self | None:
-        """An encoder for `x` that has learnt nothing yet, or None if `x` is another kind of input."""
+        """Return an encoder for `x` that has learnt nothing yet, or None if `x` is another kind of input."""
 
     @abstractmethod
     def __str__(self) -> str:
-        """The input in words, for messages."""
+        """Describe the input in words, for messages."""
 
     @abstractmethod
     def accepts(self, x: Any) -> bool:
@@ -41,11 +45,11 @@ class Encoder(ABC):
 
     @abstractmethod
     def store(self, x: Any) -> Tensor:
-        """The rows in the compact form that training keeps in memory."""
+        """Return the rows in the compact form that training keeps in memory, [N, ...]."""
 
     @abstractmethod
     def numbers(self, x: Any) -> Array:
-        """The values that scaling is learnt from, [values, channels or columns], with NaN for a gap."""
+        """Return the values that scaling is learnt from, [values, channels or columns], with NaN for a missing one."""
 
     def check_values(self, x: Any) -> None:  # noqa: B027
         """Refuse values that cannot be encoded, and warn of those that training never saw."""
@@ -54,31 +58,34 @@ class Encoder(ABC):
         """Warn if the rows as a whole seem to be in another unit than those of training."""
 
     def feed(self, stored: Tensor) -> Tensor:
-        """Stored rows as the network's input, [N, *shape]."""
+        """Turn stored rows into the network's input, [N, *shape]."""
         return stored
 
     def example(self, rows: int) -> Tensor:
-        """Made-up input with which to try a network out."""
+        """Return made-up input with which to try a network out, [rows, *shape]."""
         return torch.from_numpy(np.random.default_rng(0).random((rows, *self.shape), np.float32))
 
     def standardised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
-        """The same encoder with that scaling."""
+        """Return a copy that standardises each channel or column by this mean and standard deviation."""
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     def novel(self, x: Any) -> Array:
-        """Which rows hold something that the network has no input for, [N]."""
+        """Return a mask [N] of the rows that hold something the network has no input for, such as a new category."""
         return np.zeros(len(x), bool)
 
     def attack_step(self) -> Tensor:
-        """What a step of size 1 in an FGSM attack is in the network's input. It is 0 for what cannot move."""
+        """Return how far an FGSM step of size 1 moves each of the network's inputs.
+
+        It is 0 for those that cannot move.
+        """
         return 1 / torch.from_numpy(self._scale[1]).float() if self.std else torch.ones(())
 
     def clamp(self, inputs: Tensor) -> Tensor:
-        """The nearest network input that a real row could give."""
+        """Return the nearest network input that a real row could give, [N, *shape]."""
         return inputs
 
     def chunks(self, x: Any) -> Iterator[Any]:
-        """`x` in parts whose `numbers` take little memory."""
+        """Yield `x` in chunks whose `numbers` take little memory."""
         step = max(1, _CHUNK // max(1, self.channels, math.prod(self.shape)))
         return (x[start : start + step] for start in range(0, len(x), step))
 
@@ -94,7 +101,10 @@ class Encoder(ABC):
 
     @property
     def distance_inputs(self) -> int:
-        """How many of the network's inputs count in the distance: all, if they are standardised columns, or none."""
+        """How many of the network's inputs count in the Mahalanobis distance.
+
+        All do if they are standardised columns, and otherwise none.
+        """
         return self.shape[0] if len(self.shape) == 1 and self.mean else 0
 
     @cached_property

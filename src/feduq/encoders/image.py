@@ -1,4 +1,4 @@
-"""Images: uint8 arrays of the shape N×H×W or N×H×W×C, and image files."""
+"""The encoder for images: uint8 arrays of the shape N×H×W or N×H×W×C, and image files."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -15,7 +15,7 @@ from feduq.encoders.encoder import Encoder
 
 @dataclass(frozen=True)
 class ImageEncoder(Encoder):
-    """Images are stored as bytes, N×H×W×C. A network gets N×C×H×W, standardised or else from 0 to 1."""
+    """Encodes images. They are stored as bytes, N×H×W×C. A network gets N×C×H×W, standardised or else from 0 to 1."""
 
     kind: Literal["image"]
 

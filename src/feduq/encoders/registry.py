@@ -14,10 +14,10 @@ ENCODERS: dict[str, type[AnyEncoder]] = {
 
 
 def encoder_for(x: Any) -> AnyEncoder:
-    """An encoder for rows as they were read. It has learnt nothing yet."""
+    """Return the encoder that takes these rows, as they were read. It has learnt nothing yet."""
     return next(filter(None, (encoder.of(x) for encoder in ENCODERS.values())))
 
 
 def make_encoder(kind: Any, shape: tuple[int, ...], dtype: str) -> AnyEncoder:
-    """An encoder for rows that a worker has described. It has learnt nothing yet."""
+    """Return an encoder for rows that a worker has described. It has learnt nothing yet."""
     return ENCODERS[kind](kind, shape, dtype)

@@ -1,4 +1,4 @@
-"""Columns as a network's input. A category is stored as one number, and spread out only for a batch."""
+"""The encoder for tables. A category is stored as one number, and becomes one-hot only for a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing 
 
 @dataclass(frozen=True)
 class Feature:
+    """One input column of a table, with what was learnt or declared about it."""
+
     name: str
     kind: Literal["number", "date", "category"]
     missing: bool = False  # training saw missing cells, which get an input of their own
@@ -31,16 +33,22 @@ class Feature:
 
     @property
     def width(self) -> int:
+        """How many of the network's inputs the column takes."""
         return self.missing + (len(self.categories) + self.rare if self.kind == "category" else 1)
 
     @cached_property
     def places(self) -> dict[str, int]:
+        """Each category's index among the column's inputs."""
         return {name: place for place, name in enumerate(self.categories)}
 
 
 @dataclass(frozen=True)
 class TableEncoder(Encoder):
-    """A network gets each number or date, standardised, with its mark for missing, and then the one-hot categories."""
+    """Encodes tables.
+
+    A network gets each number or date, standardised and with its indicator for missing, and then the one-hot
+    categories.
+    """
 
     kind: Literal["table"]
     features: tuple[Feature, ...] = ()
@@ -51,6 +59,7 @@ class TableEncoder(Encoder):
 
     @classmethod
     def with_features(cls, features: Sequence[Feature]) -> Self:
+        """Return the encoder for these columns."""
         return cls("table", (sum(feature.width for feature in features),), "float32", features=tuple(features))
 
     def __str__(self) -> str:
@@ -66,7 +75,10 @@ class TableEncoder(Encoder):
                 warn(f"{cell} is unlike any value of that column in training.")
 
     def store(self, x: Table) -> Tensor:
-        """A category is stored as its place in the network's input, or as -1 if it has none."""
+        """Return the inputs of the numbers and dates, followed by one value for each categorical column.
+
+        That value is the category's index in the network's input, or -1 if it has none.
+        """
         place = offset = sum(feature.width for feature in self._numeric)
         result, at = np.empty((place + len(self._categorical), len(x)), np.float32), 0
         for feature in self._numeric:
@@ -132,7 +144,7 @@ class TableEncoder(Encoder):
 
 
 def _values(feature: Feature, table: Table) -> Array:
-    """A column of numbers or dates, with NaN for a gap."""
+    """Return a column of numbers or dates, [N], with NaN for a missing cell."""
     column = table.cells.column(feature.name)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
@@ -140,13 +152,14 @@ def _values(feature: Feature, table: Table) -> Array:
 
 
 def _novel(feature: Feature, table: Table) -> Array:
+    """Return a mask [N] of the rows whose category, or whose missing cell, the feature has no input for."""
     if feature.kind == "category":
         return _slots(feature, table, 0 if feature.rare else -1) < 0
     return np.isnan(_values(feature, table)) & (not feature.missing)
 
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:
-    """Each row's input among the feature's own, or -1 for none."""
+    """Return each row's index among the feature's own inputs, [N], or -1 for none. An unlisted category gets `rare`."""
     words, codes = table.cells.column(feature.name).words
     present, inverse = np.unique(codes[table.rows], return_inverse=True)
     names, places = (None if code < 0 else category(words[code]) for code in present), feature.places

@@ -20,7 +20,7 @@ from feduq.statistics.moments import InputMoments, pooled_moments
 def infer_table_encoder(
     workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings
 ) -> tuple[TableEncoder, dict[str, str]]:
-    """The encoder, and the columns that it leaves out with the reason for each."""
+    """Return the encoder for the workers' tables, and the columns that it leaves out with the reason for each."""
     columns, dropped = _choose_columns(profiles, settings)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
@@ -42,7 +42,7 @@ def infer_table_encoder(
 
 
 def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:
-    """The input columns with their kinds, and the dropped ones. Both are sorted, whatever order a file has."""
+    """Return the input columns with their kinds, and the dropped ones. Both are sorted, whatever order a file has."""
     found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
         for name, column in profile.columns.items():
@@ -69,6 +69,7 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
 
 
 def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
+    """Refuse settings that name a column which no worker's table has."""
     for entry in settings.missing:
         if key(entry.partition("=")[0]) in names and "=" in entry:
             raise FeduqError(f"Write missing with a colon: {entry.replace('=', ':', 1)}.")
@@ -85,6 +86,7 @@ def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
 
 
 def _reason_to_drop(parts: list[ColumnProfile], categorical: bool) -> str | None:
+    """Return why a column must be dropped, given each worker's profile of it, or None to keep it."""
     if not (filled := sum(part.filled for part in parts)):
         return "empty"
     suspect = [part for part in parts if part.identifying]
@@ -107,6 +109,7 @@ def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "c
 
 
 def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) -> Feature | str:
+    """Return the feature for a column of numbers or dates, or the reason to drop it."""
     varies = std > 1e-12 * abs(mean)
     if not count or not (varies or count < rows):
         return "the same in every row" if count else "withheld by every site"
@@ -114,6 +117,10 @@ def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) ->
 
 
 def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
+    """Return the feature for a categorical column, or the reason to drop it.
+
+    `counts` holds the rows of each category by digest, and `words` the names that workers have told.
+    """
     common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry != WITHHELD)
     check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
     if not common:

@@ -1,4 +1,4 @@
-"""Agreeing on a schema from what is public alone: a declaration, and the number and form of the workers' rows."""
+"""Building the schema of a private job from public facts alone: a declaration, and the rows' number and format."""
 
 from collections.abc import Mapping
 
@@ -19,6 +19,10 @@ from feduq.tasks.classification import Classification
 def public_schema(
     workers: Workers, settings: DataSettings, standardise: bool, given: Schema | Declaration | None
 ) -> DataSummary:
+    """Return the schema and the row counts, asking the workers for nothing but `PublicFacts`.
+
+    `given` is the schema of a model that is trained further, or the user's declaration.
+    """
     open_target = given is None or (isinstance(given, Declaration) and given.task is None)
     classes = open_target and settings.task != "regression" and not settings.positive
     facts = workers.by_worker(PublicFacts(classes))

@@ -1,4 +1,4 @@
-"""Inferring one schema from the workers' profiles and summed statistics. No row is pooled."""
+"""Inferring one schema from the workers' profiles and summed statistics. No row leaves its worker."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +32,11 @@ class DataSummary:
 
 
 def infer_schema(workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None) -> DataSummary:
-    """`given` is a declared schema, or that of a model that is trained further, which the workers' rows must fit."""
+    """Infer the schema from the workers' data, and warn of sites that differ from the others.
+
+    If a schema is `given`, it is kept and the workers' rows must fit it. That is a declared schema, or that of a model
+    that is trained further.
+    """
     profiles = workers.by_worker(DataProfile())
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
@@ -54,7 +58,7 @@ def infer_schema(workers: Workers, settings: Settings, standardise: bool, given:
 
 
 def shared_encoder(formats: Mapping[str, InputFormat], settings: DataSettings) -> AnyEncoder:
-    """The encoder that takes every worker's rows. It has learnt nothing yet."""
+    """Return the encoder that takes every worker's rows, or refuse rows that differ. It has learnt nothing yet."""
     # Image files take the shape of the arrays among the workers, if there are any.
     first, model = min(formats.items(), key=lambda item: item[1].resizes)
     for name, own in formats.items():

@@ -68,6 +68,7 @@ def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums
 
 
 def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -> None:
+    """Warn of a site that has a label which no other has, or that has only one label."""
     held = np.array(list(counts.values())) > 0
     if len(held) < 2:
         return
@@ -105,6 +106,7 @@ def _ratio(a: float, b: float) -> float:
 
 
 def _warn_of_some(messages: Mapping[str, str]) -> None:
+    """Give the warnings of the first few sites in full, and only name the other sites."""
     sites = list(messages)
     for site in sites[:_MOST_SITES]:
         warn(messages[site])

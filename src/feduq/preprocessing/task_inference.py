@@ -24,7 +24,7 @@ _FOR_A_QUANTITY = "For a quantity, pass --task regression."
 
 
 def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: Schema | None) -> type[AnyTask]:
-    """The task of the given schema, or else the one that was asked for, or else the one that the labels suggest."""
+    """Return the task of the given schema, or else the one that was asked for, or else the one the labels suggest."""
     worded = [name for name, profile in profiles.items() if profile.has_words]
     categorical = any(profile.declared_categorical for profile in profiles.values())
     quantity = any(profile.is_quantity for profile in profiles.values())
@@ -64,7 +64,7 @@ class WorkerTargets:
         return classes
 
     def counts_in_order(self, classes: Sequence[Label]) -> tuple[dict[str, list[int]], list[int]]:
-        """The rows of each class, by worker and in all. A label that is no class is refused."""
+        """Count the rows of each class, by worker and in all. A label that is no class is refused."""
         replies = self.workers.by_worker(LabelCounts()).items()
         by_worker = {name: _in_order(name, decode_labels(counts), classes) for name, counts in replies}
         return by_worker, _in_order("A worker", self._counts, classes)

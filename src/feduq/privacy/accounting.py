@@ -1,4 +1,4 @@
-"""From steps of DP-SGD to ε and back, with Opacus's accountants."""
+"""Privacy accounting with Opacus: the ε that steps of DP-SGD spend, and the noise that a given ε needs."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _MULTIPLIERS = 0.1, 1e5
 
 
 def load_opacus() -> None:
-    """Its import would configure the root logger, unless that has a handler."""
+    """Import Opacus without letting it configure the root logger, which it does unless that has a handler."""
     need_extra("privacy", "opacus", "epsilon and clip need")
     logging.root.addHandler(handler := logging.NullHandler())
     try:
@@ -30,7 +30,7 @@ def load_opacus() -> None:
 
 
 def merged(history: Iterable[Noise]) -> tuple[Noise, ...]:
-    """One entry for each kind of step."""
+    """Add up the steps that have the same sampling rate and noise multiplier, and leave out entries with no steps."""
     steps = Counter[tuple[float, float]]()
     for noise in history:
         steps[noise.rate, noise.multiplier] += noise.steps
@@ -38,13 +38,16 @@ def merged(history: Iterable[Noise]) -> tuple[Noise, ...]:
 
 
 def spent(history: Iterable[Noise], delta: float) -> float:
-    """An upper bound on the ε of all the steps together, for adding or removing one row."""
+    """Return an upper bound on the ε of all the steps together, for adding or removing one row."""
     return _spent(merged(history), delta)
 
 
 @lru_cache(256)
 def least_noise(history: tuple[Noise, ...], planned: Noise, epsilon: float, delta: float) -> Noise | None:
-    """`planned` with the multiplier at which it brings the history to just under `epsilon`, if there is one."""
+    """Return `planned` with the noise multiplier at which it and `history` together spend just under `epsilon`.
+
+    The result is None if no multiplier is large enough.
+    """
     from scipy.optimize import brentq
 
     def excess(log: float) -> float:
@@ -67,7 +70,10 @@ def least_noise(history: tuple[Noise, ...], planned: Noise, epsilon: float, delt
 
 @lru_cache(1024)
 def _spent(history: tuple[Noise, ...], delta: float) -> float:
-    """The privacy-loss distribution (Gopi et al.) is tight. Rényi's bound sets its grid, and serves where it fails."""
+    """Compute ε from the privacy-loss distribution (Gopi et al.), which is tight.
+
+    The Rényi bound sets the grid of that computation, and is returned where it fails.
+    """
     load_opacus()
     from opacus.accountants import PRVAccountant, RDPAccountant
 

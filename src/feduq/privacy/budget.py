@@ -1,4 +1,4 @@
-"""A privacy budget. Every step that is asked of a worker is charged to it first."""
+"""The privacy budget, which is charged for every training step before a worker is asked to take it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _USELESS = 10  # times the first noise
 
 
 def steps_asked(request: TrainRequest) -> Counter[str]:
-    """By worker, over all the members that it trains."""
+    """Count the steps that a request asks of each worker, over all the members that it trains."""
     steps: Counter[str] = Counter()
     if not request.fetch:
         for assignment in request.assignments:
@@ -24,7 +24,10 @@ def steps_asked(request: TrainRequest) -> Counter[str]:
 
 
 class Budget(Workers):
-    """Workers that train only with the budget's noise, and measure nothing."""
+    """A wrapper around the workers that lets them train only with the budget's noise, and refuses every query.
+
+    `ledger` holds what has been charged so far. `write` saves it before each round.
+    """
 
     def __init__(
         self, workers: Workers, epsilon: float, delta: float, ledger: Ledger, write: Callable[[Ledger], None]
@@ -34,15 +37,20 @@ class Budget(Workers):
 
     @property
     def history(self) -> tuple[Noise, ...]:
-        """No worker has taken more steps than these."""
+        """The steps charged so far. Each noise has the count of the busiest worker, so no worker has taken more."""
         return merged(replace(noise, steps=max(steps.values(), default=0)) for noise, steps in self._ledger)
 
     @property
     def spent(self) -> float:
+        """An upper bound on the ε that has been spent so far."""
         return spent(self.history, self.delta)
 
     def allot(self, rate: float, steps: Counter[str]) -> Noise | None:
-        """Spread what is left over the steps that remain. After a resume, lost steps make that less."""
+        """Choose the noise that spreads the rest of the budget over each worker's remaining `steps`.
+
+        `rate` is the sampling rate. The result is None if no steps remain. After a resume less is left, since the steps
+        of lost rounds stay charged.
+        """
         if not steps:
             return None
         if self._ledger and max((self._ledger[-1][1] + steps).values()) <= self._ledger[-1][0].steps:

@@ -18,20 +18,23 @@ from feduq.progress import without_bars
 
 
 def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordinator], object]]) -> Counter[str]:
-    """By worker. Runs that the methods share count once, and rounds that a checkpoint holds not at all."""
+    """Count the steps that the methods will still ask of each worker.
+
+    Runs that the methods share count once, and rounds that a checkpoint holds do not count.
+    """
     idle, store = _Idle(coordinator.network), coordinator.store and _ReadOnlyStore(coordinator.store)
     settings = replace(coordinator.settings, sync_threshold=None)
     done = {name: run for name, run in coordinator.runs.items() if run.finished}
-    stage = replace(
-        coordinator, workers=idle, settings=settings, watch=None, on_round=None, aggregator=Mean, store=store, runs=done
-    )
+    dry_coordinator = replace(coordinator, workers=idle, settings=settings, watch=None, store=store, runs=done)
     with without_bars():
         for fit in methods:
-            fit(stage)
+            fit(dry_coordinator)
     return idle.steps
 
 
 class _Idle(Workers):
+    """Workers that count the steps asked of them, and reply with zeros."""
+
     def __init__(self, network: Network) -> None:
         self.steps, self._network = Counter[str](), network
 
@@ -49,6 +52,8 @@ class _Idle(Workers):
 
 @dataclass
 class _ReadOnlyStore:
+    """A store that reads checkpoints and writes none, so that a dry run leaves no trace."""
+
     store: RunStore
 
     def record(self, run: Run) -> None:

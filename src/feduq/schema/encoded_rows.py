@@ -1,4 +1,4 @@
-"""The encoded rows of all workers in one process, side by side so that one lookup gathers a step's batches."""
+"""The encoded rows of all workers in one process, joined so that one lookup gathers a step's batches."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,17 +16,23 @@ from feduq.data.torch_datasets import DatasetRows
 from feduq.schema.schema import Schema
 
 _CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
-_STRETCH = 2**22  # values that are encoded at a time
+_CHUNK = 2**22  # values that are encoded at a time
 
 
 class EncodedRows:
+    """All workers' encoded inputs and targets, end to end on one device.
+
+    `places` are indices into these joined rows. `training`, `temperature` and `thresholds` give each worker's indices
+    for that use. The inputs of a Dataset, and image files too large to cache, are encoded for each batch.
+    """
+
     def __init__(self, worker_rows: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
         self._schema, self._device = schema, device
         sets = list(worker_rows.values())
         everything = Rows.join("", sets)
         self._source, self._y = everything.x, schema.task.encode(everything.labels).to(device)
         ends = np.cumsum([len(rows) for rows in sets])
-        # Each worker's places in the pool, by their use.
+        # Each worker's indices into the joined rows, by their use.
         self.training: dict[str, Index] = {}
         self.temperature: dict[str, Index] = {}
         self.thresholds: dict[str, Index] = {}
@@ -44,7 +50,7 @@ class EncodedRows:
         self._x: Tensor | None = None
         if DatasetRows not in kinds and (ImageFiles not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
             self._x = row.new_empty((ends[-1], *row.shape), device=device)
-            step = max(1, _STRETCH // row.numel())
+            step = max(1, _CHUNK // row.numel())
             for rows, end in zip(sets, ends.tolist(), strict=True):
                 own = self._x[end - len(rows) : end]
                 for start in range(0, len(rows), step):
@@ -52,20 +58,24 @@ class EncodedRows:
 
     @property
     def streamed(self) -> bool:
+        """Whether inputs are read again for every batch, and not kept in memory."""
         return self._x is None
 
     @cached_property
     def all_training(self) -> Index:
+        """The indices of all workers' training rows."""
         return np.concatenate(list(self.training.values()))
 
     def targets(self, places: Index) -> Tensor:
+        """Return the encoded targets of these rows, [N]."""
         return self._y[places]
 
     def relabel(self, places: Index, targets: Tensor) -> None:
+        """Overwrite the encoded targets of these rows."""
         self._y[places] = targets
 
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
-        """The network's input and the targets."""
+        """Return the network's input [N, *shape] and the targets [N] of these rows."""
         index = torch.from_numpy(places).to(self._device)
         if self._x is None:
             x = self._schema.store(self._source[places]).to(self._device)
@@ -74,7 +84,7 @@ class EncodedRows:
         return self._schema.encoder.feed(x), self._y.index_select(0, index)
 
     def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """In batches of even size."""
+        """Yield these rows in batches of nearly equal size, with at most `most` rows each."""
         if len(places):
             for part in np.array_split(places, math.ceil(len(places) / most)):
                 yield self.batch(part)

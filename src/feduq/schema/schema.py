@@ -21,6 +21,8 @@ _BLANK |= {"target_mean": 0.0, "target_std": 1.0}
 
 @dataclass(frozen=True)
 class Schema:
+    """How inputs and targets are encoded. It is the same at all workers, and is saved with the model."""
+
     encoder: AnyEncoder
     task: AnyTask
 
@@ -30,7 +32,7 @@ class Schema:
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        """A table's columns. Other input has none."""
+        """The input columns of a table. Other kinds of input have none."""
         return self.encoder.features if isinstance(self.encoder, TableEncoder) else ()
 
     def check(self, rows: Rows) -> None:
@@ -45,27 +47,28 @@ class Schema:
             self.encoder.check_values(x)
 
     def novel(self, x: Any) -> Array:
-        """`Encoder.novel`, also for several data sets end to end."""
+        """Call `Encoder.novel`, on each part if `x` joins several data sets."""
         return np.concatenate([*map(self.novel, x.parts())]) if isinstance(x, Chain) else self.encoder.novel(x)
 
     def store(self, x: Any) -> Tensor:
-        """`Encoder.store`, also for several data sets end to end."""
+        """Call `Encoder.store`, on each part if `x` joins several data sets."""
         return torch.cat([*map(self.store, x.parts())]) if isinstance(x, Chain) else self.encoder.store(x)
 
     def to_json(self) -> dict[str, Any]:
-        """The fields of the encoder and of the task, side by side."""
+        """Return the fields of the encoder and of the task in one flat dict, as model.json holds them."""
         values = _BLANK | asdict(self.encoder) | asdict(self.task)
         return {"task": values.pop("name")} | values
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Schema":
+        """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
         values = _with_tuples(values | {"features": [Feature(**_with_tuples(f)) for f in values["features"]]})
         values["name"] = values.get("task") or ("classification" if values["classes"] else "regression")
         parts: Any = ENCODERS[values["kind"]], TASKS[values["name"]]
         return cls(*(part(**{own.name: values[own.name] for own in fields(part)}) for part in parts))
 
     def __repr__(self) -> str:
-        """A checkpoint holds a hash of this text, so its form must stay."""
+        """Return the schema as text. A checkpoint holds a hash of this text, so its form must stay."""
         values = _BLANK | vars(self.encoder) | vars(self.task)
         return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)})"
 

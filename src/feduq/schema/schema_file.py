@@ -1,4 +1,4 @@
-"""A schema that the user declares public, in a TOML file."""
+"""Reading the TOML file in which the user declares a schema to be public."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ _KEYS = ("format", "classes", "range", "columns", "mean", "std")
 
 @dataclass(frozen=True)
 class Declaration:
+    """The checked content of a schema file: the target's classes or scale, and the input's columns or scale."""
+
     path: Path
     classes: tuple[Label, ...]
     target: tuple[float, float] | None  # its mean and spread, in regression
@@ -34,13 +36,13 @@ class Declaration:
 
     @property
     def task(self) -> AnyTask | None:
-        """The declared task. With None, the classes are those of the arrays."""
+        """The declared task. It is None if the file names no target, and the classes then come from the arrays."""
         if self.target:
             return Regression(target_mean=self.target[0], target_std=self.target[1])
         return Classification(classes=self.classes) if self.classes else None
 
     def encoder(self, found: AnyEncoder, standardise: bool) -> AnyEncoder:
-        """The declared encoder. `found` has the kind and the shape of the workers' rows."""
+        """Return the declared encoder. `found` has the kind and the shape of the workers' rows."""
         if (found.kind == "table") != bool(self.features):
             problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
             raise FeduqError(f"{self.path} {problem}.")
@@ -54,6 +56,7 @@ class Declaration:
 
 
 def read_declaration(path: Path) -> Declaration:
+    """Read and check a schema file."""
     values = read_toml(path)
     try:
         if not values:
@@ -81,7 +84,10 @@ def _classes(values: Any) -> tuple[Label, ...]:
 
 
 def _features(columns: Any) -> tuple[Feature, ...]:
-    """Nobody may tell whether cells are missing, so every column has an input for that."""
+    """Read the [columns] section.
+
+    No worker may tell whether it has missing cells, so every column gets an input for them.
+    """
     if not isinstance(columns, dict) or len(set(map(key, columns))) < len(columns):
         raise ValueError("[columns] is a heading, under which each column stands once.")
     check_limit("columns", len(columns), "[columns]")
@@ -107,7 +113,7 @@ def _words(name: str, values: Any) -> list[Label]:
 
 
 def _scale(name: str, ends: Any) -> tuple[float, float]:
-    """The middle of a range, and a quarter of its width as the spread."""
+    """Return a mean and a standard deviation for a range: its middle, and a quarter of its width."""
     two_numbers = isinstance(ends, list) and len(ends) == 2 and all(map(_is_number, ends))
     if not (two_numbers and 0 < ends[1] - ends[0] < math.inf):
         raise ValueError(f"the range of {name} must go from a lower to a higher number, such as [0, 100].")
@@ -115,6 +121,7 @@ def _scale(name: str, ends: Any) -> tuple[float, float]:
 
 
 def _standard(values: dict[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Read the `mean` and `std` that standardise an array. Both are empty if the file has none."""
     parts = [values.get(name, []) for name in ("mean", "std")]
     mean, std = (part if isinstance(part, list) else [part] for part in parts)
     finite = all(_is_number(value) and math.isfinite(value) for value in (*mean, *std))

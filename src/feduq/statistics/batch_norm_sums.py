@@ -15,7 +15,9 @@ from feduq.seeds import seeded, stream
 
 @dataclass(frozen=True)
 class BatchNormSums(Statistic[dict[str, Tensor]]):
-    """For each BatchNorm layer, [states, 3, channels]: the count, sum and sum of squares of its input.
+    """Sums the input of each BatchNorm layer under each of several sets of weights.
+
+    The reply holds, for each layer, the count, the sum and the sum of squares: [states, 3, channels].
 
     As in training, a layer normalises by its own batch. So the input of later layers depends a little on which rows
     share a batch, and only the sums of the first layer are the same for every split of the rows.

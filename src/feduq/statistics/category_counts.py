@@ -18,7 +18,10 @@ _MOST_NAMED = 20  # values of a column in a file, up to which their names may le
 
 @dataclass(frozen=True)
 class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
-    """For each column, the rows of each category by its digest."""
+    """Counts the rows of each category in each column.
+
+    The reply is keyed by column, and then by the category's digest.
+    """
 
     columns: tuple[str, ...]
 
@@ -42,7 +45,7 @@ class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
 
 @dataclass(frozen=True)
 class CategoryNames(Query[dict[str, list[str]]]):
-    """For each column, the categories of which the worker itself has at least `min_rows` rows."""
+    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
 
     columns: tuple[str, ...]
     min_rows: int

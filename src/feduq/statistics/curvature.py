@@ -13,6 +13,8 @@ from feduq.models.posterior import Posterior
 
 @dataclass(frozen=True)
 class KroneckerFactors:
+    """The two factors of the last layer's curvature, each a square matrix that is summed over `rows` rows."""
+
     rows: int
     inputs: Tensor  # Σ φφᵀ over the layer's inputs φ
     outputs: Tensor  # Σ ∂²loss/∂outputs²
@@ -20,6 +22,8 @@ class KroneckerFactors:
 
 @dataclass(frozen=True)
 class Curvature(Statistic[KroneckerFactors]):
+    """Sums the Kronecker factors of one member's last layer over the training rows."""
+
     row_set = "training"
 
     member: Posterior  # of one member

@@ -17,7 +17,10 @@ _MOST_NUMBERED_CLASSES = 20
 
 @dataclass(frozen=True)
 class ColumnProfile:
-    """The counts are of the worker's rows. What the column looks like is judged on its whole file."""
+    """A worker's description of one column.
+
+    The counts are of the worker's rows. What the column looks like is judged on its whole file.
+    """
 
     name: str
     is_input: bool = False  # False for the target, the group, the worker's column and ignored ones
@@ -31,10 +34,12 @@ class ColumnProfile:
 
 @dataclass(frozen=True)
 class Profile:
+    """A worker's reply to `DataProfile`."""
+
     format: InputFormat
     fingerprint: str  # changes with the rows
-    labels: int  # different ones
-    has_words: bool  # among the labels
+    labels: int  # the number of distinct labels
+    has_words: bool  # some label is text or a boolean
     is_quantity: bool  # the labels have fractions, or are more whole numbers than a table's classes would be
     declared_categorical: bool  # the target, by the user or the file's format
     columns: dict[str, ColumnProfile]  # by key
@@ -42,6 +47,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class DataProfile(Query[Profile]):
+    """Asks a worker for the description of its data from which the task and the columns are chosen."""
+
     def compute(self, worker: WorkerData) -> Profile:
         rows, labels = worker.rows, distinct(worker.rows.labels)[0]
         many, categorical, columns = False, False, {}

@@ -16,7 +16,7 @@ from feduq.tasks.prediction import joined
 
 @dataclass(frozen=True)
 class ErrorHistogram(Statistic[Histogram]):
-    """The histogram of the errors' logarithms."""
+    """Counts the logarithms of a model's errors on the test rows in a histogram."""
 
     row_set = "test"
 

@@ -17,6 +17,8 @@ from feduq.tasks.prediction import Prediction, joined
 
 @dataclass(frozen=True)
 class EvaluationSums(Statistic[Summary]):
+    """Predicts the test rows, and summarises the answers in a form that adds up over sites."""
+
     row_set = "test"
 
     posterior: Posterior

@@ -18,6 +18,8 @@ _GRAM_ROWS = 2048  # for each product: with fewer, adding up the matrices costs 
 
 @dataclass(frozen=True)
 class ClassSums:
+    """The row count and the vector sum of each class, and the Gram matrix of all vectors."""
+
     counts: Tensor  # [classes]; a task without classes has one
     sums: Tensor  # [classes, D]
     gram: Tensor  # [D, D]
@@ -25,6 +27,8 @@ class ClassSums:
 
 @dataclass(frozen=True)
 class FeatureSums(Statistic[ClassSums]):
+    """Sums one member's distance vectors over the training rows. A real site leaves out classes with too few rows."""
+
     row_set = "training"
 
     member: Posterior  # of one member

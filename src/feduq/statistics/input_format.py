@@ -1,4 +1,4 @@
-"""The number and format of a worker's rows. It is all that a private run asks, and it counts as public there."""
+"""The number and format of a worker's rows. They are all that a private job asks for, and count as public there."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _DTYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in (
 
 @dataclass(frozen=True)
 class InputFormat:
+    """The number of a worker's rows, and the kind, shape and dtype of their encoder."""
+
     rows: int
     kind: str
     shape: tuple[int, ...]
@@ -40,12 +42,13 @@ class InputFormat:
 
     @property
     def encoder(self) -> AnyEncoder:
+        """An encoder for rows of this format, which has learnt nothing yet."""
         return make_encoder(self.kind, self.shape, self.dtype)
 
 
 @dataclass(frozen=True)
 class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
-    """The format of the rows and, with `classes`, the labels of what is no table."""
+    """Asks for the format of the rows and, if `classes` is set and the rows are no table, for the labels that occur."""
 
     classes: bool
 

@@ -1,4 +1,4 @@
-"""How many rows have each label."""
+"""The number of rows that have each label."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ from feduq.federation.queries import Statistic, WorkerData
 
 @dataclass(frozen=True)
 class LabelCounts(Statistic[dict[str, int]]):
-    """The keys are the labels as JSON texts, which tell 1 from "1"."""
+    """Counts the rows of each label. The reply's keys are the labels as JSON texts, which tell 1 from "1"."""
 
     def zero(self, network: None) -> dict[str, int]:
         return {}
@@ -26,7 +26,7 @@ class LabelCounts(Statistic[dict[str, int]]):
 
 
 def decode_labels(counts: Mapping[str, int]) -> Counter[Label]:
-    """A reply to `LabelCounts`, by the labels themselves."""
+    """Turn the keys of a reply to `LabelCounts` back into labels."""
     result = Counter[Label]()
     for text, count in counts.items():
         try:

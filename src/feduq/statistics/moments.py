@@ -18,7 +18,7 @@ from feduq.federation.queries import Statistic, WorkerData, add
 
 @dataclass(frozen=True)
 class MomentSums:
-    """For each column, the number of values, and the sums of their offsets from a centre and of their squares."""
+    """The number of values, and the sums of their offsets from a centre and of the squared offsets: [columns] each."""
 
     count: Tensor
     offsets: Tensor
@@ -26,18 +26,20 @@ class MomentSums:
 
     @staticmethod
     def of(values: Array, centre: Sequence[float]) -> "MomentSums":
-        """Sum the values [N, columns]. NaN is a gap, and an empty centre is zero."""
+        """Sum the values [N, columns]. NaN is a missing value, and an empty centre is zero."""
         offsets = torch.from_numpy(np.subtract(values, centre or 0, dtype=float))
         return MomentSums((~offsets.isnan()).sum(0), offsets.nansum(0), offsets.square().nansum(0))
 
     def mean_and_std(self) -> tuple[Array, Array]:
-        """Each column's mean offset from the centre, and its standard deviation."""
+        """Return each column's mean offset from the centre, and its standard deviation."""
         mean, square = (sums / self.count.clamp(min=1) for sums in (self.offsets, self.squares))
         return mean.numpy(), (square - mean**2).clamp(min=0).sqrt().numpy()
 
 
 @dataclass(frozen=True)
 class TargetMoments(Statistic[MomentSums]):
+    """Sums the moments of a numeric target about `centre`, as one column."""
+
     centre: tuple[float, ...] = ()
 
     def zero(self, network: None) -> MomentSums:
@@ -49,7 +51,7 @@ class TargetMoments(Statistic[MomentSums]):
 
 @dataclass(frozen=True)
 class InputMoments(Statistic[MomentSums]):
-    """The moments of each channel or column that the encoder scales."""
+    """Sums the moments about `centre` of each channel or column that the encoder scales."""
 
     encoder: AnyEncoder
     centre: tuple[float, ...] = ()
@@ -73,10 +75,10 @@ class InputMoments(Statistic[MomentSums]):
 
 
 def pooled_moments(workers: Workers, statistic: InputMoments | TargetMoments) -> tuple[Array, Array, Array]:
-    """The count, mean and standard deviation of each column over all workers' rows.
+    """Return the count, mean and standard deviation of each column over all workers' rows.
 
-    Where a mean is far larger than its spread, the sum of squares has lost the spread's digits. The workers then
-    sum again, about that mean.
+    Where a mean is far larger than its spread, the sum of squares has lost the spread's digits. The workers then sum
+    again, about that mean.
     """
     sums = workers.total(statistic)
     mean, std = sums.mean_and_std()

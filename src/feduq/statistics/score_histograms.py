@@ -14,12 +14,16 @@ from feduq.models.posterior import Posterior
 
 @dataclass(frozen=True)
 class Histograms:
+    """A reply to `ScoreHistograms`: the conformal scores, by class or as one group, and the log-distances."""
+
     scores: Histogram
     distances: Histogram
 
 
 @dataclass(frozen=True)
 class ScoreHistograms(Statistic[Histograms]):
+    """Counts the conformal scores and the log-distances of the rows that set the thresholds."""
+
     row_set = "thresholds"
 
     posterior: Posterior

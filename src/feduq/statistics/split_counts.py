@@ -1,4 +1,4 @@
-"""How many rows train, and how many set the conformal thresholds."""
+"""The number of rows that are trained on, and of those that set the conformal thresholds."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from feduq.models.network import Network
 
 @dataclass(frozen=True)
 class TrainingRows(Statistic[int]):
-    """The number of rows that are not held out."""
+    """Counts the rows that are not held out."""
 
     row_set = "training"
 
@@ -24,7 +24,10 @@ class TrainingRows(Statistic[int]):
 
 @dataclass(frozen=True)
 class ThresholdRows(Statistic[Tensor]):
-    """The rows that set the thresholds, by class. A group counts once in each class that it has."""
+    """Counts the rows that set the thresholds, [classes], or [1] in regression.
+
+    A group counts once in each class that it has.
+    """
 
     row_set = "thresholds"
 

@@ -13,7 +13,7 @@ from feduq.models.posterior import Posterior
 
 @dataclass(frozen=True)
 class TemperatureDerivatives(Statistic[Tensor]):
-    """The first and the second derivative at each point of the grid, [2, grid]."""
+    """Sums the held-out loss's first and second derivative at each point of the grid, [2, grid]."""
 
     row_set = "temperature"
 

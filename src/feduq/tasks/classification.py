@@ -23,7 +23,10 @@ _CONFIDENCE_BINS = 15
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """Its samples are probabilities, and its targets are places among the classes, or -1 for an unknown label."""
+    """The task of predicting one of K classes.
+
+    Its samples are probabilities. Its targets are indices into `classes`, or -1 for an unknown label.
+    """
 
     name: Literal["classification"] = "classification"
 
@@ -106,7 +109,10 @@ class Classification(Task):
 
 
 def confidence_gaps(probabilities: Array, truth: Array) -> Array:
-    """For each bin of confidence, the summed confidence minus the right answers. ECE is their mean absolute size."""
+    """Return, for each bin of confidence, the summed confidence minus the number of right answers: [bins].
+
+    ECE is the sum of their absolute values, divided by the number of rows.
+    """
     confidence, edges = probabilities.max(1), np.linspace(0, 1, _CONFIDENCE_BINS + 1)[1:-1]
     gaps = confidence - (probabilities.argmax(1) == truth)
     return np.bincount(np.searchsorted(edges, confidence), gaps, _CONFIDENCE_BINS).astype(float)

@@ -1,4 +1,4 @@
-"""The answers for a set of rows."""
+"""A model's answers for a set of rows, and functions that join and select them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from feduq.data.rows import Array, Index
 
 @dataclass(frozen=True)
 class Prediction:
-    """Numpy arrays with one entry for each row. What does not apply is None."""
+    """A model's answers for N rows, as numpy arrays with one entry for each row. What does not apply is None."""
 
     probabilities: Array | None = None  # [N, K], in the order of the predictor's classes
     labels: Array | None = None  # [N]
@@ -28,13 +28,16 @@ class Prediction:
 
 
 def present(values: Array | None) -> Array:
-    """A field that the caller knows to apply."""
+    """Return a field of a prediction that the caller knows not to be None."""
     assert values is not None
     return values
 
 
 def joined(parts: Iterable[Prediction], rows: int) -> Prediction:
-    """Consecutive parts as one. Each is copied in as it comes, so that they never pile up."""
+    """Join consecutive predictions, of `rows` rows in all, into one.
+
+    Each part is copied in as it comes, so that the parts never pile up in memory.
+    """
     whole, start = None, 0
     for part in parts:
         if whole is None:
@@ -47,6 +50,7 @@ def joined(parts: Iterable[Prediction], rows: int) -> Prediction:
 
 
 def subset(prediction: Prediction, index: Index) -> Prediction:
+    """Return the answers for the rows at these indices."""
     return _mapped(prediction, lambda values: values[index])
 
 

@@ -25,7 +25,10 @@ _OUTLIER = 16.0  # a squared error of this many variances
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """Its samples are Gaussians, each a mean and a standard deviation in the target's own unit."""
+    """The task of predicting a number.
+
+    Its samples are Gaussians, each a mean and a standard deviation in the target's own unit.
+    """
 
     name: Literal["regression"] = "regression"
     target_mean: float = 0.0
@@ -52,10 +55,11 @@ class Regression(Task):
         return -targets
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Under the plain Gaussian likelihood, a large variance excuses a poor mean and a small one blows the step up.
+        """Return each row's loss, [N], which trains the mean and the variance separately.
 
-        So the mean learns by squared error alone, and the variance by the likelihood of the errors that are left,
-        with the pull of an outlier capped.
+        Under the plain Gaussian likelihood, a large variance excuses a poor mean and a small one blows the step up. So
+        the mean learns by squared error alone, and the variance by the likelihood of the errors that are left, with the
+        pull of an outlier capped.
         """
         squared = (outputs[:, 0].detach() - targets).square()
         log_ratio = squared.clamp(min=math.exp(_LOG_VARIANCE[0])).log() - outputs[:, 1]
@@ -116,7 +120,7 @@ class Regression(Task):
 
 
 def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and standard deviation of [S, N, 2] Gaussians taken together."""
+    """Return the mean [N] and the standard deviation [N] of the equal mixture of Gaussians [S, N, 2]."""
     means, stds = samples.unbind(-1)
     mean = means.mean(0)
     return mean, (stds.square() + (means - mean).square()).mean(0).sqrt()

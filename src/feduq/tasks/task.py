@@ -19,10 +19,10 @@ class Targets(Protocol):
     """What a task may ask about the targets of all workers together."""
 
     def classes(self) -> tuple[Label, ...]:
-        """The labels that occur, sorted."""
+        """Return the labels that occur, sorted."""
 
     def mean_and_std(self) -> tuple[float, float]:
-        """The mean and the standard deviation of targets that are numbers."""
+        """Return the mean and the standard deviation of targets that are numbers."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def from_targets(cls, targets: Targets) -> Self:
-        """The task that suits the workers' targets."""
+        """Return the task with the classes or the scale of the workers' targets."""
 
     @property
     @abstractmethod
@@ -51,73 +51,73 @@ class Task(ABC):
 
     @abstractmethod
     def truth(self, y: Array) -> Array:
-        """Labels as they were read, in the form that predictions are compared with."""
+        """Convert labels as they were read, [N], to the form that predictions are compared with."""
 
     @abstractmethod
     def encode(self, y: Array) -> Tensor:
-        """Labels as they were read, as the targets of the loss."""
+        """Convert labels as they were read, [N], to the targets of the loss."""
 
     @abstractmethod
     def corrupt(self, targets: Tensor) -> Tensor:
-        """The wrong targets that a simulated attacker trains on."""
+        """Return the wrong targets that a simulated attacker trains on, [N]."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each row's training loss, [N], from outputs [N, K]."""
+        """Return each row's training loss, [N], from outputs [N, K]."""
 
     @abstractmethod
     def link(self, outputs: Tensor) -> Tensor:
-        """The predictive distributions that outputs [..., K] stand for, in float64. They are called samples."""
+        """Convert outputs [..., K] to the parameters of predictive distributions, in float64. These are the samples."""
 
     @abstractmethod
     def fisher_information(self, outputs: Tensor) -> Tensor:
-        """The likelihood's Fisher information in outputs [N, K], summed over the rows: [K, K]."""
+        """Return the likelihood's Fisher information in outputs [N, K], summed over the rows: [K, K]."""
 
     @abstractmethod
     def attack_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The gradient in outputs [S, N, K] of the mixture's loss, up to a positive factor for each row."""
+        """Return the gradient of the mixture's loss in outputs [S, N, K], up to a positive factor for each row."""
 
     @abstractmethod
     def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """How badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
+        """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
 
     @abstractmethod
     def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
-        """The mixture of the samples [S, N, K], with its scores and, if calibrated, its sets or intervals."""
+        """Return the mixture of the samples [S, N, K], with its scores and, if calibrated, its sets or intervals."""
 
     @abstractmethod
     def errors(self, prediction: Prediction, truth: Array) -> Array:
-        """The size of each row's error, [N]."""
+        """Return the size of each row's error, [N]."""
 
     @abstractmethod
     def quality(self, squared_errors: float, rows: float) -> float:
-        """The headline figure, from the sum of the squares of `errors` over that many rows."""
+        """Return the headline metric, from the sum of the squares of `errors` over that many rows."""
 
     @abstractmethod
     def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
-        """Sums over the rows, as numbers or arrays, from which `metrics` follows."""
+        """Return the sums over the rows, as numbers or arrays, from which `metrics` follows."""
 
     @abstractmethod
     def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
-        """The task's figures beside the headline, under their keys in results.json."""
+        """Return the task's metrics other than the headline, under their keys in results.json."""
 
     def class_of(self, targets: Tensor) -> Tensor:
-        """Each row's class, on the CPU. Without classes, all rows count as one."""
+        """Return each row's class, [N], on the CPU. Without classes, all rows are in class 0."""
         return targets.cpu() if self.classes else torch.zeros(len(targets), dtype=torch.int64)
 
     def error_cutoff(self, prediction: Prediction, truth: Array) -> float:
-        """The error past which an answer among these counts as wrong."""
+        """Return the size of error past which one of these answers counts as wrong."""
         return float(np.quantile(self.errors(prediction, truth), self.wrong_quantile)) if self.wrong_quantile else 0.0
 
     def mistakes(self, prediction: Prediction, truth: Array) -> Array:
-        """Which answers are wrong, [N]."""
+        """Return a mask [N] of the answers that count as wrong."""
         return self.errors(prediction, truth) > self.error_cutoff(prediction, truth)
 
     def quality_of(self, prediction: Prediction, truth: Array) -> float:
-        """The headline figure on these rows."""
+        """Return the headline metric on these rows."""
         return self.quality(float(np.square(self.errors(prediction, truth)).sum()), len(truth))
 
 
 def ratio(part: Any, whole: Any) -> float | None:
-    """A share or a mean, which is undefined over no rows."""
+    """Return `part / whole`, or None if `whole` is 0: a share or a mean over no rows is undefined."""
     return float(part / whole) if whole else None

@@ -1,1 +1,1 @@
-"""Tables as people save them: finding the header, reading the cells, and encoding the columns."""
+"""Reading tables as people save them: the file formats, finding the header, and parsing the cells."""

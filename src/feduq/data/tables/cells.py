@@ -32,7 +32,10 @@ _CONVENTIONS = {"number": ("decimal", ("point", "comma")), "date": ("date_order"
 
 
 class Cells:
-    """A whole table, or one stretch of a file that is streamed."""
+    """The columns of a whole table, or of one chunk of a file that is streamed.
+
+    `columns` holds them by their `key`. `origin` and `row_numbers` [rows] tell messages where a cell is.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Cells:
         self.origin, self.row_numbers, self.settings, self.separator = origin, row_numbers, settings, separator
         self.columns: dict[str, Column] = {}
         self.plain_header = True  # see `Header.plain`
-        # What the whole file proves of its conventions. A streamed file puts its own answer here.
+        # The conventions that the whole file proves, by column. For a chunk, `stream_table` replaces this.
         self.proven: Callable[[Quantity], dict[str, frozenset[int]]] = self.own_proof
         ignored = {key(name) for name in settings.ignore}
         for name, raw in columns:
@@ -57,17 +60,23 @@ class Cells:
         return len(self.row_numbers)
 
     def column(self, name: str) -> "Column":
+        """Return the column of that name, whatever its case or padding, or refuse a name that the table lacks."""
         if key(name) not in self.columns:
             raise no_column(self.origin, name, [column.name for column in self.columns.values()])
         return self.columns[key(name)]
 
     def own_proof(self, quantity: Quantity) -> dict[str, frozenset[int]]:
+        """Return, for each column that is mostly of this quantity, the conventions that its cells here prove.
+
+        See `Parsed.proven`.
+        """
         return {
             name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
         }
 
 
 def no_column(origin: str, name: str, names: Sequence[str]) -> Refusal:
+    """Return the error for a missing column. The form that may leave a site does not name the columns that exist."""
     return Refusal(f'{origin} has no column "{name}". {nearest(name, names)}', f'It has no column "{name}".')
 
 
@@ -76,8 +85,12 @@ def _word(text: str) -> Label:
 
 
 class Column:
+    """One column of a table, which is parsed on first use.
+
+    `raw` [rows] holds text, or numbers that the file's format has typed.
+    """
+
     def __init__(self, cells: Cells, name: str, raw: pa.Array) -> None:
-        """`raw` holds text, or numbers that the file's format has typed."""
         self._cells, self.name, self.raw = cells, name, raw
         self.declared_categorical = pa.types.is_dictionary(raw.type)
         if self.declared_categorical:
@@ -87,11 +100,12 @@ class Column:
         self._values: dict[Quantity, tuple[Floats, NDArray[np.bool_]]] = {}
 
     def parsed(self, quantity: Quantity) -> Parsed:
+        """Return the cells parsed as numbers or as dates, by both conventions."""
         return self._numbers if quantity == "number" else self._dates
 
     @cached_property
     def blank(self) -> NDArray[np.bool_]:
-        """The cells that are empty, or hold a word or a number that stands for missing."""
+        """A mask [rows] of the cells that are empty, or hold a word or a number that stands for missing."""
         blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if marks := self._marks():
             blank = blank | np.isin(self._numbers.readings[0], parse_numbers(pa.array(marks)).readings[0])
@@ -99,24 +113,32 @@ class Column:
 
     @cached_property
     def void(self) -> NDArray[np.bool_]:
-        """The cells that are missing if the column holds numbers or dates."""
+        """A mask [rows] of the cells that are missing if the column holds numbers or dates.
+
+        These are the blank cells, and marks such as "-" that could be a category among words.
+        """
         rest = ~self.blank & np.isnan(self._numbers.readings[0])
         return self.blank | self._among(_NO_NUMBER) if rest.any() else self.blank
 
     def fits(self, quantity: Quantity, rows: Index | slice = slice(None)) -> NDArray[np.bool_]:
+        """Return a mask of those of `rows` whose cell is not blank and can be read as this quantity."""
         return ~np.isnan(self.parsed(quantity).readings[0][rows]) & ~self.blank[rows]
 
     def remembered(self, judge: Callable[["Column"], Any]) -> Any:
-        """A judgement of the whole column, made once for all the workers that share its file."""
+        """Return `judge(self)`, which is computed once for all the workers that share the column's file."""
         if judge not in self._judgements:
             self._judgements[judge] = judge(self)
         return self._judgements[judge]
 
     def mostly(self, quantity: Quantity) -> bool:
+        """Whether more than half of the filled cells can be read as this quantity."""
         return bool(2 * self.fits(quantity).sum() > (~self.void).sum())
 
     def values(self, quantity: Quantity, rows: Index, advice: str) -> Floats:
-        """NaN where missing. A cell that is something else is an error."""
+        """Return the numbers or dates of `rows` as floats, with NaN where a cell is missing.
+
+        A cell that is neither missing nor of this quantity raises an error that ends in `advice`.
+        """
         if quantity not in self._values:
             values = np.where(self.blank, np.nan, self._reading(quantity))
             self._values[quantity] = values, np.isnan(values) & ~self.void
@@ -132,7 +154,10 @@ class Column:
 
     @cached_property
     def words(self) -> tuple[list[Label], Index]:
-        """The different values, and each row's place among them or -1. 1 and 1.0 are one value."""
+        """The column's distinct values, and each row's index among them [rows], which is -1 for a blank cell.
+
+        1 and 1.0 are one value.
+        """
         found, codes = self._distinct
         if self._typed:
             words = [plain(value) for value in found.to_pylist()]
@@ -149,11 +174,16 @@ class Column:
         return words, np.where(self.blank, -1, codes)
 
     def cell(self, row: int) -> str:
+        """Describe a cell for a message: its file, row, column and content."""
         where = f'{self._cells.origin}, row {self._cells.row_numbers[row]}, column "{self.name}"'
         return f'{where}: "{self.raw[row].as_py()!s:.60}"'
 
     @cached_property
     def _text(self) -> pa.Array:
+        """The cells without padding, and null where a common word for missing stands.
+
+        Typed numbers stay as they are.
+        """
         if self._typed:
             return self.raw
         text = pc.utf8_trim_whitespace(self.raw)
@@ -184,7 +214,7 @@ class Column:
         return parse_dates(self._distinct[0]).take(self._distinct[1])
 
     def _marks(self) -> list[str]:
-        """The user's words for missing that apply here: "column:word", or "word" for every column."""
+        """Return the user's words for missing that apply here: "column:word", or "word" for every column."""
         own, entries = key(self.name), self._cells.settings.missing
         splits = ((entry[:at], entry[at + 1 :]) for entry in entries for at in range(len(entry)) if entry[at] == ":")
         return [word.strip() for name, word in splits if key(name) == own] + [e for e in entries if ":" not in e]
@@ -196,7 +226,10 @@ class Column:
         return pc.is_in(pc.utf8_lower(self._text), wanted).to_numpy(zero_copy_only=False)
 
     def _reading(self, quantity: Quantity) -> Floats:
-        """An ambiguous value follows its column, or else the user's word, or else its file."""
+        """Return the values [rows] by the one convention that applies, or refuse if that cannot be told.
+
+        An ambiguous value follows what its column proves, or else the user's setting, or else what its file proves.
+        """
         cells, parsed = self._cells, self.parsed(quantity)
         first, second = parsed.readings
         doubtful = (first != second) & self.fits(quantity)

@@ -1,4 +1,4 @@
-"""Matching names and words as people type them."""
+"""Normalising column names and categories, so that they match however people type them."""
 
 import re
 import unicodedata
@@ -10,23 +10,25 @@ _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u00ad]")
 
 
 def tidy(text: str) -> str:
+    """Return the text in Unicode's NFC form, without invisible characters and with single spaces between its words."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
 def key(name: str) -> str:
-    """What is left of a column's name when case, padding and underscores for spaces do not count."""
+    """Return the form in which column names are compared: case, padding and underscores for spaces do not count."""
     return tidy(name.replace("_", " ")).casefold()
 
 
 def non_input_keys(settings: DataSettings) -> set[str]:
-    """The keys of the columns that are no input: the target, the group, the worker column and the ignored ones."""
+    """Return the keys of the columns that are no input: the target, the group, the worker column and ignored ones."""
     return {key(name) for name in (settings.target, settings.group, settings.worker_column, *settings.ignore) if name}
 
 
 def digest(category: str) -> str:
-    """What stands for a category whose name may not leave its worker."""
+    """Return the hash that stands for a category whose name may not leave its worker."""
     return "#" + blake2b(category.encode(), digest_size=8).hexdigest()
 
 
 def category(word: object) -> str:
+    """Return the name of a value's category, which is its text without regard to case."""
     return str(word).casefold()

@@ -1,4 +1,4 @@
-"""CSV and TSV files, gzipped or not."""
+"""Reading delimited text files such as CSV and TSV, gzipped or not."""
 
 import csv
 import gzip
@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, stretches
+from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, read_chunks
 from feduq.errors import FeduqError, cause
 
 _SEPARATORS = ",;\t| "
@@ -23,6 +23,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the first that fits coun
 
 
 def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
+    """Yield a text file's rows in chunks. The encoding, the separator and the header are detected."""
     try:
         matches = from_bytes(_survey(path), cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
         match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
@@ -37,7 +38,7 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
             raise no_header(str(path), heads[mark], wanted, settings)
         separator = max(found, key=lambda mark: found[mark].fit)
         lines = _lines(path, match.encoding, separator, found[separator].last_line)
-        yield from stretches(str(path), lines, found[separator], settings, separator)
+        yield from read_chunks(str(path), lines, found[separator], settings, separator)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise FeduqError(f"Cannot read {path} ({cause(error)}).") from error
 
@@ -47,7 +48,10 @@ def _open(path: Path) -> Any:
 
 
 def _survey(path: Path) -> bytes:
-    """Hold the file to the limit on rows, and give its first stretch that says anything about its encoding."""
+    """Check the file against the limit on rows, and return a block of it from which to detect the encoding.
+
+    That is the first block that is not plain ASCII, or else the first block.
+    """
     sample, lines = b"", 0
     with _open(path) as file:
         while block := file.read(2**20) + file.readline(2**20):
@@ -59,6 +63,7 @@ def _survey(path: Path) -> bytes:
 
 
 def _head(path: Path, encoding: str, separator: str) -> list[Line]:
+    """Return the first lines as this separator splits them, up to the first that cannot be parsed."""
     head: list[Line] = []
     with suppress(FeduqError):  # another separator may do better, and if not, the full pass reports it
         head.extend(islice(_lines(path, encoding, separator, HEAD), HEAD))
@@ -66,13 +71,16 @@ def _head(path: Path, encoding: str, separator: str) -> list[Line]:
 
 
 def _holds_rows(cells: list[str], separator: str) -> bool:
-    """Two stray quotes make one cell of all that lies between them."""
+    """Whether a cell has swallowed whole rows, as happens to all that lies between two stray quotes."""
     spans = [(cell.count(separator), cell.count("\n")) for cell in cells if "\n" in cell]
     return len(cells) > 2 and any(marks == breaks * (len(cells) - 1) for marks, breaks in spans)
 
 
 def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[Line]:
-    """Past the titles, a quote that is never closed is an error: it would swallow the rows after it."""
+    """Yield each line's number and cells.
+
+    After the first `titles` lines, a quote that is never closed is an error, since it would swallow the rows after it.
+    """
     with io.TextIOWrapper(_open(path), encoding.replace("utf_8", "utf_8_sig"), newline="") as file:
         number = 0
         try:

@@ -13,12 +13,14 @@ from feduq.data.tables.cells import Cells
 
 
 def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings) -> Cells:
+    """Convert a DataFrame to cells. Its index is left out, and messages number its rows from 0."""
     check_table_size(origin, *frame.shape)
     columns = ((str(name), _simple(_from_series(series))) for name, series in frame.items())
     return Cells(origin, columns, np.arange(len(frame)), settings)
 
 
 def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) -> Cells:
+    """Convert an Arrow table or record batch to cells. Messages number its rows from `start`."""
     check_table_size(origin, table.num_rows, table.num_columns)
     columns = zip(table.column_names, map(_simple, table.columns), strict=True)
     return Cells(origin, columns, np.arange(start, start + table.num_rows), settings)
@@ -32,7 +34,10 @@ def _from_series(series: pd.Series) -> Any:
 
 
 def _simple(values: Any) -> pa.Array:
-    """Numbers as they are, and all else as the text that a CSV file would hold."""
+    """Convert a column to numbers or text. Numbers stay numbers, and the rest becomes the text that a CSV file holds.
+
+    Decimals and durations (in seconds) become floats, and a categorical column stays categorical.
+    """
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     kind = values.type
     if pa.types.is_dictionary(kind):

@@ -11,11 +11,12 @@ from zipfile import BadZipFile
 
 from feduq.config.settings import DataSettings
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, stretches
+from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, read_chunks
 from feduq.errors import FeduqError, cause, listing, warn
 
 
 def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
+    """Yield in chunks the rows of the visible sheet whose header fits best."""
     from openpyxl import load_workbook
 
     try:
@@ -30,7 +31,7 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> 
             sheet = max(found, key=lambda sheet: found[sheet].fit)
             if others := [s.title for s in found if s is not sheet]:
                 warn(f'{path}: only the sheet "{sheet.title}" is read, and not {listing(others)}.')
-            yield from stretches(str(path), _lines(sheet), found[sheet], settings, None)
+            yield from read_chunks(str(path), _lines(sheet), found[sheet], settings, None)
     except (OSError, BadZipFile, KeyError, ParseError) as error:
         raise FeduqError(f"{path} is damaged, locked with a password, or no .xlsx file ({cause(error)}).") from error
 

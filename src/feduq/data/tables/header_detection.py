@@ -1,4 +1,7 @@
-"""From lines of cells to a table: titles above the header, empty rows and notes below are left out."""
+"""Finding the header among a file's lines, and turning the lines below it into chunks of `Cells`.
+
+Titles above the header, empty rows, and notes or totals below the data are left out.
+"""
 
 import re
 from collections import deque
@@ -18,7 +21,7 @@ from feduq.errors import FeduqError, Refusal, listing, warn
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
 HEAD = 100  # lines in which the header is looked for
-_STRETCH = 2**19  # cells at a time
+_CHUNK = 2**19  # cells at a time
 _TAIL = 10  # lines in which notes are looked for
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\s*:?", re.I)
 _NUMERIC = re.compile(r"[-+.,\d]+")
@@ -26,15 +29,21 @@ _NUMERIC = re.compile(r"[-+.,\d]+")
 
 @dataclass(frozen=True)
 class Header:
+    """A table's column names, and where its data starts."""
+
     names: list[str]
-    last_line: int  # of those that are no data
-    fit: tuple[int, int]  # the higher, the more surely this is the header
-    # No choice of wanted names can have made a row of data the header, or the true header a row of data.
+    last_line: int  # the number of the last line above the data
+    fit: tuple[int, int]  # the wanted names in it, and its width: the higher, the more surely this is the header
+    # True if no choice of wanted names can have made a row of data the header, or the true header a row of data.
     plain: bool = False
 
 
 def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSettings) -> Header | None:
-    """The line with most of the wanted names, or, if there is none, the names that the user gave."""
+    """Return the header among a file's first lines, or None if there is none.
+
+    It is the line with most of the `wanted` names. If no line has them, the names that the user gave in
+    `settings.columns` are used, provided that their number fits the lines.
+    """
     keys, best = {key(name) for name in (*wanted, *settings.columns)}, None
     for number, cells in head:
         fit = len(keys & {key(cell) for cell in cells}), _width(cells)
@@ -60,7 +69,10 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSetti
 
 
 def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings: DataSettings) -> FeduqError:
-    """`head` is parted in the way that gives the most cells."""
+    """Return the error that explains why no header was found.
+
+    `head` holds the file's first lines, split by the separator that gives the most cells.
+    """
     widest = max((cells[: _width(cells)] for _, cells in head), key=len, default=[])
     names = [tidy(cell) for cell in widest]
     if not names:
@@ -77,17 +89,21 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
     return no_column(origin, wanted[0], names)
 
 
-def stretches(
+def read_chunks(
     origin: str, lines: Iterable[Line], header: Header, settings: DataSettings, separator: str | None
 ) -> Iterator[Cells]:
+    """Yield the rows below the header in chunks of bounded size. There is always at least one, which may be empty.
+
+    `separator` is None for a workbook.
+    """
     width = len(header.names)
     check_limit("columns", width, origin)
     numbers: list[int] = []
     rows: list[list[str]] = []
 
-    def stretch() -> Cells:
-        flat, places = pa.array(list(chain.from_iterable(rows)), pa.large_string()), np.arange(len(rows)) * width
-        columns = ((_named(name, at), flat.take(places + at)) for at, name in enumerate(header.names))
+    def chunk() -> Cells:
+        flat, starts = pa.array(list(chain.from_iterable(rows)), pa.large_string()), np.arange(len(rows)) * width
+        columns = ((_named(name, at), flat.take(starts + at)) for at, name in enumerate(header.names))
         cells = Cells(origin, columns, np.array(numbers, np.int64), settings, separator)
         cells.plain_header = header.plain
         return cells
@@ -101,33 +117,39 @@ def stretches(
                     f"header has {width}. The row is cut short, or a cell holds the separator without quotes around it."
                 )
             cells = (cells + [""] * width)[:width]
-        if len(rows) * width >= _STRETCH:
-            yield stretch()
+        if len(rows) * width >= _CHUNK:
+            yield chunk()
             numbers, rows = [], []
         numbers.append(number)
         rows.append(cells)
-    yield stretch()
+    yield chunk()
 
 
 def _is_data(cells: list[str]) -> bool:
+    """Whether more than half of a line's cells look like numbers."""
     return 2 * sum(bool(_NUMERIC.fullmatch(cell.strip())) for cell in cells) > _width(cells)
 
 
 def _is_title(cells: list[str]) -> bool:
+    """Whether a line is at most one cell, which no other separator would split."""
     return _width(cells) <= 1 and not re.search(r"[,;\t|]", "".join(cells))
 
 
 def _named(name: str, place: int) -> str:
-    """pandas' name for a column without one, so that a file and its DataFrame agree."""
+    """Give an unnamed column the name that pandas gives it, so that a file and its DataFrame have the same columns."""
     return name if key(name) else f"Unnamed: {place}"
 
 
 def _width(cells: list[str]) -> int:
+    """Count a line's cells up to the last one that is not empty."""
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
 def _data(lines: Iterable[Line], header: Header) -> Iterator[Line]:
-    """Files that were joined end to end repeat their header."""
+    """Yield the lines below the header, without empty ones and without repeats of the header.
+
+    Files that were joined end to end repeat their header.
+    """
     names = header.names
     for number, cells in lines:
         if number > header.last_line and _width(cells) and not (cells[0] == names[0] and cells[: len(names)] == names):
@@ -135,6 +157,7 @@ def _data(lines: Iterable[Line], header: Header) -> Iterator[Line]:
 
 
 def _without_notes(origin: str, lines: Iterable[Line], width: int) -> Iterator[Line]:
+    """Yield the lines without those at the end that look like a note or a total, and warn of each of those."""
     tail: deque[Line] = deque()
     ordinary: set[str] = set()  # "average" can be a category
     for line in lines:

@@ -21,7 +21,7 @@ _ENOUGH = 20  # rows, before the values alone can tell an identifier
 
 
 def identifying(column: Column) -> str | None:
-    """What the column is, if it names rows or people or holds prose."""
+    """Return "an identifier", "a row number" or "free text" if the column looks like one, or else None."""
     name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).casefold()
     numeric = column.mostly("number")
     by_name = "an identifier" if _NAMES_A_ROW.search(name) else None
@@ -42,11 +42,12 @@ def identifying(column: Column) -> str | None:
 
 
 def has_repeats(column: Column) -> bool:
+    """Whether the column has clearly fewer distinct values than filled cells, so that rows share a value."""
     return 0 < len(column.words[0]) < 0.8 * int((~column.blank).sum())
 
 
 def _counts_rows(column: Column) -> bool:
-    """Whole numbers without a repeat, and with fewer gaps than numbers."""
+    """Whether the column looks like row numbers: whole numbers without a repeat, and with few gaps."""
     values = column.parsed("number").readings[0][column.fits("number")]
     dense = len(values) >= _ENOUGH and np.ptp(values) < 1.2 * len(values)
     return bool(dense and (values == values.round()).all() and len(np.unique(values)) == len(values))

@@ -1,4 +1,4 @@
-"""Numbers and dates from text. Each can be written by two conventions, and some values fit both."""
+"""Parsing numbers and dates from text. Each can be written by two conventions, and some values fit both."""
 
 from dataclasses import dataclass
 
@@ -13,24 +13,29 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Parsed:
-    """NaN where a cell is neither. The readings differ only where a value is ambiguous, as 1,234 or 1/2/2020."""
+    """A column's values by each of the two conventions, [cells] each, with NaN where a cell fits neither.
+
+    The readings differ only where a value is ambiguous, such as 1,234 or 1/2/2020.
+    """
 
     readings: tuple[Floats, Floats]  # decimal point and decimal comma; or day first and month first
     proven: frozenset[int] = frozenset()  # the conventions that some value fits alone
 
     @staticmethod
     def of(first: Floats, second: Floats) -> "Parsed":
+        """Combine the results of the two conventions. A cell that fits only one has that value in both readings."""
         alone = (np.isnan(second) & ~np.isnan(first), np.isnan(first) & ~np.isnan(second))
         readings = np.where(alone[1], second, first), np.where(alone[0], first, second)
         return Parsed(readings, frozenset(which for which in (0, 1) if alone[which].any()))
 
     def take(self, codes: NDArray[np.int64]) -> "Parsed":
+        """Return the readings at the indices `codes`. An index of -1 gives NaN."""
         first, second = (np.append(reading, np.nan)[codes] for reading in self.readings)
         return Parsed((first, second), self.proven)
 
 
 def plain_numbers(text: pa.Array) -> Parsed | None:
-    """The quick way for a column that a program wrote. None where it takes a closer look."""
+    """Parse a column of plain floats quickly, as a program writes them. Return None if it needs `parse_numbers`."""
     try:
         values = pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
@@ -43,7 +48,7 @@ def plain_numbers(text: pa.Array) -> Parsed | None:
 
 
 def parse_numbers(text: pa.Array) -> Parsed:
-    """With separators of thousands, a currency sign or a per cent sign."""
+    """Parse numbers that may have separators of thousands, a currency sign or a per cent sign."""
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
     text = pc.replace_substring_regex(text, r"^([+-]?)[$€£¥][\s\x{a0}]?|[\s\x{a0}]?[$€£¥]$", r"\1")
@@ -57,7 +62,10 @@ def parse_numbers(text: pa.Array) -> Parsed:
 
 
 def are_decimals(text: pa.Array) -> bool:
-    """Whether values such as 1.234 are plain decimals. No program writes 1.200 beside 850."""
+    """Whether values such as 1.234 in this column are plain decimals, with no separator of thousands.
+
+    They are not if the column has a comma, or has 1.200 beside 850, which no program writes.
+    """
 
     def some(pattern: str) -> bool:
         return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
@@ -66,6 +74,7 @@ def are_decimals(text: pa.Array) -> bool:
 
 
 def _numbers(text: pa.Array, decimal: str, other: str) -> Floats:
+    """Parse by one convention, where `decimal` is the decimal mark and `other` may separate thousands."""
     between = rf"[{other} '’\x{{a0}}\x{{202f}}]"
     whole = rf"(\d+|[1-9]\d{{0,2}}({between}\d{{3}})+)"
     fits = pc.match_substring_regex(text, rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$")
@@ -83,7 +92,7 @@ _YEAR_LAST = rf"^(\d{{1,2}})([-/.]) ?(\d{{1,2}})[-/.] ?(\d\d|\d{{4}})({_TIME})$"
 
 
 def parse_dates(text: pa.Array) -> Parsed:
-    """Days since 1970. A time zone is applied where one is written."""
+    """Parse dates as days since 1970. A time zone is applied where one is written."""
     cells = pd.Series(text.to_pandas(), dtype="string[pyarrow]")
     year_first, named, year_last = (
         pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
@@ -106,7 +115,7 @@ def parse_dates(text: pa.Array) -> Parsed:
 
 
 def _year(digits: str) -> str:
-    """Two digits are read as spreadsheets read them: 1930 to 2029."""
+    """Return a year in four digits. Two digits are read as spreadsheets read them: 1930 to 2029."""
     return digits if len(digits) == 4 else ("20" if digits < "30" else "19") + digits
 
 

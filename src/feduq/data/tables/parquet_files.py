@@ -13,6 +13,7 @@ from feduq.errors import FeduqError, cause
 
 
 def read_parquet(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
+    """Yield a Parquet file's rows in chunks. The file names its own columns, so `wanted` is not needed."""
     from pyarrow.parquet import ParquetFile
 
     try:

@@ -1,4 +1,4 @@
-"""Some rows of a table, with its target and its other special columns set apart."""
+"""Tables as input: reading a table file whole or in chunks, and taking its target, groups and workers from it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,14 @@ from feduq.errors import Refusal, listing, warn
 
 @dataclass(frozen=True)
 class Table(RowSelection):
+    """A selection of a table's rows. All selections from one table share its cells."""
+
     cells: Cells
     rows: Index
-    frame: pd.DataFrame | None = None  # as the user gave it
+    frame: pd.DataFrame | None = None  # the DataFrame that the user gave, if the table came as one
 
     def as_given(self) -> pd.DataFrame:
-        """For the user's own functions. The target is left out."""
+        """Return the rows as a DataFrame without the target, for the user's own functions."""
         target = key(self.cells.settings.target or "")
         if self.frame is not None:
             return self.frame.iloc[self.rows, [key(str(name)) != target for name in self.frame.columns]]
@@ -35,7 +37,10 @@ class Table(RowSelection):
 
 
 def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
-    """A file in stretches. Where a stretch holds an ambiguous value, one more pass asks the whole file."""
+    """Yield a table file in chunks. `wanted` holds column names by which to recognise the header.
+
+    If a chunk holds an ambiguous number or date, one more pass over the whole file looks for its convention.
+    """
     reader = READERS.get(path.suffix.lower(), read_delimited)
 
     @cache
@@ -51,6 +56,7 @@ def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
 
 
 def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cells:
+    """Read a whole table file into memory. `wanted` holds column names by which to recognise the header."""
     stream = stream_table(path, wanted, settings)
     first = next(stream)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in first.columns}
@@ -71,6 +77,10 @@ def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cel
 
 
 def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) -> Rows:
+    """Turn cells into a data set. If it is `labelled`, its labels, groups and workers are read from their columns.
+
+    Rows without a target are left out, with a warning.
+    """
     settings, table = cells.settings, Table(cells, np.arange(len(cells)), frame)
     if not labelled:
         return Rows(cells.origin, table)
@@ -98,6 +108,7 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
 
 
 def _keys(cells: Cells, name: str | None, rows: Index) -> Array | None:
+    """Return the rows' values in the group or worker column, where none may be missing, or None without that column."""
     if name is None:
         return None
     column = cells.column(name)
@@ -115,6 +126,7 @@ def _words(column: Column, rows: Index) -> Array:
 
 
 def _given(column: Column, rows: Index) -> Any:
+    """Return a column for a DataFrame: floats if every filled cell is a number, or else its values as words."""
     if (column.fits("number") | column.void).all():
         return column.values("number", rows, "")
     return pd.Series(_words(column, rows)).mask(column.blank[rows])
