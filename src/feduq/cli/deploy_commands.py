@@ -88,13 +88,12 @@ def status(path: Fed, /) -> None:
 
     folder = FederationFolder(path)
     with reached(folder) as control:
-        online = {name for name, site in control.sites().items() if site.online} if control else set()
+        online = control.online() if control else set()
     enrolled = folder.enrolled()
     print(f"The coordinator at {folder.invitation.address} is {'running' if control else 'not running'}.")
     for name, site_key in enrolled.items():
-        print(
-            f"{name:{max(map(len, enrolled))}}  {'online ' if name in online else 'offline'}  {fingerprint(site_key)}"
-        )
+        state = "online " if name in online else "offline"
+        print(f"{name:{max(map(len, enrolled))}}  {state}  {fingerprint(site_key)}")
     if not enrolled:
         print("No site is enrolled.")
 
@@ -162,7 +161,8 @@ def _changed(path: Path) -> Iterator[Any]:
 def _until_stopped() -> Iterator[None]:
     """Being stopped is how a service ends, so it is no failure. A second signal must not cut the tidying short."""
     signals = [signal.SIGINT, signal.SIGTERM]
-    signals += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        signals.append(signal.SIGHUP)
 
     def stop(*_: Any) -> None:
         for number in signals:

@@ -42,9 +42,9 @@ components = { serverapp = "none:none", clientapp = "none:none" }
 
 
 def _bundle() -> bytes:
-    file, entry = io.BytesIO(), zipfile.ZipInfo("pyproject.toml")
+    file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(entry, _APP)
+        archive.writestr(zipfile.ZipInfo("pyproject.toml"), _APP)
     return file.getvalue()
 
 
@@ -78,15 +78,15 @@ class Outgoing:
         with no_object_id_recompute():
             self.id = metadata.__dict__["_message_id"] = message.object_id
             self.tree, self._objects = get_object_tree(message), get_all_nested_objects(message)
+        self._node, self._run = Node(node_id=source), run
         self.envelope = message_to_proto(remove_content_from_message(message))
 
     def push(self, client: Any, receipt: Any) -> bool:
         """Send the objects that the link's answer to the envelope asks for. Gives whether it took them."""
-        node, run = Node(node_id=self.envelope.metadata.src_node_id), self.envelope.metadata.run_id
         requests = (
             PushObjectRequest(
-                node=node,
-                run_id=run,
+                node=self._node,
+                run_id=self._run,
                 session_id=receipt.session_id,
                 object_id=name,
                 object_content=self._objects[name].deflate(),

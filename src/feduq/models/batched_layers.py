@@ -35,8 +35,7 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    bias = None if bias is None else bias.flatten()
-    y = F.conv2d(_wide(x), weight.flatten(0, 1), bias, stride, padding, dilation, groups * len(x))
+    y = F.conv2d(_wide(x), weight.flatten(0, 1), _flat(bias), stride, padding, dilation, groups * len(x))
     return _parted(y, len(x))
 
 
@@ -52,14 +51,13 @@ def batch_norm(
     x: Tensor, mean: Tensor | None, variance: Tensor | None, weight: Tensor | None, bias: Tensor | None, **options: Any
 ) -> Tensor:
     """[rows, W, channels, ...]. The running statistics are updated in place."""
-    running = (None if t is None else t.view(-1) if options["training"] else t.flatten() for t in (mean, variance))
-    affine = (None if t is None else t.flatten() for t in (weight, bias))
-    return _parted(F.batch_norm(_wide(x), *running, *affine, **options), len(x))  # type: ignore[arg-type]
+    if options["training"]:  # a view, since the update must reach the tensors that were passed
+        mean, variance = (None if t is None else t.view(-1) for t in (mean, variance))
+    return _parted(F.batch_norm(_wide(x), _flat(mean), _flat(variance), _flat(weight), _flat(bias), **options), len(x))
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
-    return _parted(F.group_norm(_wide(x), groups * len(x), weight, bias, eps), len(x))
+    return _parted(F.group_norm(_wide(x), groups * len(x), _flat(weight), _flat(bias), eps), len(x))
 
 
 def padded_batch_norm(
@@ -93,6 +91,10 @@ def padded_batch_norm(
     scale = (square + eps).rsqrt()
     y = centred * along(scale if weight is None else scale * weight)
     return (y if bias is None else y + along(bias)).to(kind)
+
+
+def _flat(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.flatten()
 
 
 def _wide(x: Tensor) -> Tensor:

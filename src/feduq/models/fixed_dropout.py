@@ -28,14 +28,7 @@ class FixedDropout:
         ]
         closed = [layer for layer in network.module.modules() if isinstance(layer, _CLOSED) and layer.dropout > 0]
         self._woken = [] if self._masks else [layer for layer in closed if getattr(layer, "num_layers", 2) > 1]
-
-    @property
-    def exists(self) -> bool:
-        return bool(self._masks or self._woken)
-
-    @property
-    def has_masks(self) -> bool:
-        return bool(self._masks)
+        self.has_masks, self.exists = bool(self._masks), bool(self._masks or self._woken)
 
     @torch.no_grad()
     def forward(self, run: Callable[[Tensor], Tensor], x: Tensor, seed: int, sample: int) -> Tensor:
@@ -97,3 +90,7 @@ class Intercept(TorchFunctionMode):
             dropped = self._drop(func, args[0], kwargs["p"])
             return args[0].copy_(dropped) if kwargs["inplace"] else dropped
         return func(*args, **(kwargs or {}))
+
+
+def without_dropout() -> Intercept:
+    return Intercept(lambda function, values, p: values, always=False)

@@ -1,9 +1,8 @@
 """The last layer, whose input is the features that the distance score and Laplace work on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,16 +50,12 @@ def find_head(module: nn.Module, name: str | None, x: Tensor) -> Head | None:
 def tapped(head: Head | None) -> Iterator[list[Tensor]]:
     """Yields a list that gets the head's input at each call, as [N, features]."""
     taps: list[Tensor] = []
-    hook = head.layer.register_forward_pre_hook(partial(_tap, taps)) if head else None
-    try:
+
+    def tap(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0]
+        if x.ndim > 2:  # positions are averaged: a linear layer has its features last, and a convolution first
+            x = x.flatten(1, -2).mean(1) if isinstance(layer, nn.Linear) else x.flatten(2).mean(2)
+        taps.append(x.clone())
+
+    with head.layer.register_forward_pre_hook(tap) if head else nullcontext():
         yield taps
-    finally:
-        if hook:
-            hook.remove()
-
-
-def _tap(taps: list[Tensor], layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    x = inputs[0]
-    if x.ndim > 2:  # positions are averaged: a linear layer has its features last, and a convolution first
-        x = x.flatten(1, -2).mean(1) if isinstance(layer, nn.Linear) else x.flatten(2).mean(2)
-    taps.append(x.clone())

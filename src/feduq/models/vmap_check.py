@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from feduq.errors import cause
-from feduq.models.fixed_dropout import Intercept
+from feduq.models.fixed_dropout import without_dropout
 from feduq.models.network import Network
 from feduq.models.vmap_forward import Stacked, Step, quietly
 from feduq.models.weight_layout import State
@@ -120,15 +119,13 @@ class _Trial:
             module(self._x[0, :3].clone())
             if python_state() != before:
                 return "the model keeps state of its own, or draws from Python's or numpy's generator"
-        after, start = layout.read(module, frozen=True), self._states[0]
-        same = after.frozen.equal(start.frozen) and after.floats[: layout.trainable].equal(
-            start.floats[: layout.trainable]
-        )
+        after, start, learnt = layout.read(module, frozen=True), self._states[0], slice(layout.trainable)
+        same = after.frozen.equal(start.frozen) and after.floats[learnt].equal(start.floats[learnt])
         return None if same else "the model changes its own weights as it runs"
 
     def draws(self) -> bool:
         tensors = {name: view.clone() for name, view in self._layout.views(self._states).items()}
-        step = Step(noise=[np.random.PCG64(0), np.random.PCG64(1)])
+        step = Step(noise=lambda: [np.random.PCG64(0), np.random.PCG64(1)])
         with seeded(0, device=self._x.device), quietly(), torch.no_grad():
             before = torch.get_rng_state()
             Stacked(self._module.train(), self._layout)(tensors, self._x[:, :2].clone(), step)
@@ -156,9 +153,9 @@ class _Trial:
     def plain(self, training: bool, place: int, rows: int, seed: int = 0) -> _Result:
         layout, module = self._layout, self._module.train(training)
         layout.write(module, self._states[place])
-        with seeded(seed, device=self._x.device), _without_dropout():
+        with seeded(seed, device=self._x.device), without_dropout():
             outputs = module(self._x[place, :rows].clone())
-        gradients = _gradients(outputs, [module.get_parameter(entry.name) for entry in layout.learnt])
+        gradients = probe_gradients(outputs, layout.learnt_weights(module))
         return _Result(outputs.detach(), layout.read(module), gradients)
 
     def stacked(self, training: bool, second: int) -> list[_Result]:
@@ -166,14 +163,14 @@ class _Trial:
         tensors = {name: view.clone() for name, view in layout.views(self._states).items()}
         weights = [tensors[entry.name].requires_grad_() for entry in layout.learnt]
         real = (torch.arange(self._rows) < torch.tensor(rows)[:, None]).to(x.device, torch.float32)
-        with seeded(0, device=x.device), _without_dropout(), quietly():
+        with seeded(0, device=x.device), without_dropout(), quietly():
             outputs = Stacked(self._module.train(training), layout)(tensors, x, Step(None if real.all() else real))
-            gradients = _gradients(outputs * real.unsqueeze(2), weights)
+            gradients = probe_gradients(outputs * real.unsqueeze(2), weights)
         after = layout.pack(tensors, (2,))
         return [_Result(outputs[at, :n].detach(), after[at], [g[at] for g in gradients]) for at, n in enumerate(rows)]
 
 
-def _gradients(outputs: Tensor, weights: list[Any]) -> list[Tensor]:
+def probe_gradients(outputs: Tensor, weights: list[Any]) -> list[Tensor]:
     if not torch.is_grad_enabled():
         return []
     return list(torch.autograd.grad(outputs.square().sum(), weights, materialize_grads=True))
@@ -181,7 +178,3 @@ def _gradients(outputs: Tensor, weights: list[Any]) -> list[Tensor]:
 
 def _close(got: Tensor, wanted: Tensor, share: float, floor: float = 1e-3) -> bool:
     return bool((got - wanted).norm() <= share * (wanted.norm() + floor))
-
-
-def _without_dropout() -> AbstractContextManager[object]:
-    return Intercept(lambda function, values, p: values, always=False)

@@ -6,7 +6,7 @@ functorch's internals, to reach the tensors behind its wrappers; `stackable` tes
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,15 +21,13 @@ from torch.overrides import TorchFunctionMode
 from feduq.models import batched_layers
 from feduq.models.weight_layout import Layout
 
-_POOLING = {F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d}
-
 
 @dataclass(frozen=True)
 class Step:
     """What a training step adds to a forward pass."""
 
     real: Tensor | None = None  # [W, rows]: 1 for a row and 0 for padding; None where there is no padding
-    noise: Iterable[np.random.PCG64] | None = None  # each network's own source of dropout masks
+    noise: Callable[[], list[np.random.PCG64]] | None = None  # gives each network's own source of dropout masks
 
 
 class Stacked:
@@ -77,10 +75,10 @@ class Stacked:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(*messages: str) -> Iterator[None]:
     """vmap warns where it falls back to a loop over the networks, which is no worse than the loop engine."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+        warnings.filterwarnings("ignore", "|".join(["There is a performance drop", *messages]))
         yield
 
 
@@ -116,7 +114,9 @@ class _BatchLayers(TorchFunctionMode):
         if tensor is None:
             return None
         plain, dim = functorch._unwrap_batched(tensor, self._level)
-        return plain.expand(self._networks, *plain.shape) if dim is None else plain.movedim(dim, 0) if dim else plain
+        if dim is None:  # all networks share it
+            return plain.expand(self._networks, *plain.shape)
+        return plain.movedim(dim, 0) if dim else plain
 
     def wrap(self, tensor: Tensor, dim: int) -> Tensor:
         return functorch._add_batch_dim(tensor, dim, self._level)
@@ -177,7 +177,7 @@ class _BatchLayers(TorchFunctionMode):
         count = x.numel()
         words = -(-count // 4)
         bits = np.empty((self._networks, words), np.uint64)
-        for row, source in zip(bits, self._step.noise, strict=False):
+        for row, source in zip(bits, self._step.noise(), strict=False):
             row[:] = source.random_raw(words)
             source.advance(2**40 - words)  # the next mask starts at a place that padding cannot move
         keep = torch.from_numpy((bits.view(np.uint16)[:, :count] >= int(p * 2**16)).view(np.uint8))
@@ -198,5 +198,5 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     F.dropout: _BatchLayers.dropout,
     Tensor.view: _BatchLayers.view,
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_), _BatchLayers.relu),
-    **dict.fromkeys(_POOLING, _BatchLayers.pool),
+    **dict.fromkeys((F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d), _BatchLayers.pool),
 }

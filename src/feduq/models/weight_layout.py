@@ -82,6 +82,10 @@ class Layout:
         """Each tensor of the state, by its name in the module."""
         return {name: entry.view(state) for name, entry in self.entries.items()}
 
+    def learnt_weights(self, module: nn.Module) -> list[nn.Parameter]:
+        """The module's trainable parameters, in the order in which a state holds them."""
+        return [module.get_parameter(entry.name) for entry in self.learnt]
+
     def pack(self, tensors: Mapping[str, Tensor], leading: tuple[int, ...] = (), frozen: bool = False) -> State:
         """The inverse of `views`. The frozen weights are copied only on request."""
         device = tensors[self.floats[0].name].device
@@ -108,7 +112,7 @@ class Layout:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def _place(names: Iterable[str], tensors: Mapping[str, Tensor], part: str) -> list[Entry]:

@@ -5,7 +5,7 @@ import numpy as np
 from feduq.calibration.statuses import STATUSES
 from feduq.evaluation.results import Results
 from feduq.report.plot_style import Plot, colours, panels, plot, short
-from feduq.report.repeat_statistics import methods, spreads
+from feduq.report.repeat_statistics import methods, part_names, spreads
 from feduq.report.tables import Column, Table, amount, headline, method_table, percent
 
 _MOST = 50  # classes or workers in a figure
@@ -32,21 +32,16 @@ def decision_table(results: Results) -> Table | None:
 
 def coverage(results: Results) -> Plot | None:
     runs = results.runs
-    parts = {
-        key: names
-        for key in ("classes", "workers")
-        if (names := list(dict.fromkeys(n for run in runs for n, own in run.get(key, {}).items() if "coverage" in own)))
-    }
+    parts = {key: names for key in ("classes", "workers") if (names := part_names(runs, key, having="coverage"))}
     if not parts:
         return None
     figure, axes = panels(len(parts), across=1, height=2.9)
     figure.set_figwidth(11)
     shades = colours(methods(runs))
+    shifts = np.linspace(-0.25, 0.25, len(shades) + 2)[1:-1]
     for ax, (key, names) in zip(axes, parts.items(), strict=True):
         figures = [spreads(runs, (key, name, "coverage")) for name in names[:_MOST]]
-        for shift, (method, colour) in zip(
-            np.linspace(-0.25, 0.25, len(shades) + 2)[1:-1], shades.items(), strict=True
-        ):
+        for shift, (method, colour) in zip(shifts, shades.items(), strict=True):
             places = [at for at, found in enumerate(figures) if method in found]
             if places:
                 values = [100 * figures[at][method].mean for at in places]

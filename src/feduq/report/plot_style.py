@@ -66,9 +66,9 @@ def short(text: object, most: int = 28) -> str:
     return clean if len(clean) <= most else clean[: most - 1] + "…"
 
 
-def plot(title: str, caption: str, figure: Figure, legend: bool = True) -> Plot:
+def plot(title: str, caption: str, figure: Figure) -> Plot:
     entries = {str(a.get_label()): a for axes in figure.axes for a in axes.get_legend_handles_labels()[0]}
-    if legend and entries:
+    if entries:
         figure.legend(entries.values(), [short(name) for name in entries], loc="outside right upper")
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})

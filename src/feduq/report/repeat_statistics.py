@@ -25,6 +25,12 @@ def methods(runs: Sequence[dict[str, Any]]) -> list[str]:
     return list(dict.fromkeys(run["method"] for run in runs))
 
 
+def part_names(runs: Sequence[dict[str, Any]], key: str, having: str | None = None) -> list[str]:
+    """The names of the classes, workers or test sets under `key`; with `having`, of those that have that figure."""
+    names = (name for run in runs for name, part in run.get(key, {}).items() if having is None or having in part)
+    return list(dict.fromkeys(names))
+
+
 def spreads(runs: Sequence[dict[str, Any]], path: Path) -> dict[str, Spread]:
     """For each method that has the figure. A rival's function is not trained anew, so it may show no spread."""
     values: dict[str, list[float]] = {}

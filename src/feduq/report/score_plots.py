@@ -63,16 +63,13 @@ def reliability(results: Results) -> Plot | None:
         result = results.by_method[name]
         ax.plot([0, 1], [0, 1], ":", color="#999999")
         if regression:
-            error = np.abs(present(result.test.mean) - results.sets.truth(results.schema.task)) / present(
-                result.test.std
-            )
+            error = np.abs(_errors(results, result)) / present(result.test.std)
             levels = np.sort(torch.erf(torch.from_numpy(error / np.sqrt(2))).numpy())
             ax.plot(_GRID, np.searchsorted(levels, _GRID, "right") / len(levels), color=colour)
             ax.set(title=short(name), xlabel="level of the Gaussian's interval")
             continue
-        rows, confidence, accuracy = _reliability(
-            present(result.test.probabilities).max(1), _right(results, result), 15
-        )
+        top = present(result.test.probabilities).max(1)
+        rows, confidence, accuracy = _reliability(top, _right(results, result), 15)
         ax.plot(confidence, accuracy, color=colour, linewidth=0.7)
         ax.scatter(confidence, accuracy, 4 + 90 * np.sqrt(rows / rows.sum()), color=colour, clip_on=False)
         ax.set(title=f"{short(name)}, ECE {result.run['ece']:.3f}", xlabel="confidence")
@@ -86,10 +83,7 @@ def retention(results: Results) -> Plot | None:
     regression = results.regression
     for name, colour in colours(results.by_method).items():
         result = results.by_method[name]
-        if regression:
-            values = (present(result.test.mean) - results.sets.truth(results.schema.task)) ** 2
-        else:
-            values = 100.0 * _right(results, result)
+        values = _errors(results, result) ** 2 if regression else 100.0 * _right(results, result)
         kept = np.unique(np.ceil(_GRID[20:] * len(values)).astype(int))
         means = np.cumsum(values[np.argsort(result.test.scores["entropy"], kind="stable")])[kept - 1] / kept
         ax.plot(100 * kept / len(values), np.sqrt(means) if regression else means, color=colour, label=name)
@@ -102,13 +96,12 @@ def against_truth(results: Results) -> Plot | None:
     if not results.regression:
         return None
     figure, axes = panels(len(results.by_method), across=4, height=2.6, sharex=True, sharey=True)
-    truth = results.sets.truth(results.schema.task)
+    truth = _truth(results)
     shown = np.random.default_rng(0).permutation(len(truth))[:_DOTS]
     for ax, (name, colour) in zip(axes, colours(results.by_method).items(), strict=True):
         ax.axline((truth.mean(), truth.mean()), slope=1, linestyle=":", color="#999999")
-        ax.plot(
-            truth[shown], present(results.by_method[name].test.mean)[shown], ".", color=colour, alpha=0.4, markersize=4
-        )
+        predicted = present(results.by_method[name].test.mean)
+        ax.plot(truth[shown], predicted[shown], ".", color=colour, alpha=0.4, markersize=4)
         ax.set(title=short(name), xlabel="true value")
     axes[0].set_ylabel("prediction")
     return plot("Predictions against the truth", f"At most {_DOTS} test rows.", figure)
@@ -118,5 +111,13 @@ def _words(results: Results) -> tuple[str, str]:
     return ("other answers", "largest errors") if results.regression else ("right answers", "wrong answers")
 
 
+def _truth(results: Results) -> Array:
+    return results.sets.truth(results.schema.task)
+
+
+def _errors(results: Results, result: MethodResult) -> Array:
+    return present(result.test.mean) - _truth(results)
+
+
 def _right(results: Results, result: MethodResult) -> Array:
-    return ~results.schema.task.mistakes(result.test, results.sets.truth(results.schema.task))
+    return ~results.schema.task.mistakes(result.test, _truth(results))

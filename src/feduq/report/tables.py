@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feduq.report.repeat_statistics import Path, Spread, lookup, methods, spreads, winner
+from feduq.report.repeat_statistics import Path, Spread, methods, part_names, spreads, winner
 
 Runs = Sequence[dict[str, Any]]
 _MOST_PARTS = 100
@@ -49,7 +49,7 @@ class Table:
     title: str
     keys: tuple[str, ...]  # headings of the cells that name a row
     columns: list[Column]
-    rows: list[tuple[tuple[str, ...], list[Cell]]]
+    rows: Sequence[tuple[tuple[str, ...], list[Cell]]]
     note: str = ""
 
 
@@ -101,35 +101,30 @@ def detail_tables(runs: Runs) -> list[Table]:
     rows = Column("", "rows", ("rows",), "{:,.0f}".format)
     by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
     covered = Column("", "coverage %", ("coverage",), percent)
-    tables.append(_parts("By class", "class", runs, "classes", [rows, *by_class, covered]))
-    tables.append(_parts("By test set", "test set", runs, "tests", [rows, *_quality_columns(runs, ""), covered]))
-    tables.append(
-        _parts(
-            "By worker", "worker", runs, "workers", [rows, *_quality_columns(runs, ""), covered, *_gain_columns(runs)]
-        )
-    )
+    quality = [rows, *_quality_columns(runs, ""), covered]
+    tables += [
+        _parts("By class", "class", runs, "classes", [rows, *by_class, covered]),
+        _parts("By test set", "test set", runs, "tests", quality),
+        _parts("By worker", "worker", runs, "workers", quality + _gain_columns(runs)),
+    ]
     return [table for table in tables if table.rows]
 
 
 def gain_table(runs: Runs) -> Table | None:
     """For each worker: its own model, and what each method gains over it."""
-    workers = list(
-        dict.fromkeys(name for run in runs for name, own in run.get("workers", {}).items() if "alone" in own)
-    )
+    workers = part_names(runs, "workers", having="alone")
     if not workers:
         return None
     workers.sort(key=lambda name: name.zfill(20) if name.isdecimal() else name)
     first, (alone, gain) = headline(runs), _gain_columns(runs)
-    columns = [Column("", "test rows", ("rows",), "{:,.0f}".format), replace(alone, group=first.title)]
+    columns = [Column(" ", "test rows", ("rows",), "{:,.0f}".format), replace(alone, group=first.title)]
     columns += [replace(gain, group="Gain over training alone", title=name) for name in methods(runs)]
-    rows: list[tuple[tuple[str, ...], list[Cell]]] = []
+    rows = []
     for worker in workers[:_MOST_PARTS]:
         count, own, gains = (spreads(runs, ("workers", worker, key)) for key in ("rows", "alone", "gain"))
         cells = [Cell(columns[0].show(next(iter(count.values())).mean)), _cell(alone, next(iter(own.values())))]
         rows.append(((worker,), cells + [_cell(gain, gains.get(name)) for name in methods(runs)]))
-    return Table(
-        "What each worker gains", ("worker",), [replace(columns[0], group=" "), *columns[1:]], rows, _cut(workers)
-    )
+    return Table("What each worker gains", ("worker",), columns, rows, _cut(workers))
 
 
 def _quality_columns(runs: Runs, group: str) -> list[Column]:
@@ -152,7 +147,7 @@ def method_table(title: str, runs: Runs, columns: list[Column]) -> Table:
         c: None if c.higher is None else winner(found, c.higher, 0.5 if "auroc" in c.path else None)
         for c, found in figures.items()
     }
-    rows: list[tuple[tuple[str, ...], list[Cell]]] = [
+    rows = [
         ((name,), [_cell(c, found.get(name), best[c] == name) for c, found in figures.items()])
         for name in methods(runs)
     ]
@@ -160,10 +155,10 @@ def method_table(title: str, runs: Runs, columns: list[Column]) -> Table:
 
 
 def _parts(title: str, word: str, runs: Runs, key: str, columns: list[Column]) -> Table:
-    parts = list(dict.fromkeys(part for run in runs for part in lookup(run, (key,)) or ()))
+    parts = part_names(runs, key)
     figures = {(p, c): spreads(runs, (key, p, *c.path)) for p in parts[:_MOST_PARTS] for c in columns}
     columns = [c for c in columns if any(figures[part, c] for part in parts[:_MOST_PARTS])]
-    rows: list[tuple[tuple[str, ...], list[Cell]]] = [
+    rows = [
         ((part, name), [_cell(c, figures[part, c].get(name)) for c in columns])
         for part in parts[:_MOST_PARTS]
         for name in methods(runs)

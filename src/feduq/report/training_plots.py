@@ -1,5 +1,8 @@
 """Figures on the federation: its traffic, its progress and its workers."""
 
+from itertools import cycle
+from typing import Any
+
 import matplotlib
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
@@ -24,7 +27,7 @@ def traffic(results: Results) -> Plot | None:
     figure, axes = panels(len(shown))
     for ax, (label, keys) in zip(axes, shown.items(), strict=True):
         figures = spreads(runs, keys)
-        for (name, colour), marker in zip(colours(results.by_method).items(), "osD^vPX<>ph*" * 99, strict=False):
+        for (name, colour), marker in zip(colours(results.by_method).items(), cycle("osD^vPX<>ph*")):
             if name in sent and name in figures:
                 value = figures[name]
                 ax.errorbar(sent[name], value.mean, value.std, fmt=marker, color=colour, alpha=0.85, label=name)
@@ -44,11 +47,10 @@ def learning_curves(results: Results) -> Plot | None:
     left, right = axes[0], axes[-1]
     colour = colours(results.by_method)
     for run in results.training:
-        name, losses, points = run.name, run.losses, run.curve
-        style = {"color": colour.get(name, "#777777"), "label": name}
+        style: dict[str, Any] = {"color": colour.get(run.name, "#777777"), "label": run.name}
         if not private:
-            left.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) < 30 else "", **style)  # type: ignore[arg-type]
-        right.plot(list(points), list(points.values()), marker=".", **style)  # type: ignore[arg-type]
+            left.plot(range(1, len(run.losses) + 1), run.losses, marker="." if len(run.losses) < 30 else "", **style)
+        right.plot(list(run.curve), list(run.curve.values()), marker=".", **style)
     left.set(xlabel="round", ylabel="training loss at the workers")
     right.set(xlabel="round", ylabel=f"test {_quality(results)} of the first member")
     for ax in (left, right):
@@ -73,13 +75,7 @@ def class_mix(results: Results) -> Plot | None:
     figure.set_figwidth(11 if len(names) > 12 else 7)
     palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     for place, label in enumerate(labels):
-        ax.bar(
-            range(len(names)),
-            counts[:, place],
-            bottom=counts[:, :place].sum(1),
-            color=palette(place),
-            label=label,
-        )
+        ax.bar(range(len(names)), counts[:, place], bottom=counts[:, :place].sum(1), color=palette(place), label=label)
     step = -(-len(names) // 25)
     ax.set_xticks(range(0, len(names), step), [short(name, 16) for name in names[::step]], rotation=45, ha="right")
     ax.set_ylabel("rows")

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -43,9 +43,8 @@ class BatchedEngine:
         items = sorted(
             items, key=lambda item: (apart and item.assignment.member, -len(item.batch_sizes), -len(item.rows))
         )
-        widths = [
-            max(item.batch_sizes[:2].tolist(), default=0) for item in items
-        ]  # two short batches never follow each other
+        # Two short batches never follow each other, so the first two steps show the widest.
+        widths = [max(item.batch_sizes[:2].tolist(), default=0) for item in items]
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
         # Lanes cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
@@ -98,10 +97,10 @@ class BatchedEngine:
         layout, device = self._network.layout, self._network.device
         if not hasattr(self._own, "stacked"):  # each thread runs a module of its own
             self._own.stacked = Stacked(self._network.copy().train(), layout)
-        starts = [item.start for item in items]
-        stack = BatchedOptimizer(layout, starts, [item.momentum for item in items], plan)
+        stack = BatchedOptimizer(layout, items, plan)
         losses = row_losses(self._loss, plan, self._network)
-        noise = _Sources([item.seed for item in items]) if device.type == "cpu" else None
+        # Each worker's random bits are made only if the model asks for them.
+        noise = cache(lambda: [np.random.PCG64(item.seed) for item in items]) if device.type == "cpu" else None
         moments = Welford(stack.trainable()) if plan.moments else None
         totals, active = torch.zeros(len(items), device=device), len(items)
         autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
@@ -145,17 +144,3 @@ def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index,
     widths, least = (end.reduceat(batch_sizes[:, 0], edges[:-1]).tolist() for end in (np.maximum, np.minimum))
     for (low, high), width, shortest in zip(pairwise(edges.tolist()), widths, least, strict=True):
         yield rows[low:high, :width], real[low:high, :width], share[low:high, :width], shortest < width
-
-
-class _Sources:
-    """Each worker's random bits, made only if the model asks for them."""
-
-    def __init__(self, seeds: list[int]) -> None:
-        self._seeds = seeds
-
-    @cached_property
-    def _sources(self) -> list[np.random.PCG64]:
-        return [np.random.PCG64(seed) for seed in self._seeds]
-
-    def __iter__(self) -> Iterator[np.random.PCG64]:
-        return iter(self._sources)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from feduq.federation.protocol import LocalTraining
 from feduq.models.weight_layout import Layout, State
-from feduq.worker.engine import Momentum
+from feduq.worker.engine import Momentum, WorkItem
 
 # The order in memory that the kernels read and write without copying: linear weights transposed, and
 # convolutions channels-last. By number of dimensions, the workers' included.
@@ -17,10 +17,9 @@ _BACK = {3: (0, 2, 1), 5: (0, 1, 4, 2, 3)}
 
 
 class BatchedOptimizer:
-    def __init__(
-        self, layout: Layout, starts: Sequence[State], kept: Sequence[Momentum | None], plan: LocalTraining
-    ) -> None:
+    def __init__(self, layout: Layout, items: Sequence[WorkItem], plan: LocalTraining) -> None:
         self._layout, self._plan = layout, plan
+        starts, kept = [item.start for item in items], [item.momentum for item in items]
         workers, shared = len(starts), all(start is starts[0] for start in starts)
         views = layout.views(starts[0][None] if shared else State.stack(starts))
 
@@ -28,9 +27,8 @@ class BatchedOptimizer:
             return tensor.contiguous().expand(workers, *tensor.shape[1:]).clone(memory_format=torch.contiguous_format)
 
         self._weights = [spread(_stored(views.pop(entry.name))) for entry in layout.learnt]
-        frozen = {
-            entry.name: views.pop(entry.name).expand(workers, *entry.shape) for entry in layout.frozen
-        }  # no copies
+        # Frozen weights are views, and are never copied.
+        frozen = {entry.name: views.pop(entry.name).expand(workers, *entry.shape) for entry in layout.frozen}
         self._others = {name: spread(view) for name, view in views.items()} | frozen
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
         # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
@@ -65,8 +63,9 @@ class BatchedOptimizer:
             if plan.proximal:
                 grads[i] = grads[i].add(self._front[i] - self._anchors[i][: self._active], alpha=plan.proximal)
         first, self._blank = self._blank, False
-        for i in set(range(len(gradients))) - grads.keys() if first else ():
-            self._slots[0][i].zero_()
+        if first:
+            for i in set(range(len(gradients))) - grads.keys():
+                self._slots[0][i].zero_()
         if plan.optimizer == "adamw":
             self._adamw(grads)
             return
@@ -85,9 +84,7 @@ class BatchedOptimizer:
 
     def trainable(self) -> Tensor:
         """[active workers, trainable]"""
-        return torch.cat(
-            [leaf.detach().flatten(1) if leaf.ndim > 1 else leaf.detach()[:, None] for leaf in self.leaves], 1
-        )
+        return torch.cat([leaf.detach().reshape(self._active, -1) for leaf in self.leaves], 1)
 
     def finish(self) -> tuple[State, list[Momentum]]:
         self._steps[: self._active] = [self._taken] * self._active
@@ -111,22 +108,22 @@ class BatchedOptimizer:
 
     def _adamw(self, grads: dict[int, Tensor]) -> None:
         """The kernel has one step count for a tensor, so neighbours whose counts differ get separate slices."""
-        plan, start = self._plan, 0
-        lists: tuple[list[Tensor], ...] = ([], [], [], [], [])
+        plan, start, slices = self._plan, 0, []
+        mean, square = self._front_slots
         for before, group in groupby(self._steps_before[: self._active]):
-            part = slice(start, start := start + len(list(group)))
+            part = slice(start, start + len(list(group)))
+            start = part.stop
             for i, grad in grads.items():
-                tensors = (self._front[i], grad, *(slots[i] for slots in self._front_slots))
-                for target, tensor in zip(lists, tensors, strict=False):
-                    target.append(tensor[part])
-                lists[4].append(grad.new_full((), before[i] + self._taken[i]))
+                step = grad.new_full((), before[i] + self._taken[i])
+                slices.append((self._front[i][part], grad[part], mean[i][part], square[i][part], step))
+        weights, gradients, means, squares, steps = zip(*slices, strict=True)
         torch._fused_adamw_(
-            lists[0],
-            lists[1],
-            lists[2],
-            lists[3],
+            weights,
+            gradients,
+            means,
+            squares,
             [],
-            lists[4],
+            steps,
             lr=plan.lr * plan.lr_factor,
             beta1=plan.momentum,
             beta2=0.999,

@@ -38,7 +38,7 @@ class LoopEngine:
         network, layout = self._network, self._network.layout
         module = self._module.train()
         layout.write(module, item.start)
-        weights = [module.get_parameter(entry.name) for entry in layout.learnt]
+        weights = layout.learnt_weights(module)
         anchors = [entry.view(item.start) for entry in layout.learnt] if plan.proximal else []
         optimizer = self._optimizer(weights, plan, item)
         losses = self._losses(plan)

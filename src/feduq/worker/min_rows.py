@@ -23,35 +23,27 @@ class SiteWorker(LocalWorkers):
         self._name, self._rows, self.min_rows, self.closed = name, rows, min_rows, closed
 
     def _prepare(self, setup: Setup) -> Prepared:
-        before = self._prepared
-        if before is None or before.setup != setup:
-            setup.schema.check(self._rows)
-        prepared = super()._prepare(setup)
-        if prepared is not before and setup.private:  # the noise protects, and to leave rows out would tell of them
-            if setup.schema.classes and (
-                unknown := int((positions(self._rows.labels, setup.schema.classes) < 0).sum())
-            ):
+        setup.schema.check(self._rows)
+        prepared, classes, name = super()._prepare(setup), setup.schema.classes, self._name
+        if setup.private:  # the noise protects, and to leave rows out would tell of them
+            if classes and (unknown := int((positions(self._rows.labels, classes) < 0).sum())):
                 warn(f"{unknown:,} rows have labels that the schema does not declare, and do not train.")
-        elif prepared is not before:
-            encoded, name = prepared.encoded, self._name
-            # A label that every site withheld is no class.
-            uses = encoded.training, encoded.temperature, encoded.thresholds, encoded.independent
-            for use in uses if setup.schema.classes else ():
+            return prepared
+        encoded = prepared.encoded
+        if classes:  # a label that every site withheld is no class
+            for use in (encoded.training, encoded.temperature, encoded.thresholds, encoded.independent):
                 use[name] = use[name][encoded.targets(use[name]).cpu().numpy() >= 0]
-            encoded.training[name] = self._enough(encoded.training[name], "its training")
+        encoded.training[name] = self._enough(encoded.training[name], "its training")
         return prepared
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         item = super()._work_item(request, assignment, prepared)
+        if item is None or request.plan.noise or not len(item.rows):
+            return item
         # A gradient over a row or two, as of an epoch's last batch, all but spells them out.
-        if (
-            item
-            and not request.plan.noise
-            and len(item.rows)
-            and not len(self._enough(np.unique(item.rows), "updates"))
-        ):
-            return item._replace(rows=item.rows[:0], batch_sizes=item.batch_sizes[:0])
-        return item
+        if len(self._enough(np.unique(item.rows), "updates")):
+            return item
+        return item._replace(rows=item.rows[:0], batch_sizes=item.batch_sizes[:0])
 
     def _enough(self, rows: Index, what: str) -> Index:
         if 0 < len(rows) < self.min_rows:

@@ -1,17 +1,17 @@
 """Each row's own gradient, by Opacus's hooks, for the networks on which a trial shows them to be right."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 
 from feduq.errors import Refusal, cause
-from feduq.models.fixed_dropout import Intercept
+from feduq.models.fixed_dropout import without_dropout
 from feduq.models.network import Network
+from feduq.models.vmap_check import probe_gradients
+from feduq.models.vmap_forward import quietly
 from feduq.privacy.accounting import load_opacus
 from feduq.seeds import seeded
+
+_HARMLESS = ("Full backward hook is firing", "In CPU autocast")  # warnings of torch
 
 
 class PerSampleGradients:
@@ -28,7 +28,7 @@ class PerSampleGradients:
         for layer in self.module.modules():
             if getattr(layer, "inplace", False):
                 layer.inplace = False  # type: ignore[assignment]  # backward hooks forbid it
-        self.weights = [self.module.get_parameter(entry.name) for entry in network.layout.learnt]
+        self.weights = network.layout.learnt_weights(self.module)
         embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding)]
         self._padded = [layer for layer in embeddings if layer.padding_idx is not None and layer.weight.requires_grad]
         try:
@@ -45,7 +45,7 @@ class PerSampleGradients:
 
     def __call__(self, losses: Tensor) -> list[Tensor]:
         """[rows, size] for each of `weights`."""
-        with _quietly():
+        with quietly(*_HARMLESS):
             losses.sum().backward()
         for layer in self._padded:  # Opacus lets the padding's entry learn
             if layer.weight.grad_sample is not None:  # type: ignore[attr-defined]
@@ -62,29 +62,18 @@ class PerSampleGradients:
         """Against plain autograd on each row alone."""
         layout, plain, x = network.layout, network.copy().train(), network.example(3)
         state = layout.read(plain, frozen=True)
-        with seeded(0, device=network.device), Intercept(lambda function, values, p: values, always=False), _quietly():
+        with seeded(0, device=network.device), without_dropout(), quietly(*_HARMLESS):
             # Weights that start at zero would hide the layers behind them.
-            state.floats[: layout.trainable] += 0.01 * torch.rand_like(state.floats[: layout.trainable]) - 0.005
+            learnt = state.floats[: layout.trainable]
+            learnt += 0.01 * torch.rand_like(learnt) - 0.005
             for module in (plain, self.module):
                 layout.write(module, state)
             got = torch.cat(self(self.module(x.clone()).square().sum(1)), 1)
-            wanted = torch.stack([_gradient(plain, network, row[None].clone()) for row in x])
+            alone = [probe_gradients(plain(row[None].clone()), layout.learnt_weights(plain)) for row in x]
+        wanted = torch.stack([torch.cat([part.flatten() for part in gradients]) for gradients in alone])
         after = layout.read(self.module, frozen=True)
         if not all(map(torch.equal, vars(after).values(), vars(state).values())):
             return "the model stores something of its input as it runs"
         if not (got - wanted).norm() <= 0.01 * wanted.norm():
             return "in this model a row's gradient in a batch differs from its gradient alone"
         return None
-
-
-def _gradient(module: nn.Module, network: Network, x: Tensor) -> Tensor:
-    weights = [module.get_parameter(entry.name) for entry in network.layout.learnt]
-    gradients = torch.autograd.grad(module(x).square().sum(), weights, materialize_grads=True)
-    return torch.cat([gradient.flatten() for gradient in gradients])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Full backward hook is firing|There is a performance drop|In CPU autocast")
-        yield

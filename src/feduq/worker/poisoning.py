@@ -35,10 +35,11 @@ class PoisonedWorkers(LocalWorkers):
         return {"poisoned": self.poisoned}
 
     def _prepare(self, setup: Setup) -> Prepared:
-        before, prepared = self._prepared, super()._prepare(setup)
-        for name in self.poisoned if prepared is not before and self._poison == "labels" else ():
-            y = prepared.encoded.targets(rows := prepared.encoded.training[name])
-            prepared.encoded.relabel(rows, setup.schema.task.corrupt(y))
+        prepared = super()._prepare(setup)
+        if self._poison == "labels":
+            for name in self.poisoned:
+                rows = prepared.encoded.training[name]
+                prepared.encoded.relabel(rows, setup.schema.task.corrupt(prepared.encoded.targets(rows)))
         return prepared
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:

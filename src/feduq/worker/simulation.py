@@ -17,10 +17,13 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import Layout, State
 from feduq.schema.encoded_rows import EncodedRows
+from feduq.worker.batch_sampling import make_work_item, private_work_item
 from feduq.worker.batched_engine import BatchedEngine
 from feduq.worker.dp_sgd import DpSgdEngine
-from feduq.worker.engine import Engine, Momentum, UserCode, WorkItem, WorkResult, make_work_item, private_work_item
+from feduq.worker.engine import Engine, Momentum, UserCode, WorkItem, WorkResult
 from feduq.worker.loop_engine import LoopEngine
+
+_ENGINES: dict[str, Callable[..., Engine]] = {"loop": LoopEngine, "batched": BatchedEngine, "dp_sgd": DpSgdEngine}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +33,15 @@ class _Kept:
     reference: Tensor | None = None  # in dynamic averaging, the trainable weights of the last full average
 
     def tensors(self) -> dict[str, Tensor]:
-        reference = {} if self.reference is None else {"reference": self.reference}
-        return (
-            (self.momentum or {})
-            | ({} if self.state is None else {"floats": self.state.floats, "integers": self.state.integers})
-            | reference
-        )
+        tensors = dict(self.momentum or {})
+        if self.state is not None:
+            tensors |= {"floats": self.state.floats, "integers": self.state.integers}
+        if self.reference is not None:
+            tensors["reference"] = self.reference
+        return tensors
+
+
+_NOTHING = _Kept()
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Prepared:
     setup: Setup
     network: Network
     encoded: EncodedRows
-    engines: dict[str, Engine]
+    engines: dict[str, Engine]  # each is made when it is first needed
 
 
 class LocalWorkers(Workers):
@@ -58,13 +64,16 @@ class LocalWorkers(Workers):
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
-        prepared = self._prepare(request.setup)
+        prepared = self._prepared_for(request.setup)
+        ordered = sorted(request.assignments, key=lambda assignment: (assignment.member, assignment.worker))
         if request.fetch:
-            yield from self._fetched(request, prepared.network.layout)
+            for assignment in ordered:
+                if (state := self._kept.get(_key(request, assignment), _NOTHING).state) is not None:
+                    weights = State.stack([prepared.network.layout.completed(state, state)])
+                    yield TrainReply((assignment,), state.floats.new_zeros(1), weights)
             return
         for uploads in (True, False):
-            assignments = [assignment for assignment in request.assignments if (assignment.into is not None) == uploads]
-            assignments.sort(key=lambda assignment: (assignment.member, assignment.worker))
+            assignments = [assignment for assignment in ordered if (assignment.into is not None) == uploads]
             # A real site that was absent when the run began has no weights to go on from.
             items = [item for assignment in assignments if (item := self._work_item(request, assignment, prepared))]
             for result in self._run(items, request.plan, prepared):
@@ -78,7 +87,7 @@ class LocalWorkers(Workers):
             self._forget(request.run)
 
     def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
-        network, encoded = cache(lambda: self._build(setup)), lambda: self._prepare(setup).encoded
+        network, encoded = cache(lambda: self._build(setup)), lambda: self._prepared_for(setup).encoded
         samplers: dict[int, Sampler] = {}
 
         def sampler(posterior: Posterior) -> Sampler:
@@ -103,60 +112,49 @@ class LocalWorkers(Workers):
         for key, tensor in tensors.items():
             worker, member, name = json.loads(key)
             parts.setdefault((run, worker, member), {})[name] = tensor
-        for assignment, part in parts.items():
+        for kept_key, part in parts.items():
             state = State(part.pop("floats"), part.pop("integers")) if "floats" in part else None
             reference = part.pop("reference", None)
-            self._kept[assignment] = _Kept(state, part or None, reference)
+            self._kept[kept_key] = _Kept(state, part or None, reference)
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:
-        if plan.clip and "clipping" not in prepared.engines:
-            prepared.engines["clipping"] = DpSgdEngine(prepared.network, prepared.encoded, self._user_code)
-        return prepared.engines["clipping" if plan.clip else plan.engine].run(items, plan)
+        name = "dp_sgd" if plan.clip else plan.engine
+        if name not in prepared.engines:
+            prepared.engines[name] = _ENGINES[name](prepared.network, prepared.encoded, self._user_code)
+        return prepared.engines[name].run(items, plan)
 
     def _if_drifted(self, request: TrainRequest, result: WorkResult, layout: Layout) -> Iterator[TrainReply]:
-        keys = [(request.run, item.assignment.worker, item.assignment.member) for item in result.items]
+        keys = [_key(request, item.assignment) for item in result.items]
         references = [self._kept.get(key, _NOTHING).reference for key in keys]
         self._keep(request, result, uploaded=False)
         for place, (item, key, reference) in enumerate(zip(result.items, keys, references, strict=True)):
-            reference = (
-                item.start.floats[: layout.trainable] if item.assignment.reference or reference is None else reference
-            )
+            if item.assignment.reference or reference is None:
+                reference = item.start.floats[: layout.trainable]
             self._kept[key] = replace(self._kept[key], reference=reference)
             drifted = has_drifted(result.state[place], reference, request.plan)
             update = _as_update(result.state[[place]], [item]) if drifted else None
             yield TrainReply((item.assignment,), result.loss[[place]], update)
 
-    def _fetched(self, request: TrainRequest, layout: Layout) -> Iterator[TrainReply]:
-        for own in sorted(request.assignments, key=lambda own: (own.member, own.worker)):
-            if (state := self._kept.get((request.run, own.worker, own.member), _NOTHING).state) is not None:
-                yield TrainReply((own,), state.floats.new_zeros(1), State.stack([layout.completed(state, state)]))
-
     def _forget(self, run: str) -> None:
         self._kept = {key: kept for key, kept in self._kept.items() if key[0] != run}
 
-    def _prepare(self, setup: Setup) -> Prepared:
+    def _prepared_for(self, setup: Setup) -> Prepared:
         if self._prepared is None or (self._prepared.setup is not setup and self._prepared.setup != setup):
-            network = self._build(setup)
-            encoded = EncodedRows(self._worker_rows, setup.schema, setup.holdout, network.device)
-            engines: dict[str, Engine] = {
-                "loop": LoopEngine(network, encoded, self._user_code),
-                "batched": BatchedEngine(network, encoded, self._user_code),
-            }
-            self._prepared = Prepared(setup, network, encoded, engines)
+            self._prepared = self._prepare(setup)
         return self._prepared
 
+    def _prepare(self, setup: Setup) -> Prepared:
+        network = self._build(setup)
+        return Prepared(setup, network, EncodedRows(self._worker_rows, setup.schema, setup.holdout, network.device), {})
+
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
-        kept = self._kept.get((request.run, assignment.worker, assignment.member), _NOTHING)
+        kept, encoded = self._kept.get(_key(request, assignment), _NOTHING), prepared.encoded
         start = request.starts[assignment.member]
         if assignment.from_kept:
             if kept.state is None:
                 return None
             start = prepared.network.layout.completed(kept.state, start)
-        rows = (
-            prepared.encoded.all_training
-            if assignment.worker == EVERYONE
-            else prepared.encoded.training[assignment.worker]
-        )
+        rows = encoded.all_training if assignment.worker == EVERYONE else encoded.training[assignment.worker]
         if request.plan.noise:
             return private_work_item(request.plan, assignment, start, kept.momentum, rows)
         return make_work_item(request, assignment, start, kept.momentum, rows, pairs=bool(prepared.network.batch_norms))
@@ -168,8 +166,11 @@ class LocalWorkers(Workers):
         sound = (result.loss + result.state.floats[:, :1].sum(1)).isfinite().tolist()
         for place, item in enumerate(result.items):
             momentum = result.momentum[place] if result.momentum and sound[place] else None
-            key = (request.run, item.assignment.worker, item.assignment.member)
-            self._kept[key] = _Kept(None if uploaded else result.state[place], momentum)
+            self._kept[_key(request, item.assignment)] = _Kept(None if uploaded else result.state[place], momentum)
+
+
+def _key(request: TrainRequest, assignment: Assignment) -> tuple[str, str, int]:
+    return request.run, assignment.worker, assignment.member
 
 
 def _as_update(trained: State, items: Sequence[WorkItem]) -> State:
@@ -180,6 +181,3 @@ def _as_update(trained: State, items: Sequence[WorkItem]) -> State:
         if (origin := origins[first]) is not None:
             trained.floats[first : first + 1 + len(rest)] -= origin.floats
     return trained
-
-
-_NOTHING = _Kept()

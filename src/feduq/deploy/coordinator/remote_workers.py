@@ -43,12 +43,14 @@ class RemoteWorkers(Workers):
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
         self._all_needed, self._frozen = False, FrozenWeightsSender()
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
-            self._job, self._roster, exchanges.withheld = (found[1][key] for key in ("job", "roster", "withheld"))
-            exchanges.absent.update(found[1]["absent"])
+            replies, facts = found
+            self._job, self._roster, exchanges.withheld = facts["job"], facts["roster"], facts["withheld"]
+            exchanges.absent.update(facts["absent"])
             warn_of_withheld(exchanges.withheld)
             # Another release stored other replies, so every site must answer the set-up again.
-            self._all_needed = found[1].get("version") != wire.VERSION
-            self._agreed = {} if self._all_needed else {key: text.numpy().tobytes() for key, text in found[0].items()}
+            self._all_needed = facts.get("version") != wire.VERSION
+            if not self._all_needed:
+                self._agreed = {key: text.numpy().tobytes() for key, text in replies.items()}
         self._saved: object = None
 
     @property
@@ -67,10 +69,10 @@ class RemoteWorkers(Workers):
 
         def ask(name: str) -> SiteRequest:
             own = tuple(assignments[name].values())
-            starts = {member: request.starts[member] for member in assignments[name]}
-            starts |= {
-                part.member: replace(starts[part.member], floats=torch.zeros(0)) for part in own if part.from_kept
-            }
+            starts = {}
+            for part in own:
+                start = request.starts[part.member]
+                starts[part.member] = replace(start, floats=torch.zeros(0)) if part.from_kept else start
             return SiteRequest(self._job, name, self._reading, train=replace(request, starts=starts, assignments=own))
 
         def check(name: str, content: Any) -> list[TrainReply]:
@@ -81,9 +83,8 @@ class RemoteWorkers(Workers):
             return [_reply(request, assignments[name][part.member], part, like, network.device) for part in parts]
 
         # Where only some sites are asked, as many may be absent as of all. A round can do without a fetch.
-        needed = max(
-            int(not request.fetch), len(assignments) - self._exchanges.may_be_absent(self._able or len(self._roster))
-        )
+        spare = self._exchanges.may_be_absent(self._able or len(self._roster))
+        needed = max(0 if request.fetch else 1, len(assignments) - spare)
         most = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
         answers = self._exchanges.ask(assignments, ask, check, most, needed, frozen)
         self._save()

@@ -43,11 +43,8 @@ def _problem(reply: Any, like: Any, finite: bool, is_label: bool) -> str | None:
             return f"it is {reply.dtype} of shape {list(reply.shape)}, not {like.dtype} of {list(like.shape)}"
         if finite and not reply.isfinite().all():
             return "it holds NaN or infinity"
-        if (
-            finite
-            and not reply.is_floating_point()
-            and not ((reply >= 0) & (reply <= _MOST_ROWS * LIMITS["pixels"])).all()
-        ):
+        holds_counts = finite and not reply.is_floating_point()
+        if holds_counts and ((reply < 0) | (reply > _MOST_ROWS * LIMITS["pixels"])).any():
             return "a count is out of range"
     if isinstance(reply, dict) and like and reply.keys() != like.keys():
         return f"it lacks or adds {min(reply.keys() ^ like.keys()):.40}"

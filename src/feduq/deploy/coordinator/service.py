@@ -63,7 +63,7 @@ def _watch(control: Control, *checks: Callable[[], None]) -> None:
         for check in checks * 5:
             check()
         try:
-            now = {name for name, site in control.sites().items() if site.online}
+            now = control.online()
         except httpx.TransportError:
             continue  # the next check says why
         for name in sorted(now ^ online):

@@ -36,6 +36,9 @@ class Control:
             if node.status != "unregistered"
         }
 
+    def online(self) -> set[str]:
+        return {name for name, site in self.sites().items() if site.online}
+
     def admit(self) -> None:
         """Let in just the keys that the folder holds. The link itself forgets everything when it stops."""
         nodes = self.client.ListNodes(ListNodesRequest()).nodes_info  # first, since another command may be enrolling

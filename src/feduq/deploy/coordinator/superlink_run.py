@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,11 +111,8 @@ def linked(path: Path) -> Iterator[Link]:
                 if control is None:
                     raise FeduqError(f"The coordinator of {path} is not running. {start}")
                 control.admit()
-                link = Link(control)
-                try:
+                with closing(Link(control)) as link:
                     yield link
-                finally:
-                    link.close()
         except httpx.HTTPError as error:
             lost = f"The coordinator of {path} has stopped or dropped the job ({cause(error):.80})."
             raise FeduqError(f"{lost} Once it runs again, go on with --resume.") from error

@@ -65,10 +65,10 @@ class Connection:
             ActivateNodeRequest(public_key=key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
         ).node_id
         write_whole(note, str(number).encode())
-        ended = threading.Event()
-        threading.Thread(target=self._beat, args=(Node(node_id=number), ended), daemon=True).start()
+        node, ended = Node(node_id=number), threading.Event()
+        threading.Thread(target=self._beat, args=(node, ended), daemon=True).start()
         try:
-            yield Node(node_id=number)
+            yield node
         except KeyboardInterrupt:
             self._client._client.timeout = httpx.Timeout(_RETRY)  # a stalled connection must not hold up a stop
             raise

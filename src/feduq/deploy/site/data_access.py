@@ -50,10 +50,11 @@ def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> Site
         raise Refusal(f'It allows only "{own.target}" as the target.')
     if settings.columns and list(map(key, settings.columns)) != list(map(key, own.columns)):
         raise Refusal("It takes the names of its columns from no one else. The site passes the same --columns.")
-    for entry in set(settings.missing) - set(own.missing) if settings.group else ():
-        named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
-        if not named or key(settings.group or "") in named:  # an error would tell whether a person is here
-            raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
+    if settings.group:
+        for entry in set(settings.missing) - set(own.missing):
+            named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
+            if not named or key(settings.group) in named:  # an error would tell whether a person is here
+                raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
     single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
     settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
     rows = sources.read(source, "the site's data", settings, labelled=True)

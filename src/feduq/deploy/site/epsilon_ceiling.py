@@ -20,6 +20,8 @@ _MOST_STEPS = 10**7
 # These decide which lines are rows, so the public number of rows would answer any question about them.
 _SELECTING = ("missing", "ood_classes")
 
+_Kind = tuple[str, float, float]  # of a step with noise: its job, rate and multiplier
+
 
 class Ceiling:
     """Steps with noise are always recorded. With `settings.epsilon`, they are all that the site does."""
@@ -27,7 +29,7 @@ class Ceiling:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._path, self._reply = folder / "spent.json", folder / "kept" / "reply"
         self._settings, self._delta = settings, settings.delta or DELTA
-        self._steps: dict[tuple[str, float, float], int] = {}  # by job, rate and multiplier
+        self._steps: dict[_Kind, int] = {}
         self._last = ""  # the hash of the request that was charged last
         try:
             if self._path.exists():
@@ -46,7 +48,7 @@ class Ceiling:
 
     def report(self) -> None:
         if self._settings.epsilon:
-            used = spent(self._history(self._steps), self._delta)
+            used = self._epsilon(self._steps)
             log.info(f"Spent: ε = {used:.3g} of {self._settings.epsilon:g}, at δ = {self._delta:g}.")
 
     def check(self, ask: SiteRequest) -> None:
@@ -66,18 +68,18 @@ class Ceiling:
             raise Refusal("It has a ceiling on ε, and so does not tell whether any row is positive.")
         if ask.train and noise:
             kind, steps = self._after(ask.job, ask.train, noise)
-            total = spent(self._history(self._steps | {kind: max(steps, noise.steps)}), self._delta)
+            total = self._epsilon(self._steps | {kind: max(steps, noise.steps)})
             if not total <= ceiling:
                 reached = f"ε = {total:.3g} at δ = {self._delta:g}"
                 raise Refusal(f"This job would bring it to {reached}, past its ceiling of {ceiling:g}.")
 
     def replayed(self, ask: SiteRequest) -> bytes | None:
         """A request that is sent again gets the same reply, since fresh noise would spend again."""
-        return self._reply.read_bytes() if _spends(ask) and _hash(ask) == self._last and self._reply.exists() else None
+        return self._reply.read_bytes() if self._was_charged_last(ask) and self._reply.exists() else None
 
     def charge(self, ask: SiteRequest) -> None:
         """Before anything that came of the steps is stored or sent."""
-        if ask.train is None or ask.train.plan.noise is None or not _spends(ask):
+        if ask.train is None or ask.train.plan.noise is None or ask.train.fetch:
             return
         kind, steps = self._after(ask.job, ask.train, ask.train.plan.noise)
         after, last = self._steps | {kind: steps}, _hash(ask)
@@ -87,16 +89,18 @@ class Ceiling:
         self._steps, self._last = after, last
 
     def remember(self, ask: SiteRequest, reply: list[bytes]) -> None:
-        if _spends(ask) and _hash(ask) == self._last:
+        if self._was_charged_last(ask):
             write_whole(self._reply, b"".join(reply))
 
-    def _after(self, job: str, request: TrainRequest, noise: Noise) -> tuple[tuple[str, float, float], int]:
+    def _after(self, job: str, request: TrainRequest, noise: Noise) -> tuple[_Kind, int]:
         kind = job, noise.rate, noise.multiplier
         return kind, self._steps.get(kind, 0) + steps_asked(request).total()
 
-    @staticmethod
-    def _history(steps: dict[tuple[str, float, float], int]) -> list[Noise]:
-        return [Noise(rate, multiplier, count) for (_, rate, multiplier), count in steps.items()]
+    def _was_charged_last(self, ask: SiteRequest) -> bool:
+        return _spends(ask) and _hash(ask) == self._last
+
+    def _epsilon(self, steps: dict[_Kind, int]) -> float:
+        return spent([Noise(rate, multiplier, count) for (_, rate, multiplier), count in steps.items()], self._delta)
 
 
 def _check_noise(request: TrainRequest, noise: Noise) -> None:

@@ -41,12 +41,10 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
                 f'It does not allow the model "{name:.60}". The site allows one with --model file.py:factory.'
             )
         return allowed[name]
-    with torch.device("meta"):
-        weights = (
-            sum(weight.numel() for weight in bind(spec, None, schema)().parameters())
-            if len(spec.hidden) <= 100
-            else math.inf
-        )
+    weights = math.inf
+    if len(spec.hidden) <= 100:
+        with torch.device("meta"):
+            weights = sum(weight.numel() for weight in bind(spec, None, schema)().parameters())
     if weights > _MOST_WEIGHTS:
         raise Refusal(f"The model has more than 100 layers or {_MOST_WEIGHTS:,} weights.")
     return None
@@ -63,9 +61,7 @@ def check_training(request: TrainRequest, site: str) -> None:
         or request.round < 0
         or len(set(members)) < len(members)
         or len(members) > _MOST_MEMBERS
-        or any(
-            assignment.worker != site or assignment.member not in request.starts for assignment in request.assignments
-        )
+        or any(own.worker != site or own.member not in request.starts for own in request.assignments)
     ):
         raise Refusal("The jobs are malformed, or meant for another site.")
 

@@ -13,10 +13,11 @@ from feduq.data.named_datasets import is_named
 from feduq.deploy import wire
 from feduq.deploy.folders import SiteFolder, exclusive
 from feduq.deploy.frozen_weights import FrozenWeightsMissing, map_states, with_frozen_weights
-from feduq.deploy.site.audit_log import Audit, Kept
+from feduq.deploy.site.audit_log import AuditLog
 from feduq.deploy.site.connection import Connection
 from feduq.deploy.site.data_access import SiteData, read_site_data
 from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.deploy.site.kept_state import KeptState
 from feduq.deploy.site.request_validation import allowed_factory, check_state, check_training, decode_query
 from feduq.deploy.wire import SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, cause, listing
@@ -50,7 +51,7 @@ class Site:
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
         self._secret = folder.key.private_numbers().private_value.to_bytes(66)
-        self._audit, self._kept = Audit(folder.path / "audit.jsonl"), Kept(folder.path / "kept")
+        self._audit, self._kept = AuditLog(folder.path / "audit.jsonl"), KeptState(folder.path / "kept")
         self._ceiling = Ceiling(folder.path, policy.settings)
         self._opened: tuple[object, SiteData, SiteWorker] | None = None
         self._built: tuple[Setup, Network] | None = None
@@ -113,9 +114,8 @@ class Site:
         self._frozen |= {checksum(weights): weights.to(self._device) for weights in enclosed}
 
         def accept(state: State) -> State:
-            check_state(
-                state := with_frozen_weights(state, self._frozen), network, 1 if isinstance(work, TrainRequest) else 2
-            )
+            state = with_frozen_weights(state, self._frozen)
+            check_state(state, network, 1 if isinstance(work, TrainRequest) else 2)
             return state.to(self._device)
 
         return map_states(work, accept)
@@ -177,7 +177,8 @@ class Site:
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
             network = Network(setup.model, allowed_factory(setup, self._allowed), setup.schema, self._device)
-            self._built, self._frozen = (setup, network), {checksum(own := network.sample_state.frozen): own}
+            own = network.sample_state.frozen
+            self._built, self._frozen = (setup, network), {checksum(own): own}
         return self._built[1]
 
 

@@ -1,0 +1,55 @@
+"""Choosing the rows of each training step: by shuffled epochs, or by Poisson sampling for DP-SGD."""
+
+import secrets
+from functools import lru_cache
+
+import numpy as np
+
+from feduq.data.rows import Index
+from feduq.federation.protocol import Assignment, LocalTraining, TrainRequest
+from feduq.models.weight_layout import State
+from feduq.seeds import derive, secret_uniform, shuffled
+from feduq.worker.engine import Momentum, WorkItem
+
+
+def make_work_item(
+    request: TrainRequest, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index, pairs: bool
+) -> WorkItem:
+    """A worker walks through an endless row of shuffled epochs, and each round takes the next stretch.
+
+    With `pairs`, a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
+    """
+    plan, key = request.plan, (request.seed, assignment.worker, assignment.member)
+    size = plan.batch_size
+    used = len(rows) - (pairs and len(rows) % size == 1)
+    each = -(-used // size)  # steps an epoch
+    steps = plan.epochs * each if plan.epochs else plan.steps or 0
+    seed = derive(*key, "noise", request.round)
+    if not used:
+        return WorkItem(assignment, start, momentum, rows[:0], rows[:0], seed)
+    first, end = request.round * steps, (request.round + 1) * steps
+    orders = []
+    for epoch in range(first // each, -(-end // each)):
+        order = shuffled(len(rows), *key, "order", epoch)[:used]
+        orders.append(order[max(0, first - epoch * each) * size : (end - epoch * each) * size])
+    batch_sizes = _batch_sizes(used, size, first % each, steps)
+    return WorkItem(assignment, start, momentum, rows[np.concatenate(orders)], batch_sizes, seed)
+
+
+def private_work_item(
+    plan: LocalTraining, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index
+) -> WorkItem:
+    """Each step takes each row by a secret lot of its own."""
+    assert plan.noise is not None
+    steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
+    batch_sizes = np.array([len(step) for step in steps], np.int64)
+    places = np.concatenate([rows[:0], *steps])
+    return WorkItem(assignment, start, momentum, places, batch_sizes, secrets.randbits(63), plan.noise.rate * len(rows))
+
+
+@lru_cache(1024)
+def _batch_sizes(rows: int, batch: int, first: int, steps: int) -> Index:
+    each = -(-rows // batch)
+    batch_sizes = np.full(steps, batch)
+    batch_sizes[each - 1 - first :: each] = rows - (each - 1) * batch
+    return batch_sizes
