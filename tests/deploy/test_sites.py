@@ -234,7 +234,7 @@ def spoiling(asked, spoil):
     ("asked", "spoil", "problem"),
     [
         ("train", lambda reply: reply[0]["state"].update(floats=torch.zeros(3)), r"shape \[3\]"),
-        ("train", lambda reply: reply.append(reply[0]), "jobs that it was not given"),
+        ("train", lambda reply: reply.append(reply[0]), "assignments that it was not given"),
         ("train", lambda reply: reply[0].update(state=None), "lacks weights"),
         ("class_sums", lambda reply: reply["gram"].fill_(np.nan), "NaN or infinity"),
         ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),

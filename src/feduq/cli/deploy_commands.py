@@ -143,7 +143,7 @@ def worker(
 
 @contextmanager
 def _changed(path: Path) -> Iterator[Any]:
-    """Yields the federation's folder. A running coordinator follows the change before the command ends."""
+    """Yield the federation's folder to be changed. A running coordinator follows the change before the command ends."""
     from feduq.deploy.coordinator.superlink_control import reached
     from feduq.deploy.folders import FederationFolder
 
@@ -159,7 +159,10 @@ def _changed(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def _until_stopped() -> Iterator[None]:
-    """Being stopped is how a service ends, so it is no failure. A second signal must not cut the tidying short."""
+    """Run a service until a signal stops it. That is how a service ends, so it is no failure.
+
+    A second signal is ignored, since it must not cut the tidying short.
+    """
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
         signals.append(signal.SIGHUP)

@@ -1,4 +1,4 @@
-"""Real sites, over Flower. docs/deployment.md has the threat model."""
+"""Training across real sites, with Flower as the transport. docs/deployment.md has the threat model."""
 
 import os
 

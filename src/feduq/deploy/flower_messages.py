@@ -1,4 +1,8 @@
-"""Pieces of bytes as Flower messages, which both sides move object by object."""
+"""Carrying pieces of bytes in Flower messages, for both the coordinator and the sites.
+
+A Flower message travels as an envelope and a tree of objects, which are pushed and pulled one by one. "The link" is
+Flower's SuperLink, which stores them in between.
+"""
 
 import io
 import ssl
@@ -53,7 +57,11 @@ BUNDLE_HASH = sha256(BUNDLE).hexdigest()
 
 
 def connect(kind: type[Client], address: str, ca: str, *interceptors: Any, proxies: bool = False) -> Client:
-    """Unlike Flower's own, this client follows no redirect, and so talks to that address alone."""
+    """Make a Flower client of that kind, which trusts only the certificate authority `ca`.
+
+    Unlike Flower's own, this client follows no redirect, and so talks to that address alone. With `proxies`, it uses
+    the proxies that the environment names.
+    """
     trust = ssl.create_default_context(cadata=ca)
     client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
     client.close()
@@ -65,8 +73,10 @@ def connect(kind: type[Client], address: str, ca: str, *interceptors: Any, proxi
 
 
 class Outgoing:
+    """A message that is ready to be sent. The caller sends `envelope` and `tree`, and then calls `push`."""
+
     def __init__(self, pieces: Sequence[bytes], run: int, source: int, target: int, reply_to: Any = None) -> None:
-        """`reply_to` is the metadata of the message that this one answers."""
+        """`source` and `target` are node ids. `reply_to` is the metadata of the message that this one replies to."""
         now = time.time()
         lifetime = reply_to.created_at + reply_to.ttl - now - 1 if reply_to else LIFETIME
         metadata = Metadata(
@@ -82,7 +92,7 @@ class Outgoing:
         self.envelope = message_to_proto(remove_content_from_message(message))
 
     def push(self, client: Any, receipt: Any) -> bool:
-        """Send the objects that the link's answer to the envelope asks for. Gives whether it took them."""
+        """Send the objects that the link's receipt for the envelope lists, and return whether it stored them all."""
         requests = (
             PushObjectRequest(
                 node=self._node,
@@ -97,7 +107,7 @@ class Outgoing:
 
 
 class Lost(Exception):
-    """The link no longer has a message's objects."""
+    """Raised when the link no longer has a message's objects."""
 
 
 @dataclass
@@ -106,11 +116,11 @@ class Incoming:
 
     metadata: Any
     tree: ObjectTree
-    most: int  # bytes
+    max_bytes: int
     _contents: dict[str, bytes] = field(default_factory=dict)
 
     def pull(self, client: Any) -> list[bytes] | None:
-        """The pieces, or None if some are yet to come. It never waits."""
+        """Fetch what has arrived, and return the message's pieces, or None if some are yet to come. It never waits."""
         node, run = Node(node_id=self.metadata.dst_node_id), self.metadata.run_id
         names = [part.object_id for part in iterate_object_tree(self.tree)]
         if len(names) > _MOST_OBJECTS:
@@ -137,11 +147,12 @@ class Incoming:
         return pieces
 
     def discard(self, client: Any) -> None:
+        """Tell the link that it may delete the message."""
         node, run = Node(node_id=self.metadata.dst_node_id), self.metadata.run_id
         client.ConfirmMessageReceived(
             ConfirmMessageReceivedRequest(node=node, run_id=run, message_object_id=self.tree.object_id)
         )
 
     def _check_size(self, size: int) -> None:
-        if size > self.most:
-            raise Refusal(f"The message is larger than the {self.most:,} bytes that it may have.")
+        if size > self.max_bytes:
+            raise Refusal(f"The message is larger than the {self.max_bytes:,} bytes that it may have.")

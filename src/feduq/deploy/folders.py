@@ -1,4 +1,4 @@
-"""The coordinator's folder and a site's. Both carry one format number."""
+"""Creating and reading the coordinator's folder and a site's folder. Both carry the same format number."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ _NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 
 @dataclass(frozen=True)
 class Invitation:
-    """All that a site needs to know of the coordinator. None of it is secret."""
+    """The coordinator's address and CA certificate, which are all that a site needs to connect. Neither is secret."""
 
     host: str
     port: int
@@ -44,10 +44,13 @@ class Invitation:
         return Invitation(values["host"], values["port"], values["ca"])
 
     def text(self) -> bytes:
+        """Return the content of invitation.toml."""
         return tomli_w.dumps({"format": FORMAT, **vars(self)}, multiline_strings=True).encode()
 
 
 class FederationFolder:
+    """The coordinator's folder, which holds its certificates, its address and the public keys of the sites."""
+
     def __init__(self, path: Path) -> None:
         if not (path / "federation.toml").is_file():
             raise FeduqError(f"{path} is not a federation's folder. Make one with feduq deploy init.")
@@ -59,6 +62,10 @@ class FederationFolder:
 
     @staticmethod
     def create(path: Path, host: str, port: int, overwrite: bool) -> "FederationFolder":
+        """Make the folder, with new certificates.
+
+        If `host` is a loopback address, the coordinator listens on that alone, and otherwise on all addresses.
+        """
         _check_address(host, port)
         number = keys.as_number(host)
         if number and number.is_unspecified:
@@ -72,9 +79,11 @@ class FederationFolder:
         return FederationFolder(path)
 
     def enrolled(self) -> dict[str, EllipticCurvePublicKey]:
+        """Read the public key of each enrolled site, in name order."""
         return dict(sorted((file.stem, keys.read_public(file)) for file in (self.path / "sites").glob("*.pub")))
 
     def enroll(self, key: EllipticCurvePublicKey, name: str) -> None:
+        """Store a site's key under its name. A key or name that is in use is refused, and so is a revoked key."""
         if not _NAME.fullmatch(name):
             raise FeduqError("A site's name has up to 60 letters and digits, with dots, hyphens or spaces between.")
         for other, known in self.enrolled().items():
@@ -87,6 +96,7 @@ class FederationFolder:
         write_whole(self.path / "sites" / f"{name}.pub", keys.public_text(key))
 
     def revoke(self, name: str) -> None:
+        """Remove a site, and remember its key so that it cannot be enrolled again."""
         enrolled = self.enrolled()
         if name not in enrolled:
             raise FeduqError(f'No site "{name}" is enrolled. {nearest(name, enrolled) if enrolled else ""}'.strip())
@@ -98,6 +108,8 @@ class FederationFolder:
 
 
 class SiteFolder:
+    """A site's folder, which holds its private key and its copy of the invitation."""
+
     def __init__(self, path: Path) -> None:
         if not (path / "site.toml").is_file():
             raise FeduqError(f"{path} is not a site's folder. Make one with feduq deploy key.")
@@ -106,6 +118,7 @@ class SiteFolder:
 
     @staticmethod
     def create(path: Path, invitation: Path, overwrite: bool) -> "SiteFolder":
+        """Make the folder from the coordinator's invitation file, with a new pair of keys."""
         files = {"site.toml": Invitation.read(invitation).text(), **keys.site_keys()}
         _create(path, files, overwrite, "federation.toml")
         return SiteFolder(path)
@@ -113,7 +126,7 @@ class SiteFolder:
 
 @contextmanager
 def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock file, or refuse at once. The system frees the lock however the process ends."""
+    """Hold a lock file, or raise `refusal` at once if it is held. The system frees it however the process ends."""
     try:
         held = FileLock(path, blocking=False).acquire()
     except OSError as error:
@@ -125,7 +138,10 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
 
 
 def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str) -> None:
-    """A folder that holds other files, such as the invitation or the data, will do."""
+    """Write the files into a folder, unless it holds the file `foreign`, which marks the other kind of folder.
+
+    The folder may hold unrelated files, such as the invitation or the data.
+    """
     if (path / foreign).exists():
         raise FeduqError(f"{path} holds {foreign}. A coordinator and a site each need a folder of their own.")
     with staged(path, overwrite or not any((path / name).exists() for name in files)) as stage:
@@ -143,6 +159,7 @@ def _check_address(host: str, port: int) -> None:
 
 
 def _read(path: Path, **kinds: type) -> dict[str, Any]:
+    """Read a TOML file, and check its format number and that each named key has the given type."""
     values = read_toml(path)
     if values.get("format", FORMAT) != FORMAT:
         raise FeduqError(f"{path} has format {values['format']}, and this feduq reads {FORMAT}. Upgrade feduq.")

@@ -1,4 +1,7 @@
-"""Sending frozen weights by checksum. A site whose own model has them, or that got them before, needs no copy."""
+"""Sending a checksum in place of frozen weights.
+
+A site whose own model has those weights, or that got them before, needs no copy.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,11 +18,11 @@ from feduq.models.weight_layout import State, checksum
 
 
 class FrozenWeightsMissing(Exception):
-    """A site lacks frozen weights that a request names, so the coordinator asks again and encloses them."""
+    """Raised when a site lacks frozen weights that a request names. The coordinator then resends it with them."""
 
 
 def map_states(value: Any, change: Callable[[State], State]) -> Any:
-    """A request, a query or a dict of arguments, with every state in it changed."""
+    """Copy a request, a query or a dict of arguments, with `change` applied to every `State` in it."""
     if isinstance(value, State):
         return change(value)
     if isinstance(value, TrainRequest | QueryRequest | Query | Posterior):
@@ -28,13 +31,13 @@ def map_states(value: Any, change: Callable[[State], State]) -> Any:
 
 
 class FrozenWeightsSender:
-    """The coordinator's side."""
+    """Replaces frozen weights by their checksums at the coordinator, and computes each checksum only once."""
 
     def __init__(self) -> None:
         self._checksums: dict[Tensor, Tensor] = {}  # a tensor is hashed by its identity
 
     def by_checksum(self, request: Any) -> tuple[Any, list[Tensor]]:
-        """The request with a checksum in place of all frozen weights, and those weights."""
+        """Return the request with checksums in place of its frozen weights, and the weights that were replaced."""
         named: dict[Tensor, Tensor] = {}
 
         def refer(state: State) -> State:
@@ -48,7 +51,7 @@ class FrozenWeightsSender:
 
 
 def with_frozen_weights(state: State, known: Mapping[bytes, Tensor]) -> State:
-    """The site's side: the state with the weights that its checksum names."""
+    """Return the state with the frozen weights that its checksum names, out of those that the site has."""
     if not state.frozen.numel():
         return state
     if (name := state.frozen.numpy().tobytes()) not in known:

@@ -1,4 +1,4 @@
-"""The federation's certificates and the sites' keys."""
+"""Making, reading and fingerprinting the federation's TLS certificates and the sites' keys."""
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
@@ -18,18 +18,21 @@ _LIFETIME = timedelta(days=3650)
 
 
 def certificates(host: str) -> dict[str, bytes]:
-    """By file name: a CA, and what it signs for nginx and for the SuperLink. Its own key is not kept."""
+    """Make a CA, and the certificates and keys for nginx and the SuperLink. Return their content by file name.
+
+    The CA's own key is not kept, so it can sign nothing else.
+    """
     authority, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     issuer = _name(f"feduq CA {fingerprint(authority.public_key())}")
 
-    def signed(subject: x509.Name, key: ec.EllipticCurvePublicKey, *user_code: x509.ExtensionType) -> bytes:
+    def signed(subject: x509.Name, key: ec.EllipticCurvePublicKey, *extensions: x509.ExtensionType) -> bytes:
         builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
         builder = builder.not_valid_before(now - timedelta(days=1)).not_valid_after(now + _LIFETIME)
         identifiers = (
             x509.SubjectKeyIdentifier.from_public_key(key),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()),
         )
-        for extension in (*user_code, *identifiers):
+        for extension in (*extensions, *identifiers):
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
         return builder.sign(authority, hashes.SHA256()).public_bytes(Encoding.PEM)
 
@@ -45,17 +48,19 @@ def certificates(host: str) -> dict[str, bytes]:
 
 
 def site_keys() -> dict[str, bytes]:
-    """By file name, in the curve and format that Flower's own tools take."""
+    """Make a site's pair of keys, by file name, in the curve and format that Flower's own tools take."""
     key = ec.generate_private_key(ec.SECP384R1())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
     return {"private.key": private, "key.pub": public_text(key.public_key())}
 
 
 def public_text(key: ec.EllipticCurvePublicKey) -> bytes:
+    """Return the content of a key.pub, which is one line in OpenSSH's format."""
     return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 
 def read_public(path: Path) -> ec.EllipticCurvePublicKey:
+    """Read a site's key.pub. A private key that was sent by mistake is refused."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         if "PRIVATE KEY" in text:
@@ -86,15 +91,17 @@ def read_private(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
-    """Short enough to compare over the telephone."""
+    """Return a hash of the key that is short enough to compare over the telephone."""
     return sha256(public_text(key)).digest()[:16].hex("-", 2)
 
 
 def authority_fingerprint(certificate: str) -> str:
+    """Return a short hash of the CA's certificate, given as PEM text."""
     return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256())[:16].hex("-", 2)
 
 
 def as_number(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parse a host as an IP address. Return None if it is not one."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:

@@ -1,4 +1,7 @@
-"""What travels between the coordinator and a site: one JSON text, and the tensors that it refers to."""
+"""The requests and replies that travel between the coordinator and a site, and their encoding.
+
+A message is one line of JSON, followed by the tensors that it refers to in the safetensors format.
+"""
 
 import json
 from collections.abc import Sequence
@@ -27,6 +30,8 @@ _MARK = "\0tensor"  # no column has this name
 
 @dataclass(frozen=True)
 class QueryRequest:
+    """A query as it travels to a site: its name and its arguments."""
+
     statistic: str  # the query's name in the registry
     arguments: dict[str, Any]
     setup: Setup | None  # None until there is a schema
@@ -34,7 +39,10 @@ class QueryRequest:
 
 @dataclass(frozen=True)
 class SiteRequest:
-    """With neither kind of request, the job is done and the site may drop what it kept for it."""
+    """One message from the coordinator to a site, which asks it to train or to compute a query.
+
+    With neither `train` nor `measure`, it says that the job is done, and the site may drop what it kept for it.
+    """
 
     job: str  # one `fit` or `compare`, resumed or not
     site: str
@@ -46,7 +54,7 @@ class SiteRequest:
 
 @dataclass(frozen=True)
 class Upload:
-    """What a site sends for one assignment."""
+    """The result of one assignment, as a site sends it."""
 
     member: int
     loss: Tensor
@@ -56,6 +64,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class SiteReply:
+    """A site's reply to one `SiteRequest`: the result and what was withheld from it, or why there is none."""
+
     content: Any = None  # None where the site has nothing to give
     withheld: list[str] = field(default_factory=list)
     refusal: str | None = None
@@ -63,7 +73,10 @@ class SiteReply:
 
 
 def encode(message: Any) -> list[bytes]:
-    """In pieces that a proxy lets through. Those of the tensors are alike for all sites, and are stored once."""
+    """Serialise a message into pieces of bytes that are small enough for a proxy to let through.
+
+    The tensors get pieces of their own. Those are alike for all sites, so the SuperLink stores them once.
+    """
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
 
@@ -77,6 +90,7 @@ def encode(message: Any) -> list[bytes]:
 
 
 def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
+    """Parse the pieces as a message of that kind. One that is malformed, or from another version, is refused."""
     try:
         text, _, rest = b"".join(pieces).partition(b"\n")
         tensors = load(rest) if rest else {}
@@ -94,6 +108,7 @@ def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
 
 
 def checked(value: Any, kind: Any) -> Any:
+    """Convert untrusted values to the type `kind`, or raise a `Refusal` that says where they do not fit."""
     try:
         return _adapter(kind).validate_python((value,))[0]
     except ValidationError as error:
@@ -103,7 +118,7 @@ def checked(value: Any, kind: Any) -> Any:
 
 
 def as_json(value: Any, tensor: Any) -> Any:
-    """As JSON values, with `tensor`'s result in each tensor's place."""
+    """Convert a message to JSON values, with the result of the function `tensor` in each tensor's place."""
     if isinstance(value, Tensor):
         return tensor(value)
     if is_dataclass(value):

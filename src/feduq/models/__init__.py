@@ -1,1 +1,1 @@
-"""Networks: the built-in ones, their weights as rows, and running them."""
+"""Neural networks: the built-in architectures, their weights as rows of a matrix, and running many at once."""

@@ -1,4 +1,7 @@
-"""The built-in networks. Their layers' names are part of the saved-model format."""
+"""The built-in networks, each a function of the spec, one row's shape and the number of outputs.
+
+Their layers' names are part of the saved-model format.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ _WIDEST = 1024
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Enough to build a built-in network again. For the user's own, only its name."""
+    """The description from which a built-in network is built again. Of the user's own it gives only the name."""
 
     name: str
     hidden: tuple[int, ...] = ()
@@ -27,14 +30,17 @@ class ModelSpec:
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Build one linear layer on the flattened input: logistic or linear regression."""
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
 
 
 def kernel(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Build a linear layer on `spec.width` random Fourier features, which approximates a kernel machine."""
     return nn.Sequential(nn.Flatten(), FourierFeatures(math.prod(shape), spec.width), nn.Linear(spec.width, outputs))
 
 
 def mlp(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Build a multilayer perceptron with the layers of `spec.hidden`, each followed by ReLU and dropout."""
     layers: list[nn.Module] = [nn.Flatten()]
     for before, after in pairwise((math.prod(shape), *spec.hidden)):
         layers += [nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(spec.dropout)]
@@ -42,7 +48,7 @@ def mlp(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """Three convolutions and a linear layer. Each doubling of the image past 32 pixels adds a convolution."""
+    """Build three convolutions and a linear layer. Each doubling of the image past 32 pixels adds a convolution."""
     channels, height, width = _image(spec, shape, smallest=1)
     layers: list[nn.Module] = []
     depth = max(3, math.ceil(math.log2(max(height, width) / 4)))
@@ -60,7 +66,7 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """David Page's ResNet-9: eight convolutions, of which two pairs are residual, and a linear head."""
+    """Build David Page's ResNet-9: eight convolutions, of which two pairs are residual, and a linear head."""
     channels, w = _image(spec, shape, smallest=8)[0], spec.width
     return nn.Sequential(
         _block(spec, channels, w),
@@ -81,6 +87,7 @@ BUILT_IN = {"linear": linear, "kernel": kernel, "mlp": mlp, "cnn": cnn, "resnet9
 
 
 def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:
+    """Return the shape, having checked that it is of a large enough image and that the width is allowed."""
     if len(shape) != 3 or min(shape[1:]) < smallest:
         raise FeduqError(
             f"{spec.name} needs images of at least {smallest}×{smallest} (uint8 N×H×W or N×H×W×C, or float "
@@ -92,7 +99,10 @@ def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int,
 
 
 def _norm(spec: ModelSpec, channels: int) -> nn.Module:
-    """A group has at least two channels, since the last layers may see a single pixel."""
+    """Build BatchNorm, or GroupNorm if the spec is rowwise.
+
+    A group has at least two channels, since the last layers may see a single pixel.
+    """
     return nn.GroupNorm(math.gcd(channels, channels // 2, 8), channels) if spec.rowwise else nn.BatchNorm2d(channels)
 
 
@@ -103,6 +113,8 @@ def _block(spec: ModelSpec, before: int, after: int, pool: bool = False) -> nn.M
 
 
 class _Residual(nn.Module):
+    """Two convolution blocks whose output is added to their input."""
+
     def __init__(self, spec: ModelSpec, channels: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(_block(spec, channels, channels), _block(spec, channels, channels))
@@ -112,6 +124,8 @@ class _Residual(nn.Module):
 
 
 class _Scale(nn.Module):
+    """A layer that multiplies its input by a constant."""
+
     def __init__(self, factor: float) -> None:
         super().__init__()
         self.factor = factor

@@ -20,7 +20,10 @@ Factory = Callable[..., nn.Module]
 
 
 def own_factory(model: Any) -> Factory | None:
-    """The user's factory, imported if it is named. None for a built-in model."""
+    """Return the user's function that makes the model, or None if `model` names a built-in one.
+
+    A name such as file.py:factory or package.module:factory is imported.
+    """
     if isinstance(model, nn.Module):
         raise FeduqError(
             "model must be a function that returns a new nn.Module, such as lambda: Net(), and not the "
@@ -39,6 +42,10 @@ def own_factory(model: Any) -> Factory | None:
 
 
 def bind(spec: ModelSpec, own: Factory | None, schema: Schema) -> Callable[[], nn.Module]:
+    """Return a function without arguments that makes a new module for this schema.
+
+    The user's `own` factory gets `input_shape` and `outputs` if it has parameters of those names.
+    """
     if own is None:
         return partial(BUILT_IN[spec.name], spec, schema.encoder.shape, schema.task.outputs)
     offered = {"input_shape": schema.encoder.shape, "outputs": schema.task.outputs}
@@ -76,5 +83,8 @@ def _run_file(path: Path) -> Any:
 
 
 def function_name(reference: str) -> str:
-    """A model's file lies elsewhere on each machine."""
+    """Return the bare name of the factory in a reference such as file.py:factory.
+
+    Models are matched by it, since a model's file lies elsewhere on each machine.
+    """
     return reference.rpartition(":")[2].rpartition(".")[2]

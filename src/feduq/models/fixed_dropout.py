@@ -17,7 +17,12 @@ _CLOSED = (nn.RNNBase, nn.MultiheadAttention)  # they draw their masks where the
 
 
 class FixedDropout:
-    """The module stays in evaluation mode, so that nothing else of training comes along with the dropout."""
+    """Runs a network with its dropout on, under masks that depend only on a seed and the sample's number.
+
+    The module stays in evaluation mode, so that nothing else of training comes along with the dropout. `exists` says
+    whether it has any dropout, and `has_masks` whether the masks can be fixed. If its only dropout is inside recurrent
+    or attention layers, they cannot, and those layers are put in training mode instead.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -32,7 +37,7 @@ class FixedDropout:
 
     @torch.no_grad()
     def forward(self, run: Callable[[Tensor], Tensor], x: Tensor, seed: int, sample: int) -> Tensor:
-        """One sample's output. `run` calls the network's module, which is in evaluation mode."""
+        """Return the output for x under one sample's masks. `run` calls the module, which is in evaluation mode."""
         calls = 0
 
         def drop(function: Callable[..., Tensor], values: Tensor, p: float) -> Tensor:
@@ -57,6 +62,7 @@ class FixedDropout:
                 layer.eval()
 
     def _shapes(self, rows: int) -> list[tuple[int, ...]]:
+        """Return the shape of the input of each dropout call, in a forward pass on that many rows."""
         shapes = []
 
         def note(function: Callable[..., Tensor], values: Tensor, p: float) -> Tensor:
@@ -69,7 +75,7 @@ class FixedDropout:
 
 
 def _alpha(function: Callable[..., Tensor], values: Tensor, p: float, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Alpha dropout is affine for a given mask, so its values at 0 and 1 define it."""
+    """Apply alpha dropout under a fixed mask. It is affine for a given mask, so its values at 0 and 1 define it."""
     ends = []
     for value in (0.0, 1.0):
         with seeded(seed):
@@ -78,7 +84,7 @@ def _alpha(function: Callable[..., Tensor], values: Tensor, p: float, shape: tup
 
 
 class Intercept(TorchFunctionMode):
-    """Hands dropout calls to `drop`, as (function, values, p): the active ones, or with `always` all."""
+    """A context in which `drop(function, values, p)` replaces each active dropout call, or with `always` each one."""
 
     def __init__(self, drop: Callable[..., Tensor], always: bool) -> None:
         super().__init__()
@@ -93,4 +99,5 @@ class Intercept(TorchFunctionMode):
 
 
 def without_dropout() -> Intercept:
+    """Return a context in which dropout passes its input on unchanged."""
     return Intercept(lambda function, values, p: values, always=False)

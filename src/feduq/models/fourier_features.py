@@ -21,6 +21,8 @@ _GAIN = 4.0  # the norm of a row's features, at which the default rate suits the
 
 
 class FourierFeatures(nn.Module):
+    """A layer without weights that maps [N, inputs] to the cosines of fixed random projections, [N, features]."""
+
     def __init__(self, inputs: int, features: int) -> None:
         super().__init__()
         if inputs * features > _LARGEST:
@@ -35,7 +37,10 @@ class FourierFeatures(nn.Module):
 
 @lru_cache(2)
 def _waves(inputs: int, features: int) -> tuple[Array, Array]:
-    """Box and Muller's transform of bits that numpy promises to keep."""
+    """Make the frequencies [inputs, features] and the phases [features].
+
+    The normal values are Box and Muller's transform of raw bits, since numpy promises to keep those the same.
+    """
     bits = np.random.PCG64(0)
 
     def uniform(*shape: int) -> Array:

@@ -1,4 +1,4 @@
-"""The last layer, whose input is the features that the distance score and Laplace work on."""
+"""Finding a model's last layer and reading its input: the features that the distance score and Laplace work on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,12 +13,18 @@ from feduq.errors import FeduqError, nearest
 
 @dataclass(frozen=True)
 class Head:
+    """The layer whose input is taken as the model's features."""
+
     layer: nn.Module
     is_last: bool  # a linear layer whose output is the model's, or its log-softmax
 
 
 def find_head(module: nn.Module, name: str | None, x: Tensor) -> Head | None:
-    """The named layer, or else the last linear one to be called, if it gets one vector for each row."""
+    """Find the head by running the module on x: the named layer, or else the last linear one to be called.
+
+    The layer must get a batch of features with one entry for each row. If it does not, a named layer is an error, and
+    otherwise the result is None.
+    """
     layers = {key: m for key, m in module.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
     if name is not None and name not in layers:
         raise FeduqError(f'head names "{name}", which is no layer of the model. {nearest(name, filter(None, layers))}')
@@ -48,7 +54,7 @@ def find_head(module: nn.Module, name: str | None, x: Tensor) -> Head | None:
 
 @contextmanager
 def tapped(head: Head | None) -> Iterator[list[Tensor]]:
-    """Yields a list that gets the head's input at each call, as [N, features]."""
+    """Yield a list to which each call of the head, if there is one, appends its input as [N, features]."""
     taps: list[Tensor] = []
 
     def tap(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

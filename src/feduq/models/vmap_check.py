@@ -1,4 +1,4 @@
-"""Finding out, by trial against plain PyTorch, whether a network can be run stacked."""
+"""Testing whether a network can run stacked under vmap, by comparing the results with plain PyTorch's."""
 
 import random
 from collections.abc import Callable
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stackable:
+    """Whether and how a network can train stacked. `obstacle` says why it cannot, and is None if it can."""
+
     obstacle: str | None = None
     pads: bool = False  # padding a short batch changes nothing: the rows do not affect each other
     noisy: bool = False  # it draws from torch's generator, which the networks of a stack share
@@ -29,38 +31,42 @@ class Stackable:
 
 @dataclass(frozen=True)
 class _Result:
+    """The outputs, state and gradients of one network after a test pass."""
+
     outputs: Tensor
     state: State  # after the pass
     gradients: list[Tensor]
 
 
-def _once(trial: Callable[[Network], T]) -> Callable[[Network], T]:
+def _once(check: Callable[[Network], T]) -> Callable[[Network], T]:
+    """Cache a check's result for each network, without keeping the network alive."""
     results: WeakKeyDictionary[Network, T] = WeakKeyDictionary()
-    return lambda network: results[network] if network in results else results.setdefault(network, trial(network))
+    return lambda network: results[network] if network in results else results.setdefault(network, check(network))
 
 
 @_once
 @torch.enable_grad()
 def for_training(network: Network) -> Stackable:
+    """Test whether the network trains stacked with the same outputs, gradients and buffers as it does alone."""
     if any(weight._backward_hooks for weight in network.module.parameters()):
         return Stackable("its weights have gradient hooks")
     # Some models treat a large batch in parts, so a small network gets a real one.
     rows, short = (36, 19) if network.work.values < 20_000 else (6, 4)
     try:
-        trial = _Trial(network, rows)
-        if effect := trial.side_effect(True):
+        probe = _Probe(network, rows)
+        if effect := probe.side_effect(True):
             return Stackable(effect)
-        noisy = trial.draws() or any(
+        noisy = probe.draws() or any(
             isinstance(m, nn.MultiheadAttention) and m.dropout > 0 for m in network.module.modules()
         )
-        if noisy and trial.is_random():
+        if noisy and probe.is_random():
             # Noise other than dropout cannot be compared, so no more than necessary is assumed.
-            return Stackable(trial.mismatch(False, rows), noisy=True)
+            return Stackable(probe.mismatch(False, rows), noisy=True)
         try:
-            pads = trial.mismatch(True, short) is None
+            pads = probe.mismatch(True, short) is None
         except RuntimeError:
             pads = False
-        return Stackable(None if pads else trial.mismatch(True, rows), pads, noisy)
+        return Stackable(None if pads else probe.mismatch(True, rows), pads, noisy)
     except Exception as error:
         if any(isinstance(layer, nn.RNNBase) for layer in network.module.modules()):
             return Stackable("recurrent layers cannot run side by side")
@@ -70,25 +76,27 @@ def for_training(network: Network) -> Stackable:
 @_once
 @torch.no_grad()
 def for_prediction(network: Network) -> bool:
+    """Test whether the network, in evaluation mode, gives the same outputs stacked as it does alone."""
     try:
-        trial = _Trial(network, 2)
-        return not trial.side_effect(False) and not trial.mismatch(False, 2)
+        probe = _Probe(network, 2)
+        return not probe.side_effect(False) and not probe.mismatch(False, 2)
     except Exception:
         return False
 
 
 @torch.enable_grad()
 def trains_in_bfloat16(network: Network, stacked: bool) -> bool:
+    """Test whether a training pass in bfloat16, stacked or plain, runs and gives finite outputs."""
     try:
         with torch.autocast(network.device.type, torch.bfloat16):
-            trial = _Trial(network, 3)
-            return bool((trial.stacked(True, 3)[0] if stacked else trial.plain(True, 0, 3)).outputs.isfinite().all())
+            probe = _Probe(network, 3)
+            return bool((probe.stacked(True, 3)[0] if stacked else probe.plain(True, 0, 3)).outputs.isfinite().all())
     except Exception:
         return False
 
 
-class _Trial:
-    """Two networks with different weights and rows, on a copy of the module."""
+class _Probe:
+    """Runs two networks with different weights and rows, stacked or one at a time, on a copy of the module."""
 
     def __init__(self, network: Network, rows: int) -> None:
         self._layout, self._module, self._rows = network.layout, network.copy(), rows
@@ -103,7 +111,10 @@ class _Trial:
         self._x = network.example(2 * rows).unflatten(0, (2, rows))
 
     def side_effect(self, training: bool) -> str | None:
-        """What a pass does beside computing, and that a stack would do once for all its networks."""
+        """Describe what a pass does beside computing, or return None if it does nothing else.
+
+        A stack would do such a thing once for all its networks.
+        """
         layout, module = self._layout, self._module.train(training)
 
         def python_state() -> list[Any]:
@@ -124,6 +135,7 @@ class _Trial:
         return None if same else "the model changes its own weights as it runs"
 
     def draws(self) -> bool:
+        """Return whether a stacked training pass draws from torch's generator. Off the CPU, it is assumed to."""
         tensors = {name: view.clone() for name, view in self._layout.views(self._states).items()}
         step = Step(noise=lambda: [np.random.PCG64(0), np.random.PCG64(1)])
         with seeded(0, device=self._x.device), quietly(), torch.no_grad():
@@ -132,12 +144,16 @@ class _Trial:
             return self._x.device.type != "cpu" or not torch.equal(before, torch.get_rng_state())
 
     def is_random(self) -> bool:
+        """Return whether the outputs in training depend on the seed even without dropout."""
         return not torch.equal(*(self.plain(True, 0, self._rows, seed).outputs for seed in (0, 1)))
 
-    def mismatch(self, training: bool, second: int) -> str | None:
-        """The second network has that many rows, and padding after them."""
+    def mismatch(self, training: bool, second_rows: int) -> str | None:
+        """Return the obstacle if the stacked and the plain results differ, and otherwise None.
+
+        The second network has `second_rows` rows, and padding after them.
+        """
         running = slice(self._layout.trainable, None)
-        for place, got in enumerate(self.stacked(training, second)):
+        for place, got in enumerate(self.stacked(training, second_rows)):
             wanted = self.plain(training, place, len(got.outputs))
             # A gradient that is zero but for rounding, such as a bias's before BatchNorm, is held to the others' size.
             floor = 1e-3 * max((float(gradient.norm()) for gradient in wanted.gradients), default=0)
@@ -158,8 +174,8 @@ class _Trial:
         gradients = probe_gradients(outputs, layout.learnt_weights(module))
         return _Result(outputs.detach(), layout.read(module), gradients)
 
-    def stacked(self, training: bool, second: int) -> list[_Result]:
-        layout, x, rows = self._layout, self._x.clone(), (self._rows, second)
+    def stacked(self, training: bool, second_rows: int) -> list[_Result]:
+        layout, x, rows = self._layout, self._x.clone(), (self._rows, second_rows)
         tensors = {name: view.clone() for name, view in layout.views(self._states).items()}
         weights = [tensors[entry.name].requires_grad_() for entry in layout.learnt]
         real = (torch.arange(self._rows) < torch.tensor(rows)[:, None]).to(x.device, torch.float32)
@@ -171,6 +187,7 @@ class _Trial:
 
 
 def probe_gradients(outputs: Tensor, weights: list[Any]) -> list[Tensor]:
+    """Return each weight's gradient of the sum of squared outputs, or an empty list if gradients are off."""
     if not torch.is_grad_enabled():
         return []
     return list(torch.autograd.grad(outputs.square().sum(), weights, materialize_grads=True))

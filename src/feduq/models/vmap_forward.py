@@ -1,8 +1,8 @@
 """Running any module for W sets of weights at once.
 
-The module's own `forward` runs under torch's vmap, so residual connections, functional calls and hooks all
-work. The calls that matter for speed are caught on their way and handed to `widened`. vmap is entered through
-functorch's internals, to reach the tensors behind its wrappers; `stackable` tests the result before it is relied on.
+The module's own `forward` runs under torch's vmap, so residual connections, functional calls and hooks all work. The
+calls that matter for speed are caught on their way and handed to `batched_layers`. vmap is entered through functorch's
+internals, to reach the tensors behind its wrappers; `vmap_check` tests the result before it is relied on.
 """
 
 import warnings
@@ -24,13 +24,15 @@ from feduq.models.weight_layout import Layout
 
 @dataclass(frozen=True)
 class Step:
-    """What a training step adds to a forward pass."""
+    """The padding and the random sources that a training step adds to a forward pass."""
 
     real: Tensor | None = None  # [W, rows]: 1 for a row and 0 for padding; None where there is no padding
     noise: Callable[[], list[np.random.PCG64]] | None = None  # gives each network's own source of dropout masks
 
 
 class Stacked:
+    """Runs one module as W networks side by side, by swapping their stacked tensors in for its own during a call."""
+
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self._module = module
         # glibc returns a freed block to the system unless it has freed a larger one before, up to 32 MiB.
@@ -49,10 +51,10 @@ class Stacked:
     def __call__(
         self, tensors: dict[str, Tensor], x: Tensor, step: Step | None = None, taps: list[Tensor] | None = None
     ) -> Tensor:
-        """[W, rows, outputs] from x [W, rows, ...] and the state's tensors, each [W, ...].
+        """Return the outputs [W, rows, outputs] for x [W, rows, ...] and the state's tensors, each [W, ...].
 
-        Buffers in `tensors` are updated in place, as the module's own would be. What hooks put into
-        `taps` meanwhile is [W, ...] afterwards.
+        Buffers in `tensors` are updated in place, as the module's own would be. What hooks put into `taps` meanwhile is
+        [W, ...] afterwards.
         """
         own = [holder[key] for holder, key, _ in self._places]
         level = functorch._vmap_increment_nesting(len(x), "different")
@@ -76,13 +78,18 @@ class Stacked:
 
 @contextmanager
 def quietly(*messages: str) -> Iterator[None]:
-    """vmap warns where it falls back to a loop over the networks, which is no worse than the loop engine."""
+    """Silence vmap's warning that it falls back to a loop, and any warning that begins with one of `messages`.
+
+    A loop over the networks is no worse than the loop engine.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "|".join(["There is a performance drop", *messages]))
         yield
 
 
 class _BatchLayers(TorchFunctionMode):
+    """A context that catches the torch calls in `_RULES` under vmap, and runs faster or more exact versions."""
+
     def __init__(self, level: int, networks: int, step: Step) -> None:
         super().__init__()
         self._level, self._networks, self._step = level, networks, step
@@ -100,6 +107,7 @@ class _BatchLayers(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
     def _settled(self, value: Any) -> Any:
+        """Return the value with each deferred ReLU in it computed."""
         if type(value) in (tuple, list):
             return type(value)(map(self._settled, value))
         if (entry := self._deferred.get(id(value))) is None:
@@ -110,7 +118,7 @@ class _BatchLayers(TorchFunctionMode):
         return entry[1]
 
     def bare(self, tensor: Any) -> Any:
-        """The tensor behind vmap's wrapper, with the networks first."""
+        """Return the tensor behind vmap's wrapper, with the networks first. None stays None."""
         if tensor is None:
             return None
         plain, dim = functorch._unwrap_batched(tensor, self._level)
@@ -119,6 +127,7 @@ class _BatchLayers(TorchFunctionMode):
         return plain.movedim(dim, 0) if dim else plain
 
     def wrap(self, tensor: Tensor, dim: int) -> Tensor:
+        """Wrap a tensor for vmap again, given the dimension that holds the networks."""
         return functorch._add_batch_dim(tensor, dim, self._level)
 
     # A rule gives None to leave the call to vmap.
@@ -129,7 +138,7 @@ class _BatchLayers(TorchFunctionMode):
         return self.wrap(batched_layers.linear(self.bare(x), self.bare(weight), self.bare(bias)), 0)
 
     def relu(self, function: Any, x: Tensor, inplace: bool = False) -> Tensor | None:
-        """On images it waits for its use: after max-pooling it gives the same for a quarter of the work."""
+        """Defer a ReLU on images until it is used: after max-pooling it gives the same for a quarter of the work."""
         if x.ndim != 4 or torch.is_grad_enabled() != self._gradients:
             return None
         plain, dim = functorch._unwrap_batched(x, self._level)
@@ -162,13 +171,13 @@ class _BatchLayers(TorchFunctionMode):
         return self.wrap(batched_layers.group_norm(self.bare(x), groups, self.bare(weight), self.bare(bias), eps), 1)
 
     def embedding(self, _: Any, x: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
-        """vmap's own rule keeps the padding entry fixed for the first network only."""
+        """Run the batched embedding, since vmap's own rule keeps the padding entry fixed for the first network only."""
         if options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
             raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse")
         return self.wrap(batched_layers.embedding(self.bare(x), self.bare(weight), padding_idx), 0)
 
     def dropout(self, _: Any, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor | None:
-        """Masks from each network's own stream, so that they do not depend on its neighbours.
+        """Apply dropout with masks from each network's own stream, so that they do not depend on its neighbours.
 
         Sixteen bits an element are also several times faster than torch's Bernoulli draws.
         """
@@ -185,7 +194,7 @@ class _BatchLayers(TorchFunctionMode):
         return x.mul_(mask) if inplace else x * mask
 
     def view(self, _: Any, x: Tensor, *shape: Any, **options: Any) -> Tensor | None:
-        """What was contiguous in the user's module is channels-last here."""
+        """Reshape in place of a view, since what was contiguous in the user's module is channels-last here."""
         return None if options or not shape or isinstance(shape[0], torch.dtype) else x.reshape(*shape)
 
 

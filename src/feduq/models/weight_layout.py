@@ -33,11 +33,12 @@ class State:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that travel each time. The frozen weights are not among them."""
+        """The number of bytes that travel with each download or upload. The frozen weights are not among them."""
         return self.floats.nbytes + self.integers.nbytes
 
     @staticmethod
     def stack(states: Sequence["State"]) -> "State":
+        """Join states along a new leading dimension. Frozen weights that are equal in all stay one shared tensor."""
         frozen = states[0].frozen
         if not all(state.frozen is frozen or state.frozen.equal(frozen) for state in states):
             frozen = torch.stack([state.frozen for state in states])
@@ -46,7 +47,7 @@ class State:
 
 @dataclass(frozen=True)
 class Entry:
-    """Where one tensor of the module lies in a state."""
+    """The place of one of the module's tensors in a state."""
 
     name: str
     shape: tuple[int, ...]
@@ -55,13 +56,18 @@ class Entry:
     span: slice
 
     def view(self, state: State) -> Tensor:
+        """Return this tensor out of a state, in its own shape and type, after the state's leading dimensions."""
         row = getattr(state, self.part)
         own = row[..., self.span].view((*row.shape[:-1], *self.shape)).to(self.dtype)
         return own.expand((*state.floats.shape[:-1], *self.shape)) if self.part == "frozen" else own
 
 
 class Layout:
-    """Where each tensor of a module lies in a state. A tied tensor lies there once, under its first name."""
+    """The places of all of a module's tensors in a state. A tied tensor lies there once, under its first name.
+
+    `floats`, `frozen` and `integers` list the entries of each part of the state. `floats` is made of `learnt`, the
+    trainable weights, and `running`, the buffers that training moves. `trainable` counts the values in `learnt`.
+    """
 
     def __init__(self, module: nn.Module, frozen_buffers: Collection[str] = ()) -> None:
         tensors = _tensors(module)
@@ -79,15 +85,18 @@ class Layout:
         self.trainable = sum(tensors[name].numel() for name in learnt)
 
     def views(self, state: State) -> dict[str, Tensor]:
-        """Each tensor of the state, by its name in the module."""
+        """Return each tensor of the state, by its name in the module."""
         return {name: entry.view(state) for name, entry in self.entries.items()}
 
     def learnt_weights(self, module: nn.Module) -> list[nn.Parameter]:
-        """The module's trainable parameters, in the order in which a state holds them."""
+        """Return the module's trainable parameters, in the order in which a state holds them."""
         return [module.get_parameter(entry.name) for entry in self.learnt]
 
     def pack(self, tensors: Mapping[str, Tensor], leading: tuple[int, ...] = (), frozen: bool = False) -> State:
-        """The inverse of `views`. The frozen weights are copied only on request."""
+        """Copy tensors by name, each [*leading, ...], into a new state. It is the inverse of `views`.
+
+        The frozen weights are copied only with `frozen`.
+        """
         device = tensors[self.floats[0].name].device
 
         def row(entries: list[Entry], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -99,15 +108,20 @@ class Layout:
         return State(row(self.floats), row(self.integers, torch.int64), row(self.frozen) if frozen else _NOTHING)
 
     def read(self, module: nn.Module, frozen: bool = False) -> State:
+        """Copy the module's tensors into a new state. The frozen weights are copied only with `frozen`."""
         return self.pack(_tensors(module), (), frozen)
 
     @torch.no_grad()
     def write(self, module: nn.Module, state: State) -> None:
+        """Copy a state into the module's tensors."""
         for name, tensor in _tensors(module).items():
             tensor.copy_(self.entries[name].view(state))
 
     def completed(self, stored: State, start: State) -> State:
-        """A stored state with the frozen weights of its start. Checkpoints of format 1 end in a copy of those."""
+        """Return a stored state with the frozen weights of the state that it started from.
+
+        In checkpoints of format 1 the floats end in a copy of those, which is cut off.
+        """
         return State(stored.floats[: self.floats[-1].span.stop], stored.integers, start.frozen)
 
 
@@ -125,5 +139,5 @@ def _place(names: Iterable[str], tensors: Mapping[str, Tensor], part: str) -> li
 
 
 def checksum(weights: Tensor) -> bytes:
-    """The SHA-256 of frozen weights, by which a site or a checkpoint knows them without a copy."""
+    """Return the SHA-256 of frozen weights, by which a site or a checkpoint knows them without a copy."""
     return sha256(weights.cpu().contiguous().numpy().data).digest()

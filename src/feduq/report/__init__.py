@@ -1,1 +1,1 @@
-"""Results as tables, figures and HTML."""
+"""Presenting the results of a comparison as tables, plots and an HTML page."""

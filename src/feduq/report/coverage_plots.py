@@ -1,4 +1,4 @@
-"""The report's part on sets, intervals and statuses."""
+"""The report's table and plots on prediction sets, intervals and statuses. Each is None if the results lack them."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ _MOST = 50  # classes or workers in a figure
 
 
 def decision_table(results: Results) -> Table | None:
+    """Tabulate each method's coverage, the size of its sets or intervals, and how its answers divide by status."""
     runs = results.runs
     if not any("coverage" in run for run in runs):
         return None
@@ -31,6 +32,7 @@ def decision_table(results: Results) -> Table | None:
 
 
 def coverage(results: Results) -> Plot | None:
+    """Plot each method's coverage by class and by worker, against the coverage that was asked for."""
     runs = results.runs
     parts = {key: names for key in ("classes", "workers") if (names := part_names(runs, key, having="coverage"))}
     if not parts:
@@ -57,14 +59,17 @@ def coverage(results: Results) -> Plot | None:
 
 
 def set_sizes(results: Results) -> Plot | None:
-    sizes = {name: t.test.sets.sum(1) for name, t in results.by_method.items() if t.test.sets is not None}
-    if not sizes:
+    """Plot the share of each method's prediction sets that hold no, one, two or more labels."""
+    labels_per_set = {name: t.test.sets.sum(1) for name, t in results.by_method.items() if t.test.sets is not None}
+    if not labels_per_set:
         return None
-    figure, (ax,) = panels(1, height=1.3 + 0.25 * len(sizes))
-    shares = 100 * np.array([np.bincount(size.clip(max=3), minlength=4) / len(size) for size in sizes.values()])
+    figure, (ax,) = panels(1, height=1.3 + 0.25 * len(labels_per_set))
+    shares = 100 * np.array(
+        [np.bincount(size.clip(max=3), minlength=4) / len(size) for size in labels_per_set.values()]
+    )
     kinds = {"empty": "#999999", "one label": "#009e73", "two": "#e69f00", "more": "#d55e00"}
     for at, (label, colour) in enumerate(kinds.items()):
-        ax.barh(list(sizes), shares[:, at], left=shares[:, :at].sum(1), color=colour, label=label)
+        ax.barh(list(labels_per_set), shares[:, at], left=shares[:, :at].sum(1), color=colour, label=label)
     ax.invert_yaxis()
     ax.set_xlabel("test rows, %")
     caption = "A model that is right more often than the coverage asks leaves its least sure answers with an empty set."

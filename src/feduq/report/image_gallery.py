@@ -1,4 +1,4 @@
-"""The images that a method is most and least sure of."""
+"""The report's gallery of the images that a method is most and least sure of."""
 
 import io
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ _SHOWN = 12
 
 @dataclass(frozen=True)
 class Tile:
+    """One image of the gallery, as a data: URL, with the model's answer."""
+
     source: str
     answer: str
     truth: str | None  # given where the answer is wrong
 
 
 def gallery(results: Results) -> dict[str, list[Tile]]:
-    """Strips of images by their heading, for the first method."""
+    """Return the first method's strips of images, by their heading. It is empty unless the rows are images."""
     if results.schema.encoder.kind != "image" or not results.by_method:
         return {}
     result, sets = next(iter(results.by_method.values())), results.sets
@@ -37,6 +39,7 @@ def gallery(results: Results) -> dict[str, list[Tile]]:
 def _ends(
     schema: Schema, what: str, sets: list[Rows], prediction: Prediction, wrong: Array | None
 ) -> dict[str, list[Tile]]:
+    """Return two strips by their heading: the images of lowest entropy, and those of highest."""
     places = [(rows, row) for rows in sets for row in range(len(rows))]
 
     def tile(place: int) -> Tile:

@@ -1,4 +1,4 @@
-"""What all figures share: style, colours, and the way into the page."""
+"""The style, colours and layout that all plots share, and their embedding in the page as SVG."""
 
 import io
 import warnings
@@ -35,6 +35,8 @@ _PALETTE = (
 
 @dataclass(frozen=True)
 class Plot:
+    """A finished plot, ready to be placed in the page."""
+
     title: str
     caption: str
     source: str  # a data: URL
@@ -42,16 +44,19 @@ class Plot:
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Apply the report's matplotlib style for the length of the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
+    """Give each name a colour by its position. The baseline pooled is always black."""
     return {name: "#222222" if name == "pooled" else _PALETTE[i % len(_PALETTE)] for i, name in enumerate(names)}
 
 
 def panels(count: int, across: int = 3, height: float = 3.2, **shared: Any) -> tuple[Figure, list[Axes]]:
+    """Make a figure with `count` axes, at most `across` in a row, and each row `height` inches high."""
     columns, rows = min(count, across), -(-count // across)
     figure = Figure(figsize=(min(11.0, 4.4 * columns + 1.8), height * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
@@ -61,12 +66,13 @@ def panels(count: int, across: int = 3, height: float = 3.2, **shared: Any) -> t
 
 
 def short(text: object, most: int = 28) -> str:
-    """Users' text, fit for a figure. XML has no room for control characters."""
+    """Cut a user's text to `most` characters, and blank its control characters, for which XML has no room."""
     clean = "".join(letter if letter.isprintable() else " " for letter in str(text))
     return clean if len(clean) <= most else clean[: most - 1] + "…"
 
 
 def plot(title: str, caption: str, figure: Figure) -> Plot:
+    """Finish a figure: add one legend for all its axes, and render it as SVG."""
     entries = {str(a.get_label()): a for axes in figure.axes for a in axes.get_legend_handles_labels()[0]}
     if entries:
         figure.legend(entries.values(), [short(name) for name in entries], loc="outside right upper")

@@ -1,4 +1,4 @@
-"""Figures on how well the scores and probabilities of the first repeat can be trusted."""
+"""Plots of how far the scores and probabilities of the first repeat can be trusted."""
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ _DOTS = 400
 
 
 def roc_curves(results: Results) -> Plot | None:
+    """Plot how well each score tells unfamiliar rows from test rows, and entropy wrong answers from right ones."""
     good, bad = _words(results)
     scores = [score for score in ("entropy", "distance") if score in score_names(results.runs)]
     shown = [(key, score) for key in results.unfamiliar for score in scores] + [(None, "entropy")]
@@ -42,6 +43,7 @@ def roc_curves(results: Results) -> Plot | None:
 
 
 def histograms(results: Results) -> Plot | None:
+    """Plot, for each method, the distribution of entropy over right answers, wrong answers and unfamiliar rows."""
     figure, axes = panels(len(results.by_method), across=4, height=2.2, sharey=True)
     for ax, (name, result) in zip(axes, results.by_method.items(), strict=True):
         score, right = result.test.scores["entropy"], _right(results, result)
@@ -57,6 +59,7 @@ def histograms(results: Results) -> Plot | None:
 
 
 def reliability(results: Results) -> Plot | None:
+    """Plot accuracy against confidence or, in regression, the share of rows in an interval against its level."""
     figure, axes = panels(len(results.by_method), across=4, height=2.4, sharex=True, sharey=True)
     regression = results.regression
     for ax, (name, colour) in zip(axes, colours(results.by_method).items(), strict=True):
@@ -79,6 +82,7 @@ def reliability(results: Results) -> Plot | None:
 
 
 def retention(results: Results) -> Plot | None:
+    """Plot the accuracy or RMSE of the answers that are kept, as those of highest entropy are left out."""
     figure, (ax,) = panels(1)
     regression = results.regression
     for name, colour in colours(results.by_method).items():
@@ -93,6 +97,7 @@ def retention(results: Results) -> Plot | None:
 
 
 def against_truth(results: Results) -> Plot | None:
+    """Plot the predictions of a regression against the true values. Return None for classification."""
     if not results.regression:
         return None
     figure, axes = panels(len(results.by_method), across=4, height=2.6, sharex=True, sharey=True)
@@ -108,6 +113,7 @@ def against_truth(results: Results) -> Plot | None:
 
 
 def _words(results: Results) -> tuple[str, str]:
+    """Return the plots' labels for the good answers and for the bad ones."""
     return ("other answers", "largest errors") if results.regression else ("right answers", "wrong answers")
 
 
@@ -120,4 +126,5 @@ def _errors(results: Results, result: MethodResult) -> Array:
 
 
 def _right(results: Results, result: MethodResult) -> Array:
+    """Mark the test rows whose answer is right or, in regression, not among the largest errors."""
     return ~results.schema.task.mistakes(result.test, _truth(results))

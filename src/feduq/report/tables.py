@@ -19,17 +19,20 @@ def decimal(value: float) -> str:
 
 
 def amount(value: float) -> str:
-    """In the target's unit, whatever its size."""
+    """Format a value in the target's unit, whatever its size."""
     return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
 
 
 def size(value: float) -> str:
+    """Format a number of bytes, in the largest unit that fits."""
     power = min(4, (len(str(int(value))) - 1) // 3)
     return f"{value / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column: its headings, the path to its figure in a run, and the function that formats the figure."""
+
     group: str
     title: str
     path: Path
@@ -39,6 +42,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Cell:
+    """One formatted figure, with its spread and whether it is marked as the best."""
+
     text: str
     spread: str = ""
     best: bool = False
@@ -46,6 +51,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
+    """A finished table. Each row is the texts that name it, and one cell for each column."""
+
     title: str
     keys: tuple[str, ...]  # headings of the cells that name a row
     columns: list[Column]
@@ -58,22 +65,28 @@ def is_regression(runs: Runs) -> bool:
 
 
 def headline(runs: Runs, group: str = "") -> Column:
+    """Return the column of the main figure of quality: RMSE for regression, and otherwise accuracy."""
     if is_regression(runs):
         return Column(group, "RMSE", ("rmse",), amount, higher=False)
     return Column(group, "accuracy %", ("accuracy",), percent, higher=True)
 
 
 def targets(runs: Runs) -> dict[Path, str]:
-    """What the scores are asked to detect."""
+    """Return the title of each thing that the scores are to detect, by its path in a run.
+
+    These are each set of unfamiliar rows, and the model's own errors.
+    """
     found: dict[Path, str] = {("ood", name): f"Unfamiliar: {name}" for name in runs[0]["ood"]}
     return found | {("errors",): "Largest errors" if is_regression(runs) else "Wrong answers"}
 
 
 def score_names(runs: Runs) -> list[str]:
+    """Return the names of the uncertainty scores that any method has."""
     return list(dict.fromkeys(score for run in runs for score in run["errors"]))
 
 
 def main_table(runs: Runs) -> Table:
+    """Tabulate each method's quality, the AUROC of its scores, and its cost."""
     columns, quality = _quality_columns(runs, "Test rows"), headline(runs, "Under FGSM")
     columns.append(replace(quality, path=(f"fgsm_{quality.path[0]}",)))
     for path, title in targets(runs).items():
@@ -90,6 +103,7 @@ def main_table(runs: Runs) -> Table:
 
 
 def detail_tables(runs: Runs) -> list[Table]:
+    """Tabulate every score's AUROC, AUPR and FPR95, and the figures by class, by test set and by worker."""
     tables = []
     for path, title in targets(runs).items():
         columns = [
@@ -111,7 +125,10 @@ def detail_tables(runs: Runs) -> list[Table]:
 
 
 def gain_table(runs: Runs) -> Table | None:
-    """For each worker: its own model, and what each method gains over it."""
+    """Tabulate each worker's quality when it trains alone, and what each method gains over that.
+
+    Return None if no worker trained alone.
+    """
     workers = part_names(runs, "workers", having="alone")
     if not workers:
         return None
@@ -138,10 +155,12 @@ def _gain_columns(runs: Runs) -> list[Column]:
 
 
 def _cut(parts: list[str]) -> str:
+    """Return the note that says that a table shows only the first parts, or "" if it shows all."""
     return f"The first {_MOST_PARTS} of {len(parts):,}. results.json has all." if len(parts) > _MOST_PARTS else ""
 
 
 def method_table(title: str, runs: Runs, columns: list[Column]) -> Table:
+    """Make a table with one row for each method. Columns that no method has a figure for are left out."""
     figures = {column: found for column in columns if (found := spreads(runs, column.path))}
     best = {
         c: None if c.higher is None else winner(found, c.higher, 0.5 if "auroc" in c.path else None)
@@ -155,6 +174,7 @@ def method_table(title: str, runs: Runs, columns: list[Column]) -> Table:
 
 
 def _parts(title: str, word: str, runs: Runs, key: str, columns: list[Column]) -> Table:
+    """Make a table with one row for each method and each class, worker or test set under `key`."""
     parts = part_names(runs, key)
     figures = {(p, c): spreads(runs, (key, p, *c.path)) for p in parts[:_MOST_PARTS] for c in columns}
     columns = [c for c in columns if any(figures[part, c] for part in parts[:_MOST_PARTS])]

@@ -1,4 +1,4 @@
-"""Figures on the federation: its traffic, its progress and its workers."""
+"""Plots of the federation: its traffic, its progress and its workers. Each is None if the results lack its data."""
 
 from itertools import cycle
 from typing import Any
@@ -17,6 +17,7 @@ _MOST_WORKERS, _MOST_CLASSES = 100, 20
 
 
 def traffic(results: Results) -> Plot | None:
+    """Plot each method's quality and AUROC against the bytes that it sent, if at least two methods sent any."""
     runs = results.runs
     up, down = spreads(runs, ("bytes_up",)), spreads(runs, ("bytes_down",))
     sent = {name: up[name].mean + down[name].mean for name in up if up[name].mean}
@@ -40,6 +41,7 @@ def traffic(results: Results) -> Plot | None:
 
 
 def learning_curves(results: Results) -> Plot | None:
+    """Plot the training loss and the test quality by round. Private training has no loss to show."""
     if not results.training:
         return None
     private = "epsilon" in results.config  # its workers tell no loss
@@ -62,6 +64,7 @@ def learning_curves(results: Results) -> Plot | None:
 
 
 def class_mix(results: Results) -> Plot | None:
+    """Plot each worker's rows by class, as stacked bars."""
     if not results.class_counts:
         return None
     names = list(results.class_counts)[:_MOST_WORKERS]

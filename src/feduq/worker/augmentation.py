@@ -13,6 +13,7 @@ from feduq.seeds import stream
 
 
 def check_augment(augment: Sequence[str], schema: Schema) -> None:
+    """Raise an error if the rows are not channels-first images, or are too small for a crop or cutout."""
     shape = schema.encoder.shape
     if len(shape) != 3:
         raise FeduqError("augment changes images: image files, uint8 arrays, or float arrays of the shape N×C×H×W.")
@@ -21,38 +22,45 @@ def check_augment(augment: Sequence[str], schema: Schema) -> None:
             f"augment needs the channels of a float array first, but its rows have the shape {shape}. "
             "Pass x.transpose(0, 3, 1, 2), or the images as uint8."
         )
-    for kind, size in _sizes(augment).items():
+    for kind, size in _pixels_by_kind(augment).items():
         if size >= max(shape[1:]):
             raise FeduqError(f"{kind}:{size} must be smaller than the images, which are {shape[1]}×{shape[2]}.")
 
 
 def draw_moves(rows: int, *key: int | str) -> Array:
-    """[rows, 5] in [0, 1): the shift down and across, the flip, and the centre of the cutout."""
+    """Draw the random numbers that decide each row's augmentation, as [rows, 5] in [0, 1).
+
+    The columns are the shift down, the shift across, the flip, and the two coordinates of the cutout's centre.
+    """
     return stream(*key).random((rows, 5), np.float32)
 
 
 def augmented(x: Tensor, moves: Array, augment: Sequence[str]) -> Tensor:
-    """[N, C, H, W]. `augment` holds flip, and crop and cutout with or without a size in pixels."""
-    sizes = _sizes(augment)
-    lots, side = torch.from_numpy(moves).to(x.device), min(x.shape[2:])
+    """Return the images x [N, C, H, W] cropped, flipped and cut out as `moves` [N, 5] decides.
+
+    `augment` may hold flip, crop and cutout, the last two with or without a size in pixels, as in crop:4.
+    """
+    pixels = _pixels_by_kind(augment)
+    draws, side = torch.from_numpy(moves).to(x.device), min(x.shape[2:])
     inside = []
     for axis in (0, 1):
         length = x.shape[2 + axis]
         source = places = torch.arange(length, device=x.device).expand(len(x), -1)
-        if "crop" in sizes:
-            reach = min(sizes["crop"] or max(1, side // 8), length - 1)
-            shifted = places + (lots[:, axis, None] * (2 * reach + 1)).long() - reach
+        if "crop" in pixels:
+            reach = min(pixels["crop"] or max(1, side // 8), length - 1)
+            shifted = places + (draws[:, axis, None] * (2 * reach + 1)).long() - reach
             source = length - 1 - (length - 1 - shifted.abs()).abs()  # mirrored at the edges
-        if "flip" in sizes and axis == 1:
-            source = torch.where(lots[:, 2, None] < 0.5, source.flip(1), source)
+        if "flip" in pixels and axis == 1:
+            source = torch.where(draws[:, 2, None] < 0.5, source.flip(1), source)
         if source is not places:
             x = x.gather(2 + axis, source[:, None].unsqueeze(3 - axis).expand_as(x))
-        if "cutout" in sizes:
-            size = sizes["cutout"] or max(1, 3 * side // 8)
-            first = (lots[:, 3 + axis, None] * length).long() - size // 2
+        if "cutout" in pixels:
+            size = pixels["cutout"] or max(1, 3 * side // 8)
+            first = (draws[:, 3 + axis, None] * length).long() - size // 2
             inside.append((first <= places) & (places < first + size))
     return x.masked_fill((inside[0][:, :, None] & inside[1][:, None, :])[:, None], 0) if inside else x
 
 
-def _sizes(augment: Sequence[str]) -> dict[str, int]:
+def _pixels_by_kind(augment: Sequence[str]) -> dict[str, int]:
+    """Return the size in pixels of each kind of augmentation, which is 0 where none is given."""
     return {kind: int(size or 0) for kind, _, size in (step.partition(":") for step in augment)}

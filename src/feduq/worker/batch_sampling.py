@@ -15,31 +15,32 @@ from feduq.worker.engine import Momentum, WorkItem
 def make_work_item(
     request: TrainRequest, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index, pairs: bool
 ) -> WorkItem:
-    """A worker walks through an endless row of shuffled epochs, and each round takes the next stretch.
+    """Make the work item of an assignment, with this round's batches out of the worker's `rows`.
 
-    With `pairs`, a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
+    A worker walks through an endless sequence of shuffled epochs, and each round takes the next batches. With `pairs`,
+    a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
     """
     plan, key = request.plan, (request.seed, assignment.worker, assignment.member)
     size = plan.batch_size
     used = len(rows) - (pairs and len(rows) % size == 1)
-    each = -(-used // size)  # steps an epoch
-    steps = plan.epochs * each if plan.epochs else plan.steps or 0
+    steps_per_epoch = -(-used // size)
+    steps = plan.epochs * steps_per_epoch if plan.epochs else plan.steps or 0
     seed = derive(*key, "noise", request.round)
     if not used:
         return WorkItem(assignment, start, momentum, rows[:0], rows[:0], seed)
     first, end = request.round * steps, (request.round + 1) * steps
     orders = []
-    for epoch in range(first // each, -(-end // each)):
+    for epoch in range(first // steps_per_epoch, -(-end // steps_per_epoch)):
         order = shuffled(len(rows), *key, "order", epoch)[:used]
-        orders.append(order[max(0, first - epoch * each) * size : (end - epoch * each) * size])
-    batch_sizes = _batch_sizes(used, size, first % each, steps)
+        orders.append(order[max(0, first - epoch * steps_per_epoch) * size : (end - epoch * steps_per_epoch) * size])
+    batch_sizes = _batch_sizes(used, size, first % steps_per_epoch, steps)
     return WorkItem(assignment, start, momentum, rows[np.concatenate(orders)], batch_sizes, seed)
 
 
 def private_work_item(
     plan: LocalTraining, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index
 ) -> WorkItem:
-    """Each step takes each row by a secret lot of its own."""
+    """Make a work item for DP-SGD by Poisson sampling: each step takes each row by a secret draw of its own."""
     assert plan.noise is not None
     steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
     batch_sizes = np.array([len(step) for step in steps], np.int64)
@@ -49,7 +50,8 @@ def private_work_item(
 
 @lru_cache(1024)
 def _batch_sizes(rows: int, batch: int, first: int, steps: int) -> Index:
-    each = -(-rows // batch)
+    """Return the rows in each of `steps` batches, from batch `first` of an epoch on. An epoch's last may be short."""
+    steps_per_epoch = -(-rows // batch)
     batch_sizes = np.full(steps, batch)
-    batch_sizes[each - 1 - first :: each] = rows - (each - 1) * batch
+    batch_sizes[steps_per_epoch - 1 - first :: steps_per_epoch] = rows - (steps_per_epoch - 1) * batch
     return batch_sizes

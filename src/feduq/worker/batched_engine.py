@@ -26,10 +26,15 @@ from feduq.worker.thread_pool import ThreadPool, thread_count
 
 # Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
 _CPU_VALUES, _OTHER_VALUES = 12 * 2**20, 2**28
-_THREAD_VALUES = 2**21  # with fewer, a lane would mostly run Python
+_THREAD_VALUES = 2**21  # with fewer, a thread would mostly run Python
 
 
 class BatchedEngine:
+    """Trains work items in chunks, each chunk as one stack of networks under vmap.
+
+    On a CPU, several chunks may train side by side in threads.
+    """
+
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
         self._network, self._encoded, self._loss = network, encoded, user_code.loss
         self._thread_pool = cache(ThreadPool)
@@ -46,12 +51,12 @@ class BatchedEngine:
         # Two short batches never follow each other, so the first two steps show the widest.
         widths = [max(item.batch_sizes[:2].tolist(), default=0) for item in items]
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
-        # Lanes cannot share the global generators, which the user's own loss or Dataset may draw from.
+        # Threads cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
         parallel = on_cpu and not (stackable.noisy or self._loss or self._encoded.streamed)
         threads = max(1, min(thread_count(), len(items), values // _THREAD_VALUES)) if parallel else 1
         room = _CPU_VALUES if on_cpu else _OTHER_VALUES
-        # Lanes get chunks of one size, and the same number of them.
+        # Threads get chunks of one size, and the same number of them.
         size = room if threads == 1 else values / (threads * -(-values // room))
         chunks = self._chunks(items, widths, size, apart)
         try:
@@ -74,7 +79,10 @@ class BatchedEngine:
     def _chunks(
         self, items: Sequence[WorkItem], widths: list[int], size: float, apart: bool
     ) -> Iterator[list[WorkItem]]:
-        """A chunk ends once it holds `size` values, padding included."""
+        """Group neighbouring work items into chunks. A chunk ends once it holds `size` values, padding included.
+
+        `widths` is the rows in each item's largest batch. With `apart`, a chunk holds one member only.
+        """
         pads = for_training(self._network).pads
         values, weights = self._network.work.values, 3 * self._network.layout.trainable
         chunk: list[WorkItem] = []
@@ -94,6 +102,7 @@ class BatchedEngine:
 
     @torch.enable_grad()
     def _train(self, items: list[WorkItem], plan: LocalTraining) -> WorkResult:
+        """Take all steps of one chunk, whose items are in falling order of their number of steps."""
         layout, device = self._network.layout, self._network.device
         if not hasattr(self._own, "stacked"):  # each thread runs a module of its own
             self._own.stacked = Stacked(self._network.copy().train(), layout)
@@ -128,8 +137,11 @@ class BatchedEngine:
 
 
 def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index, Tensor, Tensor, bool]]:
-    """For each step, three [active workers, width]: the places among the tasks' rows, which are real, and each
-    one's share of its worker's mean loss; and whether any is padding. A short batch repeats its last row."""
+    """Yield each step's batches: three arrays [active workers, width], and whether any row is padding.
+
+    The arrays give each row's index among the items' rows laid end to end, whether it is real, and its share of its
+    worker's mean loss. A short batch is padded by repeating its last row.
+    """
     batch_sizes = np.concatenate([item.batch_sizes for item in items])
     if not len(batch_sizes):
         return

@@ -1,4 +1,4 @@
-"""The weights of a chunk of workers, and their optimiser. A step moves the first workers of the chunk."""
+"""SGD and AdamW for a whole chunk of workers at once, in torch's fused kernels."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -17,6 +17,12 @@ _BACK = {3: (0, 2, 1), 5: (0, 1, 4, 2, 3)}
 
 
 class BatchedOptimizer:
+    """Holds the weights and the optimiser's state of a chunk of workers, with each tensor as [workers, ...].
+
+    A step moves only the active workers, which are the first of the chunk. `tensors` holds their whole state by name
+    for the forward pass, and `leaves` their trainable weights for autograd.
+    """
+
     def __init__(self, layout: Layout, items: Sequence[WorkItem], plan: LocalTraining) -> None:
         self._layout, self._plan = layout, plan
         starts, kept = [item.start for item in items], [item.momentum for item in items]
@@ -41,7 +47,7 @@ class BatchedOptimizer:
         self.narrow(workers)
 
     def narrow(self, workers: int) -> None:
-        """From now on, only the first `workers` take steps."""
+        """Let only the first `workers` of the chunk take steps from now on."""
         for finished in range(workers, self._active):
             self._steps[finished] = list(self._taken)
         self._active = workers
@@ -52,9 +58,10 @@ class BatchedOptimizer:
         self.tensors |= {entry.name: leaf for entry, leaf in zip(self._layout.learnt, self.leaves, strict=True)}
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """As torch's optimisers do, it leaves a weight without a gradient alone.
+        """Update the active workers' weights, given one gradient for each of `leaves`.
 
-        The fused kernels make one pass over memory, and read all their tensors as contiguous.
+        As torch's optimisers do, it leaves a weight without a gradient alone. The fused kernels make one pass over
+        memory, and read all their tensors as contiguous.
         """
         plan = self._plan
         grads = {i: _stored(g).contiguous() for i, g in enumerate(gradients) if g is not None}
@@ -83,10 +90,11 @@ class BatchedOptimizer:
         )
 
     def trainable(self) -> Tensor:
-        """[active workers, trainable]"""
+        """Return the current trainable weights as a matrix [active workers, trainable]."""
         return torch.cat([leaf.detach().reshape(self._active, -1) for leaf in self.leaves], 1)
 
     def finish(self) -> tuple[State, list[Momentum]]:
+        """Return the trained states [workers], and each worker's momentum if the plan keeps it."""
         self._steps[: self._active] = [self._taken] * self._active
         layout, workers = self._layout, len(self._steps)
         tensors = self._others | {e.name: _shown(w) for e, w in zip(layout.learnt, self._weights, strict=True)}
@@ -98,6 +106,7 @@ class BatchedOptimizer:
         return layout.pack(tensors, (workers,)), kept
 
     def _restore(self, kept: Sequence[Momentum | None]) -> list[list[Tensor]]:
+        """Make the optimiser's slots: a worker's kept momentum where it has any, and zeros elsewhere."""
         count = 2 if self._plan.optimizer == "adamw" else int(self._plan.momentum > 0)
         slots = [[torch.zeros_like(weight) for weight in self._weights] for _ in range(count)]
         for place, momentum in enumerate(kept):
@@ -107,7 +116,10 @@ class BatchedOptimizer:
         return slots
 
     def _adamw(self, grads: dict[int, Tensor]) -> None:
-        """The kernel has one step count for a tensor, so neighbours whose counts differ get separate slices."""
+        """Take one step of AdamW.
+
+        The kernel has one step count for a tensor, so neighbours whose counts differ get separate slices.
+        """
         plan, start, slices = self._plan, 0, []
         mean, square = self._front_slots
         for before, group in groupby(self._steps_before[: self._active]):
@@ -135,13 +147,15 @@ class BatchedOptimizer:
 
 
 def _named(slots: list[list[Tensor]]) -> list[tuple[str, Tensor]]:
-    """sgd has one slot for each weight tensor, and adamw two."""
+    """Pair each slot with its name in the kept momentum. SGD has one slot for each weight tensor, and AdamW two."""
     return [(f"{kind}.{weight}", slot) for kind, tensors in enumerate(slots) for weight, slot in enumerate(tensors)]
 
 
 def _stored(tensor: Tensor) -> Tensor:
+    """Permute a weight from the module's order of dimensions to its order in memory."""
     return tensor.permute(_ORDER[tensor.ndim]) if tensor.ndim in _ORDER else tensor
 
 
 def _shown(tensor: Tensor) -> Tensor:
+    """Permute a weight from its order in memory back to the module's order of dimensions."""
     return tensor.permute(_BACK[tensor.ndim]) if tensor.ndim in _BACK else tensor

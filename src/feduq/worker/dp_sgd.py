@@ -19,6 +19,8 @@ _VALUES = 2**22  # of the rows' gradients and activations at a time
 
 
 class DpSgdEngine(LoopEngine):
+    """A loop engine that clips each row's gradient to `plan.clip`, and adds noise if the plan has `noise`."""
+
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
         super().__init__(network, encoded, user_code)
         self._gradients = PerSampleGradients(network)
@@ -32,7 +34,10 @@ class DpSgdEngine(LoopEngine):
         return replace(result, state=State(floats, item.start.integers)[None])
 
     def _losses(self, plan: LocalTraining) -> Loss:
-        """A row whose label is no class takes the same path as the others, to a gradient of zero."""
+        """Return the loss function, under which a row whose label is no class has a gradient of zero.
+
+        Such a row still takes the same path as the others.
+        """
         losses = super()._losses(plan)
         if not self._network.schema.classes:
             return losses
@@ -59,7 +64,11 @@ class DpSgdEngine(LoopEngine):
 
 
 def clipped_sum(gradients: Sequence[Tensor], clip: float) -> Tensor:
-    """Over the rows of all tensors [rows, size] side by side. A row that is not finite counts as zero."""
+    """Clip each row's gradient to the norm `clip`, and return their sum as one vector [trainable].
+
+    `gradients` holds one [rows, size] for each weight tensor, and a row's norm is over all of them. A row that is not
+    finite counts as zero.
+    """
     norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in gradients]).norm(dim=0)
     if not (sound := norms.isfinite()).all():
         gradients, norms = [part[sound] for part in gradients], norms[sound]

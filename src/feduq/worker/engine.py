@@ -1,4 +1,4 @@
-"""What an engine is asked to do, and what it gives back."""
+"""The interface of an engine, which does the local training of work items, and the loss that all engines use."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,35 +28,44 @@ class UserCode:
 
 
 class WorkItem(NamedTuple):
+    """All that an engine needs to train one assignment: its starting state, and the rows of each step."""
+
     assignment: Assignment
     start: State
     momentum: Momentum | None
-    rows: Index  # the places in the pool of all steps' rows, end to end
+    rows: Index  # the rows of all steps, end to end, as indices into the encoded rows
     batch_sizes: Index  # [steps] rows in each step
     seed: int  # for dropout and other noise in the model
     expected: float = 0.0  # rows in a private step, on average
 
     def moves(self) -> Array:
-        """The augmentation of each of `rows`, which is the same on both engines."""
+        """Draw the augmentation of each of `rows`, as [rows, 5]. It is the same on every engine."""
         return draw_moves(len(self.rows), self.seed, "augment")
 
 
 @dataclass(frozen=True)
 class WorkResult:
+    """The outcome of training some work items. Each tensor has one row for each item."""
+
     items: Sequence[WorkItem]
-    loss: Tensor  # [tasks]
-    state: State  # [tasks]; with moments, the trainable part is their mean
-    variance: Tensor | None  # [tasks, trainable]
+    loss: Tensor  # [items]
+    state: State  # [items]; with moments, the trainable part is their mean
+    variance: Tensor | None  # [items, trainable]
     momentum: Sequence[Momentum]  # empty unless the plan keeps it
 
 
 class Engine(Protocol):
+    """A way to do local training, such as one worker after another or many side by side."""
+
     def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
-        """Do every task once, some at a time."""
+        """Train every work item once, and yield the results some items at a time, in any order."""
 
 
 def row_losses(own: Loss | None, plan: LocalTraining, network: Network) -> Loss:
-    """The function from [N, outputs] and [N] targets to each row's loss."""
+    """Return the function from outputs [N, outputs] and targets [N] to each row's loss [N].
+
+    It is the user's `own` loss or else the task's, times the plan's class weights.
+    """
     weights = None if plan.class_weights is None else torch.tensor(plan.class_weights, device=network.device)
 
     def losses(outputs: Tensor, y: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than
 
 
 def choose_engine(settings: Settings, network: Network, user_code: UserCode, workers: int) -> tuple[str, str]:
-    """The engine, and why."""
+    """Return the name of the engine to use and the reason, for the log. An engine that cannot work is refused."""
     if settings.clip:
         PerSampleGradients(network)  # refuses a model that has none, before any budget is spent
         if user_code.loss and not _is_rowwise(user_code.loss, network):
@@ -41,6 +41,7 @@ def choose_engine(settings: Settings, network: Network, user_code: UserCode, wor
 
 
 def choose_precision(settings: Settings, network: Network, engine: str) -> tuple[str, str]:
+    """Return the precision to train in, float32 or bfloat16, and the reason, for the log."""
     if settings.clip:
         if settings.precision == "bfloat16":
             raise FeduqError("epsilon and clip work in float32. Leave precision out.")
@@ -58,12 +59,14 @@ def choose_precision(settings: Settings, network: Network, engine: str) -> tuple
 
 
 def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the device computes in bfloat16 natively, and not by emulation."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _is_rowwise(loss: Loss, network: Network) -> bool:
+    """Test whether the loss gives each row the same value however the rows are batched."""
     schema, generator = network.schema, torch.Generator().manual_seed(0)
     outputs = torch.randn(7, schema.task.outputs, generator=generator).to(network.device)
     y = torch.tensor([0, 1, 1, 0, 1, 1, 1], device=network.device)

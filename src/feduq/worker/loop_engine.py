@@ -19,6 +19,8 @@ from feduq.worker.running_moments import Welford
 
 
 class LoopEngine:
+    """Trains one work item at a time with a torch optimiser. It takes any model, loss and optimiser."""
+
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
         self._network, self._encoded, self._user_code = network, encoded, user_code
         self._module = network.module
@@ -46,9 +48,9 @@ class LoopEngine:
         total = torch.zeros(1, device=network.device)
         moves = item.moves() if plan.augment else None
 
-        def losses_of(stretch: range) -> Tensor:
-            x, y = self._encoded.batch(item.rows[stretch.start : stretch.stop])
-            x = x if moves is None else augmented(x, moves[stretch.start : stretch.stop], plan.augment)
+        def losses_of(batch: range) -> Tensor:
+            x, y = self._encoded.batch(item.rows[batch.start : batch.stop])
+            x = x if moves is None else augmented(x, moves[batch.start : batch.stop], plan.augment)
             with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
                 outputs = module(x)
             if not isinstance(outputs, Tensor):
@@ -76,7 +78,7 @@ class LoopEngine:
     def _backward(
         self, step: range, losses_of: Callable[[range], Tensor], item: WorkItem, plan: LocalTraining
     ) -> Tensor:
-        """Set the gradients from that stretch of the task's rows, and give the sum of its losses."""
+        """Set the gradients for one batch, and return the sum of its losses. `step` indexes the work item's rows."""
         loss = losses_of(step).mean()
         loss.backward()
         return loss.detach() * len(step)
@@ -96,7 +98,10 @@ class LoopEngine:
 
 
 def _flat(state: dict[int, dict[str, Any]]) -> Momentum:
-    """The user's own optimiser may count its steps in plain numbers, which get a mark."""
+    """Flatten an optimiser's state into tensors by name.
+
+    The user's own optimiser may count its steps in plain numbers, whose names are marked with a #.
+    """
     flat = {}
     for weight, slots in state.items():
         for name, value in slots.items():
@@ -110,6 +115,7 @@ def _flat(state: dict[int, dict[str, Any]]) -> Momentum:
 
 
 def _nested(flat: Momentum) -> dict[int, dict[str, Any]]:
+    """Rebuild the optimiser's state that `_flat` flattened."""
     state: dict[int, dict[str, Any]] = {}
     for key, value in flat.items():
         weight, _, name = key.partition(".")

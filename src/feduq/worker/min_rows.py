@@ -14,7 +14,10 @@ from feduq.worker.simulation import LocalWorkers, Prepared
 
 
 class SiteWorker(LocalWorkers):
-    """What it withholds is sent as zeros, or as unchanged weights, so that the coordinator's sums go on."""
+    """The one worker of a real site, which withholds statistics and updates over fewer than `min_rows` rows.
+
+    What it withholds is sent as zeros, or as unchanged weights, so that the coordinator's sums go on.
+    """
 
     def __init__(
         self, name: str, rows: Rows, build: Callable[[Setup], Network], min_rows: int, closed: Mapping[str, str]
@@ -46,6 +49,7 @@ class SiteWorker(LocalWorkers):
         return item._replace(rows=item.rows[:0], batch_sizes=item.batch_sizes[:0])
 
     def _enough(self, rows: Index, what: str) -> Index:
+        """Return the rows if there are enough. Otherwise return none, and note that `what` was withheld."""
         if 0 < len(rows) < self.min_rows:
             self.withheld.append(f"{what}, over fewer than {self.min_rows} rows")
             return rows[:0]

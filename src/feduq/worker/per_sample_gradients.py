@@ -1,4 +1,4 @@
-"""Each row's own gradient, by Opacus's hooks, for the networks on which a trial shows them to be right."""
+"""Computing each row's own gradient with Opacus's hooks, for DP-SGD."""
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,11 @@ _HARMLESS = ("Full backward hook is firing", "In CPU autocast")  # warnings of t
 
 
 class PerSampleGradients:
+    """A copy of the network's module that records each row's gradient.
+
+    Making it tests those gradients against plain autograd, and refuses a network for which they are wrong.
+    """
+
     def __init__(self, network: Network) -> None:
         load_opacus()
         from opacus import GradSampleModule
@@ -44,7 +49,7 @@ class PerSampleGradients:
             )
 
     def __call__(self, losses: Tensor) -> list[Tensor]:
-        """[rows, size] for each of `weights`."""
+        """Backpropagate the losses [rows], and return the rows' gradients as one [rows, size] for each of `weights`."""
         with quietly(*_HARMLESS):
             losses.sum().backward()
         for layer in self._padded:  # Opacus lets the padding's entry learn
@@ -59,7 +64,7 @@ class PerSampleGradients:
 
     @torch.enable_grad()
     def _try_out(self, network: Network) -> str | None:
-        """Against plain autograd on each row alone."""
+        """Compare the hooks with plain autograd on each row alone. Return what is wrong, or None if nothing is."""
         layout, plain, x = network.layout, network.copy().train(), network.example(3)
         state = layout.read(plain, frozen=True)
         with seeded(0, device=network.device), without_dropout(), quietly(*_HARMLESS):

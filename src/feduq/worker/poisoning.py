@@ -16,6 +16,11 @@ _BOOST = 10
 
 
 class PoisonedWorkers(LocalWorkers):
+    """Simulated workers of which some, chosen by the seed, are attackers.
+
+    They either train on corrupted labels, or send their update reversed and ten times as large.
+    """
+
     def __init__(
         self,
         worker_rows: Mapping[str, Rows],

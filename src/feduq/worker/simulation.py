@@ -1,4 +1,4 @@
-"""Workers in this process: the simulation."""
+"""Workers whose rows are in this process. They make up a simulation, and a real site runs one of them."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +28,8 @@ _ENGINES: dict[str, Callable[..., Engine]] = {"loop": LoopEngine, "batched": Bat
 
 @dataclass(frozen=True, slots=True)
 class _Kept:
+    """The state that a worker keeps for one member from one round to the next."""
+
     state: State | None = None
     momentum: Momentum | None = None
     reference: Tensor | None = None  # in dynamic averaging, the trainable weights of the last full average
@@ -46,6 +48,8 @@ _NOTHING = _Kept()
 
 @dataclass(frozen=True)
 class Prepared:
+    """The network, the encoded rows and the engines that are built for one set-up."""
+
     setup: Setup
     network: Network
     encoded: EncodedRows
@@ -53,6 +57,8 @@ class Prepared:
 
 
 class LocalWorkers(Workers):
+    """The `Workers` protocol over rows in memory. `build` makes the network for a set-up."""
+
     min_rows = 1  # a simulation withholds nothing
 
     def __init__(self, worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode) -> None:
@@ -124,6 +130,7 @@ class LocalWorkers(Workers):
         return prepared.engines[name].run(items, plan)
 
     def _if_drifted(self, request: TrainRequest, result: WorkResult, layout: Layout) -> Iterator[TrainReply]:
+        """Keep the weights for dynamic averaging, and upload only those that have drifted from their reference."""
         keys = [_key(request, item.assignment) for item in result.items]
         references = [self._kept.get(key, _NOTHING).reference for key in keys]
         self._keep(request, result, uploaded=False)
@@ -144,10 +151,12 @@ class LocalWorkers(Workers):
         return self._prepared
 
     def _prepare(self, setup: Setup) -> Prepared:
+        """Build the network and encode the rows. It runs once for each new set-up, and subclasses extend it."""
         network = self._build(setup)
         return Prepared(setup, network, EncodedRows(self._worker_rows, setup.schema, setup.holdout, network.device), {})
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
+        """Make an assignment's work item. Return None if it goes on from kept weights that the worker lacks."""
         kept, encoded = self._kept.get(_key(request, assignment), _NOTHING), prepared.encoded
         start = request.starts[assignment.member]
         if assignment.from_kept:
@@ -160,6 +169,7 @@ class LocalWorkers(Workers):
         return make_work_item(request, assignment, start, kept.momentum, rows, pairs=bool(prepared.network.batch_norms))
 
     def _keep(self, request: TrainRequest, result: WorkResult, uploaded: bool) -> None:
+        """Store what the workers need in the next round: their momentum, and weights that they did not upload."""
         if uploaded and not result.momentum:
             return
         # Momentum that has met NaN would spoil every later round of this worker.
@@ -174,7 +184,7 @@ def _key(request: TrainRequest, assignment: Assignment) -> tuple[str, str, int]:
 
 
 def _as_update(trained: State, items: Sequence[WorkItem]) -> State:
-    """Subtract, in place, the weights that each worker downloaded."""
+    """Turn trained states into deltas, by subtracting in place the weights that each worker downloaded."""
     origins = [None if item.assignment.from_kept else item.start for item in items]
     for _, rows in groupby(range(len(items)), lambda row: id(origins[row])):
         first, *rest = rows

@@ -18,10 +18,13 @@ _MOST = 4  # more would queue for the interpreter's lock
 
 
 def thread_count() -> int:
+    """Return the most threads that may train chunks side by side."""
     return min(_MOST, torch.get_num_threads())
 
 
 class ThreadPool:
+    """A fixed number of threads, each of which limits torch to its share of the cores."""
+
     def __init__(self, count: int) -> None:
         self._count, cores, prepared = count, torch.get_num_threads(), threading.Barrier(count)
 
@@ -36,7 +39,7 @@ class ThreadPool:
         torch.set_num_threads(cores)  # the count is each thread's own, but the last one set is the default for new ones
 
     def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-        """In order, and never more than a few ahead, so that results do not pile up."""
+        """Yield the function's result for each item, in order. Only a few run ahead, so results do not pile up."""
         running: deque[Future[B]] = deque()
         try:
             for item in items:

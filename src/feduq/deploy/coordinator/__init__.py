@@ -1,1 +1,1 @@
-"""What runs at the coordinator: the service that sites connect to, and the jobs that use it."""
+"""The coordinator's side of a deployment: the service that sites connect to, and a job's requests to them."""

@@ -1,4 +1,7 @@
-"""nginx's configuration. The SuperLink's control API has no authentication, so only the sites' calls may reach it."""
+"""The configuration of nginx, which stands between the sites and the SuperLink.
+
+The SuperLink's control API has no authentication, so only the calls that sites need may reach it.
+"""
 
 from feduq.deploy.folders import FederationFolder
 
@@ -49,5 +52,6 @@ http {{
 
 
 def nginx_config(folder: FederationFolder, link_port: int) -> str:
+    """Return the text of nginx.conf, for a SuperLink that listens on `link_port` of the loopback address."""
     host = f"[{folder.listen}]" if ":" in folder.listen else folder.listen
     return _TEMPLATE.format(link=link_port, listen=f"{host}:{folder.port}", calls="|".join(_CALLS))

@@ -1,4 +1,4 @@
-"""The `Workers` protocol over real sites. All of a site's jobs in a round go in one message."""
+"""The `Workers` protocol over real sites. All of a site's assignments in a round go in one message."""
 
 import json
 import secrets
@@ -30,6 +30,12 @@ _TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tens
 
 
 class RemoteWorkers(Workers):
+    """The workers of a job that runs across real sites. Every reply is checked before it is used.
+
+    With `checkpoints`, it stores the job's id, the sites that take part and their replies to the set-up, so that a
+    resumed job goes on with the same ones.
+    """
+
     def __init__(
         self,
         exchanges: SiteRequests,
@@ -38,16 +44,16 @@ class RemoteWorkers(Workers):
         checkpoints: Checkpoints | None = None,
     ) -> None:
         self._exchanges, self._reading, self._build, self._checkpoints = exchanges, reading, build, checkpoints
-        self._job, self._roster = secrets.token_hex(16), list(exchanges.enrolled)
-        self._able: int | None = None  # how many sites have rows to train on
+        self._job, self._sites = secrets.token_hex(16), list(exchanges.enrolled)
+        self._sites_with_rows: int | None = None  # how many sites have rows to train on
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
         self._all_needed, self._frozen = False, FrozenWeightsSender()
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
             replies, facts = found
-            self._job, self._roster, exchanges.withheld = facts["job"], facts["roster"], facts["withheld"]
+            self._job, self._sites, exchanges.withheld = facts["job"], facts["roster"], facts["withheld"]
             exchanges.absent.update(facts["absent"])
             warn_of_withheld(exchanges.withheld)
-            # Another release stored other replies, so every site must answer the set-up again.
+            # Another release stored other replies, so every site must reply to the set-up again.
             self._all_needed = facts.get("version") != wire.VERSION
             if not self._all_needed:
                 self._agreed = {key: text.numpy().tobytes() for key, text in replies.items()}
@@ -67,7 +73,7 @@ class RemoteWorkers(Workers):
         variance = sample.floats[: network.layout.trainable] if request.plan.moments else None
         like = Upload(0, torch.zeros(()), State(sample.floats, sample.integers), variance)
 
-        def ask(name: str) -> SiteRequest:
+        def request_for(name: str) -> SiteRequest:
             own = tuple(assignments[name].values())
             starts = {}
             for part in own:
@@ -79,16 +85,16 @@ class RemoteWorkers(Workers):
             parts = wire.checked(content, list[Upload])
             members = [part.member for part in parts]
             if len(set(members)) < len(members) or not set(members) <= assignments[name].keys():
-                raise Refusal("It answers jobs that it was not given.")
+                raise Refusal("It replies to assignments that it was not given.")
             return [_reply(request, assignments[name][part.member], part, like, network.device) for part in parts]
 
         # Where only some sites are asked, as many may be absent as of all. A round can do without a fetch.
-        spare = self._exchanges.may_be_absent(self._able or len(self._roster))
+        spare = self._exchanges.may_be_absent(self._sites_with_rows or len(self._sites))
         needed = max(0 if request.fetch else 1, len(assignments) - spare)
-        most = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
-        answers = self._exchanges.ask(assignments, ask, check, most, needed, frozen)
+        max_bytes = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
+        by_site = self._exchanges.exchange(assignments, request_for, check, max_bytes, needed, frozen)
         self._save()
-        replies = [reply for own in answers.values() for reply in own or ()]
+        replies = [reply for own in by_site.values() for reply in own or ()]
         return iter(sorted(replies, key=lambda reply: (reply.assignments[0].member, reply.assignments[0].worker)))
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
@@ -108,41 +114,47 @@ class RemoteWorkers(Workers):
                 raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
             return reply
 
-        def ask(name: str) -> SiteRequest:
+        def request_for(name: str) -> SiteRequest:
             return SiteRequest(self._job, name, self._reading, measure=request)
 
-        spare = 0 if sets_up and self._all_needed else self._exchanges.may_be_absent(len(self._roster))
-        most = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
-        answers = {}
+        spare = 0 if sets_up and self._all_needed else self._exchanges.may_be_absent(len(self._sites))
+        max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
+        by_site = {}
         if first or not before:
-            answers = self._exchanges.ask(self._roster, ask, check, most, len(self._roster) - spare, frozen)
-        given = before or {name: reply for name, reply in answers.items() if reply is not None}
+            by_site = self._exchanges.exchange(
+                self._sites, request_for, check, max_bytes, len(self._sites) - spare, frozen
+            )
+        given = before or {name: reply for name, reply in by_site.items() if reply is not None}
         if first and not before:
-            self._settle(list(given), list(answers))
-        elif setup is None and (silent := set(self._roster) - given.keys()):
+            self._settle(list(given), list(by_site))
+        elif setup is None and (silent := set(self._sites) - given.keys()):
             raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")
         if not given:
             raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
         if isinstance(query, TrainingRows):
-            self._able = sum(map(bool, given.values()))
+            self._sites_with_rows = sum(map(bool, given.values()))
         if key:
             self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
         return iter(given.items())
 
     def release(self) -> None:
         """Tell the sites that are online that the job is done."""
-        self._exchanges.tell(self._roster, lambda name: SiteRequest(self._job, name, {}))
+        self._exchanges.tell(self._sites, lambda name: SiteRequest(self._job, name, {}))
 
-    def _settle(self, taking_part: list[str], answered: list[str]) -> None:
+    def _settle(self, taking_part: list[str], replied: list[str]) -> None:
+        """Fix the sites that take part in the job: those that gave their data's description in the first exchange."""
         if not taking_part:
             raise FeduqError("Every site withheld its rows, since none has as many as its --min-rows.")
-        if late := [name for name in self._roster if name not in answered]:
+        if late := [name for name in self._sites if name not in replied]:
             warn(f"The columns and classes are agreed without {listing(late)}, which cannot join this run later.")
-        self._roster = taking_part
+        self._sites = taking_part
 
     def _save(self) -> None:
-        """Not before training, so that a mistake in the settings leaves no checkpoint."""
-        facts = {"version": wire.VERSION, "job": self._job, "roster": self._roster, **self.remarks}
+        """Write the sites' part of the checkpoint, if it has changed.
+
+        It is not called before training, so that a mistake in the settings leaves no checkpoint.
+        """
+        facts = {"version": wire.VERSION, "job": self._job, "roster": self._sites, **self.remarks}
         if self._checkpoints and (now := json.dumps([facts, list(self._agreed)])) != self._saved:
             tensors = {k: torch.frombuffer(bytearray(v), dtype=torch.uint8) for k, v in self._agreed.items()}
             self._checkpoints.write("sites", tensors, facts)
@@ -152,7 +164,10 @@ class RemoteWorkers(Workers):
 def _reply(
     request: TrainRequest, assignment: Assignment, part: Upload, like: Upload, device: torch.device
 ) -> TrainReply:
-    """Weights that are not finite pass here. Averaging names their worker, and leaves them out."""
+    """Check one upload against the example `like`, and turn it into a `TrainReply` on the device.
+
+    Weights that are not finite pass here. Averaging names their worker, and leaves them out.
+    """
     state, variance = part.state, part.variance
     as_asked = (state is None) == (assignment.into is None) or (state is None and request.optional)
     if not as_asked or (variance is None) == request.plan.moments:

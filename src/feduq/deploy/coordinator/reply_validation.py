@@ -27,7 +27,7 @@ def check_reply(reply: Any, like: Any, finite: bool = True, where: str | int = "
 
 
 def largest_size(like: Any) -> int:
-    """The most bytes that the tensors of a reply like this one can take."""
+    """Return the most bytes that the tensors of a reply shaped like this example can take."""
     if isinstance(like, Histogram):
         return 512 + 16 * like.groups * len(EDGES)
     return 512 + like.nbytes if isinstance(like, Tensor) else sum(map(largest_size, _parts(like).values()))
@@ -63,6 +63,7 @@ def _histogram_problem(histogram: Histogram, groups: int) -> str | None:
 
 
 def _parts(value: Any) -> dict[Any, Any]:
+    """Return the items of a list, dataclass or dict by index or name. Any other value has none."""
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return vars(value) if is_dataclass(value) else value if isinstance(value, dict) else {}

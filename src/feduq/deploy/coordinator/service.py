@@ -32,11 +32,12 @@ _SUPERLINK = (
 
 
 def find_nginx() -> str | None:
+    """Return the path of nginx, or None if it is not installed. /usr/sbin is searched as well as the PATH."""
     return shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
 
 
 def serve(folder: FederationFolder) -> None:
-    """Until it is interrupted."""
+    """Run the SuperLink and nginx, and log which sites are online, until the process is interrupted."""
     if sys.platform != "linux" or (nginx := find_nginx()) is None:
         raise FeduqError("The coordinator needs Linux and nginx. On Debian or Ubuntu: apt install nginx-light")
     home = folder.path.absolute()
@@ -58,6 +59,7 @@ def serve(folder: FederationFolder) -> None:
 
 
 def _watch(control: Control, *checks: Callable[[], None]) -> None:
+    """Log each site that comes online or goes offline, until a check finds that its child process has ended."""
     online: set[str] = set()
     while True:
         for check in checks * 5:
@@ -72,6 +74,7 @@ def _watch(control: Control, *checks: Callable[[], None]) -> None:
 
 
 def _admitted(control: Control) -> bool:
+    """Try to register the enrolled keys, and return whether the SuperLink was up to take them."""
     try:
         control.admit()
     except httpx.TransportError:
@@ -80,6 +83,7 @@ def _admitted(control: Control) -> bool:
 
 
 def _claim(host: str, port: int) -> int:
+    """Check that the port is free, and return it. For port 0, the system chooses a free one."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as server:
             return int(server.getsockname()[1])
@@ -90,7 +94,10 @@ def _claim(host: str, port: int) -> int:
 
 @contextmanager
 def _child(name: str, command: Sequence[str], home: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that pauses, and raises if the child has ended. It dies with this process, even by a kill."""
+    """Run a child process for the length of the block. It dies with this process, even if that is killed.
+
+    Yields a function that pauses briefly, and raises if the child has ended.
+    """
     output, prctl = home / "run" / f"{name}.log", ctypes.CDLL(None).prctl
     # nginx's master must get the chance to end its worker. The link holds nothing that a kill could lose.
     ending = signal.SIGTERM if name == "nginx" else signal.SIGKILL

@@ -1,4 +1,4 @@
-"""Asking the sites, and deciding how long to wait for whom."""
+"""Sending requests to the sites and collecting their replies, with the rules on how long to wait for whom."""
 
 import math
 import time
@@ -22,7 +22,10 @@ _GRACE = 3.0
 
 
 class SiteRequests:
-    """An exchange ends once enough sites have answered, and the others are offline or past the timeout.
+    """Runs a job's exchanges with the sites, and records who was absent and what was withheld.
+
+    An exchange sends one request to each of some sites. It ends once enough of them have replied, and the others are
+    offline or past the timeout.
 
     A site has one request at a time. One that it lost, by a restart for example, is sent again.
     """
@@ -41,48 +44,53 @@ class SiteRequests:
         self._first = True
 
     def may_be_absent(self, sites: int) -> int:
-        """Of that many which take part."""
+        """Return how many sites may fail to reply, when the given number of sites take part.
+
+        Without `min_workers`, a majority must reply if there is a timeout, and otherwise all.
+        """
         least = self._min_workers or (sites // 2 + 1 if math.isfinite(self._timeout) else sites)
         if least > sites:
             raise FeduqError(f"min_workers is {least}, but only {sites} sites take part.")
         return sites - least
 
-    def ask(
+    def exchange(
         self,
         names: Collection[str],
-        ask: Callable[[str], SiteRequest],
+        request_for: Callable[[str], SiteRequest],
         check: Callable[[str, Any], Any],
-        most: int,
+        max_bytes: int,
         needed: int,
         frozen: list[Tensor],
     ) -> dict[str, Any]:
-        """The checked content of each answer, in name order.
+        """Send each named site its request, and return the checked content of the replies, in name order.
 
-        `most` is the largest size of one. A site that lacks the `frozen` weights is asked again, with them.
+        At least `needed` sites must reply, each with at most `max_bytes`. `check` takes a site's name and its reply's
+        content, and returns the value to keep or raises a `Refusal`. A site that lacks the `frozen` weights gets its
+        request again, with them.
         """
-        answers: dict[str, Any] = {}
+        replies: dict[str, Any] = {}
         refusals, lacking = dict[str, str](), set[str]()
         stale, began, reminded = set(self._pending_requests), time.monotonic(), 5 - _REMINDER
         while True:
             sites, waited = self._link.sites(), time.monotonic() - began
             self._pending_requests = {
-                name: f for name, f in self._pending_requests.items() if f.presence == sites.get(name)
+                name: sent for name, sent in self._pending_requests.items() if sent.presence == sites.get(name)
             }
-            refusals |= {name: "Its key is revoked." for name in names if name not in sites and name not in answers}
-            pending = [name for name in names if name not in answers and name not in refusals]
+            refusals |= {name: "Its key is revoked." for name in names if name not in sites and name not in replies}
+            pending = [name for name in names if name not in replies and name not in refusals]
             # The others' refusals are likely to follow at once, and show that it is not one site's fault.
-            if len(answers) + len(pending) < needed and (
+            if len(replies) + len(pending) < needed and (
                 waited > _GRACE or not self._pending_requests.keys() & set(pending)
             ):
                 raise FeduqError(_refused(refusals))
             expected = [name for name in pending if sites[name].online or (self._first and waited < _LATE)]
-            if len(answers) >= needed and (not expected or waited > self._timeout):
+            if len(replies) >= needed and (not expected or waited > self._timeout):
                 break
             for name in pending:
                 if name not in self._pending_requests and sites[name].online:
                     stale.discard(name)
-                    request = replace(ask(name), frozen=frozen if name in lacking else [])
-                    self._pending_requests[name] = self._link.send(_encoded(request), sites[name], most)
+                    request = replace(request_for(name), frozen=frozen if name in lacking else [])
+                    self._pending_requests[name] = self._link.send(_encoded(request), sites[name], max_bytes)
             if waited > reminded + _REMINDER and (offline := [name for name in pending if not sites[name].online]):
                 reminded = waited
                 self._awaited.update(offline)
@@ -99,7 +107,7 @@ class SiteRequests:
                 del self._pending_requests[name]
                 if outcome is not None and name not in stale:
                     try:
-                        answers[name] = self._opened(name, outcome, check)
+                        replies[name] = self._opened(name, outcome, check)
                     except FrozenWeightsMissing:
                         if name in lacking:
                             refusals[name] = "It does not take the model's frozen weights."
@@ -107,46 +115,48 @@ class SiteRequests:
                     except Refusal as refusal:
                         refusals[name] = _printable(str(refusal))
         self._first = False
-        self._note_absence(names, answers, refusals, set(expected))
-        return {name: answers[name] for name in sorted(answers)}
+        self._note_absence(names, replies, refusals, set(expected))
+        return {name: replies[name] for name in sorted(replies)}
 
-    def tell(self, names: Collection[str], ask: Callable[[str], SiteRequest]) -> None:
-        """Those that are online, waiting only briefly and for no site in particular."""
+    def tell(self, names: Collection[str], request_for: Callable[[str], SiteRequest]) -> None:
+        """Send a request to the named sites that are online. Wait only briefly, and ignore their replies."""
         sites, end = self._link.sites(), time.monotonic() + 3
         online = [name for name in names if name in sites and sites[name].online]
-        requests = {name: self._link.send(_encoded(ask(name)), sites[name], 2**16) for name in online}
+        requests = {name: self._link.send(_encoded(request_for(name)), sites[name], 2**16) for name in online}
         while requests and time.monotonic() < end:
             time.sleep(0.05)
             for name in self._link.collect(requests):
                 del requests[name]
 
     def _opened(self, name: str, outcome: list[bytes] | Refusal, check: Callable[[str, Any], Any]) -> Any:
+        """Decode and check one reply, warn of what the site withheld, and return its content."""
         try:
             if isinstance(outcome, Refusal):
                 raise outcome
-            answer = wire.decode(outcome, SiteReply)
-            content = None if answer.content is None else check(name, answer.content)
+            reply = wire.decode(outcome, SiteReply)
+            content = None if reply.content is None else check(name, reply.content)
         except Refusal as refusal:
             raise Refusal(f"Its reply was rejected. {refusal}") from None
-        if answer.refusal is not None:
-            raise Refusal(answer.refusal)
-        if answer.lacks_frozen:
+        if reply.refusal is not None:
+            raise Refusal(reply.refusal)
+        if reply.lacks_frozen:
             raise FrozenWeightsMissing
-        for what in map(_printable, answer.withheld):
+        for what in map(_printable, reply.withheld):
             if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
                 self.withheld[name].append(what)
                 warn_of_withheld({name: [what]})
         return content
 
     def _note_absence(
-        self, names: Collection[str], answers: Collection[str], refusals: dict[str, str], slow: set[str]
+        self, names: Collection[str], replies: Collection[str], refusals: dict[str, str], slow: set[str]
     ) -> None:
-        for name in sorted((self._away | self._awaited).intersection(answers)):
+        """Count the sites that did not reply, and log those that have just dropped out or come back."""
+        for name in sorted((self._away | self._awaited).intersection(replies)):
             log.info(f"{name} is back.")
         self._awaited.clear()
-        self._away.difference_update(answers)
+        self._away.difference_update(replies)
         for name in names:
-            if name not in answers:
+            if name not in replies:
                 self.absent[name] += 1
                 if name not in self._away:
                     why = f"It took more than {self._timeout:g} s." if name in slow else "It is offline."
@@ -154,8 +164,8 @@ class SiteRequests:
                 self._away.add(name)
 
 
-def _encoded(ask: SiteRequest) -> list[bytes]:
-    pieces = wire.encode(ask)
+def _encoded(request: SiteRequest) -> list[bytes]:
+    pieces = wire.encode(request)
     if sum(map(len, pieces)) > wire.LARGEST:
         raise FeduqError(
             f"A message to a site may have {wire.LARGEST:,} bytes. Use fewer members or samples, or a smaller model."
@@ -164,6 +174,7 @@ def _encoded(ask: SiteRequest) -> list[bytes]:
 
 
 def _refused(refusals: dict[str, str]) -> str:
+    """Word the sites' refusals as one message, with at most three different reasons."""
     sites: dict[str, list[str]] = {}
     for name, reason in sorted(refusals.items()):
         sites.setdefault(reason, []).append(name)
@@ -171,4 +182,5 @@ def _refused(refusals: dict[str, str]) -> str:
 
 
 def _printable(text: str) -> str:
+    """Cut a site's text short and blank its control characters, so that it is safe to print."""
     return "".join(letter if letter.isprintable() else " " for letter in text[:500])

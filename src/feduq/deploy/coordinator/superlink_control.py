@@ -1,4 +1,4 @@
-"""The running SuperLink's control API: which sites it lets in, and which are online."""
+"""A client of the running SuperLink's control API, which says which sites may connect and which are online."""
 
 import json
 from collections.abc import Iterator
@@ -18,17 +18,22 @@ RUNNING = "run/link.json"  # in the federation's folder: where the link listens
 
 @dataclass(frozen=True)
 class Presence:
+    """A site's node id at the SuperLink, and the state of its connection."""
+
     node: int
     online: bool
     since: str  # changes whenever the site connects anew, and so may have lost a message
 
 
 class Control:
+    """A connection to the control API of the SuperLink that listens on this port of the loopback address."""
+
     def __init__(self, folder: FederationFolder, port: int) -> None:
         self.folder, self.address = folder, f"127.0.0.1:{port}"
         self.client = connect(ControlHttpClient, self.address, folder.invitation.ca)
 
     def sites(self) -> dict[str, Presence]:
+        """Return the presence of each site that may connect, by name."""
         nodes = self.client.ListNodes(ListNodesRequest()).nodes_info
         return {
             node.name: Presence(node.node_id, node.status == "online", node.last_activated_at)
@@ -40,7 +45,10 @@ class Control:
         return {name for name, site in self.sites().items() if site.online}
 
     def admit(self) -> None:
-        """Let in just the keys that the folder holds. The link itself forgets everything when it stops."""
+        """Register just the keys that the folder holds, and unregister any other.
+
+        The SuperLink itself forgets everything when it stops.
+        """
         nodes = self.client.ListNodes(ListNodesRequest()).nodes_info  # first, since another command may be enrolling
         wanted = {public_key_to_bytes(key): name for name, key in self.folder.enrolled().items()}
         for node in nodes:
@@ -53,7 +61,10 @@ class Control:
 
 @contextmanager
 def reached(folder: FederationFolder) -> Iterator[Control | None]:
-    """None unless the folder's coordinator runs. The certificate tells it from whatever else may have its old port."""
+    """Yield a connection to the folder's SuperLink, or None if its coordinator is not running.
+
+    The certificate tells the SuperLink from whatever else may have taken its old port.
+    """
     try:
         control = Control(folder, json.loads((folder.path / RUNNING).read_text(encoding="utf-8"))["port"])
     except FileNotFoundError:

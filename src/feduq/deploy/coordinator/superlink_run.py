@@ -29,15 +29,20 @@ from feduq.errors import FeduqError, Refusal, cause
 
 @dataclass
 class PendingRequest:
-    """A request on its way."""
+    """A request that was sent to a site, and whose reply has not fully arrived."""
 
     id: str
     presence: Presence  # of the site, when it was sent
-    most: int  # bytes of the answer
+    max_bytes: int  # of the reply
     reply: Incoming | None = None
 
 
 class Link:
+    """A Flower run on the SuperLink, through which a job sends requests to sites and collects their replies.
+
+    A thread sends heartbeats until `close` is called.
+    """
+
     def __init__(self, control: Control, bundle: bytes = BUNDLE) -> None:
         self._control, ca = control, control.folder.invitation.ca
         self._stop_runs()  # a job that was killed leaves its own
@@ -52,20 +57,24 @@ class Link:
     def sites(self) -> dict[str, Presence]:
         return self._control.sites()
 
-    def send(self, pieces: Sequence[bytes], presence: Presence, most: int) -> PendingRequest:
+    def send(self, pieces: Sequence[bytes], presence: Presence, max_bytes: int) -> PendingRequest:
+        """Send an encoded request to a site, without waiting for its reply."""
         outgoing = Outgoing(pieces, self._run, SUPERLINK_NODE_ID, presence.node)
         request = PushAppMessagesRequest(messages_list=[outgoing.envelope], message_object_trees=[outgoing.tree])
         outgoing.push(self._client, self._client.PushMessages(request))
-        return PendingRequest(outgoing.id, presence, most)
+        return PendingRequest(outgoing.id, presence, max_bytes)
 
     def collect(self, requests: Mapping[str, PendingRequest]) -> dict[str, list[bytes] | Refusal | None]:
-        """By site, the flights that have ended: in an answer, in one that is refused, or with None in their loss."""
+        """Return, by site, the outcome of each pending request that has ended. It never waits.
+
+        An outcome is the reply's pieces, a `Refusal` if the reply cannot be accepted, or None if a message was lost.
+        """
         names = {sent.id: name for name, sent in requests.items() if sent.reply is None}
         ended: dict[str, list[bytes] | Refusal | None] = {}
         found = self._client.PullMessages(PullAppMessagesRequest(message_ids=names))
         for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
             name = names.get(envelope.metadata.reply_to_message_id)
-            reply = Incoming(envelope.metadata, tree, requests[name].most if name else 0)
+            reply = Incoming(envelope.metadata, tree, requests[name].max_bytes if name else 0)
             if name and not envelope.HasField("error"):
                 requests[name].reply = reply
                 continue
@@ -103,6 +112,7 @@ class Link:
 
 @contextmanager
 def linked(path: Path) -> Iterator[Link]:
+    """Yield a `Link` for one job of the federation whose folder is `path`. Only one job may run at a time."""
     folder = FederationFolder(path)
     start = f"Start it with: feduq deploy coordinator {path}"
     with exclusive(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):

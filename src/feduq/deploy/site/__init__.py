@@ -1,1 +1,1 @@
-"""What runs at a site, beside its data."""
+"""A site's side of a deployment: the code that runs beside its data and decides what may leave."""

@@ -15,20 +15,24 @@ from feduq.deploy.wire import SiteReply, SiteRequest
 
 
 class AuditLog:
-    """One line of JSON for each request: all that was asked and all that left, with tensors by shape."""
+    """A file with one line of JSON for each request: all that it held and all that left, with tensors by shape."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._setup = path, None
 
-    def record(self, ask: SiteRequest | None, answer: SiteReply, pieces: Sequence[bytes]) -> None:
-        asked = wire.as_json(ask, _shape)
-        if request := asked and (asked["train"] or asked["measure"]):
-            if request["setup"] and request["setup"] == self._setup:
-                request["setup"] = "as before"
+    def record(self, request: SiteRequest | None, reply: SiteReply, pieces: Sequence[bytes]) -> None:
+        """Append one entry and flush it to the disk. `request` is None if it could not be decoded.
+
+        `pieces` is the encoded reply, whose size and hash are recorded. A set-up that repeats is logged "as before".
+        """
+        logged = wire.as_json(request, _shape)
+        if content := logged and (logged["train"] or logged["measure"]):
+            if content["setup"] and content["setup"] == self._setup:
+                content["setup"] = "as before"
             else:
-                self._setup = request["setup"]
-        entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": asked}
-        entry |= {"left": wire.as_json(answer, _shape), "bytes": sum(map(len, pieces))}
+                self._setup = content["setup"]
+        entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": logged}
+        entry |= {"left": wire.as_json(reply, _shape), "bytes": sum(map(len, pieces))}
         entry["sha256"] = sha256(b"".join(pieces)).hexdigest()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")

@@ -33,6 +33,8 @@ _UPLOAD = 600.0  # seconds for which a request's objects may be under way
 
 
 class Connection:
+    """Polls the coordinator for requests, hands each to `respond`, and sends back what that returns."""
+
     def __init__(self, folder: SiteFolder, respond: Respond) -> None:
         self._folder, self._respond, self._address = folder, respond, folder.invitation.address
         signature = NodeAuthHttpInterceptor(folder.key, folder.key.public_key())
@@ -40,7 +42,10 @@ class Connection:
         self._known_run: int | None = None
 
     def serve(self) -> None:
-        """Until it is interrupted. After any fault it connects anew, which makes the coordinator ask again."""
+        """Reply to requests until the process is interrupted.
+
+        After any fault it connects anew, which makes the coordinator send its request again.
+        """
         said = None
         while True:
             try:
@@ -56,6 +61,7 @@ class Connection:
 
     @contextmanager
     def _activated(self) -> Iterator[Node]:
+        """Put the site online for the length of the block, with a thread that sends heartbeats. Yields its node."""
         # After a kill, the link takes the site for online and would refuse it for a while.
         note = self._folder.path / "node"
         with suppress(httpx.HTTPStatusError, FileNotFoundError, ValueError):
@@ -90,15 +96,15 @@ class Connection:
             found = self._client.PullMessages(PullMessagesRequest(node=node))
             for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
                 try:
-                    self._answer(node, Incoming(envelope.metadata, tree, wire.LARGEST))
+                    self._reply_to(node, Incoming(envelope.metadata, tree, wire.LARGEST))
                 except httpx.HTTPStatusError as error:
                     if error.response.status_code != httpx.codes.FORBIDDEN:  # its job has ended meanwhile
                         raise
                 busy = time.monotonic()
-            # The next round follows an answer closely. An idle site asks once a second.
+            # The next round follows a reply closely. An idle site polls once a second.
             time.sleep(min(1.0, 0.05 + (time.monotonic() - busy) / 4))
 
-    def _answer(self, node: Node, message: Incoming) -> None:
+    def _reply_to(self, node: Node, message: Incoming) -> None:
         request: list[bytes] | Refusal
         try:
             request = self._received(node, message)
@@ -111,6 +117,7 @@ class Connection:
             raise Lost
 
     def _received(self, node: Node, message: Incoming) -> list[bytes]:
+        """Wait for all pieces of a request. One from a run that is not feduq's is refused."""
         if (run := message.metadata.run_id) != self._known_run:
             if self._client.GetRun(GetRunRequest(node=node, run_id=run)).run.fab_hash != BUNDLE_HASH:
                 raise Refusal("The request belongs to a foreign app bundle. This site runs only its installed feduq.")
@@ -123,6 +130,7 @@ class Connection:
         return pieces
 
     def _explained(self, error: Any) -> str:
+        """Say in one sentence, for the site's log, what a failure of the connection means."""
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
         if status == httpx.codes.PRECONDITION_FAILED:
             return (

@@ -25,10 +25,13 @@ ASKED = (*READING, "group", "task")  # what a coordinator says about reading
 
 @dataclass(frozen=True)
 class SiteData:
+    """A site's rows, and the columns among them that are closed to the coordinator."""
+
     rows: Rows
     closed: dict[str, str]  # by key, the columns of which only the name leaves, with the reason
 
     def check_open(self, names: Iterable[str | None]) -> None:
+        """Raise a `Refusal` if any of the named columns is closed."""
         for name in names:
             if name and (reason := self.closed.get(key(name))):
                 raise Refusal(
@@ -38,10 +41,12 @@ class SiteData:
 
     @cached_property
     def digest(self) -> str:
+        """The checksum of the rows, which shows whether they have changed during a job."""
         return rows_checksum(self.rows)
 
 
 def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> SiteData:
+    """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow."""
     try:
         settings = parse_settings({name: value for name, value in asked.items() if name in ASKED})
     except FeduqError as error:
@@ -68,6 +73,7 @@ def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> Site
 
 
 def _closed(cells: Cells, own: Settings) -> dict[str, str]:
+    """Return the reason for each closed column, by key. Identifiers, free text and ignored columns are closed."""
     if not (cells.plain_header or own.target or own.columns):
         raise Refusal(
             "It cannot be sure which line of its table is the header. The site starts its worker with --target, "

@@ -1,4 +1,4 @@
-"""What a site has spent of its rows' privacy, and its own ceiling on that."""
+"""A site's account of the privacy that training has spent, and its own ceiling on ε over all jobs."""
 
 import json
 from dataclasses import replace
@@ -24,7 +24,10 @@ _Kind = tuple[str, float, float]  # of a step with noise: its job, rate and mult
 
 
 class Ceiling:
-    """Steps with noise are always recorded. With `settings.epsilon`, they are all that the site does."""
+    """Records a site's steps of DP-SGD in spent.json, and refuses requests that would pass its ceiling on ε.
+
+    Steps with noise are always recorded. With `settings.epsilon`, they are all the training that the site does.
+    """
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._path, self._reply = folder / "spent.json", folder / "kept" / "reply"
@@ -47,64 +50,74 @@ class Ceiling:
             self.report()
 
     def report(self) -> None:
+        """Log how much of the ceiling is spent, if there is one."""
         if self._settings.epsilon:
             used = self._epsilon(self._steps)
             log.info(f"Spent: ε = {used:.3g} of {self._settings.epsilon:g}, at δ = {self._delta:g}.")
 
-    def check(self, ask: SiteRequest) -> None:
-        """Refuses before the first step a job whose plan would not fit."""
-        noise, ceiling = ask.train and ask.train.plan.noise, self._settings.epsilon
-        if ask.train and noise:
-            _check_noise(ask.train, noise)
-        if not ceiling or not (ask.train or ask.measure):
+    def check(self, request: SiteRequest) -> None:
+        """Refuse a request that the ceiling does not allow, or whose plan for private training is malformed.
+
+        A job whose whole plan would not fit is refused before its first step.
+        """
+        noise, ceiling = request.train and request.train.plan.noise, self._settings.epsilon
+        if request.train and noise:
+            _check_noise(request.train, noise)
+        if not ceiling or not (request.train or request.measure):
             return
-        if not (noise or (ask.measure and ask.measure.statistic == "public_facts" and ask.measure.setup is None)):
+        query = request.measure
+        if not (noise or (query and query.statistic == "public_facts" and query.setup is None)):
             raise Refusal(f"It has a ceiling of ε = {ceiling:g}, and so takes part only in training with epsilon.")
-        asked = parse_settings({name: value for name, value in ask.reading.items() if name in READING})
+        reading = parse_settings({name: value for name, value in request.reading.items() if name in READING})
         for name in _SELECTING:
-            if not set(getattr(asked, name)) <= set(getattr(self._settings, name)):
+            if not set(getattr(reading, name)) <= set(getattr(self._settings, name)):
                 raise Refusal(f"It has a ceiling on ε, and so takes {name} only from its own options.")
-        if ask.measure and asked.positive and ask.measure.arguments.get("classes"):
+        if query and reading.positive and query.arguments.get("classes"):
             raise Refusal("It has a ceiling on ε, and so does not tell whether any row is positive.")
-        if ask.train and noise:
-            kind, steps = self._after(ask.job, ask.train, noise)
+        if request.train and noise:
+            kind, steps = self._after(request.job, request.train, noise)
             total = self._epsilon(self._steps | {kind: max(steps, noise.steps)})
             if not total <= ceiling:
                 reached = f"ε = {total:.3g} at δ = {self._delta:g}"
                 raise Refusal(f"This job would bring it to {reached}, past its ceiling of {ceiling:g}.")
 
-    def replayed(self, ask: SiteRequest) -> bytes | None:
-        """A request that is sent again gets the same reply, since fresh noise would spend again."""
-        return self._reply.read_bytes() if self._was_charged_last(ask) and self._reply.exists() else None
+    def replayed(self, request: SiteRequest) -> bytes | None:
+        """Return the stored reply if this is the request that was charged last, and otherwise None.
 
-    def charge(self, ask: SiteRequest) -> None:
-        """Before anything that came of the steps is stored or sent."""
-        if ask.train is None or ask.train.plan.noise is None or ask.train.fetch:
+        A request that is sent again must get the same reply, since fresh noise would spend again.
+        """
+        return self._reply.read_bytes() if self._was_charged_last(request) and self._reply.exists() else None
+
+    def charge(self, request: SiteRequest) -> None:
+        """Record the request's steps on the disk. Call it before anything that came of them is stored or sent."""
+        if request.train is None or request.train.plan.noise is None or request.train.fetch:
             return
-        kind, steps = self._after(ask.job, ask.train, ask.train.plan.noise)
-        after, last = self._steps | {kind: steps}, _hash(ask)
+        kind, steps = self._after(request.job, request.train, request.train.plan.noise)
+        after, last = self._steps | {kind: steps}, _hash(request)
         entries = [dict(zip(("job", "rate", "multiplier", "steps"), (*k, n), strict=True)) for k, n in after.items()]
         self._reply.unlink(missing_ok=True)
         write_whole(self._path, json.dumps({"format": FORMAT, "spent": entries, "last": last}).encode())
         self._steps, self._last = after, last
 
-    def remember(self, ask: SiteRequest, reply: list[bytes]) -> None:
-        if self._was_charged_last(ask):
+    def remember(self, request: SiteRequest, reply: list[bytes]) -> None:
+        """Store the reply to the request that was just charged, for `replayed`."""
+        if self._was_charged_last(request):
             write_whole(self._reply, b"".join(reply))
 
-    def _after(self, job: str, request: TrainRequest, noise: Noise) -> tuple[_Kind, int]:
+    def _after(self, job: str, train: TrainRequest, noise: Noise) -> tuple[_Kind, int]:
+        """Return the kind of the request's steps, and how many of that kind the site has taken after them."""
         kind = job, noise.rate, noise.multiplier
-        return kind, self._steps.get(kind, 0) + steps_asked(request).total()
+        return kind, self._steps.get(kind, 0) + steps_asked(train).total()
 
-    def _was_charged_last(self, ask: SiteRequest) -> bool:
-        return _spends(ask) and _hash(ask) == self._last
+    def _was_charged_last(self, request: SiteRequest) -> bool:
+        return _spends(request) and _hash(request) == self._last
 
     def _epsilon(self, steps: dict[_Kind, int]) -> float:
         return spent([Noise(rate, multiplier, count) for (_, rate, multiplier), count in steps.items()], self._delta)
 
 
-def _check_noise(request: TrainRequest, noise: Noise) -> None:
-    plan, setup = request.plan, request.setup
+def _check_noise(train: TrainRequest, noise: Noise) -> None:
+    plan, setup = train.plan, train.setup
     sound = 1e-9 <= noise.rate <= 1 and 0.01 <= noise.multiplier <= 1e6 and 0 < noise.steps <= _MOST_STEPS
     # One more row would shift which are held out, and an error in the weights of classes would tell which are here.
     plain = not (setup.holdout.share or plan.class_weights) and plan.precision == "float32"
@@ -112,9 +125,9 @@ def _check_noise(request: TrainRequest, noise: Noise) -> None:
         raise Refusal("The plan for private training is malformed.")
 
 
-def _spends(ask: SiteRequest) -> bool:
-    return bool(ask.train and ask.train.plan.noise and not ask.train.fetch)
+def _spends(request: SiteRequest) -> bool:
+    return bool(request.train and request.train.plan.noise and not request.train.fetch)
 
 
-def _hash(ask: SiteRequest) -> str:
-    return sha256(b"".join(wire.encode(replace(ask, frozen=[])))).hexdigest()
+def _hash(request: SiteRequest) -> str:
+    return sha256(b"".join(wire.encode(replace(request, frozen=[])))).hexdigest()

@@ -19,13 +19,16 @@ _ABANDONED = 30 * 86_400  # seconds
 
 
 class KeptState:
-    """By job, run and round, so that a round which is asked again starts from the same state."""
+    """Stores tensors by job, run and round, so that a round which is requested again starts from the same state."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def begin(self, job: str, digest: str) -> bool:
-        """Whether the job has known only these rows."""
+        """Record the checksum of the job's rows if it is new, and return whether the rows are still the same.
+
+        It also deletes the state of other jobs that have been left untouched for 30 days.
+        """
         for other in self._folder.glob("*/"):
             if other != self._home(job) and time.time() - other.stat().st_mtime > _ABANDONED:
                 shutil.rmtree(other, ignore_errors=True)
@@ -34,10 +37,12 @@ class KeptState:
         return note.read_bytes() == digest.encode()
 
     def before(self, job: str, request: TrainRequest, device: torch.device) -> dict[str, Tensor]:
+        """Load the latest state from before the request's round. For a fetch, that round's own state counts too."""
         earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round + request.fetch]
         return load_file(earlier[-1], str(device)) if earlier else {}
 
     def write(self, job: str, request: TrainRequest, tensors: dict[str, Tensor]) -> None:
+        """Store the state after the request's round. Later rounds, and all but the last few, are deleted."""
         stored = self._rounds(job, request)
         earlier = [path for round_, path in stored if round_ < request.round]
         for _, path in stored:
@@ -48,6 +53,7 @@ class KeptState:
             write_whole(self._home(job) / f"{_run(request)}-{request.round}.safetensors", save(own))
 
     def drop(self, job: str) -> None:
+        """Delete all that is kept for a job."""
         shutil.rmtree(self._home(job), ignore_errors=True)
 
     def _rounds(self, job: str, request: TrainRequest) -> list[tuple[int, Path]]:
@@ -63,5 +69,5 @@ def _run(request: TrainRequest) -> str:
 
 
 def _name(*parts: Any) -> str:
-    """The coordinator's words never become a path."""
+    """Hash the parts into a file name, so that the coordinator's words never become a path."""
     return sha256(json.dumps(parts).encode()).hexdigest()[:24]

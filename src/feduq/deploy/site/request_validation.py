@@ -1,4 +1,4 @@
-"""What a site asks of a request before it acts on it."""
+"""The checks that a site makes on a request before it acts on it. Each raises a `Refusal` if it fails."""
 
 import math
 from collections.abc import Mapping
@@ -25,7 +25,10 @@ _MOST_MEMBERS = 1000
 
 
 def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | None:
-    """None for a built-in model. A name from the coordinator is only ever looked up, and never imported."""
+    """Check the set-up's schema and model, and return the site's factory for that model, or None if it is built in.
+
+    A name from the coordinator is only ever looked up in `allowed`, and never imported.
+    """
     spec, schema = setup.model, setup.schema
     if not 0 < math.prod(schema.encoder.shape) <= LIMITS["pixels"] or len(schema.classes) > LIMITS["classes"]:
         raise Refusal("The schema is past feduq's limits.")
@@ -51,6 +54,7 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
 
 
 def check_training(request: TrainRequest, site: str) -> None:
+    """Refuse a training request whose settings are out of range, or whose assignments are not this site's."""
     plan, members = request.plan, [assignment.member for assignment in request.assignments]
     same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
     _as_settings(sync_threshold=plan.sync_threshold, clip=plan.clip)
@@ -63,11 +67,11 @@ def check_training(request: TrainRequest, site: str) -> None:
         or len(members) > _MOST_MEMBERS
         or any(own.worker != site or own.member not in request.starts for own in request.assignments)
     ):
-        raise Refusal("The jobs are malformed, or meant for another site.")
+        raise Refusal("The assignments are malformed, or meant for another site.")
 
 
 def decode_query(request: QueryRequest) -> Query[Any]:
-    """The query that a request names, with its arguments held to their annotations."""
+    """Build the query that a request names, with its arguments checked against their annotations."""
     if (kind := QUERIES.get(request.statistic)) is None or (request.setup is None) != (kind.row_set == "all"):
         raise Refusal("It knows no such statistic.")
     query: Query[Any] = wire.checked(request.arguments, kind)
@@ -77,7 +81,10 @@ def decode_query(request: QueryRequest) -> Query[Any]:
 
 
 def check_state(state: State, network: Network, dimensions: int) -> None:
-    """Refuse a state that is not this network's. Where a site goes on from kept weights, the floats may be empty."""
+    """Refuse a state that does not fit the network. `dimensions` is 1 for one state, and 2 for a stack of them.
+
+    Where a site goes on from kept weights, the floats may be empty.
+    """
     own = network.sample_state
     floats = state.floats if dimensions > 1 or state.floats.numel() else own.floats
     shapes = [
@@ -89,6 +96,7 @@ def check_state(state: State, network: Network, dimensions: int) -> None:
 
 
 def _as_settings(**values: Any) -> None:
+    """Refuse values that would not be valid as the user's settings."""
     try:
         parse_settings(values)
     except FeduqError as error:

@@ -1,4 +1,4 @@
-"""Answering the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
+"""A site's handling of the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
 
 import hmac
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ from feduq.worker.min_rows import SiteWorker
 
 @dataclass(frozen=True)
 class Policy:
-    """What the site's own people decide. No request changes it."""
+    """The data, models and settings that a site's own people choose. No request changes them."""
 
     train: str
     test: str | None
@@ -43,6 +43,8 @@ class Policy:
 
 
 class Site:
+    """A real site, which checks each request against its policy, carries it out and records it in the audit log."""
+
     def __init__(self, folder: SiteFolder, policy: Policy) -> None:
         for source in filter(None, (policy.train, policy.test)):
             if not is_named(source) and not Path(source).exists():
@@ -59,66 +61,70 @@ class Site:
         if policy.settings.target:
             self._read(policy.train, {})
 
-    def respond(self, request: list[bytes] | Refusal) -> list[bytes]:
-        ask = None
+    def respond(self, received: list[bytes] | Refusal) -> list[bytes]:
+        """Return the encoded reply to an encoded request, or to the `Refusal` with which receiving it failed.
+
+        Any error becomes a refusal in the reply. No result leaves unless the audit log has recorded it.
+        """
+        request = None
         try:
-            if isinstance(request, Refusal):
-                raise request
-            ask = wire.decode(request, SiteRequest)
-            if replayed := self._ceiling.replayed(ask):
-                pieces = wire.encode(answer := wire.decode([replayed], SiteReply))
+            if isinstance(received, Refusal):
+                raise received
+            request = wire.decode(received, SiteRequest)
+            if replayed := self._ceiling.replayed(request):
+                pieces = wire.encode(reply := wire.decode([replayed], SiteReply))
             else:
-                self._ceiling.check(ask)
-                pieces = wire.encode(answer := self._answer(ask))
-                self._ceiling.remember(ask, pieces)
+                self._ceiling.check(request)
+                pieces = wire.encode(reply := self._reply_to(request))
+                self._ceiling.remember(request, pieces)
         except FrozenWeightsMissing:
-            pieces = wire.encode(answer := SiteReply(lacks_frozen=True))
+            pieces = wire.encode(reply := SiteReply(lacks_frozen=True))
         except Exception as error:  # its text may quote a cell, so it stays here
             log.info(f"Refused a request: {error if isinstance(error, FeduqError) else cause(error)}")
             vague = "It could not do what was asked. The reason may quote its data, and so is only in its worker's log."
-            answer = SiteReply(refusal=error.shareable if isinstance(error, Refusal) else vague)
-            pieces = wire.encode(answer)
+            reply = SiteReply(refusal=error.shareable if isinstance(error, Refusal) else vague)
+            pieces = wire.encode(reply)
         try:
-            self._audit.record(ask, answer, pieces)
+            self._audit.record(request, reply, pieces)
         except OSError as error:
             log.info(f"Refused a request, since the audit log cannot be written: {error.strerror}.")
             return wire.encode(SiteReply(refusal="It cannot write its audit log."))
         return pieces
 
-    def _answer(self, ask: SiteRequest) -> SiteReply:
-        request = ask.train or ask.measure
-        if request is None:
-            self._kept.drop(ask.job)
+    def _reply_to(self, request: SiteRequest) -> SiteReply:
+        operation = request.train or request.measure
+        if operation is None:
+            self._kept.drop(request.job)
             self._opened = self._built = None
             log.info("The job is done.")
             self._ceiling.report()
             return SiteReply()
-        query = request if isinstance(request, TrainRequest) else decode_query(request)
-        if (opened := self._open(ask, query)) is None:
+        query = operation if isinstance(operation, TrainRequest) else decode_query(operation)
+        if (opened := self._open(request, query)) is None:
             return SiteReply(withheld=["its figures, since its worker has no --test"])
         data, worker = opened
         if len(data.rows) < worker.min_rows:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
-        if request.setup:
-            data.check_open(request.setup.schema.encoder.columns)
-            query = self._with_weights(query, self._network(request.setup), ask.frozen)
+        if operation.setup:
+            data.check_open(operation.setup.schema.encoder.columns)
+            query = self._with_weights(query, self._network(operation.setup), request.frozen)
         worker.withheld.clear()
         if isinstance(query, TrainRequest):
-            content: Any = self._train(ask, query, worker) or None
+            content: Any = self._train(request, query, worker) or None
         else:
-            content = self._measure(query, request.setup, data, worker)
+            content = self._measure(query, operation.setup, data, worker)
         return SiteReply(content, list(dict.fromkeys(worker.withheld)))
 
-    def _with_weights(self, work: Any, network: Network, enclosed: list[Tensor]) -> Any:
-        """The request with each of its states checked, whole and on the device."""
+    def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
+        """Return the training request or query with each of its states completed, checked and on the device."""
         self._frozen |= {checksum(weights): weights.to(self._device) for weights in enclosed}
 
         def accept(state: State) -> State:
             state = with_frozen_weights(state, self._frozen)
-            check_state(state, network, 1 if isinstance(work, TrainRequest) else 2)
+            check_state(state, network, 1 if isinstance(operation, TrainRequest) else 2)
             return state.to(self._device)
 
-        return map_states(work, accept)
+        return map_states(operation, accept)
 
     def _measure(self, query: Query[Any], setup: Setup | None, data: SiteData, worker: SiteWorker) -> Any:
         data.check_open(query.reads_columns)
@@ -132,9 +138,10 @@ class Site:
             return replace(reply, fingerprint=hmac.new(self._secret, data.digest.encode(), "sha256").hexdigest()[:16])
         return reply
 
-    def _train(self, ask: SiteRequest, request: TrainRequest, worker: SiteWorker) -> list[Upload]:
-        check_training(request, ask.site)
-        worker.restore(request.run, self._kept.before(ask.job, request, self._device))
+    def _train(self, request: SiteRequest, train: TrainRequest, worker: SiteWorker) -> list[Upload]:
+        """Run the assignments from the state kept before this round, charge their privacy and keep the new state."""
+        check_training(train, request.site)
+        worker.restore(train.run, self._kept.before(request.job, train, self._device))
         parts = [
             Upload(
                 assignment.member,
@@ -142,28 +149,31 @@ class Site:
                 reply.update and reply.update[place],
                 None if reply.variance is None else reply.variance[place],
             )
-            for reply in worker.train(request)
+            for reply in worker.train(train)
             for place, assignment in enumerate(reply.assignments)
         ]
-        self._ceiling.charge(ask)
-        if not request.fetch:
-            self._kept.write(ask.job, request, worker.kept(request.run))
+        self._ceiling.charge(request)
+        if not train.fetch:
+            self._kept.write(request.job, train, worker.kept(train.run))
         return parts
 
-    def _open(self, ask: SiteRequest, work: TrainRequest | Query[Any]) -> tuple[SiteData, SiteWorker] | None:
-        """The rows that a request is about, or None for test rows that the site lacks. Each job reads them anew."""
+    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> tuple[SiteData, SiteWorker] | None:
+        """Return the rows that a request is about and a worker on them, or None for test rows that the site lacks.
+
+        Each job reads the rows anew.
+        """
 
         def opened(source: str) -> tuple[SiteData, SiteWorker]:
-            data = self._read(source, ask.reading)
-            return data, SiteWorker(ask.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
+            data = self._read(source, request.reading)
+            return data, SiteWorker(request.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
 
-        if isinstance(work, Query) and work.row_set == "test":
+        if isinstance(operation, Query) and operation.row_set == "test":
             return opened(self._policy.test) if self._policy.test else None
-        key = ask.job, ask.site, ask.reading
-        if self._opened is None or self._opened[0] != key or isinstance(work, DataProfile | PublicFacts):
+        key = request.job, request.site, request.reading
+        if self._opened is None or self._opened[0] != key or isinstance(operation, DataProfile | PublicFacts):
             self._opened = None
             data, worker = opened(self._policy.train)
-            if not self._kept.begin(ask.job, data.digest):
+            if not self._kept.begin(request.job, data.digest):
                 raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
             self._opened = key, data, worker
         return self._opened[1:]
@@ -183,6 +193,6 @@ class Site:
 
 
 def work(folder: SiteFolder, policy: Policy) -> None:
-    """Until it is interrupted."""
+    """Connect to the coordinator and reply to its requests, until the process is interrupted."""
     with exclusive(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
         Connection(folder, Site(folder, policy).respond).serve()
