@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from feduq.experiment.arguments import check_arguments
-from feduq.experiment.datasets import read_datasets, split_rows
-from feduq.experiment.set_up import set_up
+from feduq.experiment.dataset_loading import read_datasets, split_rows
+from feduq.experiment.federation_setup import set_up
 
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}
 SCHEMA = """\

@@ -22,7 +22,7 @@ from feduq.errors import FeduqError
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external
 from feduq.experiment.arguments import check_arguments, check_functions
 from feduq.experiment.compare import compare_all
-from feduq.experiment.datasets import read_evaluation_sets
+from feduq.experiment.dataset_loading import read_evaluation_sets
 from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
 from feduq.experiment.fit import fit_one
 from feduq.experiment.round_info import RoundInfo

@@ -9,7 +9,7 @@ from samples import blobs, coordinator, images, net, patients, sites
 from torch import nn
 
 import feduq
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 
 def rare(rows, seed):

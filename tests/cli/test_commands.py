@@ -11,7 +11,7 @@ import pytest
 from samples import blobs
 
 import feduq
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 MODELS = """
 from torch import nn

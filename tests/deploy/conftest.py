@@ -6,7 +6,7 @@ from feduq.config.settings import parse_settings
 from feduq.deploy.coordinator import superlink_run
 from feduq.deploy.coordinator.superlink_control import Presence
 from feduq.deploy.folders import FederationFolder, SiteFolder
-from feduq.deploy.site.worker import Policy, Site
+from feduq.deploy.site.request_handler import Policy, Site
 
 
 class Nearby:

@@ -9,7 +9,7 @@ from samples import blobs, net, sites
 
 import feduq
 from feduq.methods.registry import METHODS
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, TEST = sites(60, 90, 70), blobs(30, seed=8)
 

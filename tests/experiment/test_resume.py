@@ -16,7 +16,7 @@ from feduq.experiment import run_checkpoints
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import METHODS
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, X = sites(40, 70, 55), blobs(9, seed=5)[0]
 SETTINGS = {"rounds": 4, "members": 2, "swag_rounds": 3, "keep_momentum": True, "local_steps": 3, "participation": 0.7}

@@ -8,7 +8,7 @@ from torch import nn
 import feduq
 from feduq import FeduqError
 from feduq.seeds import stream
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 FULL_BATCH = PLAIN_SGD | {"rounds": 25, "local_steps": 1, "batch_size": 99, "lr": 0.2}
 LINEAR = fixed(lambda: nn.Linear(4, 3, bias=False))

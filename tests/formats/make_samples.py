@@ -1,12 +1,16 @@
-"""Writes a sample of each stored format, into a folder named after its number. It leaves those that exist alone."""
+"""Writes a sample of each stored format, into a folder named after its number. It leaves those that exist alone.
+
+Run it from the folder `tests`, as `python -m formats.make_samples`.
+"""
 
 import json
-import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from formats.own_model import X, frozen_ensemble
 
 import feduq
 from feduq.config.settings import Settings
@@ -17,7 +21,7 @@ from feduq.experiment import run_checkpoints
 from feduq.federation import checkpoint_folder
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, TrainRequest
 from feduq.inference import model_files
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 HERE = Path(__file__).parent
 
@@ -47,9 +51,10 @@ MODELS = {
 }
 
 
-def resumable(folder):
+def resumable(folder, number):
+    more = {"server_optimizer": "adam"} if number > 1 else {}
     x = np.sin(np.arange(120)).reshape(40, 3)
-    return feduq.fit("linear", (x, x[:, 0] > 0), workers=2, rounds=4, keep_momentum=True, resume=folder)
+    return feduq.fit("linear", (x, x[:, 0] > 0), workers=2, rounds=4, keep_momentum=True, resume=folder, **more)
 
 
 def compared(folder):
@@ -72,14 +77,26 @@ def write_models(folder):
         (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
 
 
-def write_checkpoint(folder):
+def write_frozen_model(folder):
+    if not (folder / "frozen").exists():
+        (predictor := frozen_ensemble()).save(folder / "frozen")
+        (folder / "frozen.json").write_text(json.dumps(predictor.sample(X[:6]).tolist()))
+
+
+def write_checkpoint(fit):
     train = LocalWorkers.train
 
     def stopping(workers, request):
-        return sys.exit() if request.round == 2 else train(workers, request)
+        if request.round == 2:
+            raise KeyboardInterrupt
+        return train(workers, request)
 
-    with patch.object(LocalWorkers, "train", stopping), patch.multiple(run_checkpoints, _INTERVAL=0, _PATIENCE=0):
-        resumable(folder)
+    with (
+        patch.object(LocalWorkers, "train", stopping),
+        patch.multiple(run_checkpoints, _INTERVAL=0, _PATIENCE=0),
+        suppress(KeyboardInterrupt),
+    ):
+        fit()
 
 
 def write_folders(folder):
@@ -98,10 +115,13 @@ def write_folders(folder):
 
 if __name__ == "__main__":
     write_models(HERE / f"model-{model_files.FORMAT}")
+    write_frozen_model(HERE / f"model-{model_files.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
         write_folders(deployment)
     if not (comparison := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-compare").exists():
         runs = compared(comparison).runs
         (comparison / "runs.json").write_text(json.dumps(runs))
     if not (checkpoint := HERE / f"checkpoint-{checkpoint_folder.FORMAT}").exists():
-        write_checkpoint(checkpoint)
+        write_checkpoint(lambda: resumable(checkpoint, checkpoint_folder.FORMAT))
+    if not (frozen := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-frozen").exists():
+        write_checkpoint(lambda: frozen_ensemble(resume=frozen))

@@ -18,12 +18,12 @@ from feduq.deploy import keys
 from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.report.repeat_statistics import flatten
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_model_answers_as_it_did(number, name):
     folder = HERE / f"model-{number}"
@@ -36,20 +36,20 @@ def test_a_saved_model_answers_as_it_did(number, name):
     assert parse_settings(read_config(folder / name / "config.toml")).method == predictor.method
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     rounds, train = [], LocalWorkers.train
     monkeypatch.setattr(
         LocalWorkers, "train", lambda self, request: rounds.append(request.round) or train(self, request)
     )
-    resumed = resumable(shutil.copytree(HERE / f"checkpoint-{number}", tmp_path / "c"))
+    resumed = resumable(shutil.copytree(HERE / f"checkpoint-{number}", tmp_path / "c"), number)
     assert rounds == [2, 3]
     np.testing.assert_allclose(
-        resumed.state_dicts()[0]["1.weight"], resumable(None).state_dicts()[0]["1.weight"], atol=1e-5
+        resumed.state_dicts()[0]["1.weight"], resumable(None, number).state_dicts()[0]["1.weight"], atol=1e-5
     )
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, monkeypatch):
     monkeypatch.delattr(LocalWorkers, "train")
     folder = shutil.copytree(HERE / f"checkpoint-{number}-compare", tmp_path / "c")
@@ -79,14 +79,14 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
     assert spent == pytest.approx(reference_epsilon([{"rate": 0.1, "multiplier": 1.0, "steps": 5}]), rel=0.01)
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
     predictor = feduq.load(HERE / f"model-{number}/frozen", partly_frozen)
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
     np.testing.assert_allclose(predictor.sample(X[:6]), then, atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number, tmp_path):
     resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())

@@ -6,7 +6,7 @@ from scipy.special import logsumexp
 from sklearn.metrics import roc_auc_score
 
 import feduq
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, TEST = sites(60, 90, spread=2), blobs(50, seed=8, spread=2)
 X = TEST[0]

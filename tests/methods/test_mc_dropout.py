@@ -6,7 +6,7 @@ from samples import assert_same_weights, blobs, net, normed, sites
 from torch import nn
 
 import feduq
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, X = sites(20, 30), blobs(12, seed=5)[0]
 

@@ -14,7 +14,7 @@ from feduq.federation.traffic import Cost
 from feduq.methods.method_spec import Fitted
 from feduq.methods.posterior_draws import refresh_batch_norm
 from feduq.methods.registry import METHODS
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The guarantee needs")
 

@@ -11,7 +11,7 @@ from samples import assert_same_weights, blobs, net, normed, sites
 import feduq
 from feduq import FeduqError, Method
 from feduq.inference.predictor import unwrap
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, TEST = sites(60, 90, 70, 50, spread=2), blobs(60, seed=8, spread=2)
 X = TEST[0]

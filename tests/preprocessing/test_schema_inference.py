@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder
 import feduq
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 A, B, C = (patients(rows, seed) for seed, rows in enumerate((60, 90, 70)))
 

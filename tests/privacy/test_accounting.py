@@ -11,7 +11,7 @@ from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Noise
 from feduq.methods.registry import METHODS
 from feduq.privacy.accounting import least_noise, spent
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 QUICK = {"epsilon": 4, "rounds": 3, "local_steps": 2, "batch_size": 10, "swag_steps": 3, "swag_rounds": 2, "members": 2}
 

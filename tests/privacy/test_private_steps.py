@@ -18,7 +18,7 @@ from feduq.federation.protocol import Assignment, Noise
 from feduq.statistics.input_format import InputFormat
 from feduq.worker.batch_sampling import private_work_item
 from feduq.worker.dp_sgd import clipped_sum
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
 

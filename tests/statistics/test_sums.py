@@ -24,7 +24,7 @@ from feduq.statistics.moments import InputMoments, TargetMoments, pooled_moments
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.worker.engine import UserCode
-from feduq.worker.simulation import LocalWorkers
+from feduq.worker.local_workers import LocalWorkers
 
 ROWS = 90
 # Each row is its own group, and so is held out at whichever worker it is.

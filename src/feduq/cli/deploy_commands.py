@@ -136,7 +136,7 @@ def worker(
         from feduq.deploy.folders import SiteFolder
 
         folder = SiteFolder(path)
-        from feduq.deploy.site.worker import Policy, work
+        from feduq.deploy.site.request_handler import Policy, work
 
         work(folder, Policy(train, test, tuple(model or ()), settings))
 

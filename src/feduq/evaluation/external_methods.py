@@ -11,8 +11,8 @@ from feduq.data.arrays import as_array
 from feduq.data.labels import distinct, shared_order
 from feduq.data.rows import Array, Rows, as_given
 from feduq.errors import FeduqError, calling_user_code
-from feduq.evaluation.datasets import EvaluationSets
-from feduq.evaluation.evaluate import MethodResult, judge
+from feduq.evaluation.evaluation_sets import EvaluationSets
+from feduq.evaluation.local_evaluation import MethodResult, judge
 from feduq.inference.user_scores import Score, own_scores
 from feduq.tasks.classification import Classification
 from feduq.tasks.prediction import Prediction

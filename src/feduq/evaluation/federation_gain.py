@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.learning_curves import quality
 from feduq.models.network import Network
 from feduq.models.weight_layout import State

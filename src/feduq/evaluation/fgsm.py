@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from feduq.errors import FeduqError
-from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.inference.batch_prediction import Attack
 from feduq.models.posterior import Sampler
 from feduq.schema.schema import Schema

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from feduq.data.rows import Rows
-from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.federation.rounds import Run
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from feduq.evaluation.datasets import EvaluationSets
-from feduq.evaluation.evaluate import MethodResult
+from feduq.evaluation.evaluation_sets import EvaluationSets
+from feduq.evaluation.local_evaluation import MethodResult
 from feduq.federation.rounds import Run
 from feduq.schema.schema import Schema
 

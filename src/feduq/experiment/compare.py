@@ -9,11 +9,11 @@ from feduq.errors import FeduqError, collect_warnings, warn
 from feduq.evaluation.external_methods import ExternalMethod
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.datasets import read_job_datasets
+from feduq.experiment.dataset_loading import read_job_datasets
 from feduq.experiment.evaluate import warn_if_seen
 from feduq.experiment.repeats import Repeats
-from feduq.experiment.resume import open_checkpoints
-from feduq.experiment.workers import builder, real_sites
+from feduq.experiment.resume_check import open_checkpoints
+from feduq.experiment.worker_connection import builder, real_sites
 from feduq.inference.trained_model import TrainedModel
 from feduq.privacy.accounting import spent
 

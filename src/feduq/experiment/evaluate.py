@@ -8,14 +8,14 @@ from typing import Any
 from feduq.calibration.conformal import exact, thresholds
 from feduq.data import sources
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
-from feduq.evaluation.evaluate import as_run, evaluate_model
 from feduq.evaluation.fgsm import check_attack
+from feduq.evaluation.local_evaluation import as_run, evaluate_model
+from feduq.evaluation.metric_sums import figures
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
-from feduq.evaluation.summary import figures
 from feduq.experiment.calibration_split import warn_of_doubt
-from feduq.experiment.datasets import read_evaluation_sets
-from feduq.experiment.workers import real_sites
+from feduq.experiment.dataset_loading import read_evaluation_sets
+from feduq.experiment.worker_connection import real_sites
 from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel
 from feduq.statistics.error_histogram import ErrorHistogram

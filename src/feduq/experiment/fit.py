@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.datasets import read_job_datasets, split_rows, with_split
-from feduq.experiment.resume import open_checkpoints
-from feduq.experiment.set_up import set_up
+from feduq.experiment.dataset_loading import read_job_datasets, split_rows, with_split
+from feduq.experiment.federation_setup import set_up
+from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.startup_log import log_startup
-from feduq.experiment.workers import builder, real_sites
+from feduq.experiment.worker_connection import builder, real_sites
 from feduq.inference.predictor import Predictor
 from feduq.methods.registry import applicable
 

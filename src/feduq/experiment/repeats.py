@@ -10,17 +10,17 @@ from typing import Any
 from feduq.config.settings import ResolvedSettings, Settings
 from feduq.data.relabelling import Sets
 from feduq.errors import Diverged, FeduqError, FeduqWarning, JobError, warn
-from feduq.evaluation.datasets import EvaluationSets
-from feduq.evaluation.evaluate import MethodResult, evaluate_model
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external, sample_external
 from feduq.evaluation.federation_gain import add_gains, quality_alone
 from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.learning_curves import Curves
+from feduq.evaluation.local_evaluation import MethodResult, evaluate_model
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.datasets import Datasets, split_rows, with_split
-from feduq.experiment.federation import Federation
-from feduq.experiment.set_up import set_up
+from feduq.experiment.dataset_loading import Datasets, split_rows, with_split
+from feduq.experiment.federation_setup import set_up
+from feduq.experiment.method_fitting import Federation
 from feduq.experiment.startup_log import log_startup
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Noise, Workers

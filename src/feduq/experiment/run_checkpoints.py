@@ -15,7 +15,7 @@ from torch import Tensor
 
 from feduq.calibration.statuses import STATUSES
 from feduq.errors import JobError
-from feduq.evaluation.evaluate import MethodResult
+from feduq.evaluation.local_evaluation import MethodResult
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Noise, Workers
 from feduq.federation.rounds import Run

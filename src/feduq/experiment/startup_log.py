@@ -3,7 +3,7 @@
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
 from feduq.errors import listing, warn
-from feduq.experiment.federation import Federation
+from feduq.experiment.method_fitting import Federation
 from feduq.progress import log
 from feduq.tasks.regression import Regression
 

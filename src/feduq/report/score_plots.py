@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import roc_curve
 
 from feduq.data.rows import Array
-from feduq.evaluation.evaluate import MethodResult
+from feduq.evaluation.local_evaluation import MethodResult
 from feduq.evaluation.results import Results
 from feduq.metrics import _reliability
 from feduq.report.plot_style import Plot, colours, panels, plot, short

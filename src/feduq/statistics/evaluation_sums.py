@@ -6,8 +6,8 @@ import numpy as np
 
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
+from feduq.evaluation.metric_sums import Summary, summarise
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.evaluation.summary import Summary, summarise
 from feduq.federation.queries import Statistic, WorkerData
 from feduq.inference.batch_prediction import empty_prediction, predict_batches
 from feduq.models.network import Network

@@ -11,14 +11,26 @@ from feduq.data.rows import Array, Index
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's answers for N rows, as numpy arrays with one entry for each row. What does not apply is None."""
+    """A model's answers for N rows, as numpy arrays. What does not apply is None.
 
-    probabilities: Array | None = None  # [N, K], in the order of the predictor's classes
-    labels: Array | None = None  # [N]
-    scores: dict[str, Array] = field(default_factory=dict)  # [N] each; higher means less sure
-    sets: Array | None = None  # [N, K]
-    status: Array | None = None  # [N]
-    mean: Array | None = None  # [N], as the next three, in regression
+    Attributes:
+        probabilities: `[N, K]`, in the order of the predictor's classes, after temperature scaling.
+        labels: `[N]`, the likeliest class of each row, as your own label.
+        scores: `[N]` for each uncertainty score, by its name. Higher means less sure.
+        sets: `[N, K]` booleans: the labels that each row's prediction set holds.
+        status: `[N]` of `ok`, `ambiguous` or `unfamiliar`.
+        mean: `[N]`, the predicted value in regression.
+        std: `[N]`, its standard deviation.
+        lower: `[N]`, the lower end of its prediction interval.
+        upper: `[N]`, the upper end.
+    """
+
+    probabilities: Array | None = None
+    labels: Array | None = None
+    scores: dict[str, Array] = field(default_factory=dict)
+    sets: Array | None = None
+    status: Array | None = None
+    mean: Array | None = None
     std: Array | None = None
     lower: Array | None = None
     upper: Array | None = None

@@ -10,7 +10,7 @@ from feduq.federation.protocol import LocalTraining, Setup
 from feduq.models.network import Network
 from feduq.seeds import stream
 from feduq.worker.engine import UserCode, WorkItem, WorkResult
-from feduq.worker.simulation import LocalWorkers, Prepared
+from feduq.worker.local_workers import LocalWorkers, Prepared
 
 _BOOST = 10
 

@@ -26,11 +26,10 @@ class AuditLog:
         `pieces` is the encoded reply, whose size and hash are recorded. A set-up that repeats is logged "as before".
         """
         logged = wire.as_json(request, _shape)
-        if content := logged and (logged["train"] or logged["measure"]):
-            if content["setup"] and content["setup"] == self._setup:
-                content["setup"] = "as before"
-            else:
-                self._setup = content["setup"]
+        content = logged and (logged["train"] or logged["measure"])
+        setup = content["setup"] if content else self._setup
+        if content and setup and setup == self._setup:
+            content["setup"] = "as before"
         entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": logged}
         entry |= {"left": wire.as_json(reply, _shape), "bytes": sum(map(len, pieces))}
         entry["sha256"] = sha256(b"".join(pieces)).hexdigest()
@@ -38,6 +37,7 @@ class AuditLog:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")
             file.flush()
             os.fsync(file.fileno())
+        self._setup = setup  # only now does the file hold it
 
 
 def _shape(tensor: Tensor) -> str:

@@ -15,8 +15,8 @@ from feduq.models.network import Network, choose_device
 from feduq.models.user_link import Link
 from feduq.progress import log
 from feduq.worker.engine import UserCode
+from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.poisoning import PoisonedWorkers
-from feduq.worker.simulation import LocalWorkers
 
 
 def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from feduq.config.settings import Settings, as_config
 from feduq.data.checksums import rows_checksum
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.datasets import Datasets
+from feduq.experiment.dataset_loading import Datasets
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.weight_layout import State

@@ -15,7 +15,7 @@ from feduq.data.rows import Rows
 from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
-from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.experiment.arguments import Arguments
 from feduq.seeds import stream
 

@@ -14,11 +14,11 @@ from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibration_split import choose_holdout
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
-from feduq.experiment.federation import Federation
+from feduq.experiment.method_fitting import Federation
 from feduq.experiment.privacy_budgets import check_labels
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.experiment.start_from import start_weights
-from feduq.experiment.workers import builder, simulated
+from feduq.experiment.worker_connection import builder, simulated
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers

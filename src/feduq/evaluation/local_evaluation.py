@@ -6,10 +6,10 @@ from typing import Any
 
 from feduq.calibration.statuses import Calibration
 from feduq.data.rows import Rows
-from feduq.evaluation.datasets import EvaluationSets
+from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.fgsm import FGSM_SET, fgsm_attack
+from feduq.evaluation.metric_sums import figures, summarise
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.evaluation.summary import figures, summarise
 from feduq.inference.trained_model import TrainedModel
 from feduq.tasks.prediction import Prediction, joined, subset
 from feduq.tasks.task import Task

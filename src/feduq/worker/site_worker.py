@@ -10,7 +10,7 @@ from feduq.errors import warn
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.network import Network
 from feduq.worker.engine import UserCode, WorkItem
-from feduq.worker.simulation import LocalWorkers, Prepared
+from feduq.worker.local_workers import LocalWorkers, Prepared
 
 
 class SiteWorker(LocalWorkers):

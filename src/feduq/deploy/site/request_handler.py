@@ -29,7 +29,7 @@ from feduq.models.weight_layout import State, checksum
 from feduq.progress import log
 from feduq.statistics.data_profile import DataProfile, Profile
 from feduq.statistics.input_format import PublicFacts
-from feduq.worker.min_rows import SiteWorker
+from feduq.worker.site_worker import SiteWorker
 
 
 @dataclass(frozen=True)
