@@ -30,9 +30,9 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
     quantity = any(profile.is_quantity for profile in profiles.values())
     suggested = "regression" if quantity and not categorical and not worded else "classification"
     task = TASKS[given.task.name if given else settings.task or suggested]
-    if task is Regression and worded:
+    if issubclass(task, Regression) and worded:
         raise FeduqError(f"Regression needs numbers to predict, but the targets at {worded[0]} are words.")
-    if task is Classification:
+    if issubclass(task, Classification):
         check_limit("classes", max(profile.labels for profile in profiles.values()), "The target", _FOR_A_QUANTITY)
     return task
 
