@@ -1,4 +1,4 @@
-"""How feduq tells the user that something is wrong."""
+"""The errors and warnings by which feduq tells the user that something is wrong, and helpers that word them."""
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ class FeduqError(ValueError):
 
 
 class Diverged(FeduqError):
-    """Training ruined the weights, so a checkpoint of it is of no use."""
+    """An error which says that training ruined the weights, so that a checkpoint of them is of no use."""
 
 
 class JobError(FeduqError):
@@ -37,7 +37,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("heard", default=None)
 
 @contextmanager
 def collect_warnings() -> Iterator[list[str]]:
-    """Yields a list that also gets the block's warnings, for a report that is passed on without the terminal."""
+    """Yield a list that also gets the block's warnings, for a report that is read away from the terminal."""
     messages: list[str] = []
     token = _collected.set(messages)
     try:
@@ -47,6 +47,7 @@ def collect_warnings() -> Iterator[list[str]]:
 
 
 def warn(message: str) -> None:
+    """Issue a `FeduqWarning`, and add it to the list of `collect_warnings` if one is open."""
     if (messages := _collected.get()) is not None and message not in messages:
         messages.append(message)
     warnings.warn(message, FeduqWarning, stacklevel=2)
@@ -64,12 +65,13 @@ def calling_user_code(failure: str, kind: type[FeduqError] = FeduqError) -> Iter
 
 
 def need_extra(extra: str, module: str, who: str) -> None:
+    """Raise an error if the module of an optional extra is missing. `who` opens the message, and ends in its verb."""
     if find_spec(module) is None:
         raise FeduqError(f"{who} the extra {extra}. Install it with: pip install '.[{extra}]'")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known word, or lists them where none is close."""
+    """Return a sentence that suggests the closest known word, or lists them where none is close."""
     words = list(known)
     close = get_close_matches(word, words, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Choose from: {listing(words, 15)}."
@@ -82,17 +84,19 @@ def check_known(setting: str, name: str, known: Collection[str]) -> None:
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
+    """Join the first `most` items with commas, and say how many more there are."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 
 
 def cause(error: BaseException) -> str:
-    """Another library's error on one line."""
+    """Return the type and the first line of another library's error."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def warn_of_withheld(withheld: Mapping[str, Iterable[str]]) -> None:
+    """Warn of each thing that a site withheld."""
     for site, things in withheld.items():
         for what in things:
             warn(f"{site} withheld {what}.")

@@ -1,1 +1,1 @@
-"""Argument handling and printing."""
+"""The command line: its commands, their flags, and what they print."""

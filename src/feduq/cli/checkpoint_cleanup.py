@@ -1,4 +1,4 @@
-"""When a command's checkpoints stay, and when they go."""
+"""Keeping a command's checkpoint folder while it can be resumed from, and removing it afterwards."""
 
 import shutil
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from feduq.progress import log
 
 @contextmanager
 def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Yield the folder for a command's checkpoints, which goes when they are of no more use."""
+    """Yield the folder for a command's checkpoints, and remove it when they are of no more use."""
     folder = Path(f"{out.resolve()}.checkpoint")
     stopped = (folder / "checkpoint.json").exists()
     if stopped and not (resume or overwrite):
@@ -36,7 +36,10 @@ def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
 
 @contextmanager
 def _set_aside(folder: Path) -> Iterator[None]:
-    """The old checkpoint comes back if the new run leaves none, as when its input is refused."""
+    """Move an old checkpoint out of the way, and bring it back if the new job leaves none.
+
+    A job leaves none when its input is refused, for example.
+    """
     aside = Path(f"{folder}.old")
     if (aside / "checkpoint.json").exists():
         shutil.rmtree(aside)

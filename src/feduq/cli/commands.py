@@ -155,6 +155,7 @@ def evaluate(
 
 
 def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
+    """Run a comparison with checkpoints, save its results in `out`, and print them."""
     data = _training_data(values)
     values.pop("method", None)
     check_folder(out, overwrite, "model.json")
@@ -167,6 +168,7 @@ def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
 
 
 def _training_data(values: dict[str, Any]) -> Any:
+    """Take the training sources out of the values. Return the only one, a list of several, or None for real sites."""
     train = values.pop("train", None)
     if not train and "federation" not in values:
         raise FeduqError("There is nothing to train on. Pass --train or --federation, or set one in the config.")

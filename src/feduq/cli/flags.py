@@ -31,17 +31,22 @@ _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] 
 
 
 def basic(help: str, **options: Any) -> Parameter:
+    """Make a command-line parameter that the help shows under "Basics"."""
     return Parameter(help=help, group=_PANELS["Basics"], negative=(), show_default=False, **options)
 
 
 def help_text(name: str) -> str:
+    """Return a setting's help, followed by its default unless that is unset, empty or false."""
     setting = FIELDS[name]
     quiet = setting.default is None or setting.default == () or setting.default is False
     return str(setting.metadata["help"]) + ("" if quiet else f" Default: {setting.default}.")
 
 
 def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
-    """A dataclass with a flag for each setting. All default to None, which tells that a flag was not given."""
+    """Make a dataclass with a flag for each setting in `only` that is not in `without`.
+
+    All fields default to None, which tells that a flag was not given.
+    """
     chosen = []
     for title, setting in ((title, setting) for title, group in GROUPS.items() for setting in fields(group)):
         if (name := setting.name) in only and name not in without:
@@ -57,7 +62,7 @@ def flags(*without: str, only: Sequence[str] = tuple(FIELDS)) -> Any:
 
 
 def _whole(_: type, tokens: Sequence[Token]) -> int:
-    """cyclopts would round a fraction."""
+    """Convert a flag's value to a whole number, and refuse a fraction, which cyclopts would round."""
     try:
         return int(tokens[0].value)
     except ValueError:
@@ -65,7 +70,10 @@ def _whole(_: type, tokens: Sequence[Token]) -> int:
 
 
 def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
-    """The config file's values, with the flags' in their place where both have one."""
+    """Return the config file's values, overridden by the flags that were given.
+
+    A flag that changes a setting also drops the config's values for the settings that followed from it.
+    """
     chosen = {name: value for name, value in ((vars(given) if given else {}) | others).items() if value is not None}
     for name in chosen.keys() & _LISTS:
         chosen[name] = [word for item in chosen[name] for word in words(item)]

@@ -1,4 +1,4 @@
-"""The entry point: exit 0 on success, and 2 with one message on the user's mistake."""
+"""The entry point of the command line. It exits with 0 on success, and with 2 and one message on a user's mistake."""
 
 import os
 import sys
@@ -25,6 +25,7 @@ app.command(deploy_commands.app)
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run the command that the arguments name, and return its exit status."""
     try:
         with talking():
             app(list(arguments), exit_on_error=False, print_error=False)
@@ -45,4 +46,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    """Run the command that the process was started with, and exit with its status."""
     sys.exit(run(sys.argv[1:]))

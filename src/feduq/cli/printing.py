@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Printing the commands' messages, warnings and table of results."""
 
 import logging
 import sys
@@ -21,18 +21,20 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    """To standard error, without the control characters that a label or a file's name may hold."""
+    """Print a message to standard error, without the control characters that a label or a file's name may hold."""
     print("".join(c if c.isprintable() or c == "\n" else " " for c in message), file=sys.stderr)
 
 
 class _Say(logging.Handler):
+    """A logging handler that prints each message with `say`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 
 
 @contextmanager
 def talking() -> Iterator[None]:
-    """Print feduq's notes, and each warning once, as plain lines."""
+    """Print feduq's log messages, and each warning once, as plain lines while the block runs."""
     handler, level, seen = _Say(), log.level, set()
 
     def show(message: Any, *_: Any, **__: Any) -> None:
@@ -53,6 +55,7 @@ def talking() -> Iterator[None]:
 
 
 def print_results(comparison: "Comparison", out: Path) -> None:
+    """Print the main columns of the results, the findings in sentences, and the path of the report."""
     from feduq.report.tables import main_table
     from feduq.report.text_summary import verdict
 

@@ -1,4 +1,4 @@
-"""Settings in TOML files."""
+"""Reading and writing settings in TOML files."""
 
 import tomllib
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ KEYS = (*FIELDS, *SOURCE_KEYS, "federation", "start_from", "loss", "resume")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file, and turn any failure into an error that names the file."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -24,6 +25,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Read a config file and check its keys. The values of `train`, `test` and `ood` always come as lists."""
     config = read_toml(path)
     for key, value in config.items():
         if isinstance(value, dict):
@@ -40,4 +42,5 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """Write the config into the folder as config.toml."""
     (folder / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")

@@ -15,6 +15,8 @@ Parser = Callable[[Any], Any]
 
 
 def integer(least: int, most: int = 2**62) -> Parser:
+    """Make a parser for a whole number from `least` to `most`."""
+
     def parse(value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise ValueError(f"It must be a whole number of at least {least}.")
@@ -26,7 +28,7 @@ def integer(least: int, most: int = 2**62) -> Parser:
 
 
 def number(interval: str) -> Parser:
-    """A number in an interval written as in mathematics, such as "[0, 1)"."""
+    """Make a parser for a number in an interval that is written as in mathematics, such as "[0, 1)"."""
     low, high = (float(end) for end in interval[1:-1].split(","))
     wanted = f"{'of at least' if interval[0] == '[' else 'above'} {low:g}"
     if math.isfinite(high):
@@ -43,6 +45,8 @@ def number(interval: str) -> Parser:
 
 
 def choice(*known: str) -> Parser:
+    """Make a parser for one of the known words."""
+
     def parse(value: Any) -> str:
         if value not in known:
             raise ValueError(nearest(str(value), known))
@@ -53,29 +57,33 @@ def choice(*known: str) -> Parser:
 
 
 def switch(value: Any) -> bool:
+    """Parse a value that is true or false."""
     if not isinstance(value, bool):
         raise ValueError("It must be true or false.")
     return value
 
 
 def text(value: Any) -> str:
+    """Parse text that is not blank."""
     if not isinstance(value, str) or not value.strip():
         raise ValueError("It must be text.")
     return value
 
 
 def path(value: Any) -> str:
+    """Parse a path, and make it absolute."""
     return str(Path(value if isinstance(value, PathLike) else text(value)).absolute())
 
 
 def words(value: Any) -> tuple[str, ...]:
-    """A list, or text with commas between its items. Double quotes protect a comma."""
+    """Parse a list, or text with commas between its items. Double quotes protect a comma."""
     if isinstance(value, str):
         value = [word.strip() for word in next(csv.reader([value], skipinitialspace=True))]
     return tuple(str(item) for item in value) if isinstance(value, Iterable) else (str(value),)
 
 
 def widths(value: Any) -> tuple[int, ...]:
+    """Parse the widths of hidden layers, such as 128,128."""
     items = words(value)
     if not items or not all(item.isdecimal() and 0 < int(item) <= 65_536 for item in items):
         raise ValueError("It must list whole numbers from 1 to 65,536, such as 128,128.")
@@ -83,6 +91,7 @@ def widths(value: Any) -> tuple[int, ...]:
 
 
 def augmentation(value: Any) -> tuple[str, ...]:
+    """Parse a list of image augmentations, such as crop:4,flip. True stands for all three, and False for none."""
     steps = ("crop", "flip", "cutout") if value is True else () if value is False else words(value)
     if not all(re.fullmatch(r"flip|(crop|cutout)(:[1-9]\d{0,3})?", step) for step in steps):
         raise ValueError("List any of crop, flip and cutout. A size in pixels is written as in crop:4 or cutout:12.")
@@ -92,6 +101,7 @@ def augmentation(value: Any) -> tuple[str, ...]:
 
 
 def partition(value: Any) -> str:
+    """Parse the way in which rows are dealt out to workers: iid, dirichlet:0.3 or classes:2."""
     kind, _, amount = text(value).partition(":")
     try:
         valid = {

@@ -25,13 +25,14 @@ from feduq.errors import FeduqError, nearest
 
 
 def _setting(default: Any, parse: Parser, help: str) -> Any:
+    """Declare one setting as a dataclass field that carries its parser and its help."""
     return field(default=default, metadata={"parse": parse, "help": help})
 
 
 # fmt: off
 @dataclass(frozen=True)
 class MethodSettings:
-    """Which methods run."""
+    """The settings that say which methods run."""
 
     method: str = _setting("global", text,
         "The uncertainty method to fit.")
@@ -41,7 +42,7 @@ class MethodSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    """How files are read, and which column is what."""
+    """The settings for how files are read, and which column is what."""
 
     target: str | None = _setting(None, text,
         "The column of a table to predict.")
@@ -75,7 +76,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class SplitSettings:
-    """How a simulation deals rows out to workers, and holds test rows back."""
+    """The settings for how a simulation deals rows out to workers, and holds test rows back."""
 
     workers: int | None = _setting(None, integer(1, 100_000),
         "How many workers one training set is split among. Default: 10.")
@@ -87,7 +88,7 @@ class SplitSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The network."""
+    """The settings that choose the network and its size."""
 
     model: str = _setting("auto", text,
         "auto, linear, kernel, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
@@ -103,7 +104,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """The rounds, and a worker's local training in each."""
+    """The settings for the rounds, and for a worker's local training in each."""
 
     rounds: int | None = _setting(None, integer(0, 10_000_000),
         "Rounds of download, local training and upload. Default: from the data's size.")
@@ -143,7 +144,7 @@ class TrainingSettings:
 
 @dataclass(frozen=True)
 class AveragingSettings:
-    """How the coordinator combines the workers' updates."""
+    """The settings for how the coordinator combines the workers' updates."""
 
     weighting: str = _setting("size", choice("size", "equal"),
         "A worker counts by its number of rows (size), or all count the same (equal).")
@@ -159,7 +160,7 @@ class AveragingSettings:
 
 @dataclass(frozen=True)
 class UncertaintySettings:
-    """The size of ensembles and posteriors."""
+    """The settings for the size of ensembles and posteriors."""
 
     members: int | None = _setting(None, integer(1, 1000),
         "Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3.")
@@ -175,7 +176,7 @@ class UncertaintySettings:
 
 @dataclass(frozen=True)
 class DecisionSettings:
-    """What calibration promises of sets, intervals and statuses."""
+    """The settings for what calibration promises of sets, intervals and statuses."""
 
     calibration_share: float | None = _setting(None, number("[0, 1)"),
         "The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25.")
@@ -189,7 +190,7 @@ class DecisionSettings:
 
 @dataclass(frozen=True)
 class PrivacySettings:
-    """Differential privacy, and simulated attacks."""
+    """The settings for differential privacy and for simulated attacks."""
 
     epsilon: float | None = _setting(None, number("[0.01, 1000]"),
         "Train with differential privacy, and spend at most this budget on each row.")
@@ -209,7 +210,7 @@ class PrivacySettings:
 
 @dataclass(frozen=True)
 class RuntimeSettings:
-    """Where and how the work runs."""
+    """The settings for where and how the work runs."""
 
     engine: str = _setting("auto", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")
@@ -234,7 +235,7 @@ class Settings(
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSettings(Settings):
-    """The settings of a run that is ready to train: `experiment/defaults.py` has made every open choice."""
+    """The settings of a job that is ready to train: `experiment/defaults.py` has made every open choice."""
 
     rounds: int = field()
     batch_size: int = field()
@@ -245,7 +246,7 @@ class ResolvedSettings(Settings):
     swag_lr: float = field()
 
 
-# By their headings in the help and the manual.
+# The groups of settings, by their headings in the help and the manual.
 GROUPS: dict[str, Any] = {
     "Basics": MethodSettings,
     "Data": DataSettings,
@@ -260,7 +261,7 @@ GROUPS: dict[str, Any] = {
 }
 
 
-# How files are read. A saved model reads new files as it read those that it was trained on.
+# The settings for reading files. A saved model reads new files as it read those that it was trained on.
 READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
@@ -271,7 +272,7 @@ METHOD_SETTINGS = (
     *("hidden", "width", "dropout", "engine", "precision"),
     *(setting.name for setting in _OF_A_METHOD if setting.name not in ("seed", "repeats")),
 )
-DELTA, CLIP = 1e-5, 1.0  # the defaults of a run with epsilon
+DELTA, CLIP = 1e-5, 1.0  # the defaults of a job with epsilon
 _OTHER_KEYWORDS = ("loss", "scores", "on_round", "start_from", "resume", "federation")  # keywords that are no settings
 OWN = "own"  # stands in a config for a function of the user's
 
@@ -279,7 +280,7 @@ FIELDS = {setting.name: setting for group in GROUPS.values() for setting in fiel
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    """Check what the user gave. A value of None leaves the default."""
+    """Check the values that the user gave, alone and together, and return the settings. None leaves the default."""
     values = {}
     for name, value in given.items():
         if name not in FIELDS:
@@ -304,7 +305,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def as_config(settings: Settings) -> dict[str, Any]:
-    """The settings as JSON and TOML hold them: lists for tuples, and no entry for what is unset."""
+    """Return the settings as JSON and TOML hold them: with lists for tuples, and no entry for what is unset."""
     return {
         name: list(value) if isinstance(value, tuple) else value
         for name in FIELDS

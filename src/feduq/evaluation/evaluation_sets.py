@@ -14,6 +14,8 @@ from feduq.tasks.task import Task
 
 @dataclass(frozen=True)
 class EvaluationSets:
+    """The test sets and the unfamiliar sets, by name. Its length is the number of test rows."""
+
     tests: dict[str, Rows]
     ood: dict[str, Rows]
     workers: dict[str, Index] = field(default_factory=dict)  # each worker's places among the test rows
@@ -28,10 +30,11 @@ class EvaluationSets:
         return dict(zip(self.tests, np.split(np.arange(len(self)), ends[:-1]), strict=True))
 
     def truth(self, task: Task) -> Array:
-        """The true answers for all test rows, end to end."""
+        """Return the true answers for all test rows, end to end."""
         return task.truth(concatenate_labels([rows.labels for rows in self.tests.values()]))
 
     def check(self, schema: Schema) -> None:
+        """Refuse sets that do not fit the schema, and warn of input that seems to be scaled otherwise."""
         if not self.tests:
             raise FeduqError("There are no test rows to judge the model on.")
         for rows in (*self.tests.values(), *self.ood.values()):
@@ -46,6 +49,7 @@ class EvaluationSets:
             self._check_labels(schema.classes)
 
     def _check_labels(self, classes: Sequence[Label]) -> None:
+        """Warn of test labels that are no class of the model, and refuse a set that has only such labels."""
         for rows in self.tests.values():
             strange = rows.labels[positions(rows.labels, classes) < 0]
             labels = listing(sorted({str(label) for label in strange}))

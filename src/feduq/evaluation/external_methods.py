@@ -39,6 +39,7 @@ def evaluate_external(
 
 
 def sample_external(name: str, external: ExternalMethod, rows: Rows, task: Task, most: int | None = None) -> Array:
+    """Return a function's samples for the rows, or for the first `most`, checked against the task: [S, N, K]."""
     samples = _answer(name, external, rows, most)
     if not task.classes:
         if samples.shape[2] != 2 or not (np.isfinite(samples).all() and samples[..., 1].min() > 0):
@@ -52,6 +53,7 @@ def sample_external(name: str, external: ExternalMethod, rows: Rows, task: Task,
 
 
 def _answer(name: str, external: ExternalMethod, rows: Rows, most: int | None) -> Array:
+    """Call the function on rows in the form that the user gave them, and check that it gives [S, N, K]."""
     x = as_given(rows.x[:most])
     with calling_user_code(f'The method "{name}" failed on {rows.origin}'):
         answer = external(torch.from_numpy(x) if rows.tensors else x)
@@ -65,6 +67,7 @@ def _answer(name: str, external: ExternalMethod, rows: Rows, most: int | None) -
 
 
 def _guess_task(name: str, sets: EvaluationSets, width: int) -> Task:
+    """Tell the task from the test labels and the width of the function's answer."""
     found = shared_order(label for rows in sets.tests.values() for label in distinct(rows.labels)[0])
     if len(found) == width:
         return Classification(classes=found)

@@ -1,4 +1,4 @@
-"""What a worker gains by joining: the federation's figure against that of its own model."""
+"""Measuring what a worker gains by joining: the federation's figure against that of its own model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _MOST_ON_COMMON_ROWS = 200  # workers; each one's model would have to answer for
 
 
 def quality_alone(network: Network, models: Mapping[str, State], judged: EvaluationSets) -> dict[str, float]:
-    """Each worker's own model on its own test rows, or on all of them where the workers have none."""
+    """Return the headline figure of each worker's own model on its own test rows, or on all where it has none."""
     if judged.workers:
         (rows,) = judged.tests.values()
         sets = {name: [rows.take(places)] for name, places in judged.workers.items() if name in models}
@@ -28,7 +28,7 @@ def quality_alone(network: Network, models: Mapping[str, State], judged: Evaluat
 
 
 def add_gains(runs: Sequence[dict[str, Any]], alone: Mapping[str, float], task: Task) -> None:
-    """A gain above 0 is good, for RMSE too."""
+    """Add to each run every worker's figure alone, and its gain over that. A gain above 0 is good, for RMSE too."""
     figure, sign = task.headline, 1 if task.higher_is_better else -1
     for run in runs:
         for name, value in alone.items():

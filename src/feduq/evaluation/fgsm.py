@@ -12,6 +12,7 @@ FGSM_SET = "fgsm"
 
 
 def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
+    """Refuse an attack whose step is too large, whose name is taken, or that could move no input."""
     if schema.encoder.kind == "image" and size > 1:
         raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
     if FGSM_SET in sets.ood:
@@ -21,7 +22,7 @@ def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
 
 
 def fgsm_attack(sampler: Sampler, targets: Tensor, size: float) -> Attack:
-    """One step on the network's input that makes the true answer less likely, or the error larger."""
+    """Return an attack: one step on the network's input that makes the true answer less likely, or the error larger."""
     task, encoder = sampler.network.schema.task, sampler.network.schema.encoder
 
     def attack(x: Tensor, rows: slice) -> Tensor:

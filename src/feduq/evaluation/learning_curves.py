@@ -1,4 +1,4 @@
-"""Test quality in the course of training."""
+"""Learning curves: the quality on the test rows from round to round."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _POINTS = 15
 
 
 class Curves:
-    """Follows the first member of each run. It only looks: nothing is chosen by these figures."""
+    """Follows the first member of each run on a sample of the test rows. Nothing is chosen by these figures."""
 
     def __init__(self, network: Network, judged: EvaluationSets) -> None:
         rng, share = np.random.default_rng(0), min(1.0, ROWS / len(judged))
@@ -28,6 +28,7 @@ class Curves:
         ]
 
     def watch(self, run: Run, remaining: int) -> None:
+        """Add a point to the run's curve, after the first round and at even intervals up to the last."""
         done = len(run.losses)
         if done == 1 or remaining % -(-(done + remaining) // _POINTS) == 0:
             first = run.members[min(run.members)]
@@ -35,7 +36,7 @@ class Curves:
 
 
 def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:
-    """The task's headline figure for one network."""
+    """Return the task's headline figure, such as accuracy, for one state of the network on those sets."""
     task, sampler = network.schema.task, Sampler(network, Posterior(state[None]))
     samples = torch.cat([network.link(sampler(x)) for rows in sets for x in sampler.batches(rows.x)], 1)
     return task.quality_of(

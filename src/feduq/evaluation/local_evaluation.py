@@ -39,7 +39,7 @@ def evaluate_model(model: TrainedModel, sets: EvaluationSets, fgsm: float | None
 
 
 def as_run(model: TrainedModel, measured: dict[str, Any]) -> dict[str, Any]:
-    """A run of results.json: the measured figures, between the method's name and what its training cost."""
+    """Return a run of results.json: the measured figures, between the method's name and what its training cost."""
     record, cost = model.record, model.record.cost
     traffic = {"bytes_up": cost.bytes_up, "bytes_down": cost.bytes_down, "train_seconds": cost.seconds}
     traffic["calibration_bytes"] = model.calibrated.bytes
@@ -53,7 +53,7 @@ def judge(
     calibration: Calibration | None,
     **more_ood: Prediction,
 ) -> MethodResult:
-    """All metrics over the test rows together, and the task's own for each test set and worker."""
+    """Compute all metrics over the test rows together, and the task's own for each test set and worker."""
     test, truth = joined(map(predict, sets.tests.values()), len(sets)), sets.truth(task)
     ood = {name: predict(rows) for name, rows in sets.ood.items()} | more_ood
     context = MetricContext(task, calibration, task.error_cutoff(test, truth), exact=True, ood=ood)

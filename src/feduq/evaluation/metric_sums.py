@@ -19,7 +19,7 @@ Summary = dict[str, dict[str, Tensor | Histogram | ExactScores]]  # each metric'
 def summarise(
     prediction: Prediction, truth: Array, context: MetricContext, metrics: Iterable[str] = METRICS
 ) -> Summary:
-    """The sums of those metrics over some rows."""
+    """Return the sums of those metrics over some rows. A metric that does not apply is left out."""
     found = {name: METRICS[name].sums(prediction, truth, context) for name in metrics}
     return {
         name: {
@@ -32,7 +32,7 @@ def summarise(
 
 
 def figures(summary: Summary, context: MetricContext) -> dict[str, Any]:
-    """The entries of a run in results.json that follow from a summary."""
+    """Return the entries of a run in results.json that follow from a summary."""
     result: dict[str, Any] = {}
     for name, sums in summary.items():
         arrays = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in sums.items()}

@@ -17,7 +17,7 @@ class Results:
     runs: list[dict[str, Any]]
     schema: Schema
     sets: EvaluationSets
-    by_method: dict[str, MethodResult]  # by method
+    by_method: dict[str, MethodResult]  # with the predictions that the report draws from
     row_counts: dict[str, int]  # training rows, by worker
     class_counts: dict[str, list[int]] = field(default_factory=dict)  # by worker
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
@@ -32,5 +32,5 @@ class Results:
 
     @property
     def unfamiliar(self) -> list[str]:
-        """The sets' names, with that of the attacked test rows."""
+        """The names of the unfamiliar sets, that of the attacked test rows included."""
         return list(dict.fromkeys(name for run in self.runs for name in run["ood"]))

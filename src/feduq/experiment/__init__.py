@@ -1,1 +1,1 @@
-"""From the user's arguments to predictors and comparisons."""
+"""One job from start to end: reading the data, resolving the settings, training, calibrating and evaluating."""

@@ -32,7 +32,7 @@ from feduq.worker.engine import UserCode
 
 @dataclass(frozen=True)
 class Arguments:
-    """One call of `fit` or `compare`, checked."""
+    """The checked arguments of one call of `fit` or `compare`."""
 
     settings: Settings
     factory: Factory | None  # None for a built-in model
@@ -52,12 +52,15 @@ class Arguments:
 
     @property
     def own(self) -> dict[str, str]:
-        """What a config says in place of the user's functions."""
+        """The entries that a config holds in place of the user's loss and optimiser."""
         return {name: OWN for name, function in vars(self.user_code).items() if function}
 
 
 def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
-    """Check all that can be checked before any data is read. `others` are the test and unfamiliar sets."""
+    """Check all that can be checked before any data is read, and return the job's arguments.
+
+    `others` are the test and unfamiliar sets.
+    """
     given = {name: value for name, value in keywords.items() if value is not None}
     own = _own_methods(given)
     if own and "federation" in given:
@@ -94,6 +97,7 @@ def _own_methods(given: dict[str, Any]) -> dict[str, Method]:
 def _check(
     model: Any, data: Any, keywords: Mapping[str, Any], methods: Collection[str], others: Mapping[str, Any]
 ) -> Arguments:
+    """Check one set of keywords, the job's or a variant's, and sort it into `Arguments`."""
     given = dict(keywords)
     if marked := [name for name in ("loss", "optimizer", "aggregator") if given.get(name) == OWN]:
         raise FeduqError(f"That run used your own {marked[0]}, which a config cannot hold. Repeat it from its script.")
@@ -152,6 +156,7 @@ def _check(
 
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
+    """Return the schema that `start_from` or the setting `schema` gives, or None if it is learnt from the rows."""
     if isinstance(start, TrainedModel):
         if settings.schema not in (None, start.record.config.get("schema")):
             raise FeduqError("The model to start from brings its own schema. Leave schema out, or train a new model.")
@@ -165,6 +170,10 @@ def _schema(settings: Settings, start: object, factory: Factory | None) -> Schem
 
 
 def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None:
+    """Take the coordinator's folder out of the keywords, and refuse what real sites cannot do.
+
+    It returns None in a simulation.
+    """
     path = given.pop("federation", None)
     if (path is None) == (data is None):
         raise FeduqError("Give either training data or a federation, whose sites hold their own.")
@@ -184,11 +193,13 @@ def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None
 
 
 def check_functions(name: str, functions: Any) -> None:
+    """Refuse the argument `name` unless it maps names to functions."""
     if not isinstance(functions, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in functions.items()):
         raise FeduqError(f'{name} must map names to functions, as in {name}={{"mine": function}}.')
 
 
 def _name(model: Any) -> str:
+    """Return the name under which a config records the model: a built-in's, or the place of the user's factory."""
     if not isinstance(model, str):
         return f"{getattr(model, '__module__', 'own')}:{getattr(model, '__qualname__', '<function>')}"
     place, _, function = model.rpartition(":")

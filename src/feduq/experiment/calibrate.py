@@ -27,6 +27,10 @@ class Calibrator:
         ] = []  # methods that share a first member share its distance
 
     def calibrate(self, posterior: Posterior) -> Calibrated:
+        """Return the posterior's distance, temperature and thresholds, with the bytes that they cost.
+
+        A private job gets none of them, and a job that holds no rows out gets only the distance.
+        """
         settings, setup = self._coordinator.settings, self._coordinator.setup
         if setup.private:
             return Calibrated()
@@ -46,6 +50,7 @@ class Calibrator:
         return Calibrated(distance, calibration, cost.bytes_up + cost.bytes_down)
 
     def _distance(self, member: State) -> tuple[Distance, Cost]:
+        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights."""
         for known, distance, cost in self._distances:
             if known.equal(member.floats):
                 return distance, cost

@@ -1,4 +1,4 @@
-"""Which rows are held out for calibration, also where training goes on from a finished model."""
+"""Choosing the rows that are held out for calibration, also where training goes on from a finished model."""
 
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import Settings
@@ -10,6 +10,10 @@ from feduq.preprocessing.schema_inference import DataSummary
 
 
 def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary) -> Holdout:
+    """Choose the share and the seed of the held-out rows.
+
+    A finished model's own split is kept where it still applies. Otherwise the result says why the rows are in doubt.
+    """
     start, share = arguments.start, settings.calibration_share
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
@@ -35,5 +39,6 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
 
 
 def warn_of_doubt(holdout: Holdout) -> None:
+    """Warn if the model to start from may have trained on the held-out rows."""
     if holdout.share and holdout.doubt:
         warn(f"The coverage guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")

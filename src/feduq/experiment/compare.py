@@ -19,7 +19,7 @@ from feduq.privacy.accounting import spent
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, ExternalMethod]) -> Results:
-    """Run every repeat. A method that fails loses its run and no more, unless no run is left."""
+    """Run every repeat and return the results. A method that fails loses only its own run, unless no run is left."""
     with ExitStack() as stack:
         with collect_warnings() as said:
             _check_comparison(arguments, test, others)
@@ -41,6 +41,7 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
 
 
 def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, ExternalMethod]) -> None:
+    """Refuse a comparison with clashing names, no method or no sound test rows, and warn of doubtful ones."""
     if taken := others.keys() & arguments.methods.keys():
         raise FeduqError(f'The method "{min(taken)}" is built in or among methods. Give yours another name.')
     if arguments.settings.methods == () and not others:

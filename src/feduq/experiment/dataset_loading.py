@@ -1,4 +1,4 @@
-"""From the user's sources to each worker's rows and the exam."""
+"""Reading the user's sources, and splitting them into each worker's rows and the evaluation sets."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _WORKERS = 10
 
 @dataclass(frozen=True)
 class Datasets:
-    """All rows, read once for all repeats."""
+    """All rows of a job, which are read once for all its repeats."""
 
     train: Sets
     split: bool  # one set to be dealt out, and not one set for each worker
@@ -42,6 +42,7 @@ def read_job_datasets(arguments: Arguments, data: Any, test: Any, ood: Any) -> D
 
 
 def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Datasets:
+    """Read and check a simulation's training, test and unfamiliar sets."""
     several = sources.several(data)
     train = _read_sets(data, "worker" if several else "data", settings, labelled=True)
     for rows in train.values():
@@ -68,7 +69,10 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
 def read_evaluation_sets(
     test: Any, ood: Any, settings: Settings, features: Sequence[str], unfamiliar: Sets
 ) -> EvaluationSets:
-    """`unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none."""
+    """Read the test and unfamiliar sets, and move the test rows of `ood_classes` to the unfamiliar ones.
+
+    `unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none.
+    """
     settings = replace(settings, group=None, worker_column=None)
     tests, strange = _read_sets(test, "test", settings, True), _read_sets(ood, "ood", settings, False, features)
     for rows in (*tests.values(), *strange.values()):
@@ -82,13 +86,17 @@ def read_evaluation_sets(
 
 
 def with_split(settings: Settings, datasets: Datasets) -> Settings:
+    """Return the settings with the defaults of `workers` and `partition`, if one data set is to be dealt out."""
     if not datasets.split:
         return settings
     return replace(settings, workers=settings.workers or _WORKERS, partition=settings.partition or "iid")
 
 
 def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) -> tuple[Sets, EvaluationSets]:
-    """One repeat's splits. Test rows are held back from each worker, so they follow its own mix."""
+    """Return one repeat's training rows by worker, and its evaluation sets.
+
+    If test rows are needed and none were given, they are held back from each worker, so that they follow its own mix.
+    """
     worker_rows = datasets.train
     if datasets.split:
         (rows,) = worker_rows.values()
@@ -118,11 +126,13 @@ def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) ->
 
 
 def _read_sets(given: Any, word: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Sets:
+    """Read each of the given sources, by name. `word` names those that have no name of their own."""
     named = {} if given is None else sources.named(given, word)
     return {name: sources.read(source, name, settings, labelled, features) for name, source in named.items()}
 
 
 def _check_found(sets: Sets, setting: str, labels: Sequence[str], every: bool) -> None:
+    """Refuse a setting if no training row has any of its labels, or with `every` if one is absent. Otherwise warn."""
     if not labels:
         return
     found = {int(place) for rows in sets.values() for place in np.unique(positions(rows.labels, labels))}
@@ -135,7 +145,10 @@ def _check_found(sets: Sets, setting: str, labels: Sequence[str], every: bool) -
 
 
 def _by_owner(sets: Sets) -> Sets:
-    """A value that several files use is told apart by the file."""
+    """Split the sets into one for each value of `worker_column`.
+
+    A value that several files use is told apart by the file's name.
+    """
     parts = []
     for source, rows in sets.items():
         assert rows.owners is not None

@@ -24,6 +24,7 @@ _FLAT_DRIFT, _IMAGE_DRIFT, _LONGEST_STRIDE = 0.15, 0.04, 2.0
 
 
 def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
+    """Return the settings with a built-in model in place of `auto`, and with the defaults of its size."""
     name = settings.model
     if name == "auto":
         large_images = schema.encoder.kind == "image" and min(schema.encoder.shape[1:]) >= 16
@@ -45,11 +46,13 @@ def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
 
 
 def model_spec(settings: Settings) -> ModelSpec:
+    """Return the description from which workers build the network."""
     shape = settings.hidden or (), settings.width or 0, settings.dropout or 0.0
     return ModelSpec(settings.model, *shape, settings.head, bool(settings.clip))
 
 
 def choose_training(settings: Settings, row_counts: list[int], schema: Schema, own_optimizer: bool) -> ResolvedSettings:
+    """Resolve the open settings of training, such as the rounds, the local steps and the rates."""
     cheap = len(schema.encoder.shape) == 1
     if settings.epsilon:
         settings = _with_noise(settings, settings.epsilon, row_counts, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
@@ -86,7 +89,10 @@ def choose_training(settings: Settings, row_counts: list[int], schema: Schema, o
 
 
 def _with_noise(settings: Settings, epsilon: float, row_counts: list[int], drift: float) -> Settings:
-    """Noise favours few steps on many rows, at a rate that lets it move each weight by about `drift` in all."""
+    """Return the settings with a private job's defaults for the batch size, the steps, the rounds and the rate.
+
+    Noise favours few steps on many rows, at a rate that lets it move each weight by about `drift` in all.
+    """
     log_delta, clip = math.log(settings.delta or DELTA), settings.clip or CLIP
     mean = sum(row_counts) / len(row_counts)
     batch_size = settings.batch_size or math.ceil(_PRIVATE_SHARE * mean)
@@ -104,9 +110,10 @@ def _with_noise(settings: Settings, epsilon: float, row_counts: list[int], drift
 
 
 def _carry(settings: TrainingSettings, steps: int) -> float:
-    """How much further momentum carries a step."""
+    """Return the factor by which momentum lengthens a step, in a round of that many steps."""
     return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
 
 
 def _rounded(rate: float) -> float:
+    """Round a rate to two significant digits."""
     return float(f"{rate:.2g}")

@@ -23,6 +23,7 @@ from feduq.statistics.evaluation_sums import EvaluationSums
 
 
 def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str, Any]) -> Results:
+    """Judge a model on test rows in this process. `reading` overrides the settings that it reads files with."""
     schema, record = model.schema, model.record
     config = {key: value for key, value in record.config.items() if key not in ("test", "ood")}
     config |= {name: value for name, value in reading.items() if value is not None}
@@ -41,7 +42,10 @@ def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str
 
 
 def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Mapping[str, Any]) -> Results:
-    """`given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own."""
+    """Judge a model on the sites' own test rows, from the sums that they send.
+
+    `given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own.
+    """
     schema, record, calibration = model.schema, model.record, model.calibrated.calibration
     settings = model.reading(given)
     if settings.fgsm:
@@ -70,5 +74,6 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
 
 
 def warn_if_seen(files: Mapping[str, Any]) -> None:
+    """Warn if a file is among both the training and the test sources."""
     if seen := set(files.get("train", ())) & set(files.get("test", ())):
         warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")

@@ -97,6 +97,7 @@ def _find_schema(
 def _choose_setup(
     arguments: Arguments, settings: Settings, summary: DataSummary, checkpoints: Checkpoints | None
 ) -> tuple[Settings, Setup]:
+    """Choose the model and the held-out rows. Return the settings with those choices, and the workers' set-up."""
     schema = summary.schema
     check_scores(arguments.scores, schema.task.outputs)
     if settings.class_weight and not schema.classes:
@@ -133,6 +134,7 @@ def _how_to_run(
 
 
 def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalTraining:
+    """Return the plan of a worker's local training. `mean_size` is the workers' mean number of training rows."""
     rate = min(1.0, s.batch_size / mean_size)
     steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
     class_weights = None
@@ -152,6 +154,7 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
 
 
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:
+    """Return the row counts of the workers that have enough rows to train, and refuse a job that has none."""
     least = 2 if network.batch_norms else 1
     able = {name: size for name, size in row_counts.items() if size >= least}
     lack = "fewer than the two rows that BatchNorm needs" if network.batch_norms else "no row that is not held out"
@@ -161,6 +164,7 @@ def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, in
 
 
 def _own_rate(factory: OptimizerFactory, network: Network) -> float:
+    """Try out the user's optimiser, and return its learning rate."""
     weights = [weight for weight in network.module.parameters() if weight.requires_grad]
     try:
         groups = factory(weights).param_groups

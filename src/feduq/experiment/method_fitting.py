@@ -1,4 +1,4 @@
-"""A federation that is set up, and fits one method after another."""
+"""Fitting one method after another in a federation that is set up."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ from feduq.preprocessing.schema_inference import DataSummary
 
 @dataclass(frozen=True)
 class Federation:
+    """The coordinator, data summary, checkpoints and budgets of one repeat, with which its methods are fitted."""
+
     arguments: Arguments
     summary: DataSummary
     coordinator: Coordinator
@@ -36,18 +38,19 @@ class Federation:
     budgets: Budgets | None = None  # in a private run
 
     def for_methods(self, methods: Sequence[str]) -> "Federation":
-        """The federation made ready to fit those methods. A private one opens their budgets."""
+        """Return the federation made ready to fit those methods. A private one opens their budgets."""
         specs = {name: self.arguments.methods[name] for name in methods}
         return replace(
             self, budgets=Budgets(self.coordinator, self.store, specs) if self.coordinator.setup.private else None
         )
 
     def coordinator_of(self, method: str) -> Coordinator:
+        """Return the coordinator that trains a method. In a private job, it charges that method's budget."""
         return self.budgets.coordinator(method) if self.budgets else self.coordinator
 
     @property
     def config(self) -> dict[str, Any]:
-        """What config.toml holds: the files that were named and the resolved settings."""
+        """The content of config.toml: the files that were named and the resolved settings."""
         return self.arguments.sources | as_config(self.coordinator.settings) | self.arguments.own
 
     def fit(self, method: str) -> Predictor:
@@ -64,6 +67,7 @@ class Federation:
     def _after_round(
         self, on_round: Callable[[RoundInfo], object], method: str, run: Run, members: Callable[[], dict[int, State]]
     ) -> bool:
+        """Call the user's `on_round` with the state of the run, and return whether it asks to stop."""
         coordinator, then = self.coordinator, replace(run, losses=list(run.losses), norms={})
 
         def predictor(calibrate: bool) -> Predictor:
@@ -79,6 +83,7 @@ class Federation:
         )
 
     def _predictor(self, method: str, posterior: Posterior, fitted: Fitted, calibrated: Calibrated) -> Predictor:
+        """Make the predictor of a posterior, with the record of how it was trained."""
         coordinator, summary, cost = self.coordinator, self.summary, fitted.cost
         if (frozen := posterior.members.frozen) is not coordinator.network.sample_state.frozen and cost.bytes_down:
             cost += Cost(bytes_down=frozen.nbytes * len(coordinator.row_counts))  # no worker's own model has them
@@ -88,7 +93,7 @@ class Federation:
         return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, *own))
 
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
-        """What a run in results.json says about the training."""
+        """Return what a run in results.json says about the training, such as its losses and its ε."""
         remarks = self.coordinator.workers.remarks | (self.budgets.remarks(method) if self.budgets else {})
         if self.budgets and self.arguments.start is not None:
             remarks["epsilon_excludes"] = "start_from"

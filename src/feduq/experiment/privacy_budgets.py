@@ -1,4 +1,4 @@
-"""What epsilon changes in a run: its settings, its budgets, and what its results say of them."""
+"""The parts of a job that epsilon changes: its settings, its budgets, and what its results say of them."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -20,7 +20,7 @@ from feduq.schema.schema import Schema
 
 
 def private_settings(settings: Settings, start: object, real: bool) -> Settings:
-    """The settings with the defaults of a private run. What would break its guarantee is refused."""
+    """Return the settings with the defaults of a private job, and refuse what would break its guarantee."""
     if settings.epsilon or settings.clip:
         load_opacus()
     if not settings.epsilon:
@@ -52,7 +52,10 @@ def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
 
 
 class Budgets:
-    """In a simulation each method has a budget of its own, and so runs of its own. Real sites have one for all."""
+    """The privacy budgets of one repeat.
+
+    In a simulation each method has a budget of its own, and so runs of its own. Real sites have one for all methods.
+    """
 
     def __init__(
         self, coordinator: Coordinator, store: RunCheckpoints | None, methods: Mapping[str, MethodSpec]
@@ -62,7 +65,7 @@ class Budgets:
         self._allotted: set[str] = set()
 
     def coordinator(self, method: str) -> Coordinator:
-        """The coordinator whose workers are charged to the method's budget."""
+        """Return the coordinator whose workers are charged to the method's budget."""
         return self._open(self._account(method))[0]
 
     def allot(self, method: str) -> None:
@@ -80,6 +83,7 @@ class Budgets:
             )
 
     def remarks(self, method: str) -> dict[str, Any]:
+        """Return the ε, δ and noise of the method's budget so far, under their keys in results.json."""
         budget = self._open(self._account(method))[1]
         return {"epsilon": budget.spent, "delta": budget.delta, "noise": [asdict(noise) for noise in budget.history]}
 
@@ -90,11 +94,13 @@ class Budgets:
         return [noise for account in accounts for noise in self._open(account)[1].history]
 
     def _account(self, method: str) -> str:
+        """Return the name of the budget that a method is charged to."""
         if not self._coordinator.simulated:
             return SHARED_BUDGET
-        return "global" if method == "mc-dropout" else method  # it only predicts otherwise
+        return "global" if method == "mc-dropout" else method  # it trains as `global` does
 
     def _open(self, account: str) -> tuple[Coordinator, Budget]:
+        """Return a budget and the coordinator that charges it. The first call reads its ledger from the checkpoint."""
         if account not in self._opened:
             coordinator, settings = self._coordinator, self._coordinator.settings
             store = self._store and self._store.of(account)

@@ -33,6 +33,8 @@ from feduq.progress import log
 
 @dataclass
 class Repeats:
+    """Runs the repeats of a comparison, and gathers their failures and private steps."""
+
     arguments: Arguments
     datasets: Datasets
     others: Mapping[str, ExternalMethod]
@@ -75,13 +77,14 @@ class Repeats:
         return Results(config, runs, summary.schema, sets, by_method, *about_workers, followed)
 
     def _settings(self, variant: str | None, seed: int) -> Settings:
+        """Return a variant's settings, or with None the job's, under that seed. The first repeat's choices stay."""
         asked = (self.arguments.variants[variant] if variant else self.arguments).settings
         return replace(self._resolved.get(variant) or with_split(asked, self.datasets), seed=seed)
 
     def _set_up(
         self, worker_rows: Sets, sets: EvaluationSets, seed: int, first: bool
     ) -> tuple[Federation, dict[str, Federation]]:
-        """The job's federation, and that of each method that will run, in the order in which they run."""
+        """Return the job's federation, and that of each method that will run, in the order in which they run."""
         arguments, asked = self.arguments, self._settings(None, seed).methods
         made: dict[str | None, Federation] = {}
         for name, own in [(None, arguments), *arguments.variants.items()]:
@@ -113,7 +116,10 @@ class Repeats:
         return made[None], {name: made[home] for name, home in homes.items()}
 
     def _guarded(self, method: str, seed: int, work: Callable[[], MethodResult]) -> MethodResult | None:
-        """The method's result, or None if it fails. Trouble at real sites is not the method's, and stops the job."""
+        """Return the method's result, or record its failure and return None.
+
+        Trouble at real sites is not the method's, and stops the job.
+        """
         try:
             return work()
         except FeduqError as error:
@@ -130,7 +136,7 @@ class Repeats:
     def _add_gains(self, runs: list[dict[str, Any]], main: Federation, sets: EvaluationSets) -> None:
         """Compare each worker with a model of its own rows, where that is wanted or `local-ensemble` has trained one.
 
-        Those who try their files out want to know what joining gains them. For workers that a study has made up it is
+        Those who try their files out want to know what joining gains them. For workers that a split has made up it is
         not worth a run, and real sites upload models of their own only where that was asked for.
         """
         coordinator, from_files = (
@@ -166,7 +172,7 @@ def _evaluate(federation: Federation, method: str, sets: EvaluationSets) -> Meth
 
 
 def _followed_runs(main: Federation, federations: Mapping[str, Federation]) -> list[Run]:
-    """The runs that have a learning curve. A variant's goes by the variant's name."""
+    """Return the runs that have a learning curve. A variant's run goes by the variant's name."""
     names = main.arguments.methods
     followed = [
         main.coordinator_of(name).recalled(name) for name in names if federations.get(name) is main or not main.budgets

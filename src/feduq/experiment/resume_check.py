@@ -1,4 +1,4 @@
-"""What a run must share with a checkpoint to go on from it."""
+"""Checking that a job has the settings and the data of the checkpoint that it goes on from."""
 
 from hashlib import sha256
 
@@ -15,6 +15,7 @@ from feduq.models.weight_layout import State
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
+    """Open the job's checkpoint folder, or return None if it keeps none. A folder of another job is refused."""
     if arguments.checkpoints is None:
         return None
     parts = {"training": datasets.train, "test": datasets.tests, "unfamiliar": datasets.ood}
@@ -31,7 +32,7 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
     if arguments.settings.schema:
         digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
-    # Defaults are left out, so that a setting which a later release adds is no change. A run may change how it runs.
+    # Defaults are left out, so that a setting which a later release adds is no change. A job may change how it runs.
     # Methods do not depend on each other, unless they spend privacy.
     free = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
     defaults = as_config(Settings())
@@ -49,4 +50,5 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
 
 
 def _all_floats(members: State) -> Tensor:
+    """Return each member's floats followed by its frozen weights, [M, P + F]."""
     return torch.cat([members.floats, members.frozen.expand(len(members), -1)], 1)

@@ -1,4 +1,4 @@
-"""What the user's `on_round` is told after each round."""
+"""The information that the user's `on_round` gets after each round, and the reading of its answer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,5 +38,5 @@ class RoundInfo:
 
 
 def wants_to_stop(answer: object) -> bool:
-    """Whether `on_round` returned True. A number does not stop the run, since a call that logs may return one."""
+    """Return whether `on_round` answered True. A number does not stop the run, since a call that logs may give one."""
     return (isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool) and bool(answer)

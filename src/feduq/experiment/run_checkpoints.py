@@ -1,4 +1,4 @@
-"""What one repeat keeps in its checkpoint folder: training runs, privacy ledgers and finished methods' results."""
+"""The checkpoints of one repeat: its training runs, its privacy ledgers and its finished methods' results."""
 
 import copy
 import re
@@ -46,22 +46,25 @@ class RunCheckpoints:
         self._account = ""
 
     def of(self, account: str) -> "RunCheckpoints":
-        """The checkpoints of runs that share nothing with the others: those of one privacy budget, or of a variant."""
+        """Return the checkpoints of runs that share nothing with the others: those of one budget, or of a variant."""
         store = copy.copy(self)
         store._account += f"{_file_name(account)}-"
         return store
 
     def record_ledger(self, ledger: Ledger) -> None:
+        """Write a budget's ledger. If that fails the job stops, so that no step goes uncharged."""
         facts = {"ledger": [[asdict(noise), steps] for noise, steps in ledger]}
         self._checkpoints.write(f"{self._seed}-{self._account}budget", {}, facts, vital=True)
 
     def recall_ledger(self) -> Ledger:
+        """Read a budget's ledger, which is empty at first. Runs whose ledger is gone are refused."""
         found = self._checkpoints.read(f"{self._seed}-{self._account}budget", self._device)
         if found is None and any(self._checkpoints.folder.glob(f"{self._seed}-{self._account}run-*.safetensors")):
             raise JobError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
         return [(Noise(**noise), Counter(steps)) for noise, steps in found[1]["ledger"]] if found else []
 
     def record(self, run: Run) -> None:
+        """Write a run and the workers' kept state, if the run has finished or a checkpoint is due."""
         began = time.monotonic()
         if began < self._due and not (run.finished or self._every_round):
             return
@@ -76,6 +79,7 @@ class RunCheckpoints:
         self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
 
     def recall(self, name: str) -> Run | None:
+        """Read a run and give the workers their kept state back. Return None if it was never recorded."""
         if (
             found := self._checkpoints.read(f"{self._seed}-{self._account}run-{_file_name(name)}", self._device)
         ) is None:
@@ -88,6 +92,7 @@ class RunCheckpoints:
         return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"], facts.get("sizes", {}))
 
     def record_result(self, method: str, result: MethodResult) -> None:
+        """Write a finished method's figures and predictions."""
         tensors: dict[str, Tensor] = {}
         for number, prediction in enumerate([result.test, *result.ood.values()]):
             arrays = vars(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
@@ -99,6 +104,7 @@ class RunCheckpoints:
         self._checkpoints.write(f"{self._seed}-trial-{_file_name(method)}", tensors, facts)
 
     def recall_result(self, method: str, schema: Schema) -> MethodResult | None:
+        """Read a finished method's figures and predictions. Return None if they were never recorded."""
         if (found := self._checkpoints.read(f"{self._seed}-trial-{_file_name(method)}", torch.device("cpu"))) is None:
             return None
         tensors, facts = found
@@ -118,6 +124,7 @@ class RunCheckpoints:
         )
 
     def _check_layers(self, facts: Mapping[str, Any]) -> None:
+        """Refuse a checkpoint of a model with other layers or other frozen weights."""
         if facts["model"] != self._model:
             raise JobError(
                 f"Cannot resume from {self._checkpoints.folder}: the model's frozen weights or layers have changed."
@@ -125,9 +132,13 @@ class RunCheckpoints:
 
 
 def _file_name(name: str) -> str:
-    """A built-in's name with hyphens for spaces. A user's name may hold any character, so it is hashed."""
+    """Return a name as it stands in a file's name: a built-in one with hyphens for spaces, and a user's hashed.
+
+    A user's name may hold any character.
+    """
     return name.replace(" ", "-") if name in (*METHODS, SHARED_BUDGET) else sha256(name.encode()).hexdigest()[:16]
 
 
 def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the tensors whose names begin with the prefix, without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

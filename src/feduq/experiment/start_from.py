@@ -20,7 +20,7 @@ from feduq.models.weight_layout import State
 from feduq.progress import log
 
 _DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
-# What a model that is trained further brings along, unless the user says otherwise.
+# The settings that a model which is trained further brings along, unless the user says otherwise.
 _INHERITED = (
     *READING,
     "seed",
@@ -37,7 +37,7 @@ ARCHITECTURE = ("hidden", "width", "dropout")
 
 
 def open_start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
-    """The model or the state_dict that `start_from` names."""
+    """Return the model or the state_dict that `start_from` names, or None if there is none."""
     if isinstance(start_from, Predictor):
         return unwrap(start_from)
     if start_from is None or isinstance(start_from, Mapping):
@@ -59,7 +59,7 @@ def open_start(start_from: Any, factory: Factory | None, device: str) -> Trained
 
 
 def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, several: bool) -> dict[str, Any]:
-    """The given keywords, with the start's settings where they are silent. What would not fit its weights is refused.
+    """Return the keywords, completed by the start's settings. What would not fit its weights is refused.
 
     `own` says that the network is the user's, and `several` that the data is one set for each worker.
     """
@@ -96,7 +96,7 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:
-    """The members to begin from, [M], or None for fresh weights."""
+    """Return the members to begin from, [M], or None for fresh weights."""
     if start is None:
         return None
     if not isinstance(start, TrainedModel):

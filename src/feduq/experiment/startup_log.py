@@ -1,4 +1,4 @@
-"""Telling the user, before training, what was understood."""
+"""Logging, before training, how the data was understood and which settings were chosen."""
 
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
@@ -9,6 +9,7 @@ from feduq.tasks.regression import Regression
 
 
 def log_startup(federation: Federation) -> None:
+    """Log the rows, columns, classes, model and rounds of a job, and warn of what looks like a mistake."""
     s, summary = federation.coordinator.settings, federation.summary
     schema, row_counts = summary.schema, summary.row_counts
     each = listing(f"{name} {size:,}" for name, size in row_counts.items())
@@ -59,6 +60,7 @@ def log_startup(federation: Federation) -> None:
 
 
 def _feature(feature: Feature) -> str:
+    """Return a column's name for the log, with the number of its categories if it has any."""
     if feature.kind != "category":
         return feature.name
     return f"{feature.name} ({len(feature.categories):,}{', and rarer ones merged' if feature.rare else ''})"

@@ -1,4 +1,4 @@
-"""Where a run's workers are: in this process, or at real sites."""
+"""Connecting a job to its workers, which are in this process or at real sites."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ from feduq.worker.poisoning import PoisonedWorkers
 
 
 def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:
+    """Return a function that builds the network for a set-up, and reuses it while the set-up stays the same."""
     device = choose_device(settings.device)
 
     @lru_cache(1)
@@ -32,6 +33,7 @@ def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | Non
 def simulated(
     worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode, settings: Settings
 ) -> LocalWorkers:
+    """Return workers over rows in this process. With `poisoned_workers`, some of them are attackers."""
     if not settings.poisoned_workers:
         return LocalWorkers(worker_rows, build, user_code)
     workers = PoisonedWorkers(worker_rows, build, user_code, settings)
@@ -43,7 +45,10 @@ def simulated(
 def real_sites(
     path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
 ) -> Iterator[Workers | None]:
-    """None in a simulation, which needs nothing of the extra deploy."""
+    """Connect to the federation in `path`, yield its sites as workers, and release them if the block succeeds.
+
+    Without a path it yields None, and imports nothing of the extra `deploy`, which a simulation does not need.
+    """
     if path is None:
         yield None
         return

@@ -1,6 +1,6 @@
-"""A folder from which a killed run goes on, to end as an unbroken one would.
+"""A folder from which a killed job goes on, to end as an unbroken one would.
 
-checkpoint.json says what the run is. Beside it lies one safetensors file for each training run, with the
+checkpoint.json says what the job is. Beside it lies one safetensors file for each training run, with the
 workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
 """
 
@@ -19,12 +19,14 @@ from feduq.atomic_write import write_whole
 from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
-FORMAT = 2  # a run that began in format 1 also holds its frozen weights, and goes on with that release's choices
+FORMAT = 2  # a job that began in format 1 also stores its frozen weights, and goes on with that format's choices
 
 
 class Checkpoints:
+    """A job's checkpoint folder, whose files each hold tensors, facts in JSON and a checksum."""
+
     def __init__(self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str]) -> None:
-        """Refuses a folder that belongs to other settings or data."""
+        """Open the folder, and refuse one that belongs to other settings or data."""
         self.folder, self._manifest = folder, {"settings": settings, "data": digests}
         self.chosen: dict[str, str] = {}  # what `auto` picked
         self.format, self._written = FORMAT, dict[str, str]()
@@ -52,6 +54,7 @@ class Checkpoints:
         log.info(f"Resuming from {folder}.")
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
+        """Replace the file of that name atomically. A failure is a warning, unless the file is `vital`."""
         own = {
             key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
@@ -71,6 +74,7 @@ class Checkpoints:
             warn(f"{problem} Training goes on without it.")
 
     def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """Return a file's tensors on the device and its facts, or None if it does not exist. Damage is an error."""
         path = self.folder / f"{name}.safetensors"
         if not path.exists():
             return None
@@ -86,6 +90,7 @@ class Checkpoints:
 
 
 def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:
+    """Return the CRC-32 of a file's facts and tensors."""
     checksum = zlib.crc32(facts.encode())
     for _, tensor in sorted(tensors.items()):
         if tensor.numel():

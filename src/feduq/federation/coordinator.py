@@ -21,16 +21,18 @@ from feduq.models.weight_layout import State
 
 
 class RunStore(Protocol):
-    """Where runs outlast the process."""
+    """A store in which runs outlast the process."""
 
     def record(self, run: Run) -> None: ...
 
     def recall(self, name: str) -> Run | None:
-        """The run as it was last recorded. Its members come without their frozen weights."""
+        """Return the run as it was last recorded, or None. Its members come without their frozen weights."""
 
 
 @dataclass(frozen=True)
 class Coordinator:
+    """Holds what a method needs to train its members: the workers, the network, the settings and the runs so far."""
+
     workers: Workers
     setup: Setup
     network: Network
@@ -47,6 +49,7 @@ class Coordinator:
 
     @property
     def participants(self) -> Participants:
+        """The workers and the settings that a schedule is made from."""
         return Participants(
             tuple(self.row_counts),
             self.settings.members,
@@ -56,13 +59,14 @@ class Coordinator:
         )
 
     def averaging(self, server_step: bool = True) -> Averaging:
-        """How updates are combined. Without `server_step`, the combined delta is added as it is."""
+        """Return how updates are combined. Without `server_step`, the combined delta is added as it is."""
         settings, trainable = self.settings, self.network.layout.trainable
         weights = {name: float(rows) if settings.weighting == "size" else 1.0 for name, rows in self.row_counts.items()}
         server = (SERVER_OPTIMIZERS[settings.server_optimizer], settings.server_lr) if server_step else ()
         return Averaging(weights, trainable, self.aggregator, *server)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
+        """Return the first state of each of those members: from `start` if there is one, and otherwise fresh."""
         if self.start is not None:
             return {member: self.start[member % len(self.start)] for member in members}
         starts = self.network.initial(self.settings.seed, members)
@@ -108,12 +112,12 @@ class Coordinator:
         return run
 
     def recalled(self, name: str) -> Run | None:
-        """The run of that name, as far as it has come."""
+        """Return the run of that name as far as it has come, from memory or the checkpoint, or None."""
         if name not in self.runs and self.store and (run := self.store.recall(name)):
             self.runs[name] = run
         return self.runs.get(name)
 
     def total(self, statistic: Statistic[Reply]) -> tuple[Reply, Cost]:
-        """A statistic's sum over the workers, and what it cost."""
+        """Return a statistic's sum over the workers, and what it cost."""
         workers = Metered(self.workers)
         return workers.total(statistic, self.setup), workers.cost

@@ -20,6 +20,8 @@ from feduq.seeds import stream
 
 @dataclass(frozen=True)
 class DynamicRound:
+    """One round of dynamic averaging, which decides who downloads and whose weights are fetched."""
+
     notes: dict[str, Tensor]  # the run's, which hold what outlasts the round so that a checkpoint has it
     averaging: Averaging
     average: RoundAverage
@@ -37,6 +39,7 @@ class DynamicRound:
             self._balance(workers, request, member, sorted(names))
 
     def _assignments(self, member: int, request: TrainRequest) -> list[Assignment]:
+        """Return a member's assignments. Workers that were left out of the last average go on from kept weights."""
         weights = request.starts[member].floats[: self.averaging.trainable]
         full = weights.equal(self.notes.setdefault(f"reference {member}", weights))
         marks = self.notes.get(f"on their own {member}")
@@ -45,6 +48,7 @@ class DynamicRound:
         return [Assignment(name, member, member, name in own, full and name not in own) for name in names]
 
     def _balance(self, workers: Workers, request: TrainRequest, member: int, present: list[str]) -> None:
+        """Fetch more workers' weights until their average is near the reference, and note who stays on their own."""
         average, notes = self.average, self.notes
         sent = {own.worker for own in (*average.screened.norms, *average.screened.dropped) if own.member == member}
         rest = [name for name in present if name not in sent]
@@ -64,11 +68,12 @@ class DynamicRound:
         notes[f"on their own {member}"] = torch.tensor([name in own for name in self.averaging.weights])
 
     def _is_far(self, member: int, request: TrainRequest) -> bool:
+        """Return whether the member's average so far is past the threshold from the reference, or does not exist."""
         if member not in self.average.aggregators:
             return True
         return has_drifted(self.average.member(member), self.notes[f"reference {member}"], request.plan)
 
 
 def has_drifted(state: State, reference: Tensor, plan: LocalTraining) -> bool:
-    """Whether the trainable weights are past the threshold from the reference, or not finite."""
+    """Return whether the trainable weights are past the threshold from the reference, or not finite."""
     return not float((state.floats[: len(reference)] - reference).square().sum()) <= (plan.sync_threshold or 0)

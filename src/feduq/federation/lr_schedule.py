@@ -1,10 +1,10 @@
-"""The learning rate's course over the rounds."""
+"""The schedule of the learning rate over the rounds, and the effect of momentum on the length of a step."""
 
 import math
 
 
 def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float:
-    """The share of the peak rate in a round, counted from 0. It is never 0, so no round is wasted."""
+    """Return the share of the peak rate in a round, counted from 0. It is never 0, so no round is wasted."""
     rising = min(rounds, round(warmup * rounds if warmup < 1 else warmup))
     if round_ < rising:
         return (round_ + 1) / (rising + 1)
@@ -13,5 +13,5 @@ def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float
 
 
 def momentum_gain(momentum: float, steps: float) -> float:
-    """How much further a steady gradient carries SGD in a step, on average, if its momentum starts at zero."""
+    """Return how much further a steady gradient carries SGD in a step, on average, if its momentum starts at zero."""
     return (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)

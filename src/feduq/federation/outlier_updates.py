@@ -1,4 +1,4 @@
-"""Workers whose updates stand out: over a run, they are several times as large as the typical one."""
+"""Finding the workers whose updates stand out: over a run, they are several times as large as the typical one."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -25,12 +25,13 @@ def record_norms(totals: UpdateNorms, norms: Iterable[tuple[str, float]]) -> Non
 
 
 def find_outliers(norms: UpdateNorms) -> dict[str, float]:
-    """With the geometric mean of the factor."""
+    """Return the workers that stand out, each with the geometric mean of its updates' norms over the median norm."""
     factors = {worker: math.exp(total / count) for worker, (total, count) in sorted(norms.items())}
     return {worker: factor for worker, factor in factors.items() if factor > _FACTOR}
 
 
 def describe_outliers(factors: Mapping[str, float]) -> str:
+    """Return a sentence that names the workers that stand out, and says by how much."""
     low, high = (f"{end(factors.values()):.1f}" for end in (min, max))
     span = low if low == high else f"{low} to {high}"
     return f"The updates of {listing(factors, 20)} stand out: they are {span} times as large as the typical one."

@@ -1,4 +1,7 @@
-"""The one door to private data. Requests and replies hold only tensors and JSON values."""
+"""The `Workers` protocol, which is the one door to private data, and its requests and replies.
+
+Requests and replies hold only tensors and JSON values.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +22,7 @@ EVERYONE = "(all workers)"  # in a simulation alone, the name of a worker that h
 
 @dataclass(frozen=True)
 class Setup:
-    """What a worker needs to encode its rows and build the network."""
+    """The description from which a worker encodes its rows and builds the network."""
 
     schema: Schema
     model: ModelSpec
@@ -38,7 +41,7 @@ class Noise:
 
 @dataclass(frozen=True)
 class LocalTraining:
-    """The local training of one round."""
+    """The plan of a worker's local training in one round."""
 
     epochs: int | None
     steps: int | None  # used where epochs is None
@@ -72,6 +75,8 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainRequest:
+    """The coordinator's request for one round: its assignments, their plan, and the weights to start from."""
+
     setup: Setup
     plan: LocalTraining
     run: str  # with the worker and the member, the key of kept state
@@ -102,7 +107,7 @@ class TrainReply:
     variance: Tensor | None = None  # [assignments, trainable]
 
     def select(self, rows: Sequence[int]) -> "TrainReply":
-        """The reply for the assignments at those places, which are in rising order."""
+        """Return the reply for the assignments at those places, which are in rising order."""
         if len(rows) == len(self.assignments):
             return self
         parts: Any = (None if part is None else part[rows] for part in (self.loss, self.update, self.variance))
@@ -118,28 +123,28 @@ class Workers(ABC):
 
     @abstractmethod
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
-        """Run one round's assignments."""
+        """Run one round's assignments, and yield their outcomes."""
 
     def total(self, statistic: Statistic[Reply], setup: Setup | None = None) -> Reply:
-        """The statistic of all workers' rows together. `setup` is None until there is a schema."""
+        """Return the statistic of all workers' rows together. `setup` is None until there is a schema."""
         return reduce(add, (reply for _, reply in self.replies(statistic, setup)))
 
     def by_worker(self, query: Query[Reply], setup: Setup | None = None) -> dict[str, Reply]:
-        """Each worker's own reply, in name order. It is for what is by its nature per worker, such as row counts."""
+        """Return each worker's own reply, in name order. It is for facts that are per worker, such as row counts."""
         return dict(self.replies(query, setup))
 
     @abstractmethod
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
-        """Each worker's name and reply. Only the two verbs above, and workers that wrap others, call it."""
+        """Yield each worker's name and reply. Only the two verbs above, and workers that wrap others, call it."""
 
     @property
     def remarks(self) -> dict[str, Any]:
-        """What these workers add to a run in results.json, such as who was absent."""
+        """The entries that these workers add to a run in results.json, such as who was absent."""
         return {}
 
     def kept(self, run: str) -> dict[str, Tensor]:
-        """What the workers keep between the rounds of a run, if it is a checkpoint that must hold it."""
+        """Return the state that the workers keep between the rounds of a run, where a checkpoint must hold it."""
         return {}
 
     def restore(self, run: str, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027
-        """Take back what `kept` gave."""
+        """Give the workers back the state that `kept` returned."""

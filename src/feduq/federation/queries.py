@@ -1,4 +1,4 @@
-"""What the coordinator may ask about the workers' rows, and what a worker has to answer from."""
+"""The interface of the queries that the coordinator asks about the workers' rows, and the sum of their replies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -31,12 +31,12 @@ class WorkerData:
 
     @cached_property
     def places(self) -> Index:
-        """The encoded rows that the query stands for, or none if they are too few to share."""
+        """The places of the encoded rows that the query stands for, or none if they are too few to share."""
         places: Index = getattr(self.get_encoded(), self.row_set)[self.name]
         return places if self.may_share(len(places), f"its part in setting the {self.row_set}") else places[:0]
 
     def may_share(self, rows: int, what: str) -> bool:
-        """Whether a value over that many rows may leave. If not, `what` is noted as withheld."""
+        """Return whether a value over that many rows may leave. If not, `what` is noted as withheld."""
         if too_few := 0 < rows < self.min_rows:
             self.withheld.append(f"{what}, over fewer than {self.min_rows} rows")
         return not too_few
@@ -52,11 +52,11 @@ class Query(ABC, Generic[Reply]):
 
     @abstractmethod
     def compute(self, worker: WorkerData) -> Reply:
-        """One worker's reply. Real sites' replies are checked against the annotated return type."""
+        """Return one worker's reply. Real sites' replies are checked against the annotated return type."""
 
     @property
     def reads_columns(self) -> Sequence[str]:
-        """The table columns that it names. A real site refuses it if it has closed one of them."""
+        """The table columns that the query names. A real site refuses the query if it has closed one of them."""
         return ()
 
 
@@ -65,11 +65,14 @@ class Statistic(Query[Reply]):
 
     @abstractmethod
     def zero(self, network: Any) -> Reply:
-        """The reply for no rows, which has the shapes of every reply. Before there is a schema, `network` is None."""
+        """Return the reply for no rows, which has the shapes of every reply.
+
+        Before there is a schema, `network` is None.
+        """
 
 
 def add(first: Reply, second: Any) -> Reply:
-    """The sum of two replies: field by field for a dataclass, and key by key for a dict."""
+    """Return the sum of two replies: field by field for a dataclass, and key by key for a dict."""
     total: Any
     if isinstance(first, dict):
         total = first | {key: add(first[key], value) if key in first else value for key, value in second.items()}

@@ -1,4 +1,4 @@
-"""From one round's updates to new members: through the transforms, an aggregator and the server optimiser."""
+"""Turning one round's updates into new members, through the transforms, an aggregator and the server optimiser."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from feduq.models.weight_layout import State
 
 @dataclass(frozen=True)
 class Averaging:
-    """How a run combines updates."""
+    """The way in which a run combines updates: the workers' weights, the aggregator and the server optimiser."""
 
     weights: Mapping[str, float]  # by worker, in name order
     trainable: int  # weights at the front of a state
@@ -28,7 +28,10 @@ class Averaging:
     server_lr: float = 1.0
 
     def loss(self, losses: Sequence[tuple[str, float]]) -> float:
-        """A round's loss, from each assignment's worker and loss. Where the weights withstand a liar, so does this."""
+        """Return a round's loss, from each assignment's worker and loss.
+
+        It is the weighted mean, or with a robust aggregator the median, which withstands a liar as the weights do.
+        """
         if not (finite := [(worker, loss) for worker, loss in losses if math.isfinite(loss)]):
             return math.inf
         workers, values = zip(*finite, strict=True)
@@ -36,7 +39,7 @@ class Averaging:
 
 
 class RoundAverage:
-    """Collects one round's replies.
+    """Collects one round's replies, and makes the new members from them.
 
     Deltas are combined, so what no worker changed stays bit-identical. Integer buffers, such as BatchNorm's count of
     batches, take the largest value.
@@ -51,6 +54,7 @@ class RoundAverage:
         self._variances, self._weights = averaging.aggregator() if self._robust else Mean(), list[float]()
 
     def add(self, reply: TrainReply) -> None:
+        """Pass a reply's updates through the transforms, and on to the aggregators of their members."""
         for transform in self._transforms if reply.update else ():
             reply = transform(reply)
         rows: dict[int | None, list[int]] = {}
@@ -69,11 +73,11 @@ class RoundAverage:
                 self._weights += weights.tolist()
 
     def member(self, member: int) -> State:
-        """The member plus its combined delta, without a server optimiser."""
+        """Return the member plus its combined delta, without a server optimiser."""
         return self._moved(member, self.aggregators[member].result())
 
     def step(self, notes: dict[str, Tensor]) -> dict[int, State]:
-        """The members that got an update, after the server optimiser's step. Its state is kept in the run's `notes`.
+        """Return the members that got an update, after the server optimiser's step. Its state is kept in `notes`.
 
         Buffers, such as BatchNorm's statistics, are no weights to optimise, and take their combined delta as it is.
         """
@@ -91,5 +95,5 @@ class RoundAverage:
         return replace(old, floats=old.floats + change, integers=self._integers[member])
 
     def variance(self) -> Tensor:
-        """The variance of the mean of independent workers, Σ aᵢ² σᵢ², in a round that trains one member."""
+        """Return the variance of the mean of independent workers, Σ aᵢ² σᵢ², in a round that trains one member."""
         return self._variances.result() * (sum(weight**2 for weight in self._weights) / sum(self._weights) ** 2)

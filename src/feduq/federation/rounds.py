@@ -92,7 +92,7 @@ def run_rounds(
 def _one_round(
     workers: Workers, request: TrainRequest, spec: RunSpec, run: Run, row_counts: Mapping[str, int]
 ) -> tuple[bool, set[str]]:
-    """Train, combine the updates and advance `run`. Gives whether any was sound, and whose were not."""
+    """Train, combine the updates and advance `run`. Return whether any update was sound, and whose were not."""
     metered, average, plan = Metered(workers), RoundAverage(run.members, spec.averaging), request.plan
     dynamic = plan.sync_threshold is not None and DynamicRound(run.notes, spec.averaging, average)
     losses: list[tuple[str, float]] = []
@@ -117,7 +117,7 @@ def _one_round(
 def _current_members(
     workers: Workers, request: TrainRequest, spec: RunSpec, run: Run, trained: dict[int, State]
 ) -> dict[int, State]:
-    """The members after that request's round. Weights that the workers have kept to themselves are fetched."""
+    """Return the members after that request's round. Weights that the workers have kept to themselves are fetched."""
     if not request.optional and all(own.into is not None for own in request.assignments):
         return trained
     if len(run.losses) != request.round + 1 or run.finished:
@@ -132,6 +132,7 @@ def _current_members(
 
 
 def _diverged(spec: RunSpec, run: Run, round_: int) -> Diverged:
+    """Make the error for a run that diverged, with advice on the setting to change."""
     plain = spec.averaging.server_optimizer is SERVER_SGD and spec.averaging.server_lr == 1
     setting = spec.rate_setting if plain else f"{spec.rate_setting} or server_lr"
     advice = f"Try a lower learning rate ({setting}), such as a tenth of the present one."

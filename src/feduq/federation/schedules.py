@@ -1,4 +1,4 @@
-"""Who trains which member in each round, and which member the result is averaged into."""
+"""The schedules, which say who trains which member in each round, and which member the result is averaged into."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,13 +43,13 @@ class Participants:
 
 
 def independent(participants: Participants, members: Sequence[int]) -> Schedule:
-    """Every member is a federation of all workers."""
+    """Yield rounds in which every member is a federation of all workers."""
     for r in count():
         yield [Assignment(worker, m, m) for m in members for worker in participants.present(participants.workers, m, r)]
 
 
 def alone(participants: Participants) -> Schedule:
-    """Every worker is its own member, and uploads once."""
+    """Yield rounds in which every worker trains a member of its own, and uploads it only in the last."""
     for r in count():
         last = r == participants.rounds - 1
         yield [
@@ -58,7 +58,7 @@ def alone(participants: Participants) -> Schedule:
 
 
 def fixed_groups(participants: Participants) -> Schedule:
-    """Every member is a federation of its own group of workers."""
+    """Yield rounds in which every member is a federation of its own group of workers."""
     members = participants.members
     groups = participants.groups(participants.workers, members)
     for r in count():
@@ -68,7 +68,7 @@ def fixed_groups(participants: Participants) -> Schedule:
 
 
 def random_groups(participants: Participants) -> Schedule:
-    """A worker trains the member that it last reported to, and reports to one drawn afresh."""
+    """Yield rounds in which a worker trains the member that it last reported to, and reports to one drawn afresh."""
     members = participants.members
     last = {worker: m for m, group in enumerate(participants.groups(participants.workers, members)) for worker in group}
     for r in count():
@@ -79,7 +79,7 @@ def random_groups(participants: Participants) -> Schedule:
 
 
 def rotating(participants: Participants) -> Schedule:
-    """Even groups pass the members round, so that in M rounds every worker trains every member once."""
+    """Yield rounds in which even groups pass the M members on, so that in M rounds every worker trains each once."""
     members = participants.members
     for turn in count():
         groups = participants.groups(participants.workers, members, "rotation", turn)

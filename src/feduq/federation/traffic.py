@@ -15,6 +15,8 @@ from feduq.models.weight_layout import State
 
 @dataclass(frozen=True)
 class Cost:
+    """The bytes that workers uploaded and downloaded for some work, and the time that it took."""
+
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0.0
@@ -25,7 +27,7 @@ class Cost:
 
 
 class Metered(Workers):
-    """Workers that count what they pass on."""
+    """A wrapper around the workers that counts the bytes of the requests and replies that it passes on."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._began = workers, time.perf_counter()
@@ -47,11 +49,12 @@ class Metered(Workers):
 
     @property
     def cost(self) -> Cost:
-        """The bytes and the time since it was made."""
+        """The bytes and the time since the wrapper was made."""
         return Cost(self.up, self.down, time.perf_counter() - self._began)
 
 
 def _nbytes(value: Any) -> int:
+    """Return the bytes of all tensors in a value, which may nest dataclasses, dicts and lists."""
     if isinstance(value, Tensor | State):
         return value.nbytes
     value = vars(value) if is_dataclass(value) else value

@@ -1,4 +1,4 @@
-"""From rows to predictions, one batch at a time."""
+"""Turning rows into predictions, one batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -19,6 +19,8 @@ Attack = Callable[[Tensor, slice], Tensor]  # changes the network's input for th
 
 
 class Batch(NamedTuple):
+    """One batch's input, with each sample's outputs before and after the link, and the first member's features."""
+
     inputs: Tensor  # as the network got them
     outputs: Tensor  # [S, N, K]
     samples: Array  # [S, N, K]
@@ -47,7 +49,7 @@ def sample_batches(sampler: Sampler, rows: Rows, attack: Attack | None = None) -
 def predict_batches(
     sampler: Sampler, calibrated: Calibrated, rows: Rows, scores: Mapping[str, Score], attack: Attack | None = None
 ) -> Iterator[Prediction]:
-    """The prediction for each batch of checked rows, with the user's own `scores`. No rows give one empty batch."""
+    """Yield the prediction for each batch of checked rows, with the user's `scores`. No rows give one empty batch."""
     schema, calibration, distance = sampler.network.schema, calibrated.calibration, calibrated.distance
     if not len(rows):
         yield empty_prediction(sampler, calibrated, scores)
@@ -69,7 +71,7 @@ def predict_batches(
 
 
 def empty_prediction(sampler: Sampler, calibrated: Calibrated, scores: Iterable[str] = ()) -> Prediction:
-    """The prediction for no rows, which has all the fields and scores that others would have."""
+    """Return the prediction for no rows, which has all the fields and scores that others would have."""
     task = sampler.network.schema.task
     part = task.predict(np.ones((len(sampler.posterior), 0, task.outputs)), calibrated.calibration)
     part.scores.update(dict.fromkeys(["distance", *scores] if calibrated.distance else scores, np.zeros(0)))

@@ -1,4 +1,4 @@
-"""Predictions as CSV, written as they come."""
+"""Writing predictions as CSV, one batch at a time."""
 
 import csv
 import re
@@ -22,12 +22,13 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def escape_formula(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Put an apostrophe in front of text that a spreadsheet would run as a formula."""
     risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
 
 
 def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
+    """Predict a source's rows part by part, and write a line of CSV for each, with the input columns in `keep`."""
     writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
     statuses: Counter[str] = Counter()
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
@@ -48,6 +49,7 @@ def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequ
 
 
 def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
+    """Return the input columns that are copied into the output. Image files give their names."""
     if isinstance(rows.x, Table):
         return {column.name: column.raw.to_pylist() for column in map(rows.x.cells.column, keep)}
     if isinstance(rows.x, ImageFiles) and set(keep) <= {"file"}:
@@ -58,6 +60,8 @@ def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def _columns(part: Prediction, classes: Sequence[Any]) -> dict[str, Any]:
+    """Return the output's columns for one batch of predictions, by heading."""
+
     def listed(values: Any) -> list[Any]:
         return [""] * len(part) if values is None else values.tolist()
 

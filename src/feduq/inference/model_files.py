@@ -1,4 +1,4 @@
-"""A saved model: a folder with model.json and weights.safetensors. Nothing in it is ever run."""
+"""Writing and reading a saved model: a folder with model.json and weights.safetensors. Nothing in it is ever run."""
 
 import hashlib
 import json
@@ -32,6 +32,8 @@ FORMAT = 2  # format 1 holds the frozen weights once for each member, and is rea
 
 @dataclass(frozen=True)
 class Saved:
+    """The content of a saved model's folder, before a network is built for it."""
+
     path: Path
     record: Record
     calibrated: Calibrated
@@ -40,6 +42,7 @@ class Saved:
     tensors: dict[str, Tensor]
 
     def posterior(self, network: Network) -> Posterior:
+        """Return the saved posterior on the network's device, and refuse weights that do not fit the network."""
         layout = network.layout
         members, draws = _part(self.tensors, "members"), _part(self.tensors, "draws")
         saved = {name: tuple(tensor.shape[1:]) for name, tensor in members.items()}
@@ -56,6 +59,7 @@ class Saved:
 
 
 def write_model(folder: Path, model: TrainedModel) -> None:
+    """Write the model into an existing folder, as weights.safetensors, model.json and config.toml."""
     record, posterior, calibrated, layout = model.record, model.posterior, model.calibrated, model.network.layout
     members = layout.views(posterior.members)
     if posterior.members.frozen.ndim == 1:
@@ -90,6 +94,7 @@ def write_model(folder: Path, model: TrainedModel) -> None:
 
 
 def read_model(path: Path) -> Saved:
+    """Read a saved model's folder, and refuse one that is damaged or of a newer format."""
     if not (path / "model.json").is_file():
         why = "it has no model.json" if path.is_dir() else "it is no folder" if path.exists() else "it does not exist"
         raise FeduqError(f"{path} is not a saved feduq model: {why}.")
@@ -149,13 +154,16 @@ def load_model(
 
 
 def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    """Return the tensors of one part of the file, such as "members", by their names within it."""
     return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{part}/")}
 
 
 def _count(tensors: dict[str, Tensor]) -> int:
+    """Return the number of states in a part. A tensor that they all share is stored only once."""
     return max(map(len, tensors.values()))
 
 
 def _digest(path: Path) -> str:
+    """Return the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The public face of a trained model."""
+"""`Predictor`, the public face of a trained model."""
 
 from dataclasses import replace
 from os import PathLike
@@ -90,5 +90,5 @@ class Predictor:
 
 
 def unwrap(predictor: Predictor) -> TrainedModel:
-    """The record behind a predictor, for feduq's own code."""
+    """Return the trained model behind a predictor, for feduq's own code."""
     return predictor._model

@@ -22,7 +22,7 @@ from feduq.tasks.prediction import Prediction, joined
 
 @dataclass(frozen=True)
 class Record:
-    """How a model was trained."""
+    """The record of how a model was trained: its method, settings, workers and cost."""
 
     method: str
     setup: Setup
@@ -35,6 +35,8 @@ class Record:
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """All that prediction needs: the network, its posterior and its calibration, with the record of training."""
+
     record: Record
     network: Network
     posterior: Posterior
@@ -51,7 +53,7 @@ class TrainedModel:
         return Sampler(self.network, self.posterior)
 
     def reading(self, changes: Mapping[str, Any]) -> Settings:
-        """The settings for reading new files: those of training, but for the changes."""
+        """Return the settings for reading new files: those of training, but for the changes."""
         saved = {name: self.record.config.get(name) for name in READING}
         return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
 
@@ -62,9 +64,10 @@ class TrainedModel:
         return rows
 
     def check(self, rows: Rows) -> None:
+        """Refuse rows that do not fit the schema, and warn of values that have shifted from those of training."""
         self.schema.check(rows)
         self.schema.encoder.warn_of_shifts(rows.x)
 
     def predict(self, rows: Rows, attack: Attack | None = None) -> Prediction:
-        """The prediction for checked rows."""
+        """Return the prediction for rows that have been checked."""
         return joined(predict_batches(self.sampler, self.calibrated, rows, self.scores, attack), len(rows))

@@ -21,7 +21,7 @@ _HOW = "A score's first parameter gets the probabilities [S, N, K]. For others, 
 
 
 def own_scores(scores: Mapping[str, Score], samples: Array, **more: Array) -> dict[str, Array]:
-    """Each score's values for one batch, [N]. A score that wants something which `more` lacks is left out."""
+    """Return each score's values for one batch, [N]. A score that wants something which `more` lacks is left out."""
     result = {}
     for name, score in scores.items():
         first, named = _parameters(score)
@@ -36,7 +36,7 @@ def own_scores(scores: Mapping[str, Score], samples: Array, **more: Array) -> di
 
 
 def with_predictor(scores: Mapping[str, Score], predictor: object) -> dict[str, Score]:
-    """The scores, with the predictor given to those that ask for it."""
+    """Return the scores, with the predictor given to those that ask for it."""
     return {
         name: partial(f, predictor=predictor) if "predictor" in _parameters(f)[1] else f for name, f in scores.items()
     }
@@ -54,7 +54,7 @@ def check_scores(scores: Mapping[str, Score], outputs: int) -> None:
 
 
 def _parameters(score: Score) -> tuple[str | None, list[str]]:
-    """The name of the parameter that takes the samples, if there is one, and those that are filled by name."""
+    """Return the name of the parameter that takes the samples, if there is one, and those that are filled by name."""
     try:
         parameters = list(inspect.signature(score).parameters.values())
     except ValueError:  # a function written in C may have no signature

@@ -17,6 +17,7 @@ _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 
 
 def laplace_posterior(fitted: Fitted) -> Posterior:
+    """Sum the curvature over the workers, and draw last layers around that of the first member."""
     member, network = fitted.members[:1], fitted.coordinator.network
     factors = fitted.total(Curvature(Posterior(member)))
     draws = State.stack([member[0]] * fitted.coordinator.settings.samples)
@@ -35,6 +36,7 @@ def laplace_posterior(fitted: Fitted) -> Posterior:
 
 
 def laplace_obstacle(coordinator: Coordinator) -> str | None:
+    """Return why the Laplace approximation cannot be made in this job, or None."""
     network = coordinator.network
     if coordinator.setup.private:
         return "its curvature is summed over the rows without noise, which epsilon does not allow"
@@ -50,7 +52,7 @@ def laplace_obstacle(coordinator: Coordinator) -> str | None:
 
 
 def _prior_precision(curvature: Tensor, squared_norm: float) -> float:
-    """The fixed point of τ = (number of well-determined weights) / ‖w‖²."""
+    """Return the prior precision: the fixed point of τ = (number of well-determined weights) / ‖w‖²."""
     precision = 1.0
     for _ in range(100):
         precision = max(1e-6, float((curvature / (curvature + precision)).sum()) / max(squared_norm, 1e-12))

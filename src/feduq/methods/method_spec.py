@@ -1,4 +1,4 @@
-"""What a method is made of: a schedule that trains the members, and a posterior that turns them into predictions."""
+"""The parts of a method: a schedule that trains the members, and a posterior that turns them into predictions."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -35,6 +35,7 @@ class Fitted:
 
     @staticmethod
     def of(coordinator: Coordinator, *runs: Run) -> "Fitted":
+        """Join the members of finished runs, in order, and add up the runs' costs."""
         members = State.stack([state for run in runs for _, state in sorted(run.members.items())])
         return Fitted(coordinator, members, sum((run.cost for run in runs), Cost()), list(runs))
 
@@ -47,7 +48,7 @@ class Fitted:
     def train_further(
         self, name: str, rounds: int, plan: LocalTraining, watch: Watcher | None = None, lr: float | None = None
     ) -> Run:
-        """More rounds of all workers on the first member, at the constant rate `lr` or else `swag_lr`."""
+        """Train the first member for more rounds of all workers, at the constant rate `lr` or else `swag_lr`."""
         coordinator = self.coordinator
         schedule, factor = independent(coordinator.participants, [0]), (lr or coordinator.settings.swag_lr) / plan.lr
         averaging = coordinator.averaging(server_step=not plan.moments)  # SWAG's mean is that of the workers' means
@@ -59,12 +60,13 @@ class Fitted:
         return run
 
     def total(self, statistic: Statistic[Reply]) -> Reply:
+        """Return a statistic's sum over the workers, and add its cost to the method's."""
         sums, cost = self.coordinator.total(statistic)
         self.cost += cost
         return sums
 
     def normal(self, purpose: str, width: int) -> Tensor:
-        """Standard normal numbers, [samples, width], which depend only on the seed and the purpose."""
+        """Return standard normal numbers, [samples, width], which depend only on the seed and the purpose."""
         settings = self.coordinator.settings
         noise = stream(settings.seed, purpose).standard_normal((settings.samples, width), "f")
         return torch.from_numpy(noise).to(self.coordinator.network.device)
@@ -83,6 +85,7 @@ class MethodSpec:
     definition: dict[str, Any] = field(default_factory=dict)  # of a user's method: its base, and what it changes
 
     def fit(self, coordinator: Coordinator) -> tuple[Posterior, Fitted]:
+        """Train the members, and return the posterior together with them and their cost."""
         if self.schedule:
             starts = coordinator.starts(range(coordinator.settings.members))
             fitted = Fitted.of(
@@ -94,13 +97,14 @@ class MethodSpec:
 
     @property
     def identity(self) -> str:
-        """What a checkpoint knows the method by, so that one with other settings is not taken for it."""
+        """The name by which a checkpoint knows the method, so that one with other settings is not taken for it."""
         return f"{self.name} {json.dumps(self.definition, sort_keys=True)}" if self.definition else self.name
 
     def obstacle(self, coordinator: Coordinator) -> str | None:
+        """Return the first reason why the method cannot run in this job, or None."""
         return next(filter(None, (obstacle(coordinator) for obstacle in self.obstacles)), None)
 
 
 def train_independently(coordinator: Coordinator, name: str = "global", members: Sequence[int] = (0,)) -> Run:
-    """Federated averaging (McMahan et al.) of each member by all workers."""
+    """Train each of the members by federated averaging (McMahan et al.) over all workers."""
     return coordinator.train(name, independent(coordinator.participants, members), coordinator.starts(members))

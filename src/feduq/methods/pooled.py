@@ -12,6 +12,7 @@ from feduq.methods.method_spec import Fitted
 
 
 def train_pooled(coordinator: Coordinator) -> Fitted:
+    """Train one member on all workers' rows together. No traffic is counted, since nothing would travel."""
     # A private step takes a share of the rows, and so stays as it is.
     plan, scale = (coordinator.plan, 1.0) if coordinator.plan.noise else _as_many_epochs(coordinator)
     single = replace(
@@ -22,7 +23,10 @@ def train_pooled(coordinator: Coordinator) -> Fitted:
 
 
 def _as_many_epochs(coordinator: Coordinator) -> tuple[LocalTraining, float]:
-    """A round for one worker with all rows, and the factor on its rate."""
+    """Return the plan of a round for one worker with all rows, and the factor on its rate.
+
+    The round passes over the rows as often as one of `global` does.
+    """
     plan, row_counts, participants = coordinator.plan, list(coordinator.row_counts.values()), coordinator.participants
 
     def epoch(rows: int) -> int:
@@ -44,4 +48,5 @@ def _as_many_epochs(coordinator: Coordinator) -> tuple[LocalTraining, float]:
 
 
 def pooled_obstacle(coordinator: Coordinator) -> str | None:
+    """Return why the rows cannot be pooled, or None in a simulation."""
     return None if coordinator.simulated else "it needs all rows in one place, and these stay at their sites"

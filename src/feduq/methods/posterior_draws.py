@@ -10,7 +10,7 @@ _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small 
 
 
 def as_networks(fitted: Fitted, rest: State, weights: Tensor) -> State:
-    """One network for each row of trainable `weights`, [samples, trainable], with the other tensors of `rest`."""
+    """Return a state for each row of trainable `weights`, [samples, trainable], with the other tensors of `rest`."""
     draws = State.stack([rest] * len(weights))
     draws.floats[:, : weights.shape[1]] = weights
     if fitted.coordinator.network.batch_norms:
@@ -19,12 +19,18 @@ def as_networks(fitted: Fitted, rest: State, weights: Tensor) -> State:
 
 
 def draws_around(fitted: Fitted, mean: State, offsets: Tensor) -> State:
-    """The networks whose trainable weights are those of `mean` plus each row of `offsets`, which is overwritten."""
+    """Return the states whose trainable weights are those of `mean` plus each row of `offsets`.
+
+    `offsets` is [samples, trainable], and is overwritten.
+    """
     return as_networks(fitted, mean, offsets.add_(mean.floats[: offsets.shape[1]]))
 
 
 def refresh_batch_norm(fitted: Fitted, draws: State) -> None:
-    """Statistics that were gathered under other weights do not fit a draw, so the workers measure them anew."""
+    """Have the workers measure BatchNorm's statistics under each draw, and write them into `draws`.
+
+    Statistics that were gathered under other weights do not fit a draw.
+    """
     coordinator = fitted.coordinator
     share = min(1.0, _ROWS / sum(coordinator.row_counts.values()))
     sums = fitted.total(BatchNormSums(draws, share, coordinator.settings.seed))

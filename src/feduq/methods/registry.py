@@ -42,7 +42,7 @@ METHODS = {
 
 
 def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:
-    """Whether a method can run in this job. One that cannot is refused if it was asked for, and skipped otherwise."""
+    """Return whether a method can run in this job. One that cannot is refused if it was asked for, or else skipped."""
     if (obstacle := method.obstacle(coordinator)) is None:
         return True
     # A simulation's config, which may list pooled, serves real sites too.

@@ -12,6 +12,7 @@ from feduq.models.posterior import Posterior
 
 
 def swag_posterior(fitted: Fitted) -> Posterior:
+    """Collect the workers' moments in one more round, and draw from the Gaussian that they give."""
     steps = fitted.coordinator.settings.swag_steps
     plan = replace(fitted.coordinator.plan, epochs=None, steps=steps, moments=True, keep_momentum=False)
     run = fitted.train_further("swag", 1, plan)

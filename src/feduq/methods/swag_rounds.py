@@ -17,10 +17,11 @@ _RANK = 20
 
 
 def swag_rounds_posterior(fitted: Fitted) -> Posterior:
+    """Train the first member for more rounds, and draw from the Gaussian of its weights over them."""
     rounds, trainable = fitted.coordinator.settings.swag_rounds, fitted.coordinator.network.layout.trainable
 
     def collect(run: Run, remaining: int) -> None:
-        """Welford's update, in the run's notes so that a checkpoint holds it."""
+        """Update the moments by Welford's method, in the run's notes so that a checkpoint holds them."""
         weights, notes, count = run.members[0].floats, run.notes, len(run.losses)
         before = notes.get("mean", weights)
         notes["mean"] = before + (weights - before) / count

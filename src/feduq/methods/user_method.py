@@ -98,5 +98,5 @@ class Method:
 
 
 def parts_of(method: Method) -> tuple[MethodSpec, dict[str, Any]]:
-    """The method's parts, and the keywords of the job that it replaces, for feduq's own code."""
+    """Return the method's parts, and the keywords of the job that it replaces, for feduq's own code."""
     return method._spec, method._keywords

@@ -1,4 +1,4 @@
-"""What the user's own posterior is given, and how its draws become networks."""
+"""Calling the user's own posterior with the trained members, and turning its draws into networks."""
 
 from collections.abc import Callable
 
@@ -57,7 +57,7 @@ class TrainedMembers:
 
 
 def user_posterior(method: str, function: Callable[[TrainedMembers], Tensor], fitted: Fitted) -> Posterior:
-    """The posterior whose draws the user's function gives, as trainable weights [S, P]."""
+    """Return the posterior whose draws the user's function gives, as trainable weights [S, P]."""
     network = fitted.coordinator.network
     seed = fitted.coordinator.settings.seed
     with seeded(seed, "posterior", device=network.device), calling_user_code("The posterior failed"):

@@ -14,7 +14,7 @@ UserSchedule = Callable[[Participants], Iterable[Iterable[tuple[str, int] | tupl
 
 
 def checked_schedule(schedule: UserSchedule, participants: Participants) -> Schedule:
-    """The user's rounds, each checked when it is due. `participation` takes its share of each round's workers."""
+    """Yield the user's rounds, each checked when it is due. `participation` takes its share of a round's workers."""
     with _calling(participants, "start"):
         rounds = iter(schedule(participants))
     for r in range(participants.rounds):
@@ -31,12 +31,16 @@ def checked_schedule(schedule: UserSchedule, participants: Participants) -> Sche
 
 @contextmanager
 def _calling(participants: Participants, step: int | str) -> Iterator[None]:
-    """The global generators are seeded, so that a resumed run and a private run's dry run get the same rounds."""
+    """Seed the global generators for a call into the user's schedule, and name the schedule if it fails.
+
+    The seed gives a resumed run, and a private job's dry run, the same rounds.
+    """
     with seeded(participants.seed, "schedule", step), calling_user_code("The schedule failed"):
         yield
 
 
 def _assignment(item: Any, participants: Participants) -> Assignment:
+    """Check one item of the user's schedule, and turn it into an assignment."""
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise FeduqError(
             f"A schedule yields lists of (worker, member) or (worker, member, into), but one has {item!r:.60}."

@@ -1,4 +1,4 @@
-"""A checked module together with the layout of its weights."""
+"""The network of a job: a checked module together with the layout of its weights."""
 
 import copy
 import threading
@@ -31,19 +31,22 @@ _MOST_OWN_FROZEN = 1_000_000
 
 @dataclass(frozen=True)
 class Work:
-    """What one row costs in a forward pass."""
+    """The cost of one row in a forward pass."""
 
     values: int  # in the input and all layers' outputs
     products: int  # multiplications by weights
 
 
 class Network:
-    """The module is scratch space: whoever runs it writes their own state into it first."""
+    """A module that is checked against the schema, with the layout of its weights and its last layer.
+
+    The module is scratch space: whoever runs it writes their own state into it first.
+    """
 
     def __init__(
         self, spec: ModelSpec, own: Factory | None, schema: Schema, device: torch.device, link: Link | None = None
     ) -> None:
-        """`own` is the user's factory, or None for the built-in network that `spec` names."""
+        """Build the module and try it out. `own` is the user's factory, or None for the built-in one in `spec`."""
         self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
         self.own_link, self._pinned = link, list[str]()
         self.module = self._build(0, 0).to(device)
@@ -56,10 +59,11 @@ class Network:
             self.link(self.module(self.example(3)))  # a mistake in the user's link shows before training
 
     def copy(self) -> nn.Module:
+        """Return a copy of the module that shares no tensor with it."""
         return _own_copy(self.module)
 
     def initial(self, seed: int, members: Iterable[int]) -> dict[int, State]:
-        """Each member's first state, from a call of the factory with a seed of its own."""
+        """Return each member's first state, from a call of the factory with a seed of its own."""
         first = cache(lambda: self._read(self._build(seed, 0)))
         states = {}
         for member in members:
@@ -74,27 +78,35 @@ class Network:
         return states
 
     def shared(self, state: State) -> State:
-        """The same state on the device, without a copy of frozen weights that the network has anyway."""
+        """Return the state on the device, without a copy of frozen weights that the network has anyway."""
         state, own = state.to(self.device), self.sample_state.frozen
         return replace(state, frozen=own) if state.frozen.equal(own) else state
 
     def example(self, rows: int) -> Tensor:
+        """Return made-up input on the device, [rows, ...], to try the network out with."""
         return self.schema.encoder.example(rows).to(self.device)
 
     def link(self, outputs: Tensor) -> Tensor:
-        """The samples that outputs [..., K] stand for, in float64 on the CPU."""
+        """Return the samples that outputs [..., K] stand for, in float64 on the CPU."""
         return self.schema.task.link(self.standard(outputs).cpu())
 
     def standard(self, outputs: Tensor) -> Tensor:
-        """Outputs [..., K] as the task reads them: logits, or a mean and a log-variance."""
+        """Return outputs [..., K] as the task reads them: logits, or a mean and a log-variance.
+
+        They change only where the user's method has a link of its own.
+        """
         return standard_outputs(self.own_link, outputs, self.schema.task) if self.own_link else outputs
 
     def state_dict(self, state: State) -> dict[str, Tensor]:
+        """Return a state as the module's ordinary `state_dict`, copied to the CPU."""
         self.layout.write(self.module, state)
         return {k: v.detach().to("cpu", copy=True) for k, v in self.module.state_dict().items() if torch.is_tensor(v)}
 
     def adopt(self, state_dict: Mapping[str, Any], origin: str) -> State:
-        """The state that a state_dict describes. Of a tied tensor's names, one is enough."""
+        """Return the state that a state_dict describes, or refuse one that does not fit the module.
+
+        Of a tied tensor's names, one is enough. `origin` names the state_dict in the error.
+        """
         module = self._build(0, 0)
         own = module.state_dict(keep_vars=True)
         given = {id(own[name]) for name in state_dict if name in own}
@@ -113,7 +125,7 @@ class Network:
 
     @cached_property
     def batch_norms(self) -> dict[str, _BatchNorm]:
-        """Those that train. The user's `train` may keep others frozen."""
+        """The BatchNorm layers that train, by name. Others are frozen, or kept so by the user's `train`."""
         return {name: m for name, m in self.module.train().named_modules() if isinstance(m, _BatchNorm) and m.training}
 
     @cached_property
@@ -127,6 +139,7 @@ class Network:
 
     @cached_property
     def work(self) -> Work:
+        """The cost of one row, as counted in a forward pass."""
         x = self.example(2)
         with torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as tally:
             self.module.eval()(x)
@@ -136,6 +149,7 @@ class Network:
         return self.shared(self.layout.read(module, frozen=True))
 
     def _build(self, seed: int, member: int) -> nn.Module:
+        """Call the factory under the member's seed, and return a checked float32 copy of its module on the CPU."""
         with seeded(seed, "start", member):
             with calling_user_code("The model's factory failed"):
                 made = self._factory()
@@ -169,6 +183,8 @@ class Network:
 
 
 class _WorkCounter(TorchFunctionMode):
+    """A torch mode that counts the values and the multiplications by weights of the calls made under it."""
+
     values = products = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -184,7 +200,10 @@ class _WorkCounter(TorchFunctionMode):
 
 
 def _own_copy(module: nn.Module) -> nn.Module:
-    """A factory may hand out layers that the user still holds, such as a pretrained body."""
+    """Return a deep copy of a module, with the gradient hooks of its weights.
+
+    A factory may hand out layers that the user still holds, such as a pretrained body.
+    """
     # weight_norm and pruning leave computed tensors on a module, which deepcopy refuses.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     memo = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
@@ -196,6 +215,7 @@ def _own_copy(module: nn.Module) -> nn.Module:
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the named device, after checking that it works. `auto` takes CUDA where there is one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

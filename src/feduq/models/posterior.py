@@ -1,4 +1,7 @@
-"""What a method leaves behind, and how that becomes several outputs for each row."""
+"""A method's posterior over the weights, and the sampler that turns it into several outputs for each row.
+
+S counts the samples, M the members, N the rows, K the outputs and D the features.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +25,11 @@ _VALUES = 2**22  # alive in one forward pass
 
 @dataclass(frozen=True)
 class Posterior:
+    """The weights that a method predicts with: its members, and draws or dropout samples if it has any.
+
+    Its length is S, the number of predictions for each row.
+    """
+
     members: State  # [M]
     draws: State | None = None  # [S] weights that predict in the members' place
     dropout_samples: int = 0
@@ -29,9 +37,11 @@ class Posterior:
 
     @property
     def weights(self) -> State:
+        """The states that predict: the draws, or without any the members."""
         return self.members if self.draws is None else self.draws
 
     def to(self, device: torch.device) -> "Posterior":
+        """Return the posterior with its weights on the device."""
         draws = None if self.draws is None else self.draws.to(device)
         return replace(self, members=self.members.to(device), draws=draws)
 
@@ -40,23 +50,26 @@ class Posterior:
 
 
 class Sampler:
+    """Runs a network under each sample of a posterior."""
+
     def __init__(self, network: Network, posterior: Posterior) -> None:
         self.network, self.posterior = network, posterior
         self._stacked = Stacked(network.module, network.layout) if for_prediction(network) else None
 
     @property
     def rows_at_once(self) -> int:
+        """The number of rows in a batch that keeps the memory of a forward pass bounded."""
         outputs = 8 * len(self.posterior) * self.network.schema.task.outputs  # several float64 copies are made
         return max(1, _VALUES // max(self.network.work.values, outputs))
 
     def batches(self, x: Any) -> Iterator[Tensor]:
-        """Network input, `rows_at_once` at a time, from rows as they were read."""
+        """Yield the network's input on the device, `rows_at_once` at a time, from rows as they were read."""
         schema, step = self.network.schema, self.rows_at_once
         for start in range(0, len(x), step):
             yield schema.encoder.feed(schema.store(x[start : start + step]).to(self.network.device))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[S, N, outputs]"""
+        """Return each sample's outputs for a batch of input, [S, N, K]."""
         if self._heads:
             return self.with_features(x)[0]
         network, posterior = self.network, self.posterior
@@ -70,7 +83,10 @@ class Sampler:
             return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
 
     def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Also [N, features]: what the first member's last layer gets, or without one its outputs."""
+        """Return the outputs [S, N, K] and the features [N, D].
+
+        The features are what the first member's last layer gets, or its outputs if it has no such layer.
+        """
         with self._running(), tapped(self.network.head) as taps:
             first = self._run(self.posterior.members[:1], x, taps=taps)
         features = (taps[-1] if taps else first).reshape(len(x), -1)
@@ -80,7 +96,10 @@ class Sampler:
         return (first if len(self.posterior) == 1 else self(x)), features
 
     def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
-        """Of Σ pulls · outputs in x, with `pulls` shaped as the outputs. One sample at a time bounds the memory."""
+        """Return the gradient of Σ slopes · outputs with respect to x. `slopes` is shaped as the outputs, [S, N, K].
+
+        It takes one sample at a time, which bounds the memory.
+        """
         network, posterior, total = self.network, self.posterior, torch.zeros_like(x)
 
         def back(slope: Tensor, x: Tensor) -> Tensor:
@@ -99,12 +118,16 @@ class Sampler:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        """Lock the module and put it in evaluation mode, with gradients off and the generators seeded."""
         with RUNNING, torch.no_grad(), seeded(self.posterior.seed, "noise", device=self.network.device), quietly():
             self.network.module.eval()
             yield
 
     def _run(self, states: State, x: Tensor, stacked: bool = True, taps: list[Tensor] | None = None) -> Tensor:
-        """Every pass gets its own buffers and input, since a module may change either in place."""
+        """Return the outputs under each of the states, [states, N, K].
+
+        Every pass gets its own buffers and input, since a module may change either in place.
+        """
         network, layout = self.network, self.network.layout
         shape = (len(states), len(x), network.schema.task.outputs)  # a model's squeeze() drops a single row's dimension
         if stacked and self._stacked:
@@ -119,7 +142,10 @@ class Sampler:
 
     @cached_property
     def _heads(self) -> list[Tensor]:
-        """The draws' last layers, if they differ in nothing else: then one pass serves them all."""
+        """The weight and bias of the draws' last layers, if the draws differ in nothing else.
+
+        Then one pass through the other layers serves them all. Otherwise the list is empty.
+        """
         draws, entries = self.posterior.draws, self.network.head_entries
         if draws is None or not entries or any(entry.part == "frozen" for entry in entries):
             return []

@@ -1,4 +1,4 @@
-"""report.html: one file that opens offline."""
+"""Rendering report.html, a single file that opens offline."""
 
 from itertools import groupby
 
@@ -26,6 +26,7 @@ _FIGURES = (
 
 
 def render(results: Results) -> str:
+    """Return the HTML of the report, with its tables and plots embedded."""
     with styled():
         # Rows that stayed at their sites leave no predictions to draw.
         plots = [
@@ -48,4 +49,5 @@ def render(results: Results) -> str:
 
 
 def _groups(table: Table) -> list[tuple[str, int]]:
+    """Return the heading of each group of neighbouring columns, with the number of columns that it spans."""
     return [(group, len(list(columns))) for group, columns in groupby(table.columns, lambda column: column.group)]

@@ -1,4 +1,4 @@
-"""What the table shows, in plain sentences."""
+"""Summing up the table of results in plain sentences."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _LEADS = "leads by more than the spread"
 
 
 def verdict(runs: Runs, failures: Runs = ()) -> list[str]:
-    """The main findings, one sentence each."""
+    """Return the main findings, as one sentence each."""
     regression = is_regression(runs)
     quality, show = spreads(runs, headline(runs).path), amount if regression else "{:.1%}".format
     sentences = [_sentence("RMSE is" if regression else "Accuracy is", quality, show, winner(quality, not regression))]
@@ -43,6 +43,7 @@ def verdict(runs: Runs, failures: Runs = ()) -> list[str]:
 
 
 def _failures(runs: Runs, failures: Runs) -> list[str]:
+    """Return a sentence for each method that failed in some or all repeats."""
     sentences = []
     for method, count in Counter(failure["method"] for failure in failures).items():
         left = sum(run["method"] == method for run in runs)
@@ -59,6 +60,7 @@ def _outliers(runs: Runs) -> list[str]:
 
 
 def _privacy(runs: Runs) -> list[str]:
+    """Return sentences on the ε that training spent and on what it does not cover. Without epsilon there are none."""
     if not (private := [run for run in runs if "epsilon" in run]):
         return []
     each, total = max(run["epsilon"] for run in private), private[0].get("epsilon_total", 0)
@@ -71,6 +73,10 @@ def _privacy(runs: Runs) -> list[str]:
 
 
 def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], str], best: str | None) -> str:
+    """Complete `opening` with the range of the methods' figures, and name the `best` method if there is one.
+
+    `pooled` is left out unless it is the only method. Without figures the sentence is empty.
+    """
     rivals = {name: spread for name, spread in figures.items() if name != "pooled"} or figures
     if not rivals:
         return ""

@@ -14,6 +14,7 @@ from feduq.tasks.task import ratio
 
 
 def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    """Count each class's rows, answers, right answers and covered rows, [K] each, and rank its probabilities."""
     if (p := prediction.probabilities) is None:
         return {}
     classes = np.arange(p.shape[1])

@@ -12,6 +12,7 @@ from feduq.tasks.task import ratio
 
 
 def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    """Sum the rows and the squared errors of each status, [statuses] each."""
     if prediction.status is None:
         return {}
     marked = prediction.status == np.array(context.task.statuses)[:, None]  # [statuses, N]

@@ -31,6 +31,8 @@ def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
 
 
 def _ranked(prediction: Prediction, wrong: Array, context: MetricContext) -> dict[str, Any]:
+    """Rank each uncertainty score in two groups: the rows that are not `wrong`, and those that are."""
+
     def binned(name: str, scores: Tensor) -> Tensor:
         if name != "entropy":
             return logs(scores)
@@ -41,6 +43,7 @@ def _ranked(prediction: Prediction, wrong: Array, context: MetricContext) -> dic
 
 
 def _detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:
+    """Return how well a score tells positives from negatives. The figures are None if it is not always finite."""
     defined = np.isfinite(negatives).all() and np.isfinite(positives).all()
     if not defined:
         warn(f'The score "{score}" is NaN or infinite for some rows, so its figures are undefined.')

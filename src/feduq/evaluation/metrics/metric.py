@@ -24,13 +24,14 @@ class ExactScores:
     groups: int
 
     def by_group(self) -> list[Array]:
+        """Return the scores of each group."""
         ends = self.group.bincount(minlength=self.groups).cumsum(0)
         return np.split(self.scores[self.group.argsort()].numpy(), ends[:-1].numpy())
 
 
 @dataclass(frozen=True)
 class MetricContext:
-    """What a metric knows beside the rows."""
+    """The facts that a metric needs beside the rows, such as the task and the calibration."""
 
     task: Task
     calibration: Calibration | None
@@ -41,7 +42,10 @@ class MetricContext:
     def ranked(
         self, scores: Array, binned: Callable[[Tensor], Tensor], group: Array, groups: int
     ) -> Histogram | ExactScores:
-        """Scores in a form that keeps their order. `binned` is a rising function that spreads them over the bins."""
+        """Return the scores by group, in a form that keeps their order: as they are, or as a histogram.
+
+        `binned` is a rising function that spreads them over the bins.
+        """
         values, group_of = torch.from_numpy(scores), torch.from_numpy(group).long().ravel()
         if self.exact:
             return ExactScores(values.ravel(), group_of, groups)
@@ -49,7 +53,9 @@ class MetricContext:
 
 
 class Metric(NamedTuple):
-    # From a prediction and the truth: numbers, arrays or ranked scores that add up. Empty if the metric does not apply.
+    """A metric as two functions: one sums over some rows, and the other turns the sums of all rows into figures."""
+
+    # Maps a prediction and the truth to numbers, arrays or ranked scores that add up, or to {} if it does not apply.
     sums: Callable[[Prediction, Array, MetricContext], dict[str, Any]]
-    # From those sums over all rows: entries of a run in results.json.
+    # Maps those sums over all rows to entries of a run in results.json.
     figures: Callable[[Mapping[str, Any], MetricContext], dict[str, Any]]

@@ -15,6 +15,7 @@ from feduq.tasks.task import ratio
 
 
 def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    """Undo the temperature, and sum the gaps between confidence and accuracy."""
     if context.calibration is None or prediction.probabilities is None:
         return {}
     before = tempered(torch.from_numpy(prediction.probabilities), 1 / float(context.calibration.temperature))

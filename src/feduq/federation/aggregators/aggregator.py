@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Aggregator(Protocol):
-    """One is made for each member and round."""
+    """Combines the deltas of one member in one round. A new one is made for each member and round."""
 
     # A robust aggregator withstands workers that lie. It counts all workers the same, since row counts can be lies too.
     robust: bool
@@ -16,4 +16,4 @@ class Aggregator(Protocol):
         """Take the deltas [W, P] of some more workers, who count by `weights` [W]."""
 
     def result(self) -> Tensor:
-        """The combined delta, [P]."""
+        """Return the combined delta, [P]."""

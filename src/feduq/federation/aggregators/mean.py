@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Mean:
+    """The aggregator that takes the weighted mean of the deltas."""
+
     robust = False
     _weight, _sum = 0.0, torch.zeros(())
 

@@ -10,6 +10,11 @@ from torch import Tensor
 
 @dataclass
 class TrimmedMean:
+    """The aggregator that cuts off each weight's largest and smallest deltas, and takes the mean of the rest.
+
+    It holds all deltas until `result`, and counts all workers the same.
+    """
+
     share: float  # of the workers that is cut off at each end. With 0.5, the median is left
     robust: bool = True
     _deltas: list[Tensor] = field(default_factory=list)

@@ -13,7 +13,10 @@ AggregatorFunction = Callable[[Tensor, Tensor], Tensor]  # from deltas [W, P] an
 
 @dataclass
 class UserAggregator:
-    """The function gets the workers in name order, whichever engine ran them, and weights that sum to 1."""
+    """The aggregator that calls the user's function, and checks the delta that it gives.
+
+    The function gets the workers in name order, whichever engine ran them, and weights that sum to 1.
+    """
 
     function: AggregatorFunction
     robust: bool = False

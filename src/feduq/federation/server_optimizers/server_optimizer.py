@@ -7,7 +7,9 @@ from torch import Tensor
 
 
 class ServerOptimizer(NamedTuple):
-    # From the delta [trainable] and the member's state: the change of the weights at a rate of 1. It puts its new
+    """A server optimiser: the direction in which it moves the weights, and its default rate."""
+
+    # Maps the delta [trainable] and the member's state to the change of the weights at a rate of 1. It puts its new
     # state into the dict, which is empty in the first round and which a checkpoint holds.
     direction: Callable[[Tensor, dict[str, Tensor]], Tensor]
     default_lr: float
