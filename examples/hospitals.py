@@ -1,7 +1,8 @@
-"""The walk-through of docs/walkthrough.md: three spreadsheets, saved in three ways, from the command line."""
+"""The first half of docs/tutorial.md: three spreadsheets, saved in three ways, from the command line."""
 
 import subprocess
 import sys
+from pathlib import Path
 
 from sklearn.datasets import load_breast_cancer
 
@@ -12,7 +13,10 @@ table.insert(0, "patient id", [f"P{number:04}" for number in range(len(table))])
 table[:250].to_csv("north.csv", index=False)
 table[250:420].rename(columns=str.upper).to_csv("south.csv", index=False, sep=";", decimal=",", encoding="utf-16")
 table[420:560].iloc[:, ::-1].to_excel("west.xlsx", index=False, startrow=2)
-table[560:].drop(columns="diagnosis").to_csv("new.csv", index=False)
+
+new = table[560:].drop(columns="diagnosis")
+new.iloc[2, new.columns.get_loc("mean radius")] *= 10  # a slipped decimal point
+new.to_csv("new.csv", index=False)
 
 
 def feduq(*arguments):
@@ -24,6 +28,7 @@ def feduq(*arguments):
 
 
 sites = ["--train", "north.csv", "--train", "south.csv", "--train", "west.xlsx", "--target", "diagnosis"]
-feduq("compare", *sites, "--methods", "global,swag,pooled", "--out", "results", "--overwrite")
+feduq("compare", *sites, "--methods", "global,swag,pooled", "--repeats", "5", "--out", "results", "--overwrite")
 feduq("fit", *sites, "--method", "swag", "--out", "model", "--overwrite")
-feduq("predict", "model", "new.csv", "--keep", "patient id")
+feduq("predict", "model", "new.csv", "--keep", "patient id", "--out", "answers.csv", "--overwrite")
+print(Path("answers.csv").read_text(encoding="utf-8"))
