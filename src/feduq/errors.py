@@ -32,7 +32,7 @@ class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 
 
-_collected: ContextVar[list[str] | None] = ContextVar("heard", default=None)
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 @contextmanager

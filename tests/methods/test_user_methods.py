@@ -1,5 +1,6 @@
 """`feduq.Method`, held to the built-in methods that its parts can rebuild."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from samples import assert_same_weights, blobs, net, normed, sites
 
 import feduq
 from feduq import FeduqError, Method
+from feduq.experiment.privacy_budgets import Budgets
 from feduq.inference.predictor import unwrap
 from feduq.worker.local_workers import LocalWorkers
 
@@ -201,6 +203,8 @@ def test_a_checkpoint_serves_a_method_only_while_it_is_the_same(tmp_path, monkey
         (lambda: Method("a", posterior=lambda members: members.weights[0]), r"weights \[S, 67\], not \[67\]"),
         (lambda: Method("a", posterior=lambda members: members.weights / 0), "NaN or infinite"),
         (lambda: Method("a", posterior=lambda members: members.nothing), "posterior failed.*AttributeError"),
+        (lambda: Method("a", "swag", schedule=everyone), "only member 0"),
+        (lambda: Method("a", members=3), "trains one member"),
         (lambda: everyone, "or a feduq.Method"),
     ],
 )
@@ -214,3 +218,88 @@ def test_two_methods_of_one_name_and_real_sites_are_refused():
         feduq.compare(net, DATA, methods=[Method("a"), Method("a", lr=1)])
     with pytest.raises(FeduqError, match="only in a simulation"):
         feduq.fit(net, federation="fed", method=Method("a"))
+
+
+def first_worker(participants):
+    return [[(participants.workers[0], 0)]] * participants.rounds
+
+
+@pytest.mark.parametrize("base", ["swag", "swag-rounds"])
+def test_a_scheduled_method_does_not_take_the_further_rounds_of_its_base(base):
+    method = Method("mine", base, schedule=first_worker)
+    both, alone = (feduq.compare(net, DATA, TEST, methods=m, rounds=2).runs for m in ([base, method], [method]))
+    assert both[1]["nll"] == alone[0]["nll"] != both[0]["nll"]
+
+
+def test_a_checkpoint_does_not_serve_a_method_with_another_base(tmp_path):
+    def nll(base, **more):
+        return feduq.compare(net, DATA, TEST, methods=[Method("mine", base)], rounds=3, **more).runs[0]["nll"]
+
+    fixed = nll("coordinators-fixed", resume=tmp_path)
+    assert nll("rotating-ensemble", resume=tmp_path) == nll("rotating-ensemble") != fixed
+
+
+def test_a_resumed_job_says_that_it_cannot_check_the_users_code(tmp_path):
+    methods = [Method("mine", schedule=first_worker)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A checkpoint cannot tell")
+        feduq.compare(net, DATA, TEST, methods=methods, rounds=1, resume=tmp_path)
+    with pytest.warns(feduq.FeduqWarning, match="whether your schedule changed"):
+        feduq.compare(net, DATA, TEST, methods=methods, rounds=1, resume=tmp_path)
+
+
+def test_a_posterior_is_refused_for_members_with_different_frozen_weights():
+    def make():
+        return torch.nn.Sequential(torch.nn.Linear(X.shape[1], 4).requires_grad_(False), torch.nn.Linear(4, 3))
+
+    with pytest.raises(FeduqError, match="different frozen weights"):
+        feduq.fit(make, DATA, method=Method("a", "global-ensemble", posterior=lambda m: m.weights), rounds=1)
+
+
+def test_a_link_is_never_dropped_or_swapped_in_silence(tmp_path):
+    predictor = feduq.fit(net, DATA, method=Method("squares", link=squared), rounds=1)
+    predictor.save(tmp_path / "model")
+    with pytest.raises(FeduqError, match="link is not the one"):
+        feduq.load(tmp_path / "model", net, method=Method("squares", link=lambda outputs: outputs.softmax(1)))
+    with pytest.raises(FeduqError, match="a site never runs code"):
+        feduq.evaluate(predictor, federation=tmp_path)
+    with pytest.warns(feduq.FeduqWarning, match='the link of "squares"'):
+        feduq.fit(net, DATA, start_from=predictor, rounds=0)
+
+
+def test_a_schedule_that_asks_for_more_than_in_the_dry_run_loses_only_its_own_run():
+    calls = []
+
+    def growing(participants):
+        calls.append(None)
+        return [[(participants.workers[0], member) for member in range(len(calls))]] * participants.rounds
+
+    result = feduq.compare(net, DATA, TEST, methods=["global", Method("a", schedule=growing)], epsilon=4, rounds=2)
+    assert [run["method"] for run in result.runs] == ["global"]
+    assert "not spread over" in result.failures[0]["error"]
+
+
+def test_on_round_is_counted_in_a_budget_that_the_methods_share(monkeypatch):
+    monkeypatch.setattr(Budgets, "_account", lambda self, method: "all methods")
+    job = {"methods": ["global", "global-ensemble"], "members": 2, "epsilon": 4, "rounds": 2, "local_steps": 1}
+    runs = feduq.compare(net, DATA, TEST, on_round=lambda info: None, **job).runs
+    assert runs[1]["noise"][0]["steps"] == 3 * 2
+
+
+def test_a_budget_that_covers_nothing_is_a_clear_error_for_every_method(monkeypatch):
+    monkeypatch.setattr("feduq.privacy.budget.least_noise", lambda *_: None)
+    with pytest.raises(FeduqError, match="does not cover"):
+        feduq.compare(net, DATA, TEST, methods=["global", "mc-dropout"], epsilon=4, rounds=1)
+
+
+def test_the_report_and_the_errors_speak_of_the_users_methods(tmp_path):
+    second = Method("second", schedule=lambda p: [[(worker, 1) for worker in p.workers]] * p.rounds)
+    methods = ["global", Method("prox", proximal=0.5), Method("wild", lr=1e9), second]
+    result = feduq.compare(net, DATA, TEST, methods=methods, rounds=3, on_round=lambda i: i.method == "prox")
+    assert "of wild:" in result.failures[0]["error"]
+    result.save(tmp_path / "out")
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "prox is global with proximal = 0.5. prox was stopped early, after 1 of 3 rounds. second is" in page
+    assert "global was stopped" not in page
+    (results,) = vars(result).values()
+    assert {run.name: run.curve for run in results.training}["second"][3] == result.runs[-1]["accuracy"]

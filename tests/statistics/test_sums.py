@@ -17,10 +17,12 @@ from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.rows import Rows
 from feduq.deploy.coordinator.reply_validation import check_reply
+from feduq.errors import FeduqError
 from feduq.federation.queries import Statistic, add
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
-from feduq.statistics.moments import InputMoments, TargetMoments, pooled_moments
+from feduq.statistics.label_counts import decode_labels
+from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments, pooled_moments
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.worker.engine import UserCode
@@ -116,3 +118,14 @@ def test_pooled_moments_are_numpys_however_far_the_mean_is_from_zero(offset, cut
     }
     count, mean, std = pooled_moments(LocalWorkers(parts, None, UserCode()), TargetMoments())
     assert (count.item(), mean.item(), std.item()) == pytest.approx((30, y.mean(), (y - offset).std()), rel=1e-8)
+
+
+@pytest.mark.parametrize("text", ["[1]", "null", "NaN", "{"])
+def test_a_label_that_no_row_can_have_is_refused(text):
+    with pytest.raises(FeduqError, match="neither a text nor"):
+        decode_labels({text: 5})
+
+
+def test_a_negative_sum_of_squares_is_refused():
+    with pytest.raises(ValueError, match="negative"):
+        MomentSums(torch.ones(1), torch.ones(1), -torch.ones(1))

@@ -17,7 +17,7 @@ _POINTS = 15
 
 
 class Curves:
-    """Follows the first member of each run on a sample of the test rows. Nothing is chosen by these figures."""
+    """Follows the first trained member of each run on a sample of the test rows. Nothing is chosen by these figures."""
 
     def __init__(self, network: Network, judged: EvaluationSets) -> None:
         rng, share = np.random.default_rng(0), min(1.0, ROWS / len(judged))
@@ -31,7 +31,7 @@ class Curves:
         """Add a point to the run's curve, after the first round and at even intervals up to the last."""
         done = len(run.losses)
         if done == 1 or remaining % -(-(done + remaining) // _POINTS) == 0:
-            first = run.members[min(run.members)]
+            first = run.members[min(run.updated or run.members)]
             run.curve[done] = quality(self._network, first, self._sets)
 
 

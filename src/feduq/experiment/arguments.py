@@ -46,7 +46,7 @@ class Arguments:
     checkpoints: Path | None
     federation: Path | None  # the coordinator's folder, where the workers are real sites
     methods: Mapping[str, MethodSpec] = field(default_factory=lambda: METHODS)  # the built-in ones, then the user's
-    # The user's methods that change settings, the loss or the link. Each trains under arguments of its own.
+    # The user's methods that have a schedule, or change settings, the loss or the link. They share no training.
     variants: Mapping[str, "Arguments"] = field(default_factory=dict)
     variant: MethodSpec | None = None  # the method, if these are such arguments
 
@@ -68,7 +68,7 @@ def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others
     methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
     arguments, variants = replace(_check(model, data, given, methods, others), methods=methods), {}
     for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
-        if changes or spec.link:
+        if changes or spec.link or spec.schedule:
             replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()
             replaced |= {"lr"} if callable(changes.get("optimizer")) else set()
             own_keywords = {key: value for key, value in given.items() if key not in replaced} | changes

@@ -37,8 +37,8 @@ def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str
         warn_if_seen(config)
         warn_of_doubt(record.setup.holdout)
         warn_of_withheld(record.remarks.get("withheld", {}))
-        trial = evaluate_model(model, sets, settings.fgsm)
-    return Results(config, [trial.run], schema, sets, {record.method: trial}, record.workers, warnings=said)
+        result = evaluate_model(model, sets, settings.fgsm)
+    return Results(config, [result.run], schema, sets, {record.method: result}, record.workers, warnings=said)
 
 
 def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Mapping[str, Any]) -> Results:
@@ -48,6 +48,8 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     """
     schema, record, calibration = model.schema, model.record, model.calibrated.calibration
     settings = model.reading(given)
+    if model.network.own_link:
+        raise FeduqError("This model's link is your own code, and a site never runs code that it is sent. Pass test.")
     if settings.fgsm:
         raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
     config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood")}

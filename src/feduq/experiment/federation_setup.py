@@ -68,9 +68,18 @@ def set_up(
     every_round = bool(arguments.federation) or setup.private
     store = RunCheckpoints(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
     store = store.of(arguments.variant.identity) if store and arguments.variant else store
-    start, is_simulated = start_weights(arguments.start, network), not arguments.federation
     coordinator = Coordinator(
-        workers, setup, network, resolved, plan, row_counts, start, None, store, is_simulated, arguments.aggregator
+        workers,
+        setup,
+        network,
+        resolved,
+        plan,
+        row_counts,
+        start=start_weights(arguments.start, network),
+        store=store,
+        simulated=not arguments.federation,
+        aggregator=arguments.aggregator,
+        title=arguments.variant.name if arguments.variant else None,
     )
     threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
     return Federation(arguments, summary, coordinator, running, threshold_rows, store)

@@ -55,9 +55,9 @@ class Federation:
 
     def fit(self, method: str) -> Predictor:
         """Train the method's members, make its posterior, and calibrate it."""
-        if self.budgets:
-            self.budgets.allot(method)
         on_round = self.arguments.on_round and partial(self._after_round, self.arguments.on_round, method)
+        if self.budgets:
+            self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
         predictor = self._predictor(method, posterior, fitted, self._calibrator.calibrate(posterior))
         if outliers := unwrap(predictor).record.remarks.get("standing_out"):

@@ -11,6 +11,7 @@ from feduq.errors import FeduqError, listing, warn
 from feduq.experiment.run_checkpoints import SHARED_BUDGET, RunCheckpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Noise
+from feduq.federation.rounds import RoundHook
 from feduq.methods.method_spec import MethodSpec
 from feduq.privacy.accounting import load_opacus
 from feduq.privacy.budget import Budget
@@ -68,15 +69,16 @@ class Budgets:
         """Return the coordinator whose workers are charged to the method's budget."""
         return self._open(self._account(method))[0]
 
-    def allot(self, method: str) -> None:
+    def allot(self, method: str, on_round: RoundHook | None = None) -> None:
         """Choose the noise of the method's budget, from the steps that a dry run counts."""
         if (account := self._account(method)) in self._allotted:
             return
-        self._allotted.add(account)
         (coordinator, budget), plan = self._open(account), self._coordinator.plan
         assert plan.noise is not None
         fits = [spec.fit for name, spec in self._methods.items() if self._account(name) == account]
-        if noise := budget.allot(plan.noise.rate, remaining_steps(coordinator, fits)):
+        noise = budget.allot(plan.noise.rate, remaining_steps(replace(coordinator, on_round=on_round), fits))
+        self._allotted.add(account)
+        if noise:
             log.info(
                 f"Privacy of {account}: ε = {budget.epsilon:g} at δ = {budget.delta:g} for one row, over "
                 f"{noise.steps:,} steps on {noise.rate:.1%} of the rows, with noise multiplier {noise.multiplier:.3g}."

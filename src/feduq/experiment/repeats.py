@@ -147,11 +147,15 @@ class Repeats:
         if not (wanted or "local-ensemble" in (coordinator.settings.methods or ())) or local_obstacle(coordinator):
             return
         try:
+            if main.budgets:
+                main.budgets.allot("local-ensemble")
             members = train_alone(replace(main.coordinator_of("local-ensemble"), watch=None)).runs[0].members
         except FeduqError as error:
             if isinstance(error, JobError):
                 raise
-            warn(f"No worker's gain is given, since training alone failed. {error}")
+            warn(
+                f"No worker's gain is given with seed {coordinator.settings.seed}, since training alone failed. {error}"
+            )
             return
         own = {name: members[place] for place, name in enumerate(coordinator.row_counts) if place in members}
         add_gains(runs, quality_alone(coordinator.network, own, sets), main.summary.schema.task)

@@ -5,13 +5,16 @@ from hashlib import sha256
 import torch
 from torch import Tensor
 
-from feduq.config.settings import Settings, as_config
+from feduq.config.settings import OWN, Settings, as_config
 from feduq.data.checksums import rows_checksum
+from feduq.errors import listing, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import Datasets
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.weight_layout import State
+
+_CODE = {"loss", "optimizer", "aggregator", "schedule", "link", "posterior"}
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -42,11 +45,21 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
     settings |= {"federation": "given"} if arguments.federation else {}
     if arguments.settings.epsilon:
         settings |= {f"the method {name}": own.definition for name, own in arguments.methods.items() if own.definition}
-    return Checkpoints(
+    resumed = (arguments.checkpoints / "checkpoint.json").exists()
+    checkpoints = Checkpoints(
         arguments.checkpoints,
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
         digests,
     )
+    definitions = [settings, arguments.own, *(method.definition for method in arguments.methods.values())]
+    if resumed and (
+        functions := {part for parts in definitions for part, value in parts.items() if value == OWN} & _CODE
+    ):
+        warn(
+            f"A checkpoint cannot tell whether your {listing(sorted(functions))} changed. "
+            f"If so, remove {arguments.checkpoints}, since what it holds was made by the old code."
+        )
+    return checkpoints
 
 
 def _all_floats(members: State) -> Tensor:

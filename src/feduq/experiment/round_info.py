@@ -17,7 +17,8 @@ class RoundInfo:
         round: The round that has just ended, counted from 1.
         rounds: The number of rounds that the run has if nothing stops it.
         loss: The workers' mean training loss in this round. It is None under `epsilon`, where the loss is a secret.
-        method: The method that is being trained. Methods that build on `global` share its rounds, which come once.
+        method: The method that is being trained. Methods that build on `global` share its rounds. Those come once,
+            under the name of the first of them to run, and a stop ends them for all.
         seed: The seed of this repeat.
     """
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from feduq.config.settings import OWN, READING, parse_settings
 from feduq.data.tables.column_names import key
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import TrainedModel
@@ -101,6 +101,8 @@ def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Netwo
         return None
     if not isinstance(start, TrainedModel):
         return network.adopt(start, "start_from")[None]
+    if "link" in start.record.remarks.get("definition", {}) and not network.own_link:
+        warn(f'The model to start from was trained with the link of "{start.record.method}", which is not used here.')
     if len(start.posterior.members) > 1:
         log.info("The model to start from is an ensemble. A method with one member takes its first.")
     if start.network.layout.entries == network.layout.entries:

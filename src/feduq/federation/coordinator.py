@@ -45,6 +45,7 @@ class Coordinator:
     simulated: bool = True
     aggregator: Callable[[], Aggregator] = Mean
     on_round: RoundHook | None = None
+    title: str | None = None  # the name of the user's method, if this coordinator trains only that one
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
 
     @property
@@ -102,6 +103,7 @@ class Coordinator:
         run.members = {m: self.network.layout.completed(state, starts[m]) for m, state in run.members.items()}
         if run.finished:
             return run
+        spec = replace(spec, title=self.title)
         try:
             for _ in run_rounds(self.workers, self.setup, spec, run, self.settings.seed, self.row_counts):
                 if self.store:

@@ -35,6 +35,7 @@ class RunSpec:
     watch: "Watcher | None" = None
     rate_setting: str = "lr"  # the setting to lower if it diverges
     on_round: "RoundHook | None" = None
+    title: str | None = None  # what messages call the run, in place of its name
 
 
 @dataclass
@@ -63,15 +64,16 @@ def run_rounds(
 ) -> Iterator[Run]:
     """Take `run` through the rounds that it has not had. It is yielded after each, when it can be checkpointed."""
     reported, first = set[str](), len(run.losses)
-    with bar(spec.name, spec.rounds - first) as advance:
+    with bar(spec.title or spec.name, spec.rounds - first) as advance:
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
             plan, last = replace(spec.plan, lr_factor=spec.rate(r)), r == spec.rounds - 1
             request = TrainRequest(setup, plan, spec.name, seed, r, last, dict(run.members), tuple(assignments))
             uploaded, dropped = _one_round(workers, request, spec, run, row_counts)
             if dropped - reported:
                 warn(
-                    f"{spec.name}, round {r + 1}: {listing(sorted(dropped - reported))} returned NaN or infinity and "
-                    "was left out, as in any later round where it does. A lower lr may help."
+                    f"{spec.title or spec.name}, round {r + 1}: {listing(sorted(dropped - reported))} "
+                    "returned NaN or infinity and was left out, as in any later round where it does. "
+                    "A lower lr may help."
                 )
             reported |= dropped
             advance("" if plan.noise else f"loss {run.losses[-1]:.3f}")
@@ -139,6 +141,6 @@ def _diverged(spec: RunSpec, run: Run, round_: int) -> Diverged:
     if outliers := find_outliers(run.norms):
         advice = f"{describe_outliers(outliers)} Try the aggregator median, or a lower learning rate ({setting})."
     return Diverged(
-        f"Training diverged in round {round_ + 1} of {run.name}: the loss or the weights are no longer "
+        f"Training diverged in round {round_ + 1} of {spec.title or spec.name}: the loss or the weights are no longer "
         f"usable numbers. {advice}"
     )

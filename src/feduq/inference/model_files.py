@@ -70,6 +70,9 @@ def write_model(folder: Path, model: TrainedModel) -> None:
     calibration = vars(calibrated.calibration) if calibrated.calibration else {}
     distance = vars(calibrated.distance) if calibrated.distance else {}
     parts = {"members": members, "draws": draws, "distance": distance, "calibration": calibration}
+    if model.network.own_link:  # an example of what the link gives, by which a changed one is recognised
+        outputs = model.network.sample_outputs
+        parts["link"] = {"given": outputs, "result": model.network.link(outputs)}
     tensors = {f"{part}/{k}": v.cpu().contiguous().clone() for part, named in parts.items() for k, v in named.items()}
     weights = folder / "weights.safetensors"
     save_file(tensors, weights)
@@ -149,7 +152,9 @@ def load_model(
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.task.outputs)
     network = Network(setup.model, factory, setup.schema, choose_device(device), link)
-    posterior = saved.posterior(network)
+    posterior, example = saved.posterior(network), _part(saved.tensors, "link")
+    if link and not network.link(example["given"].to(network.device)).allclose(example["result"], atol=1e-6):
+        raise FeduqError(f'The link is not the one that {path} was trained with, as "{saved.record.method}".')
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from feduq.config.keywords import MethodKeywords
-from feduq.config.settings import METHOD_SETTINGS, OWN, as_config, parse_settings
+from feduq.config.settings import METHOD_SETTINGS, OWN, Settings, as_config, parse_settings
 from feduq.errors import FeduqError, check_known
 from feduq.methods.ensembles import coordinators_obstacle, local_obstacle, moving_obstacle
 from feduq.methods.laplace import laplace_obstacle
@@ -29,11 +29,13 @@ class Method:
 
     Args:
         name: Its name in the results.
-        base: The built-in method that gives whatever you leave out.
+        base: The name of the built-in method that gives whatever you leave out.
         schedule: Who trains what. It gets the `Participants`, and yields a list for each round. An item
             `(worker, member)` has that worker train that member. With `(worker, member, into)`, the result is averaged
             into another member. Members go from 0 to `members` - 1, and those that nobody trains are left out.
-        loss: A function from the outputs `[N, K]` and the targets `[N]` to each row's loss, `[N]`.
+            The setting `participation` takes its share of each round's workers.
+        loss: A function from the outputs `[N, K]` and the targets `[N]` to each row's loss, `[N]`. In regression
+            the outputs are the mean and the log-variance of the standardised target.
         link: A function from the outputs `[N, K]` to probabilities `[N, K]`, in place of the softmax. In regression
             it gives the mean and the standard deviation of the standardised target. It works on tensors.
         posterior: A function from the `TrainedMembers` to the trainable weights that predict, `[S, P]`. BatchNorm's
@@ -63,6 +65,8 @@ class Method:
         if wrong := [part for part, function in parts.items() if not (function is None or callable(function))]:
             raise FeduqError(f'The {wrong[0]} of "{name}" must be a function.')
         changes: dict[str, Any] = {key: value for key, value in settings.items() if value is not None}
+        for key in changes.keys() - vars(Settings()).keys():
+            check_known("setting of a method", key, METHOD_SETTINGS)
         plain = as_config(
             parse_settings(
                 {
@@ -80,9 +84,14 @@ class Method:
             if value is not None
         }
         spec = replace(METHODS[base], name=name, link=link, definition=definition)
+        if "members" in changes and not (schedule or spec.schedule or spec.train):
+            raise FeduqError(f"{base} trains one member. For more, take an ensemble as the base, or give a schedule.")
         if schedule:
+            one_member = base if not posterior and spec.posterior is not MethodSpec.posterior else None
             kept = (obstacle for obstacle in spec.obstacles if obstacle not in (coordinators_obstacle, local_obstacle))
-            spec = replace(spec, schedule=partial(checked_schedule, schedule), obstacles=(moving_obstacle, *kept))
+            spec = replace(
+                spec, schedule=partial(checked_schedule, schedule, one_member), obstacles=(moving_obstacle, *kept)
+            )
         if posterior:
             kept = (obstacle for obstacle in spec.obstacles if obstacle not in (dropout_obstacle, laplace_obstacle))
             spec = replace(spec, posterior=partial(user_posterior, name, posterior), obstacles=tuple(kept))

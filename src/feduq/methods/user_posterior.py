@@ -51,7 +51,7 @@ class TrainedMembers:
         def collect(run: Run, remaining: int) -> None:
             run.notes[f"weights {len(run.losses)}"] = run.members[0].floats[: self._layout.trainable]
 
-        name = f"{self._method} posterior {len(fitted.further_runs) + 1}"
+        name = f"{self._method} posterior {len(fitted.further_runs) + 1} after {fitted.runs[0].name}"
         notes = fitted.train_further(name, rounds, fitted.coordinator.plan, collect, checked.lr).notes
         return torch.stack([notes[f"weights {done}"] for done in range(1, rounds + 1)])
 
@@ -60,7 +60,15 @@ def user_posterior(method: str, function: Callable[[TrainedMembers], Tensor], fi
     """Return the posterior whose draws the user's function gives, as trainable weights [S, P]."""
     network = fitted.coordinator.network
     seed = fitted.coordinator.settings.seed
-    with seeded(seed, "posterior", device=network.device), calling_user_code("The posterior failed"):
+    if len(fitted.members) > 1 and fitted.members.frozen.ndim > 1:
+        raise FeduqError(
+            "The members have different frozen weights, and a posterior's draws can have only one set. "
+            "Have the factory give the same frozen weights every time."
+        )
+    failure = "The posterior failed"
+    if fitted.coordinator.setup.private:
+        failure = "Under epsilon the posterior is first called on untrained members, to count its steps. It failed"
+    with seeded(seed, "posterior", device=network.device), calling_user_code(failure):
         weights = torch.as_tensor(function(TrainedMembers(method, fitted))).detach().to(fitted.members.floats)
     if weights.ndim != 2 or not len(weights) or weights.shape[1] != network.layout.trainable:
         raise FeduqError(f"The posterior must give weights [S, {network.layout.trainable}], not {list(weights.shape)}.")

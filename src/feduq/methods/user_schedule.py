@@ -13,8 +13,11 @@ from feduq.seeds import seeded
 UserSchedule = Callable[[Participants], Iterable[Iterable[tuple[str, int] | tuple[str, int, int]]]]
 
 
-def checked_schedule(schedule: UserSchedule, participants: Participants) -> Schedule:
-    """Yield the user's rounds, each checked when it is due. `participation` takes its share of a round's workers."""
+def checked_schedule(schedule: UserSchedule, one_member: str | None, participants: Participants) -> Schedule:
+    """Yield the user's rounds, each checked when it is due. `participation` takes its share of a round's workers.
+
+    `one_member` names the method's base if its posterior would ignore all members but the first.
+    """
     with _calling(participants, "start"):
         rounds = iter(schedule(participants))
     for r in range(participants.rounds):
@@ -25,6 +28,11 @@ def checked_schedule(schedule: UserSchedule, participants: Participants) -> Sche
         if not assignments or len({own[:2] for own in assignments}) < len(assignments):
             problem = "has a worker train the same member twice" if assignments else "is empty"
             raise FeduqError(f"Round {r + 1} of the schedule {problem}.")
+        if one_member and any(own.member or own.into for own in assignments):
+            raise FeduqError(
+                f"{one_member} draws around one member, so the schedule may train only member 0. "
+                "To draw around several, give the method a posterior of your own."
+            )
         present = set(participants.present(sorted({own.worker for own in assignments}), r))
         yield [own for own in assignments if own.worker in present]
 

@@ -56,7 +56,8 @@ class Network:
         self.sample_state = self.layout.read(self.module, frozen=True)  # sound weights to try the network out with
         with torch.no_grad(), seeded(0, device=device):
             self.head = find_head(self.module, spec.head, self.example(3))
-            self.link(self.module(self.example(3)))  # a mistake in the user's link shows before training
+            self.sample_outputs = self.module(self.example(3))
+            self.link(self.sample_outputs)  # a mistake in the user's link shows before training
 
     def copy(self) -> nn.Module:
         """Return a copy of the module that shares no tensor with it."""
@@ -141,9 +142,9 @@ class Network:
     def work(self) -> Work:
         """The cost of one row, as counted in a forward pass."""
         x = self.example(2)
-        with torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as tally:
+        with torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as counter:
             self.module.eval()(x)
-        return Work((x.numel() + tally.values) // 2, max(self.layout.trainable, tally.products // 2))
+        return Work((x.numel() + counter.values) // 2, max(self.layout.trainable, counter.products // 2))
 
     def _read(self, module: nn.Module) -> State:
         return self.shared(self.layout.read(module, frozen=True))

@@ -22,7 +22,8 @@ def standard_outputs(link: Link, outputs: Tensor, task: Task) -> Tensor:
     with calling_user_code(f"The link failed on a tensor {list(rows.shape)}"):
         linked = link(rows.clone())
     if not isinstance(linked, Tensor) or linked.shape != rows.shape:
-        raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}.")
+        given = list(linked.shape) if isinstance(linked, Tensor) else type(linked).__name__
+        raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}, not {given}.")
     linked = linked.double().reshape(outputs.shape)
     if not task.classes:
         if (linked[..., 1] <= 0).any():

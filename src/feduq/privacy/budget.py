@@ -68,8 +68,13 @@ class Budget(Workers):
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         noise, steps = self._ledger[-1]
         asked = steps + steps_asked(request)
-        if request.plan.epochs or not request.plan.clip or max(asked.values()) > noise.steps:
-            raise RuntimeError("A method asks for steps that the budget was not spread over.")
+        if request.plan.epochs or not request.plan.clip:
+            raise RuntimeError("A private plan needs a number of steps and a clipping norm.")
+        if max(asked.values()) > noise.steps:
+            raise FeduqError(
+                "The method asks for steps that the budget was not spread over. A schedule or posterior of your own "
+                "must do the same in every call: take its random numbers from torch or participants.seed."
+            )
         self._ledger[-1] = noise, asked
         self._write(self._ledger)
         return self._workers.train(replace(request, plan=replace(request.plan, noise=noise)))

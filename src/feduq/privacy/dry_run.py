@@ -25,8 +25,16 @@ def remaining_steps(coordinator: Coordinator, methods: Iterable[Callable[[Coordi
     idle, store = _Idle(coordinator.network), coordinator.store and _ReadOnlyStore(coordinator.store)
     settings = replace(coordinator.settings, sync_threshold=None)
     done = {name: run for name, run in coordinator.runs.items() if run.finished}
+    on_round = coordinator.on_round and (lambda *_: False)  # whether there is one decides which runs are shared
     dry_coordinator = replace(
-        coordinator, workers=idle, settings=settings, watch=None, on_round=None, aggregator=Mean, store=store, runs=done
+        coordinator,
+        workers=idle,
+        settings=settings,
+        watch=None,
+        on_round=on_round,
+        aggregator=Mean,
+        store=store,
+        runs=done,
     )
     with without_bars():
         for fit in methods:

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from feduq.evaluation.results import Results
 from feduq.report import coverage_plots, score_plots, training_plots
 from feduq.report.image_gallery import gallery
+from feduq.report.method_notes import method_notes
 from feduq.report.plot_style import styled
 from feduq.report.tables import Table, detail_tables, gain_table, main_table
 from feduq.report.text_summary import verdict
@@ -34,9 +35,11 @@ def render(results: Results) -> str:
         ]
     runs = results.runs
     environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
+    repeats = len({run["seed"] for run in (*runs, *results.failures)})
     return environment.get_template("page.html").render(
         results=results,
-        repeats=len({run["seed"] for run in (*runs, *results.failures)}),
+        repeats=repeats,
+        method_notes=method_notes(runs, results.config["rounds"], repeats),
         verdict=verdict(runs, results.failures),
         table=main_table(runs),
         decisions=coverage_plots.decision_table(results),

@@ -77,10 +77,10 @@ def _sentence(opening: str, figures: dict[str, Spread], show: Callable[[float], 
 
     `pooled` is left out unless it is the only method. Without figures the sentence is empty.
     """
-    rivals = {name: spread for name, spread in figures.items() if name != "pooled"} or figures
-    if not rivals:
+    federated = {name: spread for name, spread in figures.items() if name != "pooled"} or figures
+    if not federated:
         return ""
-    low, high = (show(end(spread.mean for spread in rivals.values())) for end in (min, max))
+    low, high = (show(end(spread.mean for spread in federated.values())) for end in (min, max))
     span = low if low == high else f"{low} to {high}"
     if best:
         return f"{opening} {span}, and {best} {_LEADS}."

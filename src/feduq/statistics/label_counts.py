@@ -1,6 +1,7 @@
 """The number of rows that have each label."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,7 +31,10 @@ def decode_labels(counts: Mapping[str, int]) -> Counter[Label]:
     result = Counter[Label]()
     for text, count in counts.items():
         try:
-            result[plain(json.loads(text))] += count
+            label = json.loads(text)
         except ValueError:
-            raise FeduqError("A site sent a label that is not valid JSON.") from None
+            label = None
+        if not isinstance(label, Label) or (isinstance(label, float) and not math.isfinite(label)):
+            raise FeduqError("A site sent a label that is neither a text nor a finite number in JSON.")
+        result[plain(label)] += count
     return result

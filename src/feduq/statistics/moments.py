@@ -24,6 +24,11 @@ class MomentSums:
     offsets: Tensor
     squares: Tensor
 
+    def __post_init__(self) -> None:
+        """Raise ValueError for sums that no rows can have, so that a site's reply is rejected."""
+        if (self.squares < 0).any():
+            raise ValueError("a sum of squares is negative")
+
     @staticmethod
     def of(values: Array, centre: Sequence[float]) -> "MomentSums":
         """Sum the values [N, columns]. NaN is a missing value, and an empty centre is zero."""

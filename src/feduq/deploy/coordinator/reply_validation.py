@@ -48,6 +48,8 @@ def _problem(reply: Any, like: Any, finite: bool, is_label: bool) -> str | None:
             return "a count is out of range"
     if isinstance(reply, dict) and like and reply.keys() != like.keys():
         return f"it lacks or adds {min(reply.keys() ^ like.keys()):.40}"
+    if isinstance(reply, dict) and any(len(key) > _LONGEST_TEXT for key in reply):
+        return "a name is too long"
     if isinstance(reply, int) and not (is_label or 0 <= reply <= _MOST_ROWS):
         return "a count is out of range"
     return "a text is too long" if isinstance(reply, str) and len(reply) > _LONGEST_TEXT else None
