@@ -129,3 +129,10 @@ def test_a_label_that_no_row_can_have_is_refused(text):
 def test_a_negative_sum_of_squares_is_refused():
     with pytest.raises(ValueError, match="negative"):
         MomentSums(torch.ones(1), torch.ones(1), -torch.ones(1))
+
+
+def test_a_reply_with_negative_squared_errors_is_refused():
+    like = {"quality": {"squared_errors": torch.zeros(())}}
+    check_reply({"quality": {"squared_errors": torch.tensor(2.0)}}, like)
+    with pytest.raises(FeduqError, match="squared_errors: a sum of squares is negative"):
+        check_reply({"quality": {"squared_errors": torch.tensor(-2.0)}}, like)

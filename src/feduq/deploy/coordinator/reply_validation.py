@@ -18,7 +18,7 @@ def check_reply(reply: Any, like: Any, finite: bool = True, where: str | int = "
 
     Whole numbers are counts, and so must not be negative, unless they stand in a list, as labels do.
     """
-    if problem := _problem(reply, like, finite, is_label=isinstance(where, int)):
+    if problem := _problem(reply, like, finite, where):
         raise Refusal(f"The message is malformed at {where!s:.40}: {problem}.")
     if not isinstance(reply, Histogram):
         examples = _parts(like)
@@ -33,7 +33,7 @@ def largest_size(like: Any) -> int:
     return 512 + like.nbytes if isinstance(like, Tensor) else sum(map(largest_size, _parts(like).values()))
 
 
-def _problem(reply: Any, like: Any, finite: bool, is_label: bool) -> str | None:
+def _problem(reply: Any, like: Any, finite: bool, where: str | int) -> str | None:
     if like is not None and type(reply) is not type(like):
         return f"it is no {type(like).__name__}"
     if isinstance(reply, Histogram):
@@ -43,6 +43,8 @@ def _problem(reply: Any, like: Any, finite: bool, is_label: bool) -> str | None:
             return f"it is {reply.dtype} of shape {list(reply.shape)}, not {like.dtype} of {list(like.shape)}"
         if finite and not reply.isfinite().all():
             return "it holds NaN or infinity"
+        if where == "squared_errors" and (reply < 0).any():
+            return "a sum of squares is negative"
         holds_counts = finite and not reply.is_floating_point()
         if holds_counts and ((reply < 0) | (reply > _MOST_ROWS * LIMITS["pixels"])).any():
             return "a count is out of range"
@@ -50,7 +52,7 @@ def _problem(reply: Any, like: Any, finite: bool, is_label: bool) -> str | None:
         return f"it lacks or adds {min(reply.keys() ^ like.keys()):.40}"
     if isinstance(reply, dict) and any(len(key) > _LONGEST_TEXT for key in reply):
         return "a name is too long"
-    if isinstance(reply, int) and not (is_label or 0 <= reply <= _MOST_ROWS):
+    if isinstance(reply, int) and not (isinstance(where, int) or 0 <= reply <= _MOST_ROWS):
         return "a count is out of range"
     return "a text is too long" if isinstance(reply, str) and len(reply) > _LONGEST_TEXT else None
 

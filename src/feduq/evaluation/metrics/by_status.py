@@ -22,7 +22,7 @@ def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[
 def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
     task, counts = context.task, sums["rows"].tolist()
     statuses = {
-        status: {"share": ratio(rows, sum(counts)), task.headline: task.quality(abs(squared), rows) if rows else None}
+        status: {"share": ratio(rows, sum(counts)), task.headline: task.quality(squared, rows) if rows else None}
         for status, rows, squared in zip(task.statuses, counts, sums["squared_errors"].tolist(), strict=True)
     }
     flagged = {name: float(np.mean(prediction.status == "unfamiliar")) for name, prediction in context.ood.items()}

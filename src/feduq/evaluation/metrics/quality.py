@@ -19,7 +19,7 @@ def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
     task, rows = context.task, int(sums["rows"])
     return {
         "rows": rows,
-        task.headline: task.quality(abs(float(sums["squared_errors"])), rows or 1),
+        task.headline: task.quality(float(sums["squared_errors"]), rows or 1),
         **task.metrics(sums, rows),
     }
 
