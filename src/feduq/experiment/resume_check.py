@@ -14,8 +14,6 @@ from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.weight_layout import State
 
-_CODE = {"loss", "optimizer", "aggregator", "schedule", "link", "posterior"}
-
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
     """Open the job's checkpoint folder, or return None if it keeps none. A folder of another job is refused."""
@@ -51,15 +49,20 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
         digests,
     )
-    definitions = [settings, arguments.own, *(method.definition for method in arguments.methods.values())]
-    if resumed and (
-        functions := {part for parts in definitions for part, value in parts.items() if value == OWN} & _CODE
-    ):
+    if resumed:
+        _warn_of_own_code(arguments)
+    return checkpoints
+
+
+def _warn_of_own_code(arguments: Arguments) -> None:
+    """Warn that the checkpoint cannot be checked against the user's functions, if the job trains with any."""
+    job = arguments.own | {"aggregator": arguments.settings.aggregator}
+    definitions = [job, *(method.definition for method in arguments.methods.values())]
+    if functions := {part for parts in definitions for part, value in parts.items() if value == OWN}:
         warn(
             f"A checkpoint cannot tell whether your {listing(sorted(functions))} changed. "
             f"If so, remove {arguments.checkpoints}, since what it holds was made by the old code."
         )
-    return checkpoints
 
 
 def _all_floats(members: State) -> Tensor:
