@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/feduq demo --out demo --overwrite
 
 test: install
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import feduq
 from feduq.config import parsers
-from feduq.config.settings import FIELDS, GROUPS, METHOD_SETTINGS
+from feduq.config.settings import CALIBRATE_SETTINGS, FIELDS, GROUPS, METHOD_SETTINGS
 
 ROOT = Path(__file__).parents[1]
 
 # What a keyword takes, where that is more than its parsed value's type.
 BY_PARSER = {
     parsers.words: "Words",
+    parsers.subgroups: "str | Sequence[str]",
     parsers.widths: "int | str | Sequence[int]",
     parsers.augmentation: "bool | str | Sequence[str]",
     parsers.path: "str | PathLike[str]",
@@ -48,7 +49,8 @@ def keywords():
     others = [name for name in FIELDS if name not in (*METHOD_SETTINGS, "method", "methods", "model")]
     classes = {
         "MethodKeywords(TypedDict, total=False)": ("The settings that a `Method` may change.", METHOD_SETTINGS),
-        "Keywords(MethodKeywords, total=False)": ("The settings that `fit` and `compare` take.", others),
+        "Keywords(MethodKeywords, total=False)": ("The settings that `fit`, `compare` and `validate` take.", others),
+        "CalibrateKeywords(TypedDict, total=False)": ("The settings that `calibrate` takes.", CALIBRATE_SETTINGS),
     }
     text = KEYWORDS_HEAD
     for head, (summary, names) in classes.items():
@@ -106,7 +108,8 @@ def entry(name, thing, level):
 
 
 def api_page():
-    first = ["fit", "compare", "evaluate", "load", "partition", "Predictor", "Prediction", "Comparison", "Method"]
+    first = ["fit", "compare", "validate", "calibrate", "evaluate", "load", "partition", "Predictor", "Prediction"]
+    first += ["Comparison", "Validation", "Method"]
     text = (
         "# API reference\n\n<!-- `make generate` writes this page from the docstrings. -->\n\n"
         "These names are public, and keep working in later releases. [Settings](settings.md) lists the other "

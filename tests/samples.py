@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch import nn
 
@@ -80,6 +81,34 @@ def coordinator(model, data, **settings):
 
 def assert_same_weights(a, b, **tolerance):
     torch.testing.assert_close(dict(a), dict(b), **(tolerance or {"rtol": 1e-4, "atol": 1e-5}))
+
+
+def leaves(value, path=""):
+    """The numbers and texts in nested dicts and lists, by their path."""
+    parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else None
+    if parts is None:
+        return {path: value}
+    return {name: leaf for key, part in parts for name, leaf in leaves(part, f"{path}.{key}").items()}
+
+
+def assert_same_figures(got, expected, **tolerance):
+    assert leaves(got) == pytest.approx(leaves(expected), **tolerance)
+
+
+def risks(rows, seed=0, shift=0.0, site="a"):
+    """A table whose outcome has a known risk. `shift` moves its log-odds, and the dose."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {"marker": rng.normal(size=rows), "age": rng.integers(20, 90, rows), "noise": rng.normal(size=rows)}
+    )
+    frame["sex"] = rng.choice(["F", "M"], rows)
+    risk = 1 / (1 + np.exp(-2 * frame["marker"] - (frame["age"] - 55) / 15 - shift))
+    frame["dose"] = 10 * frame["marker"] + 5 * shift + rng.normal(size=rows) * np.where(frame["sex"] == "F", 1, 4)
+    return frame.assign(site=site, outcome=np.where(rng.random(rows) < risk, "yes", "no"))
+
+
+OUTCOME = {"target": "outcome", "ignore": ["dose", "site"], "rounds": 30, "local_steps": 2}  # of `risks`
+DOSE = {"target": "dose", "ignore": ["outcome", "site"], "rounds": 30, "local_steps": 2}
 
 
 def patients(rows, seed=0):

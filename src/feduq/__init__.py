@@ -15,12 +15,15 @@ __all__ = [
     "Predictor",
     "RoundInfo",
     "TrainedMembers",
+    "Validation",
+    "calibrate",
     "compare",
     "evaluate",
     "fit",
     "load",
     "metrics",
     "partition",
+    "validate",
 ]
 
 if TYPE_CHECKING:
@@ -33,11 +36,14 @@ if TYPE_CHECKING:
         Predictor,
         RoundInfo,
         TrainedMembers,
+        Validation,
+        calibrate,
         compare,
         evaluate,
         fit,
         load,
         partition,
+        validate,
     )
 else:
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from feduq.config.keywords import Keywords
+from feduq.config.keywords import CalibrateKeywords, Keywords
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.arrays import one_each
@@ -21,11 +21,13 @@ from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external
 from feduq.experiment.arguments import check_arguments, check_functions
+from feduq.experiment.calibrate import calibrate_at_site
 from feduq.experiment.compare import compare_all
 from feduq.experiment.dataset_loading import read_evaluation_sets
 from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
 from feduq.experiment.fit import fit_one
 from feduq.experiment.round_info import RoundInfo
+from feduq.experiment.validate import validate_all
 from feduq.federation.schedules import Participants
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
@@ -33,6 +35,7 @@ from feduq.inference.user_scores import Score, check_scores, with_predictor
 from feduq.methods.user_method import Method, parts_of
 from feduq.methods.user_posterior import TrainedMembers
 from feduq.report.comparison import Comparison
+from feduq.report.validation import Validation
 from feduq.seeds import seeded, stream
 from feduq.tasks.prediction import Prediction
 
@@ -44,11 +47,14 @@ __all__ = [
     "Predictor",
     "RoundInfo",
     "TrainedMembers",
+    "Validation",
+    "calibrate",
     "compare",
     "evaluate",
     "fit",
     "load",
     "partition",
+    "validate",
 ]
 
 Model = str | Callable[..., nn.Module]
@@ -173,6 +179,54 @@ def compare(
     with seeded(0):
         arguments = check_arguments(model, data, keywords, test=test, ood=ood)
         return Comparison(compare_all(arguments, data, test, ood, others or {}))
+
+
+def validate(
+    model: Model | None,
+    data: Any = None,
+    *,
+    method: str | Method | None = None,
+    start_from: Folder | Mapping[str, Any] | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    federation: Folder | None = None,
+    **settings: Unpack[Keywords],
+) -> Validation:
+    """Leave each worker out in turn, and judge the model of the others on all its rows.
+
+    That tells how a model does at a site that did not train it. Beside it stand a model of the worker's own rows alone,
+    and the federated one after `calibrate`, both cross-validated within the worker. The arguments are those of `fit`,
+    and the setting `folds` says in how many groups the workers are left out.
+
+    Returns:
+        The figures of every worker.
+    """
+    if unused := settings.keys() & {"methods", "resume", "scores", "on_round"}:
+        raise FeduqError(
+            f"validate judges one method without checkpoints or functions of yours. Leave {min(unused)} out."
+        )
+    named = {"method": method, "start_from": start_from, "loss": loss, "federation": federation}
+    with seeded(0):
+        return Validation(validate_all(check_arguments(model, data, {**settings, **named}), data))
+
+
+def calibrate(predictor: Predictor, data: Any, **settings: Unpack[CalibrateKeywords]) -> Predictor:
+    """Adapt a trained model's probabilities, thresholds and false alarms to one site's labelled rows.
+
+    Its promises then hold for rows like these. The weights stay as they are, and no other site is needed.
+
+    Args:
+        predictor: The trained model, which is not changed.
+        data: One data set of labelled rows that did not train the model. If it is all rows of one of the model's
+            workers, those that were held out are found again, and only they are used.
+        settings: The settings for decisions and for reading a table. The defaults are the model's own.
+
+    Returns:
+        A new predictor.
+    """
+    if not isinstance(predictor, Predictor):
+        raise FeduqError("calibrate takes a predictor. Open a saved model with feduq.load.")
+    with seeded(0):
+        return Predictor(calibrate_at_site(unwrap(predictor), data, settings))
 
 
 def evaluate(

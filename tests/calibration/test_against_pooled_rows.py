@@ -42,9 +42,20 @@ def test_held_out_rows_do_not_train(rows):
 
 
 def test_the_temperature_of_the_textbook_case():
-    p = torch.tensor([[2.0, 0.0]] * 4, dtype=torch.float64).softmax(1)
-    assert best_temperature(derivatives(p, torch.tensor([0, 0, 0, 1]))) == pytest.approx(2 / np.log(3), abs=1e-5)
-    assert best_temperature(derivatives(p, torch.tensor([0, 0, 0, 0]))) == 1
+    logits = torch.tensor([[2.0, 0.0]] * 4, dtype=torch.float64)
+    assert best_temperature(derivatives(logits, torch.tensor([0, 0, 0, 1]))) == pytest.approx(2 / np.log(3), abs=1e-5)
+    assert best_temperature(derivatives(logits, torch.tensor([1, 1, 1, 0]))) == 1  # worse than chance
+
+
+def test_without_a_wrong_answer_the_temperature_fits_platts_smoothed_targets():
+    margins = np.linspace(0.5, 3, 40)
+    logits, target = torch.tensor(np.column_stack([margins, 0 * margins])), 41 / 42
+
+    def loss(t):
+        return -(log_softmax(logits.numpy() / t, 1) @ [target, 1 - target]).sum()
+
+    best = minimize_scalar(loss, bounds=(0.05, 20)).x
+    assert best_temperature(derivatives(logits, torch.zeros(40, dtype=torch.int64))) == pytest.approx(best, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", METHODS)

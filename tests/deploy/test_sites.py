@@ -10,14 +10,13 @@ import pytest
 import torch
 from deploy.site_files import arrays, tables
 from formats.own_model import at_sites, site_rows
-from samples import assert_same_weights, blobs, images, patients
+from samples import assert_same_weights, blobs, images, leaves, patients
 
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.data.tables.column_names import digest
 from feduq.deploy import wire
 from feduq.methods.registry import METHODS
-from feduq.report.repeat_statistics import flatten
 
 MARKER = "Zq7marker"
 QUICK = {"federation": "fed", "rounds": 2, "engine": "loop"}
@@ -63,10 +62,11 @@ def test_figures_from_the_sites_sums_are_those_of_the_pooled_rows(nearby, settin
     pooled, real = feduq.evaluate(predictor, paths, ood), feduq.evaluate(predictor, ood=ood, federation="fed")
     pooled["workers"] = pooled.pop("tests")
     assert real.pop("rounds") == pooled.pop("rounds")
-    assert flatten(real).keys() == flatten(pooled).keys()
-    for name, value in flatten(pooled).items():
-        binned = name.endswith(("auroc", "aupr", "fpr95"))
-        assert flatten(real)[name] == pytest.approx(value, abs=0.025 if binned else 1e-9), name
+    assert leaves(real).keys() == leaves(pooled).keys()
+    got = leaves(real)
+    for name, value in leaves(pooled).items():
+        binned = any(figure in name for figure in ("auroc", "aupr", "fpr95"))
+        assert got[name] == pytest.approx(value, abs=0.025 if binned else 1e-9), name
 
 
 @pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -240,7 +240,7 @@ def spoiling(asked, spoil):
         ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),
         ("class_sums", lambda reply: reply.update(more=1), "malformed at more"),
         ("class_sums", lambda reply: reply["counts"].neg_(), "at counts: a count is out of range"),
-        ("temperature", lambda reply: reply.resize_(3), r"shape \[3\]"),
+        ("temperature", lambda reply: reply["derivatives"].resize_(3), r"shape \[3\]"),
     ],
 )
 def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):

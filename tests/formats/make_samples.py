@@ -49,6 +49,11 @@ MODELS = {
     "kernel": ("kernel", table, {"target": "label", "ignore": "amount", "width": 8}),
     "cnn-private": ("cnn", images, {"epsilon": 8, "width": 2}),
 }
+PROMISES = {"subgroups": "kind,size:0", "max_error": 0.4, "sensitivity": 0.7, "class_weight": "balanced"}
+SINCE_FORMAT_3 = {
+    "promises": ("linear", table, {"target": "label", "ignore": "amount", "calibration_share": 0.8, **PROMISES}),
+    "recalibrated": ("linear", table, {"target": "amount"}),
+}
 
 
 def resumable(folder, number):
@@ -69,10 +74,12 @@ def answers(predictor, data):
 
 
 def write_models(folder):
-    for name, (model, data, settings) in MODELS.items():
+    for name, (model, data, settings) in (MODELS | SINCE_FORMAT_3).items():
         if (folder / name).exists():
             continue
         predictor = feduq.fit(model, data(300), **COMMON, **settings)
+        if name == "recalibrated":
+            predictor = feduq.calibrate(predictor, table(200).eval("amount = amount / 2 + 5"), subgroups="kind")
         predictor.save(folder / name)
         (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
 

@@ -3,11 +3,12 @@
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from formats.make_samples import MODELS, answers, compared, resumable, table
+from formats.make_samples import MODELS, SINCE_FORMAT_3, answers, compared, resumable, table
 from formats.own_model import X, frozen_ensemble, partly_frozen
 from samples import reference_epsilon
 
@@ -23,12 +24,11 @@ from feduq.worker.local_workers import LocalWorkers
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("number", [1, 2])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("number", "name"), [*product([1, 2, 3], MODELS), *product([3], SINCE_FORMAT_3)])
 def test_a_saved_model_answers_as_it_did(number, name):
     folder = HERE / f"model-{number}"
     predictor = feduq.load(folder / name)
-    now = answers(predictor, MODELS[name][1])
+    now = answers(predictor, (MODELS | SINCE_FORMAT_3)[name][1])
     for field, then in json.loads((folder / f"{name}.json").read_text()).items():
         assert now[field] == (
             pytest.approx(np.array(then), rel=1e-3, abs=1e-5) if np.array(then).dtype == float else then
@@ -79,7 +79,7 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
     assert spent == pytest.approx(reference_epsilon([{"rate": 0.1, "multiplier": 1.0, "steps": 5}]), rel=0.01)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
     predictor = feduq.load(HERE / f"model-{number}/frozen", partly_frozen)
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
@@ -91,3 +91,11 @@ def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number,
     resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
     np.testing.assert_allclose(resumed.sample(X[:6]), then, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+def test_a_model_of_format_1_can_be_calibrated_at_a_site_and_saved_again(tmp_path):
+    old = feduq.load(HERE / "model-1/table-swag")
+    assert feduq.calibrate(old, table(300))._model.record.remarks["recalibrated_on"] < 100  # its held-out rows
+    feduq.calibrate(old, table(500)[300:]).save(tmp_path / "model")
+    assert feduq.evaluate(feduq.load(tmp_path / "model"), table(900)[500:])["coverage"] > 0.87

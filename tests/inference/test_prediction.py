@@ -25,7 +25,7 @@ def test_scores_follow_their_definitions(ensemble):
 
 
 def test_two_members_that_flatly_disagree():
-    scores = Classification(classes=(0, 1)).predict(np.array([[[1.0, 0.0]], [[0.0, 1.0]]]), None).scores
+    scores = Classification(classes=(0, 1)).predict(np.array([[[1.0, 0.0]], [[0.0, 1.0]]])).scores
     assert scores == {"entropy": np.log(2), "variance": 0.25, "mutual_information": np.log(2)}
 
 

@@ -52,10 +52,12 @@ def folder(tmp_path_factory):
 
 def test_the_report_is_self_contained_and_has_every_figure(folder):
     page = (folder / "report.html").read_text(encoding="utf-8")
-    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)"', page))
-    assert page.index("<table") < page.index("<img")
+    assert all(source.startswith(("data:", "#")) for source in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert page.index("commonest class") < page.index("<img") < page.index("<details>") < page.index("Wrong answers")
+    for title in ("Predicted against observed", "Confusion", "Error against the share"):
+        assert f"<h2>{title}" in page
     for title in ("ROC", "histograms", "Reliability", "answers kept", "bytes", "Learning", "classes", "least certain"):
-        assert re.search(f"<h2>[^<]*{title}", page)
+        assert re.search(f"<h3>[^<]*{title}", page)
 
 
 def test_the_report_repeats_the_warnings(folder):

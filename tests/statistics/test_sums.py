@@ -13,26 +13,33 @@ from torch import nn
 
 import feduq
 from feduq.calibration.histogram import Histogram
+from feduq.calibration.promises import Promises
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.rows import Rows
 from feduq.deploy.coordinator.reply_validation import check_reply
 from feduq.errors import FeduqError
+from feduq.evaluation.run_sums import RunSums
 from feduq.federation.queries import Statistic, add
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
+from feduq.statistics.answer_counts import AnswerCounts
 from feduq.statistics.label_counts import decode_labels
+from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments, pooled_moments
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+from feduq.statistics.validation_sums import ValidationSums
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
 ROWS = 90
 # Each row is its own group, and so is held out at whichever worker it is.
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
-READ = {"group": "person", "categorical": "city"}
-STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic)]
+READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
+# The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
+STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind is not ValidationSums]
+OF_CLASSES = (TemperatureDerivatives, LogLossDerivatives, AnswerCounts)
 
 
 def network(input_shape, outputs):
@@ -49,7 +56,7 @@ def trained(target):
 
 def example(kind, model):
     """The statistic with arguments that suit the model. A new statistic's fields get their values here."""
-    encoder, calibration = model.schema.encoder, model.calibrated.calibration
+    encoder, classes, calibration = model.schema.encoder, model.schema.classes, model.calibrated.calibration
     arguments = {
         "encoder": encoder,
         "columns": ("city", "smoker"),
@@ -59,9 +66,12 @@ def example(kind, model):
         "states": model.posterior.draws,
         "share": 1.0,
         "seed": 0,
-        "temperature": float(calibration.temperature),
-        "by_class": bool(model.schema.classes),
-        "distance": model.calibrated.distance,
+        "scaling": calibration.scaling,
+        "promises": Promises(0.9, bool(classes), 0.05, calibration.subgroups, sensitivity=0.8 if classes else None),
+        "subgroups": calibration.subgroups,
+        "classes": classes,
+        "weights": (0.5, 2.0),
+        "max_error": 0.2,
         "calibrated": model.calibrated,
         "error_cutoff": 0.5,
     }
@@ -75,7 +85,12 @@ def assert_same(got, expected):
         for a, b in zip(got.by_group(), expected.by_group(), strict=True):
             np.testing.assert_allclose(a, b, atol=1)
     elif is_dataclass(expected):
-        assert_same(vars(got), vars(expected))
+        # A column is shuffled within each worker, so only the loss of the rows as they are is the same.
+        plain = [
+            vars(own) | {"losses": {k: v[0] for k, v in own.losses.items()}} if isinstance(own, RunSums) else vars(own)
+            for own in (got, expected)
+        ]
+        assert_same(*plain)
     elif isinstance(expected, dict):
         assert got.keys() == expected.keys()
         for name in expected:
@@ -91,7 +106,7 @@ def assert_same(got, expected):
         (kind, target)
         for kind in STATISTICS
         for target in ("outcome", "weight")
-        if (kind, target) not in [(TargetMoments, "outcome"), (TemperatureDerivatives, "weight")]
+        if kind not in (OF_CLASSES if target == "weight" else [TargetMoments])
     ],
 )
 @settings(max_examples=8)

@@ -1,1 +1,1 @@
-"""Calibration on held-out rows: temperature scaling, conformal thresholds and the Mahalanobis distance."""
+"""Calibration on held-out rows: the scaling of probabilities, conformal thresholds, a cap on errors, and distance."""

@@ -8,11 +8,13 @@ covers far too little.
 import math
 from fractions import Fraction
 
-import torch
+from scipy.stats import binom
 from torch import Tensor
 
+from feduq.calibration.error_bound import RISK
 from feduq.calibration.histogram import EDGES, Histogram
 from feduq.calibration.temperature import logs
+from feduq.data.rows import Array
 
 
 def label_scores(probabilities: Tensor) -> Tensor:
@@ -26,15 +28,25 @@ def label_scores(probabilities: Tensor) -> Tensor:
 
 
 def thresholds(histogram: Histogram, level: Fraction) -> Tensor:
-    """Return each group's threshold at this level, [groups].
+    """Return each group's threshold at this level, [groups]."""
+    return EDGES.new_tensor([threshold(bins, level) for bins in histogram.by_group()])
 
-    A group with too few scores gets infinity, which admits everything.
+
+def threshold(bins: Array, level: Fraction) -> float:
+    """Return the threshold at this level, from the bin of each score in rising order.
+
+    Too few scores give infinity, which admits everything.
     """
-    result = torch.full((histogram.groups,), math.inf, dtype=torch.float64)
-    for group, bins in enumerate(histogram.by_group()):
-        if (rank := math.ceil(level * (len(bins) + 1))) <= len(bins):
-            result[group] = EDGES[bins[rank - 1]]
-    return result
+    return _edge(bins, math.ceil(level * (len(bins) + 1)))
+
+
+def tolerance_bound(bins: Array, level: float) -> float:
+    """Return the lowest threshold that admits the share `level` of new scores with 90% confidence (Wilks 1941)."""
+    return _edge(bins, int(binom.ppf(1 - RISK, len(bins), level)) + 1)
+
+
+def _edge(bins: Array, rank: int) -> float:
+    return float(EDGES[bins[rank - 1]]) if rank <= len(bins) else math.inf
 
 
 def exact(share: float) -> Fraction:

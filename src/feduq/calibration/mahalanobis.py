@@ -24,6 +24,25 @@ class Distance:
     def __call__(self, vectors: Tensor) -> Tensor:
         return torch.cdist(vectors @ self.whitening, self.means).amin(1)
 
+    def shares(self, vectors: Tensor, inputs: int) -> Tensor:
+        """Return each input's part of the squared distance, [N, inputs], for vectors that end in that many inputs."""
+        whitened = vectors @ self.whitening
+        offsets = whitened - self.means[torch.cdist(whitened, self.means).argmin(1)]
+        return self._of_inputs(self._unwhitened(offsets) * (offsets @ self.whitening.T), inputs)
+
+    def mean_inputs(self, inputs: int) -> Tensor:
+        """Return the mean of the classes' mean inputs, [inputs]."""
+        return self._of_inputs(self._unwhitened(self.means.mean(0, keepdim=True)), inputs)[0]
+
+    def _unwhitened(self, whitened: Tensor) -> Tensor:
+        """Undo the whitening, whose columns are orthogonal."""
+        return whitened / self.whitening.square().sum(0) @ self.whitening.T
+
+    @staticmethod
+    def _of_inputs(values: Tensor, inputs: int) -> Tensor:
+        """Return the entries of vectors [N, D] that belong to the inputs. Folded inputs share one."""
+        return values[:, -min(inputs, _WIDEST) :][:, torch.arange(inputs) % _WIDEST]
+
 
 def as_vectors(features: Tensor, x: Tensor, with_input: bool) -> Tensor:
     """Return the vectors that distances are taken on, [N, D] in float64.

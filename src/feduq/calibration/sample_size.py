@@ -1,29 +1,49 @@
-"""How many held-out rows the coverage guarantee needs, and the warnings where there are too few."""
+"""How many held-out rows each promise needs, and the warnings where there are too few."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from feduq.calibration.conformal import exact, fewest_scores
+from feduq.calibration.error_bound import RISK, fewest_answers
+from feduq.calibration.promises import Histograms, Promises
+from feduq.calibration.statuses import Calibrated
+from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
 from feduq.config.settings import Settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.labels import Label
+from feduq.data.rows import Array
 from feduq.errors import listing, warn
 
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
+_STEADY_ERRORS = 400  # wrong answers at the cap, with which an error a sixth below it can be shown
+_STEADY_POSITIVES = 250  # with which 90% confidence costs about three points of sensitivity
 
 
-def needed_share(settings: Settings, rows: int, class_counts: Sequence[int]) -> float:
+def needed_share(settings: Settings, rows: int, counts: Array, positives: int = 0) -> float:
     """Return the share of the rows to hold out for calibration, between 0.05 and 0.25.
 
-    It aims at ten times the fewest scores that give a finite threshold, for the rarest class too.
+    It aims at ten times the fewest scores that give a finite threshold, for the rarest class and subgroup too. `counts`
+    holds the rows of each, [subgroups, classes], and `positives` those of the class that `sensitivity` is about.
     """
     if settings.group is not None:
         return 0.25  # it is the groups that count, and they are far fewer
     least = fewest_scores(exact(settings.coverage))
     share = max(_STEADY, 10 * least, 10 * fewest_scores(1 - exact(settings.false_alarms))) / rows
-    if settings.coverage_by == "class" and any(class_counts):
-        share = max(share, 10 * least / min(count for count in class_counts if count))
+    counts = counts if settings.coverage_by == "class" else counts.sum(1)
+    if counts.any():
+        share = max(share, 10 * least / counts[counts > 0].min())
+    if settings.max_error:
+        share = max(share, _STEADY_ERRORS / settings.max_error / rows)
+    if settings.sensitivity and positives:
+        share = max(share, max(_STEADY_POSITIVES, 10 * fewest_positives(settings.sensitivity)) / positives)
     return min(0.25, max(0.05, math.ceil(100 * share / THRESHOLD_SHARE) / 100))
+
+
+def fewest_positives(sensitivity: float) -> int:
+    """Return the smallest number of positive rows that gives a decision threshold for this sensitivity."""
+    return math.ceil(math.log(RISK) / math.log(sensitivity))
 
 
 def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequence[int]) -> None:
@@ -34,8 +54,7 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
     unit = "rows" if settings.group is None else "groups"
 
     def need(scores: int) -> str:
-        rows = math.ceil(scores / THRESHOLD_SHARE / (settings.calibration_share or 1))
-        return f"needs {scores:,} {unit} that set the threshold, of about {rows:,} in all at this calibration_share"
+        return _need(scores, unit, settings.calibration_share)
 
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
     if settings.group is not None and min(counts) < 2 * least:
@@ -44,7 +63,9 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
             f"{min(counts)} set the threshold. The true coverage may be far lower."
         )
     elif classes and settings.coverage_by == "class":
-        if short := [f"{label} has {count}" for label, count in zip(classes, counts, strict=True) if count < least]:
+        if short := [
+            f"class {label} has {count}" for label, count in zip(classes, counts, strict=True) if count < least
+        ]:
             warn(
                 f"Too few rows for a coverage of {settings.coverage}: each class {need(least)}, but {listing(short)}. "
                 "Such a class is in every set, so other answers are ambiguous. Add rows, or set coverage_by to overall."
@@ -57,3 +78,50 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
             f"Too few rows for false_alarms of {settings.false_alarms}: it {need(least)}, but there are {total}. "
             "No answer will be marked unfamiliar."
         )
+
+
+def warn_of_unkept(
+    promises: Promises, calibrated: Calibrated, found: Histograms, classes: Sequence[Label], share: float | None
+) -> None:
+    """Warn of each subgroup, predicted class or sensitivity whose promise the rows keep only by giving no clear answer.
+
+    `share` is the calibration_share, 1 where all rows are held out, or None where all rows set the thresholds.
+    """
+    calibration = calibrated.calibration
+    assert calibration is not None
+    counts = np.reshape([len(bins) for bins in found.scores.by_group()], calibration.thresholds.shape)
+    least, short = fewest_scores(exact(promises.coverage)), []
+    for (column, name), own in zip(subgroup_names(promises.subgroups), counts, strict=False):
+        if own.any() or name not in (OTHER, MISSING):
+            of = [f" of class {label}" for label in classes] if promises.by_class else [""]
+            short += [f"{column} {name} has {count}{of[k]}" for k, count in enumerate(own) if count < least]
+    if short:
+        what = "each class in each subgroup" if promises.by_class else "each subgroup"
+        outcome = "There, such a class is in every set" if classes else "There, every interval is infinite"
+        warn(
+            f"Too few rows for a coverage of {promises.coverage} in the subgroups: {what} "
+            f"{_need(least, 'rows', share)}, but {listing(short)}. {outcome}. Add rows, or use fewer subgroups."
+        )
+    positives = len(found.positives.by_group()[0])
+    if promises.sensitivity and positives < (least := fewest_positives(promises.sensitivity)):
+        label = classes[promises.positive]
+        warn(
+            f"Too few rows for a sensitivity of {promises.sensitivity}: class {label} {_need(least, 'rows', share)}, "
+            f"but it has {positives}. Every answer is {label}."
+        )
+    needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
+    if promises.max_error and (never := [classes[k] for k, odds in enumerate(needed) if odds == math.inf]):
+        warn(
+            f"No answer of the class {listing(never)} can be ok, since the rows do not show an error of at most "
+            f"{promises.max_error} for it. That takes {fewest_answers(promises.max_error):,} such answers without "
+            "an error among the rows that set the threshold, and more with errors. Add rows, or raise max_error."
+        )
+
+
+def _need(scores: int, unit: str, share: float | None) -> str:
+    """Say how many rows or groups must set a threshold, and how many that takes in all where a `share` is held out."""
+    if not share:
+        return f"needs {scores:,} {unit}"
+    rows = math.ceil(scores / THRESHOLD_SHARE / share)
+    in_all = f"of about {rows:,} in all{' at this calibration_share' if share < 1 else ''}"
+    return f"needs {scores:,} {unit} that set the threshold, {in_all}"

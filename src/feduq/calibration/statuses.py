@@ -1,37 +1,57 @@
 """The results of calibration, and the status that they give an answer: ok, ambiguous or unfamiliar."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from feduq.calibration.conformal import label_scores
 from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.subgroups import Subgrouping
 from feduq.calibration.temperature import logs
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Index
 
 STATUSES = ("ok", "ambiguous", "unfamiliar")
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The temperature and the thresholds that were fitted on held-out rows."""
+    """The thresholds that were set on held-out rows, from which sets, intervals and statuses follow."""
 
-    temperature: Tensor  # a single number, as is `familiar`
-    thresholds: Tensor  # on the conformal score: one for each class, or one for all
+    scaling: Scaling  # of the answers that conformal scores are taken on
+    thresholds: Tensor  # on the conformal score: [subgroups, classes], with one row or column where all share theirs
     familiar: Tensor  # the largest log-distance that is not unfamiliar
+    subgroups: tuple[Subgrouping, ...] = ()
+    # Whether a gap, and a category, that training never saw make a row unfamiliar whatever its distance.
+    flags_novel: tuple[bool, bool] = (True, True)
+    least_log_odds: Tensor | None = None  # [classes] that an ok answer needs, under `max_error`
 
-    def status(self, unfamiliar: Array, distance: Tensor, sets: Array | None, probabilities: Array | None) -> Array:
-        """Return each row's status, [N]. `unfamiliar` marks the rows that are unfamiliar whatever their distance."""
-        ambiguous = False if sets is None or probabilities is None else ~is_clear(sets, probabilities)
-        return np.array(STATUSES)[np.where(unfamiliar | (logs(distance) > self.familiar).numpy(), 2, ambiguous)]
+    def thresholds_of(self, subgroups: Index) -> Tensor:
+        """Return each row's thresholds, [N, classes or 1]: the most cautious of those of its subgroups [N, columns]."""
+        return self.thresholds[subgroups].amax(1)
+
+    def is_unfamiliar(self, novel: Array, distances: Array | None) -> Array:
+        """Return a mask [N] of the unfamiliar rows. `novel` [N, 2] marks unseen gaps and unseen categories."""
+        far = distances is not None and (logs(torch.from_numpy(distances)) > self.familiar).numpy()
+        return np.asarray((novel & self.flags_novel).any(1) | far)
+
+    def is_clear(self, sets: Array, probabilities: Array, labels: Index) -> Array:
+        """Return a mask [N] of the answers that are ok if their row is familiar. `labels` are their classes.
+
+        A set of one label is not enough, since it can hold just a rare class that is not the prediction.
+        """
+        if self.least_log_odds is None:
+            return (sets.sum(1) == 1) & (sets.argmax(1) == labels)
+        return (log_odds(probabilities, labels) >= self.least_log_odds[labels]).numpy()
 
 
-def is_clear(sets: Array, probabilities: Array) -> Array:
-    """Return a mask [N] of the rows whose prediction set holds the predicted label and no other.
-
-    A set of one label is not enough, since it can hold just a rare class that is not the most probable.
-    """
-    return (sets.sum(1) == 1) & (sets.argmax(1) == probabilities.argmax(1))
+def log_odds(probabilities: Array, labels: Index) -> Tensor:
+    """Return the log-odds of one class in each row, [N]."""
+    return -label_scores(torch.from_numpy(probabilities))[np.arange(len(labels)), labels]
 
 
 @dataclass(frozen=True)
@@ -41,3 +61,21 @@ class Calibrated:
     distance: Distance | None = None  # None in a private job, whose workers send no sums
     calibration: Calibration | None = None  # None where no rows are held out
     bytes: int = 0  # up and down
+    scaling: Scaling = Scaling()  # noqa: RUF009  # of the answers that are given out
+    decision: tuple[float, ...] = ()  # added to the calibrated logits to choose the label; empty for the likeliest
+
+    @property
+    def subgroups(self) -> tuple[Subgrouping, ...]:
+        return self.calibration.subgroups if self.calibration else ()
+
+
+UNCALIBRATED = Calibrated()
+
+
+def with_true_risks(distance: Distance | None, class_weights: Sequence[float] | None) -> Calibrated:
+    """Return the calibration that needs no rows: it takes the class weights of training out of the probabilities.
+
+    A weighted loss multiplies each class's odds by its weight. The labels keep the weights.
+    """
+    decision = tuple(map(math.log, class_weights or ()))
+    return Calibrated(distance, scaling=Scaling(bias=tuple(-value for value in decision)), decision=decision)

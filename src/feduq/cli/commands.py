@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from feduq.atomic_write import check_folder, check_free, staged
 from feduq.cli.checkpoint_cleanup import checkpointed
 from feduq.cli.flags import basic, flags, merged
-from feduq.cli.printing import print_results, say
+from feduq.cli.printing import print_findings, print_results, say
 from feduq.config.parsers import words
-from feduq.config.settings import READING
+from feduq.config.settings import CALIBRATE_SETTINGS, READING
 from feduq.errors import FeduqError
 
 if TYPE_CHECKING:
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     CompareFlags = Any
     ReadingFlags = Any
     EvaluateFlags = Any
+    ValidateFlags = Any
+    CalibrateFlags = Any
 else:
-    FitFlags, CompareFlags = flags("methods", "repeats", "test_share", "fgsm"), flags("method")
+    _COMPARING = ("methods", "repeats", "test_share", "fgsm")
+    FitFlags, CompareFlags = flags(*_COMPARING, "folds"), flags("method", "folds")
+    ValidateFlags, CalibrateFlags = flags(*_COMPARING, "epsilon", "delta"), flags(only=CALIBRATE_SETTINGS)
     _READ = ("columns", "missing", "decimal", "date_order")
     ReadingFlags, EvaluateFlags = flags(only=_READ), flags(only=(*_READ, "fgsm", "min_workers", "round_timeout"))
 
@@ -83,6 +87,48 @@ def fit(
 
     with checkpointed(out, values.pop("resume", False), overwrite) as folder:
         api.fit(values.pop("model", None), data, resume=folder, **values).save(out, overwrite)
+    say(f"Model: {out}")
+
+
+def validate(
+    *,
+    train: Train = None,
+    federation: Sites = None,
+    out: Results,
+    config: Config = None,
+    overwrite: Overwrite = False,
+    settings: ValidateFlags = None,
+) -> None:
+    """Leave each worker out in turn, judge the others' model on its rows, and write a report."""
+    values = merged(config, settings, train=train, federation=federation)
+    values = {
+        name: value for name, value in values.items() if name not in ("test", "ood", "methods", "repeats", "resume")
+    }
+    data = _training_data(values)
+    check_folder(out, overwrite, "model.json")
+    from feduq import api
+
+    validation = api.validate(values.pop("model", None), data, **values)
+    validation.save(out, overwrite)
+    print_findings(validation, out)
+
+
+def calibrate(
+    saved: Saved,
+    /,
+    *,
+    data: Annotated[str, basic("One site's labelled rows. Of a worker's own rows, only the held-out ones are used.")],
+    out: Annotated[Path, basic("The folder for the calibrated model.")],
+    model: OwnModel = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    settings: CalibrateFlags = None,
+) -> None:
+    """Adapt a saved model's probabilities and thresholds to one site's rows, and save it as a new model."""
+    check_folder(out, overwrite, "results.json")
+    from feduq import api
+
+    api.calibrate(api.load(saved, model, device=device), data, **merged(None, settings)).save(out, overwrite)
     say(f"Model: {out}")
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from cyclopts import Group, Parameter, Token
 
 from feduq.config.config_file import read_config
-from feduq.config.parsers import augmentation, words
+from feduq.config.parsers import augmentation, subgroups, words
 from feduq.config.settings import FIELDS, GROUPS
 
 _PANELS = {title: Group(title, sort_key=place) for place, title in enumerate(GROUPS)}
@@ -27,7 +27,7 @@ _DEPENDENT = {
     "worker_column": ("workers", "partition"),
     "federation": ("train", "workers", "partition", "worker_column"),
 }
-_LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation)}
+_LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation, subgroups)}
 
 
 def basic(help: str, **options: Any) -> Parameter:

@@ -19,7 +19,7 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-for place, name in enumerate(("demo", "compare", "fit", "predict", "evaluate")):
+for place, name in enumerate(("demo", "compare", "validate", "fit", "calibrate", "predict", "evaluate")):
     app.command(getattr(commands, name), sort_key=place)
 app.command(deploy_commands.app)
 

@@ -18,11 +18,12 @@ from feduq.progress import log
 
 if TYPE_CHECKING:
     from feduq.report.comparison import Comparison
+    from feduq.report.validation import Validation
 
 
 def say(message: str) -> None:
     """Print a message to standard error, without the control characters that a label or a file's name may hold."""
-    print("".join(c if c.isprintable() or c == "\n" else " " for c in message), file=sys.stderr)
+    print(_printable(message), file=sys.stderr)
 
 
 class _Say(logging.Handler):
@@ -71,3 +72,17 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     console.print(table)
     console.print(" ".join(verdict(comparison.runs, comparison.failures)))
     print(f"\nReport: {out / 'report.html'}")
+
+
+def print_findings(validation: "Validation", out: Path) -> None:
+    """Print the first screen of a validation's report, and its path."""
+    from feduq.report.findings import findings
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    for finding in findings(validation._results):
+        console.print(_printable(f"\n{finding.topic}: {finding.text}"))
+    print(f"\nReport: {out / 'report.html'}")
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)

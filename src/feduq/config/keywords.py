@@ -73,7 +73,7 @@ class MethodKeywords(TypedDict, total=False):
 
 
 class Keywords(MethodKeywords, total=False):
-    """The settings that `fit` and `compare` take."""
+    """The settings that `fit`, `compare` and `validate` take."""
 
     target: str | None
     """The column of a table to predict."""
@@ -109,6 +109,8 @@ class Keywords(MethodKeywords, total=False):
     """How it is split: iid (the default), dirichlet:0.3 or classes:2."""
     test_share: float | None
     """The share of rows that a comparison holds back when it has no test set."""
+    folds: int | None
+    """validate leaves the workers out in this many groups. Default: one each, but at most 10."""
     head: str | None
     """The name of your model's last layer, where feduq cannot find it."""
     seed: int | None
@@ -123,6 +125,12 @@ class Keywords(MethodKeywords, total=False):
     """class promises the coverage for each class, and overall only over all rows."""
     false_alarms: float | None
     """The share of ordinary rows that may be marked unfamiliar."""
+    subgroups: str | Sequence[str] | None
+    """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
+    max_error: float | None
+    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    sensitivity: float | None
+    """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
     epsilon: float | None
     """Train with differential privacy, and spend at most this budget on each row."""
     delta: float | None
@@ -143,3 +151,30 @@ class Keywords(MethodKeywords, total=False):
     """Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half."""
     round_timeout: float | None
     """Seconds after which a round goes on without slow sites, once min_workers have answered."""
+
+
+class CalibrateKeywords(TypedDict, total=False):
+    """The settings that `calibrate` takes."""
+
+    coverage: float | None
+    """How often a set or an interval is to hold the truth."""
+    coverage_by: Literal["class", "overall"] | None
+    """class promises the coverage for each class, and overall only over all rows."""
+    false_alarms: float | None
+    """The share of ordinary rows that may be marked unfamiliar."""
+    subgroups: str | Sequence[str] | None
+    """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
+    max_error: float | None
+    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    sensitivity: float | None
+    """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
+    target: str | None
+    """The column of a table to predict."""
+    columns: Words | None
+    """The names of the columns, for files without a header."""
+    missing: Words | None
+    """More values that stand for missing: chol:0 in one column, or unknown in all."""
+    decimal: Literal["point", "comma"] | None
+    """point or comma: the decimal mark, for a file that does not show what 1,234 means."""
+    date_order: Literal["dmy", "mdy"] | None
+    """dmy or mdy, for a file that does not show what 01/02/2020 means."""

@@ -100,6 +100,22 @@ def augmentation(value: Any) -> tuple[str, ...]:
     return steps
 
 
+def subgroups(value: Any) -> tuple[str, ...]:
+    """Parse a list of columns, each with its cut points if it has any, such as SEX,AGE:65:80."""
+    entries = tuple(entry for entry in words(value) if entry)
+    for column, cuts in map(column_and_cuts, entries):
+        if not column.strip() or list(cuts) != sorted(set(cuts)):
+            raise ValueError("List columns. Cut points follow a column in rising order, as in SEX,AGE:65:80.")
+    return entries
+
+
+def column_and_cuts(entry: str) -> tuple[str, tuple[float, ...]]:
+    """Split an entry of `subgroups` into the column's name and the numbers after it."""
+    cuts = re.search(r"(:\s*[+-]?(\d+\.?\d*|\.\d+)\s*)*$", entry)
+    assert cuts is not None
+    return entry[: cuts.start()], tuple(map(float, cuts[0].split(":")[1:]))
+
+
 def partition(value: Any) -> str:
     """Parse the way in which rows are dealt out to workers: iid, dirichlet:0.3 or classes:2."""
     kind, _, amount = text(value).partition(":")

@@ -16,6 +16,7 @@ from feduq.config.parsers import (
     number,
     partition,
     path,
+    subgroups,
     switch,
     text,
     widths,
@@ -84,6 +85,8 @@ class SplitSettings:
         "How it is split: iid (the default), dirichlet:0.3 or classes:2.")
     test_share: float = _setting(0.2, number("(0, 1)"),
         "The share of rows that a comparison holds back when it has no test set.")
+    folds: int | None = _setting(None, integer(2, 1000),
+        "validate leaves the workers out in this many groups. Default: one each, but at most 10.")
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,12 @@ class DecisionSettings:
         "class promises the coverage for each class, and overall only over all rows.")
     false_alarms: float = _setting(0.05, number("(0, 1)"),
         "The share of ordinary rows that may be marked unfamiliar.")
+    subgroups: tuple[str, ...] = _setting((), subgroups,
+        "Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80.")
+    max_error: float | None = _setting(None, number("[1e-4, 1)"),
+        "The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough.")
+    sensitivity: float | None = _setting(None, number("(0, 1)"),
+        "The share of the positive class to find, among two classes. It is the one of positive, or else the rarer.")
 
 
 @dataclass(frozen=True)
@@ -266,6 +275,9 @@ READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
 )
+# The settings for what calibration promises. A model brings them along to `start_from` and to `calibrate`.
+DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if setting.name != "calibration_share")
+CALIBRATE_SETTINGS = (*DECISIONS, "target", "columns", "missing", "decimal", "date_order")
 # The settings in which the methods of one comparison may differ. All are judged on the same rows and splits.
 _OF_A_METHOD = (*fields(TrainingSettings), *fields(AveragingSettings), *fields(UncertaintySettings))
 METHOD_SETTINGS = (
@@ -299,6 +311,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         settings.server_optimizer != "sgd" or settings.server_lr not in (None, 1)
     ):
         raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
+    if promised := [name for name in ("subgroups", "max_error", "sensitivity") if getattr(settings, name)]:
+        if settings.epsilon:
+            raise FeduqError(f"{promised[0]} is set from held-out rows, of which a run with epsilon sends nothing.")
+        if settings.calibration_share == 0:
+            raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
     if settings.delta and not settings.epsilon:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
     return settings

@@ -1,6 +1,6 @@
 """Hashes that tell whether a data set has changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from feduq.data.image_files import ImageFiles
 from feduq.data.rows import Chain, Rows
 from feduq.data.tables.table import Table
+from feduq.seeds import derive
 
 
 def rows_checksum(rows: Rows) -> str:
@@ -38,6 +39,11 @@ def fingerprint(rows: Rows) -> str:
     elif isinstance(x, ImageFiles):
         hashed.update(b"".join(_content(x.files[row][1]) for row in x.rows))
     return hashed.hexdigest()[:16]
+
+
+def joint_fingerprint(fingerprints: Mapping[str, str]) -> int:
+    """Return one hash of all workers' names and fingerprints."""
+    return derive(*(f"{name} {own}" for name, own in fingerprints.items()))
 
 
 def _labels(rows: Rows) -> bytes:

@@ -21,6 +21,7 @@ class Holdout:
     share: float
     seed: int
     doubt: str = ""  # why the weights may have seen those rows all the same
+    top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
 
 
 def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:

@@ -75,6 +75,11 @@ class Chain(RowSelection):
         return [self.sets[owner[run[0]]][self.rows[run] - starts[owner[run[0]]]] for run in runs if len(run)]
 
 
+def parts_of(x: Any) -> list[Any]:
+    """Return the rows of any input in their order, as parts that each come from one data set."""
+    return x.parts() if isinstance(x, Chain) else [x]
+
+
 def as_given(x: Any) -> Any:
     """Return the rows of any input as an array or a DataFrame, for the user's own functions."""
     if isinstance(x, Chain):

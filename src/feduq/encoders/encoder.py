@@ -70,8 +70,8 @@ class Encoder(ABC):
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     def novel(self, x: Any) -> Array:
-        """Return a mask [N] of the rows that hold something the network has no input for, such as a new category."""
-        return np.zeros(len(x), bool)
+        """Return a mask [N, 2] of the rows with a gap, and with a category, that the network has no input for."""
+        return np.zeros((len(x), 2), bool)
 
     def attack_step(self) -> Tensor:
         """Return how far an FGSM step of size 1 moves each of the network's inputs.

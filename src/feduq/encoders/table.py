@@ -1,7 +1,7 @@
 """The encoder for tables. A category is stored as one number, and becomes one-hot only for a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -30,6 +30,10 @@ class Feature:
     std: float = 1.0
     categories: tuple[str, ...] = ()  # by name, or by digest where no worker had enough rows to tell it
     rare: bool = False  # training saw rarer categories, which share one input
+    # These do not change the encoding, and so stay out of the repr by which a checkpoint knows a schema.
+    nonnegative: bool = field(default=False, repr=False)  # training saw no number below 0
+    lone_gap: bool = field(default=False, repr=False)  # just one row had a missing cell
+    lone_category: bool = field(default=False, repr=False)  # just one row had a rarer category
 
     @property
     def width(self) -> int:
@@ -70,7 +74,7 @@ class TableEncoder(Encoder):
 
     def check_values(self, x: Table) -> None:
         for feature in self.features:
-            if (novel := _novel(feature, x)).any():
+            if (novel := novel_cells(feature, x).any(1)).any():
                 cell = x.cells.column(feature.name).cell(int(x.rows[novel.argmax()]))
                 warn(f"{cell} is unlike any value of that column in training.")
 
@@ -82,7 +86,7 @@ class TableEncoder(Encoder):
         place = offset = sum(feature.width for feature in self._numeric)
         result, at = np.empty((place + len(self._categorical), len(x)), np.float32), 0
         for feature in self._numeric:
-            values = (_values(feature, x) - feature.mean) / feature.std
+            values = (feature_values(feature, x) - feature.mean) / feature.std
             absent = np.isnan(values)
             result[at] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
             result[at + 1 : at + feature.width] = absent
@@ -95,7 +99,7 @@ class TableEncoder(Encoder):
         return torch.from_numpy(np.ascontiguousarray(result.T))
 
     def numbers(self, x: Table) -> Array:
-        values = [_values(feature, x) for feature in self._numeric]
+        values = [feature_values(feature, x) for feature in self._numeric]
         return np.reshape(values, (self.channels, len(x))).T
 
     def feed(self, stored: Tensor) -> Tensor:
@@ -106,7 +110,7 @@ class TableEncoder(Encoder):
         return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(stored.dtype))
 
     def novel(self, x: Table) -> Array:
-        return np.any([_novel(feature, x) for feature in self.features], 0)
+        return np.any([novel_cells(feature, x) for feature in self.features], 0)
 
     def attack_step(self) -> Tensor:
         steps = [float(place == 0) for feature in self._numeric for place in range(feature.width)]
@@ -116,7 +120,7 @@ class TableEncoder(Encoder):
         for feature in self.features:
             if feature.kind != "number":
                 continue
-            values = _values(feature, x)
+            values = feature_values(feature, x)
             offsets = values[~np.isnan(values)] - feature.mean
             if len(offsets) >= 20 and min(abs(np.median(offsets)), abs(offsets.mean())) > 2 * feature.std:
                 usual = f"its mean in training, {feature.mean:.4g}"
@@ -135,6 +139,13 @@ class TableEncoder(Encoder):
         return self.shape[0]
 
     @cached_property
+    def inputs_of(self) -> dict[Feature, slice]:
+        """Each column's place in the network's input."""
+        ordered = self._numeric + self._categorical
+        ends = np.cumsum([feature.width for feature in ordered]).tolist()
+        return {feature: slice(end - feature.width, end) for feature, end in zip(ordered, ends, strict=True)}
+
+    @cached_property
     def _numeric(self) -> list[Feature]:
         return [feature for feature in self.features if feature.kind != "category"]
 
@@ -143,7 +154,7 @@ class TableEncoder(Encoder):
         return [feature for feature in self.features if feature.kind == "category"]
 
 
-def _values(feature: Feature, table: Table) -> Array:
+def feature_values(feature: Feature, table: Table) -> Array:
     """Return a column of numbers or dates, [N], with NaN for a missing cell."""
     column = table.cells.column(feature.name)
     name = column.name
@@ -151,11 +162,12 @@ def _values(feature: Feature, table: Table) -> Array:
     return column.values("date" if feature.kind == "date" else "number", table.rows, advice)
 
 
-def _novel(feature: Feature, table: Table) -> Array:
-    """Return a mask [N] of the rows whose category, or whose missing cell, the feature has no input for."""
-    if feature.kind == "category":
-        return _slots(feature, table, 0 if feature.rare else -1) < 0
-    return np.isnan(_values(feature, table)) & (not feature.missing)
+def novel_cells(feature: Feature, table: Table) -> Array:
+    """Return a mask [N, 2] of the rows whose missing cell, and whose category, the feature has no input for."""
+    if feature.kind != "category":
+        return (np.isnan(feature_values(feature, table)) & (not feature.missing))[:, None] & [True, False]
+    blank = table.cells.column(feature.name).blank[table.rows]
+    return (_slots(feature, table, 0 if feature.rare else -1) < 0)[:, None] & np.column_stack([blank, ~blank])
 
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:

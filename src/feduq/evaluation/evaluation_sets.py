@@ -11,6 +11,8 @@ from feduq.errors import FeduqError, listing, warn
 from feduq.schema.schema import Schema
 from feduq.tasks.task import Task
 
+_COUNT_AS_WRONG = "They count as wrong answers, and are left out of NLL and Brier."
+
 
 @dataclass(frozen=True)
 class EvaluationSets:
@@ -33,8 +35,11 @@ class EvaluationSets:
         """Return the true answers for all test rows, end to end."""
         return task.truth(concatenate_labels([rows.labels for rows in self.tests.values()]))
 
-    def check(self, schema: Schema) -> None:
-        """Refuse sets that do not fit the schema, and warn of input that seems to be scaled otherwise."""
+    def check(self, schema: Schema, if_unknown: str = _COUNT_AS_WRONG) -> None:
+        """Refuse sets that do not fit the schema, and warn of input that seems to be scaled otherwise.
+
+        `if_unknown` says what becomes of rows whose label is no class.
+        """
         if not self.tests:
             raise FeduqError("There are no test rows to judge the model on.")
         for rows in (*self.tests.values(), *self.ood.values()):
@@ -46,9 +51,9 @@ class EvaluationSets:
             if not schema.classes and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
                 raise FeduqError(f"The model predicts a number, but the targets of {rows.origin} are words.")
         if schema.classes:
-            self._check_labels(schema.classes)
+            self._check_labels(schema.classes, if_unknown)
 
-    def _check_labels(self, classes: Sequence[Label]) -> None:
+    def _check_labels(self, classes: Sequence[Label], if_unknown: str) -> None:
         """Warn of test labels that are no class of the model, and refuse a set that has only such labels."""
         for rows in self.tests.values():
             strange = rows.labels[positions(rows.labels, classes) < 0]
@@ -61,5 +66,5 @@ class EvaluationSets:
             if len(strange):
                 warn(
                     f"{len(strange):,} rows of {rows.origin} have labels that training never saw ({labels}). "
-                    "They count as wrong answers, and are left out of NLL and Brier."
+                    f"{if_unknown}"
                 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from feduq.calibration.statuses import UNCALIBRATED
 from feduq.data.arrays import as_array
 from feduq.data.labels import distinct, shared_order
 from feduq.data.rows import Array, Rows, as_given
@@ -30,10 +31,10 @@ def evaluate_external(
 
     def predict(rows: Rows) -> Prediction:
         samples = sample_external(name, external, rows, known)
-        prediction = known.predict(samples, None)
+        prediction = known.predict(samples)
         return replace(prediction, scores=prediction.scores | own_scores(scores, samples))
 
-    result = judge(predict, sets, known, None)
+    result = judge(predict, sets, known, UNCALIBRATED, {})
     cost = dict.fromkeys(("bytes_up", "bytes_down", "train_seconds"))
     return replace(result, run={"method": name, "seed": seed} | result.run | cost)
 

@@ -39,6 +39,4 @@ def quality(network: Network, state: State, sets: Sequence[Rows]) -> float:
     """Return the task's headline figure, such as accuracy, for one state of the network on those sets."""
     task, sampler = network.schema.task, Sampler(network, Posterior(state[None]))
     samples = torch.cat([network.link(sampler(x)) for rows in sets for x in sampler.batches(rows.x)], 1)
-    return task.quality_of(
-        task.predict(samples.numpy(), None), np.concatenate([task.truth(rows.labels) for rows in sets])
-    )
+    return task.quality_of(task.predict(samples.numpy()), np.concatenate([task.truth(rows.labels) for rows in sets]))

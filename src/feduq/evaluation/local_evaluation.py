@@ -2,17 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
-from feduq.calibration.statuses import Calibration
+import numpy as np
+
+from feduq.calibration.statuses import Calibrated
+from feduq.calibration.subgroups import memberships
 from feduq.data.rows import Rows
+from feduq.evaluation.column_importance import Losses, shuffled_losses
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.fgsm import FGSM_SET, fgsm_attack
-from feduq.evaluation.metric_sums import figures, summarise
+from feduq.evaluation.metric_sums import part_figures, summarise
 from feduq.evaluation.metrics.metric import MetricContext
+from feduq.evaluation.metrics.registry import OF_A_PART
+from feduq.evaluation.run_sums import RunSums
+from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel
 from feduq.tasks.prediction import Prediction, joined, subset
 from feduq.tasks.task import Task
+
+_MOST_IN_FULL = 200  # workers; more get only the task's own figures, since all would take longer than training
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,8 @@ def evaluate_model(model: TrainedModel, sets: EvaluationSets, fgsm: float | None
         )
         attacked[FGSM_SET] = joined(parts, len(sets))
         under_attack[f"fgsm_{task.headline}"] = task.quality_of(attacked[FGSM_SET], sets.truth(task))
-    result = judge(model.predict, sets, task, model.calibrated.calibration, **attacked)
+    losses = reduce(add, (shuffled_losses(model.network, model.posterior, rows) for rows in sets.tests.values()))
+    result = judge(model.predict, sets, task, model.calibrated, losses, **attacked)
     return replace(result, run=as_run(model, result.run | under_attack))
 
 
@@ -50,17 +61,20 @@ def judge(
     predict: Callable[[Rows], Prediction],
     sets: EvaluationSets,
     task: Task,
-    calibration: Calibration | None,
+    calibrated: Calibrated,
+    losses: Losses,
     **more_ood: Prediction,
 ) -> MethodResult:
-    """Compute all metrics over the test rows together, and the task's own for each test set and worker."""
+    """Compute all metrics over the test rows together and in each subgroup, and some for each test set and worker."""
     test, truth = joined(map(predict, sets.tests.values()), len(sets)), sets.truth(task)
     ood = {name: predict(rows) for name, rows in sets.ood.items()} | more_ood
-    context = MetricContext(task, calibration, task.error_cutoff(test, truth), exact=True, ood=ood)
-    run = figures(summarise(test, truth, context), context)
+    context = MetricContext(task, calibrated, task.error_cutoff(test, truth), exact=True, ood=ood)
+    members = np.concatenate([memberships(calibrated.subgroups, rows.x) for rows in sets.tests.values()])
+    run = RunSums.of(test, truth, members, losses, context).figures(context)
     for key, places in {"tests": sets.places if len(sets.tests) > 1 else {}, "workers": sets.workers}.items():
+        metrics = OF_A_PART if len(places) <= _MOST_IN_FULL else ["quality"]
         for name, at in places.items():
-            run.setdefault(key, {})[name] = figures(
-                summarise(subset(test, at), truth[at], context, ["quality"]), context
+            run.setdefault(key, {})[name] = part_figures(
+                summarise(subset(test, at), truth[at], context, metrics), context
             )
     return MethodResult(run, test, ood)

@@ -1,6 +1,7 @@
 """The one path from predictions to figures: a summary of the rows, which adds up over sites."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from feduq.calibration.histogram import Histogram
 from feduq.data.rows import Array
 from feduq.evaluation.metrics.metric import ExactScores, MetricContext
-from feduq.evaluation.metrics.registry import METRICS
+from feduq.evaluation.metrics.registry import METRICS, OF_A_PART
 from feduq.tasks.prediction import Prediction
 
 Summary = dict[str, dict[str, Tensor | Histogram | ExactScores]]  # each metric's sums
@@ -32,9 +33,22 @@ def summarise(
 
 
 def figures(summary: Summary, context: MetricContext) -> dict[str, Any]:
-    """Return the entries of a run in results.json that follow from a summary."""
+    """Return the entries of a run in results.json that follow from a summary of at least one row."""
     result: dict[str, Any] = {}
     for name, sums in summary.items():
         arrays = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in sums.items()}
-        result |= METRICS[name].figures(arrays, context)
+        for key, value in METRICS[name].figures(arrays, context).items():
+            result[key] = result[key] | value if key in result else value  # several metrics give intervals and curves
     return result
+
+
+def part_figures(summary: Summary, context: MetricContext) -> dict[str, Any]:
+    """Return the figures of one worker or test set, which are fewer than those of a run."""
+    return figures({name: sums for name, sums in summary.items() if name in OF_A_PART}, replace(context, ood={}))
+
+
+def row_count(summary: Summary) -> int:
+    """Return the number of rows that a summary stands for."""
+    rows = summary["quality"]["rows"]
+    assert isinstance(rows, Tensor)
+    return int(rows)

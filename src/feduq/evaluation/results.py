@@ -24,6 +24,22 @@ class Results:
     training: list[Run] = field(default_factory=list)  # the runs whose test quality was followed
     warnings: list[str] = field(default_factory=list)
     failures: list[dict[str, Any]] = field(default_factory=list)  # of all repeats, as in results.json
+    left_out: list[dict[str, Any]] = field(default_factory=list)  # of `validate`, as in results.json
+
+    @property
+    def subject(self) -> dict[str, Any] | None:
+        """The run that a report's first screen is about: the first of a federated method, if there is one.
+
+        Runs that a checkpoint of an earlier release holds lack the figures for it.
+        """
+        return min(
+            (run for run in self.runs if "baseline" in run), key=lambda run: run["method"] == "pooled", default=None
+        )
+
+    @property
+    def subject_config(self) -> dict[str, Any]:
+        """The settings of that run, with what a user's method has changed."""
+        return self.config | (self.subject or {}).get("definition", {})
 
     @property
     def regression(self) -> bool:

@@ -1,25 +1,37 @@
 """Choosing the rows that are held out for calibration, also where training goes on from a finished model."""
 
+import numpy as np
+
+from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import Settings
 from feduq.data.holdout import Holdout
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
+from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.preprocessing.schema_inference import DataSummary
+from feduq.statistics.subgroup_counts import SubgroupCounts
 
 
-def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary) -> Holdout:
-    """Choose the share and the seed of the held-out rows.
+def share_for(promises: Promises, workers: Workers, settings: Settings, summary: DataSummary) -> float:
+    """Return the share of the rows that must be held out to keep the promises well."""
+    counts = np.array([summary.class_counts], np.int64)
+    if promises.subgroups:
+        counts = workers.total(SubgroupCounts(promises.subgroups, summary.schema.classes)).numpy()
+    positives = summary.class_counts[promises.positive] if promises.sensitivity else 0
+    return needed_share(settings, sum(summary.row_counts.values()), counts, positives)
+
+
+def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary, needed: float) -> Holdout:
+    """Choose the share and the seed of the held-out rows. `needed` is the share that the promises call for.
 
     A finished model's own split is kept where it still applies. Otherwise the result says why the rows are in doubt.
     """
     start, share = arguments.start, settings.calibration_share
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
-        share = (before and before.setup.holdout.share) or needed_share(
-            settings, sum(summary.row_counts.values()), summary.class_counts
-        )
+        share = (before and before.setup.holdout.share) or needed
     if start is None:
         return Holdout(share, settings.seed)
     seed = settings.seed

@@ -10,7 +10,7 @@ from feduq.evaluation.external_methods import ExternalMethod
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import read_job_datasets
-from feduq.experiment.evaluate import warn_if_seen
+from feduq.experiment.evaluate import warn_if_seen, warn_of_weaknesses
 from feduq.experiment.repeats import Repeats
 from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.worker_connection import builder, real_sites
@@ -37,7 +37,10 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
     for run in runs:
         if "epsilon" in run:
             run["epsilon_total"] = spent(repeats.private_steps, run["delta"])
-    return replace(first, runs=runs, warnings=said, failures=repeats.failures)
+    results = replace(first, runs=runs, warnings=said, failures=repeats.failures)
+    if results.subject:
+        warn_of_weaknesses(results.subject, results.subject_config)
+    return results
 
 
 def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, ExternalMethod]) -> None:

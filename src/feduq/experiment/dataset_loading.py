@@ -57,7 +57,7 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
     tables = [rows.x for rows in train.values() if isinstance(rows.x, Table)]
     judged = read_evaluation_sets(test, ood, settings, list(tables[0].cells.columns) if tables else [], unfamiliar)
     if settings.worker_column is not None:
-        train = _by_owner(train)
+        train = by_owner(train)
     split = not several and settings.worker_column is None
     if not split and settings.partition is not None:
         raise FeduqError("partition splits one data set, but this data is already one set for each worker.")
@@ -144,7 +144,7 @@ def _check_found(sets: Sets, setting: str, labels: Sequence[str], every: bool) -
         warn(message)
 
 
-def _by_owner(sets: Sets) -> Sets:
+def by_owner(sets: Sets) -> Sets:
     """Split the sets into one for each value of `worker_column`.
 
     A value that several files use is told apart by the file's name.

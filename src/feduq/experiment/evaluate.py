@@ -1,6 +1,7 @@
 """Judging a finished model, on rows that are here or on the sites' own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,15 @@ from feduq.data import sources
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
 from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.local_evaluation import as_run, evaluate_model
-from feduq.evaluation.metric_sums import figures
+from feduq.evaluation.metric_sums import part_figures
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
+from feduq.evaluation.weaknesses import weaknesses
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.dataset_loading import read_evaluation_sets
 from feduq.experiment.worker_connection import real_sites
 from feduq.federation.queries import add
-from feduq.inference.trained_model import TrainedModel
+from feduq.inference.trained_model import Record, TrainedModel
 from feduq.statistics.error_histogram import ErrorHistogram
 from feduq.statistics.evaluation_sums import EvaluationSums
 
@@ -35,9 +37,9 @@ def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str
         if settings.fgsm:
             check_attack(schema, sets, settings.fgsm)
         warn_if_seen(config)
-        warn_of_doubt(record.setup.holdout)
-        warn_of_withheld(record.remarks.get("withheld", {}))
+        _warn_of_training(record)
         result = evaluate_model(model, sets, settings.fgsm)
+    warn_of_weaknesses(result.run, config)
     return Results(config, [result.run], schema, sets, {record.method: result}, record.workers, warnings=said)
 
 
@@ -46,7 +48,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
 
     `given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own.
     """
-    schema, record, calibration = model.schema, model.record, model.calibrated.calibration
+    schema, record = model.schema, model.record
     settings = model.reading(given)
     if model.network.own_link:
         raise FeduqError("This model's link is your own code, and a site never runs code that it is sent. Pass test.")
@@ -59,19 +61,21 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
         for name, rows in sets.ood.items():
             schema.check(rows)
             strange[name] = model.predict(rows)
-        warn_of_doubt(record.setup.holdout)
-        warn_of_withheld(record.remarks.get("withheld", {}))
+        _warn_of_training(record)
         with real_sites(federation, settings, lambda _: model.network) as sites:
             assert sites is not None
             cutoff = 0.0
             if quantile := schema.task.wrong_quantile:  # which errors are the largest shows only over all sites
-                errors = sites.total(ErrorHistogram(model.posterior), record.setup)
+                errors = sites.total(
+                    ErrorHistogram(model.posterior, replace(model.calibrated, distance=None)), record.setup
+                )
                 cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
             summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
             absence = sites.remarks
-    context = MetricContext(schema.task, calibration, cutoff, exact=False, ood=strange)
-    by_site = {name: figures({"quality": own["quality"]}, context) for name, own in summaries.items()}
-    run = as_run(model, figures(reduce(add, summaries.values()), context) | {"workers": by_site}) | absence
+    context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
+    by_site = {name: part_figures(own.overall, context) for name, own in summaries.items()}
+    run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence
+    warn_of_weaknesses(run, config)
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)
 
 
@@ -79,3 +83,17 @@ def warn_if_seen(files: Mapping[str, Any]) -> None:
     """Warn if a file is among both the training and the test sources."""
     if seen := set(files.get("train", ())) & set(files.get("test", ())):
         warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
+
+
+def warn_of_weaknesses(run: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """Warn of what a run's test figures show. A report says it on its first screen, and not among its warnings."""
+    for sentence in weaknesses(run, config, "test rows"):
+        warn(sentence)
+
+
+def _warn_of_training(record: Record) -> None:
+    """Repeat the warnings of training that bear on the model's guarantee."""
+    warn_of_doubt(record.setup.holdout)
+    warn_of_withheld(record.remarks.get("withheld", {}))
+    if doubt := record.remarks.get("no_guarantee"):
+        warn(doubt)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from feduq.config.settings import FIELDS, OWN, ResolvedSettings, Settings
+from feduq.data.holdout import Holdout
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.calibration_split import choose_holdout
+from feduq.experiment.calibration_split import choose_holdout, share_for
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
 from feduq.experiment.privacy_budgets import check_labels
@@ -25,8 +26,10 @@ from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
+from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, infer_schema
+from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema_file import Declaration
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
@@ -51,7 +54,9 @@ def set_up(
         else worker_rows
     )
     summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {})
-    settings, setup = _choose_setup(arguments, settings, summary, checkpoints)
+    promises = infer_promises(workers, settings, summary.schema, summary.class_counts)
+    holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
+    settings, setup = _choose_setup(arguments, settings, summary, holdout, checkpoints)
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -82,7 +87,7 @@ def set_up(
         title=arguments.variant.name if arguments.variant else None,
     )
     threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
-    return Federation(arguments, summary, coordinator, running, threshold_rows, store)
+    return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store)
 
 
 def _find_schema(
@@ -100,13 +105,16 @@ def _find_schema(
         summary = infer_schema(workers, settings, standardise, given)
     for rows in worker_rows.values():
         summary.schema.check(rows)
-    return summary
+    if settings.epsilon or settings.partition:  # a hash has no noise, and made-up workers have no rows of their own
+        return summary
+    hashes = {name: encoded_fingerprint(summary.schema, rows) for name, rows in worker_rows.items()}
+    return replace(summary, worker_fingerprints={name: own for name, own in hashes.items() if own})
 
 
 def _choose_setup(
-    arguments: Arguments, settings: Settings, summary: DataSummary, checkpoints: Checkpoints | None
+    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, checkpoints: Checkpoints | None
 ) -> tuple[Settings, Setup]:
-    """Choose the model and the held-out rows. Return the settings with those choices, and the workers' set-up."""
+    """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
     schema = summary.schema
     check_scores(arguments.scores, schema.task.outputs)
     if settings.class_weight and not schema.classes:
@@ -115,10 +123,11 @@ def _choose_setup(
         check_augment(settings.augment, schema)
     settings = replace(settings, task=schema.task.name)
     settings = choose_model(settings, schema, sum(summary.row_counts.values()))
-    spec = replace(model_spec(settings), frozen_base=checkpoints is None or checkpoints.format > 1)
+    current = checkpoints is None or checkpoints.format > 1
+    spec = replace(model_spec(settings), frozen_base=current)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
-    setup = Setup(schema, spec, choose_holdout(arguments, settings, summary), bool(settings.epsilon))
+    setup = Setup(schema, spec, replace(holdout, top_up=current), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
 
 

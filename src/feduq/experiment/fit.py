@@ -6,10 +6,11 @@ from typing import Any
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import read_job_datasets, split_rows, with_split
 from feduq.experiment.federation_setup import set_up
+from feduq.experiment.held_out_check import check_on_held_out
 from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.startup_log import log_startup
 from feduq.experiment.worker_connection import builder, real_sites
-from feduq.inference.predictor import Predictor
+from feduq.inference.predictor import Predictor, unwrap
 from feduq.methods.registry import applicable
 
 
@@ -24,4 +25,5 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
         federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
         applicable(arguments.methods[method], federation.coordinator, [method])
         log_startup(federation)
-        return federation.for_methods([method]).fit(method)
+        model = unwrap(federation.for_methods([method]).fit(method))
+        return Predictor(check_on_held_out(replace(model, scores=arguments.scores), federation.coordinator))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from feduq.calibration.statuses import Calibrated
+from feduq.calibration.promises import Promises
+from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.config.settings import as_config
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.calibrate import Calibrator
+from feduq.experiment.federated_calibration import Calibrator
 from feduq.experiment.privacy_budgets import Budgets
 from feduq.experiment.round_info import RoundInfo, wants_to_stop
 from feduq.experiment.run_checkpoints import RunCheckpoints
@@ -33,6 +34,7 @@ class Federation:
     summary: DataSummary
     coordinator: Coordinator
     running: str  # the engine and the precision, and why, in words
+    promises: Promises
     threshold_rows: list[int]  # that set the conformal thresholds, by class
     store: RunCheckpoints | None
     budgets: Budgets | None = None  # in a private run
@@ -59,7 +61,7 @@ class Federation:
         if self.budgets:
             self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
-        predictor = self._predictor(method, posterior, fitted, self._calibrator.calibrate(posterior))
+        predictor = self._predictor(method, posterior, fitted, *self._calibrator.calibrate(posterior))
         if outliers := unwrap(predictor).record.remarks.get("standing_out"):
             warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
         return predictor
@@ -73,22 +75,30 @@ class Federation:
         def predictor(calibrate: bool) -> Predictor:
             fitted = Fitted.of(coordinator, replace(then, members=members()))
             posterior = Posterior(fitted.members)
-            return self._predictor(
-                method, posterior, fitted, Calibrator(coordinator).calibrate(posterior) if calibrate else Calibrated()
-            )
+            if not calibrate:
+                return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
+            calibrator = Calibrator(coordinator, self.summary, self.promises)
+            return self._predictor(method, posterior, fitted, *calibrator.calibrate(posterior))
 
         loss, settings = None if self.budgets else run.losses[-1], coordinator.settings
         return wants_to_stop(
             on_round(RoundInfo(len(run.losses), settings.rounds, loss, method, settings.seed, predictor))
         )
 
-    def _predictor(self, method: str, posterior: Posterior, fitted: Fitted, calibrated: Calibrated) -> Predictor:
-        """Make the predictor of a posterior, with the record of how it was trained."""
+    def _predictor(
+        self, method: str, posterior: Posterior, fitted: Fitted, calibrated: Calibrated, doubt: str | None = None
+    ) -> Predictor:
+        """Make the predictor of a posterior, with the record of how it was trained. A `doubt` is warned of."""
         coordinator, summary, cost = self.coordinator, self.summary, fitted.cost
         if (frozen := posterior.members.frozen) is not coordinator.network.sample_state.frozen and cost.bytes_down:
             cost += Cost(bytes_down=frozen.nbytes * len(coordinator.row_counts))  # no worker's own model has them
         remarks = self._remarks(method, fitted)
-        record = Record(method, coordinator.setup, self.config, summary.row_counts, summary.fingerprint, cost, remarks)
+        if doubt:
+            remarks["no_guarantee"] = doubt
+            warn(doubt)
+        known = summary.worker_fingerprints, summary.class_counts
+        who = summary.row_counts, summary.fingerprint
+        record = Record(method, coordinator.setup, self.config, *who, cost, remarks, *known)
         own = self.arguments.factory, self.arguments.scores
         return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, *own))
 
@@ -108,4 +118,4 @@ class Federation:
 
     @cached_property
     def _calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator)
+        return Calibrator(self.coordinator, self.summary, self.promises)

@@ -164,7 +164,7 @@ class Repeats:
 def _evaluate(federation: Federation, method: str, sets: EvaluationSets) -> MethodResult:
     """Train and judge one method, or take its result from the checkpoint."""
     store, identity, schema = federation.store, federation.arguments.methods[method].identity, federation.summary.schema
-    if store and (result := store.recall_result(identity, schema)):
+    if store and (result := store.recall_result(identity)):
         log.info(f"{method} is taken from the checkpoint.")
     else:
         result = evaluate_model(unwrap(federation.fit(method)), sets, federation.coordinator.settings.fgsm)

@@ -24,7 +24,6 @@ from feduq.methods.registry import METHODS
 from feduq.models.network import Network
 from feduq.models.weight_layout import State, checksum
 from feduq.privacy.budget import Ledger
-from feduq.schema.schema import Schema
 from feduq.tasks.prediction import Prediction
 
 SHARED_BUDGET = "all methods"  # the name of the one budget that a job has at real sites
@@ -43,7 +42,7 @@ class RunCheckpoints:
         frozen = checksum(network.sample_state.frozen) if checkpoints.format > 1 else b""  # which it does not store
         self._model = sha256(f"{layers} {network.layout.trainable}".encode() + frozen).hexdigest()
         self._due, self._every_round = 0.0, every_round
-        self._account = ""
+        self._account, self._task = "", network.schema.task
 
     def of(self, account: str) -> "RunCheckpoints":
         """Return the checkpoints of runs that share nothing with the others: those of one budget, or of a variant."""
@@ -98,12 +97,14 @@ class RunCheckpoints:
             arrays = vars(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
             if prediction.status is not None:
                 arrays["status"] = (prediction.status[:, None] == np.array(STATUSES)).argmax(1)
-            kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and k != "labels"}
+            if prediction.labels is not None:
+                arrays["labels"] = self._task.predicted_classes(prediction)
+            kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray)}
             tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
         facts = {"run": result.run, "ood": list(result.ood), "scores": list(result.test.scores), "model": self._model}
         self._checkpoints.write(f"{self._seed}-trial-{_file_name(method)}", tensors, facts)
 
-    def recall_result(self, method: str, schema: Schema) -> MethodResult | None:
+    def recall_result(self, method: str) -> MethodResult | None:
         """Read a finished method's figures and predictions. Return None if they were never recorded."""
         if (found := self._checkpoints.read(f"{self._seed}-trial-{_file_name(method)}", torch.device("cpu"))) is None:
             return None
@@ -116,7 +117,7 @@ class RunCheckpoints:
             if "status" in arrays:
                 arrays["status"] = np.array(STATUSES)[arrays["status"]]
             if "probabilities" in arrays:
-                arrays["labels"] = np.array(schema.classes)[arrays["probabilities"].argmax(1)]
+                arrays["labels"] = np.array(self._task.classes)[arrays.get("labels", arrays["probabilities"].argmax(1))]
             return Prediction(scores=scores, **arrays)
 
         return MethodResult(

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from feduq.config.settings import OWN, READING, parse_settings
+from feduq.config.settings import DECISIONS, OWN, READING, parse_settings
 from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, warn
 from feduq.inference.model_files import load_model
@@ -19,7 +19,6 @@ from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.progress import log
 
-_DECISIONS = ("head", "coverage", "coverage_by", "false_alarms")
 # The settings that a model which is trained further brings along, unless the user says otherwise.
 _INHERITED = (
     *READING,
@@ -31,7 +30,8 @@ _INHERITED = (
     "class_weight",
     "augment",
     "weighting",
-    *_DECISIONS,
+    "head",
+    *DECISIONS,
 )
 ARCHITECTURE = ("hidden", "width", "dropout")
 
@@ -87,6 +87,8 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
     if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
         inherited = [name for name in inherited if name not in ("batch_size", "lr", "class_weight")]
+    if "epsilon" in given or given.get("calibration_share") == 0:  # nothing is held out to keep a promise with
+        inherited = [name for name in inherited if name not in DECISIONS]
     result = {name: before[name] for name in inherited if name in before} | given
     if given["model"] == "auto":
         result["model"] = before["model"]

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from feduq.config.settings import RuntimeSettings, Settings, as_config
 from feduq.data.rows import Rows
 from feduq.errors import listing
 from feduq.federation.checkpoint_folder import Checkpoints
-from feduq.federation.protocol import Setup, Workers
+from feduq.federation.protocol import Setup
 from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
 from feduq.models.user_link import Link
@@ -17,6 +18,9 @@ from feduq.progress import log
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.poisoning import PoisonedWorkers
+
+if TYPE_CHECKING:
+    from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
 def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:
@@ -44,7 +48,7 @@ def simulated(
 @contextmanager
 def real_sites(
     path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
-) -> Iterator[Workers | None]:
+) -> Iterator["RemoteWorkers | None"]:
     """Connect to the federation in `path`, yield its sites as workers, and release them if the block succeeds.
 
     Without a path it yields None, and imports nothing of the extra `deploy`, which a simulation does not need.

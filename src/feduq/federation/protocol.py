@@ -63,6 +63,16 @@ class LocalTraining:
     noise: Noise | None = None  # with it, a round has `steps` and no epochs
 
 
+@dataclass(frozen=True)
+class AloneTraining:
+    """The plan by which a worker trains a model of its own rows alone, to be compared with the federation's."""
+
+    plan: LocalTraining
+    rates: tuple[float, ...]  # each round's share of the plan's rate
+    calibration_share: float
+    seed: int
+
+
 class Assignment(NamedTuple):
     """One worker's part in a round."""
 

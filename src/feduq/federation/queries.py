@@ -4,15 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from feduq.data.rows import Index, Rows
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
+from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 
+if TYPE_CHECKING:
+    from feduq.federation.protocol import AloneTraining
+
 Reply = TypeVar("Reply")
-RowSet = Literal["all", "training", "temperature", "thresholds", "test"]
+RowSet = Literal["all", "training", "temperature", "thresholds", "held_out", "left_out", "test"]
+_USES = {
+    "training": "part in training",
+    "temperature": "part in setting the temperature",
+    "thresholds": "part in setting the thresholds",
+    "held_out": "figures on held-out rows",
+}
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,19 @@ class WorkerData:
     min_rows: int  # a real site withholds what stands for fewer
     withheld: list[str]  # in words that may leave the site
     closed: Mapping[str, str]  # by key, the columns that a real site tells nothing about, with the reason
+    # Trains a network on each of several selections of the encoded rows. The weights stay with the worker.
+    train_alone: Callable[["AloneTraining", Sequence[Index]], list[State]]
 
     @cached_property
     def places(self) -> Index:
         """The places of the encoded rows that the query stands for, or none if they are too few to share."""
         places: Index = getattr(self.get_encoded(), self.row_set)[self.name]
-        return places if self.may_share(len(places), f"its part in setting the {self.row_set}") else places[:0]
+        return places if self.may_share(len(places), f"its {_USES[self.row_set]}") else places[:0]
+
+    @property
+    def chosen_rows(self) -> Rows:
+        """The rows at `places`, as they were read."""
+        return self.rows.take(self.places - self.get_encoded().first[self.name])
 
     def may_share(self, rows: int, what: str) -> bool:
         """Return whether a value over that many rows may leave. If not, `what` is noted as withheld."""

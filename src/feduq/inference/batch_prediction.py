@@ -1,16 +1,20 @@
 """Turning rows into predictions, one batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import as_vectors
-from feduq.calibration.statuses import STATUSES, Calibrated
-from feduq.data.rows import Array, Rows
+from feduq.calibration.mahalanobis import Distance, as_vectors
+from feduq.calibration.statuses import Calibrated
+from feduq.calibration.subgroups import Subgrouping, memberships
+from feduq.data.rows import Array, Index, Rows
 from feduq.errors import FeduqError, cause
+from feduq.inference.model_outputs import ModelOutputs
+from feduq.inference.reasons import Reasons
 from feduq.inference.user_scores import Score, own_scores
 from feduq.models.posterior import Sampler
 from feduq.tasks.prediction import Prediction
@@ -46,33 +50,72 @@ def sample_batches(sampler: Sampler, rows: Rows, attack: Attack | None = None) -
         raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 
 
-def predict_batches(
-    sampler: Sampler, calibrated: Calibrated, rows: Rows, scores: Mapping[str, Score], attack: Attack | None = None
-) -> Iterator[Prediction]:
-    """Yield the prediction for each batch of checked rows, with the user's `scores`. No rows give one empty batch."""
-    schema, calibration, distance = sampler.network.schema, calibrated.calibration, calibrated.distance
+def output_batches(
+    sampler: Sampler,
+    distance: Distance | None,
+    subgroups: Sequence[Subgrouping],
+    rows: Rows,
+    attack: Attack | None = None,
+) -> Iterator[tuple[Batch, ModelOutputs]]:
+    """Yield each batch of checked rows with its outputs. No rows give one empty batch."""
+    schema, start = sampler.network.schema, 0
     if not len(rows):
-        yield empty_prediction(sampler, calibrated, scores)
-    novel = schema.novel(rows.x)
-    for x, outputs, samples, features in sample_batches(sampler, rows, attack):
-        part = schema.task.predict(samples, calibration)
-        if distance:
-            distances = distance(as_vectors(features, x, bool(schema.encoder.distance_inputs)))
-            part.scores["distance"] = distances.numpy()
-            if calibration:
-                part = replace(
-                    part, status=calibration.status(novel[: len(x)], distances, part.sets, part.probabilities)
+        yield _no_rows(sampler), no_outputs(sampler, distance, subgroups)
+        return
+    novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
+    for batch in sample_batches(sampler, rows, attack):
+        own = slice(start, start := start + len(batch.inputs))
+        distances = distance(_vectors(sampler, batch)).numpy() if distance else None
+        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
+
+
+def all_outputs(
+    sampler: Sampler, distance: Distance | None, subgroups: Sequence[Subgrouping], rows: Rows
+) -> ModelOutputs:
+    """Return the outputs for all of the checked rows at once."""
+    return ModelOutputs.join([outputs for _, outputs in output_batches(sampler, distance, subgroups, rows)])
+
+
+def no_outputs(sampler: Sampler, distance: Distance | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
+    """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
+    distances = None if distance is None else np.zeros(0)
+    return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()))
+
+
+def predict_batches(
+    sampler: Sampler,
+    calibrated: Calibrated,
+    rows: Rows,
+    scores: Mapping[str, Score],
+    attack: Attack | None = None,
+    explain: bool = False,
+) -> Iterator[Prediction]:
+    """Yield the prediction for each batch of checked rows, with the user's `scores`. `explain` adds the reasons."""
+    schema, calibration, start = sampler.network.schema, calibrated.calibration, 0
+    reasons = Reasons(schema.encoder, calibration, calibrated.distance) if explain and calibration else None
+    for batch, outputs in output_batches(sampler, calibrated.distance, calibrated.subgroups, rows, attack):
+        part = outputs.answers(schema.task, calibrated)
+        if reasons:
+            texts, flagged = np.full(len(part), "", object), np.flatnonzero(part.status == "unfamiliar")
+            if len(flagged):
+                texts[flagged] = reasons.of(
+                    rows.x[start + flagged], outputs[flagged], _vectors(sampler, batch, flagged)
                 )
-        if scores:
-            logits, vectors = outputs.cpu().double().numpy(), features.cpu().numpy()
-            part.scores.update(own_scores(scores, samples, logits=logits, features=vectors))
-        novel = novel[len(x) :]
+            part = replace(part, reasons=texts)
+        if scores and len(part):
+            logits, vectors = batch.outputs.cpu().double().numpy(), batch.features.cpu().numpy()
+            part.scores.update(own_scores(scores, batch.samples, logits=logits, features=vectors))
+        elif scores:
+            part.scores.update(dict.fromkeys(scores, np.zeros(0)))
+        start += len(part)
         yield part
 
 
-def empty_prediction(sampler: Sampler, calibrated: Calibrated, scores: Iterable[str] = ()) -> Prediction:
-    """Return the prediction for no rows, which has all the fields and scores that others would have."""
-    task = sampler.network.schema.task
-    part = task.predict(np.ones((len(sampler.posterior), 0, task.outputs)), calibrated.calibration)
-    part.scores.update(dict.fromkeys(["distance", *scores] if calibrated.distance else scores, np.zeros(0)))
-    return replace(part, status=np.array(STATUSES)[:0] if calibrated.calibration else None)
+def _vectors(sampler: Sampler, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:
+    """Return the vectors that the distances of some of a batch's rows are taken on."""
+    return as_vectors(batch.features[rows], batch.inputs[rows], bool(sampler.network.schema.encoder.distance_inputs))
+
+
+def _no_rows(sampler: Sampler) -> Batch:
+    samples = np.ones((len(sampler.posterior), 0, sampler.network.schema.task.outputs))
+    return Batch(torch.zeros(0), torch.from_numpy(samples), samples, torch.zeros(0))

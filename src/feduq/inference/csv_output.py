@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, TextIO
 
+import numpy as np
+
 from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.image_files import ImageFiles
@@ -17,6 +19,7 @@ from feduq.inference.batch_prediction import predict_batches
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.tasks.prediction import Prediction
+from feduq.tasks.task import Task
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
@@ -34,8 +37,8 @@ def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequ
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
         model.check(rows)
         kept, start = _kept(rows, keep), 0
-        for part in predict_batches(model.sampler, model.calibrated, rows, {}):
-            columns = {"row": range(done, done + len(part)), **_columns(part, model.schema.classes)}
+        for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
+            columns = {"row": range(done, done + len(part)), **_columns(part, model.schema.task)}
             for name, values in kept.items():
                 columns[f"input_{name}" if name in columns else name] = map(
                     escape_formula, values[start : start + len(part)]
@@ -59,22 +62,24 @@ def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
     return {}
 
 
-def _columns(part: Prediction, classes: Sequence[Any]) -> dict[str, Any]:
+def _columns(part: Prediction, task: Task) -> dict[str, Any]:
     """Return the output's columns for one batch of predictions, by heading."""
 
     def listed(values: Any) -> list[Any]:
         return [""] * len(part) if values is None else values.tolist()
 
     scores = {name: score.tolist() for name, score in part.scores.items()}
+    classes, reason = task.classes, {"reason": map(escape_formula, listed(part.reasons))}
     if part.probabilities is None:
         spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
-        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
+        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread, **reason}
     sets = ("|".join(str(label) for label in compress(classes, held)) for held in listed(part.sets))
     return {
         "prediction": map(escape_formula, listed(part.labels)),
-        "confidence": listed(part.probabilities.max(1)),
+        "confidence": listed(part.probabilities[np.arange(len(part)), task.predicted_classes(part)]),
         "status": listed(part.status),
         "set": map(escape_formula, sets),
         **scores,
         **{f"p_{label}": listed(p) for label, p in zip(classes, part.probabilities.T, strict=True)},
+        **reason,
     }

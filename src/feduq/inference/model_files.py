@@ -10,13 +10,13 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.holdout import Holdout
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
+from feduq.inference.calibration_files import restored, stored
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
 from feduq.models.architectures import BUILT_IN, ModelSpec
@@ -27,7 +27,9 @@ from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
-FORMAT = 2  # format 1 holds the frozen weights once for each member, and is read by the same code
+# Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
+# thresholds. The same code reads them.
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,7 @@ def write_model(folder: Path, model: TrainedModel) -> None:
     draws = {entry.name: entry.view(posterior.draws) for entry in layout.floats + layout.integers if posterior.draws}
     # What all draws share with the first member is stored once.
     draws = {name: view for name, view in draws.items() if (view != members[name][0]).any()} or draws
-    calibration = vars(calibrated.calibration) if calibrated.calibration else {}
-    distance = vars(calibrated.distance) if calibrated.distance else {}
+    entry, calibration, distance = stored(calibrated)
     parts = {"members": members, "draws": draws, "distance": distance, "calibration": calibration}
     if model.network.own_link:  # an example of what the link gives, by which a changed one is recognised
         outputs = model.network.sample_outputs
@@ -85,6 +86,9 @@ def write_model(folder: Path, model: TrainedModel) -> None:
         "holdout": asdict(record.setup.holdout),
         "workers": record.workers,
         "fingerprint": str(record.fingerprint),
+        "worker_fingerprints": record.worker_fingerprints,
+        "class_counts": record.class_counts,
+        "calibration": entry,
         "calibration_bytes": calibrated.bytes,
         "cost": asdict(record.cost),
         "remarks": record.remarks,
@@ -113,11 +117,11 @@ def read_model(path: Path) -> Saved:
         setup = Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"]))
         who = description["workers"], int(description["fingerprint"])
         how = Cost(**description["cost"]), description.get("remarks", {})
-        record = Record(description["method"], setup, description["config"], *who, *how)
+        more = {name: description[name] for name in ("worker_fingerprints", "class_counts") if name in description}
+        record = Record(description["method"], setup, description["config"], *who, *how, **more)
         tensors = load_file(path / "weights.safetensors")
-        calibration = Calibration(**part) if (part := _part(tensors, "calibration")) else None
-        distance = Distance(**part) if (part := _part(tensors, "distance")) else None
-        calibrated = Calibrated(distance, calibration, description["calibration_bytes"])
+        parts = _part(tensors, "calibration"), _part(tensors, "distance")
+        calibrated = restored(description.get("calibration"), *parts, description["calibration_bytes"])
         return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
     except FeduqError:
         raise

@@ -47,10 +47,10 @@ class Predictor:
 
     def predict(self, x: Any) -> Prediction:
         """Give the answer, the uncertainty scores and the status of each row."""
-        return self._model.predict(self._model.read(x))
+        return self._model.predict(self._model.read(x), explain=True)
 
     def sample(self, x: Any) -> Array:
-        """Give each member's or draw's probabilities before temperature scaling, `[S, N, K]`.
+        """Give each member's or draw's probabilities before calibration, `[S, N, K]`.
 
         In regression it gives each one's mean and standard deviation, `[S, N, 2]`.
         """

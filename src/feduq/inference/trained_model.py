@@ -31,6 +31,8 @@ class Record:
     fingerprint: int  # of their targets, by which the held-out split is known to apply again
     cost: Cost
     remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
+    worker_fingerprints: dict[str, str] = field(default_factory=dict)  # each of all rows of a simulated worker
+    class_counts: list[int] = field(default_factory=list)  # over all workers
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,6 @@ class TrainedModel:
         self.schema.check(rows)
         self.schema.encoder.warn_of_shifts(rows.x)
 
-    def predict(self, rows: Rows, attack: Attack | None = None) -> Prediction:
-        """Return the prediction for rows that have been checked."""
-        return joined(predict_batches(self.sampler, self.calibrated, rows, self.scores, attack), len(rows))
+    def predict(self, rows: Rows, attack: Attack | None = None, explain: bool = False) -> Prediction:
+        """Return the prediction for rows that have been checked. `explain` adds the reasons of unfamiliar ones."""
+        return joined(predict_batches(self.sampler, self.calibrated, rows, self.scores, attack, explain), len(rows))

@@ -64,7 +64,10 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
             dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn(f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.')
         else:
-            columns.append(Feature(shown, "category" if name in categorical else _kind(shown, parts)))
+            kind = "category" if name in categorical else _kind(shown, parts)
+            columns.append(
+                Feature(shown, kind, nonnegative=kind == "number" and not any(p.has_negatives for p in parts))
+            )
     return columns, dropped
 
 
@@ -113,7 +116,7 @@ def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) ->
     varies = std > 1e-12 * abs(mean)
     if not count or not (varies or count < rows):
         return "the same in every row" if count else "withheld by every site"
-    return replace(column, missing=count < rows, mean=mean, std=std if varies else 1.0)
+    return replace(column, missing=count < rows, mean=mean, std=std if varies else 1.0, lone_gap=count == rows - 1)
 
 
 def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
@@ -127,6 +130,7 @@ def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: in
         return f"no value has {min_rows} rows"
     names = {digest(word): word for word in words}
     categories = tuple(names.get(entry, entry) for entry in common)
-    missing, rare = sum(counts.values()) < rows, len(common) < len(counts)
-    feature = Feature(name, "category", missing, categories=categories, rare=rare)
+    gaps, rare = rows - sum(counts.values()), sum(counts.values()) - sum(counts[entry] for entry in common)
+    lone = {"lone_gap": gaps == 1, "lone_category": rare == 1}
+    feature = Feature(name, "category", gaps > 0, categories=categories, rare=rare > 0, **lone)
     return feature if feature.width > 1 else "the same in every row"

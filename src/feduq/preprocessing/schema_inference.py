@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from feduq.config.settings import DataSettings, Settings
+from feduq.data.checksums import joint_fingerprint
 from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
@@ -13,7 +14,6 @@ from feduq.preprocessing.column_types import infer_table_encoder
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task
 from feduq.schema.schema import Schema
-from feduq.seeds import derive
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.input_format import InputFormat
 from feduq.statistics.moments import InputMoments, pooled_moments
@@ -29,6 +29,17 @@ class DataSummary:
     class_counts: list[int] = field(default_factory=list)  # over all workers, in the order of the schema's classes
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     worker_classes: dict[str, list[int]] = field(default_factory=dict)  # each worker's class counts, for the report
+    worker_fingerprints: dict[str, str] = field(default_factory=dict)  # in a simulation: see `encoded_fingerprint`
+
+    @property
+    def unseen_shares(self) -> tuple[float, float]:
+        """The expected shares of new rows with a gap, and with a category, that training never saw.
+
+        The schema is learnt from all rows, so no held-out row has one. But a row whose gap or category is the only one
+        of its column would have, had it been left out (Good and Turing).
+        """
+        rows, features = sum(self.row_counts.values()), self.schema.features
+        return sum(f.lone_gap for f in features) / rows, sum(f.lone_category for f in features) / rows
 
 
 def infer_schema(workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None) -> DataSummary:
@@ -52,8 +63,9 @@ def infer_schema(workers: Workers, settings: Settings, standardise: bool, given:
     worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
     if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
-    fingerprint = derive(*(f"{name} {profile.fingerprint}" for name, profile in profiles.items()))
+    fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}
     row_counts = {name: own.rows for name, own in formats.items()}
+    fingerprint = joint_fingerprint(fingerprints)
     return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes)
 
 

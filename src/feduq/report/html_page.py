@@ -1,18 +1,28 @@
 """Rendering report.html, a single file that opens offline."""
 
 from itertools import groupby
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feduq.evaluation.results import Results
-from feduq.report import coverage_plots, score_plots, training_plots
+from feduq.report import coverage_plots, outcome_plots, score_plots, training_plots
+from feduq.report.findings import findings
+from feduq.report.forest_plot import forest
 from feduq.report.image_gallery import gallery
 from feduq.report.method_notes import method_notes
+from feduq.report.part_tables import part_tables
 from feduq.report.plot_style import styled
 from feduq.report.tables import Table, detail_tables, gain_table, main_table
 from feduq.report.text_summary import verdict
 
-_FIGURES = (
+_OF_THE_OUTCOME = (
+    outcome_plots.predicted_against_observed,
+    outcome_plots.confusion_matrix,
+    outcome_plots.error_against_answered,
+    outcome_plots.column_importance,
+)
+_OF_THE_METHODS = (
     coverage_plots.coverage,
     coverage_plots.set_sizes,
     score_plots.against_truth,
@@ -28,27 +38,36 @@ _FIGURES = (
 
 def render(results: Results) -> str:
     """Return the HTML of the report, with its tables and plots embedded."""
-    with styled():
-        # Rows that stayed at their sites leave no predictions to draw.
-        plots = [
-            plot for draw in (_FIGURES if results.by_method else [coverage_plots.coverage]) if (plot := draw(results))
-        ]
-    runs = results.runs
     environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
+    with styled():
+        return environment.get_template("page.html").render(
+            results=results,
+            findings=findings(results),
+            forest=forest(results),
+            part_tables=part_tables(results),
+            outcome_plots=[plot for draw in _OF_THE_OUTCOME if (plot := draw(results))],
+            methods=None if results.left_out else _of_the_methods(results),
+            groups=_groups,
+        )
+
+
+def _of_the_methods(results: Results) -> dict[str, Any]:
+    """Return the tables, plots and notes that compare the methods and their uncertainty scores."""
+    runs = results.runs
     repeats = len({run["seed"] for run in (*runs, *results.failures)})
-    return environment.get_template("page.html").render(
-        results=results,
-        repeats=repeats,
-        method_notes=method_notes(runs, results.config["rounds"], repeats),
-        verdict=verdict(runs, results.failures),
-        table=main_table(runs),
-        decisions=coverage_plots.decision_table(results),
-        gains=gain_table(runs),
-        details=detail_tables(runs),
-        plots=plots,
-        gallery=gallery(results),
-        groups=_groups,
-    )
+    # Rows that stayed at their sites leave no predictions to draw.
+    draws = _OF_THE_METHODS if results.by_method else [coverage_plots.coverage]
+    return {
+        "repeats": repeats,
+        "notes": method_notes(runs, results.config["rounds"], repeats),
+        "verdict": verdict(runs, results.failures),
+        "table": main_table(runs),
+        "decisions": coverage_plots.decision_table(results),
+        "gains": gain_table(runs),
+        "details": detail_tables(runs),
+        "plots": [plot for draw in draws if (plot := draw(results))],
+        "gallery": gallery(results),
+    }
 
 
 def _groups(table: Table) -> list[tuple[str, int]]:

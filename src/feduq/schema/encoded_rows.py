@@ -23,7 +23,8 @@ class EncodedRows:
     """All workers' encoded inputs and targets, end to end on one device.
 
     `places` are indices into these joined rows. `training`, `temperature` and `thresholds` give each worker's indices
-    for that use. The inputs of a Dataset, and image files too large to cache, are encoded for each batch.
+    for that use, and `held_out` those of the last two together. `first` gives the index of its first row. The inputs of
+    a Dataset, and image files too large to cache, are encoded for each batch.
     """
 
     def __init__(self, worker_rows: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
@@ -36,11 +37,16 @@ class EncodedRows:
         self.training: dict[str, Index] = {}
         self.temperature: dict[str, Index] = {}
         self.thresholds: dict[str, Index] = {}
+        self.held_out: dict[str, Index] = {}
+        self.first = {
+            name: end - len(rows) for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True)
+        }
         self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
         for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True):
             places, lots = np.arange(end - len(rows), end), draw_lots(name, rows, holdout)
             held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
             self.training[name], self.temperature[name] = places[~held], places[first]
+            self.held_out[name] = places[held]
             chosen = held & ~first
             self.thresholds[name] = self.independent[name] = places[chosen]
             if rows.groups is not None:

@@ -30,6 +30,7 @@ class ColumnProfile:
     declared_categorical: bool = False  # by the file's format
     identifying: str | None = None  # what it is, if it may identify a person
     repeats: bool = False  # it is an identifier that several rows share
+    has_negatives: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,6 @@ def _column(table: Table, name: str, closed: Mapping[str, str]) -> ColumnProfile
         numbers, dates = (int(column.fits(quantity, table.rows).sum()) for quantity in QUANTITIES)
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
-    return ColumnProfile(
-        column.name, True, filled, numbers, dates, column.declared_categorical, closed.get(name, reason), repeats
-    )
+    negatives = bool(numbers and (column.parsed("number").readings[0][table.rows][~column.blank[table.rows]] < 0).any())
+    counts, declared = (filled, numbers, dates), column.declared_categorical
+    return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives)

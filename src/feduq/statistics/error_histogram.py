@@ -5,27 +5,25 @@ from dataclasses import dataclass
 import torch
 
 from feduq.calibration.histogram import Histogram
-from feduq.calibration.statuses import Calibrated
 from feduq.calibration.temperature import logs
-from feduq.federation.queries import Statistic, WorkerData
-from feduq.inference.batch_prediction import predict_batches
+from feduq.federation.queries import WorkerData
+from feduq.inference.batch_prediction import all_outputs
 from feduq.models.network import Network
-from feduq.models.posterior import Posterior
-from feduq.tasks.prediction import joined
+from feduq.statistics.calibrated_statistic import CalibratedStatistic
 
 
 @dataclass(frozen=True)
-class ErrorHistogram(Statistic[Histogram]):
+class ErrorHistogram(CalibratedStatistic[Histogram]):
     """Counts the logarithms of a model's errors on the test rows in a histogram."""
 
     row_set = "test"
-
-    posterior: Posterior
 
     def zero(self, network: Network) -> Histogram:
         return Histogram.of(torch.zeros(0))
 
     def compute(self, worker: WorkerData) -> Histogram:
         schema, rows = worker.get_network().schema, worker.rows
-        prediction = joined(predict_batches(worker.sampler(self.posterior), Calibrated(), rows, {}), len(rows))
+        prediction = schema.task.predict(
+            all_outputs(worker.sampler(self.posterior), None, (), rows).samples, self.calibrated
+        )
         return Histogram.of(logs(torch.from_numpy(schema.task.errors(prediction, schema.task.truth(rows.labels)))))

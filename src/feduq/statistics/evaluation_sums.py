@@ -1,39 +1,67 @@
-"""The summary of a model's answers on a site's test rows, from which all metrics follow."""
+"""The summaries of a model's answers on a worker's test rows or held-out rows, from which its figures follow."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
+from feduq.evaluation.column_importance import shuffled_losses
 from feduq.evaluation.metric_sums import Summary, summarise
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.federation.queries import Statistic, WorkerData
-from feduq.inference.batch_prediction import empty_prediction, predict_batches
+from feduq.evaluation.metrics.registry import METRICS, OF_A_PART
+from feduq.evaluation.run_sums import RunSums
+from feduq.federation.queries import WorkerData
+from feduq.inference.batch_prediction import all_outputs
+from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
-from feduq.models.posterior import Posterior, Sampler
-from feduq.tasks.prediction import Prediction, joined
+from feduq.statistics.calibrated_statistic import CalibratedStatistic
+from feduq.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class EvaluationSums(Statistic[Summary]):
+class EvaluationSums(CalibratedStatistic[RunSums]):
     """Predicts the test rows, and summarises the answers in a form that adds up over sites."""
 
     row_set = "test"
 
-    posterior: Posterior
-    calibrated: Calibrated
     error_cutoff: float  # past which an answer counts as wrong
 
+    def zero(self, network: Network) -> RunSums:
+        return self.summarise(network, self.no_outputs(network), None)
+
+    def compute(self, worker: WorkerData) -> RunSums:
+        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, worker.rows)
+        return self.summarise(worker.get_network(), outputs, worker)
+
+    def summarise(
+        self, network: Network, outputs: ModelOutputs, worker: WorkerData | None, metrics: Iterable[str] = METRICS
+    ) -> RunSums:
+        """Summarise the outputs for all rows of the worker, or without one for no rows."""
+        task, (rows, may_share) = network.schema.task, (worker.rows, worker.may_share) if worker else (None, None)
+        context = MetricContext(task, self.calibrated, self.error_cutoff, exact=False)
+        answers = outputs.answers(task, self.calibrated), task.truth(rows.labels if rows else np.zeros(0))
+        losses = shuffled_losses(network, self.posterior, rows)
+        return RunSums.of(*answers, outputs.subgroups, losses, context, metrics, may_share)
+
+
+@dataclass(frozen=True)
+class HeldOutSums(CalibratedStatistic[Summary]):
+    """Summarises the answers on the held-out rows, by which `fit` tells a model's weaknesses."""
+
+    row_set = "held_out"
+
     def zero(self, network: Network) -> Summary:
-        return self._summary(network, empty_prediction(Sampler(network, self.posterior), self.calibrated), np.zeros(0))
+        return part_summary(network.schema.task, self.no_outputs(network), np.zeros(0), self.calibrated)
 
     def compute(self, worker: WorkerData) -> Summary:
-        network, rows = worker.get_network(), worker.rows
-        prediction = joined(predict_batches(worker.sampler(self.posterior), self.calibrated, rows, {}), len(rows))
-        return self._summary(network, prediction, rows.labels)
+        rows = worker.chosen_rows
+        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, rows)
+        return part_summary(worker.get_network().schema.task, outputs, rows.labels, self.calibrated)
 
-    def _summary(self, network: Network, prediction: Prediction, labels: Array) -> Summary:
-        task = network.schema.task
-        context = MetricContext(task, self.calibrated.calibration, self.error_cutoff, exact=False)
-        return summarise(prediction, task.truth(labels), context)
+
+def part_summary(task: Task, outputs: ModelOutputs, labels: Array, calibrated: Calibrated) -> Summary:
+    """Return the sums of the metrics that are given for a part of the rows, such as one worker's."""
+    context = MetricContext(task, calibrated, 0.0, exact=False)
+    return summarise(outputs.answers(task, calibrated), task.truth(labels), context, OF_A_PART)

@@ -38,18 +38,21 @@ class FeatureSums(Statistic[ClassSums]):
         return _class_sums(vectors, torch.zeros(0, dtype=torch.int64), network)
 
     def compute(self, worker: WorkerData) -> ClassSums:
-        network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.member)
-        classes = network.schema.task.class_of(encoded.targets(worker.places))
+        classes = worker.get_network().schema.task.class_of(worker.get_encoded().targets(worker.places))
         common = [worker.may_share(rows, "the feature sums of classes") for rows in classes.bincount().tolist()]
-        kept = np.array(common, bool)[classes.numpy()]
+        return self.of_rows(worker, worker.places[np.array(common, bool)[classes.numpy()]])
+
+    def of_rows(self, worker: WorkerData, places: Index) -> ClassSums:
+        """Return the sums over those of the worker's encoded rows, with nothing withheld."""
+        network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.member)
 
         def sums(at: Index) -> ClassSums:
-            batches = encoded.batches(worker.places[at], sampler.rows_at_once)
-            return _class_sums(torch.cat([_vectors(sampler, x) for x, _ in batches]), classes[at], network)
+            vectors = torch.cat([_vectors(sampler, x) for x, _ in encoded.batches(at, sampler.rows_at_once)])
+            return _class_sums(vectors, network.schema.task.class_of(encoded.targets(at)), network)
 
-        if not kept.any():
+        if not len(places):
             return self.zero(network)
-        return reduce(add, map(sums, np.split(np.flatnonzero(kept), range(_GRAM_ROWS, kept.sum(), _GRAM_ROWS))))
+        return reduce(add, map(sums, np.split(places, range(_GRAM_ROWS, len(places), _GRAM_ROWS))))
 
 
 def _vectors(sampler: Sampler, x: Tensor) -> Tensor:

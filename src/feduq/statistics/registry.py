@@ -3,19 +3,23 @@
 from typing import Any
 
 from feduq.federation.queries import Query
+from feduq.statistics.answer_counts import AnswerCounts
 from feduq.statistics.batch_norm_sums import BatchNormSums
 from feduq.statistics.category_counts import CategoryCounts, CategoryNames
 from feduq.statistics.curvature import Curvature
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.error_histogram import ErrorHistogram
-from feduq.statistics.evaluation_sums import EvaluationSums
+from feduq.statistics.evaluation_sums import EvaluationSums, HeldOutSums
 from feduq.statistics.feature_sums import FeatureSums
 from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+from feduq.statistics.validation_sums import ValidationSums
 
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,
@@ -34,4 +38,10 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "scores": ScoreHistograms,
     "errors": ErrorHistogram,
     "evaluation": EvaluationSums,
+    "subgroup_values": SubgroupValues,
+    "subgroup_counts": SubgroupCounts,
+    "log_loss": LogLossDerivatives,
+    "answer_counts": AnswerCounts,
+    "held_out": HeldOutSums,
+    "validation": ValidationSums,
 }

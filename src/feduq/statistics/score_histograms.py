@@ -1,47 +1,41 @@
 """Histograms of the held-out rows' conformal scores and distances, from which the thresholds are set."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
+from torch import Tensor
 
-from feduq.calibration.histogram import Histogram
-from feduq.calibration.mahalanobis import Distance, as_vectors
-from feduq.calibration.temperature import logs
-from feduq.federation.queries import Statistic, WorkerData, add
+from feduq.calibration.promises import Histograms, Promises
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.subgroups import Subgrouping
+from feduq.federation.queries import WorkerData, add
+from feduq.inference.calibration_sums import score_histograms
+from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
-from feduq.models.posterior import Posterior
+from feduq.statistics.calibrated_statistic import CalibratedStatistic
 
 
 @dataclass(frozen=True)
-class Histograms:
-    """A reply to `ScoreHistograms`: the conformal scores, by class or as one group, and the log-distances."""
-
-    scores: Histogram
-    distances: Histogram
-
-
-@dataclass(frozen=True)
-class ScoreHistograms(Statistic[Histograms]):
-    """Counts the conformal scores and the log-distances of the rows that set the thresholds."""
+class ScoreHistograms(CalibratedStatistic[Histograms]):
+    """Counts the conformal scores under `scaling`, and the log-distances, of the rows that set the thresholds."""
 
     row_set = "thresholds"
 
-    posterior: Posterior
-    temperature: float
-    by_class: bool
-    distance: Distance
+    scaling: Scaling
+    promises: Promises
+
+    @property
+    def subgroups(self) -> Sequence[Subgrouping]:
+        return self.promises.subgroups
 
     def zero(self, network: Network) -> Histograms:
-        groups = len(network.schema.classes) if self.by_class else 1
-        return Histograms(Histogram.of(torch.zeros(0), groups=groups), Histogram.of(torch.zeros(0)))
+        return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
 
     def compute(self, worker: WorkerData) -> Histograms:
-        network, sampler = worker.get_network(), worker.sampler(self.posterior)
-        schema, total = network.schema, self.zero(network)
-        for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
-            outputs, features = sampler.with_features(x)
-            scores = schema.task.conformal_scores(network.link(outputs), y.cpu(), self.temperature)
-            distances = logs(self.distance(as_vectors(features, x, bool(schema.encoder.distance_inputs))))
-            by_class = Histogram.of(scores, y.cpu() if self.by_class else 0, total.scores.groups)
-            total = add(total, Histograms(by_class, Histogram.of(distances)))
-        return total
+        total = reduce(add, (self._of(worker.get_network(), *batch) for batch in self.batches(worker)))
+        return replace(total, withheld=len(worker.get_encoded().thresholds[worker.name]) - len(worker.places))
+
+    def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> Histograms:
+        return score_histograms(network.schema.task, outputs, targets, self.calibrated, self.scaling, self.promises)

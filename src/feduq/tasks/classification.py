@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
-from feduq.calibration.statuses import STATUSES, Calibration
-from feduq.calibration.temperature import tempered
+from feduq.calibration.recalibration import log_loss, recalibrate_probabilities
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated, log_odds
 from feduq.data.labels import positions
 from feduq.data.rows import Array
 from feduq.metrics import brier, nll
@@ -68,23 +69,33 @@ class Classification(Task):
         others = (others - others.amax((0, 2), keepdim=True)).exp()
         return others - true * others.sum(2, keepdim=True)
 
-    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return label_scores(tempered(samples.mean(0), temperature)).gather(1, targets[:, None])[:, 0]
+    def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
+        return label_scores(scaling.logits(samples.mean(0)).softmax(1)).gather(1, targets[:, None])[:, 0]
 
-    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
+    def predict(
+        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
+    ) -> Prediction:
         mean = samples.mean(0)
         scores = {"entropy": _entropy(mean)}
         if len(samples) > 1:
             scores["variance"] = samples.var(0).max(-1)
             scores["mutual_information"] = np.maximum(scores["entropy"] - _entropy(samples).mean(0), 0)
-        labels = np.array(self.classes)[mean.argmax(1)]
-        if calibration is None:
-            return Prediction(mean, labels, scores)
-        p = tempered(torch.from_numpy(mean), float(calibration.temperature))
-        return Prediction(p.numpy(), labels, scores, (label_scores(p) <= calibration.thresholds).numpy())
+        raw, sets = torch.from_numpy(mean), None
+        logits = calibrated.scaling.logits(raw)
+        labels = np.array(self.classes)[(logits.numpy() + (calibrated.decision or 0)).argmax(1)]
+        if calibrated.calibration and thresholds is not None:
+            sets = (label_scores(calibrated.calibration.scaling.logits(raw).softmax(1)) <= thresholds).numpy()
+        return Prediction(mean if calibrated.scaling == Scaling() else logits.softmax(1).numpy(), labels, scores, sets)
+
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
+        mean = samples.mean(0)
+        return recalibrate_probabilities(lambda scaling: log_loss(scaling.logits(mean), targets), start, self.outputs)
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:
-        return (present(prediction.probabilities).argmax(1) != truth).astype(float)
+        return (self.predicted_classes(prediction) != truth).astype(float)
+
+    def doubt(self, prediction: Prediction) -> Array:
+        return -log_odds(present(prediction.probabilities), self.predicted_classes(prediction)).numpy()
 
     def quality(self, squared_errors: float, rows: float) -> float:
         return (rows - squared_errors) / rows

@@ -14,8 +14,9 @@ class Prediction:
     """A model's answers for N rows, as numpy arrays. What does not apply is None.
 
     Attributes:
-        probabilities: `[N, K]`, in the order of the predictor's classes, after temperature scaling.
-        labels: `[N]`, the likeliest class of each row, as your own label.
+        probabilities: `[N, K]`, in the order of the predictor's classes, after calibration.
+        labels: `[N]`, each row's predicted class, as your own label. It is the likeliest, unless `class_weight` or
+            `sensitivity` is set.
         scores: `[N]` for each uncertainty score, by its name. Higher means less sure.
         sets: `[N, K]` booleans: the labels that each row's prediction set holds.
         status: `[N]` of `ok`, `ambiguous` or `unfamiliar`.
@@ -23,6 +24,7 @@ class Prediction:
         std: `[N]`, its standard deviation.
         lower: `[N]`, the lower end of its prediction interval.
         upper: `[N]`, the upper end.
+        reasons: `[N]` of text that says why a row is `unfamiliar`, and is empty for any other.
     """
 
     probabilities: Array | None = None
@@ -34,6 +36,7 @@ class Prediction:
     std: Array | None = None
     lower: Array | None = None
     upper: Array | None = None
+    reasons: Array | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.scores.values())))

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.calibration.statuses import Calibration
+from feduq.calibration.recalibration import recalibrate_gaussians
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.statuses import UNCALIBRATED, Calibrated
 from feduq.calibration.temperature import logs
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
@@ -80,23 +82,32 @@ class Regression(Task):
         away = torch.where(outputs[..., 0].mean(0) >= targets, 1.0, -1.0).expand(len(outputs), -1)
         return torch.stack([away, torch.zeros_like(away)], 2)
 
-    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        mean, std = _mixture(samples)
-        return logs((self.target_mean + self.target_std * targets.double() - mean).abs() / std)
+    def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
+        mean, std = scaling.gaussian(*_mixture(samples))
+        return logs((self._decoded(targets) - mean).abs() / std)
 
-    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
+    def predict(
+        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
+    ) -> Prediction:
         mean, std = (part.numpy() for part in _mixture(torch.from_numpy(samples)))
         scores = {"entropy": np.log(std * np.sqrt(2 * np.pi * np.e))}  # of one Gaussian with the mixture's spread
         if len(samples) > 1:
             scores["variance"] = samples[..., 0].var(0)
             scores["mutual_information"] = np.maximum(np.log(std) - np.log(samples[..., 1]).mean(0), 0)
-        if calibration is None:
+        mean, std = (part.numpy() for part in calibrated.scaling.gaussian(*map(torch.from_numpy, (mean, std))))
+        if thresholds is None:
             return Prediction(scores=scores, mean=mean, std=std)
-        reach = float(calibration.thresholds.exp()) * std
+        reach = thresholds[:, 0].exp().numpy() * std
         return Prediction(scores=scores, mean=mean, std=std, lower=mean - reach, upper=mean + reach)
+
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
+        return recalibrate_gaussians(*_mixture(samples), self._decoded(targets), start, self.target_std)
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:
         return np.abs(present(prediction.mean) - truth)
+
+    def doubt(self, prediction: Prediction) -> Array:
+        return np.log(present(prediction.std) / self.target_std)
 
     def quality(self, squared_errors: float, rows: float) -> float:
         return math.sqrt(squared_errors / rows)
@@ -117,6 +128,10 @@ class Regression(Task):
             width = None if sums["infinite"] else ratio(sums["width"], rows)
             result |= {"coverage": ratio(sums["coverage"], rows), "interval_width": width}
         return result
+
+    def _decoded(self, targets: Tensor) -> Tensor:
+        """Return encoded targets in their own unit again."""
+        return self.target_mean + self.target_std * targets.double()
 
 
 def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.statuses import Calibration
-from feduq.data.labels import Label
-from feduq.data.rows import Array
-from feduq.tasks.prediction import Prediction
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.statuses import UNCALIBRATED, Calibrated
+from feduq.data.labels import Label, positions
+from feduq.data.rows import Array, Index
+from feduq.tasks.prediction import Prediction, present
 
 
 class Targets(Protocol):
@@ -78,16 +79,29 @@ class Task(ABC):
         """Return the gradient of the mixture's loss in outputs [S, N, K], up to a positive factor for each row."""
 
     @abstractmethod
-    def conformal_scores(self, samples: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
 
     @abstractmethod
-    def predict(self, samples: Array, calibration: Calibration | None) -> Prediction:
-        """Return the mixture of the samples [S, N, K], with its scores and, if calibrated, its sets or intervals."""
+    def predict(
+        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
+    ) -> Prediction:
+        """Return the calibrated mixture of the samples [S, N, K], with its scores.
+
+        With each row's `thresholds` on the conformal score, [N, classes or 1], it also has sets or intervals.
+        """
+
+    @abstractmethod
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
+        """Return the scaling that fits the samples [S, N, K] to their targets, pulled toward `start`."""
 
     @abstractmethod
     def errors(self, prediction: Prediction, truth: Array) -> Array:
         """Return the size of each row's error, [N]."""
+
+    @abstractmethod
+    def doubt(self, prediction: Prediction) -> Array:
+        """Return how unsure each answer is, [N], as a logarithm that is near 0 for a guess."""
 
     @abstractmethod
     def quality(self, squared_errors: float, rows: float) -> float:
@@ -104,6 +118,10 @@ class Task(ABC):
     def class_of(self, targets: Tensor) -> Tensor:
         """Return each row's class, [N], on the CPU. Without classes, all rows are in class 0."""
         return targets.cpu() if self.classes else torch.zeros(len(targets), dtype=torch.int64)
+
+    def predicted_classes(self, prediction: Prediction) -> Index:
+        """Return each answer's index in `classes`, [N]. It need not be the likeliest class."""
+        return positions(present(prediction.labels), self.classes)
 
     def error_cutoff(self, prediction: Prediction, truth: Array) -> float:
         """Return the size of error past which one of these answers counts as wrong."""

@@ -3,15 +3,24 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 
-from feduq.data.rows import Rows
+from feduq.data.rows import Index, Rows
 from feduq.federation.dynamic_averaging import has_drifted
-from feduq.federation.protocol import EVERYONE, Assignment, LocalTraining, Setup, TrainReply, TrainRequest, Workers
+from feduq.federation.protocol import (
+    EVERYONE,
+    AloneTraining,
+    Assignment,
+    LocalTraining,
+    Setup,
+    TrainReply,
+    TrainRequest,
+    Workers,
+)
 from feduq.federation.queries import Query, Reply, WorkerData
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
@@ -102,7 +111,8 @@ class LocalWorkers(Workers):
 
         for name, rows in self._worker_rows.items():
             shared = network, encoded, sampler, self.min_rows, self.withheld, self.closed
-            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared))
+            train_alone = partial(self._train_alone, name, setup)
+            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared, train_alone))
 
     def kept(self, run: str) -> dict[str, Tensor]:
         return {
@@ -122,6 +132,23 @@ class LocalWorkers(Workers):
             state = State(part.pop("floats"), part.pop("integers")) if "floats" in part else None
             reference = part.pop("reference", None)
             self._kept[kept_key] = _Kept(state, part or None, reference)
+
+    def _train_alone(self, worker: str, setup: Setup, alone: AloneTraining, parts: Sequence[Index]) -> list[State]:
+        """Train one network on each part of a worker's rows, side by side, and return their states."""
+        prepared = self._prepared_for(setup)
+        start, pairs = prepared.network.initial(alone.seed, [0])[0], bool(prepared.network.batch_norms)
+        kept: list[tuple[State, Momentum | None]] = [(start, None)] * len(parts)
+        for number, rate in enumerate(alone.rates):
+            request = TrainRequest(setup, replace(alone.plan, lr_factor=rate), "", alone.seed, number, False, {}, ())
+            items = [
+                make_work_item(request, Assignment(worker, part, None), *kept[part], rows, pairs)
+                for part, rows in enumerate(parts)
+            ]
+            for result in self._run(items, request.plan, prepared):
+                for place, item in enumerate(result.items):
+                    state = prepared.network.layout.completed(result.state[place], start)
+                    kept[item.assignment.member] = state, result.momentum[place] if result.momentum else None
+        return [state for state, _ in kept]
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:
         name = "dp_sgd" if plan.clip else plan.engine

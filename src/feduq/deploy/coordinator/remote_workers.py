@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any, get_type_hints
@@ -46,6 +47,7 @@ class RemoteWorkers(Workers):
         self._exchanges, self._reading, self._build, self._checkpoints = exchanges, reading, build, checkpoints
         self._job, self._sites = secrets.token_hex(16), list(exchanges.enrolled)
         self._sites_with_rows: int | None = None  # how many sites have rows to train on
+        self._of_all = 0  # the number of sites that these were chosen from, if they were
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
         self._all_needed, self._frozen = False, FrozenWeightsSender()
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
@@ -89,7 +91,7 @@ class RemoteWorkers(Workers):
             return [_reply(request, assignments[name][part.member], part, like, network.device) for part in parts]
 
         # Where only some sites are asked, as many may be absent as of all. A round can do without a fetch.
-        spare = self._exchanges.may_be_absent(self._sites_with_rows or len(self._sites))
+        spare = self._spare(self._sites_with_rows or len(self._sites))
         needed = max(0 if request.fetch else 1, len(assignments) - spare)
         max_bytes = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
         by_site = self._exchanges.exchange(assignments, request_for, check, max_bytes, needed, frozen)
@@ -117,7 +119,7 @@ class RemoteWorkers(Workers):
         def request_for(name: str) -> SiteRequest:
             return SiteRequest(self._job, name, self._reading, measure=request)
 
-        spare = 0 if sets_up and self._all_needed else self._exchanges.may_be_absent(len(self._sites))
+        spare = 0 if sets_up and self._all_needed else self._spare(len(self._sites))
         max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
         by_site = {}
         if first or not before:
@@ -137,9 +139,21 @@ class RemoteWorkers(Workers):
             self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
         return iter(given.items())
 
+    @contextmanager
+    def among(self, names: Sequence[str]) -> Iterator["RemoteWorkers"]:
+        """Yield some of the sites as the workers of a job of their own, which shares nothing with this one."""
+        part = RemoteWorkers(self._exchanges, self._reading, self._build)
+        part._sites, part._of_all = sorted(names), len(self._sites)
+        yield part
+        part.release()
+
     def release(self) -> None:
         """Tell the sites that are online that the job is done."""
         self._exchanges.tell(self._sites, lambda name: SiteRequest(self._job, name, {}))
+
+    def _spare(self, sites: int) -> int:
+        """Return how many of that many sites may be absent. Among only some sites, as many may be as among all."""
+        return min(sites - 1, self._exchanges.may_be_absent(self._of_all or sites))
 
     def _settle(self, taking_part: list[str], replied: list[str]) -> None:
         """Fix the sites that take part in the job: those that gave their data's description in the first exchange."""

@@ -11,7 +11,7 @@ from feduq.data.limits import LIMITS
 from feduq.deploy import wire
 from feduq.deploy.wire import QueryRequest
 from feduq.errors import FeduqError, Refusal
-from feduq.federation.protocol import Setup, TrainRequest
+from feduq.federation.protocol import LocalTraining, Setup, TrainRequest
 from feduq.federation.queries import Query
 from feduq.models.architectures import BUILT_IN
 from feduq.models.factories import Factory, bind, function_name
@@ -19,6 +19,7 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.statistics.registry import QUERIES
+from feduq.statistics.validation_sums import ValidationSums
 
 _MOST_WEIGHTS = wire.LARGEST // 4
 _MOST_MEMBERS = 1000
@@ -56,12 +57,9 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
 def check_training(request: TrainRequest, site: str) -> None:
     """Refuse a training request whose settings are out of range, or whose assignments are not this site's."""
     plan, members = request.plan, [assignment.member for assignment in request.assignments]
-    same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
-    _as_settings(sync_threshold=plan.sync_threshold, clip=plan.clip)
-    _as_settings(local_epochs=plan.epochs, local_steps=plan.steps, **{name: getattr(plan, name) for name in same})
+    _check_plan(plan)
     if (
-        plan.engine == "auto"
-        or request.setup.private != (plan.noise is not None)
+        request.setup.private != (plan.noise is not None)
         or request.round < 0
         or len(set(members)) < len(members)
         or len(members) > _MOST_MEMBERS
@@ -77,6 +75,8 @@ def decode_query(request: QueryRequest) -> Query[Any]:
     query: Query[Any] = wire.checked(request.arguments, kind)
     if any(isinstance(part, Posterior) and not 0 < len(part) <= _MOST_MEMBERS for part in vars(query).values()):
         raise Refusal(f"A posterior has at most {_MOST_MEMBERS:,} samples.")
+    for alone in query.alone.values() if isinstance(query, ValidationSums) else ():
+        _check_plan(alone.plan)
     return query
 
 
@@ -93,6 +93,15 @@ def check_state(state: State, network: Network, dimensions: int) -> None:
     ]
     if not (all(shapes) and floats.ndim == state.integers.ndim == dimensions >= state.frozen.ndim):
         raise Refusal("The weights do not fit the model as the site has it. Is its model file the same?")
+
+
+def _check_plan(plan: LocalTraining) -> None:
+    """Refuse a plan of local training whose settings are out of range."""
+    same = ("batch_size", "optimizer", "lr", "momentum", "weight_decay", "proximal", "augment", "engine", "precision")
+    _as_settings(sync_threshold=plan.sync_threshold, clip=plan.clip)
+    _as_settings(local_epochs=plan.epochs, local_steps=plan.steps, **{name: getattr(plan, name) for name in same})
+    if plan.engine == "auto":
+        raise Refusal("The plan is malformed: it names no engine.")
 
 
 def _as_settings(**values: Any) -> None:

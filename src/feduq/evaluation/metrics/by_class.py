@@ -1,14 +1,16 @@
-"""Recall, precision, AUROC and coverage for each class."""
+"""Recall, precision, AUROC, coverage and ok answers for each class, the outcome's AUROC, and the baseline."""
 
+import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from feduq.calibration.conformal import label_scores
 from feduq.data.rows import Array
+from feduq.evaluation.confidence_intervals import auroc_and_variance, auroc_interval, wilson_interval
 from feduq.evaluation.metrics.metric import Metric, MetricContext
-from feduq.metrics import auroc
 from feduq.tasks.prediction import Prediction
 from feduq.tasks.task import ratio
 
@@ -18,25 +20,38 @@ def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[
     if (p := prediction.probabilities) is None:
         return {}
     classes = np.arange(p.shape[1])
-    real, said = truth[:, None] == classes, p.argmax(1)[:, None] == classes  # [N, K] each
+    real, said = truth[:, None] == classes, context.task.predicted_classes(prediction)[:, None] == classes  # [N, K]
     sums = {"rows": real.sum(0), "said": said.sum(0), "right": (real & said).sum(0)}
     sums["probabilities"] = context.ranked(p, lambda p: -label_scores(p), 2 * classes + real, 2 * len(classes))
-    return sums if prediction.sets is None else sums | {"covered": (real & prediction.sets).sum(0)}
+    if prediction.sets is None or prediction.status is None:
+        return sums
+    ok = said & (prediction.status == "ok")[:, None]
+    return sums | {"covered": (real & prediction.sets).sum(0), "ok": ok.sum(0), "ok_wrong": (ok & ~real).sum(0)}
 
 
 def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
-    ranks, rows, right = sums["probabilities"].by_group(), sums["rows"], sums["right"]
-    classes = {
-        str(label): {
-            "rows": int(rows[k]),
-            "recall": ratio(right[k], rows[k]),
-            "precision": ratio(right[k], sums["said"][k]),
-            "auroc": auroc(ranks[2 * k], ranks[2 * k + 1]),
-            **({"coverage": ratio(sums["covered"][k], rows[k])} if "covered" in sums else {}),
-        }
-        for k, label in enumerate(context.task.classes)
+    ranks, rows, right, total = sums["probabilities"].by_group(), sums["rows"], sums["right"], int(sums["said"].sum())
+    aurocs = [auroc_and_variance(ranks[2 * k], ranks[2 * k + 1]) for k in range(len(rows))]
+    classes = {}
+    for k, (label, auroc) in enumerate(zip(context.task.classes, aurocs, strict=True)):
+        own = {"rows": int(rows[k]), "predicted": int(sums["said"][k]), "recall": ratio(right[k], rows[k])}
+        own |= {"precision": ratio(right[k], sums["said"][k]), "auroc": auroc and auroc[0]}
+        if "covered" in sums:
+            own["coverage"] = ratio(sums["covered"][k], rows[k])
+            own |= {"ok_share": ratio(sums["ok"][k], total), "ok_error": ratio(sums["ok_wrong"][k], sums["ok"][k])}
+        classes[str(label)] = own
+    # The mean over classes has at most the mean of their standard errors. Two classes have the same AUROC.
+    found = [auroc for auroc in aurocs[len(rows) == 2 :] if auroc]
+    outcome = (fmean(a for a, _ in found), fmean(math.sqrt(v) for _, v in found) ** 2) if found else None
+    return {
+        "auroc": outcome and outcome[0],
+        "baseline": {"accuracy": ratio(rows.max(), total)},
+        "intervals": {
+            "auroc": outcome and auroc_interval(*outcome),
+            "accuracy": wilson_interval(float(right.sum() / total), total),
+        },
+        "classes": classes,
     }
-    return {"classes": classes}
 
 
 BY_CLASS = Metric(_sums, _figures)

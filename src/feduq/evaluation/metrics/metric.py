@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.histogram import Histogram
-from feduq.calibration.statuses import Calibration
+from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.tasks.prediction import Prediction
 from feduq.tasks.task import Task
@@ -34,7 +34,7 @@ class MetricContext:
     """The facts that a metric needs beside the rows, such as the task and the calibration."""
 
     task: Task
-    calibration: Calibration | None
+    calibrated: Calibrated
     error_cutoff: float  # past which an answer counts as wrong
     exact: bool  # keep every score; otherwise they go into bins, and rows within about 0.2% of each other tie
     ood: Mapping[str, Prediction] = field(default_factory=dict)  # on the unfamiliar sets, for `Metric.figures`

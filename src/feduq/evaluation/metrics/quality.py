@@ -1,4 +1,4 @@
-"""The task's own figures, such as accuracy or RMSE, NLL and coverage. They are also given by worker and test set."""
+"""The task's own figures, such as accuracy or RMSE, NLL and coverage."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The temperature, and the expected calibration error that the model would have without it."""
+"""The temperature, and the expected calibration error that the model would have without calibration."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from feduq.calibration.temperature import tempered
 from feduq.data.rows import Array
 from feduq.evaluation.metrics.metric import Metric, MetricContext
 from feduq.tasks.classification import confidence_gaps
@@ -15,15 +14,15 @@ from feduq.tasks.task import ratio
 
 
 def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    """Undo the temperature, and sum the gaps between confidence and accuracy."""
-    if context.calibration is None or prediction.probabilities is None:
+    """Undo the calibration, and sum the gaps between confidence and accuracy."""
+    if context.calibrated.calibration is None or prediction.probabilities is None:
         return {}
-    before = tempered(torch.from_numpy(prediction.probabilities), 1 / float(context.calibration.temperature))
+    before = context.calibrated.scaling.undone(torch.from_numpy(prediction.probabilities))
     return {"rows": len(truth), "gaps": confidence_gaps(before.numpy(), truth)}
 
 
 def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
-    temperature = context.calibration and float(context.calibration.temperature)
+    temperature = context.calibrated.scaling.temperature
     return {"temperature": temperature, "ece_uncalibrated": ratio(np.abs(sums["gaps"]).sum(), sums["rows"])}
 
 

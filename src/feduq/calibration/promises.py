@@ -1,0 +1,96 @@
+"""What calibration is asked to promise, and the thresholds that keep those promises, from summed histograms."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.conformal import exact, threshold, thresholds, tolerance_bound
+from feduq.calibration.error_bound import least_log_odds
+from feduq.calibration.histogram import EDGES, Histogram
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.subgroups import Subgrouping, subgroup_count
+from feduq.config.settings import parse_settings
+
+_ALWAYS = 1e4  # log-odds that no probability has
+
+
+@dataclass(frozen=True)
+class Promises:
+    """The settings for decisions, resolved for one model."""
+
+    coverage: float
+    by_class: bool  # each class has thresholds of its own
+    false_alarms: float
+    subgroups: tuple[Subgrouping, ...] = ()
+    max_error: float | None = None
+    sensitivity: float | None = None
+    positive: int = 1  # the class that `sensitivity` is about
+
+    def __post_init__(self) -> None:
+        """Refuse values that no setting can have, so that a site rejects a request with them."""
+        parse_settings({name: getattr(self, name) for name in ("coverage", "false_alarms", "max_error", "sensitivity")})
+
+    def shape(self, classes: int) -> tuple[int, int]:
+        """Return the shape of the thresholds: [subgroups, classes], or 1 where all share theirs."""
+        return subgroup_count(self.subgroups), classes if self.by_class else 1
+
+
+@dataclass(frozen=True)
+class Histograms:
+    """The scores of the rows that set the thresholds."""
+
+    scores: Histogram  # conformal scores, with one group for each threshold
+    distances: Histogram  # log-distances of the rows with nothing unseen, an unseen gap, an unseen category, and both
+    positives: Histogram  # under `sensitivity`, the positive rows' log-odds against their class
+    withheld: int = 0  # rows that are not among them, since their site has too few
+
+
+def set_thresholds(
+    calibrated: Calibrated,
+    scaling: Scaling,
+    found: Histograms,
+    promises: Promises,
+    unseen: tuple[float, float] = (0, 0),
+) -> Calibrated:
+    """Return the calibration with the thresholds for sets or intervals, for `unfamiliar` and for `sensitivity`.
+
+    The conformal scores were taken under `scaling`. `unseen` holds the shares of new rows that are expected to have an
+    unseen gap and an unseen category, beyond those that `found` shows.
+    """
+    sets = thresholds(found.scores, exact(promises.coverage)).view(subgroup_count(promises.subgroups), -1)
+    familiar, flags_novel = _alarm_threshold(found.distances, exact(promises.false_alarms), unseen)
+    calibrated = replace(calibrated, calibration=Calibration(scaling, sets, familiar, promises.subgroups, flags_novel))
+    if promises.sensitivity is None:
+        return calibrated
+    shift = min(_ALWAYS, tolerance_bound(found.positives.by_group()[0], promises.sensitivity))
+    return replace(calibrated, decision=(0.0, shift) if promises.positive else (shift, 0.0))
+
+
+def cap_errors(calibrated: Calibrated, counts: Tensor, max_error: float) -> Calibrated:
+    """Return the calibration with the confidence that an ok answer needs, from the sum of `count_answers`."""
+    assert calibrated.calibration is not None
+    least = least_log_odds(counts, max_error)
+    return replace(calibrated, calibration=replace(calibrated.calibration, least_log_odds=least))
+
+
+def _alarm_threshold(
+    distances: Histogram, false_alarms: Fraction, unseen: tuple[float, float]
+) -> tuple[Tensor, tuple[bool, bool]]:
+    """Return the largest familiar log-distance, and whether an unseen gap and an unseen category raise an alarm.
+
+    Such alarms count toward `false_alarms`, and may take half of it. Where ordinary rows would raise more, categories
+    are served first, and rows of the other kind are judged by their distance.
+    """
+    groups, kinds = distances.by_group(), np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)
+    shares = np.array([len(bins) for bins in groups]) / max(1, sum(map(len, groups)))
+    for flags in ((True, True), (False, True), (True, False), (False, False)):
+        flagged, expected = (kinds & flags).any(1), float(np.dot(unseen, flags))
+        if shares @ flagged + expected <= false_alarms / 2:
+            break
+    bins = np.concatenate([np.where(always, len(EDGES) - 1, own) for own, always in zip(groups, flagged, strict=True)])
+    familiar = threshold(np.sort(bins), 1 - false_alarms + Fraction(expected))
+    return torch.tensor(familiar, dtype=torch.float64), flags

@@ -1,0 +1,92 @@
+"""Recalibration: a slope and an intercept on a model's answers, fitted to rows that it did not train on.
+
+A temperature alone cannot move the mean risk. Gaussian priors pull both toward no change, so that few rows do little
+harm. For two classes this is logistic recalibration (Cox 1958), and for more a temperature with a bias for each class.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feduq.calibration.scaling import Scaling
+
+# The priors' standard deviations. That of the intercept is in log-odds, or in standard deviations of the target.
+_SLOPE_STD, _INTERCEPT_STD = 0.25, 1.0
+_LEAST_SLOPE = 0.02  # at 0 or below, the order of the risks would be lost
+_MOST_PASSES = 40
+_PRIOR_ROWS = 5  # that a regression's own standard deviations count for
+
+
+@dataclass(frozen=True)
+class LogLoss:
+    """The summed log loss of some rows, with its derivatives in a slope and K biases on their logits."""
+
+    loss: Tensor
+    gradient: Tensor  # [1 + K]
+    hessian: Tensor  # [1 + K, 1 + K]
+    counts: Tensor  # [K] rows of each class
+
+
+def log_loss(logits: Tensor, y: Tensor, weights: tuple[float, ...] = ()) -> LogLoss:
+    """Sum the loss of logits [N, K] against the classes y [N], at a slope of 1 and no bias.
+
+    With `weights`, each row counts as much as its class's weight.
+    """
+    classes, log_p = logits.shape[1], logits.log_softmax(1)
+    weight = logits.new_tensor(weights)[y] if weights else logits.new_ones(len(y))
+    p = log_p.exp()
+    centred = logits - (p * logits).sum(1, keepdim=True)
+    weighted, residual = weight[:, None] * p, weight[:, None] * (p - F.one_hot(y, classes))
+    hessian = F.pad(torch.diag(weighted.sum(0)) - weighted.T @ p, (1, 0, 1, 0))
+    hessian[0] = hessian[:, 0] = torch.cat([(weighted * centred**2).sum()[None], (weighted * centred).sum(0)])
+    gradient = torch.cat([(residual * centred).sum()[None], residual.sum(0)])
+    return LogLoss(weight @ F.nll_loss(log_p, y, reduction="none"), gradient, hessian, y.bincount(minlength=classes))
+
+
+def recalibrate_probabilities(total: Callable[[Scaling], LogLoss], start: Scaling, classes: int) -> Scaling:
+    """Return the scaling of the highest posterior density, by Newton's method from `start`.
+
+    `total` gives the loss of all rows under a scaling. It is called about five times.
+    """
+    prior = F.pad(torch.ones(1, dtype=torch.float64), (0, classes))  # a slope of 1 and no bias
+    # Log-odds are the difference of two biases, so each has half of the intercept's variance.
+    precision = prior.new_tensor([_SLOPE_STD**-2] + [2 * _INTERCEPT_STD**-2] * classes)
+    best, least, point = prior, math.inf, prior
+    for _ in range(_MOST_PASSES):
+        sums = total(start.then(float(point[0]), point[1:].tolist()))
+        if (loss := float(sums.loss + precision @ (point - prior) ** 2 / 2)) > least:
+            point = (point + best) / 2
+            continue
+        best, least = point, loss
+        # The sums are derivatives in a change (a, b) on top of `point`, which makes it a × point + (0, b).
+        change = torch.eye(1 + classes, dtype=torch.float64)
+        change[:, 0] = point
+        gradient = sums.gradient + change.T @ (precision * (point - prior))
+        step = torch.linalg.solve(sums.hessian + change.T @ (precision[:, None] * change), gradient)
+        point = point - change @ step
+        if point[0] < _LEAST_SLOPE:
+            point = best + (point - best) * (best[0] - _LEAST_SLOPE) / (best[0] - point[0])
+        if step @ gradient < 1e-3:
+            best = point
+            break
+    return start.then(float(best[0]), best[1:].tolist())
+
+
+def recalibrate_gaussians(mean: Tensor, std: Tensor, y: Tensor, start: Scaling, target_std: float) -> Scaling:
+    """Return the scaling of a regression's raw means and standard deviations [N] that fits the targets y [N]."""
+    if not len(y):
+        return start
+    mean, std = start.gaussian(mean, std)
+    centre, errors = float(mean.mean()), y - mean
+    noise = float((errors - errors.mean()).square().sum() + std.square().mean()) / len(y)
+    slope = 1 + float((mean - centre) @ errors / ((mean - centre).square().sum() + noise / _SLOPE_STD**2))
+    slope = max(_LEAST_SLOPE, slope)
+    shift = float(errors.sum()) / (len(y) + noise / (_INTERCEPT_STD * target_std) ** 2)
+    squares = ((y - centre - shift - slope * (mean - centre)) / std).square()
+    stretch = math.log(float(squares.sum() + _PRIOR_ROWS) / (len(y) + _PRIOR_ROWS)) / 2
+    old_shift, old_stretch = start.bias or (0.0, 0.0)
+    return Scaling(start.temperature / slope, (centre + shift + slope * (old_shift - centre), old_stretch + stretch))

@@ -1,0 +1,114 @@
+"""Calibrating any method's posterior, from the workers' sums alone."""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from feduq.calibration.mahalanobis import Distance, fit_distance
+from feduq.calibration.promises import Promises, cap_errors, set_thresholds
+from feduq.calibration.recalibration import recalibrate_probabilities
+from feduq.calibration.sample_size import warn_of_unkept
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.statuses import Calibrated, with_true_risks
+from feduq.calibration.temperature import best_temperature
+from feduq.errors import Diverged, FeduqError, listing
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.protocol import Workers
+from feduq.federation.traffic import Cost, Metered
+from feduq.models.posterior import Posterior
+from feduq.models.weight_layout import State
+from feduq.preprocessing.schema_inference import DataSummary
+from feduq.statistics.answer_counts import AnswerCounts
+from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.log_loss_derivatives import LogLossDerivatives
+from feduq.statistics.score_histograms import ScoreHistograms
+from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+
+
+class Calibrator:
+    """Fits the distance, the scaling and the thresholds for one posterior after another."""
+
+    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises) -> None:
+        self._coordinator, self._summary, self._promises = coordinator, summary, promises
+        self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
+
+    def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
+        """Return the posterior's calibration, and why its guarantee does not hold, if it does not.
+
+        A private job gets no calibration, and a job that holds no rows out gets no thresholds.
+        """
+        coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
+        if setup.private:
+            return Calibrated(), None
+        distance, cost = self._distance(posterior.members[:1])
+        calibrated, doubt = with_true_risks(distance, coordinator.plan.class_weights), None
+        if setup.holdout.share:
+            workers = Metered(coordinator.workers)
+            scaling = calibrated.scaling
+            if setup.schema.classes:
+                scaling = scaling.then(
+                    1 / best_temperature(workers.total(TemperatureDerivatives(posterior, scaling), setup))
+                )
+            risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
+            calibrated, absent = replace(calibrated, scaling=risks), self._absent
+            found = workers.total(ScoreHistograms(posterior, calibrated, scaling, promises), setup)
+            calibrated = set_thresholds(calibrated, scaling, found, promises, self._summary.unseen_shares)
+            if promises.max_error:
+                counts = workers.total(AnswerCounts(posterior, calibrated, promises.max_error), setup)
+                calibrated = cap_errors(calibrated, counts, promises.max_error)
+            warn_of_unkept(promises, calibrated, found, setup.schema.classes, setup.holdout.share)
+            doubt = _no_guarantee(found.withheld, list(self._absent - absent))
+            cost += workers.cost
+        return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt
+
+    def _true_risks(self, workers: Workers, posterior: Posterior, scaling: Scaling) -> Scaling:
+        """Return the scaling under which a model that trained with class weights gives the observed risks.
+
+        A network takes the weights in only in part, so dividing by them is not enough. The held-out rows are weighted
+        to the class shares of all rows, which takes most of the chance out of the mean risk.
+        """
+        setup, counts = self._coordinator.setup, torch.tensor(self._summary.class_counts, dtype=torch.float64)
+        weights: tuple[float, ...] = ()
+        if counts.sum() == sum(self._summary.row_counts.values()):  # no site has withheld a count
+            held = workers.total(LogLossDerivatives(posterior, scaling), setup).counts
+            weights = tuple((counts / counts.sum() * held.sum() / held.clamp(min=1)).tolist())
+        return recalibrate_probabilities(
+            lambda own: workers.total(LogLossDerivatives(posterior, own, weights), setup), scaling, len(counts)
+        )
+
+    @property
+    def _absent(self) -> Counter[str]:
+        """The number of exchanges that each real site has missed so far."""
+        return Counter(self._coordinator.workers.remarks.get("absent", {}))
+
+    def _distance(self, member: State) -> tuple[Distance, Cost]:
+        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights."""
+        for known, distance, cost in self._distances:
+            if known.equal(member.floats):
+                return distance, cost
+        sums, cost = self._coordinator.total(FeatureSums(Posterior(member)))
+        if not sums.counts.any():
+            raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
+        if not sums.gram.isfinite().all():
+            raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
+        inputs = self._coordinator.setup.schema.encoder.distance_inputs
+        distance = fit_distance(sums.counts, sums.sums, sums.gram, inputs)
+        self._distances.append((member.floats.clone(), distance, cost))
+        return distance, cost
+
+
+def _no_guarantee(withheld: int, absent: list[str]) -> str | None:
+    """Return why the thresholds do not stand for all workers' rows, or None if they do."""
+    if withheld:
+        return (
+            f"This model has no coverage guarantee: sites withheld {withheld:,} of the rows that set its thresholds, "
+            "since each had fewer than its --min-rows. Raise calibration_share, or let those sites run feduq calibrate."
+        )
+    if absent:
+        return (
+            f"This model has no coverage guarantee for rows like those of {listing(absent)}, which did not answer when "
+            "its thresholds were set. Such a site can run feduq calibrate."
+        )
+    return None

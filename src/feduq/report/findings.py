@@ -1,0 +1,189 @@
+"""The first screen of a report: whether the model is of use, and where its promises fail, in plain sentences.
+
+A site or a subgroup is named only if its shortfall is both large and beyond chance, allowing for how many are tested.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from scipy.stats import norm
+
+from feduq.errors import listing
+from feduq.evaluation.confidence_intervals import Z
+from feduq.evaluation.results import Results
+from feduq.evaluation.weaknesses import against_baseline, clearly_above, describe_ok, missed_classes, wrong_when_ok
+from feduq.report.parts import Part, coverages, outcome_name, site_parts, subgroup_parts
+from feduq.report.tables import amount
+
+_LEVEL = 0.05  # over all sites and subgroups together
+_SLACK = 0.02  # by which a share may miss its promise, since the thresholds come from a sample too
+_LARGE_INTERCEPT = 0.2  # in log-odds, or in standard deviations of the target
+_FEWEST_ROWS = 30  # of a site, for it to count in the comparison with training alone
+_MOST_NAMED = 6
+
+
+class Finding(NamedTuple):
+    """One statement of the first screen. `tone` says whether it is good news, bad news or neither."""
+
+    topic: str
+    tone: Literal["good", "bad", "plain"]
+    text: str
+
+
+def findings(results: Results) -> list[Finding]:
+    """Return the findings on the run that the report is about."""
+    if (run := results.subject) is None:
+        return []
+    config, rows = results.subject_config, "left-out rows" if results.left_out else "test rows"
+    sites = site_parts(results)
+    parts = sites + subgroup_parts(results)
+    beats, sentence = against_baseline(run, config, rows)
+    found = [Finding("Baseline", "good" if beats else "bad", " ".join(filter(None, (sentence, _auroc(run)))))]
+    if missed := missed_classes(run, config, rows):
+        found.append(Finding("Missed cases", "bad", missed))
+    found += [_against_alone(results, sites), _calibration(results, Part("all rows", run), parts)]
+    if "status" not in run:
+        return [*found, Finding("Coverage", "plain", "The model has no thresholds, so it promises nothing.")]
+    wrong = wrong_when_ok(run, config, rows)
+    found += [
+        _coverage(run, config, parts),
+        Finding("Answers marked ok", "bad" if wrong else "plain", _ok(run, config, rows, parts, bool(wrong))),
+        _alarms(run, config, parts),
+    ]
+    return found + list(_after_calibrate(results, sites))
+
+
+def _auroc(run: dict[str, Any]) -> str | None:
+    if run["auroc"] is None:
+        return None
+    ends = run["intervals"]["auroc"]
+    interval = f" (95% interval {ends[0]:.3f} to {ends[1]:.3f})" if ends else ""
+    return f"Its AUROC for the outcome is {run['auroc']:.3f}{interval}, where 0.5 is chance."
+
+
+def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
+    """Say at how many sites the model is better than one of the site's own rows."""
+    run, figure = results.subject or {}, "RMSE" if results.regression else "AUROC" if results.left_out else "accuracy"
+    key, sign = figure.lower(), -1 if results.regression else 1
+    pairs = {name: (own[key], own["alone"]) for name, own in run.get("workers", {}).items() if "alone" in own}
+    for site in sites if results.left_out else ():
+        if site.rows >= _FEWEST_ROWS and site.figures[key] is not None and site.figures["alone"]:
+            pairs[site.name] = site.figures[key], site.figures["alone"][key]
+    if not pairs:
+        advice = "" if results.left_out else " feduq validate measures it."
+        return Finding("Each site alone", "plain", f"It was not compared with a model of each site's own rows.{advice}")
+    show: Callable[[float], str] = amount if results.regression else ("{:.2f}" if results.left_out else "{:.0%}").format
+    gains = {name: sign * (ours - own) * (show(ours) != show(own)) for name, (ours, own) in pairs.items()}
+    worse = [
+        f"{name} ({show(pairs[name][0])} against {show(pairs[name][1])})"
+        for name in sorted(gains, key=gains.__getitem__)
+        if gains[name] < 0
+    ]
+    better = sum(gain > 0 for gain in gains.values())
+    text = f"By {figure}, it beats a model of the site's own rows at {better:,} of {len(pairs):,} sites"
+    text += f", and is level at {level:,}." if (level := len(pairs) - better - len(worse)) else "."
+    text += f" It is behind at {listing(worse, 4)}." if worse else ""
+    return Finding("Each site alone", "good" if better > len(worse) else "bad" if worse else "plain", text)
+
+
+def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Finding:
+    """Name the sites and subgroups whose mean prediction is off."""
+    show: Callable[[float], str] = amount if results.regression else "{:.0%}".format
+
+    def means(part: Part) -> str:
+        return " against ".join(show(part.figures["calibration"][name]) for name in ("predicted", "observed"))
+
+    off = _miscalibrated(parts, results.regression)
+    is_off = bool(_miscalibrated([overall], results.regression))
+    text = f"Over all rows, the mean predicted {outcome_name(results)} is {means(overall)} observed"
+    text += ", which is miscalibrated." if is_off else "."
+    if off:
+        text += (
+            f" The model is miscalibrated for {listing((f'{own.name} ({means(own)})' for own in off), _MOST_NAMED)}."
+        )
+    elif parts:
+        text += " No site or subgroup is clearly miscalibrated."
+    return Finding("Calibration", "bad" if off or is_off else "good", text)
+
+
+def _miscalibrated(parts: Sequence[Part], regression: bool) -> list[Part]:
+    """Return the parts whose calibration intercept is large and beyond chance, the clearest first."""
+    scored = []
+    for part in parts:
+        intercept, ends = part.figures["calibration"]["intercept"], part.figures["intervals"]["intercept"]
+        unit = part.figures["baseline"]["rmse"] if regression else 1
+        if ends and ends[1] > intercept and part.rows >= 10 and abs(intercept) >= _LARGE_INTERCEPT * unit:
+            scored.append((abs(intercept) / (ends[1] - intercept) * Z, part))
+    return [part for z, part in sorted(scored, key=lambda own: -own[0]) if 2 * norm.sf(z) < _LEVEL / len(parts)]
+
+
+def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) -> Finding:
+    """Say where sets or intervals hold the truth less often than was asked."""
+    what = "Intervals" if "rmse" in run else "Sets of labels"
+    text = f"{what} are to hold the truth for {config['coverage']:.0%} of rows, and do for {run['coverage']:.1%}."
+    if doubt := run.get("no_guarantee"):
+        text += f" {doubt}"
+    short = _undercovered([Part("all rows", run)], config) + _undercovered(parts, config)
+    if short:
+        text += f" That promise fails for {listing(short, _MOST_NAMED)}."
+    else:
+        text += f" No class{', site or subgroup' if parts else ''} is clearly below that." * (
+            "rmse" not in run or bool(parts)
+        )
+    return Finding("Coverage", "bad" if short or doubt else "good", text)
+
+
+def _undercovered(parts: Sequence[Part], config: dict[str, Any]) -> list[str]:
+    """Describe each part and class whose coverage is clearly too low, those with the most missed rows first."""
+    cells = [(part, *own) for part in parts for own in coverages(part.figures, config["coverage_by"] == "class")]
+    limit = min(1.0, 1 - config["coverage"] + _SLACK)
+    low = [cell for cell in cells if clearly_above(1 - cell[2], cell[3], limit, _LEVEL / len(cells))]
+    low.sort(key=lambda cell: (cell[2] - config["coverage"]) * cell[3])
+    return [
+        f"""{part.name} ({share:.0%}{f' of class "{label}"' * (label is not None)})""" for part, label, share, _ in low
+    ]
+
+
+def _ok(run: dict[str, Any], config: dict[str, Any], rows: str, parts: Sequence[Part], too_often: bool) -> str:
+    """Say how often ok answers are wrong, and where that is clearly more often than `max_error` or than elsewhere."""
+    text, cap, ok = describe_ok(run, rows) or "", config.get("max_error"), run["status"]["ok"]
+    if too_often:
+        text += f" That is above the max_error of {cap:.0%}." if cap else " Nothing caps that: set max_error."
+    if "accuracy" not in ok or not ok["share"]:
+        return text
+    limit, high = cap or min(1.0, 1 - ok["accuracy"] + _SLACK), []
+    for part in parts:
+        own = part.figures["status"]["ok"]
+        if own["share"] and clearly_above(1 - own["accuracy"], own["share"] * part.rows, limit, _LEVEL / len(parts)):
+            high.append(f"{part.name} ({1 - own['accuracy']:.0%})")
+    return text + (f" They are wrong more often for {listing(high, _MOST_NAMED)}." if high else "")
+
+
+def _alarms(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) -> Finding:
+    """Say how many rows are marked unfamiliar, and where that is clearly more than `false_alarms`."""
+
+    def flagged(part: Part) -> float:
+        return float(part.figures["status"]["unfamiliar"]["share"])
+
+    def is_high(part: Part, tests: int) -> bool:
+        return clearly_above(flagged(part), part.rows, min(1.0, config["false_alarms"] + _SLACK), _LEVEL / tests)
+
+    overall = Part("all rows", run)
+    text = f"{flagged(overall):.1%} of rows are marked unfamiliar, where {config['false_alarms']:.0%} was allowed."
+    if high := sorted((part for part in parts if is_high(part, len(parts))), key=flagged, reverse=True):
+        text += f" More are marked for {listing((f'{own.name} ({flagged(own):.0%})' for own in high), _MOST_NAMED)}."
+    return Finding("Unfamiliar rows", "bad" if is_high(overall, 1) else "plain", text)
+
+
+def _after_calibrate(results: Results, sites: Sequence[Part]) -> Iterator[Finding]:
+    """Say what is left of the sites' shortfalls once each has calibrated the model on its own rows."""
+    if mended := [Part(site.name, site.figures["recalibrated"]) for site in sites if site.figures.get("recalibrated")]:
+        short = _undercovered(mended, results.config)
+        short += [f"{part.name} (mean prediction)" for part in _miscalibrated(mended, results.regression)]
+        left = (
+            f"shortfalls remain for {listing(short, _MOST_NAMED)}"
+            if short
+            else "none is clearly short or miscalibrated"
+        )
+        text = f"Once each of {len(mended):,} sites has run feduq calibrate on its own rows, {left}."
+        yield Finding("After calibrate", "bad" if short else "good", text)

@@ -1,0 +1,168 @@
+"""One site adapts a model to its own rows."""
+
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import DOSE, OUTCOME, blobs, risks
+
+import feduq
+from feduq import FeduqError, FeduqWarning
+from feduq.data.holdout import draw_lots
+
+pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+SITES = {"north": risks(900, 1, site="north"), "south": risks(700, 2, site="south")}
+NEW = risks(9000, 3, shift=-2, site="east").assign(noise=lambda frame: 2 * frame["noise"])
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    return feduq.fit("linear", SITES, **OUTCOME)
+
+
+def mean_over_draws(predictor, figures, rows=150, **settings):
+    calibrated = (feduq.calibrate(predictor, NEW[at : at + rows], **settings) for at in range(0, 20 * rows, rows))
+    return np.mean([figures(feduq.evaluate(own, NEW[6000:])) for own in calibrated], 0)
+
+
+def used(predictor, rows):
+    """The number of rows that `calibrate` takes, and its warnings."""
+    with warnings.catch_warnings(record=True, action="always") as said:
+        count = feduq.calibrate(predictor, rows)._model.record.remarks["recalibrated_on"]
+    return count, " ".join(str(warning.message) for warning in said)
+
+
+def held_out(predictor, name, rows):
+    holdout = predictor._model.record.setup.holdout
+    return draw_lots(name, predictor._model.read(rows), holdout) < holdout.share
+
+
+def test_risks_coverage_and_false_alarms_are_mended_at_a_site_that_differs(predictor):
+    def figures(run):
+        gap = abs(run["calibration"]["predicted"] - run["calibration"]["observed"])
+        return gap, min(own["coverage"] for own in run["classes"].values()), run["status"]["unfamiliar"]["share"]
+
+    before = figures(feduq.evaluate(predictor, NEW))
+    gap, coverage, flagged = mean_over_draws(predictor, figures)
+    assert (before[0] > 0.15, before[1] < 0.83, before[2] > 0.1) == (True, True, True)
+    assert (gap < 0.035, coverage > 0.865, flagged < 0.06) == (True, True, True)
+    assert figures(feduq.evaluate(predictor, NEW)) == before
+
+
+def test_a_regression_moves_with_the_site():
+    predictor = feduq.fit("linear", SITES, **DOSE)
+    before = feduq.evaluate(predictor, NEW)
+    shift, coverage, rmse = mean_over_draws(
+        predictor, lambda r: (r["calibration"]["intercept"], r["coverage"], r["rmse"])
+    )
+    assert (before["calibration"]["intercept"], before["coverage"] < 0.5) == (pytest.approx(-10, abs=0.5), True)
+    assert (shift, coverage, rmse) == (
+        pytest.approx(0, abs=0.3),
+        pytest.approx(0.9, abs=0.025),
+        pytest.approx(8.5**0.5, rel=0.05),
+    )
+
+
+def test_many_classes_follow_the_sites_mix():
+    predictor, (x, y) = feduq.fit("linear", blobs(900, spread=3), rounds=20), blobs(6000, seed=1, spread=3)
+    x, y = (part[(y == 0) | (np.arange(6000) % 5 == 0)] for part in (x, y))
+    p = feduq.calibrate(predictor, (x[:600], y[:600])).predict(x[600:])
+    assert p.probabilities.mean(0) == pytest.approx([5 / 7, 1 / 7, 1 / 7], abs=0.025)
+
+
+def test_new_settings_replace_the_models_own_and_are_saved(predictor, tmp_path):
+    settings = {"coverage": 0.8, "subgroups": ["sex", "age:50"], "max_error": 0.1, "sensitivity": 0.7}
+    calibrated = feduq.calibrate(predictor, NEW[:3000], **settings)
+    calibrated.save(tmp_path / "model")
+    loaded = feduq.load(tmp_path / "model")
+    assert loaded.config.items() >= settings.items()
+    np.testing.assert_equal(vars(loaded.predict(NEW[3000:])), vars(calibrated.predict(NEW[3000:])))
+    run = feduq.evaluate(loaded, NEW[3000:])
+    assert 0.79 < run["coverage"] < 0.87
+    assert run["status"]["ok"]["accuracy"] > 0.9
+    assert "subgroups" not in feduq.calibrate(loaded, NEW[:300], subgroups=[]).config
+
+
+def test_of_a_workers_own_rows_only_the_held_out_ones_count(predictor):
+    rows = SITES["south"]
+    held = held_out(predictor, "south", rows)
+    assert used(predictor, rows) == (held.sum(), "")
+    np.testing.assert_array_equal(
+        *(feduq.calibrate(predictor, own).predict(NEW).probabilities for own in (rows, rows[held]))
+    )
+
+
+def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_partition():
+    everything = pd.concat(SITES.values())
+    predictor = feduq.fit("linear", everything, worker_column="site", **OUTCOME)
+    counts = {name: held_out(predictor, name, rows).sum() for name, rows in SITES.items()}
+    assert used(predictor, pd.concat([everything, NEW[:50]])) == (sum(counts.values()) + 50, "")
+    assert used(predictor, SITES["north"].drop(columns="site")) == (counts["north"], "")
+    assert "cannot check that" in used(predictor, SITES["north"][::-1])[1]
+    assert "cannot tell whether the model trained on rows of north" in used(predictor, SITES["north"][:400])[1]
+    dealt = feduq.fit("linear", everything, workers=4, partition="dirichlet:1", **OUTCOME)
+    parts = feduq.partition(everything, 4, "dirichlet:1", target="outcome")
+    assert used(dealt, everything) == (
+        sum(held_out(dealt, f"worker-{n}", own).sum() for n, own in enumerate(parts)),
+        "",
+    )
+
+
+def test_a_workers_rows_are_known_again_in_another_file_format_and_need_their_groups(tmp_path):
+    sites = {name: rows.assign(person=rows.index // 3) for name, rows in SITES.items()}
+    predictor = feduq.fit("linear", sites, group="person", **OUTCOME)
+    sites["south"].iloc[:, ::-1].to_csv(tmp_path / "export.csv", index=False)
+    assert used(predictor, tmp_path / "export.csv") == used(predictor, sites["south"])
+    assert 100 < used(predictor, sites["south"])[0] < 250
+    with pytest.raises(FeduqError, match='they need "person"'):
+        feduq.calibrate(predictor, SITES["south"])
+
+
+def test_rows_that_cannot_be_placed_are_all_used_with_a_warning(predictor):
+    count, said = used(predictor, NEW[:700])  # as many as south has
+    assert (count, "cannot tell whether" in said) == (700, True)
+
+
+def test_rows_that_all_trained_the_model_are_refused_and_new_ones_give_it_statuses():
+    predictor = feduq.fit("linear", SITES, calibration_share=0, **OUTCOME)
+    with pytest.raises(FeduqError, match="rows of north, and the model trained on all"):
+        feduq.calibrate(predictor, SITES["north"])
+    assert set(feduq.calibrate(predictor, NEW[:300]).predict(NEW).status) == {"ok", "ambiguous", "unfamiliar"}
+
+
+def test_a_model_holds_no_hash_of_a_worker_with_few_rows(tmp_path):
+    feduq.fit("linear", SITES | {"tiny": NEW[:1]}, **OUTCOME).save(tmp_path / "model")
+    assert list(json.loads((tmp_path / "model/model.json").read_text())["worker_fingerprints"]) == ["north", "south"]
+
+
+def test_too_few_rows_give_a_warning_with_the_number_needed(predictor):
+    with pytest.warns(FeduqWarning, match=r"each class needs 9 rows, but .*class yes has \d"):
+        assert feduq.calibrate(predictor, NEW[:15]).predict(NEW).sets[:, 1].all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (NEW[:99], {"rounds": 3}, "takes no rounds"),
+        (NEW[:99], {"coverag": 0.8}, 'Did you mean "coverage"'),
+        (NEW[:99].drop(columns="outcome"), {}, 'no column "outcome"'),
+        (NEW[:99].assign(outcome="maybe"), {}, "is a class of the model"),
+        (NEW[:0], {}, "no labelled rows"),
+        (SITES, {}, "one site"),
+    ],
+)
+def test_mistakes_are_refused(predictor, rows, settings, message):
+    with pytest.raises(FeduqError, match=message):
+        feduq.calibrate(predictor, rows, **settings)
+
+
+def test_the_command_writes_a_new_model_and_replaces_none_unasked(predictor, cli):
+    predictor.save("model")
+    NEW[:300].to_csv("east.csv", index=False)
+    status, _, said = cli("calibrate model --data east.csv --max-error 0.2 --subgroups sex --out east")
+    assert (status, 'The mean risk of "yes"' in said) == (0, True)
+    expected = feduq.calibrate(predictor, NEW[:300], max_error=0.2, subgroups="sex")
+    assert feduq.load("east").predict(NEW).status.tolist() == expected.predict(NEW).status.tolist()
+    assert cli("calibrate model --data east.csv --out model")[0] == 2
