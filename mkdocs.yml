@@ -23,6 +23,7 @@ nav:
   - Guides:
       - Data: data.md
       - Decisions: decisions.md
+      - Is it safe at our site?: validation.md
       - Python: python.md
       - Real sites: deployment.md
       - Privacy: privacy.md

@@ -84,6 +84,14 @@ def test_a_tiny_worker_and_a_class_of_one_worker_lose_nothing_else(tmp_path):
     )
 
 
+def test_the_overall_figures_join_what_the_sites_spell_differently(tmp_path):
+    shouting = SITES["a"].assign(sex=SITES["a"]["sex"].str.lower()).rename(columns=str.upper)
+    feduq.validate("linear", {"a": shouting, "b": SITES["b"]}, subgroups="sex", **OUTCOME).save(tmp_path / "out")
+    (overall,) = json.loads((tmp_path / "out/results.json").read_text())["runs"]
+    ((first, second),) = [own.values() for own in overall["subgroups"].values()]
+    assert (first["rows"] + second["rows"], len(overall["importance"])) == (3000, 4)
+
+
 def test_regression_and_images(tmp_path):
     validation = feduq.validate("linear", SITES, folds=2, **DOSE)
     odd = validation.left_out[3]

@@ -14,6 +14,7 @@ import numpy as np
 from feduq.calibration.sample_size import needed_share, warn_of_too_few
 from feduq.config.settings import Settings, as_config
 from feduq.data.rows import Rows
+from feduq.data.tables.column_names import key
 from feduq.errors import Diverged, FeduqError, FeduqWarning, collect_warnings, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import Summary, figures, row_count
@@ -194,4 +195,13 @@ def _pooled(folds: list[_Fold]) -> dict[str, Any]:
     same = [fold for fold, task in zip(folds, tasks, strict=True) if task == usual]
     if others := [name for fold in folds if fold not in same for name in fold.replies]:
         warn(f"Without {listing(others)} the model has other classes, so the overall figures leave those rows out.")
-    return _figures(reduce(add, (reply for fold in same for reply in fold.replies.values())), same[0].context)
+    total = reduce(add, (reply for fold in same for reply in fold.replies.values()))
+    subgroups = {column: _one_spelling(own) for column, own in _one_spelling(total.federated.subgroups).items()}
+    federated = replace(total.federated, subgroups=subgroups, losses=_one_spelling(total.federated.losses))
+    return _figures(replace(total, federated=federated), same[0].context)
+
+
+def _one_spelling(sums: Mapping[str, Any]) -> dict[str, Any]:
+    """Add up the entries whose names differ only in spelling. Each fold takes a name from its own first worker."""
+    first = {key(name): name for name in reversed(list(sums))}
+    return reduce(add, ({first[key(name)]: own} for name, own in sums.items()), {})

@@ -19,6 +19,7 @@ _LEVEL = 0.05  # over all sites and subgroups together
 _SLACK = 0.02  # by which a share may miss its promise, since the thresholds come from a sample too
 _LARGE_INTERCEPT = 0.2  # in log-odds, or in standard deviations of the target
 _FEWEST_ROWS = 30  # of a site, for it to count in the comparison with training alone
+_SMALL_PART = 100  # rows, with which a share is known to about ten points
 _MOST_NAMED = 6
 
 
@@ -51,6 +52,12 @@ def findings(results: Results) -> list[Finding]:
         _alarms(run, config, parts),
     ]
     return found + list(_after_calibrate(results, sites))
+
+
+def _if_small(parts: Sequence[Part]) -> str:
+    """Return a caveat on having found no fault, if most sites and subgroups are too small to show one."""
+    small = 2 * sum(part.rows < _SMALL_PART for part in parts) > len(parts)
+    return ", but most have too few rows to show any but a large fault" if small else ""
 
 
 def _auroc(run: dict[str, Any]) -> str | None:
@@ -102,7 +109,7 @@ def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Find
             f" The model is miscalibrated for {listing((f'{own.name} ({means(own)})' for own in off), _MOST_NAMED)}."
         )
     elif parts:
-        text += " No site or subgroup is clearly miscalibrated."
+        text += f" No site or subgroup is clearly miscalibrated{_if_small(parts)}."
     return Finding("Calibration", "bad" if off or is_off else "good", text)
 
 
@@ -127,9 +134,8 @@ def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]
     if short:
         text += f" That promise fails for {listing(short, _MOST_NAMED)}."
     else:
-        text += f" No class{', site or subgroup' if parts else ''} is clearly below that." * (
-            "rmse" not in run or bool(parts)
-        )
+        kinds = ["class"] * ("rmse" not in run) + ["site or subgroup"] * bool(parts)
+        text += f" No {', '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
     return Finding("Coverage", "bad" if short or doubt else "good", text)
 
 
