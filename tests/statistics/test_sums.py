@@ -141,6 +141,16 @@ def test_a_label_that_no_row_can_have_is_refused(text):
         decode_labels({text: 5})
 
 
+def test_a_reply_with_too_many_labels_or_with_figures_of_no_rows_is_refused():
+    check_reply(list(range(10_000)), None)
+    with pytest.raises(FeduqError, match="too many labels"):
+        check_reply(list(range(10_001)), None)
+    model, _ = trained("outcome")
+    zero = example(QUERIES["evaluation"], model).zero(model.network)
+    with pytest.raises(FeduqError, match="no rows"):
+        check_reply(zero, zero)
+
+
 def test_a_negative_sum_of_squares_is_refused():
     with pytest.raises(ValueError, match="negative"):
         MomentSums(torch.ones(1), torch.ones(1), -torch.ones(1))

@@ -9,6 +9,8 @@ from torch import Tensor
 from feduq.calibration.histogram import EDGES, Histogram
 from feduq.data.limits import LIMITS
 from feduq.errors import Refusal
+from feduq.evaluation.metric_sums import row_count
+from feduq.evaluation.run_sums import RunSums
 
 _MOST_ROWS, _LONGEST_TEXT = 10 * LIMITS["rows"], 10_000
 
@@ -24,6 +26,8 @@ def check_reply(reply: Any, like: Any, finite: bool = True, where: str | int = "
         examples = _parts(like)
         for name, part in _parts(reply).items():
             check_reply(part, examples.get(name), finite, name)
+    if isinstance(reply, RunSums) and not row_count(reply.overall):
+        raise Refusal("Its figures stand for no rows.")
 
 
 def largest_size(like: Any) -> int:
@@ -52,6 +56,8 @@ def _problem(reply: Any, like: Any, finite: bool, where: str | int) -> str | Non
         return f"it lacks or adds {min(reply.keys() ^ like.keys()):.40}"
     if isinstance(reply, dict) and any(len(key) > _LONGEST_TEXT for key in reply):
         return "a name is too long"
+    if isinstance(reply, list) and len(reply) > max(LIMITS["classes"], LIMITS["categories"]):
+        return "it lists too many labels or categories"
     if isinstance(reply, int) and not (isinstance(where, int) or 0 <= reply <= _MOST_ROWS):
         return "a count is out of range"
     return "a text is too long" if isinstance(reply, str) and len(reply) > _LONGEST_TEXT else None
