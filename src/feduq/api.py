@@ -32,6 +32,7 @@ from feduq.federation.schedules import Participants
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.user_scores import Score, check_scores, with_predictor
+from feduq.locks import sole_use
 from feduq.methods.user_method import Method, parts_of
 from feduq.methods.user_posterior import TrainedMembers
 from feduq.report.comparison import Comparison
@@ -137,9 +138,9 @@ def fit(
         raise FeduqError("fit trains one method: pass method=, or call compare.")
     named = {"method": method, "start_from": start_from, "loss": loss, "scores": scores, "on_round": on_round}
     with seeded(0):
-        return fit_one(
-            check_arguments(model, data, {**settings, **named, "resume": resume, "federation": federation}), data
-        )
+        arguments = check_arguments(model, data, {**settings, **named, "resume": resume, "federation": federation})
+        with sole_use(arguments.checkpoints):
+            return fit_one(arguments, data)
 
 
 def compare(
@@ -178,7 +179,8 @@ def compare(
     keywords = {**settings, **named, "resume": resume, "federation": federation}
     with seeded(0):
         arguments = check_arguments(model, data, keywords, test=test, ood=ood)
-        return Comparison(compare_all(arguments, data, test, ood, others or {}))
+        with sole_use(arguments.checkpoints):
+            return Comparison(compare_all(arguments, data, test, ood, others or {}))
 
 
 def validate(

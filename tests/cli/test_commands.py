@@ -174,3 +174,19 @@ def test_a_fraction_is_not_rounded_to_a_whole_number(cli, files):
     assert status == 2
     assert "--local-steps" in said
     assert "whole number" in said
+
+
+def test_a_second_job_into_the_same_folder_is_refused_while_the_first_runs(cli, files, monkeypatch):
+    line, second, train = "fit --train train.npz --workers 2 --rounds 2 --out model", [], LocalWorkers.train
+
+    def meanwhile(workers, request):
+        if request.round == 1:
+            second.append(cli(f"{line} --overwrite --seed 1"))
+            with pytest.raises(feduq.FeduqError, match="Another job"):
+                feduq.fit("linear", "train.npz", resume="model.checkpoint")
+        return train(workers, request)
+
+    monkeypatch.setattr(LocalWorkers, "train", meanwhile)
+    assert cli(line)[0] == 0
+    assert (second[0][0], "Another job is writing to model" in second[0][2]) == (2, True)
+    assert (feduq.load("model").config["seed"], list(files.glob(".*"))) == (0, [])

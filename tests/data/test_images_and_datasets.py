@@ -46,8 +46,46 @@ def test_rotation_16_bits_and_transparency_are_read_as_a_viewer_shows_them(tmp_p
     Image.fromarray(np.uint8([[0, 0], [0, 200]])).save(tmp_path / "1.png", exif=exif)
     Image.fromarray(np.uint16([[200 * 257, 0], [0, 0]])).save(tmp_path / "2.png")
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "3.png")
-    pixels = read_folder(tmp_path, None, False).x.load((1, 2, 2))
+    pixels = read_folder(tmp_path, None, False).x.load((1, 2, 2), "uint8")
     assert pixels.reshape(3, 4).tolist() == [[200, 0, 0, 0], [200, 0, 0, 0], [255] * 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "options", "expected"),
+    [
+        ("12 bits.png", np.uint16([0, 1, 4095]), {}, [0, 1, 4095]),
+        ("big-endian.tif", np.array([1, 32769, 65535], ">u2"), {}, [1, 32769, 65535]),
+        ("signed.tif", np.int16([-1024, 3, 3000]).view(np.uint16), {"tiffinfo": {339: 2}}, [-1024, 3, 3000]),
+        ("signed bytes.tif", np.int8([-100, 0, 100]).view(np.uint8), {"tiffinfo": {339: 2}}, [-25700, 0, 25700]),
+        ("32 bits.tif", np.int32([-70000, 1, 70000]), {}, [-70000, 1, 70000]),
+        ("floats.tif", np.float32([-0.5, 0.25, 1000]), {}, [-0.5, 0.25, 1000]),
+    ],
+)
+def test_deep_pixels_keep_their_precision_and_sign_on_one_scale(tmp_path, name, pixels, options, expected):
+    Image.fromarray(pixels[None]).save(tmp_path / name, **options)
+    x = read_folder(tmp_path, None, False).x
+    np.testing.assert_allclose(257 * x.load(x.shape, x.dtype).ravel(), expected, rtol=1e-6)
+
+
+def test_faint_contrast_is_learnt_from_sites_of_different_depth(tmp_path):
+    rng = np.random.default_rng(0)
+    for site, kind, suffix in (("a", np.uint16, "png"), ("b", np.int32, "tif")):
+        for row in range(60):
+            (tmp_path / site / str(row % 2)).mkdir(parents=True, exist_ok=True)
+            pixels = rng.normal(30000 + 20 * (row % 2), 5, (6, 6)).astype(kind)
+            Image.fromarray(pixels).save(tmp_path / site / str(row % 2) / f"{row}.{suffix}")
+    comparison = feduq.compare("mlp", [tmp_path / "a", tmp_path / "b"], methods="global", rounds=5)
+    comparison.save(tmp_path / "out")
+    assert comparison.runs[0]["accuracy"] == 1
+
+
+def test_a_stack_of_pages_is_refused_but_a_preview_is_not(tmp_path):
+    page = Image.new("L", (8, 8), 70)
+    page.save(tmp_path / "scan.tif", save_all=True, append_images=[Image.new("L", (2, 2))])
+    assert (read_folder(tmp_path, None, False).x.as_given() == 70).all()
+    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page, page])
+    with pytest.raises(feduq.FeduqError, match=r"stack\.tif has 3 pages"):
+        read_folder(tmp_path, None, False)
 
 
 def test_a_damaged_image_is_named(folder):

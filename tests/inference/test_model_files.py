@@ -65,3 +65,12 @@ def test_a_failed_save_leaves_the_old_model_whole(saved, monkeypatch):
     with pytest.raises(feduq.FeduqError, match="No space"):
         feduq.fit(net, sites(20), rounds=2).save(saved, overwrite=True)
     assert {file.name: file.read_bytes() for file in saved.iterdir()} == before
+
+
+def test_a_loaded_model_does_not_change_with_its_file(tmp_path):
+    x, y = blobs(90)
+    feduq.fit("mlp", (x, y), workers=2, rounds=1).save(tmp_path / "model")
+    loaded, weights = feduq.load(tmp_path / "model"), tmp_path / "model/weights.safetensors"
+    before = loaded.predict(x)
+    weights.write_bytes(bytes(weights.stat().st_size))
+    np.testing.assert_equal(vars(loaded.predict(x)), vars(before))

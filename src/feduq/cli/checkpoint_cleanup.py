@@ -6,12 +6,22 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from feduq.errors import Diverged, FeduqError
+from feduq.locks import sole_use
 from feduq.progress import log
 
 
 @contextmanager
 def checkpointed(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Yield the folder for a command's checkpoints, and remove it when they are of no more use."""
+    """Yield the folder for a command's checkpoints, and remove it when they are of no more use.
+
+    A second command with the same `out` is refused at once, since it would share them.
+    """
+    with sole_use(out), _cleaned_up(out, resume, overwrite) as folder:
+        yield folder
+
+
+@contextmanager
+def _cleaned_up(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
     folder = Path(f"{out.resolve()}.checkpoint")
     stopped = (folder / "checkpoint.json").exists()
     if stopped and not (resume or overwrite):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from io import TextIOWrapper
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
@@ -47,4 +48,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     """Run the command that the process was started with, and exit with its status."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A terminal may lack a label's letters. Anything else gets UTF-8, since it may be the answers of `predict`.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -76,9 +76,12 @@ def path(value: Any) -> str:
 
 
 def words(value: Any) -> tuple[str, ...]:
-    """Parse a list, or text with commas between its items. Double quotes protect a comma."""
+    """Parse a list, or text with commas between its items. Double quotes protect a comma.
+
+    A line break counts as a space, as it does in the name of a column.
+    """
     if isinstance(value, str):
-        value = [word.strip() for word in next(csv.reader([value], skipinitialspace=True))]
+        value = [word.strip() for word in next(csv.reader([" ".join(value.splitlines())], skipinitialspace=True))]
     return tuple(str(item) for item in value) if isinstance(value, Iterable) else (str(value),)
 
 

@@ -50,17 +50,22 @@ def positions(y: Array, classes: Sequence[Label]) -> Index:
     return np.array(places(found, classes), np.int64)[codes]
 
 
+def loosely(label: Label) -> str:
+    """Return a label without the differences that come of typing it: its case, and a final dot."""
+    return str(label).casefold().removesuffix(".")
+
+
 def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
     """Return each label's index in `classes`, or -1.
 
-    A label that matches no class exactly may match in another case.
+    A label that matches no class exactly may match `loosely`.
     """
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
     known |= {str(label): place for label, place in known.items()}
 
     def find(label: Label) -> int:
         text = str(label)
-        matches = (at for at, name in enumerate(classes) if str(name).casefold() == text.casefold())
+        matches = (at for at, name in enumerate(classes) if loosely(name) == loosely(text))
         return known[text] if text in known else next(matches, -1)
 
     return [known[label] if label in known else find(label) for label in labels]

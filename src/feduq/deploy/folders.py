@@ -1,15 +1,13 @@
 """Creating and reading the coordinator's folder and a site's folder. Both carry the same format number."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
-from filelock import FileLock, Timeout
 
 from feduq.atomic_write import staged, write_whole
 from feduq.config.config_file import read_toml
@@ -122,19 +120,6 @@ class SiteFolder:
         files = {"site.toml": Invitation.read(invitation).text(), **keys.site_keys()}
         _create(path, files, overwrite, "federation.toml")
         return SiteFolder(path)
-
-
-@contextmanager
-def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock file, or raise `refusal` at once if it is held. The system frees it however the process ends."""
-    try:
-        held = FileLock(path, blocking=False).acquire()
-    except OSError as error:
-        raise FeduqError(
-            refusal if isinstance(error, Timeout) else f"Cannot write {path}: {error.strerror}."
-        ) from error
-    with held:
-        yield
 
 
 def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str) -> None:

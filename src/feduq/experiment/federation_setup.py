@@ -53,10 +53,13 @@ def set_up(
         if isinstance(worker_rows, Mapping)
         else worker_rows
     )
-    summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {})
+    current = checkpoints is None or checkpoints.format > 1  # a checkpoint of format 1 keeps that format's choices
+    summary = _find_schema(
+        arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, current
+    )
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts)
     holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
-    settings, setup = _choose_setup(arguments, settings, summary, holdout, checkpoints)
+    settings, setup = _choose_setup(arguments, settings, summary, holdout, current)
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -91,7 +94,7 @@ def set_up(
 
 
 def _find_schema(
-    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], current: bool
 ) -> DataSummary:
     """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
     standardise, given = arguments.factory is None, arguments.schema
@@ -102,7 +105,7 @@ def _find_schema(
         check_labels(worker_rows, summary.schema)
     else:
         assert not isinstance(given, Declaration)
-        summary = infer_schema(workers, settings, standardise, given)
+        summary = infer_schema(workers, settings, standardise, given, bytes_only=not current)
     for rows in worker_rows.values():
         summary.schema.check(rows)
     if settings.epsilon or settings.partition:  # a hash has no noise, and made-up workers have no rows of their own
@@ -112,7 +115,7 @@ def _find_schema(
 
 
 def _choose_setup(
-    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, checkpoints: Checkpoints | None
+    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, current: bool
 ) -> tuple[Settings, Setup]:
     """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
     schema = summary.schema
@@ -123,7 +126,6 @@ def _choose_setup(
         check_augment(settings.augment, schema)
     settings = replace(settings, task=schema.task.name)
     settings = choose_model(settings, schema, sum(summary.row_counts.values()))
-    current = checkpoints is None or checkpoints.format > 1
     spec = replace(model_spec(settings), frozen_base=current)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)

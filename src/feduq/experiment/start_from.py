@@ -1,12 +1,12 @@
 """Going on from a finished model: opening `start_from`, and the settings and weights that it brings along."""
 
 from collections.abc import Mapping
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from feduq.config.settings import DECISIONS, OWN, READING, parse_settings
 from feduq.data.tables.column_names import key
@@ -50,7 +50,7 @@ def open_start(start_from: Any, factory: Factory | None, device: str) -> Trained
     if path.name == "weights.safetensors" and path.with_name("model.json").exists():
         raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
     try:
-        return load_file(fspath(path))
+        return load(path.read_bytes())
     except (SafetensorError, OSError) as error:
         raise FeduqError(
             f"{path} is not a whole safetensors file, and feduq never loads pickles such as .pt files. "

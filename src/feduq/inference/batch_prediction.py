@@ -46,7 +46,9 @@ def sample_batches(sampler: Sampler, rows: Rows, attack: Attack | None = None) -
                 )
             start += len(x)
             yield Batch(x, outputs, samples, features)
-    except (RuntimeError, IndexError) as error:
+    except FeduqError:
+        raise
+    except (RuntimeError, IndexError, ValueError) as error:
         raise FeduqError(f"The model failed on {rows.origin} ({cause(error)}).") from error
 
 

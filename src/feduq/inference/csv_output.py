@@ -26,13 +26,26 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 def escape_formula(value: Any) -> Any:
     """Put an apostrophe in front of text that a spreadsheet would run as a formula."""
-    risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
     return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
+
+
+class _UnixLines:
+    """A file for a CSV writer that ends its lines in \\r\\n, which it turns into \\n.
+
+    A writer quotes only the line breaks that it uses itself, and a bare \\r in a cell would begin a new row.
+    """
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def write(self, line: str) -> int:
+        return self._file.write(line[:-2] + "\n")
 
 
 def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
     """Predict a source's rows part by part, and write a line of CSV for each, with the input columns in `keep`."""
-    writer, done, headed = csv.writer(file, lineterminator="\n"), 0, False
+    writer, done, headed = csv.writer(_UnixLines(file)), 0, False
     statuses: Counter[str] = Counter()
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
         model.check(rows)

@@ -7,9 +7,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors.torch import load, save_file
 from torch import Tensor
 
+from feduq.calibration.mahalanobis import Distance, as_vectors
 from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.holdout import Holdout
@@ -21,11 +23,14 @@ from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
 from feduq.models.architectures import BUILT_IN, ModelSpec
 from feduq.models.factories import function_name, own_factory
+from feduq.models.last_layer import tapped
 from feduq.models.network import Network, choose_device
 from feduq.models.posterior import Posterior
 from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
+from feduq.models.wrappers import matching_names
 from feduq.schema.schema import Schema
+from feduq.seeds import seeded
 
 # Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
 # thresholds. The same code reads them.
@@ -46,7 +51,8 @@ class Saved:
     def posterior(self, network: Network) -> Posterior:
         """Return the saved posterior on the network's device, and refuse weights that do not fit the network."""
         layout = network.layout
-        members, draws = _part(self.tensors, "members"), _part(self.tensors, "draws")
+        names = matching_names(_part(self.tensors, "members"), layout.entries)
+        members, draws = ({names[k]: v for k, v in _part(self.tensors, part).items()} for part in ("members", "draws"))
         saved = {name: tuple(tensor.shape[1:]) for name, tensor in members.items()}
         wanted = {name: entry.shape for name, entry in layout.entries.items()}
         if differing := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
@@ -111,7 +117,8 @@ def read_model(path: Path) -> Saved:
             raise FeduqError(
                 f"{path} has format {description['format']}, and this feduq reads up to {FORMAT}. Upgrade feduq."
             )
-        if _digest(path / "weights.safetensors") != description["weights_sha256"]:
+        weights = (path / "weights.safetensors").read_bytes()  # a mapped file would change with the one on the disk
+        if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
         model = ModelSpec(**description["model"] | {"hidden": tuple(description["model"]["hidden"])})
         setup = Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"]))
@@ -119,7 +126,7 @@ def read_model(path: Path) -> Saved:
         how = Cost(**description["cost"]), description.get("remarks", {})
         more = {name: description[name] for name in ("worker_fingerprints", "class_counts") if name in description}
         record = Record(description["method"], setup, description["config"], *who, *how, **more)
-        tensors = load_file(path / "weights.safetensors")
+        tensors = load(weights)
         parts = _part(tensors, "calibration"), _part(tensors, "distance")
         calibrated = restored(description.get("calibration"), *parts, description["calibration_bytes"])
         return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
@@ -157,9 +164,20 @@ def load_model(
     check_scores(scores, setup.schema.task.outputs)
     network = Network(setup.model, factory, setup.schema, choose_device(device), link)
     posterior, example = saved.posterior(network), _part(saved.tensors, "link")
+    _match_distance(network, saved.calibrated.distance)
     if link and not network.link(example["given"].to(network.device)).allclose(example["result"], atol=1e-6):
         raise FeduqError(f'The link is not the one that {path} was trained with, as "{saved.record.method}".')
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
+
+
+def _match_distance(network: Network, distance: Distance | None) -> None:
+    """Take the distance on the outputs, if it was fitted on them because a wrapper hid the last layer in training."""
+    x, with_input = network.example(2), bool(network.schema.encoder.distance_inputs)
+    if distance and network.head:
+        with torch.no_grad(), seeded(0, device=network.device), tapped(network.head) as taps:
+            network.module.eval()(x.clone())
+        if as_vectors(taps[-1], x, with_input).shape[1] != len(distance.whitening):
+            network.head = None
 
 
 def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:

@@ -69,7 +69,7 @@ class Predictor:
         """
         model = self._model
         sampler = Sampler(model.network, Posterior(model.posterior.members[:1]))
-        no_rows = sampler.with_features(model.network.example(1))[1][:0]
+        no_rows = sampler.with_features(model.network.example(2))[1][:0]
         return torch.cat([no_rows, *(batch.features for batch in sample_batches(sampler, model.read(x)))]).cpu().numpy()
 
     def state_dicts(self) -> list[dict[str, Tensor]]:

@@ -20,6 +20,7 @@ from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
 from feduq.models.user_link import Link, standard_outputs
 from feduq.models.weight_layout import Entry, Layout, State
+from feduq.models.wrappers import matching_names, without_wrappers
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
 
@@ -110,6 +111,7 @@ class Network:
         """
         module = self._build(0, 0)
         own = module.state_dict(keep_vars=True)
+        state_dict = {match: state_dict[name] for name, match in matching_names(state_dict, own).items()}
         given = {id(own[name]) for name in state_dict if name in own}
         problems = [f"{name} is missing" for name, tensor in own.items() if id(tensor) not in given]
         for name, tensor in state_dict.items():
@@ -156,7 +158,7 @@ class Network:
                 made = self._factory()
             if not isinstance(made, nn.Module):
                 raise FeduqError(f"The model's factory must return an nn.Module, not {type(made).__name__}.")
-            module = _own_copy(made).to("cpu").float()
+            module = without_wrappers(_own_copy(made)).to("cpu").float()
             self._pinned = pin_frozen_batch_norms(module) if self._spec.frozen_base else []
             self._try_out(module.eval())
         return module
@@ -179,6 +181,8 @@ class Network:
                 f"The model's output has shape {list(output.shape)} for {rows} rows, but it must be "
                 f"{[rows, schema.task.outputs]}: {schema.task.output_meaning}."
             )
+        if any(isinstance(layer, _BatchNorm) and not layer.track_running_stats for layer in module.modules()):
+            warn("A BatchNorm layer keeps no running statistics, so a row's answer depends on the rows beside it.")
         if output.min() >= 0 and torch.allclose(output.sum(1), torch.ones(rows), atol=1e-5):
             warn("The model's outputs sum to 1. feduq needs logits: remove the last softmax.")
 

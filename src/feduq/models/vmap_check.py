@@ -190,7 +190,7 @@ def probe_gradients(outputs: Tensor, weights: list[Any]) -> list[Tensor]:
     """Return each weight's gradient of the sum of squared outputs, or an empty list if gradients are off."""
     if not torch.is_grad_enabled():
         return []
-    return list(torch.autograd.grad(outputs.square().sum(), weights, materialize_grads=True))
+    return [own.to_dense() for own in torch.autograd.grad(outputs.square().sum(), weights, materialize_grads=True)]
 
 
 def _close(got: Tensor, wanted: Tensor, share: float, floor: float = 1e-3) -> bool:

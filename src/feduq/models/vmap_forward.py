@@ -172,8 +172,8 @@ class _BatchLayers(TorchFunctionMode):
 
     def embedding(self, _: Any, x: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
         """Run the batched embedding, since vmap's own rule keeps the padding entry fixed for the first network only."""
-        if options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
-            raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse")
+        if options["max_norm"] is not None or options["scale_grad_by_freq"]:
+            raise NotImplementedError("an embedding with max_norm or scale_grad_by_freq")
         return self.wrap(batched_layers.embedding(self.bare(x), self.bare(weight), padding_idx), 0)
 
     def dropout(self, _: Any, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor | None:

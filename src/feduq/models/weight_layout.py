@@ -90,7 +90,8 @@ class Layout:
 
     def learnt_weights(self, module: nn.Module) -> list[nn.Parameter]:
         """Return the module's trainable parameters, in the order in which a state holds them."""
-        return [module.get_parameter(entry.name) for entry in self.learnt]
+        weights = dict(module.named_parameters())
+        return [weights[entry.name] for entry in self.learnt]
 
     def pack(self, tensors: Mapping[str, Tensor], leading: tuple[int, ...] = (), frozen: bool = False) -> State:
         """Copy tensors by name, each [*leading, ...], into a new state. It is the inverse of `views`.

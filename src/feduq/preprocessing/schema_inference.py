@@ -1,7 +1,7 @@
 """Inferring one schema from the workers' profiles and summed statistics. No row leaves its worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -42,15 +42,19 @@ class DataSummary:
         return sum(f.lone_gap for f in features) / rows, sum(f.lone_category for f in features) / rows
 
 
-def infer_schema(workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None) -> DataSummary:
+def infer_schema(
+    workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None, bytes_only: bool = False
+) -> DataSummary:
     """Infer the schema from the workers' data, and warn of sites that differ from the others.
 
     If a schema is `given`, it is kept and the workers' rows must fit it. That is a declared schema, or that of a model
-    that is trained further.
+    that is trained further. With `bytes_only`, image files are read in 8 bits whatever they hold.
     """
     profiles = workers.by_worker(DataProfile())
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
+    if bytes_only and encoder.kind == "image":
+        encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.kind == "table" or any(own.resizes for own in formats.values())
     targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
     if given is None and encoder.kind == "table":

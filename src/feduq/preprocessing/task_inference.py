@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from feduq.config.settings import DataSettings
-from feduq.data.labels import Label, places, shared_order
+from feduq.data.labels import Label, loosely, places, shared_order
 from feduq.data.limits import check_limit
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
@@ -42,7 +42,7 @@ class WorkerTargets:
     """Answers a task's questions about the targets from the workers' sums."""
 
     workers: Workers
-    any_case: bool  # labels that differ only in case are one
+    any_case: bool  # labels that differ only in case or a final dot are one
 
     def mean_and_std(self) -> tuple[float, float]:
         _, mean, std = pooled_moments(self.workers, TargetMoments())
@@ -51,10 +51,12 @@ class WorkerTargets:
     def classes(self) -> tuple[Label, ...]:
         spellings: dict[object, list[Label]] = {}
         for label, _ in self._counts.most_common():
-            spellings.setdefault(str(label).casefold() if self.any_case else label, []).append(label)
+            spellings.setdefault(loosely(label) if self.any_case else label, []).append(label)
         for same in spellings.values():
             if len({str(label) for label in same}) > 1:
-                warn(f'The labels {listing(same)} differ only in case, and are all taken as "{same[0]}".')
+                warn(
+                    f'The labels {listing(same)} differ only in case or a final dot, and are all taken as "{same[0]}".'
+                )
         classes = shared_order(same[0] for same in spellings.values())
         check_limit("classes", len(classes), "The target", _FOR_A_QUANTITY)
         if not classes:

@@ -57,6 +57,8 @@ def _ends(
 
 def _thumbnail(pixels: Array) -> str:
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    if pixels.dtype != np.uint8:  # deep pixels often fill a small part of their range
+        pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8)
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((128, 128))
     image.save(file, "PNG")

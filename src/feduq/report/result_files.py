@@ -47,6 +47,7 @@ def write_results(path: Path, overwrite: bool, results: Results, frame: pd.DataF
         content = {"format": FORMAT, "config": results.config, "runs": results.runs, "failures": results.failures}
         content |= {"left_out": results.left_out} if results.left_out else {}
         (folder / "results.json").write_text(json.dumps(content, indent=1, allow_nan=False), encoding="utf-8")
-        frame.map(escape_formula).rename(columns=escape_formula).to_csv(folder / "results.csv", index=False)
+        escaped = frame.map(escape_formula).rename(columns=escape_formula)
+        escaped.to_csv(folder / "results.csv", index=False, lineterminator="\r\n")  # so that a \r in a cell is quoted
         write_config(folder, results.config)
         (folder / "report.html").write_text(render(results), encoding="utf-8")

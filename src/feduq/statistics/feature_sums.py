@@ -34,7 +34,7 @@ class FeatureSums(Statistic[ClassSums]):
     member: Posterior  # of one member
 
     def zero(self, network: Network) -> ClassSums:
-        vectors = _vectors(Sampler(network, self.member), network.example(1))[:0]
+        vectors = _vectors(Sampler(network, self.member), network.example(2))[:0]
         return _class_sums(vectors, torch.zeros(0, dtype=torch.int64), network)
 
     def compute(self, worker: WorkerData) -> ClassSums:

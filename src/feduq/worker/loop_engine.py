@@ -60,6 +60,10 @@ class LoopEngine:
         for low, high in pairwise([0, *np.cumsum(item.batch_sizes).tolist()]):
             optimizer.zero_grad()
             total += self._backward(range(low, high), losses_of, item, plan)
+            for weight in weights:
+                # Momentum and weight decay need dense gradients. The user's own optimiser may need sparse ones.
+                if weight.grad is not None and weight.grad.is_sparse and not self._user_code.optimizer:
+                    weight.grad = weight.grad.to_dense()
             for weight, anchor in zip(weights, anchors, strict=False):
                 if weight.grad is not None:
                     weight.grad.add_(weight.detach() - anchor, alpha=plan.proximal)

@@ -17,6 +17,7 @@ from feduq.data.tables.number_and_date_parsing import (
     Floats,
     Parsed,
     are_decimals,
+    dates_of_numbers,
     parse_dates,
     parse_numbers,
     plain_numbers,
@@ -26,7 +27,9 @@ from feduq.errors import FeduqError, Refusal, nearest, warn
 Quantity = Literal["number", "date"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
 
-_MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "#n/a", "#null!", "\\n")
+_MISSING: tuple[str, ...] = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "\\n")
+# What a spreadsheet shows for a formula that failed.
+_MISSING += ("#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#spill!", "#calc!", "#error!")
 _NO_NUMBER = ("-", "--", "–", "—", ".", "none")  # missing among numbers, but possibly a category among words
 _CONVENTIONS = {"number": ("decimal", ("point", "comma")), "date": ("date_order", ("dmy", "mdy"))}
 
@@ -140,7 +143,10 @@ class Column:
         A cell that is neither missing nor of this quantity raises an error that ends in `advice`.
         """
         if quantity not in self._values:
-            values = np.where(self.blank, np.nan, self._reading(quantity))
+            values = self._reading(quantity)
+            if quantity == "date":
+                values = np.where(np.isnan(values), dates_of_numbers(self._numbers.readings[0]), values)
+            values = np.where(self.blank, np.nan, values)
             self._values[quantity] = values, np.isnan(values) & ~self.void
         values, stray = self._values[quantity]
         if stray[rows].any():

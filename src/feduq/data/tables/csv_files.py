@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from feduq.data.tables.header_detection import HEAD, Line, find_header, no_heade
 from feduq.errors import FeduqError, cause
 
 _SEPARATORS = ",;\t| "
+_LONGEST_CELL = 2**24  # characters
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the first that fits counts: almost anything fits the last
 
 
@@ -29,6 +31,12 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
         match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
         if match is None or "\0" in str(match):
             raise FeduqError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+        if re.search(r"^@relation\s.*^@attribute\s", str(match), re.I | re.M | re.S):
+            raise FeduqError(
+                f"{path} is an ARFF file, which feduq does not read. Save it as CSV: keep the lines after @data, and "
+                "put the attributes' names above them."
+            )
+        csv.field_size_limit(max(_LONGEST_CELL, csv.field_size_limit()))
         heads = {separator: _head(path, match.encoding, separator) for separator in _SEPARATORS}
         found = {mark: header for mark, head in heads.items() if (header := find_header(head, wanted, settings))}
         if " " in found and len(found) > 1 and max(h.fit[1] for mark, h in found.items() if mark != " ") > 1:
@@ -93,4 +101,7 @@ def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[L
                     number += 1
                     yield number, cells
         except csv.Error as error:
-            raise FeduqError(f"{path}, row {number + 1}: a quote is misplaced or never closed ({error}).") from error
+            too_long = f"a cell has more than {_LONGEST_CELL:,} characters, or " * ("field limit" in str(error))
+            raise FeduqError(
+                f"{path}, row {number + 1}: {too_long}a quote is misplaced or never closed ({error})."
+            ) from error

@@ -1,5 +1,6 @@
 """Converting pandas DataFrames and Arrow tables to `Cells`."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,22 @@ def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) 
 
 
 def _from_series(series: pd.Series) -> Any:
-    try:
-        return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # numbers and words in one column
-        return pa.array(series.map(str).where(series.notna()), pa.large_string(), from_pandas=True)
+    """Convert a column to Arrow. A period counts as its start, and what Arrow has no type for becomes its text."""
+    kind = series.dtype
+    if isinstance(kind, pd.CategoricalDtype):
+        codes = series.cat.codes.to_numpy()
+        return pa.DictionaryArray.from_arrays(codes, _simple(_from_series(pd.Series(kind.categories))), mask=codes < 0)
+    if isinstance(kind, pd.SparseDtype):
+        return _from_series(series.sparse.to_dense())
+    if isinstance(kind, pd.PeriodDtype):
+        series = series.dt.start_time
+    elif isinstance(kind, np.dtype) and kind.kind in "iuf":  # Arrow takes no other byte order, and no long double
+        series = series.astype(float if kind.itemsize > 8 else kind.newbyteorder("="))
+    if not isinstance(kind, pd.IntervalDtype):
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):  # as for numbers and words in one column
+            return pa.array(series, from_pandas=True)
+    texts = [str(value).encode(errors="backslashreplace").decode() for value in series]
+    return pa.array(texts, pa.large_string(), mask=series.isna().to_numpy())
 
 
 def _simple(values: Any) -> pa.Array:

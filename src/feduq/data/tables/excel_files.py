@@ -34,6 +34,13 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> 
             yield from read_chunks(str(path), _lines(sheet), found[sheet], settings, None)
     except (OSError, BadZipFile, KeyError, ParseError) as error:
         raise FeduqError(f"{path} is damaged, locked with a password, or no .xlsx file ({cause(error)}).") from error
+    except FeduqError:
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError) as error:  # openpyxl checks every style strictly
+        raise FeduqError(
+            f"{path} has styles or other parts that cannot be read ({cause(error)}). Open it in a spreadsheet program "
+            "and save it again, or save it as CSV."
+        ) from error
 
 
 def _lines(sheet: Any) -> Iterator[Line]:

@@ -1,5 +1,6 @@
 """Parsing numbers and dates from text. Each can be written by two conventions, and some values fit both."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,6 +84,7 @@ def _numbers(text: pa.Array, decimal: str, other: str) -> Floats:
     return np.where(np.isfinite(values), values, np.nan)
 
 
+_SERIALS, _SERIAL_OF_1970 = (3654, 73051), 25569
 _TIME = r"(?:[T, ]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AaPp][Mm])? ?(?:Z|UTC|[+-]\d\d:?\d\d)?)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
@@ -114,14 +116,26 @@ def parse_dates(text: pa.Array) -> Parsed:
     return Parsed.of(first, second)
 
 
+def dates_of_numbers(numbers: Floats) -> Floats:
+    """Read the numbers in a column of dates, such as 20210120 or a spreadsheet's 44216, as days since 1970.
+
+    A spreadsheet's count of days is taken from 1910 to 2099, so that a bare year is no date. Other numbers give NaN.
+    """
+    days = np.where((_SERIALS[0] <= numbers) & (numbers < _SERIALS[1]), numbers - _SERIAL_OF_1970, np.nan)
+    compact = (numbers >= 1e7) & (numbers < 1e8) & (numbers == np.round(numbers))
+    days[compact] = _days(pd.Series(numbers[compact].astype(np.int64)).astype(str), ["%Y%m%d"])
+    return days
+
+
 def _year(digits: str) -> str:
     """Return a year in four digits. Two digits are read as spreadsheets read them: 1930 to 2029."""
     return digits if len(digits) == 4 else ("20" if digits < "30" else "19") + digits
 
 
-def _days(cells: pd.Series) -> Floats:
+def _days(cells: pd.Series, forms: Sequence[str] = ("ISO8601", "mixed")) -> Floats:
+    """Parse each cell by the first form that fits. ISO 8601 comes first, since it is quick."""
     days = np.full(len(cells), np.nan)
-    for form in ("ISO8601", "mixed"):  # the first is quick, the second takes the rest
+    for form in forms:
         rest = np.isnan(days)
         times = pd.to_datetime(cells[rest], format=form, errors="coerce", utc=True)
         days[rest] = (times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds() / 86400

@@ -18,8 +18,9 @@ import httpx
 from feduq.atomic_write import write_whole
 from feduq.deploy.coordinator.nginx_config import nginx_config
 from feduq.deploy.coordinator.superlink_control import RUNNING, Control
-from feduq.deploy.folders import FederationFolder, exclusive
+from feduq.deploy.folders import FederationFolder
 from feduq.errors import FeduqError, cause
+from feduq.locks import exclusive
 from feduq.progress import log
 
 _PR_SET_PDEATHSIG = 1

@@ -23,8 +23,9 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from feduq.deploy.coordinator.superlink_control import Control, Presence, reached
 from feduq.deploy.flower_messages import BUNDLE, Incoming, Lost, Outgoing, connect
-from feduq.deploy.folders import FederationFolder, exclusive
+from feduq.deploy.folders import FederationFolder
 from feduq.errors import FeduqError, Refusal, cause
+from feduq.locks import exclusive
 
 
 @dataclass

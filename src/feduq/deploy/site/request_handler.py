@@ -11,7 +11,7 @@ from torch import Tensor
 from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
 from feduq.deploy import wire
-from feduq.deploy.folders import SiteFolder, exclusive
+from feduq.deploy.folders import SiteFolder
 from feduq.deploy.frozen_weights import FrozenWeightsMissing, map_states, with_frozen_weights
 from feduq.deploy.site.audit_log import AuditLog
 from feduq.deploy.site.connection import Connection
@@ -23,6 +23,7 @@ from feduq.deploy.wire import SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, cause, listing
 from feduq.federation.protocol import Setup, TrainRequest
 from feduq.federation.queries import Query
+from feduq.locks import exclusive
 from feduq.models.factories import Factory, function_name, own_factory
 from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum

@@ -1,0 +1,44 @@
+"""Wrappers around a user's module or its layers, such as those of torch.compile and DataParallel."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+# The attributes under which torch.compile, DataParallel and activation checkpointing hold what they wrap.
+_WRAPPED = re.compile(r"(^|(?<=\.))(_orig_mod|module|_checkpoint_wrapped_module)\.")
+
+
+class _Direct(nn.Module):
+    """Stands in for a wrapper, and only calls what it wrapped. The weights and layers keep their names."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        super().__init__()
+        ((self._attribute, inner),), self._name = wrapper.named_children(), type(wrapper).__name__
+        self.add_module(self._attribute, inner)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, self._attribute)(*args, **kwargs)
+
+    def _get_name(self) -> str:
+        return self._name  # a checkpoint knows the layers by their names
+
+
+def without_wrappers(module: nn.Module) -> nn.Module:
+    """Return the module with the wrappers that only change how it runs taken out of effect. It is changed in place.
+
+    Compiled code skips the hooks that find the features, and the engines place and batch the work themselves.
+    """
+    if isinstance(module, nn.DataParallel) or "_orig_mod" in dict(module.named_children()):
+        module = _Direct(module)
+    for name, child in list(module.named_children()):
+        if (plain := without_wrappers(child)) is not child:
+            module.add_module(name, plain)
+    return module
+
+
+def matching_names(given: Collection[str], own: Collection[str]) -> dict[str, str]:
+    """Return, for each given name of a tensor, the module's `own` name for it. A name without a match stays."""
+    by_bare_name = {_WRAPPED.sub("", name): name for name in own}
+    return {name: name if name in own else by_bare_name.get(_WRAPPED.sub("", name), name) for name in given}
