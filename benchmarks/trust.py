@@ -112,7 +112,9 @@ def rare(data, repeats):
         }.items():
             run, said = fit_and_test(frame, seed, **reading(TARGETS[1]), **more)
             gap = 100 * (run["calibration"]["predicted"] - run["calibration"]["observed"])
-            warns = any(words in text for text in said for words in ("commonest class", "never predicts", "finds only"))
+            warns = any(
+                words in text for text in said for words in ("commonest class", "never predicts", "seldom finds")
+            )
             found = {"deaths found": run["classes"]["yes"]["recall"], "specificity": run["classes"]["no"]["recall"]}
             rows.append({"run": name, "warns": float(warns), **found, "gap": gap, "absolute gap": abs(gap)})
     return pd.DataFrame(rows).groupby("run").agg(["mean", "min", "max"]).T

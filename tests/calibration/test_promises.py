@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from samples import DOSE, OUTCOME, blobs, risks
 from scipy import stats
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 
 import feduq
 from feduq import FeduqError, FeduqWarning
@@ -140,7 +140,7 @@ def test_ok_answers_of_each_class_keep_the_cap():
 
 
 def test_a_class_that_can_never_be_ok_is_named_with_the_answers_that_it_needs():
-    with pytest.warns(FeduqWarning, match="class no, yes can be ok.* takes 528 such answers"):  # 0.99 ** 528 < 0.005
+    with pytest.warns(FeduqWarning, match='"no", "yes" can be ok.* takes 528 such answers'):  # 0.99 ** 528 < 0.005
         predictor = fit(TRAIN[:600], max_error=0.01)
     assert "ok" not in predictor.predict(TEST).status
 
@@ -220,3 +220,19 @@ def test_unseen_values_that_are_common_do_not_raise_more_false_alarms_than_was_a
     fits = [feduq.fit("linear", table(300, seed), target="y", workers=2, rounds=2, seed=seed) for seed in range(6)]
     assert np.mean([own._model.schema.novel(own._model.read(new).x).any(1) for own in fits]) > 0.055
     assert np.mean([own.predict(new).status == "unfamiliar" for own in fits]) < 0.06
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_lone_gaps_in_a_small_table_leave_a_wild_value_unfamiliar(seed):
+    frame = risks(150, seed)
+    frame.loc[0, "marker"] = frame.loc[1, "noise"] = frame.loc[2, "age"] = np.nan
+    assert fit(frame, seed=seed).predict(TEST[:1].assign(age=5000)).status == "unfamiliar"
+
+
+@pytest.mark.parametrize("direction", [0, -1])
+def test_recalibration_reaches_the_mean_risk_where_the_slope_is_at_its_bound(direction):
+    rng = np.random.default_rng(0)
+    z = rng.normal(1, 3, 3000)
+    y, p = torch.from_numpy(rng.random(3000) < expit(direction * z - 2)).long(), torch.from_numpy(expit([-z, z]).T)
+    scaling = recalibrate_probabilities(lambda own: log_loss(own.logits(p), y), Scaling(), 2)
+    assert float(scaling.logits(p).softmax(1)[:, 1].mean()) == pytest.approx(float(y.double().mean()), abs=0.003)

@@ -93,3 +93,26 @@ def test_a_model_says_why_it_has_no_guarantee_where_sites_withhold_or_are_absent
     )
     with pytest.warns(FeduqWarning, match="no coverage guarantee for rows like those of site01"):
         feduq.fit("linear", federation="fed", min_workers=2, on_round=lambda info: nearby.off.add("site01"), **SETTINGS)
+
+
+def test_the_scores_of_a_subgroup_with_few_rows_stay_at_the_site(nearby):
+    enrol(nearby, (300, 300), lambda frame: frame.assign(age=np.where(frame.index < 4, 99, frame["age"])))
+    with pytest.warns(FeduqWarning, match="no coverage guarantee"):
+        predictor = feduq.fit(
+            "linear", federation="fed", subgroups="age:95", coverage=0.3, calibration_share=0.9, **SETTINGS
+        )
+    assert predictor.predict(risks(50).assign(age=99)).sets.all()
+
+
+def test_validation_goes_on_without_a_site_that_drops_out(nearby):
+    enrol(nearby, (300, 200, 100))
+
+    def drop_out(name, request, reply):
+        if b'"validation"' in request[0]:
+            nearby.off.add("site02")
+        return reply
+
+    nearby.tamper = drop_out
+    with pytest.warns(FeduqWarning, match="no figures for site02"):
+        validation = feduq.validate("linear", federation="fed", min_workers=2, **SETTINGS)
+    assert [own["worker"] for own in validation.left_out] == ["site00", "site01"]

@@ -28,10 +28,10 @@ def mean_over_draws(predictor, figures, rows=150, **settings):
 
 
 def used(predictor, rows):
-    """The number of rows that `calibrate` takes, and its warnings."""
+    """The number of rows that `calibrate` takes, and its warnings on whether they trained the model."""
     with warnings.catch_warnings(record=True, action="always") as said:
         count = feduq.calibrate(predictor, rows)._model.record.remarks["recalibrated_on"]
-    return count, " ".join(str(warning.message) for warning in said)
+    return count, " ".join(text for warning in said if "train" in (text := str(warning.message)))
 
 
 def held_out(predictor, name, rows):
@@ -100,7 +100,9 @@ def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_pa
     counts = {name: held_out(predictor, name, rows).sum() for name, rows in SITES.items()}
     assert used(predictor, pd.concat([everything, NEW[:50]])) == (sum(counts.values()) + 50, "")
     assert used(predictor, SITES["north"].drop(columns="site")) == (counts["north"], "")
-    assert "cannot check that" in used(predictor, SITES["north"][::-1])[1]
+    with pytest.raises(FeduqError, match="in another order"):
+        feduq.calibrate(predictor, SITES["north"][::-1])
+    assert "cannot tell" in used(predictor, SITES["north"][:400].assign(site="NORTH"))[1]
     assert "cannot tell whether the model trained on rows of north" in used(predictor, SITES["north"][:400])[1]
     dealt = feduq.fit("linear", everything, workers=4, partition="dirichlet:1", **OUTCOME)
     parts = feduq.partition(everything, 4, "dirichlet:1", target="outcome")
@@ -118,6 +120,27 @@ def test_a_workers_rows_are_known_again_in_another_file_format_and_need_their_gr
     assert 100 < used(predictor, sites["south"])[0] < 250
     with pytest.raises(FeduqError, match='they need "person"'):
         feduq.calibrate(predictor, SITES["south"])
+
+
+def test_a_worker_of_a_shared_name_or_of_the_model_to_start_from_does_not_count_as_new():
+    wards = {name: rows.assign(site="ward") for name, rows in SITES.items()}
+    shared = feduq.fit("linear", wards, worker_column="site", **OUTCOME)
+    assert "cannot tell" in used(shared, wards["north"][:250])[1]
+    first = feduq.fit("linear", SITES["north"], worker_column="site", **OUTCOME)
+    second = feduq.fit("linear", SITES["south"], start_from=first, **OUTCOME)
+    assert "cannot tell" in used(second, SITES["north"])[1]
+
+
+def test_the_new_model_is_checked_and_few_groups_move_it_less_and_get_a_warning(predictor):
+    with pytest.warns(FeduqWarning, match="does not beat always answering"):
+        feduq.calibrate(predictor, NEW[:300].assign(outcome=NEW["outcome"][:300].map({"yes": "no", "no": "yes"})))
+    sites = {name: rows.assign(person=rows.index) for name, rows in SITES.items()}
+    grouped = feduq.fit("linear", sites, group="person", **OUTCOME)
+    with pytest.warns(FeduqWarning, match="Too few groups"):
+        few = feduq.calibrate(grouped, NEW[:300].assign(person=NEW.index[:300] % 3))
+    many = feduq.calibrate(grouped, NEW[:300].assign(person=NEW.index[:300]))
+    before, little, much = (own.predict(NEW).probabilities[:, 1].mean() for own in (grouped, few, many))
+    assert before - much > 2 * (before - little) > 0
 
 
 def test_rows_that_cannot_be_placed_are_all_used_with_a_warning(predictor):
@@ -162,7 +185,7 @@ def test_the_command_writes_a_new_model_and_replaces_none_unasked(predictor, cli
     predictor.save("model")
     NEW[:300].to_csv("east.csv", index=False)
     status, _, said = cli("calibrate model --data east.csv --max-error 0.2 --subgroups sex --out east")
-    assert (status, 'The mean risk of "yes"' in said) == (0, True)
+    assert (status, 'Their mean risk of "yes"' in said) == (0, True)
     expected = feduq.calibrate(predictor, NEW[:300], max_error=0.2, subgroups="sex")
     assert feduq.load("east").predict(NEW).status.tolist() == expected.predict(NEW).status.tolist()
     assert cli("calibrate model --data east.csv --out model")[0] == 2

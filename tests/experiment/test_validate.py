@@ -6,9 +6,11 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import DOSE, OUTCOME, images, risks
+from torch import nn
 
 import feduq
 from feduq import FeduqError, FeduqWarning
@@ -90,6 +92,42 @@ def test_the_overall_figures_join_what_the_sites_spell_differently(tmp_path):
     (overall,) = json.loads((tmp_path / "out/results.json").read_text())["runs"]
     ((first, second),) = [own.values() for own in overall["subgroups"].values()]
     assert (first["rows"] + second["rows"], len(overall["importance"])) == (3000, 4)
+
+
+def test_a_worker_that_cannot_judge_or_be_done_without_costs_only_its_own_figures(tmp_path):
+    sites = {"a": SITES["a"], "b": SITES["b"], "lacking": SITES["c"].drop(columns="age")}
+    with pytest.warns(FeduqWarning, match='no figures for lacking.* no column "age"'):
+        validation = feduq.validate("linear", sites, **OUTCOME)
+    validation.save(tmp_path / "out")
+    assert [own["worker"] for own in validation.left_out] == ["a", "b"]
+    assert json.loads((tmp_path / "out/results.json").read_text())["failures"][0]["worker"] == "lacking"
+    with pytest.warns(FeduqWarning, match="no figures for a. All training rows have"):
+        validation = feduq.validate("linear", {"a": SITES["a"], "well": SITES["b"].assign(outcome="no")}, **OUTCOME)
+    validation.save(tmp_path / "one class")
+    assert "miscalibrated for well (" in (tmp_path / "one class/report.html").read_text()
+
+
+def test_sensitivity_is_about_one_class_in_all_folds(tmp_path):
+    sites = {"high": risks(1500, shift=1.5), "low": risks(2000, 1, shift=-1.5)}
+    feduq.validate("linear", sites, sensitivity=0.9, **OUTCOME).save(tmp_path / "out")
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    assert results["runs"][0]["positive"] == "yes"
+    assert min(own["recalibrated"]["classes"]["yes"]["recall"] for own in results["left_out"]) > 0.89
+
+
+def test_the_model_alone_starts_from_the_same_pretrained_weights():
+    def model():
+        return nn.Sequential(nn.Linear(30, 1).requires_grad_(False), nn.Linear(1, 2))
+
+    x = np.random.default_rng(0).normal(size=(300, 30))
+    weights = model().state_dict() | {"0.weight": torch.eye(30)[:1], "0.bias": torch.zeros(1)}
+    left_out = feduq.validate(model, (x, x[:, 0] > 0), workers=2, rounds=10, start_from=weights).left_out
+    assert min(own["alone"]["auroc"] for own in left_out) > 0.97
+
+
+def test_random_parts_of_one_table_get_a_warning():
+    with pytest.warns(FeduqWarning, match="no real sites"):
+        feduq.validate("linear", SITES["a"][:200], folds=2, **OUTCOME | {"rounds": 1})
 
 
 def test_regression_and_images(tmp_path):

@@ -36,7 +36,7 @@ def test_a_saved_model_answers_as_it_did(number, name):
     assert parse_settings(read_config(folder / name / "config.toml")).method == predictor.method
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     rounds, train = [], LocalWorkers.train
     monkeypatch.setattr(
@@ -49,7 +49,7 @@ def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, monkeypatch):
     monkeypatch.delattr(LocalWorkers, "train")
     folder = shutil.copytree(HERE / f"checkpoint-{number}-compare", tmp_path / "c")
@@ -86,7 +86,7 @@ def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
     np.testing.assert_allclose(predictor.sample(X[:6]), then, atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number, tmp_path):
     resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())

@@ -68,3 +68,10 @@ def test_a_reason_stays_text_in_the_csv(cli):
     frame[:1].assign(**{"=age": 500}).to_csv("new.csv", index=False)
     assert cli("fit --train train.csv --target outcome --rounds 2 --out model")[0] == 0
     assert pd.read_csv(io.StringIO(cli("predict model new.csv")[1]))["reason"][0].startswith("'=age is 500 (usually")
+
+
+def test_a_kept_column_named_reason_keeps_its_name_and_place(predictor, cli):
+    predictor.save("model")
+    TRAIN[:2].assign(reason="referred").to_csv("new.csv", index=False)
+    answers = pd.read_csv(io.StringIO(cli("predict model new.csv --keep reason")[1]))
+    assert (list(answers)[-2:], answers["reason"][0]) == (["reason", "status_reason"], "referred")

@@ -13,7 +13,7 @@ DATA, X = sites(60, 80), blobs(9, seed=5)[0]
 
 
 def plain():
-    return fixed(lambda: net(0))()
+    return fixed(lambda: net(0.0))()
 
 
 def one_layer_compiled():

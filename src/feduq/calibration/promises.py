@@ -1,5 +1,6 @@
 """What calibration is asked to promise, and the thresholds that keep those promises, from summed histograms."""
 
+import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -46,7 +47,7 @@ class Histograms:
     scores: Histogram  # conformal scores, with one group for each threshold
     distances: Histogram  # log-distances of the rows with nothing unseen, an unseen gap, an unseen category, and both
     positives: Histogram  # under `sensitivity`, the positive rows' log-odds against their class
-    withheld: int = 0  # rows that are not among them, since their site has too few
+    withheld: int = 0  # rows that are not among them, since their site or subgroup has too few
 
 
 def set_thresholds(
@@ -82,15 +83,16 @@ def _alarm_threshold(
 ) -> tuple[Tensor, tuple[bool, bool]]:
     """Return the largest familiar log-distance, and whether an unseen gap and an unseen category raise an alarm.
 
-    Such alarms count toward `false_alarms`, and may take half of it. Where ordinary rows would raise more, categories
-    are served first, and rows of the other kind are judged by their distance.
+    Such alarms count toward `false_alarms`. They may take half of it, but not so much that the rows are too few for a
+    threshold on the distance. Categories are served first, and rows of a kind that is not are judged by their distance.
     """
     groups, kinds = distances.by_group(), np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)
     shares = np.array([len(bins) for bins in groups]) / max(1, sum(map(len, groups)))
+    choices = {}
     for flags in ((True, True), (False, True), (True, False), (False, False)):
         flagged, expected = (kinds & flags).any(1), float(np.dot(unseen, flags))
         if shares @ flagged + expected <= false_alarms / 2:
-            break
-    bins = np.concatenate([np.where(always, len(EDGES) - 1, own) for own, always in zip(groups, flagged, strict=True)])
-    familiar = threshold(np.sort(bins), 1 - false_alarms + Fraction(expected))
-    return torch.tensor(familiar, dtype=torch.float64), flags
+            bins = [np.where(always, len(EDGES) - 1, own) for own, always in zip(groups, flagged, strict=True)]
+            choices[flags] = threshold(np.sort(np.concatenate(bins)), 1 - false_alarms + Fraction(expected))
+    flags = min(choices, key=lambda own: math.isinf(choices[own]))
+    return torch.tensor(choices[flags], dtype=torch.float64), flags

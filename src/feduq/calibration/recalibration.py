@@ -66,27 +66,33 @@ def recalibrate_probabilities(total: Callable[[Scaling], LogLoss], start: Scalin
         change = torch.eye(1 + classes, dtype=torch.float64)
         change[:, 0] = point
         gradient = sums.gradient + change.T @ (precision * (point - prior))
-        step = torch.linalg.solve(sums.hessian + change.T @ (precision[:, None] * change), gradient)
+        hessian = sums.hessian + change.T @ (precision[:, None] * change)
+        step = torch.linalg.solve(hessian, gradient)
+        if step[0] > (most := 1 - _LEAST_SLOPE / point[0]):  # the slope stops at its bound, and the biases go on
+            step[0], step[1:] = most, torch.linalg.solve(hessian[1:, 1:], gradient[1:] - hessian[1:, 0] * most)
         point = point - change @ step
-        if point[0] < _LEAST_SLOPE:
-            point = best + (point - best) * (best[0] - _LEAST_SLOPE) / (best[0] - point[0])
         if step @ gradient < 1e-3:
             best = point
             break
     return start.then(float(best[0]), best[1:].tolist())
 
 
-def recalibrate_gaussians(mean: Tensor, std: Tensor, y: Tensor, start: Scaling, target_std: float) -> Scaling:
-    """Return the scaling of a regression's raw means and standard deviations [N] that fits the targets y [N]."""
+def recalibrate_gaussians(
+    mean: Tensor, std: Tensor, y: Tensor, start: Scaling, target_std: float, weight: float
+) -> Scaling:
+    """Return the scaling of a regression's raw means and standard deviations [N] that fits the targets y [N].
+
+    Each row counts as `weight` independent ones.
+    """
     if not len(y):
         return start
     mean, std = start.gaussian(mean, std)
     centre, errors = float(mean.mean()), y - mean
-    noise = float((errors - errors.mean()).square().sum() + std.square().mean()) / len(y)
+    noise = float((errors - errors.mean()).square().sum() + std.square().mean()) / len(y) / weight
     slope = 1 + float((mean - centre) @ errors / ((mean - centre).square().sum() + noise / _SLOPE_STD**2))
     slope = max(_LEAST_SLOPE, slope)
     shift = float(errors.sum()) / (len(y) + noise / (_INTERCEPT_STD * target_std) ** 2)
     squares = ((y - centre - shift - slope * (mean - centre)) / std).square()
-    stretch = math.log(float(squares.sum() + _PRIOR_ROWS) / (len(y) + _PRIOR_ROWS)) / 2
+    stretch = math.log(float(weight * squares.sum() + _PRIOR_ROWS) / (weight * len(y) + _PRIOR_ROWS)) / 2
     old_shift, old_stretch = start.bias or (0.0, 0.0)
     return Scaling(start.temperature / slope, (centre + shift + slope * (old_shift - centre), old_stretch + stretch))

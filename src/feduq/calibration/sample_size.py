@@ -15,6 +15,7 @@ from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.labels import Label
 from feduq.data.rows import Array
 from feduq.errors import listing, warn
+from feduq.progress import log
 
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
 _STEADY_ERRORS = 400  # wrong answers at the cap, with which an error a sixth below it can be shown
@@ -59,8 +60,8 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
     if settings.group is not None and min(counts) < 2 * least:
         warn(
-            f"Too few groups for a coverage of {settings.coverage}: it {need(2 * least)}, in each class, but only "
-            f"{min(counts)} set the threshold. The true coverage may be far lower."
+            f"Too few groups for a coverage of {settings.coverage}: {'each class' if classes else 'it'} "
+            f"{need(2 * least)}, but only {min(counts)} do. The true coverage may be far lower."
         )
     elif classes and settings.coverage_by == "class":
         if short := [
@@ -102,6 +103,11 @@ def warn_of_unkept(
             f"Too few rows for a coverage of {promises.coverage} in the subgroups: {what} "
             f"{_need(least, 'rows', share)}, but {listing(short)}. {outcome}. Add rows, or use fewer subgroups."
         )
+    if kinds := [kind for kind, on in zip(("gap", "category"), calibration.flags_novel, strict=True) if not on]:
+        log.info(
+            f"A {' or a '.join(kinds)} that training never saw does not make a row unfamiliar by itself: that would "
+            "raise too many false alarms here."
+        )
     positives = len(found.positives.by_group()[0])
     if promises.sensitivity and positives < (least := fewest_positives(promises.sensitivity)):
         label = classes[promises.positive]
@@ -110,10 +116,10 @@ def warn_of_unkept(
             f"but it has {positives}. Every answer is {label}."
         )
     needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
-    if promises.max_error and (never := [classes[k] for k, odds in enumerate(needed) if odds == math.inf]):
+    if promises.max_error and (never := [f'"{classes[k]}"' for k, odds in enumerate(needed) if odds == math.inf]):
         warn(
-            f"No answer of the class {listing(never)} can be ok, since the rows do not show an error of at most "
-            f"{promises.max_error} for it. That takes {fewest_answers(promises.max_error):,} such answers without "
+            f"No answer {listing(never)} can be ok, since the rows do not show an error of at most "
+            f"{promises.max_error} there. That takes {fewest_answers(promises.max_error):,} such answers without "
             "an error among the rows that set the threshold, and more with errors. Add rows, or raise max_error."
         )
 
@@ -123,5 +129,5 @@ def _need(scores: int, unit: str, share: float | None) -> str:
     if not share:
         return f"needs {scores:,} {unit}"
     rows = math.ceil(scores / THRESHOLD_SHARE / share)
-    in_all = f"of about {rows:,} in all{' at this calibration_share' if share < 1 else ''}"
-    return f"needs {scores:,} {unit} that set the threshold, {in_all}"
+    at_share = " at this calibration_share" if share < 1 else ""
+    return f"needs {scores:,} {unit} to set the threshold (which takes about {rows:,} in the data{at_share})"

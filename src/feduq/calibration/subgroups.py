@@ -23,6 +23,11 @@ class Subgrouping:
     cuts: tuple[float, ...] = ()  # a value on a cut point belongs to the subgroup above it
     values: tuple[str, ...] = ()  # all that are not among them make one more subgroup
 
+    def __post_init__(self) -> None:
+        """Raise ValueError for cut points that no setting can have, so that a site rejects a request with them."""
+        if list(self.cuts) != sorted(set(self.cuts)):
+            raise ValueError("the cut points do not rise")
+
     @property
     def names(self) -> list[str]:
         """The subgroups' names. The last is that of the rows whose cell is empty."""

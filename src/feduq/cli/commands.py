@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from feduq.atomic_write import check_folder, check_free, staged
 from feduq.cli.checkpoint_cleanup import checkpointed
 from feduq.cli.flags import basic, flags, merged
-from feduq.cli.printing import print_findings, print_results, say
+from feduq.cli.printing import print_results, print_validation, say
 from feduq.config.parsers import words
 from feduq.config.settings import CALIBRATE_SETTINGS, READING
 from feduq.errors import FeduqError
@@ -110,7 +110,7 @@ def validate(
 
     validation = api.validate(values.pop("model", None), data, **values)
     validation.save(out, overwrite)
-    print_findings(validation, out)
+    print_validation(validation, out)
 
 
 def calibrate(

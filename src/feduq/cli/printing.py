@@ -17,6 +17,7 @@ from feduq.errors import FeduqWarning
 from feduq.progress import log
 
 if TYPE_CHECKING:
+    from feduq.evaluation.results import Results
     from feduq.report.comparison import Comparison
     from feduq.report.validation import Validation
 
@@ -69,19 +70,27 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     for keys, cells in results.rows:
         table.add_row(Text(keys[0]), *(f"{cells[place].text} {cells[place].spread}".strip() for place in shown))
     console = Console(markup=False, highlight=False, emoji=False)
+    _print_findings(comparison._results)
     console.print(table)
     console.print(" ".join(verdict(comparison.runs, comparison.failures)))
     print(f"\nReport: {out / 'report.html'}")
 
 
-def print_findings(validation: "Validation", out: Path) -> None:
-    """Print the first screen of a validation's report, and its path."""
+def print_validation(validation: "Validation", out: Path) -> None:
+    """Print the findings of a validation, and the path of its report."""
+    _print_findings(validation._results)
+    print(f"\nReport: {out / 'report.html'}")
+
+
+def _print_findings(results: "Results") -> None:
+    """Print the first screen of the report."""
     from feduq.report.findings import findings
 
     console = Console(markup=False, highlight=False, emoji=False)
-    for finding in findings(validation._results):
+    if results.subject and len(results.runs) > 1:
+        console.print(_printable(f"\nFindings on {results.subject['method']}, with seed {results.subject['seed']}"))
+    for finding in findings(results):
         console.print(_printable(f"\n{finding.topic}: {finding.text}"))
-    print(f"\nReport: {out / 'report.html'}")
 
 
 def _printable(text: str) -> str:

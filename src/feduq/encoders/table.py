@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.data.rows import Array, Index
+from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
@@ -110,7 +111,11 @@ class TableEncoder(Encoder):
         return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(stored.dtype))
 
     def novel(self, x: Table) -> Array:
-        return np.any([novel_cells(feature, x) for feature in self.features], 0)
+        found = np.zeros((len(x), 2), bool)
+        for feature in self.features:
+            if may_be_novel(feature, x):
+                found |= novel_cells(feature, x)
+        return found
 
     def attack_step(self) -> Tensor:
         steps = [float(place == 0) for feature in self._numeric for place in range(feature.width)]
@@ -160,6 +165,17 @@ def feature_values(feature: Feature, table: Table) -> Array:
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
     return column.values("date" if feature.kind == "date" else "number", table.rows, advice)
+
+
+def may_be_novel(feature: Feature, table: Table) -> bool:
+    """Return whether `novel_cells` can find any. It is quick, where many workers share a file."""
+    return feature.kind == "category" or (
+        not feature.missing and table.cells.column(feature.name).remembered(_has_gaps)
+    )
+
+
+def _has_gaps(column: Column) -> bool:
+    return bool(column.void.any())
 
 
 def novel_cells(feature: Feature, table: Table) -> Array:

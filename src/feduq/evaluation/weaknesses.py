@@ -33,7 +33,7 @@ def against_baseline(run: Figures, config: Mapping[str, Any], rows: str) -> tupl
         figures = f"its RMSE is {run['rmse']:.4g} against {run['baseline']['rmse']:.4g} {on}"
         return beats, f"The model {'beats' if beats else 'does not beat'} always answering the mean: {figures}."
     label, commonest = max(run["classes"].items(), key=lambda item: item[1]["rows"])
-    if (config.get("class_weight") or config.get("sensitivity")) and run["auroc"] is not None:
+    if favours_a_class(config) and run["auroc"] is not None:
         beats = (run["intervals"]["auroc"] or [run["auroc"]])[0] > 0.5
         verb = "beats" if beats else "does not clearly beat"
         return beats, f"The model {verb} guessing: its AUROC is {run['auroc']:.2f} against 0.50 {on}."
@@ -43,6 +43,25 @@ def against_baseline(run: Figures, config: Mapping[str, Any], rows: str) -> tupl
     verb = "beats" if beats else "does not clearly beat" if gained > lost else "does not beat"
     figures = f"its accuracy is {run['accuracy']:.1%} against {run['baseline']['accuracy']:.1%} {on}"
     return beats, f'The model {verb} always answering the commonest class, "{label}": {figures}.'
+
+
+def favours_a_class(config: Mapping[str, Any]) -> bool:
+    """Return whether the decision gives accuracy up to find more of a class."""
+    return bool(config.get("class_weight") or config.get("sensitivity"))
+
+
+def describe_sensitivity(run: Figures, config: Mapping[str, Any]) -> str | None:
+    """Say how much of the positive class is found, and at what cost. Return None if no sensitivity was asked for."""
+    if not config.get("sensitivity") or len(run["classes"]) != 2 or run.get("positive") not in run["classes"]:
+        return None
+    label, recalls = run["positive"], {label: own["recall"] for label, own in run["classes"].items()}
+    found, (other,) = recalls.pop(label), recalls.values()
+    if found is None or other is None:
+        return None
+    return (
+        f'The model finds {found:.0%} of "{label}", where at least {config["sensitivity"]:.0%} was asked for. '
+        f'It also answers "{label}" for {1 - other:.0%} of the other rows.'
+    )
 
 
 def describe_ok(run: Figures, rows: str) -> str | None:
@@ -68,18 +87,18 @@ def clearly_above(share: float, rows: float, limit: float, level: float = _LEVEL
 def missed_classes(run: Figures, config: Mapping[str, Any], rows: str) -> str | None:
     """Name the classes that are never predicted or seldom found, or return None."""
     classes = {label: own for label, own in run.get("classes", {}).items() if own["rows"] >= _FEWEST}
-    never = [f'"{label}", which {own["rows"]:,} have' for label, own in classes.items() if not own["predicted"]]
+    never = [f'"{label}" ({own["rows"]:,} rows)' for label, own in classes.items() if not own["predicted"]]
     seldom = [
-        f'{_right(own):,} of {own["rows"]:,} with "{label}"'
+        f'"{label}" ({_right(own):,} of {own["rows"]:,} rows)'
         for label, own in classes.items()
         if own["predicted"] and own["recall"] < _LOW_RECALL
     ]
-    parts = [f"{verb} {listing(own, 4)}" for verb, own in (("never predicts", never), ("finds only", seldom)) if own]
+    parts = [f"{verb} {listing(own, 4)}" for verb, own in (("never predicts", never), ("seldom finds", seldom)) if own]
     if not parts:
         return None
     remedy = "sensitivity or class_weight" if len(run["classes"]) == 2 else "class_weight"
-    advice = "" if config.get("class_weight") or config.get("sensitivity") else f" To find more, set {remedy}."
-    return f"Among the {rows}, the model {' and '.join(parts)}.{advice}"
+    advice = "" if favours_a_class(config) else f" To find more, set {remedy}."
+    return f"Among the {rows}, the model {'. It '.join(parts)}.{advice}"
 
 
 def wrong_when_ok(run: Figures, config: Mapping[str, Any], rows: str) -> str | None:

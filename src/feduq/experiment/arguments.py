@@ -9,6 +9,7 @@ from typing import Any
 
 from feduq.config.settings import OWN, Settings, parse_settings
 from feduq.data import sources
+from feduq.data.labels import Label
 from feduq.errors import FeduqError, check_known, warn
 from feduq.experiment.privacy_budgets import private_settings
 from feduq.experiment.round_info import RoundInfo
@@ -49,6 +50,7 @@ class Arguments:
     # The user's methods that have a schedule, or change settings, the loss or the link. They share no training.
     variants: Mapping[str, "Arguments"] = field(default_factory=dict)
     variant: MethodSpec | None = None  # the method, if these are such arguments
+    positive: Label | None = None  # the class that `sensitivity` is about, where several jobs must agree on it
 
     @property
     def own(self) -> dict[str, str]:

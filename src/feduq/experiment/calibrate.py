@@ -11,13 +11,16 @@ from feduq.calibration.sample_size import warn_of_too_few, warn_of_unkept
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.config.settings import CALIBRATE_SETTINGS, DECISIONS, FIELDS, READING, Settings, as_config, parse_settings
 from feduq.data import sources
-from feduq.data.holdout import Holdout, draw_lots
+from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
 from feduq.data.relabelling import relabelled
 from feduq.data.rows import Array, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
+from feduq.evaluation.metric_sums import figures
+from feduq.evaluation.metrics.metric import MetricContext
+from feduq.experiment.held_out_check import FEWEST_ROWS, tell_figures
 from feduq.experiment.unseen_rows import unseen_rows
 from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.local_calibration import calibrate_locally
@@ -26,6 +29,7 @@ from feduq.inference.trained_model import TrainedModel
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
 from feduq.seeds import derive
+from feduq.statistics.evaluation_sums import part_summary
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
@@ -53,13 +57,19 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
     lots = np.concatenate([draw_lots(str(number), part, split) for number, part in enumerate(parts)])
     calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises)
-    _report(model, calibrated, outputs, joined)
-    _warn_of_few(model, settings, promises, calibrated, found, counts)
+    grouped = settings.group if rows.groups is not None else None
+    _warn_of_few(
+        model, replace(settings, group=grouped), promises, calibrated, found, lots, task.class_of(targets).numpy()
+    )
     config = {name: value for name, value in record.config.items() if name not in DECISIONS}
     config |= {name: value for name, value in as_config(settings).items() if name in DECISIONS}
     remarks = {name: value for name, value in record.remarks.items() if name not in ("withheld", "no_guarantee")}
-    remarks["recalibrated_on"] = len(joined)
-    return replace(model, record=replace(record, config=config, remarks=remarks), calibrated=calibrated)
+    remarks |= {"recalibrated_on": len(joined)} | (
+        {"positive": str(task.classes[promises.positive])} if promises.sensitivity else {}
+    )
+    result = replace(model, record=replace(record, config=config, remarks=remarks), calibrated=calibrated)
+    _report(model, result, outputs, joined)
+    return result
 
 
 def _settings(config: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -102,22 +112,28 @@ def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:
     return replace(calibrated, scaling=calibrated.scaling.then(1, weighted.scaling.bias), decision=weighted.decision)
 
 
-def _report(model: TrainedModel, calibrated: Calibrated, outputs: ModelOutputs, rows: Rows) -> None:
-    """Log the mean prediction and the share of unfamiliar rows, before and after."""
-    task = model.schema.task
-    log.info(f"Calibrated on {len(rows):,} rows.")
-    before, after = (task.predict(outputs.samples, own) for own in (model.calibrated, calibrated))
-    if before.mean is not None and after.mean is not None:
-        means = before.mean.mean(), after.mean.mean(), task.truth(rows.labels).mean()
-        log.info("The mean prediction on them was {:.4g} and is now {:.4g}, against {:.4g} observed.".format(*means))
-    elif len(task.classes) == 2 and before.probabilities is not None and after.probabilities is not None:
-        means = before.probabilities[:, 1].mean(), after.probabilities[:, 1].mean(), task.truth(rows.labels).mean()
-        risks = "was {:.1%} and is now {:.1%}, against {:.1%} observed".format(*means)
-        log.info(f'The mean risk of "{task.classes[1]}" on them {risks}.')
-    if (old := model.calibrated.calibration) and (share := old.is_unfamiliar(outputs.novel, outputs.distances).mean()):
+def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: Rows) -> None:
+    """Log what has changed on the site's rows, and how the new model does on them."""
+    task = new.schema.task
+    before, after = (
+        figures(part_summary(task, outputs, rows.labels, own), MetricContext(task, own, 0.0, exact=False))
+        for own in (replace(old.calibrated, calibration=None), new.calibrated)
+    )
+    what = f'risk of "{task.classes[1]}"' if len(task.classes) == 2 else "confidence" if task.classes else "prediction"
+    means = before["calibration"]["predicted"], after["calibration"]["predicted"], after["calibration"]["observed"]
+    was, now, observed = (format(mean, ".1%" if task.classes else ".4g") for mean in means)
+    log.info(
+        f"Calibrated on {len(rows):,} rows. Their mean {what} was {was} and is now {now}, against {observed} observed."
+    )
+    if (own := old.calibrated.calibration) and (share := own.is_unfamiliar(outputs.novel, outputs.distances).mean()):
         log.info(f"{share:.0%} of them were unfamiliar to the model as it was.")
-    if "epsilon" in model.record.config:
-        warn("The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon.")
+    if len(rows) >= FEWEST_ROWS:
+        tell_figures(after | new.record.remarks, new.record.config, "site's rows")
+    if "epsilon" in new.record.config:
+        warn(
+            "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "
+            "It has no distance, so only a gap or a category that training never saw makes a row unfamiliar."
+        )
 
 
 def _warn_of_few(
@@ -126,11 +142,15 @@ def _warn_of_few(
     promises: Promises,
     calibrated: Calibrated,
     found: Histograms,
-    counts: Array,
+    lots: Array,
+    labels: Array,
 ) -> None:
-    """Warn of each promise that the rows are too few for. In regression, only some of them set the thresholds."""
+    """Warn of each promise that the rows or groups are too few for. `lots` and `labels` [N] give each row's.
+
+    In regression, only some of the rows set the thresholds. The rows of a group share their lot.
+    """
     classes = model.schema.classes
-    share = None if classes else 1.0
-    setting = counts.tolist() if classes else [sum(map(len, found.distances.by_group()))]
-    warn_of_too_few(replace(settings, group=None, calibration_share=share), classes, setting)
+    share, setting = (None, lots >= 0) if classes else (1.0, lots >= 1 - THRESHOLD_SHARE)
+    counts = [len(np.unique(lots[setting & (labels == k)])) for k in range(len(classes) or 1)]
+    warn_of_too_few(replace(settings, calibration_share=share), classes, counts)
     warn_of_unkept(promises, calibrated, found, classes, share)

@@ -1,5 +1,7 @@
 """Choosing the rows that are held out for calibration, also where training goes on from a finished model."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from feduq.calibration.promises import Promises
@@ -33,8 +35,8 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
     if share is None:
         share = (before and before.setup.holdout.share) or needed
     if start is None:
-        return Holdout(share, settings.seed)
-    seed = settings.seed
+        return Holdout(share, settings.seed, top_up=True)
+    split = Holdout(share, settings.seed, top_up=True)
     if before is None:
         doubt = "feduq cannot know what the first weights were trained on"
     elif not before.setup.holdout.share:
@@ -44,8 +46,8 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
     elif share > before.setup.holdout.share:
         doubt = f"it held out a share of only {before.setup.holdout.share:g} and trained on the rest"
     else:
-        seed, doubt = before.setup.holdout.seed, before.setup.holdout.doubt
-    holdout = Holdout(share, seed, doubt)
+        split, doubt = before.setup.holdout, before.setup.holdout.doubt
+    holdout = replace(split, share=share, doubt=doubt)
     warn_of_doubt(holdout)
     return holdout
 

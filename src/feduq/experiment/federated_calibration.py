@@ -104,7 +104,8 @@ def _no_guarantee(withheld: int, absent: list[str]) -> str | None:
     if withheld:
         return (
             f"This model has no coverage guarantee: sites withheld {withheld:,} of the rows that set its thresholds, "
-            "since each had fewer than its --min-rows. Raise calibration_share, or let those sites run feduq calibrate."
+            "since those, or their subgroup, were fewer than a site's --min-rows. Raise calibration_share, use larger "
+            "subgroups, or let those sites run feduq calibrate."
         )
     if absent:
         return (

@@ -20,7 +20,7 @@ from feduq.experiment.privacy_budgets import check_labels
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.experiment.start_from import start_weights
 from feduq.experiment.worker_connection import builder, simulated
-from feduq.federation.checkpoint_folder import Checkpoints
+from feduq.federation.checkpoint_folder import FORMAT, Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.trained_model import TrainedModel
@@ -35,6 +35,8 @@ from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
+
+_MOST_HASHED = 200  # workers; hashing more would slow the set-up down
 
 
 def set_up(
@@ -53,13 +55,11 @@ def set_up(
         if isinstance(worker_rows, Mapping)
         else worker_rows
     )
-    current = checkpoints is None or checkpoints.format > 1  # a checkpoint of format 1 keeps that format's choices
-    summary = _find_schema(
-        arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, current
-    )
-    promises = infer_promises(workers, settings, summary.schema, summary.class_counts)
+    began = checkpoints.format if checkpoints else FORMAT  # a resumed job keeps the choices of its format
+    summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
+    promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
     holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
-    settings, setup = _choose_setup(arguments, settings, summary, holdout, current)
+    settings, setup = _choose_setup(arguments, settings, summary, holdout, began)
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -94,7 +94,7 @@ def set_up(
 
 
 def _find_schema(
-    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], current: bool
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
 ) -> DataSummary:
     """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
     standardise, given = arguments.factory is None, arguments.schema
@@ -105,17 +105,18 @@ def _find_schema(
         check_labels(worker_rows, summary.schema)
     else:
         assert not isinstance(given, Declaration)
-        summary = infer_schema(workers, settings, standardise, given, bytes_only=not current)
+        summary = infer_schema(workers, settings, standardise, given, bytes_only=began < 3)
     for rows in worker_rows.values():
         summary.schema.check(rows)
-    if settings.epsilon or settings.partition:  # a hash has no noise, and made-up workers have no rows of their own
+    # A hash has no noise, and made-up workers have no rows of their own.
+    if settings.epsilon or settings.partition or len(worker_rows) > _MOST_HASHED:
         return summary
     hashes = {name: encoded_fingerprint(summary.schema, rows) for name, rows in worker_rows.items()}
     return replace(summary, worker_fingerprints={name: own for name, own in hashes.items() if own})
 
 
 def _choose_setup(
-    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, current: bool
+    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, began: int
 ) -> tuple[Settings, Setup]:
     """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
     schema = summary.schema
@@ -126,10 +127,10 @@ def _choose_setup(
         check_augment(settings.augment, schema)
     settings = replace(settings, task=schema.task.name)
     settings = choose_model(settings, schema, sum(summary.row_counts.values()))
-    spec = replace(model_spec(settings), frozen_base=current)
+    spec = replace(model_spec(settings), frozen_base=began >= 2)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
-    setup = Setup(schema, spec, replace(holdout, top_up=current), bool(settings.epsilon))
+    setup = Setup(schema, spec, replace(holdout, top_up=holdout.top_up and began >= 3), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
 
 

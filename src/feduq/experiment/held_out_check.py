@@ -1,17 +1,19 @@
 """Telling the user, at the end of `fit`, how the model did on the held-out rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from feduq.errors import warn
 from feduq.evaluation.metric_sums import figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.evaluation.weaknesses import describe_ok, weaknesses
+from feduq.evaluation.weaknesses import describe_ok, describe_sensitivity, weaknesses
 from feduq.federation.coordinator import Coordinator
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.statistics.evaluation_sums import HeldOutSums
 
-_FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
+FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
 
 
 def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedModel:
@@ -20,9 +22,16 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if calibrated.calibration is None:
         return model
     summary, cost = coordinator.total(HeldOutSums(model.posterior, calibrated))
-    if row_count(summary) >= _FEWEST_ROWS:
-        run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False))
-        log.info(describe_ok(run, "held-out rows"))
-        for sentence in weaknesses(run, model.record.config, "held-out rows"):
-            warn(sentence)
+    if row_count(summary) >= FEWEST_ROWS:
+        run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
+        tell_figures(run, model.record.config, "held-out rows")
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
+
+
+def tell_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> None:
+    """Log the AUROC, the sensitivity and how often ok answers were wrong on those rows, and warn of weaknesses."""
+    auroc = run["auroc"] is not None and f"The AUROC for the outcome is {run['auroc']:.3f} on the {rows}."
+    for sentence in filter(None, (auroc, describe_sensitivity(run, config), describe_ok(run, rows))):
+        log.info(sentence)
+    for sentence in weaknesses(run, config, rows):
+        warn(sentence)

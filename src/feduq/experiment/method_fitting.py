@@ -109,6 +109,8 @@ class Federation:
             remarks["epsilon_excludes"] = "start_from"
         if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs + fitted.further_runs)), {})):
             remarks["standing_out"] = outliers
+        if self.promises.sensitivity:
+            remarks["positive"] = str(self.summary.schema.classes[self.promises.positive])
         if definition := self.arguments.methods[method].definition:
             remarks["definition"] = definition
         losses = enumerate(fitted.losses, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from feduq.calibration.subgroups import memberships
 from feduq.config.settings import ResolvedSettings, Settings
 from feduq.data.relabelling import Sets
 from feduq.errors import Diverged, FeduqError, FeduqWarning, JobError, warn
@@ -92,6 +93,8 @@ class Repeats:
                 made[name] = set_up(own, self._settings(name, seed), self.sites or worker_rows, self.checkpoints)
         schema = made[None].summary.schema
         sets.check(schema)
+        for rows in (*sets.tests.values(), *sets.ood.values()):
+            memberships(made[None].promises.subgroups, rows.x)  # a set that lacks a column is refused before training
         if arguments.settings.fgsm:
             check_attack(schema, sets, arguments.settings.fgsm)
         for name, external in self.others.items():

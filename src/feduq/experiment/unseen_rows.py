@@ -12,6 +12,7 @@ from feduq.config.settings import Settings
 from feduq.data.checksums import fingerprint, joint_fingerprint
 from feduq.data.holdout import draw_lots
 from feduq.data.rows import Rows
+from feduq.data.tables.column_names import category
 from feduq.errors import FeduqError, listing, warn
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.dataset_loading import Datasets, by_owner, split_rows
@@ -34,7 +35,7 @@ def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> li
     for owner, own in parts.items():
         if (worker := owner if whole else _worker_of(record, owner, own)) is None:
             result.append(own)
-            unknown += [owner] if rows.owners is None or owner in record.workers else []
+            unknown += [] if rows.owners is not None and _is_new(record, owner) else [owner]
         elif not holdout.share:
             raise FeduqError(f"These are the rows of {worker}, and the model trained on all of them. Pass new rows.")
         elif settings.group and own.groups is None:
@@ -55,6 +56,13 @@ def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> li
     return result
 
 
+def _is_new(record: Record, owner: str) -> bool:
+    """Return whether no row with this value in `worker_column` can have trained the model or its start."""
+    # Where several files share a value, a worker's name has the file's in front.
+    names = map(category, record.workers)
+    return not record.setup.holdout.doubt and not any(f"/{name}".endswith(f"/{category(owner)}") for name in names)
+
+
 def _are_all_workers(record: Record, parts: Mapping[str, Rows]) -> bool:
     """Return whether these are the very rows of all the model's workers."""
     if parts.keys() != record.workers.keys():
@@ -69,6 +77,11 @@ def _worker_of(record: Record, name: str, rows: Rows) -> str | None:
     for worker in as_many:
         if own and record.worker_fingerprints.get(worker) == own:
             return worker
+    if name in as_many and name in record.worker_fingerprints:
+        raise FeduqError(
+            f"{name} trained the model with as many rows as these, but in another order or with other values, so its "
+            "held-out rows cannot be found. Pass its rows as they were, or only new ones."
+        )
     likely = [name] if name in as_many else [worker for worker in as_many if worker not in record.worker_fingerprints]
     if likely != [name] and (len(likely) != 1 or rows.owners is not None or "partition" in record.config):
         return None

@@ -2,57 +2,44 @@
 
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from feduq.calibration.sample_size import needed_share, warn_of_too_few
 from feduq.config.settings import Settings, as_config
+from feduq.data.labels import shared_order
 from feduq.data.rows import Rows
-from feduq.data.tables.column_names import key
-from feduq.errors import Diverged, FeduqError, FeduqWarning, collect_warnings, listing, warn
+from feduq.errors import FeduqError, FeduqWarning, JobError, collect_warnings, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
-from feduq.evaluation.metric_sums import Summary, figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.dataset_loading import read_job_datasets, split_rows, with_split
+from feduq.experiment.dataset_loading import Datasets, read_job_datasets, split_rows, with_split
 from feduq.experiment.defaults import choose_training
 from feduq.experiment.federation_setup import set_up
 from feduq.experiment.method_fitting import Federation
 from feduq.experiment.startup_log import log_startup
+from feduq.experiment.validation_figures import Fold, left_out_figures, overall_figures
 from feduq.experiment.worker_connection import builder, real_sites
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import AloneTraining, Workers
-from feduq.federation.queries import add
 from feduq.inference.predictor import unwrap
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import applicable
 from feduq.progress import log
-from feduq.schema.schema import Schema
 from feduq.statistics.data_profile import DataProfile
-from feduq.statistics.validation_sums import FEWEST_ROWS, PARTS, LeftOut, ValidationSums
+from feduq.statistics.label_counts import LabelCounts, decode_labels
+from feduq.statistics.validation_sums import FEWEST_ROWS, PARTS, ValidationSums
 from feduq.worker.local_workers import LocalWorkers
 
 _MOST_FOLDS = 10  # by default
 
 # Opens some of the workers, as their rows in a simulation or as real sites.
 Among = Callable[[Sequence[str]], AbstractContextManager[Mapping[str, Rows] | Workers]]
-
-
-@dataclass(frozen=True, eq=False)
-class _Fold:
-    """The replies of the workers that one model was trained without."""
-
-    number: int
-    schema: Schema
-    context: MetricContext
-    replies: dict[str, LeftOut]
 
 
 def validate_all(arguments: Arguments, data: Any) -> Results:
@@ -67,26 +54,33 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
         datasets = read_job_datasets(arguments, data, None, None)
         settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
         with real_sites(arguments.federation, settings, builder(arguments.factory, settings)) as sites:
-            if sites:
-                row_counts = {name: own.format.rows for name, own in sites.by_worker(DataProfile()).items()}
-                among: Among = sites.among
-            else:
-                rows = split_rows(datasets, settings, False)[0]
-                row_counts = {name: len(own) for name, own in rows.items()}
-                among = lambda names: nullcontext({name: rows[name] for name in names})  # noqa: E731
-            groups, folds, failures = assign_folds(row_counts, settings.folds), [], []
-            for number, names in enumerate(groups, 1):
+            among, everyone = (sites.among, sites) if sites else _simulated(arguments, datasets, settings)
+            row_counts = {name: own.format.rows for name, own in everyone.by_worker(DataProfile()).items()}
+            if (
+                settings.sensitivity and not settings.positive
+            ):  # the rarer class of one fold may not be that of the next
+                counts = decode_labels(everyone.total(LabelCounts()))
+                arguments = replace(
+                    arguments, positive=min(reversed(shared_order(counts)), key=counts.__getitem__, default=None)
+                )
+            folds, errors = [], dict[str, FeduqError]()
+            for number, names in enumerate(groups := assign_folds(row_counts, settings.folds), 1):
                 log.info(f"Fold {number} of {len(groups)} leaves out {listing(names)}.")
                 try:
-                    with _new_warnings_only(said):
+                    with _new_warnings_only(said, number, row_counts):
                         folds.append(_run_fold(arguments, settings, among, row_counts, names, number))
-                except Diverged as error:
-                    failures.append({"method": method, "seed": settings.seed, "workers": names, "error": str(error)})
-                    warn(f"There are no figures for {listing(names)}. {error}")
-        if not folds:
-            raise Diverged(failures[0]["error"])
+                    errors |= folds[-1].errors
+                except JobError:
+                    raise
+                except FeduqError as error:
+                    errors |= dict.fromkeys(names, error)
+        if not (folds := [fold for fold in folds if fold.replies]):
+            raise next(iter(errors.values()))
+        failures = [{"method": method, "seed": settings.seed, "worker": k, "error": str(v)} for k, v in errors.items()]
+        for message in dict.fromkeys(map(str, errors.values())):
+            warn(f"There are no figures for {listing(k for k, v in errors.items() if str(v) == message)}. {message}")
         left_out: list[dict[str, Any]] = [
-            {"worker": name, "fold": fold.number} | _figures(reply, fold.context)
+            {"worker": name, "fold": fold.number} | left_out_figures(reply, fold.context)
             for fold in folds
             for name, reply in fold.replies.items()
         ]
@@ -95,8 +89,8 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
                 f"No model alone is given for {listing(lacking)}. That and recalibration need {FEWEST_ROWS} rows of a "
                 "worker, in several groups if there are groups, and a training that does not diverge."
             )
-        overall = {"method": method, "seed": settings.seed} | _pooled(folds)
-    config = arguments.sources | as_config(replace(settings, folds=len(groups))) | arguments.own
+        overall = {"method": method, "seed": settings.seed} | overall_figures(folds) | folds[0].remarks
+    config = arguments.sources | as_config(settings) | arguments.own
     left_out.sort(key=lambda own: own["worker"])
     results = Results(config, [overall], folds[0].schema, EvaluationSets({}, {}), {}, row_counts)
     return replace(results, warnings=said, failures=failures, left_out=left_out)
@@ -129,9 +123,21 @@ def _check(arguments: Arguments) -> None:
         )
 
 
+def _simulated(arguments: Arguments, datasets: Datasets, settings: Settings) -> tuple[Among, Workers]:
+    """Return the function that opens some of a simulation's workers, and all of them."""
+    rows = split_rows(datasets, settings, False)[0]
+    if datasets.split and arguments.settings.workers is None and arguments.settings.partition is None:
+        warn(
+            f"These are no real sites, but {len(rows)} random parts of one data set, which cannot show how sites "
+            "differ. Pass one file for each site, or name their column with worker_column."
+        )
+    everyone = LocalWorkers(rows, builder(arguments.factory, settings), arguments.user_code)
+    return lambda names: nullcontext({name: rows[name] for name in names}), everyone
+
+
 def _run_fold(
     arguments: Arguments, settings: Settings, among: Among, row_counts: Mapping[str, int], names: list[str], number: int
-) -> _Fold:
+) -> Fold:
     """Fit a model on all workers but the named ones, and have those judge it."""
     with among([name for name in row_counts if name not in names]) as training:
         federation = set_up(arguments, settings, training)
@@ -143,21 +149,34 @@ def _run_fold(
             warn_of_too_few(coordinator.settings, federation.summary.schema.classes, federation.threshold_rows)
         model = unwrap(federation.for_methods([settings.method]).fit(settings.method))
     alone = {name: _alone_training(federation, settings, row_counts[name]) for name in names}
-    statistic = ValidationSums(model.posterior, model.calibrated, federation.promises, alone)
+    start = None if coordinator.start is None else coordinator.start[:1]
+    statistic = ValidationSums(model.posterior, model.calibrated, federation.promises, alone, start)
+    replies, errors = {}, {}
     with among(names) as judging:
-        if not isinstance(judging, Workers):
-            EvaluationSets(dict(judging), {}).check(model.schema)
-            judging = LocalWorkers(judging, lambda _: model.network, arguments.user_code)
-        replies = judging.by_worker(statistic, model.record.setup)
-    return _Fold(number, model.schema, MetricContext(model.schema.task, model.calibrated, 0.0, exact=False), replies)
+        if isinstance(judging, Workers):
+            replies = judging.by_worker(statistic, model.record.setup)
+            silent = FeduqError("The site was absent, refused or withheld its figures.")
+            errors = {name: silent for name in names if name not in replies}
+        for name, rows in ({} if isinstance(judging, Workers) else judging).items():
+            try:
+                EvaluationSets({name: rows}, {}).check(model.schema)
+                worker = LocalWorkers({name: rows}, lambda _: model.network, arguments.user_code)
+                replies |= worker.by_worker(statistic, model.record.setup)
+            except FeduqError as error:
+                errors[name] = error
+    context = MetricContext(model.schema.task, model.calibrated, 0.0, exact=False)
+    remarks = {name: value for name, value in model.record.remarks.items() if name == "positive"}
+    return Fold(number, model.schema, context, replies, errors, remarks)
 
 
 @contextmanager
-def _new_warnings_only(said: list[str]) -> Iterator[None]:
-    """Hold the block's warnings back, and then issue those that differ from the earlier ones in more than numbers."""
+def _new_warnings_only(said: list[str], fold: int, workers: Collection[str]) -> Iterator[None]:
+    """Hold a fold's warnings back, and then issue those that differ from the earlier ones in more than numbers."""
 
     def wording(message: str) -> str:
-        return re.sub(r"\d[\d,.]*", "", message)
+        return re.sub(
+            r"\b\d+([.,]\d+)*\b", lambda number: number[0] * any(number[0] in name for name in workers), message
+        )
 
     held: list[str] = []
     try:
@@ -165,8 +184,8 @@ def _new_warnings_only(said: list[str]) -> Iterator[None]:
             yield
     finally:
         for message in held:
-            if wording(message) not in map(wording, said):
-                warn(message)
+            if wording(message) not in (wording(own.partition(": ")[2]) for own in said):
+                warn(f"Fold {fold}: {message}")
 
 
 def _alone_training(federation: Federation, asked: Settings, rows: int) -> AloneTraining:
@@ -177,31 +196,3 @@ def _alone_training(federation: Federation, asked: Settings, rows: int) -> Alone
     plan = replace(federation.coordinator.plan, epochs=own.local_epochs, steps=own.local_steps, lr=own.lr, proximal=0.0)
     rates = tuple(rate_factor(number, own.rounds, own.lr_schedule, own.warmup) for number in range(own.rounds))
     return AloneTraining(plan, rates, share, asked.seed)
-
-
-def _figures(reply: LeftOut, context: MetricContext) -> dict[str, Any]:
-    """Return the figures of the federated model, with those of the two comparisons nested in them."""
-
-    def nested(summary: Summary) -> dict[str, Any] | None:
-        return figures(summary, context) if row_count(summary) else None
-
-    return reply.federated.figures(context) | {"alone": nested(reply.alone), "recalibrated": nested(reply.recalibrated)}
-
-
-def _pooled(folds: list[_Fold]) -> dict[str, Any]:
-    """Return the figures of all left-out rows together. Folds whose model has other classes than most are left out."""
-    tasks = [(fold.schema.task.name, fold.schema.classes) for fold in folds]
-    usual = Counter(tasks).most_common(1)[0][0]
-    same = [fold for fold, task in zip(folds, tasks, strict=True) if task == usual]
-    if others := [name for fold in folds if fold not in same for name in fold.replies]:
-        warn(f"Without {listing(others)} the model has other classes, so the overall figures leave those rows out.")
-    total = reduce(add, (reply for fold in same for reply in fold.replies.values()))
-    subgroups = {column: _one_spelling(own) for column, own in _one_spelling(total.federated.subgroups).items()}
-    federated = replace(total.federated, subgroups=subgroups, losses=_one_spelling(total.federated.losses))
-    return _figures(replace(total, federated=federated), same[0].context)
-
-
-def _one_spelling(sums: Mapping[str, Any]) -> dict[str, Any]:
-    """Add up the entries whose names differ only in spelling. Each fold takes a name from its own first worker."""
-    first = {key(name): name for name in reversed(list(sums))}
-    return reduce(add, ({first[key(name)]: own} for name, own in sums.items()), {})

@@ -19,7 +19,7 @@ from feduq.atomic_write import write_whole
 from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
-FORMAT = 2  # a job that began in format 1 also stores its frozen weights, and goes on with that format's choices
+FORMAT = 3  # a job goes on with the choices of the format that it began in, which `set_up` makes
 
 
 class Checkpoints:

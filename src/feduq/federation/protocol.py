@@ -72,6 +72,11 @@ class AloneTraining:
     calibration_share: float
     seed: int
 
+    def __post_init__(self) -> None:
+        """Raise ValueError for a plan that no job makes, so that a site rejects a request with it."""
+        if self.plan.noise or not (0 < self.calibration_share < 1 and all(0 <= rate <= 1 for rate in self.rates)):
+            raise ValueError("the noise, the share or a rate is out of range")
+
 
 class Assignment(NamedTuple):
     """One worker's part in a round."""

@@ -38,8 +38,9 @@ class WorkerData:
     min_rows: int  # a real site withholds what stands for fewer
     withheld: list[str]  # in words that may leave the site
     closed: Mapping[str, str]  # by key, the columns that a real site tells nothing about, with the reason
-    # Trains a network on each of several selections of the encoded rows. The weights stay with the worker.
-    train_alone: Callable[["AloneTraining", Sequence[Index]], list[State]]
+    # Trains a network on each of several selections of the encoded rows. It starts from the state, or afresh.
+    # The weights stay with the worker.
+    train_alone: Callable[["AloneTraining", Sequence[Index], State | None], list[State]]
 
     @cached_property
     def places(self) -> Index:

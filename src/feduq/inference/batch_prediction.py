@@ -1,6 +1,6 @@
 """Turning rows into predictions, one batch at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,11 +31,13 @@ class Batch(NamedTuple):
     features: Tensor  # [N, D]
 
 
-def sample_batches(sampler: Sampler, rows: Rows, attack: Attack | None = None) -> Iterator[Batch]:
-    """Run the posterior on rows that the schema has checked."""
+def sample_batches(
+    sampler: Sampler, rows: Rows, attack: Attack | None = None, inputs: Iterable[Tensor] | None = None
+) -> Iterator[Batch]:
+    """Run the posterior on rows that the schema has checked. `inputs` gives their batches, if already encoded."""
     start = 0
     try:
-        for x in sampler.batches(rows.x):
+        for x in sampler.batches(rows.x) if inputs is None else inputs:
             x = attack(x, slice(start, start + len(x))) if attack else x
             outputs, features = sampler.with_features(x)
             samples = sampler.network.link(outputs).numpy()
@@ -58,6 +60,7 @@ def output_batches(
     subgroups: Sequence[Subgrouping],
     rows: Rows,
     attack: Attack | None = None,
+    inputs: Iterable[Tensor] | None = None,
 ) -> Iterator[tuple[Batch, ModelOutputs]]:
     """Yield each batch of checked rows with its outputs. No rows give one empty batch."""
     schema, start = sampler.network.schema, 0
@@ -65,7 +68,7 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, distance, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
-    for batch in sample_batches(sampler, rows, attack):
+    for batch in sample_batches(sampler, rows, attack, inputs):
         own = slice(start, start := start + len(batch.inputs))
         distances = distance(_vectors(sampler, batch)).numpy() if distance else None
         yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])

@@ -20,7 +20,7 @@ def score_histograms(
 ) -> Histograms:
     """Count the rows' conformal scores under `scaling`, their log-distances and, for `sensitivity`, their risks.
 
-    A row's score counts once for each column of the subgroups.
+    A row's score counts once for each column of the subgroups, unless its subgroup there is given as -1.
     """
     samples, (subgroups, classes) = torch.from_numpy(outputs.samples), promises.shape(len(task.classes))
     groups = torch.from_numpy(outputs.subgroups) * classes + (targets[:, None] if promises.by_class else 0)
@@ -30,7 +30,7 @@ def score_histograms(
     if promises.sensitivity:
         positives = task.conformal_scores(samples, targets, calibrated.scaling)[targets == promises.positive]
     return Histograms(
-        Histogram.of(scores.flatten(), groups.flatten(), subgroups * classes),
+        Histogram.of(scores[groups >= 0], groups[groups >= 0], subgroups * classes),
         Histogram.of(logs(torch.from_numpy(distances)), torch.from_numpy(outputs.novel @ [1, 2]), 4),
         Histogram.of(positives),
     )

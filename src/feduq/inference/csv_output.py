@@ -56,6 +56,8 @@ def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequ
                 columns[f"input_{name}" if name in columns else name] = map(
                     escape_formula, values[start : start + len(part)]
                 )
+            reasons = [""] * len(part) if part.reasons is None else part.reasons.tolist()
+            columns["status_reason" if "reason" in columns else "reason"] = map(escape_formula, reasons)
             if not headed:
                 headed = bool(writer.writerow(map(escape_formula, columns)))
             writer.writerows(zip(*columns.values(), strict=True))
@@ -82,10 +84,10 @@ def _columns(part: Prediction, task: Task) -> dict[str, Any]:
         return [""] * len(part) if values is None else values.tolist()
 
     scores = {name: score.tolist() for name, score in part.scores.items()}
-    classes, reason = task.classes, {"reason": map(escape_formula, listed(part.reasons))}
+    classes = task.classes
     if part.probabilities is None:
         spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
-        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread, **reason}
+        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
     sets = ("|".join(str(label) for label in compress(classes, held)) for held in listed(part.sets))
     return {
         "prediction": map(escape_formula, listed(part.labels)),
@@ -94,5 +96,4 @@ def _columns(part: Prediction, task: Task) -> dict[str, Any]:
         "set": map(escape_formula, sets),
         **scores,
         **{f"p_{label}": listed(p) for label, p in zip(classes, part.probabilities.T, strict=True)},
-        **reason,
     }

@@ -27,7 +27,8 @@ def calibrate_locally(
     first, everything = lots < 1 - THRESHOLD_SHARE, np.ones(len(lots), bool)
     fitting: Any = everything if task.classes else first
     setting: Any = everything if task.classes else ~first
-    scaling = task.recalibrate(torch.from_numpy(outputs.samples[:, fitting]), targets[fitting], before.scaling)
+    weight = len(np.unique(lots[fitting])) / max(1, fitting.sum())  # a group has one lot, and counts as one row
+    scaling = task.recalibrate(torch.from_numpy(outputs.samples[:, fitting]), targets[fitting], before.scaling, weight)
     of_scores = (before.calibration or before).scaling if task.classes else scaling
     calibrated, outputs, targets = replace(before, scaling=scaling), outputs[setting], targets[setting]
     found = score_histograms(task, outputs, targets, calibrated, of_scores, promises)

@@ -1,6 +1,8 @@
 """Saying in words why a row is unfamiliar: for a table, by the columns that made it so and their usual values."""
 
+import math
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,13 @@ from feduq.data.rows import Array, parts_of
 from feduq.data.tables.column_names import category, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, TableEncoder, feature_values, novel_cells
+from feduq.encoders.table import Feature, TableEncoder, feature_values, may_be_novel, novel_cells
 from feduq.errors import listing
 from feduq.inference.model_outputs import ModelOutputs
 
 _MOST_COLUMNS = 3
 _LEAST_PART = 0.25  # of the largest column's part of the distance, for another to be named
+_MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
 _USUAL_STDS = 2  # around a number's mean
 _USUAL_SHARE = 0.1  # of the rows, for a category
 
@@ -46,62 +49,65 @@ class Reasons:
 
     def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array) -> list[str]:
         """Name the cells that training never saw and, in rows that are `far`, those with the largest `parts`."""
-        flags = self._calibration.flags_novel
-        novel = np.column_stack([(novel_cells(feature, table) & flags).any(1) for feature in features])
-        order = np.argsort(-parts, 1)[:, :_MOST_COLUMNS]
-        large = np.take_along_axis(parts, order, 1) >= _LEAST_PART * parts.max(1, keepdims=True)
-        cells = {at: self._cells(features[at], table) for at in {*order[far].flat, *np.flatnonzero(novel.any(0))}}
-        texts = []
-        for row in range(len(table)):
-            unseen = np.flatnonzero(novel[row]).tolist()
-            largest = [at for at in order[row, large[row]].tolist() if far[row] and at not in unseen]
-            odd = [at for at in largest if not cells[at][1][row]]
-            phrases = [
-                f"{features[at].name} is {cells[at][0][row]}{', which training never saw' * (at in unseen)}"
-                f" ({self._usual[features[at]][0]})"
-                for at in [*unseen, *odd][:_MOST_COLUMNS] or largest
-            ]
-            texts.append(("" if unseen or odd else "an unusual combination: ") + "; ".join(phrases))
-        return texts
+        novel, flags = np.zeros(parts.shape, bool), self._calibration.flags_novel
+        for at, feature in enumerate(features):
+            novel[:, at] = may_be_novel(feature, table) and (novel_cells(feature, table) & flags).any(1)
+        large = far[:, None] & (parts >= _LEAST_PART * parts.max(1, keepdims=True))
+        weights = np.where(novel, np.inf, np.where(large, parts, -np.inf))
+        order = np.argsort(-weights, 1, kind="stable")[:, :_MOST_COLUMNS]
+        named = np.take_along_axis(weights, order, 1) > -np.inf
+        phrases, odd = np.full(order.shape, "", object), np.zeros(order.shape, bool)
+        for at in np.unique(order[named]).tolist():
+            rows, places = np.nonzero(named & (order == at))
+            phrases[rows, places], usual = self._phrases(features[at], table[rows], novel[rows, at])
+            odd[rows, places] = novel[rows, at] | ~usual
+        return [
+            "; ".join(compress(own, odd)) if any(odd) else "an unusual combination: " + "; ".join(filter(None, own))
+            for own, odd in zip(phrases.tolist(), odd.tolist(), strict=True)
+        ]
 
-    def _cells(self, feature: Feature, table: Table) -> tuple[list[str], Array]:
-        """Return each row's cell in words, and a mask of the rows whose cell is a usual one."""
-        column, usual = table.cells.column(feature.name), self._usual[feature][1]
+    def _phrases(self, feature: Feature, table: Table, novel: Array) -> tuple[list[str], Array]:
+        """Return each row's cell in words, with the usual values, and a mask of the rows whose cell is a usual one."""
         if feature.kind == "category":
-            words, codes = column.words
+            words, codes = table.cells.column(feature.name).words
             texts = ["empty" if code < 0 else tidy(str(words[code]))[:40] for code in codes[table.rows]]
-            return texts, np.array([category(text) in usual for text in texts])
-        values = feature_values(feature, table)
-        texts = ["empty" if np.isnan(value) else _shown(feature, value) for value in values.tolist()]
-        return texts, (usual[0] <= values) & (values <= usual[1])
+            usual = self._usual_categories[feature]
+            spelt = {category(word): tidy(str(word)) for word in words[:_MOST_SPELT]}
+            # A hash stands for a name that stayed at its site.
+            shown = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
+            is_usual = np.array([category(text) in usual for text in texts])
+        else:
+            values, (low, high) = feature_values(feature, table), _usual_range(feature)
+            texts = ["empty" if math.isnan(value) else _shown(feature, value) for value in values.tolist()]
+            shown, is_usual = f"{_shown(feature, low)} to {_shown(feature, high)}", (low <= values) & (values <= high)
+        remarks = np.where(novel, ", which training never saw", "").tolist()
+        return [
+            f"{feature.name} is {text}{remark} (usually {shown})" for text, remark in zip(texts, remarks, strict=True)
+        ], is_usual
 
     @cached_property
-    def _usual(self) -> dict[Feature, tuple[str, Any]]:
-        """Each column's usual values, in words, and as a range or a list of categories."""
+    def _usual_categories(self) -> dict[Feature, list[str]]:
+        """Each categorical column's usual values, the commonest first."""
         assert isinstance(self._encoder, TableEncoder)
-        inputs = self._encoder.shape[0]
+        inputs, result = self._encoder.shape[0], {}
         means = self._distance.mean_inputs(inputs).numpy() if self._distance else np.ones(inputs)
-        return {
-            feature: _usual_categories(feature, means[place]) if feature.kind == "category" else _usual_range(feature)
-            for feature, place in self._encoder.inputs_of.items()
-        }
+        for feature, place in self._encoder.inputs_of.items():
+            if feature.kind == "category":
+                names, shares = (
+                    [*feature.categories, *["#rarer"] * feature.rare, *["empty"] * feature.missing],
+                    means[place],
+                )
+                least = min(_USUAL_SHARE, shares.max() / 2)
+                result[feature] = [names[at] for at in np.argsort(-shares, kind="stable") if shares[at] >= least]
+        return result
 
 
-def _usual_range(feature: Feature) -> tuple[str, tuple[float, float]]:
+def _usual_range(feature: Feature) -> tuple[float, float]:
+    """Return the ends of a number's usual range, rounded to two digits of its width."""
     low, high = (feature.mean + side * _USUAL_STDS * feature.std for side in (-1, 1))
     low = max(0.0, low) if feature.nonnegative else low
-    # Two digits of the range's width, however far it lies from 0.
-    digits = 1 - int(np.floor(np.log10(high - low)))
-    return f"usually {_shown(feature, round(low, digits))} to {_shown(feature, round(high, digits))}", (low, high)
-
-
-def _usual_categories(feature: Feature, shares: Array) -> tuple[str, list[str]]:
-    """`shares` holds the share of the training rows in each of the feature's inputs."""
-    names = [*feature.categories, *["#rarer"] * feature.rare, *["empty"] * feature.missing]
-    order = np.argsort(-shares, kind="stable")
-    usual = [names[at] for at in order if shares[at] >= min(_USUAL_SHARE, shares.max() / 2)]
-    named = [name for name in usual if not name.startswith("#")]  # a hash stands for a name that stayed at its site
-    return f"usually {listing(named, 4)}" if named else "no usual value is known", usual
+    digits = 1 - math.floor(math.log10(high - low))
+    return round(low, digits), round(high, digits)
 
 
 def _shown(feature: Feature, value: float) -> str:

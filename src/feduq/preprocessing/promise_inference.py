@@ -6,6 +6,7 @@ from feduq.calibration.promises import Promises
 from feduq.calibration.subgroups import Subgrouping
 from feduq.config.parsers import column_and_cuts
 from feduq.config.settings import Settings
+from feduq.data.labels import Label, places
 from feduq.data.tables.column_names import category, key
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
@@ -15,8 +16,13 @@ from feduq.statistics.subgroup_counts import SubgroupValues
 _MOST_SUBGROUPS = 200
 
 
-def infer_promises(workers: Workers, settings: Settings, schema: Schema, class_counts: Sequence[int]) -> Promises:
-    """Return what calibration is to promise, and refuse what the task or the input rules out."""
+def infer_promises(
+    workers: Workers, settings: Settings, schema: Schema, class_counts: Sequence[int], positive: Label | None = None
+) -> Promises:
+    """Return what calibration is to promise, and refuse what the task or the input rules out.
+
+    `positive` names the class that `sensitivity` is about, in place of the rarer.
+    """
     classes = schema.classes
     if not classes and (asked := [name for name in ("max_error", "sensitivity") if getattr(settings, name)]):
         raise FeduqError(f"{asked[0]} needs classes, but the target is a quantity.")
@@ -24,6 +30,7 @@ def infer_promises(workers: Workers, settings: Settings, schema: Schema, class_c
         raise FeduqError(f"sensitivity needs two classes, but there are {len(classes):,}. Name some with positive.")
     # Of two classes with as many rows, the second is taken.
     rarer = int(len(class_counts) != 2 or class_counts[1] <= class_counts[0])
+    rarer = rarer if positive is None or (named := places([positive], classes)[0]) < 0 else named
     return Promises(
         settings.coverage,
         settings.coverage_by == "class" and bool(classes),

@@ -75,7 +75,9 @@ def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -
     odd = {}
     for site, has in zip(counts, held, strict=True):
         others = held.sum(0) > has
-        own, lacking = (np.array(classes, object)[marks] for marks in (has & ~others, ~has & others))
+        own, lacking = (
+            np.array([f'"{label}"' for label in classes])[marks] for marks in (has & ~others, ~has & others)
+        )
         if (len(own) or has.sum() == 1) and sum(counts[site]) >= _ENOUGH:
             said = [f"it alone has {listing(own, 4)}"] if len(own) else []
             if len(lacking):

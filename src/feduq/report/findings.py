@@ -3,6 +3,7 @@
 A site or a subgroup is named only if its shortfall is both large and beyond chance, allowing for how many are tested.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,15 @@ from scipy.stats import norm
 from feduq.errors import listing
 from feduq.evaluation.confidence_intervals import Z
 from feduq.evaluation.results import Results
-from feduq.evaluation.weaknesses import against_baseline, clearly_above, describe_ok, missed_classes, wrong_when_ok
+from feduq.evaluation.weaknesses import (
+    against_baseline,
+    clearly_above,
+    describe_ok,
+    describe_sensitivity,
+    favours_a_class,
+    missed_classes,
+    wrong_when_ok,
+)
 from feduq.report.parts import Part, coverages, outcome_name, site_parts, subgroup_parts
 from feduq.report.tables import amount
 
@@ -38,8 +47,11 @@ def findings(results: Results) -> list[Finding]:
     config, rows = results.subject_config, "left-out rows" if results.left_out else "test rows"
     sites = site_parts(results)
     parts = sites + subgroup_parts(results)
-    beats, sentence = against_baseline(run, config, rows)
-    found = [Finding("Baseline", "good" if beats else "bad", " ".join(filter(None, (sentence, _auroc(run)))))]
+    found = [_baseline(run, config, rows, sites)]
+    if sensitivity := describe_sensitivity(run, config):
+        positive = run["classes"][run["positive"]]
+        short = clearly_above(1 - positive["recall"], positive["rows"], min(1.0, 1 - config["sensitivity"] + _SLACK))
+        found.append(Finding("Sensitivity", "bad" if short else "good", sensitivity))
     if missed := missed_classes(run, config, rows):
         found.append(Finding("Missed cases", "bad", missed))
     found += [_against_alone(results, sites), _calibration(results, Part("all rows", run), parts)]
@@ -48,7 +60,11 @@ def findings(results: Results) -> list[Finding]:
     wrong = wrong_when_ok(run, config, rows)
     found += [
         _coverage(run, config, parts),
-        Finding("Answers marked ok", "bad" if wrong else "plain", _ok(run, config, rows, parts, bool(wrong))),
+        Finding(
+            "Answers marked ok",
+            "bad" if wrong or not run["status"]["ok"]["share"] else "plain",
+            _ok(run, config, rows, parts, bool(wrong)),
+        ),
         _alarms(run, config, parts),
     ]
     return found + list(_after_calibrate(results, sites))
@@ -60,12 +76,24 @@ def _if_small(parts: Sequence[Part]) -> str:
     return ", but most have too few rows to show any but a large fault" if small else ""
 
 
-def _auroc(run: dict[str, Any]) -> str | None:
-    if run["auroc"] is None:
-        return None
-    ends = run["intervals"]["auroc"]
-    interval = f" (95% interval {ends[0]:.3f} to {ends[1]:.3f})" if ends else ""
-    return f"Its AUROC for the outcome is {run['auroc']:.3f}{interval}, where 0.5 is chance."
+def _baseline(run: dict[str, Any], config: dict[str, Any], rows: str, sites: Sequence[Part]) -> Finding:
+    """Say whether the model beats the commonest class or the mean, over all rows and at each site."""
+    beats, text = against_baseline(run, config, rows)
+    if run["auroc"] is not None:
+        ends = run["intervals"]["auroc"]
+        interval = f"95% interval {ends[0]:.3f} to {ends[1]:.3f}" if ends else "with too few rows for an interval"
+        own = f"Its AUROC for the outcome is {run['auroc']:.3f} ({interval}), where 0.5 is chance."
+        text += f" That has the {interval}." * bool(ends) if favours_a_class(config) else f" {own}"
+    name, sign, show = ("rmse", -1, amount) if "rmse" in run else ("accuracy", 1, "{:.0%}".format)
+    behind = [
+        f"{site.name} ({show(site.figures[name])} against {show(site.figures['baseline'][name])})"
+        for site in sites
+        if site.rows >= _FEWEST_ROWS and (ends := site.figures["intervals"][name])
+        if all(sign * end < sign * site.figures["baseline"][name] for end in ends)
+    ]
+    if behind := [] if favours_a_class(config) else behind:
+        text += f" It loses to the site's own {'mean' if sign < 0 else 'commonest class'} at {listing(behind, 4)}."
+    return Finding("Baseline", "bad" if not beats else "plain" if behind else "good", text)
 
 
 def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
@@ -76,7 +104,8 @@ def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
     for site in sites if results.left_out else ():
         if site.rows >= _FEWEST_ROWS and site.figures[key] is not None and site.figures["alone"]:
             pairs[site.name] = site.figures[key], site.figures["alone"][key]
-    if not pairs:
+    # In a comparison, a site alone gives its likeliest class, whose accuracy is no measure for another decision.
+    if not pairs or (favours_a_class(results.subject_config) and not results.left_out):
         advice = "" if results.left_out else " feduq validate measures it."
         return Finding("Each site alone", "plain", f"It was not compared with a model of each site's own rows.{advice}")
     show: Callable[[float], str] = amount if results.regression else ("{:.2f}" if results.left_out else "{:.0%}").format
@@ -116,18 +145,24 @@ def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Find
 def _miscalibrated(parts: Sequence[Part], regression: bool) -> list[Part]:
     """Return the parts whose calibration intercept is large and beyond chance, the clearest first."""
     scored = []
-    for part in parts:
+    for part in (part for part in parts if part.rows >= 10):
         intercept, ends = part.figures["calibration"]["intercept"], part.figures["intervals"]["intercept"]
         unit = part.figures["baseline"]["rmse"] if regression else 1
-        if ends and ends[1] > intercept and part.rows >= 10 and abs(intercept) >= _LARGE_INTERCEPT * unit:
+        if ends and ends[1] > intercept and abs(intercept) >= _LARGE_INTERCEPT * unit:
             scored.append((abs(intercept) / (ends[1] - intercept) * Z, part))
+        elif intercept is None and 0 < (risk := part.figures["calibration"]["predicted"]) < 1:  # all have one outcome
+            scored.append(
+                (abs(risk - part.figures["calibration"]["observed"]) / math.sqrt(risk * (1 - risk) / part.rows), part)
+            )
     return [part for z, part in sorted(scored, key=lambda own: -own[0]) if 2 * norm.sf(z) < _LEVEL / len(parts)]
 
 
 def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) -> Finding:
     """Say where sets or intervals hold the truth less often than was asked."""
     what = "Intervals" if "rmse" in run else "Sets of labels"
-    text = f"{what} are to hold the truth for {config['coverage']:.0%} of rows, and do for {run['coverage']:.1%}."
+    text = f"{what} are to hold the truth for {config['coverage']:.0%} of rows, and do for {run['coverage']:.1%}"
+    label, lowest, _ = min(coverages(run, config["coverage_by"] == "class"), key=lambda own: own[1])
+    text += "." if label is None else f' (the lowest class, "{label}": {lowest:.1%}).'
     if doubt := run.get("no_guarantee"):
         text += f" {doubt}"
     short = _undercovered([Part("all rows", run)], config) + _undercovered(parts, config)
@@ -146,7 +181,8 @@ def _undercovered(parts: Sequence[Part], config: dict[str, Any]) -> list[str]:
     low = [cell for cell in cells if clearly_above(1 - cell[2], cell[3], limit, _LEVEL / len(cells))]
     low.sort(key=lambda cell: (cell[2] - config["coverage"]) * cell[3])
     return [
-        f"""{part.name} ({share:.0%}{f' of class "{label}"' * (label is not None)})""" for part, label, share, _ in low
+        f"""{part.name} ({share:.0%}{f' of "{label}"' * (label is not None)} covered)"""
+        for part, label, share, _ in low
     ]
 
 
@@ -155,6 +191,8 @@ def _ok(run: dict[str, Any], config: dict[str, Any], rows: str, parts: Sequence[
     text, cap, ok = describe_ok(run, rows) or "", config.get("max_error"), run["status"]["ok"]
     if too_often:
         text += f" That is above the max_error of {cap:.0%}." if cap else " Nothing caps that: set max_error."
+    elif cap:
+        text += f" The max_error is {cap:.0%}."
     if "accuracy" not in ok or not ok["share"]:
         return text
     limit, high = cap or min(1.0, 1 - ok["accuracy"] + _SLACK), []
@@ -177,19 +215,26 @@ def _alarms(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) 
     overall = Part("all rows", run)
     text = f"{flagged(overall):.1%} of rows are marked unfamiliar, where {config['false_alarms']:.0%} was allowed."
     if high := sorted((part for part in parts if is_high(part, len(parts))), key=flagged, reverse=True):
-        text += f" More are marked for {listing((f'{own.name} ({flagged(own):.0%})' for own in high), _MOST_NAMED)}."
+        named = listing((f"{own.name} ({flagged(own):.0%})" for own in high), _MOST_NAMED)
+        text += f" The share is clearly above that for {named}."
     return Finding("Unfamiliar rows", "bad" if is_high(overall, 1) else "plain", text)
 
 
 def _after_calibrate(results: Results, sites: Sequence[Part]) -> Iterator[Finding]:
-    """Say what is left of the sites' shortfalls once each has calibrated the model on its own rows."""
-    if mended := [Part(site.name, site.figures["recalibrated"]) for site in sites if site.figures.get("recalibrated")]:
-        short = _undercovered(mended, results.config)
-        short += [f"{part.name} (mean prediction)" for part in _miscalibrated(mended, results.regression)]
-        left = (
-            f"shortfalls remain for {listing(short, _MOST_NAMED)}"
-            if short
-            else "none is clearly short or miscalibrated"
-        )
-        text = f"Once each of {len(mended):,} sites has run feduq calibrate on its own rows, {left}."
-        yield Finding("After calibrate", "bad" if short else "good", text)
+    """Say what is left of the sites' faults once each has calibrated the model on its own rows."""
+    mended = [Part(site.name, site.figures["recalibrated"]) for site in sites if site.figures.get("recalibrated")]
+    if not mended or not (overall := (results.subject or {})["recalibrated"]):
+        return
+    config, rows = results.config, "sites' rows"
+    faults = {
+        "the coverage still fails for": _undercovered(mended, config),
+        "the model is still miscalibrated for": [part.name for part in _miscalibrated(mended, results.regression)],
+        "ok answers are often wrong for": [part.name for part in mended if wrong_when_ok(part.figures, config, rows)],
+        "no answer is ok for": [part.name for part in mended if not part.figures["status"]["ok"]["share"]],
+    }
+    left = "; ".join(f"{fault} {listing(names, 4)}" for fault, names in faults.items() if names)
+    kept = "" if any(list(faults.values())[:2]) else "none clearly misses the coverage or is miscalibrated"
+    text = f"Once each of {len(mended):,} sites has run feduq calibrate, {', but '.join(filter(None, (kept, left)))}."
+    yield Finding(
+        "After calibrate", "bad" if not kept else "plain" if left else "good", f"{text} {describe_ok(overall, rows)}"
+    )

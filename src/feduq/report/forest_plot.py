@@ -59,8 +59,9 @@ def forest(results: Results) -> Plot | None:
     axes[0].set_yticks(range(len(parts)), [f"{short(part.name, 24)} ({part.rows:,})" for part in parts])
     axes[0].set_ylim(len(parts) - 0.5, -0.5)
     caption = (
-        "Lines are 95% intervals, and the number of rows is in brackets. The dotted lines mark the figure over all "
-        f"rows, a mean prediction that is right, and the coverage that was asked for. Up to {_MOST_SITES} of the "
+        "Lines are 95% intervals, which a perfect AUROC lacks. The rows are in brackets. The dotted lines mark the "
+        "figure over all rows, a mean prediction that is right, and the coverage that was asked for. "
+        f"Up to {_MOST_SITES} of the "
         f"largest sites are drawn, and no site or subgroup with fewer than {_FEWEST_ROWS} rows."
     )
     return plot("By site and subgroup", caption, figure)

@@ -77,7 +77,8 @@ def error_against_answered(results: Results) -> Plot | None:
 
 def column_importance(results: Results) -> Plot | None:
     """Plot how much worse the predictions get when each column is shuffled."""
-    if not (rises := list((results.subject or {}).get("importance", {}).items())[:_MOST_COLUMNS]):
+    columns = (results.subject or {}).get("importance", {})
+    if not (rises := sorted(columns.items(), key=lambda own: -abs(own[1]))[:_MOST_COLUMNS]):
         return None
     figure, ax = _axes()
     ax.barh(range(len(rises)), [100 * rise for _, rise in rises], color=_BLUE)
@@ -85,6 +86,8 @@ def column_importance(results: Results) -> Plot | None:
     ax.invert_yaxis()
     ax.set_xlabel("rise of the loss when the column is shuffled, %")
     caption = "What the model relies on, which need not be a cause. Columns that say the same share their importance."
+    caption += " A bar below 0 is a column that misleads it on these rows." * any(rise < -0.01 for _, rise in rises)
+    caption += f" The {_MOST_COLUMNS} largest of {len(columns)} are drawn." * (len(columns) > _MOST_COLUMNS)
     return plot("Column importance", caption, figure)
 
 

@@ -33,4 +33,4 @@ class Validation:
         write_results(Path(path), overwrite, self._results, self.to_frame())
 
     def __repr__(self) -> str:
-        return f"<Validation at {len(self.left_out)} workers in {self._results.config['folds']} folds>"
+        return f"<Validation at {len(self.left_out)} workers>"

@@ -36,6 +36,9 @@ class CalibratedStatistic(Statistic[Reply]):
     def batches(self, worker: WorkerData) -> Iterator[tuple[ModelOutputs, Tensor]]:
         """Yield the outputs and the targets of the rows that the statistic stands for, in at least one batch."""
         targets, sampler = worker.get_encoded().targets(worker.places).cpu(), worker.sampler(self.posterior)
-        for _, outputs in output_batches(sampler, self.calibrated.distance, self.subgroups, worker.chosen_rows):
+        inputs = (x for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once))
+        for _, outputs in output_batches(
+            sampler, self.calibrated.distance, self.subgroups, worker.chosen_rows, inputs=inputs
+        ):
             yield outputs, targets[: len(outputs.novel)]
             targets = targets[len(outputs.novel) :]

@@ -1,11 +1,11 @@
 """A worker's description of its data: its format, column names and kind of target, with no value from any row."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from feduq.data.checksums import fingerprint
 from feduq.data.labels import distinct
-from feduq.data.tables.cells import QUANTITIES, Cells
+from feduq.data.rows import Array
+from feduq.data.tables.cells import QUANTITIES, Cells, Column
 from feduq.data.tables.column_names import non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
@@ -56,7 +56,7 @@ class DataProfile(Query[Profile]):
         if isinstance(table := rows.x, Table):
             many = _has_many_targets(table.cells, len(labels))
             categorical = rows.labels.dtype == object and bool(table.cells.settings.target)
-            columns = {name: _column(table, name, worker.closed) for name in table.cells.columns}
+            columns = {name: _column(table, name, worker) for name in table.cells.columns}
         return Profile(
             InputFormat.of(rows),
             fingerprint(rows),
@@ -75,8 +75,8 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
     return own > _MOST_NUMBERED_CLASSES
 
 
-def _column(table: Table, name: str, closed: Mapping[str, str]) -> ColumnProfile:
-    column = table.cells.columns[name]
+def _column(table: Table, name: str, worker: WorkerData) -> ColumnProfile:
+    column, closed = table.cells.columns[name], worker.closed
     if name in non_input_keys(table.cells.settings):
         return ColumnProfile(column.name)
     if name in closed:
@@ -86,6 +86,12 @@ def _column(table: Table, name: str, closed: Mapping[str, str]) -> ColumnProfile
         numbers, dates = (int(column.fits(quantity, table.rows).sum()) for quantity in QUANTITIES)
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
-    negatives = bool(numbers and (column.parsed("number").readings[0][table.rows][~column.blank[table.rows]] < 0).any())
+    # Over too few cells, it would tell their sign.
+    negatives = numbers >= worker.min_rows and bool(column.remembered(_negatives)[table.rows].any())
     counts, declared = (filled, numbers, dates), column.declared_categorical
     return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives)
+
+
+def _negatives(column: Column) -> Array:
+    """Return a mask of the column's cells that hold a number below 0."""
+    return (column.parsed("number").readings[0] < 0) & ~column.blank

@@ -56,12 +56,13 @@ class HeldOutSums(CalibratedStatistic[Summary]):
         return part_summary(network.schema.task, self.no_outputs(network), np.zeros(0), self.calibrated)
 
     def compute(self, worker: WorkerData) -> Summary:
-        rows = worker.chosen_rows
-        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, rows)
-        return part_summary(worker.get_network().schema.task, outputs, rows.labels, self.calibrated)
+        outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
+        return part_summary(worker.get_network().schema.task, outputs, worker.chosen_rows.labels, self.calibrated)
 
 
-def part_summary(task: Task, outputs: ModelOutputs, labels: Array, calibrated: Calibrated) -> Summary:
+def part_summary(
+    task: Task, outputs: ModelOutputs, labels: Array, calibrated: Calibrated, by_rank: bool = False
+) -> Summary:
     """Return the sums of the metrics that are given for a part of the rows, such as one worker's."""
-    context = MetricContext(task, calibrated, 0.0, exact=False)
+    context = MetricContext(task, calibrated, 0.0, exact=False, by_rank=by_rank)
     return summarise(outputs.answers(task, calibrated), task.truth(labels), context, OF_A_PART)

@@ -26,6 +26,7 @@ from feduq.inference.local_calibration import calibrate_locally
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
+from feduq.models.weight_layout import State
 from feduq.seeds import derive
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
 from feduq.statistics.evaluation_sums import EvaluationSums, part_summary
@@ -53,6 +54,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
 
     promises: Promises
     alone: dict[str, AloneTraining]  # by worker
+    start: State | None = None  # [1] weights that `start_from` gave the federation, and so each worker alone
 
     def zero(self, network: Network) -> LeftOut:
         outputs = self.no_outputs(network)
@@ -85,7 +87,8 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
         alone, first = self.alone[worker.name], worker.get_encoded().first[worker.name]
         held = split.lots < alone.calibration_share
         training = [first + np.flatnonzero(split.others(part) & ~held) for part in split.parts]
-        for part, places, state in zip(split.parts, training, worker.train_alone(alone, training), strict=True):
+        states = worker.train_alone(alone, training, None if self.start is None else self.start[0])
+        for part, places, state in zip(split.parts, training, states, strict=True):
             member = Posterior(state[None])
             sums = FeatureSums(member).of_rows(worker, places)
             if not (len(places) and sums.gram.isfinite().all()):
@@ -99,14 +102,17 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
 
 
 class _Split:
-    """A worker's rows in `PARTS` random parts. The rows of a group stay together."""
+    """A worker's rows in `PARTS` random parts. A group stays together, or else each class is dealt evenly."""
 
     def __init__(self, worker: WorkerData, promises: Promises, seed: int) -> None:
         self._task, self._labels, self._promises = worker.get_network().schema.task, worker.rows.labels, promises
         draws = PARTS * draw_lots(worker.name, worker.rows, Holdout(1.0, derive(seed, "cross-validation")))
         self._part, self.lots = np.divmod(draws, 1)  # the lots are as random again, for splits within a part
         self._targets = self._task.encode(self._labels)
-        self._known = (self._task.class_of(self._targets) >= 0).numpy()
+        classes = self._task.class_of(self._targets).numpy()
+        if worker.rows.groups is None:
+            self._part[np.lexsort((self.lots, classes))] = np.arange(len(classes)) % PARTS
+        self._known = classes >= 0
         self.parts = np.unique(self._part).tolist()
         self.is_possible = self._known.sum() >= max(FEWEST_ROWS, PARTS * worker.min_rows) and len(self.parts) > 1
 
@@ -118,4 +124,4 @@ class _Split:
         """Calibrate on the rows that `held` marks, whose lots are below `share`, and summarise one part's answers."""
         task, lots, own = self._task, self.lots[held] / (share or 1), self._part == part
         calibrated, _ = calibrate_locally(task, outputs[held], self._targets[held], lots, before, self._promises)
-        return part_summary(task, outputs[own], self._labels[own], calibrated)
+        return part_summary(task, outputs[own], self._labels[own], calibrated, by_rank=True)

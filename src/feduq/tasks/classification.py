@@ -87,9 +87,11 @@ class Classification(Task):
             sets = (label_scores(calibrated.calibration.scaling.logits(raw).softmax(1)) <= thresholds).numpy()
         return Prediction(mean if calibrated.scaling == Scaling() else logits.softmax(1).numpy(), labels, scores, sets)
 
-    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
-        mean = samples.mean(0)
-        return recalibrate_probabilities(lambda scaling: log_loss(scaling.logits(mean), targets), start, self.outputs)
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
+        mean, weights = samples.mean(0), (weight,) * self.outputs
+        return recalibrate_probabilities(
+            lambda scaling: log_loss(scaling.logits(mean), targets, weights), start, self.outputs
+        )
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:
         return (self.predicted_classes(prediction) != truth).astype(float)

@@ -100,8 +100,8 @@ class Regression(Task):
         reach = thresholds[:, 0].exp().numpy() * std
         return Prediction(scores=scores, mean=mean, std=std, lower=mean - reach, upper=mean + reach)
 
-    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
-        return recalibrate_gaussians(*_mixture(samples), self._decoded(targets), start, self.target_std)
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
+        return recalibrate_gaussians(*_mixture(samples), self._decoded(targets), start, self.target_std, weight)
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:
         return np.abs(present(prediction.mean) - truth)

@@ -92,8 +92,11 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling) -> Scaling:
-        """Return the scaling that fits the samples [S, N, K] to their targets, pulled toward `start`."""
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
+        """Return the scaling that fits the samples [S, N, K] to their targets, pulled toward `start`.
+
+        Each row counts as `weight` independent ones.
+        """
 
     @abstractmethod
     def errors(self, prediction: Prediction, truth: Array) -> Array:

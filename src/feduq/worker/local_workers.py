@@ -133,10 +133,13 @@ class LocalWorkers(Workers):
             reference = part.pop("reference", None)
             self._kept[kept_key] = _Kept(state, part or None, reference)
 
-    def _train_alone(self, worker: str, setup: Setup, alone: AloneTraining, parts: Sequence[Index]) -> list[State]:
+    def _train_alone(
+        self, worker: str, setup: Setup, alone: AloneTraining, parts: Sequence[Index], start: State | None
+    ) -> list[State]:
         """Train one network on each part of a worker's rows, side by side, and return their states."""
         prepared = self._prepared_for(setup)
-        start, pairs = prepared.network.initial(alone.seed, [0])[0], bool(prepared.network.batch_norms)
+        start = prepared.network.initial(alone.seed, [0])[0] if start is None else start
+        pairs = bool(prepared.network.batch_norms)
         kept: list[tuple[State, Momentum | None]] = [(start, None)] * len(parts)
         for number, rate in enumerate(alone.rates):
             request = TrainRequest(setup, replace(alone.plan, lr_factor=rate), "", alone.seed, number, False, {}, ())

@@ -120,6 +120,8 @@ class RemoteWorkers(Workers):
             return SiteRequest(self._job, name, self._reading, measure=request)
 
         spare = 0 if sets_up and self._all_needed else self._spare(len(self._sites))
+        if query.row_set == "left_out":  # each site's figures stand by themselves
+            spare = len(self._sites)
         max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
         by_site = {}
         if first or not before:
@@ -131,7 +133,7 @@ class RemoteWorkers(Workers):
             self._settle(list(given), list(by_site))
         elif setup is None and (silent := set(self._sites) - given.keys()):
             raise FeduqError(f"{listing(sorted(silent))} stopped taking part while the run was set up. Start it again.")
-        if not given:
+        if not given and query.row_set != "left_out":
             raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
         if isinstance(query, TrainingRows):
             self._sites_with_rows = sum(map(bool, given.values()))

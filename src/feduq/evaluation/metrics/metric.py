@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
 
 from feduq.calibration.histogram import Histogram
@@ -38,6 +39,7 @@ class MetricContext:
     error_cutoff: float  # past which an answer counts as wrong
     exact: bool  # keep every score; otherwise they go into bins, and rows within about 0.2% of each other tie
     ood: Mapping[str, Prediction] = field(default_factory=dict)  # on the unfamiliar sets, for `Metric.figures`
+    by_rank: bool = False  # bin the scores' ranks among these rows, so that rows of different models can be added
 
     def ranked(
         self, scores: Array, binned: Callable[[Tensor], Tensor], group: Array, groups: int
@@ -49,6 +51,12 @@ class MetricContext:
         values, group_of = torch.from_numpy(scores), torch.from_numpy(group).long().ravel()
         if self.exact:
             return ExactScores(values.ravel(), group_of, groups)
+        if self.by_rank:
+            return Histogram.of(
+                torch.from_numpy((rankdata(scores, axis=0) - 0.5) / max(1, len(scores))).logit().ravel(),
+                group_of,
+                groups,
+            )
         return Histogram.of(binned(values).ravel(), group_of, groups)
 
 
