@@ -1,8 +1,9 @@
-"""Default settings on two public tables, against scikit-learn's linear models on the same rows, pooled.
+"""Default settings on public tables, against scikit-learn's models on the same rows, pooled.
 
-Usage: python benchmarks/tables.py DATA_FOLDER
-The folder holds heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
-`disease`), heart/raw/processed.*.data as published, and parkinsons/parkinsons_updrs.data.
+Usage: OMP_NUM_THREADS=1 python benchmarks/tables.py DATA [PART ...]
+The parts are bikes, wine, adult, heart, parkinsons and stroke. DATA holds tables/{SeoulBikeData,winequality-white,
+adult}.csv, heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
+`disease`), heart/raw/processed.*.data as published, parkinsons/parkinsons_updrs.data and stroke/ist.csv.
 """
 
 import sys
@@ -13,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -29,7 +32,66 @@ def split(frame, share, seed):
     return frame[~held], frame[held]
 
 
-def heart(folder):
+def for_boosting(frame):
+    """Words become categories. A date becomes what feduq makes of it: the day, the weekday and the month."""
+    if "Date" in frame:
+        dates = pd.to_datetime(frame["Date"], dayfirst=True)
+        frame = frame.assign(Date=(dates - dates.min()).dt.days, weekday=dates.dt.weekday, month=dates.dt.month)
+    return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
+
+
+def beside_boosting(frame, target, task):
+    """Five workers share four fifths of the rows. feduq holds some of those out for calibration; boosting has all."""
+    x, results, regression = for_boosting(frame.drop(columns=target)), [], task == "regression"
+    for seed in range(REPEATS):
+        train, test = split(frame, 0.2, seed)
+        boosting = (HistGradientBoostingRegressor if regression else HistGradientBoostingClassifier)(random_state=seed)
+        answers = boosting.fit(x.loc[train.index], train[target]).predict(x.loc[test.index])
+        result = {
+            "boosting": root_mean_squared_error(test[target], answers)
+            if regression
+            else np.mean(answers == test[target])
+        }
+        for method in ("global", "global-ensemble"):
+            began = time.process_time()
+            model = feduq.fit("auto", train, target=target, task=task, workers=5, method=method, seed=seed)
+            seconds, run = time.process_time() - began, feduq.evaluate(model, test)
+            result[method] = run["rmse" if regression else "accuracy"]
+            if method == "global":
+                result |= {"seconds": seconds, "rounds": model.config["rounds"], "coverage": run["coverage"]}
+        results.append(result)
+    return pd.DataFrame(results)
+
+
+def bikes(data):
+    frame = pd.read_csv(data / "tables/SeoulBikeData.csv", encoding_errors="replace")
+    return beside_boosting(frame, "Rented Bike Count", "regression")
+
+
+def wine(data):
+    return beside_boosting(pd.read_csv(data / "tables/winequality-white.csv", sep=";"), "quality", "regression")
+
+
+def adult(data):
+    return beside_boosting(pd.read_csv(data / "tables/adult.csv", skipinitialspace=True), "income", "classification")
+
+
+def stroke(data):
+    frame, results = pd.read_csv(data / "stroke/ist.csv").drop(columns=["HOSPNUM", "dead_14_days"]), []
+    target = "dead_or_dependent"
+    x, y = for_boosting(frame.drop(columns=[target, "COUNTRY"])), frame[target] == "yes"
+    for seed in range(REPEATS):
+        train, test = split(frame, 0.2, seed)
+        boosting = HistGradientBoostingClassifier(random_state=seed).fit(x.loc[train.index], y[train.index])
+        model = feduq.fit("auto", train, target=target, worker_column="COUNTRY", seed=seed)
+        risks = {"feduq": model.predict(test).probabilities, "boosting": boosting.predict_proba(x.loc[test.index])}
+        result = {name: roc_auc_score(y[test.index], own[:, 1]) for name, own in risks.items()}
+        results.append(result | {"age 500 marked": np.mean(model.predict(test.assign(AGE=500)).status == "unfamiliar")})
+    return pd.DataFrame(results)
+
+
+def heart(data):
+    folder = data / "heart"
     frames = {site: pd.read_csv(folder / f"{site}.csv", na_values="?") for site in SITES}
     names = list(frames["va"])
     raw = {site: (folder / "raw" / f"processed.{site}.data").read_text().splitlines() for site in SITES}
@@ -59,8 +121,8 @@ def from_raw_files(lines, parts, names, seed):
         return feduq.evaluate(feduq.fit("auto", train, seed=seed, **reading), test)["accuracy"]
 
 
-def parkinsons(path):
-    frame, results = pd.read_csv(path), []
+def parkinsons(data):
+    frame, results = pd.read_csv(data / "parkinsons/parkinsons_updrs.data"), []
     features = [name for name in frame if name not in ("subject#", "motor_UPDRS", "total_UPDRS")]
     for seed in range(REPEATS):
         train, test = split(frame, 0.25, seed)
@@ -76,9 +138,10 @@ def parkinsons(path):
     return pd.DataFrame(results)
 
 
+PARTS = {part.__name__: part for part in (bikes, wine, adult, heart, parkinsons, stroke)}
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)
-    data = Path(sys.argv[1])
-    print("Heart disease, accuracy", heart(data / "heart").agg(["mean", "std"]).round(4).to_string(), sep="\n")
-    table = parkinsons(data / "parkinsons" / "parkinsons_updrs.data")
-    print("Parkinson's, RMSE", table.agg(["mean", "std", "min", "max"]).round(3), sep="\n")
+    for name in sys.argv[2:] or PARTS:
+        figures = PARTS[name](Path(sys.argv[1])).agg(["mean", "std", "min", "max"])
+        print(name, figures.round(4).to_string(), sep="\n", flush=True)

@@ -18,6 +18,7 @@ from feduq.calibration.scaling import Scaling
 _SLOPE_STD, _INTERCEPT_STD = 0.25, 1.0
 _LEAST_SLOPE = 0.02  # at 0 or below, the order of the risks would be lost
 _MOST_PASSES = 40
+_WILD_ERROR = 8  # predicted standard deviations, or median errors if those are larger
 _PRIOR_ROWS = 5  # that a regression's own standard deviations count for
 
 
@@ -87,6 +88,11 @@ def recalibrate_gaussians(
     if not len(y):
         return start
     mean, std = start.gaussian(mean, std)
+    # A mistyped target would decide a fit by least squares all by itself.
+    offsets = (y - mean) / std
+    middle = offsets.median()
+    reach = _WILD_ERROR * (offsets - middle).abs().median().clamp(min=1)
+    y = y.clamp(mean + (middle - reach) * std, mean + (middle + reach) * std)
     centre, errors = float(mean.mean()), y - mean
     noise = float((errors - errors.mean()).square().sum() + std.square().mean()) / len(y) / weight
     slope = 1 + float((mean - centre) @ errors / ((mean - centre).square().sum() + noise / _SLOPE_STD**2))

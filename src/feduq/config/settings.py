@@ -63,6 +63,8 @@ class DataSettings:
         "point or comma: the decimal mark, for a file that does not show what 1,234 means.")
     date_order: str | None = _setting(None, choice("dmy", "mdy"),
         "dmy or mdy, for a file that does not show what 01/02/2020 means.")
+    numbers: str | None = _setting(None, choice("bins", "standard"),
+        "How a table's numbers are encoded: bins or standard. Default: bins for a built-in model.")
     min_rows: int = _setting(5, integer(1),
         "Categories with fewer rows than this are merged into one.")
     image_size: int | None = _setting(None, integer(1, 1024),
@@ -101,6 +103,8 @@ class ModelSettings:
         "Channels in the first convolution, or random features. Default: 16 for cnn, 64 for resnet9, 1024 for kernel.")
     dropout: float | None = _setting(None, number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
+    norm: str | None = _setting(None, choice("batch", "group"),
+        "The normalisation of cnn and resnet9: batch or group. Default: group if the workers' classes differ much.")
     head: str | None = _setting(None, text,
         "The name of your model's last layer, where feduq cannot find it.")
 
@@ -117,8 +121,8 @@ class TrainingSettings:
         "Steps that a worker takes in a round, in place of local_epochs.")
     batch_size: int | None = _setting(None, integer(1),
         "Rows in a step. Default: 32, or with epsilon a share of a worker's rows.")
-    optimizer: str = _setting("sgd", choice("sgd", "adamw"),
-        "sgd or adamw.")
+    optimizer: str | None = _setting(None, choice("sgd", "adamw"),
+        "sgd or adamw. Default: adamw for the mlp on a large table whose workers are alike, and otherwise sgd.")
     lr: float | None = _setting(None, number("(0, inf)"),
         "The learning rate at its peak. Default: from the optimiser and the model.")
     lr_schedule: str = _setting("cosine", choice("constant", "linear", "cosine"),
@@ -127,10 +131,10 @@ class TrainingSettings:
         "How long the rate rises at first: a share of the rounds if below 1, else a number of rounds.")
     momentum: float = _setting(0.9, number("[0, 1)"),
         "The momentum of sgd, and the first beta of adamw.")
-    keep_momentum: bool = _setting(False, switch,
-        "Workers keep their optimiser's state from round to round.")
-    weight_decay: float = _setting(1e-4, number("[0, inf)"),
-        "Weight decay, as torch's optimisers define it.")
+    keep_momentum: bool | None = _setting(None, switch,
+        "Workers keep their optimiser's state from round to round. Default: only where feduq chose the optimiser so.")
+    weight_decay: float | None = _setting(None, number("[0, inf)"),
+        "Weight decay, as torch's optimisers define it. Default: 0.0001, or 0.1 where feduq chose adamw.")
     class_weight: str | None = _setting(None, choice("balanced"),
         "balanced gives every class the same weight in the loss, counted over all workers.")
     augment: tuple[str, ...] = _setting((), augmentation,
@@ -153,7 +157,7 @@ class AveragingSettings:
         "A worker counts by its number of rows (size), or all count the same (equal).")
     aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
-    server_optimizer: str = _setting("sgd", text,
+    server_optimizer: str | None = _setting(None, text,
         "How the combined update moves the model: sgd, which is plain averaging at a rate of 1, momentum or adam.")
     server_lr: float | None = _setting(None, number("(0, inf)"),
         "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam.")
@@ -248,7 +252,11 @@ class ResolvedSettings(Settings):
 
     rounds: int = field()
     batch_size: int = field()
+    optimizer: str = field()
     lr: float = field()
+    keep_momentum: bool = field()
+    weight_decay: float = field()
+    server_optimizer: str = field()
     server_lr: float = field()
     members: int = field()
     swag_rounds: int = field()
@@ -284,6 +292,13 @@ METHOD_SETTINGS = (
     *("hidden", "width", "dropout", "engine", "precision"),
     *(setting.name for setting in _OF_A_METHOD if setting.name not in ("seed", "repeats")),
 )
+# How a job trains unless feduq knows better for its data. Checkpoints before format 3 always began with these.
+PLAIN_TRAINING: dict[str, Any] = {
+    "optimizer": "sgd",
+    "keep_momentum": False,
+    "weight_decay": 1e-4,
+    "server_optimizer": "sgd",
+}
 DELTA, CLIP = 1e-5, 1.0  # the defaults of a job with epsilon
 _OTHER_KEYWORDS = ("loss", "scores", "on_round", "start_from", "resume", "federation")  # keywords that are no settings
 OWN = "own"  # stands in a config for a function of the user's
@@ -308,7 +323,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
         raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
     if settings.sync_threshold is not None and (
-        settings.server_optimizer != "sgd" or settings.server_lr not in (None, 1)
+        settings.server_optimizer not in (None, "sgd") or settings.server_lr not in (None, 1)
     ):
         raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
     if promised := [name for name in ("subgroups", "max_error", "sensitivity") if getattr(settings, name)]:

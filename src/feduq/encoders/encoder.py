@@ -61,6 +61,17 @@ class Encoder(ABC):
         """Turn stored rows into the network's input, [N, *shape]."""
         return stored
 
+    def expand(self, x: Tensor) -> Tensor:
+        """Turn the network's input into what its module gets, [N, *module_shape].
+
+        Distances, attacks and a column's importance are taken on the input before this step.
+        """
+        return x
+
+    def winsorised(self, x: Tensor) -> Tensor:
+        """Return the network's input as the distance is fitted on it, so that a wild value cannot distort that."""
+        return x
+
     def example(self, rows: int) -> Tensor:
         """Return made-up input with which to try a network out, [rows, *shape]."""
         return torch.from_numpy(np.random.default_rng(0).random((rows, *self.shape), np.float32))
@@ -88,6 +99,21 @@ class Encoder(ABC):
         """Yield `x` in chunks whose `numbers` take little memory."""
         step = max(1, _CHUNK // max(1, self.channels, math.prod(self.shape)))
         return (x[start : start + step] for start in range(0, len(x), step))
+
+    @property
+    def expands(self) -> bool:
+        """Whether `expand` does anything."""
+        return False
+
+    @property
+    def module_shape(self) -> tuple[int, ...]:
+        """The shape of one row after `expand`."""
+        return self.shape
+
+    @property
+    def channel_names(self) -> list[str]:
+        """The names of the columns of `numbers`, if they have any."""
+        return []
 
     @property
     def channels(self) -> int:

@@ -1,7 +1,7 @@
 """The encoder for tables. A category is stored as one number, and becomes one-hot only for a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -15,9 +15,13 @@ from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
+from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.errors import warn
 
 _FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
+_WINSORISED = 10.0  # standard deviations
+
+DatePart = Literal["weekday", "month", "hour"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,16 @@ class Feature:
     nonnegative: bool = field(default=False, repr=False)  # training saw no number below 0
     lone_gap: bool = field(default=False, repr=False)  # just one row had a missing cell
     lone_category: bool = field(default=False, repr=False)  # just one row had a rarer category
+    usual: tuple[float, ...] = field(default=(), repr=False)  # the range of most of a number's values, if it is known
+    # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
+    edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
+    parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
+    part: DatePart | None = field(default=None, repr=False)  # which of those this is
 
     @property
     def width(self) -> int:
         """How many of the network's inputs the column takes."""
-        return self.missing + (len(self.categories) + self.rare if self.kind == "category" else 1)
+        return self.missing + (len(self.categories) + self.rare if self.kind == "category" else 1 + len(self.parts))
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -51,21 +60,27 @@ class Feature:
 class TableEncoder(Encoder):
     """Encodes tables.
 
-    A network gets each number or date, standardised and with its indicator for missing, and then the one-hot
-    categories.
+    A network gets each number or date, standardised and with its parts and its indicator for missing, and then the
+    one-hot categories. With a `bin_height`, its module also gets the numbers' bins.
     """
 
     kind: Literal["table"]
     features: tuple[Feature, ...] = ()
+    bin_height: float = 0.0  # how far a bin's input rises; 0 is `numbers = standard`
 
     @classmethod
     def of(cls, x: Any) -> Self | None:
         return cls.with_features(()) if isinstance(x, Table) else None
 
     @classmethod
-    def with_features(cls, features: Sequence[Feature]) -> Self:
+    def with_features(cls, features: Sequence[Feature], bin_height: float = 0.0) -> Self:
         """Return the encoder for these columns."""
-        return cls("table", (sum(feature.width for feature in features),), "float32", features=tuple(features))
+        shape = (sum(feature.width for feature in features),)
+        return cls("table", shape, "float32", features=tuple(features), bin_height=bin_height)
+
+    def without_bins(self) -> Self:
+        """Return the encoder that gives a module these columns as standardised numbers and categories alone."""
+        return self.with_features([replace(feature, edges=(), parts=()) for feature in self.features])
 
     def __str__(self) -> str:
         return "rows of a table"
@@ -87,10 +102,11 @@ class TableEncoder(Encoder):
         place = offset = sum(feature.width for feature in self._numeric)
         result, at = np.empty((place + len(self._categorical), len(x)), np.float32), 0
         for feature in self._numeric:
-            values = (feature_values(feature, x) - feature.mean) / feature.std
-            absent = np.isnan(values)
-            result[at] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
-            result[at + 1 : at + feature.width] = absent
+            for row, number in enumerate((feature, *feature.parts), at):
+                values = (feature_values(number, x) - number.mean) / number.std
+                absent = np.isnan(values)
+                result[row] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
+            result[row + 1 : at + feature.width] = absent
             at += feature.width
         for at, feature in enumerate(self._categorical, offset):
             rare = len(feature.categories) if feature.rare else -1
@@ -100,7 +116,7 @@ class TableEncoder(Encoder):
         return torch.from_numpy(np.ascontiguousarray(result.T))
 
     def numbers(self, x: Table) -> Array:
-        values = [feature_values(feature, x) for feature in self._numeric]
+        values = [feature_values(number, x) for number in self._numbers.values()]
         return np.reshape(values, (self.channels, len(x))).T
 
     def feed(self, stored: Tensor) -> Tensor:
@@ -109,6 +125,12 @@ class TableEncoder(Encoder):
         numbers, places = stored[:, :-count], stored[:, -count:].long()
         result = F.pad(numbers, (0, self.shape[0] - numbers.shape[1]))
         return result.scatter_add_(1, places.clamp(min=0), (places >= 0).to(stored.dtype))
+
+    def expand(self, x: Tensor) -> Tensor:
+        return self._bins(x) if self.expands else x
+
+    def winsorised(self, x: Tensor) -> Tensor:
+        return x.clamp(-_WINSORISED, _WINSORISED) if self.expands else x
 
     def novel(self, x: Table) -> Array:
         found = np.zeros((len(x), 2), bool)
@@ -132,8 +154,20 @@ class TableEncoder(Encoder):
                 warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
 
     @property
+    def expands(self) -> bool:
+        return self.bin_height > 0
+
+    @property
+    def module_shape(self) -> tuple[int, ...]:
+        return (self.shape[0] + sum(len(number.edges[1:]) for number in self._numbers.values()),)
+
+    @property
+    def channel_names(self) -> list[str]:
+        return [f"{own.name}'s {own.part}" if own.part else own.name for own in self._numbers.values()]
+
+    @property
     def channels(self) -> int:
-        return len(self._numeric)
+        return len(self._numbers)
 
     @property
     def columns(self) -> list[str]:
@@ -151,6 +185,18 @@ class TableEncoder(Encoder):
         return {feature: slice(end - feature.width, end) for feature, end in zip(ordered, ends, strict=True)}
 
     @cached_property
+    def _numbers(self) -> dict[int, Feature]:
+        """Each number, date and part of a date, by its index in the network's input."""
+        starts = ((feature, self.inputs_of[feature].start) for feature in self._numeric)
+        return {at: number for own, start in starts for at, number in enumerate((own, *own.parts), start)}
+
+    @cached_property
+    def _bins(self) -> PiecewiseLinear:
+        numbers = self._numbers.items()
+        edges = {at: [(edge - own.mean) / own.std for edge in own.edges] for at, own in numbers}
+        return PiecewiseLinear(edges, self.bin_height)
+
+    @cached_property
     def _numeric(self) -> list[Feature]:
         return [feature for feature in self.features if feature.kind != "category"]
 
@@ -164,7 +210,23 @@ def feature_values(feature: Feature, table: Table) -> Array:
     column = table.cells.column(feature.name)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
-    return column.values("date" if feature.kind == "date" else "number", table.rows, advice)
+    values = column.values("date" if feature.kind == "date" else "number", table.rows, advice)
+    return _date_part(values, feature.part) if feature.part else values
+
+
+def _date_part(days: Array, part: DatePart) -> Array:
+    """Return the weekday from Monday, the month from January or the hour of each date, counted from 0."""
+    hours = np.floor(np.nan_to_num(days) * 24 + 1e-6).astype(np.int64)  # a whole hour may be a rounding error short
+    if part == "month":
+        values = hours.astype("datetime64[h]").astype("datetime64[M]").astype(np.int64) % 12
+    else:
+        values = hours % 24 if part == "hour" else (hours // 24 + 3) % 7  # day 0 was a Thursday
+    return np.where(np.isnan(days), np.nan, values)
+
+
+def shown(feature: Feature | None, value: float) -> str:
+    """Return a value of a number or a date as a message shows it."""
+    return str(np.datetime64(int(np.floor(value)), "D")) if feature and feature.kind == "date" else f"{value:z.12g}"
 
 
 def may_be_novel(feature: Feature, table: Table) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from feduq.config.settings import OWN, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.labels import Label
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, check_known, warn
 from feduq.experiment.privacy_budgets import private_settings
 from feduq.experiment.round_info import RoundInfo
@@ -142,7 +143,7 @@ def _check(
         check_known("method", name, methods)
     if not callable(function):
         check_known("aggregator", settings.aggregator, AGGREGATORS)
-    check_known("server_optimizer", settings.server_optimizer, SERVER_OPTIMIZERS)
+    check_known("server_optimizer", settings.server_optimizer or "sgd", SERVER_OPTIMIZERS)
     check_known("task", settings.task or "regression", TASKS)
     if settings.rounds == 0 and start is None:
         raise FeduqError("rounds=0 trains nothing. It adds a method to a finished model, so it needs start_from.")
@@ -168,6 +169,8 @@ def _schema(settings: Settings, start: object, factory: Factory | None) -> Schem
     if not Path(settings.schema).is_dir():
         return read_declaration(Path(settings.schema))
     schema = read_model(Path(settings.schema)).record.setup.schema
+    if isinstance(schema.encoder, TableEncoder) and (settings.numbers or ("standard" if factory else "bins")) != "bins":
+        return replace(schema, encoder=schema.encoder.without_bins())
     return schema if factory is None else replace(schema, encoder=replace(schema.encoder, mean=(), std=()))
 
 

@@ -1,11 +1,13 @@
 """Choosing the settings that the user left open, from the data's kind and size."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from feduq.config.settings import CLIP, DELTA, ResolvedSettings, Settings, TrainingSettings
+from feduq.config.settings import CLIP, DELTA, PLAIN_TRAINING, ResolvedSettings, Settings, TrainingSettings
 from feduq.errors import FeduqError, warn
+from feduq.experiment.default_optimizers import SKEWED
 from feduq.federation.lr_schedule import momentum_gain
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.models.architectures import BUILT_IN, ModelSpec
@@ -15,16 +17,19 @@ _TAKES: dict[str, dict[str, Any]] = {
     "linear": {},
     "kernel": {"width": 1024},
     "mlp": {"hidden": (128, 128), "dropout": 0.1},
-    "cnn": {"width": 16, "dropout": 0.1},
-    "resnet9": {"width": 64, "dropout": 0.1},
+    "cnn": {"width": 16, "dropout": 0.1, "norm": None},
+    "resnet9": {"width": 64, "dropout": 0.1, "norm": None},
 }
 _PRIVATE_SHARE, _PRIVATE_STEPS, _PRIVATE_LOCAL_STEPS = 0.1, 100, 2
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
 _FLAT_DRIFT, _IMAGE_DRIFT, _LONGEST_STRIDE = 0.15, 0.04, 2.0
 
 
-def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
-    """Return the settings with a built-in model in place of `auto`, and with the defaults of its size."""
+def choose_model(settings: Settings, schema: Schema, rows: int, skew: Callable[[], float]) -> Settings:
+    """Return the settings with a built-in model in place of `auto`, and with the defaults of its size and its layers.
+
+    `skew` asks the workers how much their targets differ.
+    """
     name = settings.model
     if name == "auto":
         large_images = schema.encoder.kind == "image" and min(schema.encoder.shape[1:]) >= 16
@@ -38,21 +43,29 @@ def choose_model(settings: Settings, schema: Schema, rows: int) -> Settings:
             name = "linear"
     if name not in BUILT_IN:
         return settings
-    values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout")}
+    values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout", "norm")}
     for key, value in values.items():
         if value and key not in _TAKES[name]:
             raise FeduqError(f"The model {name} has no {key}. Leave it out, or choose another model.")
+    if "norm" in _TAKES[name]:
+        if settings.clip and settings.norm == "batch":
+            raise FeduqError("BatchNorm mixes the rows of a step, so no row's gradient can be clipped. Leave norm out.")
+        # BatchNorm would normalise by each worker's own few classes.
+        values["norm"] = settings.norm or ("group" if settings.clip or skew() >= SKEWED else "batch")
     return replace(settings, model=name, **_TAKES[name] | {k: v for k, v in values.items() if v is not None})
 
 
 def model_spec(settings: Settings) -> ModelSpec:
     """Return the description from which workers build the network."""
     shape = settings.hidden or (), settings.width or 0, settings.dropout or 0.0
-    return ModelSpec(settings.model, *shape, settings.head, bool(settings.clip))
+    return ModelSpec(settings.model, *shape, settings.head, bool(settings.clip) or settings.norm == "group")
 
 
 def choose_training(settings: Settings, row_counts: list[int], schema: Schema, own_optimizer: bool) -> ResolvedSettings:
     """Resolve the open settings of training, such as the rounds, the local steps and the rates."""
+    settings = replace(
+        settings, **{name: own for name, own in PLAIN_TRAINING.items() if getattr(settings, name) is None}
+    )
     cheap = len(schema.encoder.shape) == 1
     if settings.epsilon:
         settings = _with_noise(settings, settings.epsilon, row_counts, _FLAT_DRIFT if cheap else _IMAGE_DRIFT)
@@ -80,7 +93,7 @@ def choose_training(settings: Settings, row_counts: list[int], schema: Schema, o
         "local_epochs": local_epochs,
         "local_steps": local_steps,
         "lr": lr,
-        "server_lr": settings.server_lr or SERVER_OPTIMIZERS[settings.server_optimizer].default_lr,
+        "server_lr": settings.server_lr or SERVER_OPTIMIZERS[str(settings.server_optimizer)].default_lr,
         "swag_lr": settings.swag_lr or _rounded(lr / 5 / swag_gain),
         "swag_rounds": settings.swag_rounds or min(20, max(5, rounds // 4)),
         "members": settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),

@@ -1,8 +1,9 @@
 """Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from functools import cache
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,7 @@ from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibration_split import choose_holdout, share_for
+from feduq.experiment.default_optimizers import choose_optimizers
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
 from feduq.experiment.privacy_budgets import check_labels
@@ -28,8 +30,11 @@ from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.public_schema import public_schema
-from feduq.preprocessing.schema_inference import DataSummary, infer_schema
+from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
+from feduq.preprocessing.skew import target_skew
+from feduq.preprocessing.wild_values import warn_of_wild_values
 from feduq.schema.fingerprint import encoded_fingerprint
+from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
@@ -59,7 +64,8 @@ def set_up(
     summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
     holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
-    settings, setup = _choose_setup(arguments, settings, summary, holdout, began)
+    skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
+    settings, setup = _choose_setup(arguments, settings, summary, holdout, began, skew)
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -69,6 +75,8 @@ def set_up(
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
     row_counts = _able_to_train(network, training_rows)
+    if began >= 3 and not own_optimizer:
+        settings = choose_optimizers(settings, list(row_counts.values()), summary.schema, skew)
     resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
     resolved, running = _how_to_run(arguments, resolved, network, len(row_counts), checkpoints)
     plan = _plan(replace(resolved, optimizer=OWN) if own_optimizer else resolved, summary, fmean(row_counts.values()))
@@ -105,7 +113,16 @@ def _find_schema(
         check_labels(worker_rows, summary.schema)
     else:
         assert not isinstance(given, Declaration)
-        summary = infer_schema(workers, settings, standardise, given, bytes_only=began < 3)
+        own_outputs = arguments.user_code.loss or (arguments.variant and arguments.variant.link)
+        # Bare weights were trained on standardised numbers, and checkpoints before format 3 began with them.
+        binned = settings.numbers == "bins" or (
+            settings.numbers is None and standardise and began >= 3 and arguments.start is None
+        )
+        transform = not own_outputs and arguments.start is None
+        summary = infer_schema(
+            workers, settings, Encoding(standardise, binned, began >= 3, began >= 3, transform), given
+        )
+        warn_of_wild_values(summary.wild, worker_rows.values(), binned)
     for rows in worker_rows.values():
         summary.schema.check(rows)
     # A hash has no noise, and made-up workers have no rows of their own.
@@ -116,7 +133,12 @@ def _find_schema(
 
 
 def _choose_setup(
-    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, began: int
+    arguments: Arguments,
+    settings: Settings,
+    summary: DataSummary,
+    holdout: Holdout,
+    began: int,
+    skew: Callable[[], float],
 ) -> tuple[Settings, Setup]:
     """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
     schema = summary.schema
@@ -125,13 +147,31 @@ def _choose_setup(
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     if settings.augment:
         check_augment(settings.augment, schema)
-    settings = replace(settings, task=schema.task.name)
-    settings = choose_model(settings, schema, sum(summary.row_counts.values()))
+    settings = replace(settings, task=schema.task.name, numbers=_numbers(settings.numbers, schema))
+    # Weights from elsewhere fit the normalisation that they were trained with, whatever the skew is.
+    fresh = arguments.start is None
+    settings = choose_model(settings, schema, sum(summary.row_counts.values()), skew if fresh else lambda: 0.0)
     spec = replace(model_spec(settings), frozen_base=began >= 2)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
+        settings = replace(settings, norm=settings.norm and ("group" if spec.rowwise else "batch"))
     setup = Setup(schema, spec, replace(holdout, top_up=holdout.top_up and began >= 3), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
+
+
+def _numbers(asked: str | None, schema: Schema) -> str | None:
+    """Return the setting `numbers` as the schema has it, and refuse another that was asked for."""
+    if schema.encoder.kind != "table":
+        if asked == "bins":
+            raise FeduqError(f"numbers is for the columns of a table, but the data is {schema.encoder}.")
+        return None
+    numbers = "bins" if schema.encoder.expands else "standard"
+    if asked not in (None, numbers):
+        raise FeduqError(
+            f"numbers is {asked}, but the schema or the model to start from has {numbers}. Bins are learnt from the "
+            "rows, with a new model. Leave numbers out."
+        )
+    return numbers
 
 
 def _how_to_run(

@@ -26,14 +26,14 @@ _INHERITED = (
     "group",
     "batch_size",
     "momentum",
-    "weight_decay",
     "class_weight",
     "augment",
     "weighting",
     "head",
     *DECISIONS,
 )
-ARCHITECTURE = ("hidden", "width", "dropout")
+_OPTIMIZERS = ("optimizer", "lr", "keep_momentum", "weight_decay", "server_optimizer", "server_lr")
+ARCHITECTURE = ("hidden", "width", "dropout", "norm")
 
 
 def open_start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
@@ -74,19 +74,19 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
         raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
     if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
-    if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
-        inherited += ["optimizer", "lr"]
+    inherited += _optimizer_settings(given, before)
     if not own:
-        inherited += ARCHITECTURE
+        inherited += ("hidden", "width", "dropout")
+        before = before | {"norm": "group" if start.record.setup.model.rowwise else "batch"}
         settings, old = (
             parse_settings(given),
             parse_settings({k: before.get(k) for k in ("model", *ARCHITECTURE)}),
         )
-        for name in ("model", "hidden", "width"):
+        for name in ("model", "hidden", "width", "norm"):
             if getattr(settings, name) not in (None, "auto", getattr(old, name)):
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
     if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
-        inherited = [name for name in inherited if name not in ("batch_size", "lr", "class_weight")]
+        inherited = [name for name in inherited if name not in ("batch_size", "class_weight", *_OPTIMIZERS)]
     if "epsilon" in given or given.get("calibration_share") == 0:  # nothing is held out to keep a promise with
         inherited = [name for name in inherited if name not in DECISIONS]
     result = {name: before[name] for name in inherited if name in before} | given
@@ -95,6 +95,14 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
     if given.get("rounds") == 0 and len(start.posterior.members) > 1:
         result.setdefault("members", len(start.posterior.members))
     return result
+
+
+def _optimizer_settings(given: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+    """Return the settings of the start's optimisers that still suit those which the user asks for."""
+    if not given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
+        return []
+    server = "sgd" if "sync_threshold" in given else given.get("server_optimizer", before["server_optimizer"])
+    return list(_OPTIMIZERS) if server == before["server_optimizer"] else ["optimizer", "weight_decay"]
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:

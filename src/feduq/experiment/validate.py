@@ -19,6 +19,7 @@ from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import Datasets, read_job_datasets, split_rows, with_split
+from feduq.experiment.default_optimizers import choose_optimizers
 from feduq.experiment.defaults import choose_training
 from feduq.experiment.federation_setup import set_up
 from feduq.experiment.method_fitting import Federation
@@ -191,8 +192,23 @@ def _new_warnings_only(said: list[str], fold: int, workers: Collection[str]) -> 
 def _alone_training(federation: Federation, asked: Settings, rows: int) -> AloneTraining:
     """Return how a worker of that many rows trains alone: with the settings that `fit` would choose for its size."""
     rows, own_optimizer = max(1, rows * (PARTS - 1) // PARTS), bool(federation.arguments.user_code.optimizer)
-    share = needed_share(asked, rows, np.zeros((1, 0)))
-    own = choose_training(asked, [max(1, round(rows * (1 - share)))], federation.summary.schema, own_optimizer)
-    plan = replace(federation.coordinator.plan, epochs=own.local_epochs, steps=own.local_steps, lr=own.lr, proximal=0.0)
+    share, schema, plan = (
+        needed_share(asked, rows, np.zeros((1, 0))),
+        federation.summary.schema,
+        federation.coordinator.plan,
+    )
+    sizes, asked = [max(1, round(rows * (1 - share)))], replace(asked, model=federation.coordinator.settings.model)
+    chosen = asked if own_optimizer else choose_optimizers(asked, sizes, schema, lambda: 0.0)
+    own = choose_training(chosen, sizes, schema, own_optimizer)
+    plan = replace(
+        plan,
+        epochs=own.local_epochs,
+        steps=own.local_steps,
+        optimizer=plan.optimizer if own_optimizer else own.optimizer,
+        lr=own.lr,
+        keep_momentum=own.keep_momentum,
+        weight_decay=own.weight_decay,
+        proximal=0.0,
+    )
     rates = tuple(rate_factor(number, own.rounds, own.lr_schedule, own.warmup) for number in range(own.rounds))
     return AloneTraining(plan, rates, share, asked.seed)

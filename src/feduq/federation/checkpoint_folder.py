@@ -16,6 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from feduq.atomic_write import write_whole
+from feduq.config.settings import PLAIN_TRAINING
 from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
@@ -43,6 +44,9 @@ class Checkpoints:
             before, data, self.chosen, self.format = old["settings"], old["data"], old["chosen"], old["format"]
         except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise JobError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
+        if self.format < 3:  # these were defaults then, and so left out
+            settings = {name: value for name, value in settings.items() if PLAIN_TRAINING.get(name) != value}
+            self._manifest["settings"] = settings
         changes = [
             f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)

@@ -14,14 +14,14 @@ from feduq.data.rows import Array, parts_of
 from feduq.data.tables.column_names import category, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, TableEncoder, feature_values, may_be_novel, novel_cells
+from feduq.encoders.table import Feature, TableEncoder, feature_values, may_be_novel, novel_cells, shown
 from feduq.errors import listing
 from feduq.inference.model_outputs import ModelOutputs
 
 _MOST_COLUMNS = 3
 _LEAST_PART = 0.25  # of the largest column's part of the distance, for another to be named
 _MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
-_USUAL_STDS = 2  # around a number's mean
+_USUAL_STDS = 2  # around a number's mean, where its quantiles are not known
 _USUAL_SHARE = 0.1  # of the rows, for a category
 
 
@@ -74,15 +74,15 @@ class Reasons:
             usual = self._usual_categories[feature]
             spelt = {category(word): tidy(str(word)) for word in words[:_MOST_SPELT]}
             # A hash stands for a name that stayed at its site.
-            shown = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
+            usually = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
             is_usual = np.array([category(text) in usual for text in texts])
         else:
             values, (low, high) = feature_values(feature, table), _usual_range(feature)
-            texts = ["empty" if math.isnan(value) else _shown(feature, value) for value in values.tolist()]
-            shown, is_usual = f"{_shown(feature, low)} to {_shown(feature, high)}", (low <= values) & (values <= high)
+            texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
+            usually, is_usual = f"{shown(feature, low)} to {shown(feature, high)}", (low <= values) & (values <= high)
         remarks = np.where(novel, ", which training never saw", "").tolist()
         return [
-            f"{feature.name} is {text}{remark} (usually {shown})" for text, remark in zip(texts, remarks, strict=True)
+            f"{feature.name} is {text}{remark} (usually {usually})" for text, remark in zip(texts, remarks, strict=True)
         ], is_usual
 
     @cached_property
@@ -104,11 +104,7 @@ class Reasons:
 
 def _usual_range(feature: Feature) -> tuple[float, float]:
     """Return the ends of a number's usual range, rounded to two digits of its width."""
-    low, high = (feature.mean + side * _USUAL_STDS * feature.std for side in (-1, 1))
+    low, high = feature.usual or (feature.mean + side * _USUAL_STDS * feature.std for side in (-1, 1))
     low = max(0.0, low) if feature.nonnegative else low
     digits = 1 - math.floor(math.log10(high - low))
     return round(low, digits), round(high, digits)
-
-
-def _shown(feature: Feature, value: float) -> str:
-    return str(np.datetime64(int(np.floor(value)), "D")) if feature.kind == "date" else f"{value:z.12g}"

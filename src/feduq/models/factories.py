@@ -47,8 +47,8 @@ def bind(spec: ModelSpec, own: Factory | None, schema: Schema) -> Callable[[], n
     The user's `own` factory gets `input_shape` and `outputs` if it has parameters of those names.
     """
     if own is None:
-        return partial(BUILT_IN[spec.name], spec, schema.encoder.shape, schema.task.outputs)
-    offered = {"input_shape": schema.encoder.shape, "outputs": schema.task.outputs}
+        return partial(BUILT_IN[spec.name], spec, schema.encoder.module_shape, schema.task.outputs)
+    offered = {"input_shape": schema.encoder.module_shape, "outputs": schema.task.outputs}
     wanted = inspect.signature(own).parameters
     return partial(own, **{name: value for name, value in offered.items() if name in wanted})
 

@@ -1,7 +1,6 @@
 """Deciding, from the workers' counts, what each column of a table is and how it is encoded."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -12,23 +11,21 @@ from feduq.data.tables.column_names import digest, key
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn
 from feduq.federation.protocol import Workers
+from feduq.preprocessing.number_encoding import bin_height, infer_numbers
+from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
 from feduq.statistics.data_profile import ColumnProfile, Profile
-from feduq.statistics.moments import InputMoments, pooled_moments
 
 
 def infer_table_encoder(
-    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings
-) -> tuple[TableEncoder, dict[str, str]]:
-    """Return the encoder for the workers' tables, and the columns that it leaves out with the reason for each."""
+    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings, binned: bool
+) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
+    """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values."""
     columns, dropped = _choose_columns(profiles, settings)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
-    learnt: dict[str, Feature | str] = {}  # a column's feature, or why it says nothing
-    if numeric:
-        moments = pooled_moments(workers, InputMoments(TableEncoder.with_features(numeric)))
-        for column, count, mean, std in zip(numeric, *(part.tolist() for part in moments), strict=True):
-            learnt[column.name] = _numeric(column, count, mean, std, rows)
+    # A column's feature, or why it says nothing.
+    learnt, wild = infer_numbers(workers, numeric, rows, settings.min_rows, binned) if numeric else ({}, [])
     if categorical := tuple(column.name for column in columns if column.kind == "category"):
         named = workers.by_worker(CategoryNames(categorical, settings.min_rows)).values()
         for name, counts in workers.total(CategoryCounts(categorical)).items():
@@ -38,7 +35,7 @@ def infer_table_encoder(
     if not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)]):
         reasons = listing(f"{name} ({reason})" for name, reason in dropped.items())
         raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.")
-    return TableEncoder.with_features(features), dropped
+    return TableEncoder.with_features(features, bin_height(rows) if binned else 0.0), dropped, wild
 
 
 def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:
@@ -111,14 +108,6 @@ def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "c
     return "category"
 
 
-def _numeric(column: Feature, count: int, mean: float, std: float, rows: int) -> Feature | str:
-    """Return the feature for a column of numbers or dates, or the reason to drop it."""
-    varies = std > 1e-12 * abs(mean)
-    if not count or not (varies or count < rows):
-        return "the same in every row" if count else "withheld by every site"
-    return replace(column, missing=count < rows, mean=mean, std=std if varies else 1.0, lone_gap=count == rows - 1)
-
-
 def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
     """Return the feature for a categorical column, or the reason to drop it.
 
@@ -131,6 +120,7 @@ def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: in
     names = {digest(word): word for word in words}
     categories = tuple(names.get(entry, entry) for entry in common)
     gaps, rare = rows - sum(counts.values()), sum(counts.values()) - sum(counts[entry] for entry in common)
-    lone = {"lone_gap": gaps == 1, "lone_category": rare == 1}
-    feature = Feature(name, "category", gaps > 0, categories=categories, rare=rare > 0, **lone)
+    feature = Feature(
+        name, "category", gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
+    )
     return feature if feature.width > 1 else "the same in every row"

@@ -11,12 +11,15 @@ from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder
+from feduq.preprocessing.number_encoding import infer_target
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task
+from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.input_format import InputFormat
 from feduq.statistics.moments import InputMoments, pooled_moments
+from feduq.tasks.regression import Regression
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class DataSummary:
     dropped: dict[str, str] = field(default_factory=dict)  # a table's columns, with the reason
     worker_classes: dict[str, list[int]] = field(default_factory=dict)  # each worker's class counts, for the report
     worker_fingerprints: dict[str, str] = field(default_factory=dict)  # in a simulation: see `encoded_fingerprint`
+    wild: list[WildValues] = field(default_factory=list)
 
     @property
     def unseen_shares(self) -> tuple[float, float]:
@@ -42,35 +46,48 @@ class DataSummary:
         return sum(f.lone_gap for f in features) / rows, sum(f.lone_category for f in features) / rows
 
 
-def infer_schema(
-    workers: Workers, settings: Settings, standardise: bool, given: Schema | None = None, bytes_only: bool = False
-) -> DataSummary:
+@dataclass(frozen=True)
+class Encoding:
+    """The choices of encoding that follow from the job, and not from the rows."""
+
+    standardise: bool = True  # arrays and images
+    binned: bool = False  # a table's numbers
+    deep_images: bool = True  # image files keep more than 8 bits
+    robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
+    transform_target: bool = True  # a long-tailed one is learnt on a logarithmic scale
+
+
+def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
     """Infer the schema from the workers' data, and warn of sites that differ from the others.
 
     If a schema is `given`, it is kept and the workers' rows must fit it. That is a declared schema, or that of a model
-    that is trained further. With `bytes_only`, image files are read in 8 bits whatever they hold.
+    that is trained further.
     """
     profiles = workers.by_worker(DataProfile())
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
-    if bytes_only and encoder.kind == "image":
+    if encoder.kind == "image" and not encoding.deep_images:
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.kind == "table" or any(own.resizes for own in formats.values())
     targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
+    wild: list[WildValues] = []
     if given is None and encoder.kind == "table":
-        encoder, dropped = infer_table_encoder(workers, profiles, settings)
-    elif given is None and standardise:
+        encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned)
+    elif given is None and encoding.standardise:
         _, mean, std = pooled_moments(workers, InputMoments(encoder))
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())
     schema = given or Schema(encoder, task.from_targets(targets))
+    if given is None and isinstance(schema.task, Regression) and encoding.robust_target:
+        regression, wild_targets = infer_target(workers, schema.task, settings.min_rows, encoding.transform_target)
+        schema, wild = replace(schema, task=regression), wild_targets + wild
     worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
     if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
-    return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes)
+    return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild)
 
 
 def shared_encoder(formats: Mapping[str, InputFormat], settings: DataSettings) -> AnyEncoder:

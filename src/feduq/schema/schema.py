@@ -62,15 +62,21 @@ class Schema:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Schema":
         """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
-        values = _with_tuples(values | {"features": [Feature(**_with_tuples(f)) for f in values["features"]]})
+        values = _with_tuples(values | {"features": [*map(_feature, values["features"])]})
         values["name"] = values.get("task") or ("classification" if values["classes"] else "regression")
         parts: Any = ENCODERS[values["kind"]], TASKS[values["name"]]
-        return cls(*(part(**{own.name: values[own.name] for own in fields(part)}) for part in parts))
+        return cls(
+            *(part(**{own.name: values[own.name] for own in fields(part) if own.name in values}) for part in parts)
+        )
 
     def __repr__(self) -> str:
         """Return the schema as text. A checkpoint holds a hash of this text, so its form must stay."""
         values = _BLANK | vars(self.encoder) | vars(self.task)
         return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)})"
+
+
+def _feature(values: dict[str, Any]) -> Feature:
+    return Feature(**_with_tuples(values | {"parts": [*map(_feature, values.get("parts", ()))]}))
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:

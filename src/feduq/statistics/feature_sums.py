@@ -56,7 +56,8 @@ class FeatureSums(Statistic[ClassSums]):
 
 
 def _vectors(sampler: Sampler, x: Tensor) -> Tensor:
-    return as_vectors(sampler.with_features(x)[1], x, bool(sampler.network.schema.encoder.distance_inputs))
+    encoder = sampler.network.schema.encoder
+    return as_vectors(sampler.with_features(x)[1], encoder.winsorised(x), bool(encoder.distance_inputs))
 
 
 def _class_sums(vectors: Tensor, classes: Tensor, network: Network) -> ClassSums:

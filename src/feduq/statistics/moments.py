@@ -75,7 +75,7 @@ class InputMoments(Statistic[MomentSums]):
         sums = reduce(add, (MomentSums.of(encoder.numbers(part), self.centre) for part in encoder.chunks(x)))
         few = (sums.count > 0) & (sums.count < worker.min_rows)
         if few.any():
-            worker.may_share(1, f"the mean and spread of {listing(compress(encoder.columns, few.tolist()))}")
+            worker.may_share(1, f"the mean and spread of {listing(compress(encoder.channel_names, few.tolist()))}")
         return MomentSums(*(part.masked_fill(few, 0) for part in vars(sums).values()))
 
 

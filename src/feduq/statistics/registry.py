@@ -18,8 +18,10 @@ from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
+from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
+from feduq.statistics.value_histograms import InputHistograms, TargetHistogram
 
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,
@@ -29,6 +31,9 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "label_counts": LabelCounts,
     "target_moments": TargetMoments,
     "input_moments": InputMoments,
+    "target_histogram": TargetHistogram,
+    "target_spread": TargetSpread,
+    "input_histograms": InputHistograms,
     "training_rows": TrainingRows,
     "threshold_rows": ThresholdRows,
     "batch_norm": BatchNormSums,

@@ -23,6 +23,8 @@ _LOG_VARIANCE = (-14.0, 14.0)  # of the standardised target
 _FAR = 3.0  # standard deviations of the target, past which an error pulls no harder
 _VARIANCE_SHARE = 0.125
 _OUTLIER = 16.0  # a squared error of this many variances
+_FARTHEST = 1000.0  # standard deviations of the target, past which it would make the loss look as if it had diverged
+_LARGEST_LOG, _WIDEST_LOG = 100.0, 3.0  # of a Gaussian's mean and its standard deviation on the logarithmic scale
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Regression(Task):
     name: Literal["regression"] = "regression"
     target_mean: float = 0.0
     target_std: float = 1.0
+    nonnegative: bool = False  # training saw no target below 0, so no answer or bound is
+    # For a long-tailed target, the network learns asinh(y / unit) in place of y: that unit, and the result's mean and
+    # standard deviation.
+    asinh: tuple[float, ...] = ()
 
     output_meaning = "a mean and a log-variance"
     headline, higher_is_better, statuses = "rmse", False, ("ok", "unfamiliar")
@@ -51,7 +57,8 @@ class Regression(Task):
         return y.astype(float)
 
     def encode(self, y: Array) -> Tensor:
-        return torch.from_numpy((self.truth(y) - self.target_mean) / self.target_std).float()
+        values, (mean, std) = self.truth(y), self._scale
+        return torch.from_numpy(((np.arcsinh(values / self.asinh[0]) if self.asinh else values) - mean) / std).float()
 
     def corrupt(self, targets: Tensor) -> Tensor:
         return -targets
@@ -63,6 +70,7 @@ class Regression(Task):
         the mean learns by squared error alone, and the variance by the likelihood of the errors that are left, with the
         pull of an outlier capped.
         """
+        targets = targets.clamp(-_FARTHEST, _FARTHEST)
         squared = (outputs[:, 0].detach() - targets).square()
         log_ratio = squared.clamp(min=math.exp(_LOG_VARIANCE[0])).log() - outputs[:, 1]
         slope = 1 - log_ratio.detach().clamp(max=math.log(_OUTLIER)).exp()  # of the likelihood, in the log-variance
@@ -72,7 +80,9 @@ class Regression(Task):
     def link(self, outputs: Tensor) -> Tensor:
         mean, log_variance = outputs.double().unbind(-1)
         std = (log_variance.clamp(*_LOG_VARIANCE) / 2).exp()
-        return torch.stack([self.target_mean + self.target_std * mean, self.target_std * std], -1)
+        centre, spread = self._scale
+        mean, std = centre + spread * mean, spread * std
+        return self.asinh[0] * _moments_of_sinh(mean, std) if self.asinh else torch.stack([mean, std], -1)
 
     def fisher_information(self, outputs: Tensor) -> Tensor:
         precision = (-outputs[:, 1].clamp(*_LOG_VARIANCE)).exp().sum()
@@ -95,10 +105,12 @@ class Regression(Task):
             scores["variance"] = samples[..., 0].var(0)
             scores["mutual_information"] = np.maximum(np.log(std) - np.log(samples[..., 1]).mean(0), 0)
         mean, std = (part.numpy() for part in calibrated.scaling.gaussian(*map(torch.from_numpy, (mean, std))))
-        if thresholds is None:
-            return Prediction(scores=scores, mean=mean, std=std)
-        reach = thresholds[:, 0].exp().numpy() * std
-        return Prediction(scores=scores, mean=mean, std=std, lower=mean - reach, upper=mean + reach)
+        answers = {"mean": mean}
+        if thresholds is not None:
+            reach = thresholds[:, 0].exp().numpy() * std
+            answers |= {"lower": mean - reach, "upper": mean + reach}
+        least = 0 if self.nonnegative else -np.inf
+        return Prediction(scores=scores, std=std, **{name: np.maximum(own, least) for name, own in answers.items()})
 
     def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
         return recalibrate_gaussians(*_mixture(samples), self._decoded(targets), start, self.target_std, weight)
@@ -131,7 +143,20 @@ class Regression(Task):
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""
-        return self.target_mean + self.target_std * targets.double()
+        values = self._scale[0] + self._scale[1] * targets.double()
+        return self.asinh[0] * values.sinh() if self.asinh else values
+
+    @property
+    def _scale(self) -> tuple[float, ...]:
+        """The mean and the standard deviation by which what the network learns is standardised."""
+        return self.asinh[1:] or (self.target_mean, self.target_std)
+
+
+def _moments_of_sinh(mean: Tensor, std: Tensor) -> Tensor:
+    """Return the mean and the standard deviation of the hyperbolic sine of a Gaussian, along a new last dimension."""
+    mean, variance = mean.clamp(-_LARGEST_LOG, _LARGEST_LOG), std.clamp(max=_WIDEST_LOG).square()
+    spread = (variance.expm1() * (variance.exp() * (2 * mean).cosh() + 1) / 2).sqrt()
+    return torch.stack([mean.sinh() * (variance / 2).exp(), spread], -1)
 
 
 def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,36 @@
+"""Choosing the workers' optimiser and the server's, with the rounds that suit them, where the user left them open."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from feduq.config.settings import PLAIN_TRAINING, Settings
+from feduq.preprocessing.number_encoding import LARGE_TABLE
+from feduq.schema.schema import Schema
+
+SKEWED = 0.1  # the `target_skew` from which the workers count as different
+_ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows by heart within a round
+_ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True, "weight_decay": 0.1}
+# A user who sets one of these has an optimiser in mind, and the value would not suit another.
+_OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "swag_lr", "server_lr", "sync_threshold")
+
+
+def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema, skew: Callable[[], float]) -> Settings:
+    """Return the settings with the optimisers that suit the data. Where plain training does, they stay as they are.
+
+    `skew` asks the workers, and is called only if the choice depends on it.
+    """
+    if settings.momentum != Settings.momentum or any(getattr(settings, name) is not None for name in _OF_AN_OPTIMIZER):
+        return settings
+    large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
+    if settings.model == "mlp" and schema.encoder.expands and large and not settings.epsilon and skew() < SKEWED:
+        return _with_rounds(replace(settings, **_ADAMW), 200, 8)
+    return settings
+
+
+def _with_rounds(settings: Settings, rounds: int, steps: int) -> Settings:
+    """Return the settings with those rounds and local steps, unless the user has said how long to train."""
+    if (settings.rounds, settings.local_steps, settings.local_epochs) != (None, None, None):
+        return settings
+    return replace(settings, rounds=rounds, local_steps=steps)
