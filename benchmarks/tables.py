@@ -36,7 +36,7 @@ def for_boosting(frame):
     """Words become categories. A date becomes what feduq makes of it: the day, the weekday and the month."""
     if "Date" in frame:
         dates = pd.to_datetime(frame["Date"], dayfirst=True)
-        frame = frame.assign(Date=(dates - dates.min()).dt.days, weekday=dates.dt.weekday, month=dates.dt.month)
+        frame = frame.assign(Date=(dates - dates.min()).dt.days, weekday=dates.dt.day_of_week, month=dates.dt.month)
     return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
 
 

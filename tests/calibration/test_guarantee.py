@@ -44,7 +44,7 @@ def test_too_few_rows_give_a_warning_before_training_and_the_class_is_in_every_s
     with warnings.catch_warnings(record=True, action="always") as caught:
         monkeypatch.setattr(LocalWorkers, "train", lambda *call: seen.append(len(caught)) or train(*call))
         predictor = feduq.fit(net, (x, y), rounds=2)
-    assert "each class needs 9 rows that set the threshold, of about 54 in all" in str(caught[seen[0] - 1].message)
+    assert "each class needs 9 rows to set the threshold (which takes about 54 in" in str(caught[seen[0] - 1].message)
     assert predictor.predict(x).sets[:, 2].all()
 
 

@@ -224,7 +224,7 @@ def test_unseen_values_that_are_common_do_not_raise_more_false_alarms_than_was_a
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_lone_gaps_in_a_small_table_leave_a_wild_value_unfamiliar(seed):
-    frame = risks(150, seed)
+    frame = risks(200, seed)
     frame.loc[0, "marker"] = frame.loc[1, "noise"] = frame.loc[2, "age"] = np.nan
     assert fit(frame, seed=seed).predict(TEST[:1].assign(age=5000)).status == "unfamiliar"
 

@@ -95,7 +95,7 @@ def test_a_misspelt_column_is_refused_with_the_nearest(setting):
     ("odd", "message"),
     [
         (C.assign(weight=C["weight"] * 2.2), 'At c, "weight" averages .* another unit'),
-        (C.assign(outcome=C["outcome"].replace("ill", "sick")), "labels of c differ.*alone has sick.*lacks ill"),
+        (C.assign(outcome=C["outcome"].replace("ill", "sick")), 'labels of c differ.*alone has "sick".*lacks "ill"'),
         (C.assign(outcome=C["outcome"].str.title()), "differ only in case"),
         (C.assign(smoker=C["smoker"].str[0]), 'At c, "smoker" has'),
         (C.assign(person_id=np.arange(70) // 5), '"person_id" repeats.*--group'),

@@ -28,8 +28,11 @@ from feduq.statistics.label_counts import decode_labels
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments, pooled_moments
 from feduq.statistics.registry import QUERIES
+from feduq.statistics.standardised_errors import StandardisedErrors
+from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
+from feduq.statistics.value_histograms import TargetHistogram
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
@@ -38,7 +41,11 @@ ROWS = 90
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
-STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind is not ValidationSums]
+# `TargetSpread` measures the split itself.
+STATISTICS = [
+    kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in (ValidationSums, TargetSpread)
+]
+OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
 OF_CLASSES = (TemperatureDerivatives, LogLossDerivatives, AnswerCounts)
 
 
@@ -64,6 +71,10 @@ def example(kind, model):
         "posterior": model.posterior,
         "member": Posterior(model.posterior.members),
         "states": model.posterior.draws,
+        "edges": torch.tensor([0.0, 40, 75, 2000, 19_000])
+        .double()
+        .expand(1 if kind is TargetHistogram else encoder.channels, -1)
+        .contiguous(),
         "share": 1.0,
         "seed": 0,
         "scaling": calibration.scaling,
@@ -106,7 +117,7 @@ def assert_same(got, expected):
         (kind, target)
         for kind in STATISTICS
         for target in ("outcome", "weight")
-        if kind not in (OF_CLASSES if target == "weight" else [TargetMoments])
+        if kind not in (OF_CLASSES if target == "weight" else OF_QUANTITIES)
     ],
 )
 @settings(max_examples=8)

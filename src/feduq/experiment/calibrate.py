@@ -1,5 +1,6 @@
 """One `calibrate` from start to end: a site adapts a finished model to its own labelled rows."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
 from feduq.seeds import derive
 from feduq.statistics.evaluation_sums import part_summary
+from feduq.tasks.regression import Regression
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
@@ -38,9 +40,10 @@ _OF_TRAINING = (*READING, *DECISIONS, "min_rows", "workers", "partition", "seed"
 
 def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) -> TrainedModel:
     """Return the model with its probabilities and thresholds set anew from those rows of `data` that it never saw."""
-    record, task = model.record, model.schema.task
-    settings = _settings(record.config, given)
+    settings = _settings(model.record.config, given)
     name, rows = _read(model, data, settings)
+    model = _allowing_negatives(model, rows)
+    record, task = model.record, model.schema.task
     parts = [
         part.take(np.flatnonzero(task.class_of(task.encode(part.labels)) >= 0))
         for part in unseen_rows(record, name, rows, settings)
@@ -98,6 +101,17 @@ def _read(model: TrainedModel, data: Any, settings: Settings) -> tuple[str, Rows
     EvaluationSets({name: rows}, {}).check(model.schema, "They are left out.")
     model.schema.encoder.warn_of_shifts(rows.x)
     return name, rows
+
+
+def _allowing_negatives(model: TrainedModel, rows: Rows) -> TrainedModel:
+    """Return the model without the floor of 0 on its answers, if the site has targets below it."""
+    task = model.schema.task
+    if not (isinstance(task, Regression) and task.nonnegative and task.truth(rows.labels).min() < 0):
+        return model
+    network = copy.copy(model.network)
+    network.schema = replace(model.schema, task=replace(task, nonnegative=False))
+    setup = replace(model.record.setup, schema=network.schema)
+    return replace(model, network=network, record=replace(model.record, setup=setup))
 
 
 def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance, fit_distance
 from feduq.calibration.promises import Promises, cap_errors, set_thresholds
-from feduq.calibration.recalibration import recalibrate_probabilities
+from feduq.calibration.recalibration import recalibrate_probabilities, stretched
 from feduq.calibration.sample_size import warn_of_unkept
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import Calibrated, with_true_risks
@@ -24,14 +24,16 @@ from feduq.statistics.answer_counts import AnswerCounts
 from feduq.statistics.feature_sums import FeatureSums
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.score_histograms import ScoreHistograms
+from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 
 
 class Calibrator:
     """Fits the distance, the scaling and the thresholds for one posterior after another."""
 
-    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises) -> None:
-        self._coordinator, self._summary, self._promises = coordinator, summary, promises
+    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises, stretch: bool) -> None:
+        """With `stretch`, the standard deviations of a regression are fitted to its held-out errors."""
+        self._coordinator, self._summary, self._promises, self._stretch = coordinator, summary, promises, stretch
         self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
 
     def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
@@ -51,6 +53,8 @@ class Calibrator:
                 scaling = scaling.then(
                     1 / best_temperature(workers.total(TemperatureDerivatives(posterior, scaling), setup))
                 )
+            elif self._stretch:
+                scaling = stretched(*workers.total(StandardisedErrors(posterior), setup).tolist())
             risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             found = workers.total(ScoreHistograms(posterior, calibrated, scaling, promises), setup)

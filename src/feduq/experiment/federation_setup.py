@@ -98,7 +98,7 @@ def set_up(
         title=arguments.variant.name if arguments.variant else None,
     )
     threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
-    return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store)
+    return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store, began)
 
 
 def _find_schema(

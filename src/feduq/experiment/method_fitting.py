@@ -37,6 +37,7 @@ class Federation:
     promises: Promises
     threshold_rows: list[int]  # that set the conformal thresholds, by class
     store: RunCheckpoints | None
+    began: int  # the format of the checkpoint that the job began in, or else the newest
     budgets: Budgets | None = None  # in a private run
 
     def for_methods(self, methods: Sequence[str]) -> "Federation":
@@ -77,7 +78,7 @@ class Federation:
             posterior = Posterior(fitted.members)
             if not calibrate:
                 return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
-            calibrator = Calibrator(coordinator, self.summary, self.promises)
+            calibrator = Calibrator(coordinator, self.summary, self.promises, self.began >= 3)
             return self._predictor(method, posterior, fitted, *calibrator.calibrate(posterior))
 
         loss, settings = None if self.budgets else run.losses[-1], coordinator.settings
@@ -120,4 +121,4 @@ class Federation:
 
     @cached_property
     def _calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator, self.summary, self.promises)
+        return Calibrator(self.coordinator, self.summary, self.promises, self.began >= 3)

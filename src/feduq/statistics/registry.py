@@ -17,6 +17,7 @@ from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
 from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
@@ -36,6 +37,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "input_histograms": InputHistograms,
     "training_rows": TrainingRows,
     "threshold_rows": ThresholdRows,
+    "standardised_errors": StandardisedErrors,
     "batch_norm": BatchNormSums,
     "class_sums": FeatureSums,
     "curvature": Curvature,
