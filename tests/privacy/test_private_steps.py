@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, images, net, normed, sites
+from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, images, net, normed, sites
 from torch import nn
 
 import feduq
@@ -17,22 +17,65 @@ from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Assignment, Noise
 from feduq.statistics.input_format import InputFormat
 from feduq.worker.batch_sampling import private_work_item
-from feduq.worker.dp_sgd import clipped_sum
+from feduq.worker.layer_clipping import LayerGradients, RowGradients, clipped_sum
 from feduq.worker.local_workers import LocalWorkers
+from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
 
 
+def clipped(parts, clip):
+    return clipped_sum([*map(RowGradients, parts)], clip)
+
+
 def test_clipping_to_norm_one():
-    assert clipped_sum([torch.tensor([[0.0, 0.0]])], 1).tolist() == [0, 0]
-    assert clipped_sum([torch.tensor([[3.0]]), torch.tensor([[4.0]])], 1).tolist() == pytest.approx([0.6, 0.8])
+    assert clipped([torch.tensor([[0.0, 0.0]])], 1).tolist() == [0, 0]
+    assert clipped([torch.tensor([[3.0]]), torch.tensor([[4.0]])], 1).tolist() == pytest.approx([0.6, 0.8])
 
 
 @given(st.lists(st.floats(width=32), min_size=3, max_size=3), st.floats(1e-3, 10))
 def test_no_row_moves_the_sum_by_more_than_the_clip(row, clip):
     others = torch.tensor([[1.0, -2, 3], [0.1, 0, 0]])
-    change = clipped_sum([torch.cat([others, torch.tensor([row])])], clip) - clipped_sum([others], clip)
+    change = clipped([torch.cat([others, torch.tensor([row])])], clip) - clipped([others], clip)
     assert change.norm() <= 1.001 * clip
+
+
+class Twice(nn.Module):
+    """A strided convolution, a layer over positions that runs twice, and one that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.shared = nn.Conv2d(1, 4, (3, 2), (2, 1), (1, 0)), nn.Linear(7, 7)
+        self.unused, self.head = nn.Linear(2, 2), nn.Linear(112, 2, bias=False)
+
+    def forward(self, x):
+        return self.head(self.shared(self.shared(self.convolution(x)).tanh()).flatten(1))
+
+
+def layer_normed():
+    return nn.Sequential(nn.Flatten(), nn.LayerNorm(64), nn.Linear(64, 2))
+
+
+@pytest.mark.parametrize(
+    ("model", "way"),
+    [*((own, LayerGradients) for own in ("mlp", "cnn", "resnet9", Twice)), (layer_normed, PerSampleGradients)],
+)
+def test_the_clipped_sum_is_that_of_a_loop_over_the_rows(model, way):
+    more = {"dropout": 0} | ({} if model == "mlp" else {"width": 4}) if isinstance(model, str) else {}
+    network = coordinator(model, [images(12)], epsilon=8, **more).network
+    gradients, plain = row_gradients(network), network.copy().eval()
+    network.layout.write(gradients.module, network.layout.read(plain, frozen=True))
+    x, y = network.example(6), torch.arange(6) % 2
+    x[5, 0, 0, 0] = torch.nan  # such a row counts as zero
+    expected = 0
+    for row in range(5):
+        loss = F.cross_entropy(plain(x[[row]]), y[[row]])
+        parts = torch.autograd.grad(loss, list(plain.parameters()), materialize_grads=True)
+        flat = torch.cat([part.flatten() for part in parts])
+        expected = expected + flat * min(1, 0.3 / flat.norm())
+    got = clipped_sum(gradients(F.cross_entropy(gradients.module(x), y, reduction="none")), 0.3)
+    assert type(gradients) is way
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-6)
 
 
 def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarantees_nothing():

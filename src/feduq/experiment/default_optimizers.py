@@ -23,8 +23,10 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
     """
     if settings.momentum != Settings.momentum or any(getattr(settings, name) is not None for name in _OF_AN_OPTIMIZER):
         return settings
+    if settings.epsilon:
+        return replace(settings, keep_momentum=True)
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
-    if settings.model == "mlp" and schema.encoder.expands and large and not settings.epsilon and skew() < SKEWED:
+    if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
         return _with_rounds(replace(settings, **_ADAMW), 200, 8)
     return settings
 

@@ -77,7 +77,7 @@ def set_up(
     row_counts = _able_to_train(network, training_rows)
     if began >= 3 and not own_optimizer:
         settings = choose_optimizers(settings, list(row_counts.values()), summary.schema, skew)
-    resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer))
+    resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer), began)
     resolved, running = _how_to_run(arguments, resolved, network, len(row_counts), checkpoints)
     plan = _plan(replace(resolved, optimizer=OWN) if own_optimizer else resolved, summary, fmean(row_counts.values()))
     # A site keeps its state for a few rounds only, and a private round that is lost stays charged.

@@ -199,7 +199,7 @@ def _alone_training(federation: Federation, asked: Settings, rows: int) -> Alone
     )
     sizes, asked = [max(1, round(rows * (1 - share)))], replace(asked, model=federation.coordinator.settings.model)
     chosen = asked if own_optimizer else choose_optimizers(asked, sizes, schema, lambda: 0.0)
-    own = choose_training(chosen, sizes, schema, own_optimizer)
+    own = choose_training(chosen, sizes, schema, own_optimizer, federation.began)
     plan = replace(
         plan,
         epochs=own.local_epochs,

@@ -2,6 +2,8 @@
 
 import math
 
+from feduq.config.settings import TrainingSettings
+
 
 def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float:
     """Return the share of the peak rate in a round, counted from 0. It is never 0, so no round is wasted."""
@@ -15,3 +17,13 @@ def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float
 def momentum_gain(momentum: float, steps: float) -> float:
     """Return how much further a steady gradient carries SGD in a step, on average, if its momentum starts at zero."""
     return (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
+
+
+def carry(settings: TrainingSettings, steps: int) -> float:
+    """Return the factor by which momentum lengthens a step, in a round of that many steps."""
+    return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
+
+
+def rounded(rate: float) -> float:
+    """Round a rate to two significant digits."""
+    return float(f"{rate:.2g}")

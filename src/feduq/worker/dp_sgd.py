@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al.): the loop engine, with each row's gradient clipped, and noise on their sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,8 +12,9 @@ from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import secret_uniform
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
+from feduq.worker.layer_clipping import LayerGradients, clipped_sum
 from feduq.worker.loop_engine import LoopEngine
-from feduq.worker.per_sample_gradients import PerSampleGradients
+from feduq.worker.per_sample_gradients import row_gradients
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
 
@@ -23,9 +24,12 @@ class DpSgdEngine(LoopEngine):
 
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
         super().__init__(network, encoded, user_code)
-        self._gradients = PerSampleGradients(network)
+        self._gradients = row_gradients(network)
         self._module = self._gradients.module
-        self._rows_at_once = max(8, _VALUES // (network.layout.trainable + network.work.values))
+        stored = network.layout.trainable
+        if isinstance(self._gradients, LayerGradients) and network.work.products <= stored:
+            stored = 0  # each weight is used once for a row, so the layers are linear and store no gradients
+        self._rows_at_once = max(8, _VALUES // (stored + network.work.values))
 
     def _train(self, item: WorkItem, plan: LocalTraining) -> WorkResult:
         result, trainable = super()._train(item, plan), self._network.layout.trainable
@@ -61,16 +65,3 @@ class DpSgdEngine(LoopEngine):
         for weight, gradient in zip(weights, total.split([weight.numel() for weight in weights]), strict=True):
             weight.grad = gradient.view_as(weight)
         return loss
-
-
-def clipped_sum(gradients: Sequence[Tensor], clip: float) -> Tensor:
-    """Clip each row's gradient to the norm `clip`, and return their sum as one vector [trainable].
-
-    `gradients` holds one [rows, size] for each weight tensor, and a row's norm is over all of them. A row that is not
-    finite counts as zero.
-    """
-    norms = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in gradients]).norm(dim=0)
-    if not (sound := norms.isfinite()).all():
-        gradients, norms = [part[sound] for part in gradients], norms[sound]
-    factors = clip / norms.clamp(min=clip)
-    return torch.cat([factors @ part for part in gradients])

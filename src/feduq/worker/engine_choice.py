@@ -7,7 +7,7 @@ from feduq.errors import FeduqError, warn
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training, trains_in_bfloat16
 from feduq.worker.engine import Loss, UserCode
-from feduq.worker.per_sample_gradients import PerSampleGradients
+from feduq.worker.per_sample_gradients import row_gradients
 
 _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than the kernels gain
 
@@ -15,7 +15,7 @@ _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than
 def choose_engine(settings: Settings, network: Network, user_code: UserCode, workers: int) -> tuple[str, str]:
     """Return the name of the engine to use and the reason, for the log. An engine that cannot work is refused."""
     if settings.clip:
-        PerSampleGradients(network)  # refuses a model that has none, before any budget is spent
+        row_gradients(network)  # refuses a model that has none, before any budget is spent
         if user_code.loss and not _is_rowwise(user_code.loss, network):
             raise FeduqError("Your loss for a row depends on the other rows of the batch, so it cannot be clipped.")
     if settings.engine == "loop":

@@ -1,4 +1,6 @@
-"""Computing each row's own gradient with Opacus's hooks, for DP-SGD."""
+"""Finding each row's own gradient for DP-SGD: from the layers where they allow it, or else with Opacus's hooks."""
+
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from feduq.models.vmap_check import probe_gradients
 from feduq.models.vmap_forward import quietly
 from feduq.privacy.accounting import load_opacus
 from feduq.seeds import seeded
+from feduq.worker.layer_clipping import LayerGradients, RowGradients, dense, without_in_place
 
 _HARMLESS = ("Full backward hook is firing", "In CPU autocast")  # warnings of torch
 
@@ -29,16 +32,13 @@ class PerSampleGradients:
                 "BatchNorm mixes the rows of a batch, so no row's gradient can be clipped. Use GroupNorm, as a new "
                 "built-in model does, or override train() to keep pretrained layers in evaluation mode."
             )
-        self.module = network.copy().train()
-        for layer in self.module.modules():
-            if getattr(layer, "inplace", False):
-                layer.inplace = False  # type: ignore[assignment]  # backward hooks forbid it
+        self.module = without_in_place(network.copy().train())
         self.weights = network.layout.learnt_weights(self.module)
         embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding)]
         self._padded = [layer for layer in embeddings if layer.padding_idx is not None and layer.weight.requires_grad]
         try:
             self._hooks = GradSampleModule(self.module, loss_reduction="sum", strict=False)
-            problem = self._try_out(network)
+            problem = _try_out(self, network)
         except Exception as error:
             problem = f"Opacus cannot find them ({cause(error)[:160]})"
         if problem:
@@ -48,8 +48,8 @@ class PerSampleGradients:
                 "dimension, and its output must not be changed in place, as by x += y."
             )
 
-    def __call__(self, losses: Tensor) -> list[Tensor]:
-        """Backpropagate the losses [rows], and return the rows' gradients as one [rows, size] for each of `weights`."""
+    def __call__(self, losses: Tensor) -> list[RowGradients]:
+        """Backpropagate the losses [rows], and return the rows' gradients for each of `weights`."""
         with quietly(*_HARMLESS):
             losses.sum().backward()
         for layer in self._padded:  # Opacus lets the padding's entry learn
@@ -58,27 +58,37 @@ class PerSampleGradients:
         rows = [getattr(weight, "grad_sample", None) for weight in self.weights]
         self._hooks.zero_grad(set_to_none=True)
         return [
-            weight.new_zeros(len(losses), weight.numel()) if own is None else own.reshape(len(losses), weight.numel())
+            RowGradients(weight.new_zeros(len(losses), weight.numel()) if own is None else own.reshape(len(losses), -1))
             for weight, own in zip(self.weights, rows, strict=True)
         ]
 
-    @torch.enable_grad()
-    def _try_out(self, network: Network) -> str | None:
-        """Compare the hooks with plain autograd on each row alone. Return what is wrong, or None if nothing is."""
-        layout, plain, x = network.layout, network.copy().train(), network.example(3)
-        state = layout.read(plain, frozen=True)
-        with seeded(0, device=network.device), without_dropout(), quietly(*_HARMLESS):
-            # Weights that start at zero would hide the layers behind them.
-            learnt = state.floats[: layout.trainable]
-            learnt += 0.01 * torch.rand_like(learnt) - 0.005
-            for module in (plain, self.module):
-                layout.write(module, state)
-            got = torch.cat(self(self.module(x.clone()).square().sum(1)), 1)
-            alone = [probe_gradients(plain(row[None].clone()), layout.learnt_weights(plain)) for row in x]
-        wanted = torch.stack([torch.cat([part.flatten() for part in gradients]) for gradients in alone])
-        after = layout.read(self.module, frozen=True)
-        if not all(map(torch.equal, vars(after).values(), vars(state).values())):
-            return "the model stores something of its input as it runs"
-        if not (got - wanted).norm() <= 0.01 * wanted.norm():
-            return "in this model a row's gradient in a batch differs from its gradient alone"
-        return None
+
+def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:
+    """Return the fastest way to each row's gradient that passes the trial. A network that has none is refused."""
+    if not network.batch_norms and LayerGradients.suits(network.module):
+        with suppress(Exception):  # Opacus's way then says what is wrong
+            if _try_out(gradients := LayerGradients(network), network) is None:
+                return gradients
+    return PerSampleGradients(network)
+
+
+@torch.enable_grad()
+def _try_out(gradients: LayerGradients | PerSampleGradients, network: Network) -> str | None:
+    """Compare the hooks with plain autograd on each row alone. Return what is wrong, or None if nothing is."""
+    layout, plain, x = network.layout, network.copy().train(), network.example(3)
+    state = layout.read(plain, frozen=True)
+    with seeded(0, device=network.device), without_dropout(), quietly(*_HARMLESS):
+        # Weights that start at zero would hide the layers behind them.
+        learnt = state.floats[: layout.trainable]
+        learnt += 0.01 * torch.rand_like(learnt) - 0.005
+        for module in (plain, gradients.module):
+            layout.write(module, state)
+        got = torch.cat([*map(dense, gradients(gradients.module(x.clone()).square().sum(1)))], 1)
+        alone = [probe_gradients(plain(row[None].clone()), layout.learnt_weights(plain)) for row in x]
+    wanted = torch.stack([torch.cat([part.flatten() for part in gradients]) for gradients in alone])
+    after = layout.read(gradients.module, frozen=True)
+    if not all(map(torch.equal, vars(after).values(), vars(state).values())):
+        return "the model stores something of its input as it runs"
+    if not (got - wanted).norm() <= 0.01 * wanted.norm():
+        return "in this model a row's gradient in a batch differs from its gradient alone"
+    return None

@@ -1,0 +1,124 @@
+"""Clipping each row's gradient from the inputs and the output gradients of linear, convolution and GroupNorm layers.
+
+A linear layer's gradient for one row is an outer product, whose norm is the product of two norms (Goodfellow 2015). So
+it is never stored. No layer's summed gradient is computed before the clipping either, which autograd would do.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from feduq.models.network import Network
+
+
+class RowGradients(NamedTuple):
+    """One weight's gradient for each row: `left` [rows, size], or the outer product of `left` and `right`."""
+
+    left: Tensor
+    right: Tensor | None = None
+
+    def norms(self) -> Tensor:
+        norms = torch.linalg.vector_norm(self.left, dim=1)
+        return norms if self.right is None else norms * torch.linalg.vector_norm(self.right, dim=1)
+
+    def of(self, rows: Tensor) -> "RowGradients":
+        return RowGradients(self.left[rows], None if self.right is None else self.right[rows])
+
+    def weighted_sum(self, factors: Tensor) -> Tensor:
+        return factors @ self.left if self.right is None else ((self.left.T * factors) @ self.right).flatten()
+
+
+def clipped_sum(gradients: Sequence[RowGradients], clip: float) -> Tensor:
+    """Clip each row's gradient to the norm `clip`, and return their sum as one vector [trainable].
+
+    A row's norm is over all weights. A row that is not finite counts as zero.
+    """
+    norms = torch.stack([part.norms() for part in gradients]).norm(dim=0)
+    if not (sound := norms.isfinite()).all():
+        gradients, norms = [part.of(sound) for part in gradients], norms[sound]
+    factors = clip / norms.clamp(min=clip)
+    return torch.cat([part.weighted_sum(factors) for part in gradients])
+
+
+class LayerGradients:
+    """A copy of the network's module that records its layers' calls, and finds each row's gradient from them."""
+
+    def __init__(self, network: Network) -> None:
+        self.module = without_in_place(network.copy().train())
+        self.weights = network.layout.learnt_weights(self.module)
+        self._calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+        for layer in _learning_layers(self.module):
+            layer.register_forward_hook(self._record, prepend=True)
+
+    @staticmethod
+    def suits(module: nn.Module) -> bool:
+        """Return whether every trainable weight is that of one plain layer of a kind that is known here."""
+        layers = list(_learning_layers(module))
+        weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+        return len(set(map(id, weights))) == len(weights) and all(map(_is_known, layers))
+
+    def __call__(self, losses: Tensor) -> list[RowGradients]:
+        """Backpropagate the losses [rows], and return the rows' gradients for each of `weights`."""
+        calls, self._calls = self._calls, []
+        gradients = torch.autograd.grad(losses.sum(), [output for *_, output in calls], materialize_grads=True)
+        found: dict[int, RowGradients] = {}
+        for (layer, x, _), gradient in zip(calls, gradients, strict=True):
+            for weight, own in _of_layer(layer, x, gradient):
+                before = found.get(id(weight))  # of a layer that runs several times
+                found[id(weight)] = own if before is None else RowGradients(dense(before) + dense(own))
+        return [found.get(id(w)) or RowGradients(w.new_zeros(len(losses), w.numel())) for w in self.weights]
+
+    def _record(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        if output.requires_grad:
+            self._calls.append((layer, inputs[0].detach(), output))
+
+
+def dense(gradients: RowGradients) -> Tensor:
+    """Return the rows' gradients as [rows, size]."""
+    left, right = gradients
+    return left if right is None else (left[:, :, None] * right[:, None]).flatten(1)
+
+
+def without_in_place(module: nn.Module) -> nn.Module:
+    """Stop the module's layers from overwriting their input, whose gradient is needed, and return it."""
+    for layer in module.modules():
+        if getattr(layer, "inplace", False):
+            layer.inplace = False  # type: ignore[assignment]
+    return module
+
+
+def _learning_layers(module: nn.Module) -> Iterator[nn.Module]:
+    return (own for own in module.modules() if any(weight.requires_grad for weight in own.parameters(recurse=False)))
+
+
+def _is_known(layer: nn.Module) -> bool:
+    if not {name for name, _ in layer.named_parameters(recurse=False)} <= {"weight", "bias"}:
+        return False
+    if type(layer) is nn.Conv2d:
+        plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+        return plain and not isinstance(layer.padding, str)
+    return type(layer) in (nn.Linear, nn.GroupNorm)
+
+
+def _of_layer(layer: Any, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor, RowGradients]]:
+    """Yield a layer's weight and bias, each with its rows' gradients in one call of the layer."""
+    rows = len(x)
+    if isinstance(layer, nn.Linear):
+        x, gradient = x.reshape(rows, -1, layer.in_features), gradient.reshape(rows, -1, layer.out_features)
+        bias = gradient.sum(1)
+        weight = RowGradients(bias, x[:, 0]) if x.shape[1] == 1 else RowGradients((gradient.mT @ x).flatten(1))
+    elif isinstance(layer, nn.GroupNorm):
+        normalised = F.group_norm(x, layer.num_groups, eps=layer.eps)
+        bias, products = (own.reshape(rows, layer.num_channels, -1).sum(2) for own in (gradient, gradient * normalised))
+        weight = RowGradients(products)
+    else:
+        (high, wide), (down, across), (top, left) = layer.kernel_size, layer.stride, layer.padding
+        patches = F.pad(x, (left, left, top, top)).unfold(2, high, down).unfold(3, wide, across)
+        patches = patches.permute(0, 1, 4, 5, 2, 3).reshape(rows, layer.weight[0].numel(), -1)
+        bias, weight = gradient.sum((2, 3)), RowGradients((gradient.flatten(2) @ patches.mT).flatten(1))
+    yield layer.weight, weight
+    if layer.bias is not None:
+        yield layer.bias, RowGradients(bias)
