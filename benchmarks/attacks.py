@@ -22,7 +22,9 @@ CASES = [
 
 
 def compare(folder, **settings):
-    return feduq.compare("auto", folder / "mnist_train.npz", folder / "mnist_test.npz", workers=20, **settings)
+    """With plain averaging, which is the default beside a robust aggregator, so that only the aggregator differs."""
+    files = folder / "mnist_train.npz", folder / "mnist_test.npz"
+    return feduq.compare("auto", *files, workers=20, server_optimizer="sgd", **settings)
 
 
 def poison(folder):

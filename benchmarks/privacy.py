@@ -1,15 +1,20 @@
-"""MNIST with 20 private workers and default settings, and the reported ε beside that of Google's dp-accounting.
+"""Private training with default settings, and the reported ε beside that of Google's dp-accounting.
 
-Usage: python benchmarks/privacy.py DATA_FOLDER [EPSILON ...]
-The folder holds mnist_train.npz, mnist_test.npz and kmnist_test.npz. It needs the extra dev.
+Usage: python benchmarks/privacy.py DATA [MODEL:EPSILON:RUNS ...]
+MODEL is linear, mlp or cnn, on MNIST with 20 workers, or adult, for that table with 5. DATA holds
+mnist/{mnist_train,mnist_test,kmnist_test}.npz and tables/adult.csv. It needs the extra dev.
 """
 
 import sys
+import warnings
 from pathlib import Path
 
 import dp_accounting as dp
+import pandas as pd
 
 import feduq
+
+SHOWN = ["epsilon", "accuracy", "ece", "ood.kmnist_test.entropy.auroc", "errors.entropy.auroc", "train_seconds"]
 
 
 def reference(run):
@@ -20,11 +25,21 @@ def reference(run):
     return accountant.get_epsilon(run["delta"])
 
 
+def compared(data, model, **settings):
+    if model == "adult":
+        table = {"target": "income", "schema": Path(__file__).with_name("adult_schema.toml"), "workers": 5}
+        return feduq.compare("auto", data / "tables/adult.csv", **table, **settings)
+    files = (data / f"mnist/{name}.npz" for name in ("mnist_train", "mnist_test", "kmnist_test"))
+    return feduq.compare(model, *files, workers=20, **settings)
+
+
 if __name__ == "__main__":
-    files = [Path(sys.argv[1], f"{name}.npz") for name in ("mnist_train", "mnist_test", "kmnist_test")]
-    print("budget, method, spent, dp-accounting, multiplier, accuracy, ECE, KMNIST by entropy, errors by entropy")
-    for epsilon in map(float, sys.argv[2:] or (8, 3, 1)):
-        for run in feduq.compare("auto", *files, workers=20, epsilon=epsilon, methods=["global", "mc-dropout"]).runs:
-            figures = [run["epsilon"], reference(run), run["noise"][0]["multiplier"], run["accuracy"], run["ece"]]
-            figures += [run["ood"]["kmnist_test"]["entropy"]["auroc"], run["errors"]["entropy"]["auroc"]]
-            print(epsilon, run["method"], *(f"{figure:.4f}" for figure in figures), flush=True)
+    warnings.simplefilter("ignore", feduq.FeduqWarning)
+    for case in sys.argv[2:] or ("linear:8:3", "mlp:8:3", "cnn:8:3", "cnn:1:1", "adult:3:3"):
+        model, epsilon, repeats = case.split(":")
+        comparison = compared(Path(sys.argv[1]), model, epsilon=float(epsilon), methods="global", repeats=int(repeats))
+        more = [
+            {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} for run in comparison.runs
+        ]
+        figures = comparison.to_frame().filter(SHOWN).join(pd.DataFrame(more))
+        print(case, figures.agg(["mean", "std"]).round(4).to_string(), sep="\n", flush=True)

@@ -65,7 +65,9 @@ def test_an_aggregator_and_a_server_optimiser(monkeypatch):
             return 2 * super().result()
 
     monkeypatch.setitem(AGGREGATORS, "doubled", Doubled)
-    monkeypatch.setitem(SERVER_OPTIMIZERS, "halved", ServerOptimizer(lambda delta, state: delta / 2, default_lr=1.0))
+    monkeypatch.setitem(
+        SERVER_OPTIMIZERS, "halved", ServerOptimizer(lambda delta, state, shapes: delta / 2, default_lr=1.0)
+    )
     both, doubled, plain = (
         feduq.fit(net, DATA, rounds=2, **settings).state_dicts()[0]
         for settings in ({"aggregator": "doubled", "server_optimizer": "halved"}, {"aggregator": "doubled"}, {})

@@ -6,8 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, sites
+from scipy.linalg import polar
 
 import feduq
+from feduq.federation.aggregators.mean import Mean
+from feduq.federation.protocol import Assignment, TrainReply
+from feduq.federation.round_average import Averaging, RoundAverage
+from feduq.federation.server_optimizers.muon import SERVER_MUON
+from feduq.models.weight_layout import State
 
 DATA, MAKE = sites(9, 20, 31), fixed(lambda: net(dropout=0))
 LOCAL = PLAIN_SGD | {"local_steps": 2, "batch_size": 99, "lr": 0.1}
@@ -94,3 +100,39 @@ def test_a_flag_for_another_server_optimiser_drops_the_configs_rate(cli, files):
     assert cli("fit --train train.npz --rounds 1 --out a")[0] == 0
     assert cli("fit --config a/config.toml --server-optimizer adam --out b")[0] == 0
     assert [feduq.load(name).config["server_lr"] for name in "ab"] == [1, 0.01]
+
+
+def test_muon_is_nesterov_momentum_with_the_polar_factor_of_each_hidden_layer():
+    shapes, state, velocity = [(3, 2, 2, 2), (3,), (5, 3), (2, 5), (2,)], {}, 0
+    for seed in range(3):
+        delta = np.random.default_rng(seed).standard_normal(54)
+        velocity = 0.6 * velocity + delta
+        parts = np.split(delta + 0.6 * velocity, [24, 27, 42, 52])
+        for at in (0, 2):
+            unitary = polar(parts[at].reshape(shapes[at][0], -1))[0].ravel()
+            parts[at] = unitary * np.linalg.norm(parts[at]) / np.linalg.norm(unitary)
+        parts[3] = parts[3] / 10
+        got = SERVER_MUON.direction(torch.tensor(delta).float(), state, shapes)
+        np.testing.assert_allclose(got, np.concatenate(parts), atol=0.02)
+
+
+def test_muon_leaves_a_layer_that_did_not_move():
+    assert not SERVER_MUON.direction(torch.zeros(12), {}, [(2, 3), (2, 3)]).any()
+
+
+@pytest.mark.parametrize("method", ["pooled", "local-ensemble"])
+def test_a_run_without_a_server_step_makes_up_for_muons_lower_rate(method):
+    muon, plain = (
+        feduq.fit(MAKE, DATA, rounds=3, method=method, **LOCAL | more).state_dicts()[0]
+        for more in ({"server_optimizer": "muon", "server_lr": 4, "lr": 0.025}, {})
+    )
+    assert_same_weights(muon, plain)
+
+
+def test_muon_does_not_lengthen_the_way_from_one_member_to_another():
+    none = torch.zeros(0, dtype=torch.int64)
+    members = {0: State(torch.zeros(2), none), 1: State(torch.full((2,), 8.0), none)}
+    average = RoundAverage(members, Averaging({"a": 3.0, "b": 1.0}, 2, Mean, SERVER_MUON, 3.0, [(2,)]))
+    untrained = State(torch.zeros(2, 2), none.expand(2, 0))
+    average.add(TrainReply((Assignment("a", 0, 0), Assignment("b", 1, 0)), torch.zeros(2), untrained))
+    assert average.step({})[0].floats.tolist() == [2, 2]

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from formats.open_defaults import JOBS, with_open_defaults
 from formats.own_model import X, frozen_ensemble
 
 import feduq
@@ -35,6 +36,12 @@ def table(rows):
     return frame.assign(label=np.where(np.sin(n) + np.cos(7 * n) > 0, "yes", "no"), amount=10 * np.sin(n) + n % 3)
 
 
+def dated(rows):
+    """Large enough for bins, with a date and a long-tailed target."""
+    frame = table(8 * rows).assign(seen=pd.Timestamp("2020-01-01") + pd.to_timedelta(7 * np.arange(8 * rows), "h"))
+    return frame.assign(amount=np.exp(np.tan(1.3 * frame["size"]) + np.sin(5 * frame.index)))
+
+
 def images(rows):
     return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
 
@@ -53,6 +60,7 @@ PROMISES = {"subgroups": "kind,size:0", "max_error": 0.4, "sensitivity": 0.7, "c
 SINCE_FORMAT_3 = {
     "promises": ("linear", table, {"target": "label", "ignore": "amount", "calibration_share": 0.8, **PROMISES}),
     "recalibrated": ("linear", table, {"target": "amount"}),
+    "bins": ("mlp", dated, {"target": "amount", "hidden": 4}),
 }
 
 
@@ -132,3 +140,7 @@ if __name__ == "__main__":
         write_checkpoint(lambda: resumable(checkpoint, checkpoint_folder.FORMAT))
     if not (frozen := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-frozen").exists():
         write_checkpoint(lambda: frozen_ensemble(resume=frozen))
+    if not (defaults := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-defaults").exists():
+        for job in JOBS:
+            write_checkpoint(lambda job=job: with_open_defaults(job, defaults / job))
+            (defaults / f"{job}.json").write_text(json.dumps(with_open_defaults(job, None)))

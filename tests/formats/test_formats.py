@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats.make_samples import MODELS, SINCE_FORMAT_3, answers, compared, resumable, table
+from formats.open_defaults import JOBS, with_open_defaults
 from formats.own_model import X, frozen_ensemble, partly_frozen
 from samples import reference_epsilon
 
@@ -56,6 +57,14 @@ def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, mon
     (then,), (now,) = json.loads((folder / "runs.json").read_text()), compared(folder).runs
     assert now["nll"] == then["nll"]
     assert now["epsilon_total"] == pytest.approx(then["epsilon_total"], rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+@pytest.mark.parametrize(("number", "job"), list(product([1, 3], JOBS)))
+def test_a_checkpoint_keeps_the_defaults_that_it_began_with(number, job, tmp_path):
+    folder = HERE / f"checkpoint-{number}-defaults"
+    now = with_open_defaults(job, shutil.copytree(folder / job, tmp_path / "c"))
+    np.testing.assert_allclose(now, json.loads((folder / f"{job}.json").read_text()), rtol=1e-3, atol=1e-4)
 
 
 def test_results_keep_every_key_of_format_1(tmp_path):

@@ -27,6 +27,18 @@ _DEPENDENT = {
     "worker_column": ("workers", "partition"),
     "federation": ("train", "workers", "partition", "worker_column"),
 }
+# feduq chooses muon, and a lower rate for it, only where none of these stands in the way.
+_AGAINST_MUON = {
+    "model",
+    "optimizer",
+    "server_optimizer",
+    "aggregator",
+    "local_epochs",
+    "sync_threshold",
+    "epsilon",
+    "clip",
+}
+_OF_MUON = ("server_optimizer", "server_lr", "lr", "swag_lr")
 _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation, subgroups)}
 
 
@@ -87,6 +99,8 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
         ):
             for name in _DEPENDENT.get(flag, ()):
                 values.pop(name, None)
+    if values.get("server_optimizer") == "muon" and _AGAINST_MUON.intersection(changed):
+        values = {name: value for name, value in values.items() if name not in _OF_MUON}
     if "epsilon" in changed and "epsilon" in values:  # these followed from its noise
         values = {name: value for name, value in values.items() if name not in ("lr", "swag_lr")}
     if train:

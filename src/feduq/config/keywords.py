@@ -29,7 +29,7 @@ class MethodKeywords(TypedDict, total=False):
     batch_size: int | None
     """Rows in a step. Default: 32, or with epsilon a share of a worker's rows."""
     optimizer: Literal["sgd", "adamw"] | Callable[[Any], Any] | None
-    """sgd or adamw."""
+    """sgd or adamw. Default: adamw for the mlp on a large table whose workers are alike, and otherwise sgd."""
     lr: float | None
     """The learning rate at its peak. Default: from the optimiser and the model."""
     lr_schedule: Literal["constant", "linear", "cosine"] | None
@@ -39,9 +39,9 @@ class MethodKeywords(TypedDict, total=False):
     momentum: float | None
     """The momentum of sgd, and the first beta of adamw."""
     keep_momentum: bool | None
-    """Workers keep their optimiser's state from round to round."""
+    """Workers keep their optimiser's state from round to round. Default: only where feduq chose the optimiser so."""
     weight_decay: float | None
-    """Weight decay, as torch's optimisers define it."""
+    """Weight decay, as torch's optimisers define it. Default: 0.0001, or 0.1 where feduq chose adamw."""
     class_weight: Literal["balanced"] | None
     """balanced gives every class the same weight in the loss, counted over all workers."""
     augment: bool | str | Sequence[str] | None
@@ -55,9 +55,9 @@ class MethodKeywords(TypedDict, total=False):
     aggregator: str | Callable[[Any, Any], Any] | None
     """mean, or median or trimmed-mean, which withstand bad workers and count all workers the same."""
     server_optimizer: str | None
-    """How the combined update moves the model: sgd, which is plain averaging at a rate of 1, momentum or adam."""
+    """How the combined update moves the model: sgd, momentum, adam or muon. Default: sgd, or muon for images."""
     server_lr: float | None
-    """The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam."""
+    """The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon."""
     sync_threshold: float | None
     """A worker uploads only when its squared distance from the last full average passes this."""
     members: int | None
@@ -93,6 +93,8 @@ class Keywords(MethodKeywords, total=False):
     """point or comma: the decimal mark, for a file that does not show what 1,234 means."""
     date_order: Literal["dmy", "mdy"] | None
     """dmy or mdy, for a file that does not show what 01/02/2020 means."""
+    numbers: Literal["bins", "standard"] | None
+    """How a table's numbers are encoded: bins or standard. Default: bins for a built-in model."""
     min_rows: int | None
     """Categories with fewer rows than this are merged into one."""
     image_size: int | None
@@ -111,6 +113,8 @@ class Keywords(MethodKeywords, total=False):
     """The share of rows that a comparison holds back when it has no test set."""
     folds: int | None
     """validate leaves the workers out in this many groups. Default: one each, but at most 10."""
+    norm: Literal["batch", "group"] | None
+    """The normalisation of cnn and resnet9: batch or group. Default: group if the workers' classes differ much."""
     head: str | None
     """The name of your model's last layer, where feduq cannot find it."""
     seed: int | None

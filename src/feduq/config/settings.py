@@ -158,9 +158,9 @@ class AveragingSettings:
     aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
     server_optimizer: str | None = _setting(None, text,
-        "How the combined update moves the model: sgd, which is plain averaging at a rate of 1, momentum or adam.")
+        "How the combined update moves the model: sgd, momentum, adam or muon. Default: sgd, or muon for images.")
     server_lr: float | None = _setting(None, number("(0, inf)"),
-        "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam.")
+        "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")
 

@@ -1,5 +1,6 @@
 """Choosing the workers' optimiser and the server's, with the rounds that suit them, where the user left them open."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
@@ -11,6 +12,7 @@ from feduq.schema.schema import Schema
 
 SKEWED = 0.1  # the `target_skew` from which the workers count as different
 _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows by heart within a round
+_FEW_STEPS = 16
 _ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True, "weight_decay": 0.1}
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
 _OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "swag_lr", "server_lr", "sync_threshold")
@@ -28,6 +30,12 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
         return _with_rounds(replace(settings, **_ADAMW), 200, 8)
+    # Long local training ends near a worker's own optimum, and must not be lengthened. Nor must an attacker's step.
+    short = (
+        settings.local_epochs is None and (settings.local_steps or (math.inf if settings.rounds else 0)) <= _FEW_STEPS
+    )
+    if settings.model in ("cnn", "resnet9") and short and settings.aggregator == "mean" and not settings.clip:
+        return replace(settings, server_optimizer="muon")
     return settings
 
 

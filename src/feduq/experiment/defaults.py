@@ -10,7 +10,7 @@ from feduq.errors import FeduqError
 from feduq.experiment.default_optimizers import SKEWED
 from feduq.experiment.private_defaults import with_noise
 from feduq.federation.lr_schedule import carry, momentum_gain, rounded
-from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
+from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS, extrapolation
 from feduq.models.architectures import BUILT_IN, ModelSpec
 from feduq.schema.schema import Schema
 
@@ -89,7 +89,10 @@ def choose_training(
     each = local_steps or (local_epochs or 1) * epoch
     rounds = max(5, math.ceil(steps / each)) if rounds is None else rounds
     gain = carry(settings, each)
-    lr = settings.lr or (0.003 if settings.optimizer == "adamw" else rounded(min(0.3, 0.4 / gain)))
+    server = str(settings.server_optimizer)
+    server_lr = settings.server_lr or SERVER_OPTIMIZERS[server].default_lr
+    further = extrapolation(server, server_lr)
+    lr = settings.lr or rounded((0.003 if settings.optimizer == "adamw" else min(0.3, 0.4 / gain)) / further)
     swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / gain if settings.optimizer == "sgd" else 1
     chosen: dict[str, Any] = {
         "batch_size": batch_size,
@@ -97,8 +100,8 @@ def choose_training(
         "local_epochs": local_epochs,
         "local_steps": local_steps,
         "lr": lr,
-        "server_lr": settings.server_lr or SERVER_OPTIMIZERS[str(settings.server_optimizer)].default_lr,
-        "swag_lr": settings.swag_lr or rounded(lr / 5 / swag_gain),
+        "server_lr": server_lr,
+        "swag_lr": settings.swag_lr or rounded(lr * further / 5 / swag_gain),
         "swag_rounds": settings.swag_rounds or min(20, max(5, rounds // 4)),
         "members": settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),
     }

@@ -101,8 +101,11 @@ def _optimizer_settings(given: Mapping[str, Any], before: Mapping[str, Any]) -> 
     """Return the settings of the start's optimisers that still suit those which the user asks for."""
     if not given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
         return []
-    server = "sgd" if "sync_threshold" in given else given.get("server_optimizer", before["server_optimizer"])
-    return list(_OPTIMIZERS) if server == before["server_optimizer"] else ["optimizer", "weight_decay"]
+    server = before.get("server_optimizer", "sgd")
+    if server == "muon":  # it suits only some ways to train, and its workers' rate suits no other server optimiser
+        return []
+    same = given.get("server_optimizer", "sgd" if "sync_threshold" in given else server) == server
+    return [name for name in _OPTIMIZERS if same or not name.startswith("server_")]
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:

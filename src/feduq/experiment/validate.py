@@ -28,6 +28,7 @@ from feduq.experiment.validation_figures import Fold, left_out_figures, overall_
 from feduq.experiment.worker_connection import builder, real_sites
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import AloneTraining, Workers
+from feduq.federation.server_optimizers.registry import extrapolation
 from feduq.inference.predictor import unwrap
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import applicable
@@ -205,7 +206,7 @@ def _alone_training(federation: Federation, asked: Settings, rows: int) -> Alone
         epochs=own.local_epochs,
         steps=own.local_steps,
         optimizer=plan.optimizer if own_optimizer else own.optimizer,
-        lr=own.lr,
+        lr=own.lr * extrapolation(own.server_optimizer, own.server_lr),
         keep_momentum=own.keep_momentum,
         weight_decay=own.weight_decay,
         proximal=0.0,

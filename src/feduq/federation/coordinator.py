@@ -14,7 +14,7 @@ from feduq.federation.queries import Reply, Statistic
 from feduq.federation.round_average import Averaging
 from feduq.federation.rounds import RoundHook, Run, RunSpec, Watcher, run_rounds
 from feduq.federation.schedules import Participants, Schedule
-from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
+from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS, extrapolation
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
@@ -63,8 +63,15 @@ class Coordinator:
         """Return how updates are combined. Without `server_step`, the combined delta is added as it is."""
         settings, trainable = self.settings, self.network.layout.trainable
         weights = {name: float(rows) if settings.weighting == "size" else 1.0 for name, rows in self.row_counts.items()}
-        server = (SERVER_OPTIMIZERS[settings.server_optimizer], settings.server_lr) if server_step else ()
-        return Averaging(weights, trainable, self.aggregator, *server)
+        if not server_step:
+            return Averaging(weights, trainable, self.aggregator)
+        server, shapes = SERVER_OPTIMIZERS[settings.server_optimizer], [own.shape for own in self.network.layout.learnt]
+        return Averaging(weights, trainable, self.aggregator, server, settings.server_lr, shapes)
+
+    @property
+    def extrapolation(self) -> float:
+        """The factor by which the server optimiser lengthens the workers' steps. A run without it makes up for that."""
+        return extrapolation(self.settings.server_optimizer, self.settings.server_lr)
 
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         """Return the first state of each of those members: from `start` if there is one, and otherwise fresh."""
@@ -84,7 +91,7 @@ class Coordinator:
 
         Where each member is one worker's own, nothing is `averaged`, and the settings for averaging do not apply.
         """
-        settings = self.settings
+        settings, scale = self.settings, scale if averaged else scale * self.extrapolation
 
         def rate(round_: int) -> float:
             return scale * rate_factor(round_, settings.rounds, settings.lr_schedule, settings.warmup)

@@ -11,7 +11,7 @@ from torch import Tensor
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.mean import Mean
 from feduq.federation.protocol import TrainReply
-from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
+from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer, Shapes
 from feduq.federation.server_optimizers.sgd import SERVER_SGD
 from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
 from feduq.models.weight_layout import State
@@ -26,6 +26,7 @@ class Averaging:
     aggregator: Callable[[], Aggregator] = Mean
     server_optimizer: ServerOptimizer = SERVER_SGD
     server_lr: float = 1.0
+    shapes: Shapes = ()
 
     def loss(self, losses: Sequence[tuple[str, float]]) -> float:
         """Return a round's loss, from each assignment's worker and loss.
@@ -51,6 +52,9 @@ class RoundAverage:
         self._transforms: list[Transform] = [Rebase(members), self.screened]
         self.aggregators: dict[int, Aggregator] = {}  # of the members that got a sound update
         self._integers: dict[int, Tensor] = {}
+        self._origins: dict[
+            int, list[tuple[int, float]]
+        ] = {}  # the member that each update started from, and its weight
         self._variances, self._weights = averaging.aggregator() if self._robust else Mean(), list[float]()
 
     def add(self, reply: TrainReply) -> None:
@@ -66,6 +70,8 @@ class RoundAverage:
             workers = [assignment.worker for assignment in part.assignments]
             weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weights[name] for name in workers])
             self.aggregators.setdefault(member, self._averaging.aggregator()).add(workers, weights, part.update.floats)
+            starts = (member if own.from_kept else own.member for own in part.assignments)
+            self._origins.setdefault(member, []).extend(zip(starts, weights.tolist(), strict=True))
             largest = part.update.integers.amax(0)
             self._integers[member] = torch.maximum(self._integers.get(member, largest), largest)
             if part.variance is not None:
@@ -85,10 +91,24 @@ class RoundAverage:
         for member, aggregator in self.aggregators.items():
             delta, prefix = aggregator.result(), f"server {member} "
             state = {name.removeprefix(prefix): value for name, value in notes.items() if name.startswith(prefix)}
-            change = how.server_lr * how.server_optimizer.direction(delta[: how.trainable], state)
+            mixing = self._mixing(member) if how.server_optimizer.extrapolates else 0
+            change = mixing + how.server_lr * how.server_optimizer.direction(
+                delta[: how.trainable] - mixing, state, how.shapes
+            )
             notes |= {prefix + name: value for name, value in state.items()}
             members[member] = self._moved(member, torch.cat([change, delta[how.trainable :]]))
         return members
+
+    def _mixing(self, member: int) -> Tensor | float:
+        """Return the part of a member's combined delta that is no training, but its distance to other members.
+
+        It is there where workers start from one member and report to another, and must not be lengthened.
+        """
+        origins, trainable = self._origins[member], self._averaging.trainable
+        own, total = self._members[member].floats[:trainable], sum(weight for _, weight in origins)
+        return sum(
+            (self._members[m].floats[:trainable] - own) * (weight / total) for m, weight in origins if m != member
+        )
 
     def _moved(self, member: int, change: Tensor) -> State:
         old = self._members[member]

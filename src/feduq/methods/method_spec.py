@@ -51,6 +51,7 @@ class Fitted:
         """Train the first member for more rounds of all workers, at the constant rate `lr` or else `swag_lr`."""
         coordinator = self.coordinator
         schedule, factor = independent(coordinator.participants, [0]), (lr or coordinator.settings.swag_lr) / plan.lr
+        factor /= 1 if plan.moments else coordinator.extrapolation
         averaging = coordinator.averaging(server_step=not plan.moments)  # SWAG's mean is that of the workers' means
         spec = RunSpec(
             name, schedule, rounds, plan, averaging, lambda _: factor, watch, "the posterior's lr" if lr else "swag_lr"

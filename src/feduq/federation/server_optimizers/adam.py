@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
+from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer, Shapes
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
-def _direction(delta: Tensor, state: dict[str, Tensor]) -> Tensor:
+def _direction(delta: Tensor, state: dict[str, Tensor], shapes: Shapes) -> Tensor:
     state["steps"] = state.get("steps", torch.tensor(0)) + 1
     state["mean"] = _BETAS[0] * state.get("mean", 0) + (1 - _BETAS[0]) * delta
     state["square"] = _BETAS[1] * state.get("square", 0) + (1 - _BETAS[1]) * delta.square()

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
+from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer, Shapes
 
 _MOMENTUM = 0.9
 
 
-def _direction(delta: Tensor, state: dict[str, Tensor]) -> Tensor:
+def _direction(delta: Tensor, state: dict[str, Tensor], shapes: Shapes) -> Tensor:
     state["velocity"] = _MOMENTUM * state.get("velocity", 0) + delta
     return state["velocity"]
 

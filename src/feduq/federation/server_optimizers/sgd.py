@@ -2,4 +2,4 @@
 
 from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
 
-SERVER_SGD = ServerOptimizer(lambda delta, state: delta, default_lr=1.0)
+SERVER_SGD = ServerOptimizer(lambda delta, state, shapes: delta, default_lr=1.0)
