@@ -287,6 +287,7 @@ def load(
     device: str = "auto",
     scores: Mapping[str, Score] | None = None,
     method: Method | None = None,
+    backbone: Folder | None = None,
 ) -> Predictor:
     """Open a saved model. No code is stored with it, so whatever code of yours it needs is passed again.
 
@@ -296,6 +297,7 @@ def load(
         device: A torch device. The default is CUDA where there is one.
         scores: Your own uncertainty scores, as for `fit`.
         method: Your `Method`, if it has a `link`.
+        backbone: A folder or name that holds the model's backbone, if that is no longer where it was in training.
 
     Returns:
         The trained model.
@@ -303,4 +305,5 @@ def load(
     check_functions("scores", scores or {})
     if not isinstance(method, Method | None):
         raise FeduqError("method is the feduq.Method that the model was trained with. A built-in one needs no naming.")
-    return Predictor(load_model(Path(path), model, device, scores or {}, parts_of(method)[0].link if method else None))
+    link, place = parts_of(method)[0].link if method else None, None if backbone is None else str(backbone)
+    return Predictor(load_model(Path(path), model, device, scores or {}, link, backbone=place))

@@ -12,6 +12,8 @@ from torch import Tensor
 
 _WIDEST = 2048  # a wider vector is folded onto this many entries, which bounds the Gram matrix
 _LEAST_SHRINKAGE = 1e-3
+_LARGEST_LOG = 700.0
+_CLASSES_FOR_RELATIVE = 20  # it sees only the directions in which the classes differ
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,18 @@ class Distance:
 
     whitening: Tensor  # [D, D]
     means: Tensor  # [classes with rows, D], whitened
+    # For the relative distance (Ren et al. 2021), the whitening [F, F] and the mean [F] of all rows' features.
+    overall_whitening: Tensor | None = None
+    overall_mean: Tensor | None = None
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        return torch.cdist(vectors @ self.whitening, self.means).amin(1)
+        """The relative distance δ is a difference of squares, and is given as exp(δ / F) so that it is positive."""
+        nearest = torch.cdist(vectors @ self.whitening, self.means).amin(1)
+        if self.overall_whitening is None or self.overall_mean is None:
+            return nearest
+        width = len(self.overall_mean)
+        overall = ((vectors[:, :width] - self.overall_mean) @ self.overall_whitening).square().sum(1)
+        return ((nearest.square() - overall) / width).clamp(max=_LARGEST_LOG).exp()
 
     def shares(self, vectors: Tensor, inputs: int) -> Tensor:
         """Return each input's part of the squared distance, [N, inputs], for vectors that end in that many inputs."""
@@ -44,19 +55,20 @@ class Distance:
         return values[:, -min(inputs, _WIDEST) :][:, torch.arange(inputs) % _WIDEST]
 
 
-def as_vectors(features: Tensor, x: Tensor, with_input: bool) -> Tensor:
+def as_vectors(features: Tensor, x: Tensor, inputs: int) -> Tensor:
     """Return the vectors that distances are taken on, [N, D] in float64.
 
-    They are the last layer's input `features`, normalised, followed by the network's input `x` if `with_input` is set.
+    They are the last layer's input `features`, normalised, followed by the first `inputs` of the network's input `x`.
     """
     normalised = F.normalize(_folded(features), dim=1, eps=1e-30)
-    return torch.cat([normalised, _folded(x)], 1) if with_input else normalised
+    return torch.cat([normalised, _folded(x[:, :inputs])], 1) if inputs else normalised
 
 
-def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int) -> Distance:
+def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int, relative: bool = False) -> Distance:
     """Fit the distance from each class's row count [K] and vector sum [K, D], and the Gram matrix [D, D].
 
-    The vectors end in `inputs` values of the network's input, which are whitened apart from the features.
+    The vectors end in `inputs` values of the network's input, which are whitened apart from the features. With
+    `relative` and enough classes, the distance under one Gaussian over all rows is taken off.
     """
     counts, sums, inputs = counts[counts > 0], sums[counts > 0], min(inputs, _WIDEST)
     means, rows = sums / counts[:, None], int(counts.sum())
@@ -66,7 +78,11 @@ def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int) -> Dis
     if inputs:
         blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / inputs) ** 0.5)
     whitening = torch.block_diag(*blocks)
-    return Distance(whitening, means @ whitening)
+    if not relative or len(counts) < _CLASSES_FOR_RELATIVE:
+        return Distance(whitening, means @ whitening)
+    mean = sums[:, :cut].sum(0) / rows
+    overall = _whitening(gram[:cut, :cut] / rows - torch.outer(mean, mean), rows)
+    return Distance(whitening, means @ whitening, overall, mean)
 
 
 def _whitening(covariance: Tensor, rows: int) -> Tensor:

@@ -28,7 +28,7 @@ def needed_share(settings: Settings, rows: int, counts: Array, positives: int = 
     It aims at ten times the fewest scores that give a finite threshold, for the rarest class and subgroup too. `counts`
     holds the rows of each, [subgroups, classes], and `positives` those of the class that `sensitivity` is about.
     """
-    if settings.group is not None:
+    if _grouped(settings):
         return 0.25  # it is the groups that count, and they are far fewer
     least = fewest_scores(exact(settings.coverage))
     share = max(_STEADY, 10 * least, 10 * fewest_scores(1 - exact(settings.false_alarms))) / rows
@@ -52,13 +52,13 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
 
     `counts` holds their number for each class, or in regression as one number.
     """
-    unit = "rows" if settings.group is None else "groups"
+    unit = "groups" if _grouped(settings) else "rows"
 
     def need(scores: int) -> str:
         return _need(scores, unit, settings.calibration_share)
 
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
-    if settings.group is not None and min(counts) < 2 * least:
+    if _grouped(settings) and min(counts) < 2 * least:
         warn(
             f"Too few groups for a coverage of {settings.coverage}: {'each class' if classes else 'it'} "
             f"{need(2 * least)}, but only {min(counts)} do. The true coverage may be far lower."
@@ -74,7 +74,7 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
     elif total < least:
         outcome = "Every set holds every label" if classes else "Every interval is infinite"
         warn(f"Too few rows for a coverage of {settings.coverage}: it {need(least)}, but there are {total}. {outcome}.")
-    if settings.group is None and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
+    if not _grouped(settings) and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
         warn(
             f"Too few rows for false_alarms of {settings.false_alarms}: it {need(least)}, but there are {total}. "
             "No answer will be marked unfamiliar."
@@ -122,6 +122,11 @@ def warn_of_unkept(
             f"{promises.max_error} there. That takes {fewest_answers(promises.max_error):,} such answers without "
             "an error among the rows that set the threshold, and more with errors. Add rows, or raise max_error."
         )
+
+
+def _grouped(settings: Settings) -> bool:
+    """Whether rows are held out in groups, as overlapping windows are too."""
+    return settings.group is not None or (settings.stride or 0) < (settings.window or 0)
 
 
 def _need(scores: int, unit: str, share: float | None) -> str:

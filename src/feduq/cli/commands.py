@@ -37,6 +37,7 @@ Overwrite = Annotated[bool, basic("Replace the output if it exists.")]
 Resume = Annotated[bool | None, basic("Go on from the checkpoint that a stopped run left in OUT.checkpoint.")]
 Saved = Annotated[Path, basic("The folder that fit wrote.", name="MODEL")]
 OwnModel = Annotated[str | None, basic("file.py:factory, if the model is your own.")]
+MovedBackbone = Annotated[str | None, basic("A folder or name that holds the model's backbone, if it has moved.")]
 Device = Annotated[str, basic("A torch device. Default: CUDA where there is one.")]
 
 DEMO = {"ood_classes": [8, 9], "workers": 8, "partition": "dirichlet:1", "test_share": 0.3, "rounds": 40, "repeats": 3}
@@ -120,6 +121,7 @@ def calibrate(
     data: Annotated[str, basic("One site's labelled rows. Of a worker's own rows, only the held-out ones are used.")],
     out: Annotated[Path, basic("The folder for the calibrated model.")],
     model: OwnModel = None,
+    backbone: MovedBackbone = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     settings: CalibrateFlags = None,
@@ -128,7 +130,9 @@ def calibrate(
     check_folder(out, overwrite, "results.json")
     from feduq import api
 
-    api.calibrate(api.load(saved, model, device=device), data, **merged(None, settings)).save(out, overwrite)
+    api.calibrate(api.load(saved, model, device=device, backbone=backbone), data, **merged(None, settings)).save(
+        out, overwrite
+    )
     say(f"Model: {out}")
 
 
@@ -140,6 +144,7 @@ def predict(
     out: Annotated[Path | None, basic("A CSV file. Default: standard output.")] = None,
     keep: Annotated[list[str] | None, basic("Columns to copy into the output, such as an identifier.")] = None,
     model: OwnModel = None,
+    backbone: MovedBackbone = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     settings: ReadingFlags = None,
@@ -154,7 +159,7 @@ def predict(
     from feduq.inference.csv_output import write_predictions
     from feduq.inference.model_files import load_model
 
-    trained = load_model(saved, model, device, {})
+    trained = load_model(saved, model, device, {}, backbone=backbone)
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
     if out is None:
         write_predictions(trained, source, sys.stdout, columns, reading)
@@ -173,6 +178,7 @@ def evaluate(
     out: Results,
     config: Annotated[Path | None, basic("A TOML file that names the test and unfamiliar sets.")] = None,
     model: OwnModel = None,
+    backbone: MovedBackbone = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     settings: EvaluateFlags = None,
@@ -189,7 +195,10 @@ def evaluate(
     from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
     from feduq.inference.model_files import load_model
 
-    trained, reading = load_model(saved, model, device, {}), {name: values.get(name) for name in (*READING, "fgsm")}
+    trained, reading = (
+        load_model(saved, model, device, {}, backbone=backbone),
+        {name: values.get(name) for name in (*READING, "fgsm")},
+    )
     if federation:
         waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
         results = evaluate_at_sites(trained, Path(federation), values.get("ood"), reading | waiting)

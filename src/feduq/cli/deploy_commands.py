@@ -119,6 +119,7 @@ def worker(
     epsilon: Annotated[float | None, basic("A ceiling on ε over all jobs. It then does only private training.")] = None,
     delta: Annotated[float | None, basic("The δ at which that ceiling holds. Default: 1e-5.")] = None,
     model: Annotated[Names, basic("file.py:factory: a model that it allows beside the built-in ones.")] = None,
+    backbone: Annotated[Names, basic("A pretrained model that it allows: a folder, or a name in its cache.")] = None,
     target: Annotated[str | None, basic("The only column that it lets a model predict.")] = None,
     ignore: Annotated[Names, basic("Columns to close, beside identifiers and free text.")] = None,
     categorical: Annotated[Names, basic("Columns to open, although they look like identifiers or free text.")] = None,
@@ -138,7 +139,7 @@ def worker(
         folder = SiteFolder(path)
         from feduq.deploy.site.request_handler import Policy, work
 
-        work(folder, Policy(train, test, tuple(model or ()), settings))
+        work(folder, Policy(train, test, tuple(model or ()), settings, tuple(backbone or ())))
 
 
 @contextmanager

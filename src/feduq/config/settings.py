@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from feduq.config import parsers
 from feduq.config.parsers import (
     Parser,
     augmentation,
@@ -65,15 +66,21 @@ class DataSettings:
         "dmy or mdy, for a file that does not show what 01/02/2020 means.")
     numbers: str | None = _setting(None, choice("bins", "standard"),
         "How a table's numbers are encoded: bins or standard. Default: bins for a built-in model.")
+    text: str | None = _setting(None, parsers.text,
+        "The column of a table that holds text, which backbone reads.")
+    window: int | None = _setting(None, integer(2, 100_000),
+        "Cut a table in time order into windows of this many rows, each with its last row's label.")
+    stride: int | None = _setting(None, integer(1),
+        "Rows from one window to the next. Default: half of window.")
     min_rows: int = _setting(5, integer(1),
         "Categories with fewer rows than this are merged into one.")
     image_size: int | None = _setting(None, integer(1, 1024),
         "The side of the square that image files are resized to. Default: their own size, or 64 if larger.")
     ood_classes: tuple[str, ...] = _setting((), words,
         "Classes kept out of training and used as unfamiliar input, such as 8,9.")
-    worker_column: str | None = _setting(None, text,
+    worker_column: str | None = _setting(None, parsers.text,
         "A column or .npz key with one value for each worker. It is then no feature.")
-    group: str | None = _setting(None, text,
+    group: str | None = _setting(None, parsers.text,
         "A column or .npz key, such as the patient. No split parts a group.")
 
 
@@ -96,15 +103,19 @@ class ModelSettings:
     """The settings that choose the network and its size."""
 
     model: str = _setting("auto", text,
-        "auto, linear, kernel, mlp, cnn, resnet9, file.py:factory or package.module:factory.")
+        "auto, linear, kernel, mlp, cnn, cnn1d, resnet9, file.py:factory or package.module:factory.")
+    backbone: str | None = _setting(None, path,
+        "A pretrained text or image encoder, as a Hugging Face name or a folder. The model is then its head.")
+    lora: int | None = _setting(None, integer(1, 256),
+        "Fine-tune the backbone with low-rank adapters of this rank, such as 8.")
     hidden: tuple[int, ...] | None = _setting(None, widths,
         "The hidden layers of mlp. Default: 128,128.")
     width: int | None = _setting(None, integer(1, 16_384),
-        "Channels in the first convolution, or random features. Default: 16 for cnn, 64 for resnet9, 1024 for kernel.")
+        "Channels in the first convolution, or random features. Default: cnn 16, cnn1d 32, resnet9 64, kernel 1024.")
     dropout: float | None = _setting(None, number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
     norm: str | None = _setting(None, choice("batch", "group"),
-        "The normalisation of cnn and resnet9: batch or group. Default: group if the workers' classes differ much.")
+        "The normalisation of convolutions: batch or group. Default: group if the workers' classes differ much.")
     head: str | None = _setting(None, text,
         "The name of your model's last layer, where feduq cannot find it.")
 
@@ -283,6 +294,8 @@ READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
     "ood_classes",
 )
+# Those that say what a row is, which no later reading may change.
+SHAPING = ("text", "window", "stride")
 # The settings for what calibration promises. A model brings them along to `start_from` and to `calibrate`.
 DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if setting.name != "calibration_share")
 CALIBRATE_SETTINGS = (*DECISIONS, "target", "columns", "missing", "decimal", "date_order")
@@ -301,13 +314,17 @@ PLAIN_TRAINING: dict[str, Any] = {
 }
 DELTA, CLIP = 1e-5, 1.0  # the defaults of a job with epsilon
 _OTHER_KEYWORDS = ("loss", "scores", "on_round", "start_from", "resume", "federation")  # keywords that are no settings
+_HINTS = {"backbone": "One for English text is sentence-transformers/all-MiniLM-L6-v2.", "window": "Set both."}
 OWN = "own"  # stands in a config for a function of the user's
 
 FIELDS = {setting.name: setting for group in GROUPS.values() for setting in fields(group)}
 
 
-def parse_settings(given: Mapping[str, Any]) -> Settings:
-    """Check the values that the user gave, alone and together, and return the settings. None leaves the default."""
+def parse_settings(given: Mapping[str, Any], whole: bool = False) -> Settings:
+    """Check the values that the user gave, alone and together, and return the settings. None leaves the default.
+
+    If they are the `whole` of a job's, a setting that needs another is refused without it.
+    """
     values = {}
     for name, value in given.items():
         if name not in FIELDS:
@@ -331,6 +348,13 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             raise FeduqError(f"{promised[0]} is set from held-out rows, of which a run with epsilon sends nothing.")
         if settings.calibration_share == 0:
             raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
+    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
+        if whole and getattr(settings, name) and not getattr(settings, needed):
+            raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
+    if settings.window and (settings.backbone or settings.numbers == "bins"):
+        raise FeduqError("window gives a network standardised columns over time, and so takes no backbone or bins.")
+    if settings.lora and (settings.epsilon or settings.clip):
+        raise FeduqError("lora cannot clip each row's gradient. With epsilon or clip, leave the backbone frozen.")
     if settings.delta and not settings.epsilon:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
     return settings

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from feduq.data.rows import Array, Rows
+from feduq.data.tensor_fields import has_fields, named_fields, structured
 from feduq.errors import FeduqError, cause, listing
 
 _CHUNK = 2**20  # values checked at a time
@@ -40,12 +41,24 @@ def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
 
 def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: Any = None) -> Rows:
     """Check inputs [N, ...] and optional labels, groups and owners [N], and return them as a data set."""
-    features = check_features(origin, as_array(origin, "x", x))
+    features = as_input(origin, x)
     y, groups, owners = (
         None if values is None else one_each(origin, name, values, len(features))
         for name, values in (("y", y), ("the group", groups), ("the worker", owners))
     )
     return Rows(origin, features, y, groups, owners, isinstance(x, torch.Tensor))
+
+
+def as_input(origin: str, x: Any) -> Array:
+    """Check an array or a tensor [N, ...], or a dict or a tuple of them, and return it as one array."""
+    if isinstance(x, np.ndarray) and x.dtype.names:
+        x = tuple(x[name] for name in x.dtype.names) if x.dtype.names[0] == "0" else {n: x[n] for n in x.dtype.names}
+    if not has_fields(x):
+        return check_features(origin, as_array(origin, "x", x))
+    fields = {name: as_array(origin, name, own) for name, own in named_fields(x).items()}
+    for name, own in fields.items():
+        check_features(f"{origin}, {name}", own.reshape(len(own), -1) if own.ndim and own.size else own)
+    return structured(origin, fields)
 
 
 def as_array(origin: str, name: str, values: Any) -> Array:
@@ -55,7 +68,7 @@ def as_array(origin: str, name: str, values: Any) -> Array:
     try:
         return np.asarray(values)
     except ValueError as error:
-        raise FeduqError(f"{origin}: the rows of {name} differ in shape.") from error
+        raise FeduqError(f"{origin}: the rows of {name} differ in shape. Pad them to one length.") from error
 
 
 def check_features(origin: str, x: Array) -> Array:
@@ -92,13 +105,24 @@ def one_each(origin: str, name: str, given: Any, rows: int) -> Array:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
-        raise FeduqError(
-            f"{origin}: {name} has shape {values.shape}, but it needs one value for each row. "
-            "Turn one-hot labels into y.argmax(1)."
-        )
+        why = f" {_unsupported_target(values)}" if name == "y" and values.ndim else ""
+        raise FeduqError(f"{origin}: {name} has shape {values.shape}, but it needs one value for each row.{why}")
     if len(values) != rows:
         raise FeduqError(f"{origin}: x has {rows:,} rows, but {name} has {len(values):,}.")
     missing = ~np.isfinite(values) if values.dtype.kind == "f" else pd.isna(values)
     if missing.any():
         raise FeduqError(f"{origin}: {name} is NaN, infinite or missing in row {missing.argmax()}.")
     return np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+
+
+def _unsupported_target(y: Array) -> str:
+    """Say what kind of target has several values for a row, [N, ...], and what to do."""
+    if y.ndim > 2:
+        return "This is a mask, with a label for each position. feduq does not support segmentation."
+    if y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
+        if (y.sum(1) == 1).all():
+            return "Turn one-hot labels into y.argmax(1)."
+        return "These are several labels for a row, and feduq does not support multi-label targets. Fit one model for each."
+    if y.dtype.kind == "f" and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=1e-3):
+        return "These are soft labels, which feduq does not support. y.argmax(1) gives the likeliest class."
+    return "feduq does not support several targets for a row, or one for each token. Fit one model for each target."

@@ -32,12 +32,12 @@ def fingerprint(rows: Rows) -> str:
     x = rows.x[np.linspace(0, len(rows) - 1, min(len(rows), 32)).astype(np.int64)]
     hashed = sha256(_labels(rows))
     if isinstance(x, np.ndarray):
-        hashed.update(x.astype("<f4").tobytes())
+        hashed.update((x if x.dtype.names else x.astype("<f4")).tobytes())
     elif isinstance(x, Table):
         columns = sorted(x.cells.columns.items())[:16]
         hashed.update(repr([column.raw.take(x.rows).to_pylist() for _, column in columns]).encode())
     elif isinstance(x, ImageFiles):
-        hashed.update(b"".join(_content(x.files[row][1]) for row in x.rows))
+        hashed.update(b"".join(x.contents()))
     return hashed.hexdigest()[:16]
 
 

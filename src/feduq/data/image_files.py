@@ -36,6 +36,15 @@ class ImageFiles(RowSelection):
         """Return the images in their default shape, for the user's own functions."""
         return self.load(self.shape, "uint8")
 
+    def contents(self) -> Iterator[bytes]:
+        """Yield the bytes of each file."""
+        return (own if isinstance(own := self.files[row][1], bytes) else own.read_bytes() for row in self.rows.tolist())
+
+    def in_colour(self, place: int) -> Image.Image:
+        """Decode one of the images at its own size, in RGB of 8 bits."""
+        with _opened(self.files[self.rows[place]]) as image:
+            return _eight_bit(ImageOps.exif_transpose(image)).convert("RGB")
+
     def load(self, shape: tuple[int, ...], dtype: str) -> Array:
         """Decode the images at `shape` (channels, height, width), and return [N, height, width, channels].
 

@@ -18,6 +18,7 @@ from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows
+from feduq.data.tensor_fields import LABEL_KEYS, has_fields, without_labels
 from feduq.data.torch_datasets import read_dataset
 from feduq.errors import FeduqError
 
@@ -43,6 +44,8 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
         rows = table_rows(from_frame(origin, source, settings), labelled, source)
     elif isinstance(source, torch.utils.data.Dataset) or _is_like_a_dataset(source):
         rows = read_dataset(origin, source, labelled)
+    elif isinstance(source, Mapping):
+        rows = from_arrays(origin, *without_labels(source))
     elif not _is_pair(source):
         rows = from_arrays(origin, source)
     elif isinstance(source[0], pd.DataFrame):
@@ -56,20 +59,25 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
 
 
 def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
-    """Yield unlabelled rows. A table file comes in chunks, so that it takes little memory however long it is."""
-    if features and isinstance(source, str | PathLike) and _is_table(Path(source)):
+    """Yield unlabelled rows. A table file comes in chunks, so that it takes little memory however long it is.
+
+    Windows need the rows before them, so their table comes whole.
+    """
+    if features and not settings.window and isinstance(source, str | PathLike) and _is_table(Path(source)):
         return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
     return iter([read(source, "The input", settings, False, features)])
 
 
 def several(sources: Any) -> bool:
     """Whether `sources` is a collection of data sets, and not a single one."""
-    return isinstance(sources, Mapping) or (isinstance(sources, list | tuple) and not _is_pair(sources))
+    if isinstance(sources, Mapping):
+        return not _is_one_input(sources)
+    return isinstance(sources, list | tuple) and not _is_pair(sources)
 
 
 def named(sources: Any, word: str) -> dict[str, Any]:
     """Return the sources by name. A name is the source's key, its file's stem, or `word` and its position."""
-    if isinstance(sources, Mapping):
+    if isinstance(sources, Mapping) and several(sources):
         return {str(name): source for name, source in sources.items()}
     items = list(sources) if several(sources) else [sources]
     if items and all(isinstance(item, str | PathLike) for item in items):
@@ -91,12 +99,20 @@ def recorded(sources: Any) -> list[str] | None:
     return [path if is_named(path) else str(Path(path).absolute()) for path in map(fspath, items)]
 
 
+def _is_one_input(source: Mapping[Any, Any]) -> bool:
+    """Whether this dict is one data set, as a tokenizer gives it or with "labels", and not data sets by name."""
+    arrays = all(isinstance(own, np.ndarray | torch.Tensor | list) for own in source.values())
+    return arrays and not source.keys().isdisjoint((*LABEL_KEYS, "input_ids", "pixel_values"))
+
+
 def _is_pair(source: Any) -> bool:
     """Whether this is one data set given as (x, y), and not a collection of two."""
     if not isinstance(source, list | tuple) or len(source) != 2:
         return False
     x, y = source
     if isinstance(source, tuple):
+        if isinstance(x, tuple) and has_fields(x) and not isinstance(y, tuple):
+            return isinstance(y, np.ndarray | torch.Tensor | list | pd.Series)
         both_sets = isinstance(x, pd.DataFrame) and isinstance(y, pd.DataFrame) and y.shape[1] > 1
         return not (both_sets or isinstance(x, tuple | str | PathLike | torch.utils.data.Dataset))
     return isinstance(x, np.ndarray | torch.Tensor) and np.ndim(y) == 1 < x.ndim
@@ -125,7 +141,7 @@ def _stem(path: Path) -> str:
 
 def _is_like_a_dataset(source: Any) -> bool:
     """Whether this is some other object with a length and items. DataLoader takes those, and so does feduq."""
-    known = isinstance(source, Sequence | Mapping) or hasattr(source, "shape")
+    known = isinstance(source, Sequence | Mapping) or (hasattr(source, "shape") and not hasattr(source, "features"))
     return not known and hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
 

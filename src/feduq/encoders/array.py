@@ -19,10 +19,11 @@ class ArrayEncoder(Encoder):
     """Encodes arrays. Floats become float32. Integers stay as they are, as token ids must, unless standardised."""
 
     kind: Literal["float", "integer"]
+    by_channel: bool = False  # rows of the shape C×T are signals, whose channels are scaled each by itself
 
     @classmethod
     def of(cls, x: Any) -> Self | None:
-        if (first := example_array(x)) is None or ImageEncoder.of(x):
+        if (first := example_array(x)) is None or first.dtype.names or ImageEncoder.of(x):
             return None
         return cls("float" if first.dtype.kind == "f" else "integer", first.shape[1:], first.dtype.name)
 
@@ -57,3 +58,12 @@ class ArrayEncoder(Encoder):
 
     def attack_step(self) -> Tensor:
         return super().attack_step() * (self.kind == "float")
+
+    @property
+    def channels(self) -> int:
+        return self.shape[0] if self.by_channel else super().channels
+
+
+def holds_signals(encoder: Encoder) -> bool:
+    """Whether the rows look like signals: floats of the shape C×T, over at least 16 points in time."""
+    return encoder.kind == "float" and len(encoder.shape) == 2 and encoder.shape[1] >= 16

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from feduq.data.rows import Array
+from feduq.pretrained.backbone import Backbone
 
 _CHUNK = 2**18  # values that are held in float64 at a time
 
@@ -68,6 +69,10 @@ class Encoder(ABC):
         """
         return x
 
+    def backbone_features(self, x: Tensor, module: Any) -> Tensor:
+        """Under `lora`, turn what the module gets into what its head gets, by running `module` as the backbone."""
+        raise NotImplementedError
+
     def winsorised(self, x: Tensor) -> Tensor:
         """Return the network's input as the distance is fitted on it, so that a wild value cannot distort that."""
         return x
@@ -111,6 +116,21 @@ class Encoder(ABC):
         return self.shape
 
     @property
+    def head_shape(self) -> tuple[int, ...]:
+        """The shape of one row for the built-in or the user's model, which under `lora` follows the backbone."""
+        return self.module_shape
+
+    @property
+    def pretrained(self) -> Backbone | None:
+        """The backbone that reads the rows, if any does."""
+        return None
+
+    @property
+    def relative_distance(self) -> bool:
+        """Whether the features are of a kind on which the relative Mahalanobis distance finds more."""
+        return False
+
+    @property
     def channel_names(self) -> list[str]:
         """The names of the columns of `numbers`, if they have any."""
         return []
@@ -127,7 +147,7 @@ class Encoder(ABC):
 
     @property
     def distance_inputs(self) -> int:
-        """How many of the network's inputs count in the Mahalanobis distance.
+        """How many of the network's first inputs count in the Mahalanobis distance.
 
         All do if they are standardised columns, and otherwise none.
         """

@@ -3,14 +3,21 @@
 from typing import Any, get_args
 
 from feduq.encoders.array import ArrayEncoder
+from feduq.encoders.fields import Field, FieldsEncoder
 from feduq.encoders.image import ImageEncoder
+from feduq.encoders.pretrained_image import PretrainedImageEncoder
 from feduq.encoders.table import TableEncoder
+from feduq.encoders.text import TextEncoder
+from feduq.encoders.window import WindowEncoder
 
-AnyEncoder = TableEncoder | ImageEncoder | ArrayEncoder
+AnyEncoder = (
+    TableEncoder | ImageEncoder | ArrayEncoder | FieldsEncoder | TextEncoder | WindowEncoder | PretrainedImageEncoder
+)
 
 ENCODERS: dict[str, type[AnyEncoder]] = {
     kind: encoder for encoder in get_args(AnyEncoder) for kind in get_args(encoder.__annotations__["kind"])
 }
+DERIVED_KINDS = ("text", "window", "pretrained-image")  # which no rows have as they are read
 
 
 def encoder_for(x: Any) -> AnyEncoder:
@@ -18,6 +25,7 @@ def encoder_for(x: Any) -> AnyEncoder:
     return next(filter(None, (encoder.of(x) for encoder in ENCODERS.values())))
 
 
-def make_encoder(kind: Any, shape: tuple[int, ...], dtype: str) -> AnyEncoder:
+def make_encoder(kind: Any, shape: tuple[int, ...], dtype: str, fields: tuple[Field, ...] = ()) -> AnyEncoder:
     """Return an encoder for rows that a worker has described. It has learnt nothing yet."""
-    return ENCODERS[kind](kind, shape, dtype)
+    plain: Any = ENCODERS[kind]
+    return FieldsEncoder.with_fields(fields) if fields else plain(kind, shape, dtype)

@@ -29,7 +29,7 @@ class Feature:
     """One input column of a table, with what was learnt or declared about it."""
 
     name: str
-    kind: Literal["number", "date", "category"]
+    kind: Literal["number", "date", "category", "text"]
     missing: bool = False  # training saw missing cells, which get an input of their own
     mean: float = 0.0
     std: float = 1.0

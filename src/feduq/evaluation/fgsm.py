@@ -17,6 +17,8 @@ def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
         raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
     if FGSM_SET in sets.ood:
         raise FeduqError(f'The attacked rows are the unfamiliar set "{FGSM_SET}". Give yours another name.')
+    if schema.encoder.pretrained:
+        raise FeduqError("fgsm does not reach through a backbone.")
     if not schema.encoder.attack_step().any():
         raise FeduqError("fgsm moves pixels, floats or a table's numbers, and these rows have none.")
 

@@ -19,13 +19,15 @@ from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.aggregators.user_function import UserAggregator
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
-from feduq.inference.model_files import read_model
+from feduq.inference.model_files import open_backbone_of, read_model
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import Score
 from feduq.methods.method_spec import MethodSpec
 from feduq.methods.registry import METHODS
 from feduq.methods.user_method import Method, parts_of
 from feduq.models.factories import Factory, own_factory
+from feduq.models.network import choose_device
+from feduq.pretrained.backbone import Backbone, open_backbone
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration, read_declaration
 from feduq.tasks.registry import TASKS
@@ -52,6 +54,7 @@ class Arguments:
     variants: Mapping[str, "Arguments"] = field(default_factory=dict)
     variant: MethodSpec | None = None  # the method, if these are such arguments
     positive: Label | None = None  # the class that `sensitivity` is about, where several jobs must agree on it
+    backbone: Backbone | None = None  # opened, unless the schema brings one
 
     @property
     def own(self) -> dict[str, str]:
@@ -128,7 +131,7 @@ def _check(
     factory = own_factory(model)
     given["model"] = _name(model)
     parse_settings(given)  # before anything slow
-    start = open_start(start_from, factory, given.get("device", "auto"))
+    start = open_start(start_from, factory, given.get("device", "auto"), parse_settings(given).backbone)
     if isinstance(start, TrainedModel):
         factory = factory or start.factory
         given = inherit_settings(given, start, factory is not None, several=bool(federation) or sources.several(data))
@@ -136,7 +139,7 @@ def _check(
             given.pop("lr", None)
     if factory is not None and (unused := [name for name in ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
-    settings = private_settings(parse_settings(given), start, bool(federation))
+    settings = private_settings(parse_settings(given, whole=True), start, bool(federation))
     if settings.poison == "weights" and not settings.poisoned_workers:
         warn("poison does nothing without poisoned_workers.")
     for name in (settings.method, *(settings.methods or ())):
@@ -155,7 +158,13 @@ def _check(
     checkpoints = None if resume is None else Path(resume)
     aggregator = partial(UserAggregator, function) if callable(function) else AGGREGATORS[settings.aggregator]
     own = factory, UserCode(loss, optimizer), aggregator, scores, on_round
-    return Arguments(settings, *own, start, _schema(settings, start, factory), files, checkpoints, federation)
+    schema, backbone = _schema(settings, start, factory), None
+    if isinstance(schema, Schema):
+        open_backbone_of(schema, settings.backbone, settings.device)
+    elif settings.backbone:
+        backbone = open_backbone(settings.backbone, str(choose_device(settings.device)))
+        settings = replace(settings, backbone=backbone.name)
+    return Arguments(settings, *own, start, schema, files, checkpoints, federation, backbone=backbone)
 
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:

@@ -10,13 +10,23 @@ import numpy as np
 from feduq.calibration.promises import Histograms, Promises
 from feduq.calibration.sample_size import warn_of_too_few, warn_of_unkept
 from feduq.calibration.statuses import Calibrated, with_true_risks
-from feduq.config.settings import CALIBRATE_SETTINGS, DECISIONS, FIELDS, READING, Settings, as_config, parse_settings
+from feduq.config.settings import (
+    CALIBRATE_SETTINGS,
+    DECISIONS,
+    FIELDS,
+    READING,
+    SHAPING,
+    Settings,
+    as_config,
+    parse_settings,
+)
 from feduq.data import sources
 from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
 from feduq.data.relabelling import relabelled
 from feduq.data.rows import Array, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
+from feduq.data.tables.windows import windowed
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
@@ -35,7 +45,7 @@ from feduq.tasks.regression import Regression
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
-_OF_TRAINING = (*READING, *DECISIONS, "min_rows", "workers", "partition", "seed", "group", "worker_column")
+_OF_TRAINING = (*READING, *SHAPING, *DECISIONS, "min_rows", "workers", "partition", "seed", "group", "worker_column")
 
 
 def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) -> TrainedModel:
@@ -96,7 +106,7 @@ def _read(model: TrainedModel, data: Any, settings: Settings) -> tuple[str, Rows
     keys = {own: column if column and (has is None or key(column) in has) else None for own, column in keys.items()}
     if any(keys.values()):
         rows = sources.read(data, name, replace(settings, **keys), labelled=True)
-    if not len(rows := relabelled({name: rows}, settings)[0][name]):
+    if not len(rows := relabelled({name: windowed(rows, settings, split=True)}, settings)[0][name]):
         raise FeduqError(f"{rows.origin} has no labelled rows to calibrate on.")
     EvaluationSets({name: rows}, {}).check(model.schema, "They are left out.")
     model.schema.encoder.warn_of_shifts(rows.x)

@@ -14,6 +14,7 @@ from feduq.data.relabelling import Sets, relabelled
 from feduq.data.rows import Rows
 from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
+from feduq.data.tables.windows import windowed
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.experiment.arguments import Arguments
@@ -49,6 +50,7 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
         for column, values in ((settings.group, rows.groups), (settings.worker_column, rows.owners)):
             if column is not None and values is None:
                 raise FeduqError(f'{rows.origin} has no "{column}".')
+    train = {name: windowed(rows, settings, split=True) for name, rows in train.items()}
     _check_found(train, "ood_classes", settings.ood_classes, every=True)
     _check_found(train, "positive", settings.positive, every=False)
     train, unfamiliar = relabelled(train, settings)
@@ -73,8 +75,11 @@ def read_evaluation_sets(
 
     `unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none.
     """
-    settings = replace(settings, group=None, worker_column=None)
-    tests, strange = _read_sets(test, "test", settings, True), _read_sets(ood, "ood", settings, False, features)
+    reading = replace(settings, group=None, worker_column=None)
+    tests, strange = (
+        {name: windowed(rows, settings, split=False) for name, rows in sets.items()}
+        for sets in (_read_sets(test, "test", reading, True), _read_sets(ood, "ood", reading, False, features))
+    )
     for rows in (*tests.values(), *strange.values()):
         if not len(rows):
             raise FeduqError(f"{rows.origin} has no rows to judge the model on.")

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from feduq.config.settings import PLAIN_TRAINING, ResolvedSettings, Settings
+from feduq.encoders.array import holds_signals
+from feduq.encoders.encoder import Encoder
 from feduq.errors import FeduqError
 from feduq.experiment.default_optimizers import SKEWED
 from feduq.experiment.private_defaults import with_noise
@@ -19,6 +21,7 @@ _TAKES: dict[str, dict[str, Any]] = {
     "kernel": {"width": 1024},
     "mlp": {"hidden": (128, 128), "dropout": 0.1},
     "cnn": {"width": 16, "dropout": 0.1, "norm": None},
+    "cnn1d": {"width": 32, "dropout": 0.1, "norm": None},
     "resnet9": {"width": 64, "dropout": 0.1, "norm": None},
 }
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
@@ -29,29 +32,35 @@ def choose_model(settings: Settings, schema: Schema, rows: int, skew: Callable[[
 
     `skew` asks the workers how much their targets differ.
     """
-    name = settings.model
-    if name == "auto":
-        large_images = schema.encoder.kind == "image" and min(schema.encoder.shape[1:]) >= 16
-        name = "cnn" if large_images and settings.hidden is None else "mlp"
-        if (
-            name == "mlp"
-            and settings.epsilon
-            and rows < _FEW_PRIVATE_ROWS
-            and not (settings.hidden or settings.dropout)
-        ):
-            name = "linear"
+    name = _suitable_model(settings, schema.encoder, rows) if settings.model == "auto" else settings.model
     if name not in BUILT_IN:
         return settings
+    if schema.encoder.kind == "fields":
+        raise FeduqError(f"The built-in models take one tensor, and not {schema.encoder}. Pass a model of your own.")
+    takes = _TAKES[name] | ({"dropout": 0.1} if name == "linear" and schema.encoder.pretrained else {})
     values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout", "norm")}
     for key, value in values.items():
-        if value and key not in _TAKES[name]:
+        if value and key not in takes:
             raise FeduqError(f"The model {name} has no {key}. Leave it out, or choose another model.")
-    if "norm" in _TAKES[name]:
+    if "norm" in takes:
         if settings.clip and settings.norm == "batch":
             raise FeduqError("BatchNorm mixes the rows of a step, so no row's gradient can be clipped. Leave norm out.")
         # BatchNorm would normalise by each worker's own few classes.
         values["norm"] = settings.norm or ("group" if settings.clip or skew() >= SKEWED else "batch")
-    return replace(settings, model=name, **_TAKES[name] | {k: v for k, v in values.items() if v is not None})
+    return replace(settings, model=name, **takes | {k: v for k, v in values.items() if v is not None})
+
+
+def _suitable_model(settings: Settings, encoder: Encoder, rows: int) -> str:
+    """Return the built-in model that `auto` stands for."""
+    if settings.hidden:
+        return "mlp"
+    if encoder.pretrained or set(settings.methods or [settings.method]) == {"one-round"}:
+        return "linear"
+    if encoder.kind == "window" or holds_signals(encoder):
+        return "cnn1d"
+    if encoder.kind == "image" and min(encoder.shape[1:]) >= 16:
+        return "cnn"
+    return "linear" if settings.epsilon and rows < _FEW_PRIVATE_ROWS and not settings.dropout else "mlp"
 
 
 def model_spec(settings: Settings) -> ModelSpec:
@@ -70,7 +79,7 @@ def choose_training(
     settings = replace(
         settings, **{name: own for name, own in PLAIN_TRAINING.items() if getattr(settings, name) is None}
     )
-    cheap = len(schema.encoder.shape) == 1
+    cheap = len(schema.encoder.shape) == 1 and schema.encoder.kind != "fields"
     if settings.epsilon:
         settings = with_noise(settings, row_counts, schema, began)
     batch_size = settings.batch_size or 32

@@ -97,8 +97,8 @@ class Calibrator:
             raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
         if not sums.gram.isfinite().all():
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
-        inputs = self._coordinator.setup.schema.encoder.distance_inputs
-        distance = fit_distance(sums.counts, sums.sums, sums.gram, inputs)
+        encoder = self._coordinator.setup.schema.encoder
+        distance = fit_distance(sums.counts, sums.sums, sums.gram, encoder.distance_inputs, encoder.relative_distance)
         self._distances.append((member.floats.clone(), distance, cost))
         return distance, cost
 

@@ -12,6 +12,8 @@ import numpy as np
 from feduq.config.settings import FIELDS, OWN, ResolvedSettings, Settings
 from feduq.data.holdout import Holdout
 from feduq.data.rows import Rows
+from feduq.encoders.array import holds_signals
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibration_split import choose_holdout, share_for
@@ -28,6 +30,7 @@ from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
+from feduq.preprocessing.derived_encoders import derived_encoder
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
@@ -105,7 +108,7 @@ def _find_schema(
     arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
 ) -> DataSummary:
     """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
-    standardise, given = arguments.factory is None, arguments.schema
+    standardise, given = arguments.factory is None and not (settings.backbone and not settings.text), arguments.schema
     if settings.epsilon or settings.schema:
         summary = public_schema(workers, settings, standardise, given)
         given = summary.schema
@@ -116,13 +119,17 @@ def _find_schema(
         own_outputs = arguments.user_code.loss or (arguments.variant and arguments.variant.link)
         # Bare weights were trained on standardised numbers, and checkpoints before format 3 began with them.
         binned = settings.numbers == "bins" or (
-            settings.numbers is None and standardise and began >= 3 and arguments.start is None
+            settings.numbers is None and standardise and began >= 3 and arguments.start is None and not settings.window
         )
+        signals = settings.model == "cnn1d" or (settings.model == "auto" and not settings.hidden and began >= 3)
         transform = not own_outputs and arguments.start is None
         summary = infer_schema(
-            workers, settings, Encoding(standardise, binned, began >= 3, began >= 3, transform), given
+            workers, settings, Encoding(standardise, signals, binned, began >= 3, began >= 3, transform), given
         )
         warn_of_wild_values(summary.wild, worker_rows.values(), binned)
+    if not isinstance(arguments.schema, Schema):
+        encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
+        summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     for rows in worker_rows.values():
         summary.schema.check(rows)
     # A hash has no noise, and made-up workers have no rows of their own.
@@ -150,6 +157,8 @@ def _choose_setup(
     settings = replace(settings, task=schema.task.name, numbers=_numbers(settings.numbers, schema))
     # Weights from elsewhere fit the normalisation that they were trained with, whatever the skew is.
     fresh = arguments.start is None
+    if began < 3 and settings.model == "auto" and holds_signals(schema.encoder):
+        settings = replace(settings, hidden=settings.hidden or (128, 128))  # it began with the mlp
     settings = choose_model(settings, schema, sum(summary.row_counts.values()), skew if fresh else lambda: 0.0)
     spec = replace(model_spec(settings), frozen_base=began >= 2)
     if isinstance(arguments.start, TrainedModel):
@@ -161,7 +170,7 @@ def _choose_setup(
 
 def _numbers(asked: str | None, schema: Schema) -> str | None:
     """Return the setting `numbers` as the schema has it, and refuse another that was asked for."""
-    if schema.encoder.kind != "table":
+    if not isinstance(schema.encoder, TableEncoder):
         if asked == "bins":
             raise FeduqError(f"numbers is for the columns of a table, but the data is {schema.encoder}.")
         return None

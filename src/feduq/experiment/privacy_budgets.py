@@ -36,6 +36,8 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
         warn("A run with epsilon sends nothing to calibrate from, so calibration_share is 0.")
     if settings.group:
         warn(f'epsilon protects one row. It does not protect all rows of one "{settings.group}" together.')
+    if settings.window:
+        warn("epsilon protects one window. A row of the table lies in several of them, unless stride is window.")
     if start is not None:
         warn("epsilon covers only this training. What the model to start from reveals, it goes on revealing.")
     return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or CLIP, calibration_share=0.0)

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from feduq.config.settings import DECISIONS, OWN, READING, parse_settings
+from feduq.config.settings import DECISIONS, OWN, READING, SHAPING, parse_settings
 from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, warn
 from feduq.inference.model_files import load_model
@@ -22,6 +22,9 @@ from feduq.progress import log
 # The settings that a model which is trained further brings along, unless the user says otherwise.
 _INHERITED = (
     *READING,
+    *SHAPING,
+    "backbone",
+    "lora",
     "seed",
     "group",
     "batch_size",
@@ -36,7 +39,9 @@ _OPTIMIZERS = ("optimizer", "lr", "keep_momentum", "weight_decay", "server_optim
 ARCHITECTURE = ("hidden", "width", "dropout", "norm")
 
 
-def open_start(start_from: Any, factory: Factory | None, device: str) -> TrainedModel | Mapping[str, Any] | None:
+def open_start(
+    start_from: Any, factory: Factory | None, device: str, backbone: str | None
+) -> TrainedModel | Mapping[str, Any] | None:
     """Return the model or the state_dict that `start_from` names, or None if there is none."""
     if isinstance(start_from, Predictor):
         return unwrap(start_from)
@@ -46,7 +51,7 @@ def open_start(start_from: Any, factory: Factory | None, device: str) -> Trained
         raise FeduqError("start_from takes a saved model, a predictor, a state_dict or a safetensors file.")
     path = Path(start_from)
     if not path.is_file():
-        return load_model(path, factory, device, {}, predicts=False)
+        return load_model(path, factory, device, {}, predicts=False, backbone=backbone)
     if path.name == "weights.safetensors" and path.with_name("model.json").exists():
         raise FeduqError(f"{path} is part of a saved model. Pass its folder.")
     try:
@@ -74,6 +79,9 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
         raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
     if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
+    for name in ("text", "window", "lora"):
+        if getattr(asked, name) not in (None, before.get(name)):
+            raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name, 'none')}.")
     inherited += _optimizer_settings(given, before)
     if not own:
         inherited += ("hidden", "width", "dropout")

@@ -22,6 +22,9 @@ def log_startup(federation: Federation) -> None:
     for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
             log.info(f"{title}: {listing(features, 40)}.")
+    if backbone := schema.encoder.pretrained:
+        tuning = f"with adapters of rank {backbone.lora}" if backbone.lora else "frozen"
+        log.info(f"Backbone: {backbone.name}, {tuning}, with {backbone.width:,} features.")
     if holed := [feature.name for feature in schema.features if feature.missing and not s.schema]:
         log.info(f"With missing cells: {listing(holed, 40)}.")
     if summary.dropped:
@@ -60,7 +63,8 @@ def log_startup(federation: Federation) -> None:
         warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"
     weights = federation.coordinator.network.layout.trainable
-    log.info(f"Model: {s.model}, {weights:,} weights. Rounds: {s.rounds:,}; {local}.")
+    training = "" if set(s.methods or [s.method]) == {"one-round"} else f" Rounds: {s.rounds:,}; {local}."
+    log.info(f"Model: {s.model}, {weights:,} weights.{training}")
     log.info(federation.running)
 
 

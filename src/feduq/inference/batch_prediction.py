@@ -118,7 +118,7 @@ def predict_batches(
 
 def _vectors(sampler: Sampler, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:
     """Return the vectors that the distances of some of a batch's rows are taken on."""
-    return as_vectors(batch.features[rows], batch.inputs[rows], bool(sampler.network.schema.encoder.distance_inputs))
+    return as_vectors(batch.features[rows], batch.inputs[rows], sampler.network.schema.encoder.distance_inputs)
 
 
 def _no_rows(sampler: Sampler) -> Batch:

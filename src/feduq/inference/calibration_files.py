@@ -20,7 +20,8 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
         entry["score_scaling"], entry["flags_novel"] = asdict(calibration.scaling), calibration.flags_novel
         entry["subgroups"] = list(map(asdict, calibration.subgroups))
     thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
-    return entry, thresholds, vars(calibrated.distance) if calibrated.distance else {}
+    distance = {k: v for k, v in vars(calibrated.distance).items() if v is not None} if calibrated.distance else {}
+    return entry, thresholds, distance
 
 
 def restored(entry: dict[str, Any] | None, thresholds: Tensors, distance: Tensors, traffic: int) -> Calibrated:

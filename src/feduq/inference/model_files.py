@@ -137,11 +137,18 @@ def read_model(path: Path) -> Saved:
 
 
 def load_model(
-    path: Path, model: Any, device: str, scores: Mapping[str, Score], link: Link | None = None, predicts: bool = True
+    path: Path,
+    model: Any,
+    device: str,
+    scores: Mapping[str, Score],
+    link: Link | None = None,
+    predicts: bool = True,
+    backbone: str | None = None,
 ) -> TrainedModel:
     """Open a saved model. `model` is the user's factory, or its name, where the network is not built in.
 
     A method's own `link` is code too, and must be passed again unless the model is opened only for its weights.
+    `backbone` is another place that holds the model's backbone.
     """
     saved, factory = read_model(path), None if model is None else own_factory(model)
     setup = saved.record.setup
@@ -162,6 +169,7 @@ def load_model(
     if old != new and old.isidentifier() and new.isidentifier():
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.task.outputs)
+    open_backbone_of(setup.schema, backbone, device)
     network = Network(setup.model, factory, setup.schema, choose_device(device), link)
     posterior, example = saved.posterior(network), _part(saved.tensors, "link")
     _match_distance(network, saved.calibrated.distance)
@@ -170,13 +178,21 @@ def load_model(
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
 
 
+def open_backbone_of(schema: Schema, name: str | None, device: str) -> None:
+    """Open the schema's backbone, from `name` if that is given, and refuse any other."""
+    if schema.encoder.pretrained:
+        schema.encoder.pretrained.open(name, str(choose_device(device)))
+    elif name:
+        raise FeduqError("backbone is given, but that model was trained without one.")
+
+
 def _match_distance(network: Network, distance: Distance | None) -> None:
     """Take the distance on the outputs, if it was fitted on them because a wrapper hid the last layer in training."""
-    x, with_input = network.example(2), bool(network.schema.encoder.distance_inputs)
+    x, inputs = network.example(2), network.schema.encoder.distance_inputs
     if distance and network.head:
         with torch.no_grad(), seeded(0, device=network.device), tapped(network.head) as taps:
             network.module.eval()(x.clone())
-        if as_vectors(taps[-1], x, with_input).shape[1] != len(distance.whitening):
+        if as_vectors(taps[-1], x, inputs).shape[1] != len(distance.whitening):
             network.head = None
 
 

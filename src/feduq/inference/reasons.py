@@ -15,9 +15,12 @@ from feduq.data.tables.column_names import category, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.table import Feature, TableEncoder, feature_values, may_be_novel, novel_cells, shown
+from feduq.encoders.text import TextEncoder
+from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing
 from feduq.inference.model_outputs import ModelOutputs
 
+_FAR, _COMBINATION = "far from all training rows", "an unusual combination: "
 _MOST_COLUMNS = 3
 _LEAST_PART = 0.25  # of the largest column's part of the distance, for another to be named
 _MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
@@ -34,17 +37,22 @@ class Reasons:
     def of(self, x: Any, outputs: ModelOutputs, vectors: Tensor) -> list[str]:
         """Return a text for each of the unfamiliar rows `x`. `vectors` are those that their distances were taken on."""
         encoder = self._encoder
+        if isinstance(encoder, WindowEncoder):
+            rows, window = np.concatenate([*map(encoder.rows_so_far, parts_of(x))]).tolist(), encoder.shape[1]
+            return [_FAR if own >= window else f"only {own:,} of a window's {window:,} rows so far" for own in rows]
         if not isinstance(encoder, TableEncoder):
-            return ["far from all training rows"] * len(x)
-        features, parts = list(encoder.inputs_of), np.zeros((len(x), len(encoder.features)))
-        if self._distance:
-            shares = self._distance.shares(vectors, encoder.shape[0]).numpy()
-            parts = np.add.reduceat(shares, [place.start for place in encoder.inputs_of.values()], 1)
+            return [_FAR] * len(x)
+        places = {feature: place for feature, place in encoder.inputs_of.items() if feature.kind != "text"}
+        features, parts = list(places), np.zeros((len(x), len(places)))
+        if self._distance and places:
+            shares = self._distance.shares(vectors, encoder.distance_inputs).numpy()
+            parts = np.add.reduceat(shares, [place.start for place in places.values()], 1)
         far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances)
         texts: list[str] = []
         for table in parts_of(x):
             own = slice(len(texts), len(texts) + len(table))
-            texts += self._of_table(table, features, parts[own], far[own])
+            found = self._of_table(table, features, parts[own], far[own]) if features else [_COMBINATION] * len(table)
+            texts += _with_text(encoder.text, table, found) if isinstance(encoder, TextEncoder) else found
         return texts
 
     def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array) -> list[str]:
@@ -62,7 +70,7 @@ class Reasons:
             phrases[rows, places], usual = self._phrases(features[at], table[rows], novel[rows, at])
             odd[rows, places] = novel[rows, at] | ~usual
         return [
-            "; ".join(compress(own, odd)) if any(odd) else "an unusual combination: " + "; ".join(filter(None, own))
+            "; ".join(compress(own, odd)) if any(odd) else _COMBINATION + "; ".join(filter(None, own))
             for own, odd in zip(phrases.tolist(), odd.tolist(), strict=True)
         ]
 
@@ -89,7 +97,7 @@ class Reasons:
     def _usual_categories(self) -> dict[Feature, list[str]]:
         """Each categorical column's usual values, the commonest first."""
         assert isinstance(self._encoder, TableEncoder)
-        inputs, result = self._encoder.shape[0], {}
+        inputs, result = self._encoder.distance_inputs, {}
         means = self._distance.mean_inputs(inputs).numpy() if self._distance else np.ones(inputs)
         for feature, place in self._encoder.inputs_of.items():
             if feature.kind == "category":
@@ -100,6 +108,16 @@ class Reasons:
                 least = min(_USUAL_SHARE, shares.max() / 2)
                 result[feature] = [names[at] for at in np.argsort(-shares, kind="stable") if shares[at] >= least]
         return result
+
+
+def _with_text(text: Feature, table: Table, reasons: list[str]) -> list[str]:
+    """Name the text where it is empty as none was in training, or where no other column is unusual."""
+    empty = table.cells.column(text.name).blank[table.rows].tolist()
+    unusual = {
+        True: f"{text.name} is empty" + ", which training never saw" * (not text.missing),
+        False: f"{text.name} is unlike the texts in training",
+    }
+    return [unusual[gap] if own.startswith(_COMBINATION) else own for own, gap in zip(reasons, empty, strict=True)]
 
 
 def _usual_range(feature: Feature) -> tuple[float, float]:

@@ -6,9 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from feduq.calibration.statuses import Calibrated
-from feduq.config.settings import READING, Settings, parse_settings
+from feduq.config.settings import READING, SHAPING, Settings, parse_settings
 from feduq.data import sources
+from feduq.data.arrays import as_input
 from feduq.data.rows import Rows
+from feduq.data.tensor_fields import has_fields
+from feduq.encoders.fields import FieldsEncoder
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
 from feduq.inference.batch_prediction import Attack, predict_batches
@@ -56,11 +59,18 @@ class TrainedModel:
 
     def reading(self, changes: Mapping[str, Any]) -> Settings:
         """Return the settings for reading new files: those of training, but for the changes."""
-        saved = {name: self.record.config.get(name) for name in READING}
+        series = ("group", "worker_column") if "window" in self.record.config else ()
+        saved = {name: self.record.config.get(name) for name in (*READING, *SHAPING, *series)}
         return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
 
     def read(self, x: Any) -> Rows:
         """Read and check the rows that the user wants answers for."""
+        if (
+            isinstance(encoder := self.schema.encoder, FieldsEncoder)
+            and has_fields(x)
+            and len(x) == len(encoder.fields)
+        ):
+            x = as_input("The input", x)  # two tensors would pass for x and y
         rows = sources.read(x, "The input", self.reading({}), False, self.schema.encoder.columns)
         self.check(rows)
         return rows

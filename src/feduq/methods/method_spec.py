@@ -84,6 +84,7 @@ class MethodSpec:
     train: Callable[[Coordinator], Fitted] | None = None  # for a method that needs more than a schedule
     link: Link | None = None
     definition: dict[str, Any] = field(default_factory=dict)  # of a user's method: its base, and what it changes
+    by_default: Callable[[Coordinator], bool] = lambda coordinator: True  # whether a comparison includes it unasked
 
     def fit(self, coordinator: Coordinator) -> tuple[Posterior, Fitted]:
         """Train the members, and return the posterior together with them and their cost."""

@@ -17,6 +17,7 @@ from feduq.methods.ensembles import (
 from feduq.methods.laplace import laplace_obstacle, laplace_posterior
 from feduq.methods.mc_dropout import dropout_obstacle, dropout_posterior
 from feduq.methods.method_spec import MethodSpec
+from feduq.methods.one_round import features_are_fixed, one_round_obstacle, solve_head
 from feduq.methods.pooled import pooled_obstacle, train_pooled
 from feduq.methods.swag import swag_posterior
 from feduq.methods.swag_rounds import swag_rounds_posterior
@@ -36,6 +37,7 @@ METHODS = {
         MethodSpec("swag-rounds", posterior=swag_rounds_posterior),
         MethodSpec("rotating-ensemble", schedule=rotating, obstacles=(moving_obstacle, ensemble_obstacle)),
         MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle,)),
+        MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
         MethodSpec("pooled", train=train_pooled, obstacles=(pooled_obstacle,)),
     )
 }
@@ -43,6 +45,8 @@ METHODS = {
 
 def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:
     """Return whether a method can run in this job. One that cannot is refused if it was asked for, or else skipped."""
+    if asked is None and not method.by_default(coordinator):
+        return False
     if (obstacle := method.obstacle(coordinator)) is None:
         return True
     # A simulation's config, which may list pooled, serves real sites too.

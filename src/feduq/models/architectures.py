@@ -31,7 +31,8 @@ class ModelSpec:
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """Build one linear layer on the flattened input: logistic or linear regression."""
-    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs))
+    dropout = [nn.Dropout(spec.dropout)] if spec.dropout else []  # on a backbone's features
+    return nn.Sequential(nn.Flatten(), *dropout, nn.Linear(math.prod(shape), outputs))
 
 
 def kernel(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -65,6 +66,34 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(channels * height * width, outputs))
 
 
+def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Build three convolutions over time, their mean over time, and a linear layer.
+
+    A signal is taken as an image of one line, for which the engines have their fast paths. Each fourfold of its length
+    past 128 adds a convolution.
+    """
+    if len(shape) != 2 or spec.width > _WIDEST:
+        raise FeduqError(
+            f"cnn1d needs floats of the shape N×C×T or a table with window, and a width of at most {_WIDEST:,}. "
+            f"A row has the shape {shape}."
+        )
+    channels, length = shape
+    layers: list[nn.Module] = [nn.Unflatten(2, (1, length))]
+    extra = max(0, math.ceil(math.log(length / 128, 4) - 1e-9))
+    for level, pool in enumerate([4] * extra + [2, 2, 2]):
+        after = spec.width * min(2, 1 + level)
+        layers += [
+            nn.Conv2d(channels, after, (1, 5), padding=(0, 2), bias=False),
+            nn.MaxPool2d((1, pool), ceil_mode=True),
+            _norm(spec, after),
+            nn.ReLU(inplace=True),
+        ]
+        channels = after
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(channels, outputs)
+    )
+
+
 def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """Build David Page's ResNet-9: eight convolutions, of which two pairs are residual, and a linear head."""
     channels, w = _image(spec, shape, smallest=8)[0], spec.width
@@ -83,7 +112,7 @@ def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     )
 
 
-BUILT_IN = {"linear": linear, "kernel": kernel, "mlp": mlp, "cnn": cnn, "resnet9": resnet9}
+BUILT_IN = {"linear": linear, "kernel": kernel, "mlp": mlp, "cnn": cnn, "cnn1d": cnn1d, "resnet9": resnet9}
 
 
 def _image(spec: ModelSpec, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from torch import nn
 
 from feduq.errors import FeduqError, cause, nearest
 from feduq.models.architectures import BUILT_IN, ModelSpec
+from feduq.models.lora import AdaptedBackbone
 from feduq.schema.schema import Schema
 
 Factory = Callable[..., nn.Module]
@@ -44,13 +46,18 @@ def own_factory(model: Any) -> Factory | None:
 def bind(spec: ModelSpec, own: Factory | None, schema: Schema) -> Callable[[], nn.Module]:
     """Return a function without arguments that makes a new module for this schema.
 
-    The user's `own` factory gets `input_shape` and `outputs` if it has parameters of those names.
+    The user's `own` factory gets `input_shape` and `outputs` if it has parameters of those names. Under `lora`, the
+    backbone with its adapters comes before what the factory makes.
     """
+    encoder = schema.encoder
     if own is None:
-        return partial(BUILT_IN[spec.name], spec, schema.encoder.module_shape, schema.task.outputs)
-    offered = {"input_shape": schema.encoder.module_shape, "outputs": schema.task.outputs}
-    wanted = inspect.signature(own).parameters
-    return partial(own, **{name: value for name, value in offered.items() if name in wanted})
+        head = partial(BUILT_IN[spec.name], spec, encoder.head_shape, schema.task.outputs)
+    else:
+        offered, wanted = {"input_shape": encoder.head_shape, "outputs": schema.task.outputs}, inspect.signature(own)
+        head = partial(own, **{name: value for name, value in offered.items() if name in wanted.parameters})
+    if encoder.pretrained and encoder.pretrained.lora:
+        return lambda: nn.Sequential(OrderedDict(backbone=AdaptedBackbone(encoder), head=head()))
+    return head
 
 
 def _imported(reference: str) -> Factory:

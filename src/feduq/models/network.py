@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from feduq.encoders.encoder import Encoder
 from feduq.errors import FeduqError, calling_user_code, cause, listing, warn
 from feduq.models.architectures import ModelSpec
+from feduq.models.calling_conventions import adapt_input, adapt_output
 from feduq.models.factories import Factory, bind
 from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
@@ -160,8 +160,7 @@ class Network:
             if not isinstance(made, nn.Module):
                 raise FeduqError(f"The model's factory must return an nn.Module, not {type(made).__name__}.")
             module = without_wrappers(_own_copy(made)).to("cpu").float()
-            if self.schema.encoder.expands:
-                _expand_input(module, self.schema.encoder)
+            adapt_input(module, self.schema.encoder)
             self._pinned = pin_frozen_batch_norms(module) if self._spec.frozen_base else []
             self._try_out(module.eval())
         return module
@@ -172,13 +171,16 @@ class Network:
         try:
             with torch.no_grad():
                 output = module(schema.encoder.example(rows))
+                if adapt_output(module, output, rows, len(schema.classes)):
+                    output = module(schema.encoder.example(rows))
         except Exception as error:
-            raise FeduqError(
-                f"The model cannot take {schema.encoder}, which it gets as a tensor of "
-                f"shape N×{'×'.join(map(str, schema.encoder.module_shape))} ({cause(error)})."
-            ) from error
+            shape = "×".join(map(str, schema.encoder.head_shape))
+            how = "" if schema.encoder.kind == "fields" else f", which it gets as a tensor of shape N×{shape}"
+            raise FeduqError(f"The model cannot take {schema.encoder}{how} ({cause(error)}).") from error
         if not isinstance(output, Tensor):
-            raise FeduqError(f"The model must return a tensor of logits, not {type(output).__name__}.")
+            raise FeduqError(
+                f"The model must return a tensor of logits, or an object with .logits, not {type(output).__name__}."
+            )
         if output.shape != (rows, schema.task.outputs):
             raise FeduqError(
                 f"The model's output has shape {list(output.shape)} for {rows} rows, but it must be "
@@ -205,13 +207,6 @@ class _WorkCounter(TorchFunctionMode):
         if func is F.multi_head_attention_forward:  # the weights of all pairs, before and after the softmax
             self.values += 2 * args[4] * args[0][..., 0].numel() * len(args[1]) + 4 * output.numel()
         return result
-
-
-def _expand_input(module: nn.Module, encoder: Encoder) -> None:
-    """Let the module call `encoder.expand` on its input. A hook leaves the names of its weights as they are."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise FeduqError("A TorchScript module cannot take bins. Return it unscripted, or set numbers to standard.")
-    module.register_forward_pre_hook(lambda _, inputs: encoder.expand(*inputs), prepend=True)
 
 
 def _own_copy(module: nn.Module) -> nn.Module:

@@ -32,10 +32,21 @@ def infer_table_encoder(
             words = {word for own in named for word in own.get(name, ())}
             learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}
-    if not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)]):
+    if (
+        not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)])
+        and not settings.text
+    ):
         reasons = listing(f"{name} ({reason})" for name, reason in dropped.items())
         raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.")
     return TableEncoder.with_features(features, bin_height(rows) if binned else 0.0), dropped, wild
+
+
+def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
+    """Return the feature for the column of text, which says whether any row lacks one."""
+    columns = [profile.columns[key(text)] for profile in profiles.values() if key(text) in profile.columns]
+    if not (filled := sum(column.filled for column in columns)):
+        raise FeduqError(f'text names "{text}", but no row has any.')
+    return Feature(columns[0].name, "text", filled < sum(profile.format.rows for profile in profiles.values()))
 
 
 def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:
@@ -57,6 +68,8 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
             dropped[shown] = reason
             if settings.group is None and any(part.repeats for part in parts):
                 warn(f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.')
+        elif settings.window and name not in categorical and _kind(shown, parts) == "date":
+            dropped[shown] = "a time, where windows follow the rows' order"
         elif lacking := [worker for worker in profiles if worker not in found[name]]:
             dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn(f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.')

@@ -8,6 +8,7 @@ from feduq.config.parsers import column_and_cuts
 from feduq.config.settings import Settings
 from feduq.data.labels import Label, places
 from feduq.data.tables.column_names import category, key
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
@@ -47,7 +48,7 @@ def _subgroups(workers: Workers, settings: Settings, schema: Schema) -> tuple[Su
     entries = [(column.strip(), cuts) for column, cuts in map(column_and_cuts, settings.subgroups)]
     if not entries:
         return ()
-    if schema.encoder.kind != "table":
+    if not isinstance(schema.encoder, TableEncoder):
         raise FeduqError(f"subgroups names columns of a table, but the data holds {schema.encoder}.")
     keys = [key(column) for column, _ in entries]
     if key(settings.target or "") in keys:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from feduq.config.settings import DataSettings
+from feduq.config.settings import Settings
 from feduq.data.labels import Label, shared_order
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import key, non_input_keys
@@ -17,7 +17,7 @@ from feduq.tasks.classification import Classification
 
 
 def public_schema(
-    workers: Workers, settings: DataSettings, standardise: bool, given: Schema | Declaration | None
+    workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
 ) -> DataSummary:
     """Return the schema and the row counts, asking the workers for nothing but `PublicFacts`.
 
@@ -41,12 +41,12 @@ def public_schema(
 
 def _declared_schema(
     facts: Mapping[str, tuple[InputFormat, list[Label]]],
-    settings: DataSettings,
+    settings: Settings,
     standardise: bool,
     declared: Declaration | None,
 ) -> Schema:
     encoder = shared_encoder({name: own for name, (own, _) in facts.items()}, settings)
-    encoder = declared.encoder(encoder, standardise) if declared else encoder
+    encoder = declared.encoder(encoder, standardise, bool(settings.text)) if declared else encoder
     if standardise and isinstance(encoder, ArrayEncoder) and not encoder.mean:
         encoder = encoder.standardised([0.0], [1.0])
     if declared and declared.task:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from feduq.config.settings import DataSettings, Settings
+from feduq.config.settings import Settings
 from feduq.data.checksums import joint_fingerprint
+from feduq.encoders.array import ArrayEncoder, holds_signals
 from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
+from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
-from feduq.preprocessing.column_types import infer_table_encoder
+from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.number_encoding import infer_target
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task
@@ -34,6 +36,7 @@ class DataSummary:
     worker_classes: dict[str, list[int]] = field(default_factory=dict)  # each worker's class counts, for the report
     worker_fingerprints: dict[str, str] = field(default_factory=dict)  # in a simulation: see `encoded_fingerprint`
     wild: list[WildValues] = field(default_factory=list)
+    text: Feature | None = None  # the column that a backbone is to read
 
     @property
     def unseen_shares(self) -> tuple[float, float]:
@@ -51,6 +54,7 @@ class Encoding:
     """The choices of encoding that follow from the job, and not from the rows."""
 
     standardise: bool = True  # arrays and images
+    signals: bool = False  # floats of the shape C×T are scaled by channel, if T is long enough for `cnn1d`
     binned: bool = False  # a table's numbers
     deep_images: bool = True  # image files keep more than 8 bits
     robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
@@ -68,12 +72,14 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
     if encoder.kind == "image" and not encoding.deep_images:
         encoder = replace(encoder, dtype="uint8")
-    typed_by_hand = encoder.kind == "table" or any(own.resizes for own in formats.values())
+    typed_by_hand = isinstance(encoder, TableEncoder) or any(own.resizes for own in formats.values())
     targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
     wild: list[WildValues] = []
     if given is None and encoder.kind == "table":
         encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned)
-    elif given is None and encoding.standardise:
+    elif given is None and encoding.standardise and encoder.kind != "fields":
+        if isinstance(encoder, ArrayEncoder) and encoding.signals and len(encoder.shape) == 2:
+            encoder = replace(encoder, by_channel=settings.model == "cnn1d" or holds_signals(encoder))
         _, mean, std = pooled_moments(workers, InputMoments(encoder))
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())
@@ -84,24 +90,31 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
     if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
+    text = text_feature(profiles, settings.text) if settings.text and encoder.kind == "table" else None
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
-    return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild)
+    return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
 
 
-def shared_encoder(formats: Mapping[str, InputFormat], settings: DataSettings) -> AnyEncoder:
+def shared_encoder(formats: Mapping[str, InputFormat], settings: Settings) -> AnyEncoder:
     """Return the encoder that takes every worker's rows, or refuse rows that differ. It has learnt nothing yet."""
     # Image files take the shape of the arrays among the workers, if there are any.
     first, model = min(formats.items(), key=lambda item: item[1].resizes)
     for name, own in formats.items():
-        if ENCODERS[own.kind] is not ENCODERS[model.kind] or not (own.resizes or own.shape == model.shape):
+        if ENCODERS[own.kind] is not ENCODERS[model.kind] or not (
+            own.resizes or (own.shape, own.fields) == (model.shape, model.fields)
+        ):
             raise FeduqError(
                 f"The workers' rows differ in shape: {first} holds {model.encoder}, but {name} holds {own.encoder}."
             )
     shape = tuple(np.max([own.shape for own in formats.values()], 0).tolist()) if model.resizes else model.shape
-    if settings.image_size and (model.kind, *shape[1:]) != ("image", settings.image_size, settings.image_size):
+    if (
+        settings.image_size
+        and not settings.backbone
+        and (model.kind, *shape[1:]) != ("image", settings.image_size, settings.image_size)
+    ):
         raise FeduqError(f"image_size resizes image files, but {first} holds {model.encoder}.")
     if any(own.kind == "float" for own in formats.values()):
         return make_encoder("float", shape, "float32")
-    return make_encoder(model.kind, shape, np.result_type(*{own.dtype for own in formats.values()}).name)
+    return make_encoder(model.kind, shape, np.result_type(*{own.dtype for own in formats.values()}).name, model.fields)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from feduq.data.labels import Label
 from feduq.data.rows import Array, Chain, Rows
+from feduq.encoders.fields import Field
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import Refusal
+from feduq.pretrained.backbone import Backbone
 from feduq.tasks.registry import TASKS, AnyTask
 
 # model.json has these keys whatever the input and the task, in this order.
@@ -63,6 +65,9 @@ class Schema:
     def from_json(cls, values: dict[str, Any]) -> "Schema":
         """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
         values = _with_tuples(values | {"features": [*map(_feature, values["features"])]})
+        values["fields"] = tuple(Field(**_with_tuples(own)) for own in values.get("fields", ()))
+        for name, part in (("text", _feature), ("backbone", lambda own: Backbone(**own))):
+            values |= {name: part(values[name])} if name in values else {}
         values["name"] = values.get("task") or ("classification" if values["classes"] else "regression")
         parts: Any = ENCODERS[values["kind"]], TASKS[values["name"]]
         return cls(
@@ -72,7 +77,8 @@ class Schema:
     def __repr__(self) -> str:
         """Return the schema as text. A checkpoint holds a hash of this text, so its form must stay."""
         values = _BLANK | vars(self.encoder) | vars(self.task)
-        return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)})"
+        backbone = self.encoder.pretrained.checksum if self.encoder.pretrained else ""
+        return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)}){backbone}"
 
 
 def _feature(values: dict[str, Any]) -> Feature:

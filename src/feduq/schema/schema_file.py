@@ -41,8 +41,10 @@ class Declaration:
             return Regression(target_mean=self.target[0], target_std=self.target[1])
         return Classification(classes=self.classes) if self.classes else None
 
-    def encoder(self, found: AnyEncoder, standardise: bool) -> AnyEncoder:
+    def encoder(self, found: AnyEncoder, standardise: bool, has_text: bool) -> AnyEncoder:
         """Return the declared encoder. `found` has the kind and the shape of the workers' rows."""
+        if found.kind == "table" and has_text:
+            return TableEncoder.with_features(self.features)
         if (found.kind == "table") != bool(self.features):
             problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
             raise FeduqError(f"{self.path} {problem}.")

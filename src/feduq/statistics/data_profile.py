@@ -77,6 +77,8 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
 
 def _column(table: Table, name: str, worker: WorkerData) -> ColumnProfile:
     column, closed = table.cells.columns[name], worker.closed
+    if name == key(table.cells.settings.text or ""):
+        return ColumnProfile(column.name, filled=int((~column.blank[table.rows]).sum()))
     if name in non_input_keys(table.cells.settings):
         return ColumnProfile(column.name)
     if name in closed:

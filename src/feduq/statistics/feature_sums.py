@@ -34,7 +34,7 @@ class FeatureSums(Statistic[ClassSums]):
     member: Posterior  # of one member
 
     def zero(self, network: Network) -> ClassSums:
-        vectors = _vectors(Sampler(network, self.member), network.example(2))[:0]
+        vectors = self.vectors(Sampler(network, self.member), network.example(2), torch.zeros(2))[:0]
         return _class_sums(vectors, torch.zeros(0, dtype=torch.int64), network)
 
     def compute(self, worker: WorkerData) -> ClassSums:
@@ -42,22 +42,22 @@ class FeatureSums(Statistic[ClassSums]):
         common = [worker.may_share(rows, "the feature sums of classes") for rows in classes.bincount().tolist()]
         return self.of_rows(worker, worker.places[np.array(common, bool)[classes.numpy()]])
 
+    def vectors(self, sampler: Sampler, x: Tensor, y: Tensor) -> Tensor:
+        """Return the vectors [N, D] that are summed for a batch of inputs and targets."""
+        encoder = sampler.network.schema.encoder
+        return as_vectors(sampler.with_features(x)[1], encoder.winsorised(x), encoder.distance_inputs)
+
     def of_rows(self, worker: WorkerData, places: Index) -> ClassSums:
         """Return the sums over those of the worker's encoded rows, with nothing withheld."""
         network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.member)
 
         def sums(at: Index) -> ClassSums:
-            vectors = torch.cat([_vectors(sampler, x) for x, _ in encoded.batches(at, sampler.rows_at_once)])
+            vectors = torch.cat([self.vectors(sampler, x, y) for x, y in encoded.batches(at, sampler.rows_at_once)])
             return _class_sums(vectors, network.schema.task.class_of(encoded.targets(at)), network)
 
         if not len(places):
             return self.zero(network)
         return reduce(add, map(sums, np.split(places, range(_GRAM_ROWS, len(places), _GRAM_ROWS))))
-
-
-def _vectors(sampler: Sampler, x: Tensor) -> Tensor:
-    encoder = sampler.network.schema.encoder
-    return as_vectors(sampler.with_features(x)[1], encoder.winsorised(x), bool(encoder.distance_inputs))
 
 
 def _class_sums(vectors: Tensor, classes: Tensor, network: Network) -> ClassSums:

@@ -11,6 +11,7 @@ from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.error_histogram import ErrorHistogram
 from feduq.statistics.evaluation_sums import EvaluationSums, HeldOutSums
 from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.head_sums import HeadSums
 from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.label_counts import LabelCounts
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
@@ -38,6 +39,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "training_rows": TrainingRows,
     "threshold_rows": ThresholdRows,
     "standardised_errors": StandardisedErrors,
+    "head_sums": HeadSums,
     "batch_norm": BatchNormSums,
     "class_sums": FeatureSums,
     "curvature": Curvature,

@@ -15,6 +15,10 @@ from feduq.seeds import stream
 def check_augment(augment: Sequence[str], schema: Schema) -> None:
     """Raise an error if the rows are not channels-first images, or are too small for a crop or cutout."""
     shape = schema.encoder.shape
+    if schema.encoder.pretrained and not schema.encoder.pretrained.lora:
+        raise FeduqError(
+            "A frozen backbone reads each row once, so augment cannot change it. Leave it out, or set lora."
+        )
     if len(shape) != 3:
         raise FeduqError("augment changes images: image files, uint8 arrays, or float arrays of the shape N×C×H×W.")
     if schema.encoder.kind != "image" and shape[2] <= 4 < shape[0]:

@@ -22,6 +22,8 @@ def choose_engine(settings: Settings, network: Network, user_code: UserCode, wor
         return "loop", "as asked"
     if settings.clip:
         obstacle: str | None = "each row's gradient is clipped"
+    elif settings.lora:
+        obstacle = "the backbone runs one worker's adapters at a time"
     elif user_code.optimizer:
         obstacle = "your own optimiser steps one worker at a time"
     elif user_code.loss and not _is_rowwise(user_code.loss, network):

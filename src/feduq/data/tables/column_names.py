@@ -20,8 +20,12 @@ def key(name: str) -> str:
 
 
 def non_input_keys(settings: DataSettings) -> set[str]:
-    """Return the keys of the columns that are no input: the target, the group, the worker column and ignored ones."""
-    return {key(name) for name in (settings.target, settings.group, settings.worker_column, *settings.ignore) if name}
+    """Return the keys of the columns that are no number or category to learn from.
+
+    They are the target, the group, the worker column, the text and ignored ones.
+    """
+    names = (settings.target, settings.group, settings.worker_column, settings.text, *settings.ignore)
+    return {key(name) for name in names if name}
 
 
 def digest(category: str) -> str:

@@ -88,7 +88,13 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         names = listing((column.name for column in cells.columns.values()), 20)
         question = "Say which column of {} to predict, with target."
         raise Refusal(f"{question.format(cells.origin)} It has: {names}.", question.format("its table"))
+    if key(settings.target) not in cells.columns and {*map(key, settings.target.split(","))} <= cells.columns.keys():
+        raise Refusal(
+            "target names several columns, but feduq does not support several labels. Fit one model for each."
+        )
     target = cells.column(settings.target)
+    if settings.text and cells.column(settings.text) is target:
+        raise Refusal("text and target name the same column.")
     as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
     numeric = settings.task == "regression" or (target.mostly("number") and not as_words)
     absent = target.void if numeric else target.blank

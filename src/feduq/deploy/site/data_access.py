@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from feduq.config.settings import READING, Settings, parse_settings
+from feduq.config.settings import READING, SHAPING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.checksums import rows_checksum
 from feduq.data.relabelling import relabelled
@@ -18,9 +18,12 @@ from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
 from feduq.data.tables.identifiers import identifying
 from feduq.data.tables.table import Table
+from feduq.data.tables.windows import windowed
+from feduq.encoders.encoder import Encoder
+from feduq.encoders.text import TextEncoder
 from feduq.errors import FeduqError, Refusal
 
-ASKED = (*READING, "group", "task")  # what a coordinator says about reading
+ASKED = (*READING, *SHAPING, "group", "task")  # what a coordinator says about reading
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,24 @@ class SiteData:
                     "If it is harmless, the site can open it with --categorical."
                 )
 
+    def check_text(self, name: str | None) -> None:
+        """Refuse a closed column as the text. Free text is allowed, since only its features are used."""
+        if name and self.closed.get(key(name)) != "free text":
+            self.check_open([name])
+
+    def check_readable(self, encoder: Encoder) -> None:
+        """Raise a `Refusal` if the encoder reads a closed column."""
+        text = encoder.text.name if isinstance(encoder, TextEncoder) else None
+        self.check_open(encoder.columns[:-1] if text else encoder.columns)
+        self.check_text(text)
+
     @cached_property
     def digest(self) -> str:
         """The checksum of the rows, which shows whether they have changed during a job."""
         return rows_checksum(self.rows)
 
 
-def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> SiteData:
+def read_site_data(source: str, asked: Mapping[str, Any], own: Settings, training: bool = True) -> SiteData:
     """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow."""
     try:
         settings = parse_settings({name: value for name, value in asked.items() if name in ASKED})
@@ -67,8 +81,10 @@ def read_site_data(source: str, asked: Mapping[str, Any], own: Settings) -> Site
         raise Refusal(f'Its data has no "{settings.group}".')
     if own.epsilon and not own.target and isinstance(rows.x, Table):
         raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
+    rows = windowed(rows, settings, split=training)
     data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {})
     data.check_open([settings.target])
+    data.check_text(settings.text)
     return replace(data, rows=relabelled({"": rows}, settings)[0][""])
 
 

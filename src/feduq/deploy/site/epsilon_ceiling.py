@@ -69,6 +69,8 @@ class Ceiling:
         if not (noise or (query and query.statistic == "public_facts" and query.setup is None)):
             raise Refusal(f"It has a ceiling of ε = {ceiling:g}, and so takes part only in training with epsilon.")
         reading = parse_settings({name: value for name, value in request.reading.items() if name in READING})
+        if "window" in request.reading:
+            raise Refusal("It has a ceiling on ε for each row, and so takes no window, of which a row may be in many.")
         for name in _SELECTING:
             if not set(getattr(reading, name)) <= set(getattr(self._settings, name)):
                 raise Refusal(f"It has a ceiling on ε, and so takes {name} only from its own options.")

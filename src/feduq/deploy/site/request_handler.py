@@ -18,7 +18,13 @@ from feduq.deploy.site.connection import Connection
 from feduq.deploy.site.data_access import SiteData, read_site_data
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.site.kept_state import KeptState
-from feduq.deploy.site.request_validation import allowed_factory, check_state, check_training, decode_query
+from feduq.deploy.site.request_validation import (
+    allowed_factory,
+    check_backbone,
+    check_state,
+    check_training,
+    decode_query,
+)
 from feduq.deploy.wire import SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, cause, listing
 from feduq.federation.protocol import Setup, TrainRequest
@@ -27,6 +33,7 @@ from feduq.locks import exclusive
 from feduq.models.factories import Factory, function_name, own_factory
 from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum
+from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
 from feduq.statistics.data_profile import DataProfile, Profile
 from feduq.statistics.input_format import PublicFacts
@@ -41,6 +48,7 @@ class Policy:
     test: str | None
     models: tuple[str, ...]
     settings: Settings  # min_rows, the ceiling on ε, the device, and how the files are read
+    backbones: tuple[str, ...] = ()
 
 
 class Site:
@@ -53,6 +61,7 @@ class Site:
         self._policy, self._device = policy, choose_device(policy.settings.device)
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
+        self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
         self._secret = folder.key.private_numbers().private_value.to_bytes(66)
         self._audit, self._kept = AuditLog(folder.path / "audit.jsonl"), KeptState(folder.path / "kept")
         self._ceiling = Ceiling(folder.path, policy.settings)
@@ -107,7 +116,7 @@ class Site:
         if len(data.rows) < worker.min_rows:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
         if operation.setup:
-            data.check_open(operation.setup.schema.encoder.columns)
+            data.check_readable(operation.setup.schema.encoder)
             query = self._with_weights(query, self._network(operation.setup), request.frozen)
         worker.withheld.clear()
         if isinstance(query, TrainRequest):
@@ -180,13 +189,14 @@ class Site:
         return self._opened[1:]
 
     def _read(self, source: str, reading: Mapping[str, Any]) -> SiteData:
-        data = read_site_data(source, reading, self._policy.settings)
+        data = read_site_data(source, reading, self._policy.settings, training=source == self._policy.train)
         closed = listing((f"{name} ({reason})" for name, reason in data.closed.items()), 40)
         log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
         return data
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
+            check_backbone(setup, self._backbones)
             network = Network(setup.model, allowed_factory(setup, self._allowed), setup.schema, self._device)
             own = network.sample_state.frozen
             self._built, self._frozen = (setup, network), {checksum(own): own}

@@ -1,7 +1,7 @@
 """The checks that a site makes on a request before it acts on it. Each raises a `Refusal` if it fails."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from feduq.errors import FeduqError, Refusal
 from feduq.federation.protocol import LocalTraining, Setup, TrainRequest
 from feduq.federation.queries import Query
 from feduq.models.architectures import BUILT_IN
-from feduq.models.factories import Factory, bind, function_name
+from feduq.models.factories import Factory, function_name
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
@@ -48,10 +48,24 @@ def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | N
     weights = math.inf
     if len(spec.hidden) <= 100:
         with torch.device("meta"):
-            weights = sum(weight.numel() for weight in bind(spec, None, schema)().parameters())
+            weights = sum(
+                weight.numel()
+                for weight in BUILT_IN[spec.name](spec, schema.encoder.head_shape, schema.task.outputs).parameters()
+            )
     if weights > _MOST_WEIGHTS:
         raise Refusal(f"The model has more than 100 layers or {_MOST_WEIGHTS:,} weights.")
     return None
+
+
+def check_backbone(setup: Setup, allowed: Collection[str]) -> None:
+    """Refuse a backbone whose checksum is not among those that the site allows."""
+    if backbone := setup.schema.encoder.pretrained:
+        _as_settings(lora=backbone.lora or None)
+        if backbone.checksum not in allowed or backbone.width != backbone.model.width:
+            raise Refusal(
+                f'It does not allow the backbone "{backbone.name:.100}", or has another version of it. The site allows '
+                "one with --backbone."
+            )
 
 
 def check_training(request: TrainRequest, site: str) -> None:

@@ -1,0 +1,142 @@
+"""The encoder for a table with a column of text, which a pretrained backbone reads."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Array
+from feduq.data.tables.table import Table
+from feduq.encoders.table import Feature, TableEncoder
+from feduq.errors import Refusal, warn
+from feduq.pretrained.backbone import Backbone
+from feduq.pretrained.features import text_features, warn_of_long_texts
+from feduq.pretrained.hugging_face import TextModel, padded
+
+_TRAINED_TOKENS = 256  # of a text under `lora`, whose memory grows with their square
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder(TableEncoder):
+    """Encodes a text beside a table's other columns, which `features` holds and which come first.
+
+    They are followed by an indicator for an empty text, if training had one, and then by the text. Under a frozen
+    backbone that is its features, scaled to a mean square of 1. Under `lora` it is its token ids, padded with -1.
+    """
+
+    kind: Literal["text"]  # type: ignore[assignment]
+    text: Feature
+    backbone: Backbone
+
+    @classmethod
+    def of(cls, x: Any) -> None:
+        return None
+
+    @classmethod
+    def beside(cls, table: TableEncoder, text: Feature, backbone: Backbone) -> Self:
+        """Return the encoder for that text and the table's columns."""
+        own = min(_TRAINED_TOKENS, _text_model(backbone).most_tokens) if backbone.lora else backbone.width
+        shape, columns = (table.shape[0] + text.missing + own,), table.features
+        return cls(
+            "text", shape, "float32", features=columns, bin_height=table.bin_height, text=text, backbone=backbone
+        )
+
+    def without_bins(self) -> Self:
+        return self.beside(self._table.without_bins(), self.text, self.backbone)
+
+    def __str__(self) -> str:
+        return f'rows of a table with the text "{self.text.name}"'
+
+    def check_values(self, x: Table) -> None:
+        super().check_values(x)
+        model, texts = _text_model(self.backbone), self._texts(x)
+        most = self._tail if self.backbone.lora else model.most_tokens
+        warn_of_long_texts(model, [text for text in texts if text], most, x.cells.origin)
+        if "" in texts and not self.text.missing:
+            warn(
+                f"{x.cells.column(self.text.name).cell(int(x.rows[texts.index('')]))} is empty, as none was in training."
+            )
+
+    def store(self, x: Table) -> Tensor:
+        texts = self._texts(x)
+        filled, present = [text for text in texts if text], torch.tensor([*map(bool, texts)], dtype=torch.bool)
+        own = torch.full((len(x), self._tail), -1.0 if self.backbone.lora else 0.0)
+        if self.backbone.lora:
+            own[present] = padded(_text_model(self.backbone).tokens(filled, self._tail)[0], self._tail).float()
+        else:
+            own[present] = text_features(self.backbone, filled) * math.sqrt(self._tail)
+        return torch.cat([self._table.store(x), *[~present[:, None]] * self.text.missing, own], 1)
+
+    def feed(self, stored: Tensor) -> Tensor:
+        if not self.features:
+            return stored
+        cut = stored.shape[1] - self.text.missing - self._tail
+        return torch.cat([self._table.feed(stored[:, :cut]), stored[:, cut:]], 1)
+
+    def expand(self, x: Tensor) -> Tensor:
+        cut = self._table.shape[0]
+        return torch.cat([self._table.expand(x[:, :cut]), x[:, cut:]], 1) if cut else x
+
+    def example(self, rows: int) -> Tensor:
+        x = super().example(rows)
+        if self.backbone.lora:
+            x[:, -self._tail :] = padded([[1, 2 + row % 3] * 2 for row in range(rows)], self._tail)
+        return x
+
+    def novel(self, x: Table) -> Array:
+        found = super().novel(x)
+        found[:, 0] |= x.cells.column(self.text.name).blank[x.rows] & (not self.text.missing)
+        return found
+
+    def backbone_features(self, x: Tensor, module: Any) -> Tensor:
+        model = _text_model(self.backbone)
+        features = model.features(model.inputs(x[:, -self._tail :].long()), module)
+        return torch.cat([x[:, : -self._tail], features * math.sqrt(self.backbone.width)], 1)
+
+    @property
+    def head_shape(self) -> tuple[int, ...]:
+        return (self.module_shape[0] - self._tail + self.backbone.width,)
+
+    @property
+    def pretrained(self) -> Backbone:
+        return self.backbone
+
+    @property
+    def columns(self) -> list[str]:
+        return [*super().columns, self.text.name]
+
+    @property
+    def distance_inputs(self) -> int:
+        return self._table.shape[0]
+
+    @property
+    def relative_distance(self) -> bool:
+        return True
+
+    @cached_property
+    def inputs_of(self) -> dict[Feature, slice]:
+        return self._table.inputs_of | {self.text: slice(self._table.shape[0], self.shape[0])}
+
+    @cached_property
+    def _table(self) -> TableEncoder:
+        return TableEncoder.with_features(self.features, self.bin_height)
+
+    @property
+    def _tail(self) -> int:
+        """How many inputs the text itself takes."""
+        return self.shape[0] - self._table.shape[0] - self.text.missing
+
+    def _texts(self, x: Table) -> list[str]:
+        """Return the rows' texts without the spaces around them, and "" for a missing one."""
+        column = x.cells.column(self.text.name)
+        cells = column.raw.take(x.rows).to_pylist()
+        return ["" if blank else str(cell).strip() for cell, blank in zip(cells, column.blank[x.rows], strict=True)]
+
+
+def _text_model(backbone: Backbone) -> TextModel:
+    if not isinstance(model := backbone.model, TextModel):
+        raise Refusal(f"The backbone {backbone.name:.100} is for images, and cannot read text.")
+    return model

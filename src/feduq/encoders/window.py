@@ -1,0 +1,63 @@
+"""The encoder for a table in time order, of which each row stands for the window that it ends."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.rows import Array
+from feduq.data.tables.table import Table
+from feduq.data.tables.windows import series_of
+from feduq.encoders.table import TableEncoder, may_be_novel, novel_cells
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowEncoder(TableEncoder):
+    """Gives a network N×C×T: each of a table's inputs as a channel, over the T rows of the window."""
+
+    kind: Literal["window"]  # type: ignore[assignment]
+    series: tuple[str, ...]  # the columns at whose changes a window ends
+
+    @classmethod
+    def of(cls, x: Any) -> None:
+        return None
+
+    @classmethod
+    def over(cls, table: TableEncoder, window: int, series: tuple[str, ...]) -> Self:
+        """Return the encoder for windows of that many of the table's rows."""
+        return cls("window", (table.shape[0], window), "float32", features=table.features, series=series)
+
+    def without_bins(self) -> Self:
+        return self
+
+    def __str__(self) -> str:
+        return f"windows of {self.shape[1]:,} rows of a table"
+
+    def store(self, x: Table) -> Tensor:
+        windows = series_of(x.cells, self.series).windows(x.rows, self.shape[1])
+        rows, places = np.unique(windows, return_inverse=True)
+        return super().store(replace(x, rows=rows))[torch.from_numpy(places.reshape(windows.shape))]
+
+    def feed(self, stored: Tensor) -> Tensor:
+        return super().feed(stored.flatten(0, 1)).unflatten(0, stored.shape[:2]).mT.contiguous()
+
+    def novel(self, x: Table) -> Array:
+        """A window that lacks rows has a gap that training never saw. A missing cell is taken as its column's mean."""
+        found = np.zeros((len(x), 2), bool)
+        found[:, 0] = self.rows_so_far(x) < self.shape[1]
+        for feature in self.features:
+            found[:, 1] |= may_be_novel(feature, x) and novel_cells(feature, x)[:, 1]
+        return found
+
+    def rows_so_far(self, x: Table) -> Array:
+        """Return the length of each row's series up to that row."""
+        return series_of(x.cells, self.series).rank[x.rows] + 1
+
+    def attack_step(self) -> Tensor:
+        return super().attack_step()[:, None]
+
+    @property
+    def distance_inputs(self) -> int:
+        return 0

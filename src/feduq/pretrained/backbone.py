@@ -1,0 +1,43 @@
+"""The description of a backbone, and the backbones that this process has opened.
+
+A schema holds only the description. Its model is looked up among the opened ones by its checksum, and never loaded by
+the name in it. So a request from a coordinator cannot make a site load or download anything.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from feduq.errors import FeduqError
+from feduq.pretrained.hugging_face import PretrainedModel, load_pretrained
+
+_OPENED: dict[str, PretrainedModel] = {}  # by checksum
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A pretrained encoder, as a schema and a saved model name it."""
+
+    name: str  # on the Hugging Face hub, or a folder
+    checksum: str  # of its weights and its preprocessing
+    width: int  # of its features
+    lora: int = 0  # the rank of its adapters, or 0 if it is frozen
+
+    @property
+    def model(self) -> PretrainedModel:
+        """The model, which must have been opened."""
+        return _OPENED[self.checksum]
+
+    def open(self, name: str | None, device: str) -> None:
+        """Open this backbone, from its own name or from another place that holds it. Any other model is refused."""
+        if open_backbone(name or self.name, device).checksum != self.checksum:
+            raise FeduqError(
+                f"{name or self.name} is not the backbone that the model was trained on, which was {self.name} with "
+                f"the checksum {self.checksum[:12]}. Pass a name or folder that holds that one as backbone."
+            )
+
+
+def open_backbone(name: str, device: str, download: bool = True) -> Backbone:
+    """Load a backbone by its name or folder, and return its description. Without `download`, it must be on disk."""
+    model = load_pretrained(name, device, download)
+    _OPENED[model.checksum] = model
+    return Backbone(str(Path(name).absolute()) if Path(name).is_dir() else name, model.checksum, model.width)

@@ -1,0 +1,76 @@
+"""The features that a backbone has given, kept on disk under a hash of each row's content."""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.errors import warn
+from feduq.pretrained.backbone import Backbone
+
+# Is given the places of the rows that the cache lacks, and yields some of them at a time with their features.
+Compute = Callable[[list[int]], Iterable[tuple[Sequence[int], Tensor]]]
+
+
+def cached_features(backbone: Backbone, contents: Iterable[bytes], compute: Compute) -> Tensor:
+    """Return the features [N, D] of rows with these contents. Those that are new are computed once, and kept.
+
+    Each batch is kept as it comes, so a run that is stopped loses little.
+    """
+    keys = [blake2b(content, digest_size=16).digest() for content in contents]
+    with closing(_Cache(backbone.checksum)) as cache:
+        found = cache.read(keys)
+        for places, features in compute(list({key: at for at, key in enumerate(keys) if key not in found}.values())):
+            new = {keys[at]: row.tobytes() for at, row in zip(places, features.numpy(), strict=True)}
+            cache.write(new)
+            found |= new
+    joined = np.frombuffer(bytearray().join(found[key] for key in keys), np.float32)
+    return torch.from_numpy(joined).view(len(keys), backbone.width)
+
+
+class _Cache:
+    """One backbone's SQLite file. If it cannot be used, that is a warning, and features are computed without it."""
+
+    def __init__(self, checksum: str) -> None:
+        from platformdirs import user_cache_path
+
+        self._path = user_cache_path("feduq") / f"features-{checksum[:16]}.sqlite"
+        try:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)  # features say much about their rows
+            self._file = _connect(str(self._path))
+        except (OSError, sqlite3.Error) as error:
+            self._give_up(error)
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        try:
+            return dict(
+                row for key in keys for row in self._file.execute("SELECT * FROM features WHERE key = ?", [key])
+            )
+        except sqlite3.Error as error:
+            self._give_up(error)
+            return {}
+
+    def write(self, features: dict[bytes, bytes]) -> None:
+        try:
+            with self._file:
+                self._file.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", features.items())
+        except sqlite3.Error as error:
+            self._give_up(error)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _give_up(self, error: Exception) -> None:
+        warn(f"The cache {self._path} cannot be used ({error}), so features are computed anew. Remove it if damaged.")
+        self._file = _connect(":memory:")
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=60)
+    connection.execute("PRAGMA synchronous = OFF")
+    connection.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, features BLOB)")
+    return connection

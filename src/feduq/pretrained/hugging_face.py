@@ -1,0 +1,188 @@
+"""Loading a Hugging Face text or image encoder, preparing its input, and pooling its output into features.
+
+What is done here to a row belongs to the saved-model format.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from feduq.errors import FeduqError, cause, listing, need_extra
+
+_MOST_TOKENS = 512
+Inputs = dict[str, Tensor]
+
+
+class PretrainedModel(ABC):
+    """A frozen encoder in evaluation mode, with its preprocessing."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module.eval().requires_grad_(False)
+
+    @abstractmethod
+    def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        """Return one vector for each row, [N, D], from the last hidden states."""
+
+    @abstractmethod
+    def example(self) -> Inputs:
+        """Return the input for one made-up row."""
+
+    @abstractmethod
+    def preprocessing(self) -> object:
+        """Return the facts of the preprocessing that the checksum covers, as JSON values."""
+
+    def features(self, inputs: Inputs, module: Any = None) -> Tensor:
+        """Return the rows' features [N, D], each of length 1. `module` runs in the frozen one's place."""
+        return F.normalize(self.pool((module or self.module)(**inputs).last_hidden_state, inputs).float(), dim=1)
+
+    @torch.no_grad()
+    def frozen_features(self, inputs: Inputs) -> Tensor:
+        """Return `features` on the CPU, for inputs on any device."""
+        return self.features({name: tensor.to(self.module.device) for name, tensor in inputs.items()}).cpu()
+
+    @cached_property
+    def width(self) -> int:
+        return self.frozen_features(self.example()).shape[1]
+
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of the loaded weights and not of their files, so that a copy in another folder has the same."""
+        hashed = sha256(json.dumps(self.preprocessing(), sort_keys=True).encode())
+        for weight in self.module.state_dict().values():
+            hashed.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return hashed.hexdigest()
+
+
+class TextModel(PretrainedModel):
+    """A text encoder. A text's features are the mean of its tokens' last hidden states."""
+
+    def __init__(self, module: Any, tokenizer: Any) -> None:
+        super().__init__(module)
+        self._tokenizer, positions = tokenizer, getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
+        self.most_tokens = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+
+    def tokens(self, texts: Sequence[str], most: int) -> tuple[list[list[int]], int]:
+        """Return the token ids of each text, cut to `most`, and how many texts were cut."""
+        if not texts:
+            return [], 0
+        ids = self._tokenizer(list(texts), truncation=True, max_length=most + 1)["input_ids"]
+        cut = [at for at, own in enumerate(ids) if len(own) > most]
+        for at in cut:
+            ids[at] = self._tokenizer(texts[at], truncation=True, max_length=most)["input_ids"]
+        return ids, len(cut)
+
+    def inputs(self, ids: Tensor) -> Inputs:
+        """Return the input for token ids [N, L], which are padded at the end with -1."""
+        ids = ids[:, : max(1, int((ids >= 0).sum(1).max()))]
+        return {
+            "input_ids": ids.where(ids >= 0, self._tokenizer.pad_token_id or 0),
+            "attention_mask": (ids >= 0).long(),
+        }
+
+    def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        return (hidden * inputs["attention_mask"][..., None]).sum(1)  # the mean, but for its length
+
+    def example(self) -> Inputs:
+        return self.inputs(padded(self.tokens(["a b"], self.most_tokens)[0]))
+
+    def preprocessing(self) -> object:
+        return self._tokenizer.get_vocab(), self.tokens(["Éa B, c"], self.most_tokens), self.most_tokens
+
+
+class ImageModel(PretrainedModel):
+    """An image encoder. A transformer's features are its class token joined with its mean patch token."""
+
+    def __init__(self, module: Any, processor: Any) -> None:
+        super().__init__(module)
+        self._processor = processor
+
+    def pixels(self, images: Sequence[Image.Image], side: int | None = None) -> Tensor:
+        """Return the images as the encoder wants them sized, [N, 3, H, W] in bytes, or else as squares of `side`."""
+        if side:
+            squares = (image.resize((side, side), Image.Resampling.BICUBIC) for image in images)
+            return torch.from_numpy(np.stack([*squares])).permute(0, 3, 1, 2)
+        sized = self._processor(images=list(images), do_rescale=False, do_normalize=False, return_tensors="pt")
+        return sized["pixel_values"].round().clamp(0, 255).to(torch.uint8)
+
+    def inputs(self, pixels: Tensor) -> Inputs:
+        """Return the input for images [N, 3, H, W] from 0 to 255."""
+        own, x = self._processor, pixels.float()
+        x = x * own.rescale_factor if own.do_rescale else x
+        if own.do_normalize:
+            x = (x - x.new_tensor(own.image_mean).view(-1, 1, 1)) / x.new_tensor(own.image_std).view(-1, 1, 1)
+        return {"pixel_values": x}
+
+    def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        return hidden.mean((2, 3)) if hidden.ndim == 4 else torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1)
+
+    def example(self) -> Inputs:
+        return self.inputs(self.pixels([Image.new("RGB", (32, 32), (200, 120, 40))]))
+
+    def preprocessing(self) -> object:
+        pixels = self.example()["pixel_values"]
+        return list(pixels.shape), [round(value, 4) for value in pixels[0, :, 0, 0].tolist()]
+
+
+def padded(ids: Sequence[Sequence[int]], length: int | None = None) -> Tensor:
+    """Return rows of token ids as one tensor [N, length], with -1 after the end of each."""
+    result = np.full((len(ids), length or max(map(len, ids))), -1)
+    for row, own in zip(result, ids, strict=True):
+        row[: len(own)] = own
+    return torch.from_numpy(result)
+
+
+def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
+    """Load the encoder in a folder or of that name on the hub. Its own code is never run, and no pickle is read."""
+    need_extra("pretrained", "transformers", "backbone needs")
+    import transformers
+
+    safe: Mapping[str, Any] = {"trust_remote_code": False, "local_files_only": not download}
+    try:
+        with _quiet(transformers.logging):
+            module, report = transformers.AutoModel.from_pretrained(
+                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **safe
+            )
+            module = _encoder_alone(module, report["missing_keys"]).to(device)
+            model: PretrainedModel
+            if module.main_input_name == "pixel_values":
+                model = ImageModel(module, transformers.AutoImageProcessor.from_pretrained(name, **safe))
+            else:
+                model = TextModel(module, transformers.AutoTokenizer.from_pretrained(name, **safe))
+            _ = model.width  # tries the model out
+    except Exception as error:  # of many libraries
+        where = "a folder or a model on the Hugging Face hub" if download else "a folder or in the Hugging Face cache"
+        raise FeduqError(
+            f"The backbone {name} cannot be opened ({cause(error)[:300]}). It must be a text or image encoder in {where}, "
+            "with weights in safetensors and no code of its own."
+        ) from error
+    return model
+
+
+def _encoder_alone(module: Any, missing: Sequence[str]) -> nn.Module:
+    """Return the module without a decoder or a learnt pooler, and refuse one whose other weights would be random."""
+    if lacking := sorted(name for name in missing if not name.startswith(("pooler.", "decoder."))):
+        raise ValueError(f"its files lack the weights {listing(lacking, 2)}")
+    if getattr(module, "pooler", None) is not None and list(module.pooler.parameters()):
+        module.pooler = None
+    return module.get_encoder() if module.config.is_encoder_decoder else module
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Hide the report in which transformers lists the weights that an encoder does not use, such as a head."""
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
