@@ -116,3 +116,17 @@ def test_validation_goes_on_without_a_site_that_drops_out(nearby):
     with pytest.warns(FeduqWarning, match="no figures for site02"):
         validation = feduq.validate("linear", federation="fed", min_workers=2, **SETTINGS)
     assert [own["worker"] for own in validation.left_out] == ["site00", "site01"]
+
+
+def test_sites_agree_on_the_simulations_bins_log_scale_and_optimiser(nearby):
+    paths = enrol(nearby, (1400, 1400), lambda frame: frame.assign(dose=np.exp(frame["dose"] / 5)), min_rows=1)
+    settings = {
+        "target": "dose",
+        "ignore": ["outcome", "site"],
+        "rounds": 3,
+        "engine": "loop",
+        "calibration_share": 0.1,
+    }
+    real, simulated = feduq.fit("auto", federation="fed", **settings), feduq.fit("auto", paths, **settings)
+    assert [real.config[name] for name in ("numbers", "target_scale", "optimizer")] == ["bins", "log", "adamw"]
+    np.testing.assert_allclose(real.predict(paths[0]).upper, simulated.predict(paths[0]).upper, rtol=1e-3)

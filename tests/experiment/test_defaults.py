@@ -45,6 +45,8 @@ def test_adamw_is_for_a_large_table_at_like_workers_unless_the_user_has_an_optim
         ({"partition": "classes:1", "norm": "batch"}, ("batch", "muon")),
         ({"rounds": 5, "local_steps": 4}, ("batch", "muon")),
         ({"rounds": 5}, ("batch", "sgd")),
+        ({"local_steps": 40}, ("batch", "sgd")),
+        ({"swag_lr": 0.01}, ("batch", "muon")),
         ({"aggregator": "median"}, ("batch", "sgd")),
         ({"sync_threshold": 1}, ("batch", "sgd")),
         ({"epsilon": 8}, ("group", "sgd")),
@@ -90,6 +92,25 @@ def test_a_flag_that_muon_does_not_suit_drops_it_and_its_rate_from_a_config(tmp_
     (config := tmp_path / "config.toml").write_text('server_optimizer = "muon"\nserver_lr = 3\nlr = 0.03\nseed = 4')
     assert merged(config, None, aggregator="median") == {"seed": 4, "aggregator": "median"}
     assert merged(config, None, seed=5)["lr"] == 0.03
+
+
+def test_a_flag_that_adamw_was_not_chosen_for_drops_it_and_its_rounds_from_a_config(tmp_path):
+    feduq.fit("auto", TABLE, rounds=1, calibration_share=0, **OF_TABLE).save(tmp_path / "model")
+    left = merged(tmp_path / "model/config.toml", None, epsilon=3)
+    assert not {"optimizer", "lr", "keep_momentum", "weight_decay", "rounds", "numbers"} & set(left)
+
+
+def test_training_further_keeps_muon_with_its_short_rounds_unless_epochs_are_asked_for():
+    start = feduq.fit("cnn", PICTURES, workers=2, width=4, rounds=1, local_steps=3)
+    names = "server_optimizer local_steps lr"
+    assert chosen("auto", PICTURES, names, start_from=start, rounds=2) == ("muon", 3, start.config["lr"])
+    assert chosen("auto", PICTURES, names, start_from=start, local_epochs=1) == ("sgd", None, 0.28)
+
+
+@pytest.mark.parametrize("norm", ["batch", "group"])
+def test_a_state_dict_brings_its_norm(norm):
+    weights = feduq.fit("cnn", PICTURES, workers=2, width=4, rounds=1, norm=norm).state_dicts()[0]
+    assert chosen("cnn", PICTURES, "norm", workers=2, width=4, start_from=weights) == (norm,)
 
 
 def test_a_model_that_is_trained_further_keeps_its_norm_whatever_the_new_skew():

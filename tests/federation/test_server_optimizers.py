@@ -14,6 +14,7 @@ from feduq.federation.protocol import Assignment, TrainReply
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.server_optimizers.muon import SERVER_MUON
 from feduq.models.weight_layout import State
+from feduq.worker.local_workers import LocalWorkers
 
 DATA, MAKE = sites(9, 20, 31), fixed(lambda: net(dropout=0))
 LOCAL = PLAIN_SGD | {"local_steps": 2, "batch_size": 99, "lr": 0.1}
@@ -136,3 +137,11 @@ def test_muon_does_not_lengthen_the_way_from_one_member_to_another():
     untrained = State(torch.zeros(2, 2), none.expand(2, 0))
     average.add(TrainReply((Assignment("a", 0, 0), Assignment("b", 1, 0)), torch.zeros(2), untrained))
     assert average.step({})[0].floats.tolist() == [2, 2]
+
+
+def test_swag_rounds_under_muon_take_steps_as_long_as_swag_lr_says(monkeypatch):
+    rates, train = [], LocalWorkers.train
+    monkeypatch.setattr(LocalWorkers, "train", lambda *a: rates.append(a[1].plan.lr * a[1].plan.lr_factor) or train(*a))
+    for method in ("swag", "swag-rounds"):
+        feduq.fit(MAKE, DATA, rounds=1, method=method, server_optimizer="muon", swag_lr=0.06, swag_rounds=2, **LOCAL)
+    assert rates == pytest.approx([0.1, 0.06, 0.1, 0.02, 0.02])

@@ -60,7 +60,7 @@ PROMISES = {"subgroups": "kind,size:0", "max_error": 0.4, "sensitivity": 0.7, "c
 SINCE_FORMAT_3 = {
     "promises": ("linear", table, {"target": "label", "ignore": "amount", "calibration_share": 0.8, **PROMISES}),
     "recalibrated": ("linear", table, {"target": "amount"}),
-    "bins": ("mlp", dated, {"target": "amount", "hidden": 4}),
+    "bins": ("mlp", dated, {"target": "amount", "hidden": 4, "target_scale": "log"}),
 }
 
 

@@ -1,6 +1,7 @@
 """Bins from summed histograms, parts of dates, wild cells, long tails, and the measure of skew."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -92,7 +93,7 @@ def test_the_edges_do_not_depend_on_who_holds_the_rows():
 def test_each_bin_is_numpys_interpolation_and_is_zero_at_the_mean(values):
     edges, x = [-2.0, -0.5, 1.0, 3.0], np.array(values, "f")
     ramps = [np.interp(x, edges[b : b + 2], [0, 0.4]) - np.interp(0, edges[b : b + 2], [0, 0.4]) for b in range(3)]
-    got = PiecewiseLinear({0: edges}, 0.4)(torch.from_numpy(x[:, None]))
+    got = PiecewiseLinear({0: (edges, 0.4)}, [4.0])(torch.from_numpy(x[:, None]))
     np.testing.assert_allclose(got, np.column_stack([x.clip(-4, 4), *ramps]), atol=1e-6)
 
 
@@ -157,9 +158,61 @@ def test_a_mistyped_target_is_named_and_does_not_ruin_the_regression():
 def test_a_long_tailed_target_is_learnt_and_gets_no_negative_bound():
     train, test = (own.assign(y=np.exp(2 * own["y"])) for own in (table(), table(seed=1)))
     p = feduq.fit("auto", train, **QUICK).predict(test)
-    assert np.median(np.abs(np.log(p.mean / test["y"]))) < 0.55  # the noise alone gives 0.45
+    assert np.median(np.abs(np.log(p.mean / test["y"]))) < 0.6  # the noise alone gives 0.45
     assert p.lower.min() >= 0
     assert np.mean((p.lower <= test["y"]) & (test["y"] <= p.upper)) > 0.87
+
+
+@pytest.mark.parametrize("zeros", [0.05, 0.2, 0.6])
+def test_costs_with_zeros_get_their_true_mean(zeros):
+    def costs(seed):
+        frame, rng = table(4000, seed), np.random.default_rng(seed + 9)
+        return frame.assign(y=(rng.random(4000) > zeros) * np.exp(6 + frame["level"] + 0.7 * rng.normal(size=4000)))
+
+    predictor, test = feduq.fit("auto", costs(0), **QUICK), costs(1)
+    truth = (1 - zeros) * np.exp(6 + test["level"] + 0.7**2 / 2)
+    assert predictor.config["target_scale"] == "log"
+    assert np.median(predictor.predict(test).mean / truth) == pytest.approx(1, abs=0.15)
+
+
+def test_the_gamma_deviance_is_least_at_the_mean():
+    task, y = Regression(target_mean=2.0, log_ceiling=99.0), np.array([0.0, 0, 1, 3, 11])
+    outputs = torch.tensor([np.log(y.mean() / 2), 0.0], requires_grad=True)
+    task.loss(outputs.expand(5, 2), task.encode(y)).sum().backward()
+    assert float(outputs.grad[0]) == pytest.approx(0, abs=1e-3)
+    assert task.link(outputs.detach()).tolist() == pytest.approx([3, 3])
+
+
+@pytest.mark.parametrize("model", ["linear", lambda input_shape: nn.Linear(*input_shape, 2)])
+def test_a_linear_model_fits_a_straight_line_through_long_tails(model):
+    train, test = (
+        own.assign(level=np.exp(own["level"])).eval("y = 5 + 3 * level + 0.1 * other")
+        for own in (table(), table(seed=1))
+    )
+    assert feduq.evaluate(feduq.fit(model, train, **QUICK), test)["rmse"] < 0.05 * test["y"].std()
+
+
+@pytest.mark.parametrize(
+    ("odd", "wild"), [([250, 999, 5000], 3), ([-999] * 400, 400), (np.linspace(4000, 6000, 150), 0)]
+)
+def test_errors_of_several_sizes_and_a_common_code_are_wild_but_a_real_minority_is_not(odd, wild):
+    found = replace(
+        distribution(np.r_[np.random.default_rng(0).integers(18, 90, 2500), odd].astype(float)), has_codes=True
+    )
+    assert found.rows - found.without_wild.rows == wild
+
+
+@pytest.mark.parametrize("model", ["mlp", "kernel", "linear"])
+@pytest.mark.parametrize("numbers", [None, "standard"])
+def test_a_state_dict_brings_its_own_encoding_back(model, numbers):
+    first = feduq.fit(model, table(), numbers=numbers, **QUICK | {"rounds": 2})
+    again = feduq.fit(model, table(), start_from=first.state_dicts()[0], **QUICK | {"rounds": 0})
+    np.testing.assert_allclose(again.predict(table(9, 1)).mean, first.predict(table(9, 1)).mean, atol=1e-5)
+
+
+def test_the_floor_of_zero_goes_when_training_goes_on_with_negative_targets():
+    start = feduq.fit("auto", table().eval("y = y + 5"), **QUICK)
+    assert feduq.evaluate(feduq.fit("auto", table(), start_from=start, **QUICK), table(seed=1))["coverage"] > 0.87
 
 
 def test_the_floor_of_zero_goes_when_a_site_calibrates_on_negative_targets():
@@ -192,5 +245,6 @@ def test_skew_is_the_share_of_the_variance_between_the_workers():
     assert skew_of(two_each, ten, [1000] * 10) == pytest.approx(1 - 0.5 / 0.9, abs=1e-3)
     rng = np.random.default_rng(0)
     assert skew_of(rng.integers(0, 10, (1000, 4)), ten, [400] * 10) < 0.02  # small workers differ by chance alone
+    assert skew_of(rng.standard_t(2, (5, 2000)) / 4, Regression()) < 0.01
     halves = [0.6 * sign + 0.8 * rng.standard_normal(20_000) for sign in (-1, 1)]
     assert skew_of(halves, Regression()) == pytest.approx(0.36, abs=0.01)

@@ -17,9 +17,10 @@ from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Assignment, Noise
 from feduq.statistics.input_format import InputFormat
 from feduq.worker.batch_sampling import private_work_item
-from feduq.worker.layer_clipping import LayerGradients, RowGradients, clipped_sum
+from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
+from feduq.worker.row_gradients import RowGradients, clipped_sum
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
 
@@ -76,6 +77,20 @@ def test_the_clipped_sum_is_that_of_a_loop_over_the_rows(model, way):
     got = clipped_sum(gradients(F.cross_entropy(gradients.module(x), y, reduction="none")), 0.3)
     assert type(gradients) is way
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_layer_that_also_runs_on_a_constant_is_not_clipped_from_its_calls():
+    class Referenced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.layer(x) - 0.001 * self.layer(torch.ones(1, 4))
+
+    gradients = LayerGradients(coordinator(Referenced, [blobs(9)]).network)
+    with pytest.raises(ValueError, match="other than the rows"):
+        gradients(gradients.module(torch.ones(5, 4)).sum(1))
 
 
 def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarantees_nothing():

@@ -78,9 +78,9 @@ def recalibrate_probabilities(total: Callable[[Scaling], LogLoss], start: Scalin
     return start.then(float(best[0]), best[1:].tolist())
 
 
-def stretched(rows: float, squared_errors: float) -> Scaling:
+def stretched(rows: int, squared_errors: float) -> Scaling:
     """Return the scaling under which a regression's standardised errors have a mean square of about 1."""
-    return Scaling(bias=(0.0, math.log((max(0, squared_errors) + _PRIOR_ROWS) / (max(0, rows) + _PRIOR_ROWS)) / 2))
+    return Scaling(bias=(0.0, math.log((squared_errors + _PRIOR_ROWS) / (rows + _PRIOR_ROWS)) / 2))
 
 
 def recalibrate_gaussians(

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 from cyclopts import Group, Parameter, Token
 
 from feduq.config.config_file import read_config
+from feduq.config.dependent_settings import unfit_optimizers
 from feduq.config.parsers import augmentation, subgroups, words
 from feduq.config.settings import FIELDS, GROUPS
 
@@ -16,29 +17,20 @@ _PANELS = {title: Group(title, sort_key=place) for place, title in enumerate(GRO
 _DEPENDENT = {
     "local_epochs": ("local_steps",),
     "local_steps": ("local_epochs",),
-    "model": ("hidden", "width", "dropout", "norm", "numbers", "engine", "precision"),
-    "optimizer": ("lr", "swag_lr", "weight_decay"),
+    "model": ("hidden", "width", "dropout", "norm", "numbers", "target_scale", "engine", "precision"),
+    "optimizer": ("lr", "swag_lr"),
     "lr": ("swag_lr",),
     "server_optimizer": ("server_lr",),
-    "epsilon": ("engine", "precision", "calibration_share", "norm", "numbers"),
+    "epsilon": ("engine", "precision", "calibration_share", "norm", "numbers", "target_scale"),
+    "schema": ("numbers", "target_scale"),
+    "partition": ("norm",),
     "clip": ("engine", "precision", "norm"),
-    "target": ("task",),
+    "target": ("task", "target_scale"),
+    "task": ("target_scale",),
     "train": ("workers", "partition"),
     "worker_column": ("workers", "partition"),
     "federation": ("train", "workers", "partition", "worker_column"),
 }
-# feduq chooses muon, and a lower rate for it, only where none of these stands in the way.
-_AGAINST_MUON = {
-    "model",
-    "optimizer",
-    "server_optimizer",
-    "aggregator",
-    "local_epochs",
-    "sync_threshold",
-    "epsilon",
-    "clip",
-}
-_OF_MUON = ("server_optimizer", "server_lr", "lr", "swag_lr")
 _LISTS = {name for name, setting in FIELDS.items() if setting.metadata["parse"] in (words, augmentation, subgroups)}
 
 
@@ -92,6 +84,8 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
     values = read_config(config) if config else {}
     train = chosen.get("train") or ()
     changed = [name for name, value in chosen.items() if values.get(name) != value]
+    for name in unfit_optimizers(values, {name: chosen[name] for name in changed}):
+        values.pop(name, None)
     for flag in changed:
         # A config that names no model or optimiser leaves them to the flags.
         if (flag in values or flag not in ("model", "optimizer", "server_optimizer", "lr", "target")) and (
@@ -99,8 +93,6 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
         ):
             for name in _DEPENDENT.get(flag, ()):
                 values.pop(name, None)
-    if values.get("server_optimizer") == "muon" and _AGAINST_MUON.intersection(changed):
-        values = {name: value for name, value in values.items() if name not in _OF_MUON}
     if "epsilon" in changed and "epsilon" in values:  # these followed from its noise
         values = {name: value for name, value in values.items() if name not in ("lr", "swag_lr")}
     if train:

@@ -55,7 +55,7 @@ class MethodKeywords(TypedDict, total=False):
     aggregator: str | Callable[[Any, Any], Any] | None
     """mean, or median or trimmed-mean, which withstand bad workers and count all workers the same."""
     server_optimizer: str | None
-    """How the combined update moves the model: sgd, momentum, adam or muon. Default: sgd, or muon for images."""
+    """How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for cnn and resnet9."""
     server_lr: float | None
     """The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon."""
     sync_threshold: float | None
@@ -79,6 +79,8 @@ class Keywords(MethodKeywords, total=False):
     """The column of a table to predict."""
     task: str | None
     """classification or regression. Default: from the target's values."""
+    target_scale: Literal["linear", "log"] | None
+    """The scale that a numeric target is learnt on: linear or log. Default: log for a long tail."""
     positive: Words | None
     """Labels that become class 1, while all others become 0, such as 1,2,3,4."""
     ignore: Words | None

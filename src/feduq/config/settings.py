@@ -49,6 +49,8 @@ class DataSettings:
         "The column of a table to predict.")
     task: str | None = _setting(None, text,
         "classification or regression. Default: from the target's values.")
+    target_scale: str | None = _setting(None, choice("linear", "log"),
+        "The scale that a numeric target is learnt on: linear or log. Default: log for a long tail.")
     positive: tuple[str, ...] = _setting((), words,
         "Labels that become class 1, while all others become 0, such as 1,2,3,4.")
     ignore: tuple[str, ...] = _setting((), words,
@@ -158,7 +160,7 @@ class AveragingSettings:
     aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
     server_optimizer: str | None = _setting(None, text,
-        "How the combined update moves the model: sgd, momentum, adam or muon. Default: sgd, or muon for images.")
+        "How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for cnn and resnet9.")
     server_lr: float | None = _setting(None, number("(0, inf)"),
         "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),

@@ -1,37 +1,40 @@
-"""The piecewise-linear encoding of numbers by bins (Gorishniy et al. 2022).
-
-Its constants belong to the saved-model format.
-"""
+"""The piecewise-linear encoding of numbers by bins (Gorishniy et al. 2022)."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_FARTHEST = 4.0  # standard deviations
-
 
 class PiecewiseLinear:
-    """Maps standardised rows [N, inputs] to the same rows, clipped, followed by one input for each bin.
+    """Maps standardised rows [N, inputs] to the same rows, cut off at their limits, followed by one input for each bin.
 
     A bin's input rises in a straight line from its lower edge to its upper one, and is constant outside them. So a
-    network can learn a sharp bend in a column's effect, and no value can give it a large input. At a column's mean all
-    its bins are 0, so that a gap, which is stored as the mean, gives no input.
+    network can learn a sharp bend in a column's effect. At a column's mean all its bins are 0, so that a gap, which is
+    stored as the mean, gives no input.
     """
 
-    def __init__(self, edges: Mapping[int, Sequence[float]], height: float) -> None:
-        """`edges` holds the rising, standardised edges of some inputs, by their index. Each bin rises by `height`."""
-        bins = [(at, own[b], own[b + 1]) for at, own in edges.items() for b in range(len(own) - 1)]
-        source, low, high = torch.from_numpy(np.array(bins, float).reshape(-1, 3).T)
+    def __init__(self, bins: Mapping[int, tuple[Sequence[float], float]], limits: Sequence[float]) -> None:
+        """`bins` holds, by an input's index, its rising, standardised edges and how far each of its bins rises."""
+        rows = [(at, *pair, height) for at, (edges, height) in bins.items() for pair in pairwise(edges)]
+        source, low, high, height = torch.from_numpy(np.array(rows, float).reshape(-1, 4).T)
         slope = height / (high - low).clamp(min=1e-30)
-        at_mean = (-low * slope).clamp(0, height)
-        parts = low, slope, at_mean, -at_mean, height - at_mean
+        at_mean = (-low * slope).clamp(0 * height, height)
+        parts = torch.tensor(limits), low, slope, at_mean, -at_mean, height - at_mean
         self._tensors = {source.device: (source.long(), *(part.float() for part in parts))}
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.device not in self._tensors:
-            self._tensors[x.device] = tuple(part.to(x.device) for part in next(iter(self._tensors.values())))
-        source, low, slope, at_mean, least, most = self._tensors[x.device]
-        bins = ((x.index_select(1, source) - low) * slope - at_mean).clamp(least, most)
-        return torch.cat([x.clamp(-_FARTHEST, _FARTHEST), bins], 1)
+        source, _, low, slope, at_mean, least, most = self._on(x.device)
+        return torch.cat([self.cut_off(x), ((x.index_select(1, source) - low) * slope - at_mean).clamp(least, most)], 1)
+
+    def cut_off(self, x: Tensor) -> Tensor:
+        """Return the rows with each input within its limit."""
+        limits = self._on(x.device)[1]
+        return x.clamp(-limits, limits)
+
+    def _on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._tensors:
+            self._tensors[device] = tuple(part.to(device) for part in next(iter(self._tensors.values())))
+        return self._tensors[device]

@@ -19,7 +19,6 @@ from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.errors import warn
 
 _FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
-_WINSORISED = 10.0  # standard deviations
 
 DatePart = Literal["weekday", "month", "hour"]
 
@@ -42,8 +41,15 @@ class Feature:
     usual: tuple[float, ...] = field(default=(), repr=False)  # the range of most of a number's values, if it is known
     # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
     edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
+    height: float = field(default=0.0, repr=False)  # by which each bin's input rises
+    limit: float = field(default=_FARTHEST, repr=False)  # standard deviations at which wild values are cut off
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for parts that read another column, so that a site rejects a request with them."""
+        if any((own.name, own.kind, own.parts) != (self.name, "date", ()) or not own.part for own in self.parts):
+            raise ValueError("a part is none of its own date")
 
     @property
     def width(self) -> int:
@@ -61,22 +67,22 @@ class TableEncoder(Encoder):
     """Encodes tables.
 
     A network gets each number or date, standardised and with its parts and its indicator for missing, and then the
-    one-hot categories. With a `bin_height`, its module also gets the numbers' bins.
+    one-hot categories. If the encoder is `binned`, its module also gets the numbers' bins.
     """
 
     kind: Literal["table"]
     features: tuple[Feature, ...] = ()
-    bin_height: float = 0.0  # how far a bin's input rises; 0 is `numbers = standard`
+    binned: bool = False
 
     @classmethod
     def of(cls, x: Any) -> Self | None:
         return cls.with_features(()) if isinstance(x, Table) else None
 
     @classmethod
-    def with_features(cls, features: Sequence[Feature], bin_height: float = 0.0) -> Self:
+    def with_features(cls, features: Sequence[Feature], binned: bool = False) -> Self:
         """Return the encoder for these columns."""
         shape = (sum(feature.width for feature in features),)
-        return cls("table", shape, "float32", features=tuple(features), bin_height=bin_height)
+        return cls("table", shape, "float32", features=tuple(features), binned=binned)
 
     def without_bins(self) -> Self:
         """Return the encoder that gives a module these columns as standardised numbers and categories alone."""
@@ -130,7 +136,7 @@ class TableEncoder(Encoder):
         return self._bins(x) if self.expands else x
 
     def winsorised(self, x: Tensor) -> Tensor:
-        return x.clamp(-_WINSORISED, _WINSORISED) if self.expands else x
+        return self._bins.cut_off(x) if self.expands else x
 
     def novel(self, x: Table) -> Array:
         found = np.zeros((len(x), 2), bool)
@@ -155,7 +161,7 @@ class TableEncoder(Encoder):
 
     @property
     def expands(self) -> bool:
-        return self.bin_height > 0
+        return self.binned
 
     @property
     def module_shape(self) -> tuple[int, ...]:
@@ -193,8 +199,9 @@ class TableEncoder(Encoder):
     @cached_property
     def _bins(self) -> PiecewiseLinear:
         numbers = self._numbers.items()
-        edges = {at: [(edge - own.mean) / own.std for edge in own.edges] for at, own in numbers}
-        return PiecewiseLinear(edges, self.bin_height)
+        bins = {at: ([(edge - own.mean) / own.std for edge in own.edges], own.height) for at, own in numbers}
+        limits = [self._numbers[at].limit if at in self._numbers else 1.0 for at in range(self.shape[0])]
+        return PiecewiseLinear(bins, limits)
 
     @cached_property
     def _numeric(self) -> list[Feature]:

@@ -18,6 +18,7 @@ from feduq.experiment.start_from import ARCHITECTURE, inherit_settings, open_sta
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.aggregators.user_function import UserAggregator
+from feduq.federation.checkpoint_folder import format_of
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.inference.model_files import read_model
 from feduq.inference.trained_model import TrainedModel
@@ -131,7 +132,9 @@ def _check(
     start = open_start(start_from, factory, given.get("device", "auto"))
     if isinstance(start, TrainedModel):
         factory = factory or start.factory
-        given = inherit_settings(given, start, factory is not None, several=bool(federation) or sources.several(data))
+        given = inherit_settings(
+            given, start, factory is not None, bool(federation) or sources.several(data), format_of(resume)
+        )
         if optimizer:
             given.pop("lr", None)
     if factory is not None and (unused := [name for name in ARCHITECTURE if name in given]):

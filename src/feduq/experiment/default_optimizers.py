@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
+from feduq.config.dependent_settings import ADAMW, MUON_STEPS
 from feduq.config.settings import PLAIN_TRAINING, Settings
 from feduq.preprocessing.number_encoding import LARGE_TABLE
 from feduq.schema.schema import Schema
 
 SKEWED = 0.1  # the `target_skew` from which the workers count as different
 _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows by heart within a round
-_FEW_STEPS = 16
-_ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True, "weight_decay": 0.1}
+_ROUNDS, _LEAST_STEPS = 200, 8
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
-_OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "swag_lr", "server_lr", "sync_threshold")
+_OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "server_lr", "sync_threshold")
 
 
 def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema, skew: Callable[[], float]) -> Settings:
@@ -27,16 +26,26 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
         return settings
     if settings.epsilon:
         return replace(settings, keep_momentum=True)
+    steps = max(_LEAST_STEPS, math.ceil(usual_steps(epoch_steps(row_counts, settings.batch_size or 32)) / _ROUNDS))
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
-        return _with_rounds(replace(settings, **_ADAMW), 200, 8)
+        return _with_rounds(replace(settings, **ADAMW), _ROUNDS, steps)
     # Long local training ends near a worker's own optimum, and must not be lengthened. Nor must an attacker's step.
-    short = (
-        settings.local_epochs is None and (settings.local_steps or (math.inf if settings.rounds else 0)) <= _FEW_STEPS
-    )
+    in_epochs = settings.local_epochs or (settings.rounds is not None and not settings.local_steps)
+    short = not in_epochs and (settings.local_steps or steps) <= MUON_STEPS
     if settings.model in ("cnn", "resnet9") and short and settings.aggregator == "mean" and not settings.clip:
         return replace(settings, server_optimizer="muon")
     return settings
+
+
+def epoch_steps(row_counts: list[int], batch_size: int) -> int:
+    """Return the steps in an epoch of a worker of mean size."""
+    return math.ceil(sum(row_counts) / len(row_counts) / batch_size)
+
+
+def usual_steps(epoch: int) -> int:
+    """Return the steps of six epochs, cut to 20,000 but not below one epoch."""
+    return max(min(6 * epoch, 20_000), epoch)
 
 
 def _with_rounds(settings: Settings, rounds: int, steps: int) -> Settings:

@@ -7,9 +7,9 @@ from typing import Any
 
 from feduq.config.settings import PLAIN_TRAINING, ResolvedSettings, Settings
 from feduq.errors import FeduqError
-from feduq.experiment.default_optimizers import SKEWED
+from feduq.experiment.default_optimizers import epoch_steps, usual_steps
 from feduq.experiment.private_defaults import with_noise
-from feduq.federation.lr_schedule import carry, momentum_gain, rounded
+from feduq.federation.lr_schedule import momentum_factor, momentum_gain, rounded
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS, extrapolation
 from feduq.models.architectures import BUILT_IN, ModelSpec
 from feduq.schema.schema import Schema
@@ -24,10 +24,10 @@ _TAKES: dict[str, dict[str, Any]] = {
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
 
 
-def choose_model(settings: Settings, schema: Schema, rows: int, skew: Callable[[], float]) -> Settings:
+def choose_model(settings: Settings, schema: Schema, rows: int, norm: Callable[[], str]) -> Settings:
     """Return the settings with a built-in model in place of `auto`, and with the defaults of its size and its layers.
 
-    `skew` asks the workers how much their targets differ.
+    `norm` gives the normalisation that suits the workers, and is called only for a model that has any.
     """
     name = settings.model
     if name == "auto":
@@ -49,8 +49,7 @@ def choose_model(settings: Settings, schema: Schema, rows: int, skew: Callable[[
     if "norm" in _TAKES[name]:
         if settings.clip and settings.norm == "batch":
             raise FeduqError("BatchNorm mixes the rows of a step, so no row's gradient can be clipped. Leave norm out.")
-        # BatchNorm would normalise by each worker's own few classes.
-        values["norm"] = settings.norm or ("group" if settings.clip or skew() >= SKEWED else "batch")
+        values["norm"] = settings.norm or ("group" if settings.clip else norm())
     return replace(settings, model=name, **_TAKES[name] | {k: v for k, v in values.items() if v is not None})
 
 
@@ -71,13 +70,16 @@ def choose_training(
         settings, **{name: own for name, own in PLAIN_TRAINING.items() if getattr(settings, name) is None}
     )
     cheap = len(schema.encoder.shape) == 1
+    server = str(settings.server_optimizer)
+    server_lr = settings.server_lr or SERVER_OPTIMIZERS[server].default_lr
+    server_gain = extrapolation(server, server_lr)
     if settings.epsilon:
-        settings = with_noise(settings, row_counts, schema, began)
+        settings = with_noise(settings, row_counts, schema, began, server_gain)
     batch_size = settings.batch_size or 32
-    epoch = math.ceil(sum(row_counts) / len(row_counts) / batch_size)  # steps of a worker of mean size
+    epoch = epoch_steps(row_counts, batch_size)
     # A small table is overfitted long before a network has learnt images of the same number.
     least = min(1000, round(6 * math.sqrt(sum(row_counts)))) if cheap else 400
-    steps = max(least, min(6 * epoch, 20_000), epoch)
+    steps = max(least, usual_steps(epoch))
     rounds, local_epochs, local_steps = settings.rounds, settings.local_epochs, settings.local_steps
     if local_epochs is None and local_steps is None:
         if rounds is not None:
@@ -88,11 +90,8 @@ def choose_training(
             local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
     each = local_steps or (local_epochs or 1) * epoch
     rounds = max(5, math.ceil(steps / each)) if rounds is None else rounds
-    gain = carry(settings, each)
-    server = str(settings.server_optimizer)
-    server_lr = settings.server_lr or SERVER_OPTIMIZERS[server].default_lr
-    further = extrapolation(server, server_lr)
-    lr = settings.lr or rounded((0.003 if settings.optimizer == "adamw" else min(0.3, 0.4 / gain)) / further)
+    gain = momentum_factor(settings, each)
+    lr = settings.lr or rounded((0.003 if settings.optimizer == "adamw" else min(0.3, 0.4 / gain)) / server_gain)
     swag_gain = momentum_gain(settings.momentum, settings.swag_steps) / gain if settings.optimizer == "sgd" else 1
     chosen: dict[str, Any] = {
         "batch_size": batch_size,
@@ -101,7 +100,7 @@ def choose_training(
         "local_steps": local_steps,
         "lr": lr,
         "server_lr": server_lr,
-        "swag_lr": settings.swag_lr or rounded(lr * further / 5 / swag_gain),
+        "swag_lr": settings.swag_lr or rounded(lr * server_gain / 5 / swag_gain),
         "swag_rounds": settings.swag_rounds or min(20, max(5, rounds // 4)),
         "members": settings.members or (len(row_counts) if len(row_counts) in (2, 3) else 4),
     }

@@ -54,7 +54,8 @@ class Calibrator:
                     1 / best_temperature(workers.total(TemperatureDerivatives(posterior, scaling), setup))
                 )
             elif self._stretch:
-                scaling = stretched(*workers.total(StandardisedErrors(posterior), setup).tolist())
+                errors = workers.total(StandardisedErrors(posterior), setup)
+                scaling = stretched(errors.rows, float(errors.squares))
             risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             found = workers.total(ScoreHistograms(posterior, calibrated, scaling, promises), setup)

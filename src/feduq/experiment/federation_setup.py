@@ -15,11 +15,11 @@ from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.calibration_split import choose_holdout, share_for
-from feduq.experiment.default_optimizers import choose_optimizers
+from feduq.experiment.default_optimizers import SKEWED, choose_optimizers
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
-from feduq.experiment.privacy_budgets import check_labels
 from feduq.experiment.run_checkpoints import RunCheckpoints
+from feduq.experiment.schema_choice import find_schema, with_encoding
 from feduq.experiment.start_from import start_weights
 from feduq.experiment.worker_connection import builder, simulated
 from feduq.federation.checkpoint_folder import FORMAT, Checkpoints
@@ -29,19 +29,12 @@ from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
 from feduq.preprocessing.promise_inference import infer_promises
-from feduq.preprocessing.public_schema import public_schema
-from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
+from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.skew import target_skew
-from feduq.preprocessing.wild_values import warn_of_wild_values
-from feduq.schema.fingerprint import encoded_fingerprint
-from feduq.schema.schema import Schema
-from feduq.schema.schema_file import Declaration
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
-
-_MOST_HASHED = 200  # workers; hashing more would slow the set-up down
 
 
 def set_up(
@@ -61,7 +54,7 @@ def set_up(
         else worker_rows
     )
     began = checkpoints.format if checkpoints else FORMAT  # a resumed job keeps the choices of its format
-    summary = _find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
+    summary = find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
     holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
     skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
@@ -101,37 +94,6 @@ def set_up(
     return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store, began)
 
 
-def _find_schema(
-    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
-) -> DataSummary:
-    """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
-    standardise, given = arguments.factory is None, arguments.schema
-    if settings.epsilon or settings.schema:
-        summary = public_schema(workers, settings, standardise, given)
-        given = summary.schema
-    if settings.epsilon:
-        check_labels(worker_rows, summary.schema)
-    else:
-        assert not isinstance(given, Declaration)
-        own_outputs = arguments.user_code.loss or (arguments.variant and arguments.variant.link)
-        # Bare weights were trained on standardised numbers, and checkpoints before format 3 began with them.
-        binned = settings.numbers == "bins" or (
-            settings.numbers is None and standardise and began >= 3 and arguments.start is None
-        )
-        transform = not own_outputs and arguments.start is None
-        summary = infer_schema(
-            workers, settings, Encoding(standardise, binned, began >= 3, began >= 3, transform), given
-        )
-        warn_of_wild_values(summary.wild, worker_rows.values(), binned)
-    for rows in worker_rows.values():
-        summary.schema.check(rows)
-    # A hash has no noise, and made-up workers have no rows of their own.
-    if settings.epsilon or settings.partition or len(worker_rows) > _MOST_HASHED:
-        return summary
-    hashes = {name: encoded_fingerprint(summary.schema, rows) for name, rows in worker_rows.items()}
-    return replace(summary, worker_fingerprints={name: own for name, own in hashes.items() if own})
-
-
 def _choose_setup(
     arguments: Arguments,
     settings: Settings,
@@ -147,31 +109,20 @@ def _choose_setup(
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     if settings.augment:
         check_augment(settings.augment, schema)
-    settings = replace(settings, task=schema.task.name, numbers=_numbers(settings.numbers, schema))
-    # Weights from elsewhere fit the normalisation that they were trained with, whatever the skew is.
-    fresh = arguments.start is None
-    settings = choose_model(settings, schema, sum(summary.row_counts.values()), skew if fresh else lambda: 0.0)
+    settings = with_encoding(settings, schema)
+
+    def suitable_norm() -> str:
+        if isinstance(arguments.start, Mapping):
+            return "batch" if any(name.endswith("running_mean") for name in arguments.start) else "group"
+        return "group" if skew() >= SKEWED else "batch"  # BatchNorm would normalise by a worker's own few classes
+
+    settings = choose_model(settings, schema, sum(summary.row_counts.values()), suitable_norm)
     spec = replace(model_spec(settings), frozen_base=began >= 2)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
         settings = replace(settings, norm=settings.norm and ("group" if spec.rowwise else "batch"))
     setup = Setup(schema, spec, replace(holdout, top_up=holdout.top_up and began >= 3), bool(settings.epsilon))
     return replace(settings, calibration_share=setup.holdout.share), setup
-
-
-def _numbers(asked: str | None, schema: Schema) -> str | None:
-    """Return the setting `numbers` as the schema has it, and refuse another that was asked for."""
-    if schema.encoder.kind != "table":
-        if asked == "bins":
-            raise FeduqError(f"numbers is for the columns of a table, but the data is {schema.encoder}.")
-        return None
-    numbers = "bins" if schema.encoder.expands else "standard"
-    if asked not in (None, numbers):
-        raise FeduqError(
-            f"numbers is {asked}, but the schema or the model to start from has {numbers}. Bins are learnt from the "
-            "rows, with a new model. Leave numbers out."
-        )
-    return numbers
 
 
 def _how_to_run(

@@ -8,7 +8,8 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from feduq.config.settings import DECISIONS, OWN, READING, parse_settings
+from feduq.config.dependent_settings import unfit_optimizers
+from feduq.config.settings import DECISIONS, FIELDS, OWN, READING, parse_settings
 from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, warn
 from feduq.inference.model_files import load_model
@@ -26,13 +27,13 @@ _INHERITED = (
     "group",
     "batch_size",
     "momentum",
+    "weight_decay",
     "class_weight",
     "augment",
     "weighting",
     "head",
     *DECISIONS,
 )
-_OPTIMIZERS = ("optimizer", "lr", "keep_momentum", "weight_decay", "server_optimizer", "server_lr")
 ARCHITECTURE = ("hidden", "width", "dropout", "norm")
 
 
@@ -58,10 +59,13 @@ def open_start(start_from: Any, factory: Factory | None, device: str) -> Trained
         ) from error
 
 
-def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, several: bool) -> dict[str, Any]:
+def inherit_settings(
+    given: dict[str, Any], start: TrainedModel, own: bool, several: bool, began: int
+) -> dict[str, Any]:
     """Return the keywords, completed by the start's settings. What would not fit its weights is refused.
 
     `own` says that the network is the user's, and `several` that the data is one set for each worker.
+    `began` is the format of the job's checkpoint, whose settings must come out as they did.
     """
     before = start.record.config
     inherited = [
@@ -74,7 +78,16 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
         raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
     if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
-    inherited += _optimizer_settings(given, before)
+    if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
+        inherited += ["optimizer", "lr", *(["keep_momentum"] if began >= 3 else [])]
+    if before.get("server_optimizer") == "muon":  # the rate is made for it, and it for short rounds
+        inherited += ["server_optimizer", "server_lr", *([] if "local_epochs" in given else ["local_steps"])]
+    changes = {
+        name: value
+        for name, value in given.items()
+        if name in FIELDS and str(value) not in ("auto", str(before.get(name)))
+    }
+    inherited = [name for name in inherited if name not in unfit_optimizers(before, changes)]
     if not own:
         inherited += ("hidden", "width", "dropout")
         before = before | {"norm": "group" if start.record.setup.model.rowwise else "batch"}
@@ -86,7 +99,7 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
             if getattr(settings, name) not in (None, "auto", getattr(old, name)):
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
     if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
-        inherited = [name for name in inherited if name not in ("batch_size", "class_weight", *_OPTIMIZERS)]
+        inherited = [name for name in inherited if name not in ("batch_size", "lr", "keep_momentum", "class_weight")]
     if "epsilon" in given or given.get("calibration_share") == 0:  # nothing is held out to keep a promise with
         inherited = [name for name in inherited if name not in DECISIONS]
     result = {name: before[name] for name in inherited if name in before} | given
@@ -95,17 +108,6 @@ def inherit_settings(given: dict[str, Any], start: TrainedModel, own: bool, seve
     if given.get("rounds") == 0 and len(start.posterior.members) > 1:
         result.setdefault("members", len(start.posterior.members))
     return result
-
-
-def _optimizer_settings(given: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
-    """Return the settings of the start's optimisers that still suit those which the user asks for."""
-    if not given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
-        return []
-    server = before.get("server_optimizer", "sgd")
-    if server == "muon":  # it suits only some ways to train, and its workers' rate suits no other server optimiser
-        return []
-    same = given.get("server_optimizer", "sgd" if "sync_threshold" in given else server) == server
-    return [name for name in _OPTIMIZERS if same or not name.startswith("server_")]
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:

@@ -7,6 +7,7 @@ workers' kept state, and one for each method that a comparison has judged. Each 
 import json
 import zlib
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,14 @@ class Checkpoints:
         except (SafetensorError, OSError, KeyError, ValueError) as error:
             raise JobError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
         return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
+
+
+def format_of(folder: str | PathLike[str] | None) -> int:
+    """Return the format of the checkpoint in that folder, or the newest if it has none. Damage shows on opening it."""
+    try:
+        return int(json.loads(Path(folder, "checkpoint.json").read_bytes())["format"]) if folder else FORMAT
+    except (OSError, ValueError, KeyError, TypeError):
+        return FORMAT
 
 
 def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:

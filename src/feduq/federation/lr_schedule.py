@@ -19,7 +19,7 @@ def momentum_gain(momentum: float, steps: float) -> float:
     return (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
 
 
-def carry(settings: TrainingSettings, steps: int) -> float:
+def momentum_factor(settings: TrainingSettings, steps: int) -> float:
     """Return the factor by which momentum lengthens a step, in a round of that many steps."""
     return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
 

@@ -11,7 +11,7 @@ from feduq.data.tables.column_names import digest, key
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn
 from feduq.federation.protocol import Workers
-from feduq.preprocessing.number_encoding import bin_height, infer_numbers
+from feduq.preprocessing.number_encoding import infer_numbers
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
 from feduq.statistics.data_profile import ColumnProfile, Profile
@@ -25,7 +25,7 @@ def infer_table_encoder(
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
     # A column's feature, or why it says nothing.
-    learnt, wild = infer_numbers(workers, numeric, rows, settings.min_rows, binned) if numeric else ({}, [])
+    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned) if numeric else ({}, [])
     if categorical := tuple(column.name for column in columns if column.kind == "category"):
         named = workers.by_worker(CategoryNames(categorical, settings.min_rows)).values()
         for name, counts in workers.total(CategoryCounts(categorical)).items():
@@ -35,7 +35,7 @@ def infer_table_encoder(
     if not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)]):
         reasons = listing(f"{name} ({reason})" for name, reason in dropped.items())
         raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.")
-    return TableEncoder.with_features(features, bin_height(rows) if binned else 0.0), dropped, wild
+    return TableEncoder.with_features(features, binned), dropped, wild
 
 
 def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:

@@ -5,7 +5,7 @@ derived here is a point of the grid, and not one row's value.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,8 @@ _POWERS = 2.0 ** np.arange(-30, 65)
 _STEPS = np.concatenate([np.arange(48), 48 * 2.0 ** np.arange(10)])  # from the mean, in about a twelfth of the spread
 _TAIL = 0.005  # of the rows on either side, which lie beyond the outer edges
 _WILD_GAP = 8  # times as far from the median as any nearer value
-_MOST_WILD = 0.1  # of the other rows, not counting those with the commonest value
+_MOST_WILD, _FEW_WILD = 0.01, 3  # a share of the rows, or a number of them
+_LIGHT_TAILS = 4.5  # the reach of nearly all values over that of half of them; a normal distribution has 3.8
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class Distribution:
     lows: Array
     highs: Array
     counts: Array
+    has_codes: bool = False  # one far value may stand for a gap, and is then wild however common it is
 
     def __getitem__(self, cells: Array) -> "Distribution":
-        return Distribution(self.lows[cells], self.highs[cells], self.counts[cells])
+        return replace(self, lows=self.lows[cells], highs=self.highs[cells], counts=self.counts[cells])
 
     @property
     def rows(self) -> int:
@@ -53,14 +55,10 @@ class Distribution:
         first, last = (int(np.searchsorted(counts.cumsum(), tail)) for counts in (self.counts, self.counts[::-1]))
         return first, len(self.counts) - 1 - last
 
-    def winsorised(self, min_rows: int) -> Array:
-        """Return `values`, with those in the tails moved in to the outer cells."""
-        return self.values.clip(*self.values[list(self.outer_cells(min_rows))])
-
-    def moments(self, values: Array) -> tuple[float, float]:
-        """Return the mean and the standard deviation over the rows of one value for each cell."""
-        mean = float(np.average(values, weights=self.counts))
-        return mean, float(np.sqrt(np.average((values - mean) ** 2, weights=self.counts)))
+    def moments(self) -> tuple[float, float]:
+        """Return the mean and the standard deviation."""
+        mean = float(np.average(self.values, weights=self.counts))
+        return mean, float(np.sqrt(np.average((self.values - mean) ** 2, weights=self.counts)))
 
     @cached_property
     def plausible(self) -> tuple[float, float] | None:
@@ -71,12 +69,25 @@ class Distribution:
         median = self.quantile(0.5)
         nearest = np.maximum(0, np.maximum(self.lows - median, median - self.highs))
         order = np.argsort(nearest, kind="stable")
+        nearest, counts = nearest[order], self.counts[order]
+        # With the cells in order of their distance from the median, these hold for a cut after each.
         reach = np.maximum.accumulate(np.maximum(self.highs - median, median - self.lows)[order])[:-1]
-        within, commonest = self.counts[order].cumsum()[:-1], np.maximum.accumulate(self.counts[order])[:-1]
-        gaps = (nearest[order][1:] >= _WILD_GAP * reach) & (self.rows - within <= _MOST_WILD * (within - commonest))
-        if not gaps.any():
+        within, commonest = counts.cumsum()[:-1], np.maximum.accumulate(counts)[:-1]
+        beyond = self.rows - within
+        code = np.maximum.accumulate(counts[::-1])[::-1][1:] * self.has_codes
+        few = beyond - code <= max(_FEW_WILD, _MOST_WILD * self.rows)
+        # Where most rows have one value, such as 0, the others must show a spread before one can be far from it.
+        varied = within - commonest >= np.where(
+            beyond > _FEW_WILD, np.maximum(10 * (beyond - code), beyond), 10 * beyond
+        )
+        cuts = few & varied & (nearest[1:] >= _WILD_GAP * reach)
+        if not cuts.any() and len(reach):
+            # Errors of several sizes leave no such gap, but stand out where the tails are otherwise light.
+            light = reach <= _LIGHT_TAILS * reach[min(len(reach) - 1, int(np.searchsorted(within, self.rows / 2)))]
+            cuts = varied & light & (beyond <= _FEW_WILD) & (nearest[-1] >= 2 * _WILD_GAP * reach)
+        if not cuts.any():
             return None
-        half = float(_WILD_GAP / 2 * reach[gaps.argmax()])
+        half = float(_WILD_GAP / 2 * reach[cuts.argmax()])
         return median - half, median + half
 
     @property

@@ -1,4 +1,4 @@
-"""Choosing the scale and the bins of a table's numbers, and the scale of a numeric target, from their distributions."""
+"""Choosing the scale and the bins of a table's numbers from their distributions."""
 
 import math
 from dataclasses import replace
@@ -6,68 +6,55 @@ from typing import get_args
 
 import numpy as np
 
+from feduq.config.settings import DataSettings
 from feduq.encoders.table import DatePart, Feature, TableEncoder
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.moments import InputMoments, pooled_moments
-from feduq.statistics.value_histograms import InputHistograms, TargetHistogram
-from feduq.tasks.regression import Regression
+from feduq.statistics.value_histograms import InputHistograms
 
 _MOST_BINS, _BINS_IN_ALL = 64, 2048
 LARGE_TABLE = 2000  # rows; with fewer, a bend in a column's effect is mostly chance
 _ROWS_FOR_A_BIN = 400
 _LEAST_HEIGHT, _ROWS_FOR_FULL_HEIGHT = 0.2, 16_000
 _FEW_VALUES, _ROWS_FOR_A_VALUE = 32, 100  # a column such as the hour gets an edge at each of its values
-_INFLATED = 1.5  # times the winsorised spread, past which a few values make the standard deviation
 _USUAL = 0.025  # of the rows lie on either side of the usual range
-_LONG_TAIL = 6  # interquartile ranges beyond the median; a normal distribution has 1.9, and an exponential one 4.2
+_LONG_TAIL = 0.5  # the interquartile range over the standard deviation; a normal distribution has 1.35
+_TAIL_BINS, _TAIL_HEIGHT = 8, 0.5  # the least for a column with a long tail, whose own value says little
 
 
 def infer_numbers(
-    workers: Workers, columns: list[Feature], rows: int, min_rows: int, binned: bool
+    workers: Workers, columns: list[Feature], rows: int, settings: DataSettings, binned: bool
 ) -> tuple[dict[str, Feature | str], list[WildValues]]:
-    """Return each column's feature or the reason to drop it, by its name, and the columns' wild values."""
+    """Return each column's feature or the reason to drop it, by its name, and the columns' wild values.
+
+    If `numbers = standard` was asked for, the workers send no histograms.
+    """
+    min_rows = settings.min_rows
     parts = get_args(DatePart) if binned else ()
     numbers = [replace(own, part=part) for own in columns for part in (None, *(parts if own.kind == "date" else ()))]
     encoder = TableEncoder.with_features(numbers)
     counts, means, stds = pooled_moments(workers, InputMoments(encoder))
-    found = pooled_distributions(lambda edges: workers.total(InputHistograms(edges, encoder)), means, stds, min_rows)
+    found = [Distribution(*np.zeros((3, 0)))] * len(numbers)
+    if settings.numbers != "standard":
+        found = pooled_distributions(
+            lambda edges: workers.total(InputHistograms(edges, encoder)), means, stds, min_rows
+        )
     learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers))
     for at, (number, distribution) in enumerate(zip(numbers, found, strict=True)):
+        distribution = replace(distribution, has_codes=True)
         count = int(counts[at])  # a part of a date shares the date's input for a gap
         feature = _standardised(number, count, float(means[at]), float(stds[at]), count if number.part else rows)
         if isinstance(feature, Feature) and distribution.rows:
-            feature = _with_usual_range(feature, distribution, min_rows)
-            feature = _with_bins(feature, distribution.without_wild, bins, min_rows) if binned else feature
+            feature = _with_usual_range(feature, distribution.without_wild, min_rows)
+            feature = _with_bins(feature, distribution, rows, bins, min_rows) if binned else feature
             wild += [] if number.part else WildValues.of(feature, distribution)
         if number.part is None:
             learnt[number.name] = feature
         elif isinstance(feature, Feature) and isinstance(date := learnt[number.name], Feature):
             learnt[number.name] = replace(date, parts=(*date.parts, feature))
     return learnt, wild
-
-
-def infer_target(
-    workers: Workers, task: Regression, min_rows: int, transform: bool
-) -> tuple[Regression, list[WildValues]]:
-    """Return the task with a scale that no few targets can distort and with their sign, and the wild targets.
-
-    With `transform`, a target with one long tail is learnt on a logarithmic scale.
-    """
-    means, stds = np.array([[task.target_mean], [task.target_std]])
-    (found,) = pooled_distributions(lambda edges: workers.total(TargetHistogram(edges)), means, stds, min_rows)
-    if not found.rows:
-        return task, []
-    mean, std = _robust_scale(found.without_wild, task.target_mean, task.target_std, min_rows)
-    asinh = _asinh_scale(found.without_wild, min_rows) if transform else ()
-    task = replace(task, target_mean=mean, target_std=std, nonnegative=bool(found.lows[0] >= 0), asinh=asinh)
-    return task, WildValues.of(None, found)
-
-
-def bin_height(rows: int) -> float:
-    """Return how far a bin's input rises. Low bins are learnt slowly, which keeps a model of few rows smooth."""
-    return round(min(1.0, max(_LEAST_HEIGHT, rows / _ROWS_FOR_FULL_HEIGHT)), 2)
 
 
 def _bin_count(rows: int, columns: int) -> int:
@@ -90,29 +77,17 @@ def _with_usual_range(feature: Feature, distribution: Distribution, min_rows: in
     return replace(feature, usual=(low, high)) if low < high else feature
 
 
-def _with_bins(feature: Feature, distribution: Distribution, bins: int, min_rows: int) -> Feature:
-    """Return the feature with about that many bins, and with a scale that no few values can distort."""
-    mean, std = _robust_scale(distribution, feature.mean, feature.std, min_rows)
-    return replace(feature, mean=mean, std=std, edges=_edges(distribution, bins, min_rows))
-
-
-def _asinh_scale(distribution: Distribution, min_rows: int) -> tuple[float, ...]:
-    """Return `Regression.asinh` for a target with one long tail, and nothing for any other."""
-    lowest, highest = distribution.winsorised(min_rows)[[0, -1]]
-    low, median, high = map(distribution.quantile, (0.25, 0.5, 0.75))
-    short, long = sorted([median - lowest, highest - median])
-    # Where many rows have one value, such as 0, the logarithms are far from normal, and the mean would be biased.
-    if long <= max(_LONG_TAIL * (high - low), 4 * short) or distribution.counts.max() >= distribution.rows / 4:
-        return ()
-    unit = max(abs(distribution.quantile(0.1 if highest > -lowest else 0.9)), abs(median) / 100)
-    return unit, *distribution.moments(np.arcsinh(distribution.values / unit))
-
-
-def _robust_scale(distribution: Distribution, mean: float, std: float, min_rows: int) -> tuple[float, float]:
-    """Return the mean and the standard deviation or, where a few values make those, the median and a winsorised one."""
-    spread = distribution.moments(distribution.winsorised(min_rows))[1]
-    first, last = distribution.outer_cells(min_rows)
-    return (mean, std) if first >= last or std <= _INFLATED * spread else (distribution.quantile(0.5), spread)
+def _with_bins(feature: Feature, distribution: Distribution, rows: int, bins: int, min_rows: int) -> Feature:
+    """Return the feature with about that many bins, and with a scale and a limit that no wild value can distort."""
+    tame = distribution.without_wild
+    if distribution.plausible and (moments := tame.moments())[1] > 0:
+        mean, std = moments
+        feature = replace(feature, mean=mean, std=std, limit=float(1 + np.abs(tame.values - mean).max() / std))
+    # Low bins are learnt slowly, which keeps a model of few rows smooth.
+    height = round(min(1.0, max(_LEAST_HEIGHT, rows / _ROWS_FOR_FULL_HEIGHT)), 2)
+    if tame.quantile(0.75) - tame.quantile(0.25) < _LONG_TAIL * feature.std:
+        bins, height = max(bins, _TAIL_BINS), max(height, _TAIL_HEIGHT)
+    return replace(feature, edges=_edges(tame, bins, min_rows), height=height)
 
 
 def _edges(distribution: Distribution, bins: int, min_rows: int) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """Building the schema of a private job from public facts alone: a declaration, and the rows' number and format."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from feduq.config.settings import DataSettings
 from feduq.data.labels import Label, shared_order
@@ -14,6 +15,7 @@ from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
 from feduq.statistics.input_format import InputFormat, PublicFacts
 from feduq.tasks.classification import Classification
+from feduq.tasks.regression import Regression
 
 
 def public_schema(
@@ -27,6 +29,8 @@ def public_schema(
     classes = open_target and settings.task != "regression" and not settings.positive
     facts = workers.by_worker(PublicFacts(classes))
     schema = given if isinstance(given, Schema) else _declared_schema(facts, settings, standardise, given)
+    if isinstance(given, Schema) and isinstance(given.task, Regression):  # these rows may have another sign
+        schema = replace(schema, task=replace(given.task, nonnegative=False))
     if settings.task and settings.task != schema.task.name:
         raise FeduqError(
             f"task is {settings.task}, but the schema declares {'classes' if schema.classes else 'a range'}."

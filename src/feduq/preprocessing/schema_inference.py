@@ -8,11 +8,11 @@ import numpy as np
 from feduq.config.settings import DataSettings, Settings
 from feduq.data.checksums import joint_fingerprint
 from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder
-from feduq.preprocessing.number_encoding import infer_target
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
+from feduq.preprocessing.target_scale import target_distribution, with_scale, with_sign
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
@@ -54,7 +54,7 @@ class Encoding:
     binned: bool = False  # a table's numbers
     deep_images: bool = True  # image files keep more than 8 bits
     robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
-    transform_target: bool = True  # a long-tailed one is learnt on a logarithmic scale
+    target_scale: str | None = None  # None lets a long tail decide
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -78,9 +78,14 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())
     schema = given or Schema(encoder, task.from_targets(targets))
-    if given is None and isinstance(schema.task, Regression) and encoding.robust_target:
-        regression, wild_targets = infer_target(workers, schema.task, settings.min_rows, encoding.transform_target)
-        schema, wild = replace(schema, task=regression), wild_targets + wild
+    if isinstance(schema.task, Regression) and encoding.robust_target:
+        regression = with_sign(schema.task, found := target_distribution(workers, schema.task, settings.min_rows))
+        if given is None:
+            regression, wild_targets = with_scale(regression, found, encoding.target_scale, settings.min_rows)
+            wild = wild_targets + wild
+        elif regression.log_ceiling and not regression.nonnegative:
+            warn("The model learnt its target on the log scale, and cannot answer below 0, as some of these rows are.")
+        schema = replace(schema, task=regression)
     worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
     if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)

@@ -13,7 +13,8 @@ def target_skew(workers: Workers, summary: DataSummary) -> float:
     For classes this is Goodman and Kruskal's tau, and for a quantity the correlation ratio, both without the part that
     chance gives small workers. With ten classes, two for each worker give 0.44, and Dirichlet 0.3 about 0.2.
     """
-    squares, freedom = workers.total(TargetSpread(summary.schema.task)).tolist()
-    counts = np.array(summary.class_counts)
-    variance = 1 - np.square(counts / counts.sum()).sum() if counts.any() else 1.0  # a quantity is standardised
-    return float(np.clip(1 - squares / freedom / variance, 0, 1)) if freedom > 0 and variance > 0 else 0.0
+    sums, counts = workers.total(TargetSpread(summary.schema.task)), np.array(summary.class_counts)
+    variance = (
+        1 - np.square(counts / counts.sum()).sum() if counts.any() else sums.moments.mean_and_std()[1].item() ** 2
+    )
+    return max(0.0, 1 - float(sums.within) / sums.freedom / variance) if sums.freedom and variance > 0 else 0.0

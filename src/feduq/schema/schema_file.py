@@ -38,7 +38,9 @@ class Declaration:
     def task(self) -> AnyTask | None:
         """The declared task. It is None if the file names no target, and the classes then come from the arrays."""
         if self.target:
-            return Regression(target_mean=self.target[0], target_std=self.target[1])
+            return Regression(
+                target_mean=self.target[0], target_std=self.target[1], nonnegative=self.target[0] >= 2 * self.target[1]
+            )
         return Classification(classes=self.classes) if self.classes else None
 
     def encoder(self, found: AnyEncoder, standardise: bool) -> AnyEncoder:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
-from feduq.federation.queries import Statistic, WorkerData
+from feduq.federation.queries import Statistic, WorkerData, add
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 
@@ -14,20 +14,33 @@ _FARTHEST = 6.0  # predicted standard deviations, so that a mistyped target coun
 
 
 @dataclass(frozen=True)
-class StandardisedErrors(Statistic[Tensor]):
-    """Counts held-out rows, and sums their squared errors in units of the predicted variance: [2]."""
+class ErrorSums:
+    """A number of rows, and the sum of their squared errors in units of the predicted variance."""
+
+    rows: int
+    squares: Tensor
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a sum that no rows can have, so that a site's reply is rejected."""
+        if not ((self.squares >= 0) & (self.squares <= _FARTHEST**2 * self.rows)).all():
+            raise ValueError("a sum of squared errors is out of range")
+
+
+@dataclass(frozen=True)
+class StandardisedErrors(Statistic[ErrorSums]):
+    """Sums the squared standardised errors of the held-out rows."""
 
     row_set = "temperature"
 
     posterior: Posterior
 
-    def zero(self, network: Network) -> Tensor:
-        return torch.zeros(2, dtype=torch.float64)
+    def zero(self, network: Network) -> ErrorSums:
+        return ErrorSums(0, torch.zeros((), dtype=torch.float64))
 
-    def compute(self, worker: WorkerData) -> Tensor:
+    def compute(self, worker: WorkerData) -> ErrorSums:
         sampler = worker.sampler(self.posterior)
         network, sums = sampler.network, self.zero(sampler.network)
         for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
             errors = network.schema.task.conformal_scores(network.link(sampler(x)), y.cpu(), Scaling()).exp()
-            sums += sums.new_tensor([len(y), errors.nan_to_num(_FARTHEST).clamp(max=_FARTHEST).square().sum()])
+            sums = add(sums, ErrorSums(len(y), errors.nan_to_num(_FARTHEST).clamp(max=_FARTHEST).square().sum()))
         return sums

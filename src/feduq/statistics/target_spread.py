@@ -7,29 +7,48 @@ import torch
 from torch import Tensor
 
 from feduq.federation.queries import Statistic, WorkerData
+from feduq.statistics.moments import MomentSums
 from feduq.tasks.registry import AnyTask
 
 _FARTHEST = 4.0  # standard deviations of a numeric target, so that a wild one cannot make the sum
 
 
 @dataclass(frozen=True)
-class TargetSpread(Statistic[Tensor]):
-    """Sums the squared offsets of the encoded targets from their own worker's mean, and the degrees of freedom: [2].
+class SpreadSums:
+    """The sums from which the variance within the workers follows, and for a quantity also that of all rows."""
 
-    A class counts as its one-hot vector. Unlike other statistics, the sum depends on who holds which rows.
+    within: Tensor  # the squared offsets from each worker's own mean
+    freedom: int
+    moments: MomentSums  # of a quantity
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for sums that no rows can have, so that a site's reply is rejected."""
+        if (self.within < 0).any() or self.freedom < 0:
+            raise ValueError("a sum of squares or a count is negative")
+
+
+@dataclass(frozen=True)
+class TargetSpread(Statistic[SpreadSums]):
+    """Sums the spread of the encoded targets within each worker. A class counts as its one-hot vector.
+
+    Unlike other statistics, the sum depends on who holds which rows.
     """
 
     task: AnyTask
 
-    def zero(self, network: None) -> Tensor:
-        return torch.zeros(2, dtype=torch.float64)
+    def zero(self, network: None) -> SpreadSums:
+        return SpreadSums(torch.zeros((), dtype=torch.float64), 0, MomentSums.of(np.zeros((0, 1)), ()))
 
-    def compute(self, worker: WorkerData) -> Tensor:
-        targets = self.task.encode(worker.rows.labels).numpy()
+    def compute(self, worker: WorkerData) -> SpreadSums:
+        targets, nothing = self.task.encode(worker.rows.labels).numpy(), self.zero(None)
         if not len(targets):
-            return self.zero(None)
-        if np.issubdtype(targets.dtype, np.floating):
-            variance = targets.astype(float).clip(-_FARTHEST, _FARTHEST).var()
-        else:
+            return nothing
+        if self.task.classes:
             variance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
-        return torch.tensor([len(targets) * variance, len(targets) - 1], dtype=torch.float64)
+            moments = nothing.moments
+        else:
+            values = targets.astype(float).clip(-_FARTHEST, _FARTHEST)
+            variance, moments = values.var(), MomentSums.of(values[:, None], ())
+        return SpreadSums(
+            torch.tensor(len(targets) * max(0.0, variance), dtype=torch.float64), len(targets) - 1, moments
+        )

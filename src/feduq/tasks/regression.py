@@ -24,7 +24,7 @@ _FAR = 3.0  # standard deviations of the target, past which an error pulls no ha
 _VARIANCE_SHARE = 0.125
 _OUTLIER = 16.0  # a squared error of this many variances
 _FARTHEST = 1000.0  # standard deviations of the target, past which it would make the loss look as if it had diverged
-_LARGEST_LOG, _WIDEST_LOG = 100.0, 3.0  # of a Gaussian's mean and its standard deviation on the logarithmic scale
+_LOG_RATIO, _LEAST_SHARE = 3.0, 1e-4  # on the log scale: past which an error pulls no harder, and what 0 counts as
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Regression(Task):
     target_mean: float = 0.0
     target_std: float = 1.0
     nonnegative: bool = False  # training saw no target below 0, so no answer or bound is
-    # For a long-tailed target, the network learns asinh(y / unit) in place of y: that unit, and the result's mean and
-    # standard deviation.
-    asinh: tuple[float, ...] = ()
+    # Above 0, the target is learnt on the log scale, and this is the largest mean that is answered. The outputs are
+    # then the logarithms of the mean over `target_mean`, and of the variance over the squared mean.
+    log_ceiling: float = 0.0
 
     output_meaning = "a mean and a log-variance"
     headline, higher_is_better, statuses = "rmse", False, ("ok", "unfamiliar")
@@ -57,8 +57,9 @@ class Regression(Task):
         return y.astype(float)
 
     def encode(self, y: Array) -> Tensor:
-        values, (mean, std) = self.truth(y), self._scale
-        return torch.from_numpy(((np.arcsinh(values / self.asinh[0]) if self.asinh else values) - mean) / std).float()
+        if self.log_ceiling:
+            return torch.from_numpy(np.log((self.truth(y) / self.target_mean).clip(_LEAST_SHARE))).float()
+        return torch.from_numpy((self.truth(y) - self.target_mean) / self.target_std).float()
 
     def corrupt(self, targets: Tensor) -> Tensor:
         return -targets
@@ -68,21 +69,28 @@ class Regression(Task):
 
         Under the plain Gaussian likelihood, a large variance excuses a poor mean and a small one blows the step up. So
         the mean learns by squared error alone, and the variance by the likelihood of the errors that are left, with the
-        pull of an outlier capped.
+        pull of an outlier capped. On the log scale the mean learns by the gamma deviance, as in a generalised linear
+        model. Its optimum is the mean in the target's own unit, whatever the distribution, and zeros do no harm.
         """
         targets = targets.clamp(-_FARTHEST, _FARTHEST)
-        squared = (outputs[:, 0].detach() - targets).square()
+        if self.log_ceiling:
+            capped = (excess := targets - outputs[:, 0]).clamp(max=_LOG_RATIO)
+            mean_loss = (capped.exp() * (1 + excess - capped) - excess - 1) / 2
+            squared = capped.detach().expm1().square()
+        else:
+            mean_loss = F.huber_loss(outputs[:, 0], targets, reduction="none", delta=_FAR)
+            squared = (outputs[:, 0].detach() - targets).square()
         log_ratio = squared.clamp(min=math.exp(_LOG_VARIANCE[0])).log() - outputs[:, 1]
         slope = 1 - log_ratio.detach().clamp(max=math.log(_OUTLIER)).exp()  # of the likelihood, in the log-variance
-        mean_loss = F.huber_loss(outputs[:, 0], targets, reduction="none", delta=_FAR)
         return mean_loss + _VARIANCE_SHARE * slope * (outputs[:, 1] - outputs[:, 1].detach())
 
     def link(self, outputs: Tensor) -> Tensor:
         mean, log_variance = outputs.double().unbind(-1)
         std = (log_variance.clamp(*_LOG_VARIANCE) / 2).exp()
-        centre, spread = self._scale
-        mean, std = centre + spread * mean, spread * std
-        return self.asinh[0] * _moments_of_sinh(mean, std) if self.asinh else torch.stack([mean, std], -1)
+        if self.log_ceiling:
+            mean = self._decoded(mean.clamp(min=math.log(_LEAST_SHARE))).clamp(max=self.log_ceiling)
+            return torch.stack([mean, mean * std], -1)
+        return torch.stack([self._decoded(mean), self.target_std * std], -1)
 
     def fisher_information(self, outputs: Tensor) -> Tensor:
         precision = (-outputs[:, 1].clamp(*_LOG_VARIANCE)).exp().sum()
@@ -143,20 +151,9 @@ class Regression(Task):
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""
-        values = self._scale[0] + self._scale[1] * targets.double()
-        return self.asinh[0] * values.sinh() if self.asinh else values
-
-    @property
-    def _scale(self) -> tuple[float, ...]:
-        """The mean and the standard deviation by which what the network learns is standardised."""
-        return self.asinh[1:] or (self.target_mean, self.target_std)
-
-
-def _moments_of_sinh(mean: Tensor, std: Tensor) -> Tensor:
-    """Return the mean and the standard deviation of the hyperbolic sine of a Gaussian, along a new last dimension."""
-    mean, variance = mean.clamp(-_LARGEST_LOG, _LARGEST_LOG), std.clamp(max=_WIDEST_LOG).square()
-    spread = (variance.expm1() * (variance.exp() * (2 * mean).cosh() + 1) / 2).sqrt()
-    return torch.stack([mean.sinh() * (variance / 2).exp(), spread], -1)
+        if self.log_ceiling:
+            return self.target_mean * targets.double().exp()
+        return self.target_mean + self.target_std * targets.double()
 
 
 def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:

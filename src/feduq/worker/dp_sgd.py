@@ -12,9 +12,10 @@ from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import secret_uniform
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
-from feduq.worker.layer_clipping import LayerGradients, clipped_sum
+from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.loop_engine import LoopEngine
 from feduq.worker.per_sample_gradients import row_gradients
+from feduq.worker.row_gradients import clipped_sum
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
 

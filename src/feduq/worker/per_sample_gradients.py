@@ -12,7 +12,8 @@ from feduq.models.vmap_check import probe_gradients
 from feduq.models.vmap_forward import quietly
 from feduq.privacy.accounting import load_opacus
 from feduq.seeds import seeded
-from feduq.worker.layer_clipping import LayerGradients, RowGradients, dense, without_in_place
+from feduq.worker.layer_gradients import LayerGradients
+from feduq.worker.row_gradients import RowGradients, dense, without_in_place
 
 _HARMLESS = ("Full backward hook is firing", "In CPU autocast")  # warnings of torch
 
@@ -67,15 +68,15 @@ def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:
     """Return the fastest way to each row's gradient that passes the trial. A network that has none is refused."""
     if not network.batch_norms and LayerGradients.suits(network.module):
         with suppress(Exception):  # Opacus's way then says what is wrong
-            if _try_out(gradients := LayerGradients(network), network) is None:
+            if not (_try_out(gradients := LayerGradients(network), network) or _try_out(gradients, network, 5)):
                 return gradients
     return PerSampleGradients(network)
 
 
 @torch.enable_grad()
-def _try_out(gradients: LayerGradients | PerSampleGradients, network: Network) -> str | None:
+def _try_out(gradients: LayerGradients | PerSampleGradients, network: Network, rows: int = 3) -> str | None:
     """Compare the hooks with plain autograd on each row alone. Return what is wrong, or None if nothing is."""
-    layout, plain, x = network.layout, network.copy().train(), network.example(3)
+    layout, plain, x = network.layout, network.copy().train(), network.example(rows)
     state = layout.read(plain, frozen=True)
     with seeded(0, device=network.device), without_dropout(), quietly(*_HARMLESS):
         # Weights that start at zero would hide the layers behind them.

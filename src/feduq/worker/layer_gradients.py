@@ -1,46 +1,18 @@
-"""Clipping each row's gradient from the inputs and the output gradients of linear, convolution and GroupNorm layers.
+"""Finding each row's gradient from the inputs and the output gradients of linear, convolution and GroupNorm layers.
 
 A linear layer's gradient for one row is an outer product, whose norm is the product of two norms (Goodfellow 2015). So
 it is never stored. No layer's summed gradient is computed before the clipping either, which autograd would do.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feduq.models.network import Network
-
-
-class RowGradients(NamedTuple):
-    """One weight's gradient for each row: `left` [rows, size], or the outer product of `left` and `right`."""
-
-    left: Tensor
-    right: Tensor | None = None
-
-    def norms(self) -> Tensor:
-        norms = torch.linalg.vector_norm(self.left, dim=1)
-        return norms if self.right is None else norms * torch.linalg.vector_norm(self.right, dim=1)
-
-    def of(self, rows: Tensor) -> "RowGradients":
-        return RowGradients(self.left[rows], None if self.right is None else self.right[rows])
-
-    def weighted_sum(self, factors: Tensor) -> Tensor:
-        return factors @ self.left if self.right is None else ((self.left.T * factors) @ self.right).flatten()
-
-
-def clipped_sum(gradients: Sequence[RowGradients], clip: float) -> Tensor:
-    """Clip each row's gradient to the norm `clip`, and return their sum as one vector [trainable].
-
-    A row's norm is over all weights. A row that is not finite counts as zero.
-    """
-    norms = torch.stack([part.norms() for part in gradients]).norm(dim=0)
-    if not (sound := norms.isfinite()).all():
-        gradients, norms = [part.of(sound) for part in gradients], norms[sound]
-    factors = clip / norms.clamp(min=clip)
-    return torch.cat([part.weighted_sum(factors) for part in gradients])
+from feduq.worker.row_gradients import RowGradients, dense, without_in_place
 
 
 class LayerGradients:
@@ -63,6 +35,8 @@ class LayerGradients:
     def __call__(self, losses: Tensor) -> list[RowGradients]:
         """Backpropagate the losses [rows], and return the rows' gradients for each of `weights`."""
         calls, self._calls = self._calls, []
+        if any(len(x) != len(losses) for _, x, _ in calls):
+            raise ValueError("a layer ran on something other than the rows, whose gradient is no single row's")
         gradients = torch.autograd.grad(losses.sum(), [output for *_, output in calls], materialize_grads=True)
         found: dict[int, RowGradients] = {}
         for (layer, x, _), gradient in zip(calls, gradients, strict=True):
@@ -74,20 +48,6 @@ class LayerGradients:
     def _record(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         if output.requires_grad:
             self._calls.append((layer, inputs[0].detach(), output))
-
-
-def dense(gradients: RowGradients) -> Tensor:
-    """Return the rows' gradients as [rows, size]."""
-    left, right = gradients
-    return left if right is None else (left[:, :, None] * right[:, None]).flatten(1)
-
-
-def without_in_place(module: nn.Module) -> nn.Module:
-    """Stop the module's layers from overwriting their input, whose gradient is needed, and return it."""
-    for layer in module.modules():
-        if getattr(layer, "inplace", False):
-            layer.inplace = False  # type: ignore[assignment]
-    return module
 
 
 def _learning_layers(module: nn.Module) -> Iterator[nn.Module]:

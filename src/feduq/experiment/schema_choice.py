@@ -1,0 +1,92 @@
+"""Finding a job's schema: learnt from the rows with the encoding that suits its model, or taken as it is given."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from feduq.config.settings import Settings
+from feduq.data.rows import Rows
+from feduq.encoders.table import TableEncoder
+from feduq.errors import FeduqError, warn
+from feduq.experiment.arguments import Arguments
+from feduq.experiment.privacy_budgets import check_labels
+from feduq.federation.protocol import Workers
+from feduq.preprocessing.public_schema import public_schema
+from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
+from feduq.preprocessing.wild_values import warn_of_wild_values
+from feduq.schema.fingerprint import encoded_fingerprint
+from feduq.schema.schema import Schema
+from feduq.schema.schema_file import Declaration
+from feduq.tasks.regression import Regression
+
+_MOST_HASHED = 200  # workers; hashing more would slow the set-up down
+
+
+def find_schema(
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
+) -> DataSummary:
+    """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
+    encoding, given = _encoding(arguments, settings, began), arguments.schema
+    if settings.epsilon or settings.schema:
+        summary = public_schema(workers, settings, encoding.standardise, given)
+        given = summary.schema
+    if settings.epsilon:
+        check_labels(worker_rows, summary.schema)
+    else:
+        assert not isinstance(given, Declaration)
+        summary = infer_schema(workers, settings, encoding, given)
+        warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
+    if isinstance(arguments.start, Mapping):
+        summary = replace(summary, schema=_as_weights_had_it(summary.schema, arguments.start, settings))
+    for rows in worker_rows.values():
+        summary.schema.check(rows)
+    # A hash has no noise, and made-up workers have no rows of their own.
+    if settings.epsilon or settings.partition or len(worker_rows) > _MOST_HASHED:
+        return summary
+    hashes = {name: encoded_fingerprint(summary.schema, rows) for name, rows in worker_rows.items()}
+    return replace(summary, worker_fingerprints={name: own for name, own in hashes.items() if own})
+
+
+def with_encoding(settings: Settings, schema: Schema) -> Settings:
+    """Return the settings with `task`, `numbers` and `target_scale` as the schema has them, and refuse others."""
+    encoder, task = schema.encoder, schema.task
+    found: dict[str, Any] = {
+        "numbers": ("bins" if encoder.binned else "standard") if isinstance(encoder, TableEncoder) else None,
+        "target_scale": ("log" if task.log_ceiling else "linear") if isinstance(task, Regression) else None,
+    }
+    if settings.numbers == "bins" and not found["numbers"]:
+        raise FeduqError(f"numbers is for the columns of a table, but the data is {encoder}.")
+    if settings.target_scale == "log" and not found["target_scale"]:
+        raise FeduqError("target_scale is for a quantity, but the target has classes. Pass task regression.")
+    for name, value in found.items():
+        if value and getattr(settings, name) not in (None, value):
+            raise FeduqError(
+                f"{name} is {getattr(settings, name)}, but the schema or the model to start from has {value}. Leave "
+                f"{name} out, or train a new model without those."
+            )
+    return replace(settings, task=task.name, **found)
+
+
+def _encoding(arguments: Arguments, settings: Settings, began: int) -> Encoding:
+    """Return the choices of encoding for the job's model. A checkpoint before format 3 keeps the plain ones."""
+    built_in, current = arguments.factory is None, began >= 3
+    # A kernel's widths are made for standardised numbers.
+    binned = settings.numbers == "bins" or (
+        not settings.numbers and built_in and current and settings.model != "kernel"
+    )
+    own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
+    # On the log scale, a linear model would no longer fit a straight line.
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") else None
+    return Encoding(built_in, binned, current, current, settings.target_scale or scale)
+
+
+def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:
+    """Return the schema without bins or a log scale, where the state_dict in `start_from` shows no sign of them."""
+    encoder, task = schema.encoder, schema.task
+    width = next((own.shape[1] for own in weights.values() if len(getattr(own, "shape", ())) == 2), None)
+    if isinstance(encoder, TableEncoder) and not settings.numbers and encoder.module_shape != (width,):
+        encoder = encoder.without_bins() if encoder.binned else encoder
+    if isinstance(task, Regression) and task.log_ceiling and not settings.target_scale:
+        warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
+        task = replace(task, log_ceiling=0.0)
+    return Schema(encoder, task)
