@@ -55,5 +55,5 @@ def test_a_column_with_too_few_cells_has_no_histogram():
     ],
 )
 def test_sums_that_no_rows_can_have_are_rejected(kind, values):
-    with pytest.raises(Refusal, match="negative|out of range"):
+    with pytest.raises(Refusal, match=r"negative|out of range"):
         wire.checked(values, kind)
