@@ -30,3 +30,16 @@ def files(tmp_path):
         np.savez(tmp_path / f"{name}.npz", x=x, y=y)
     np.savez(tmp_path / "far.npz", x=blobs(40)[0] + 9)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    from tiny_backbones import text_backbone
+
+    return text_backbone(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    """Keep features out of the user's cache."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path.with_name(f"{tmp_path.name}-cache"))

@@ -18,9 +18,11 @@ class Nearby:
         self.tamper = lambda name, request, reply: reply  # None for a site that stays silent
         FederationFolder.create(home / "fed", "localhost", 1, False)
 
-    def add(self, name, data, test=None, models=(), **settings):
+    def add(self, name, data, test=None, models=(), backbones=(), **settings):
         folder = SiteFolder.create(self.home / name, self.home / "fed/invitation.toml", True)
-        self.members[name] = Site(folder, Policy(str(data), test and str(test), models, parse_settings(settings)))
+        self.members[name] = Site(
+            folder, Policy(str(data), test and str(test), models, parse_settings(settings), backbones)
+        )
 
     def sites(self):
         return {name: Presence(node, name not in self.off, "") for node, name in enumerate(self.members)}

@@ -122,7 +122,7 @@ def _unsupported_target(y: Array) -> str:
     if y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
         if (y.sum(1) == 1).all():
             return "Turn one-hot labels into y.argmax(1)."
-        return "These are several labels for a row, and feduq does not support multi-label targets. Fit one model for each."
+        return "feduq does not support several labels for a row (multi-label). Fit one model for each label."
     if y.dtype.kind == "f" and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=1e-3):
         return "These are soft labels, which feduq does not support. y.argmax(1) gives the likeliest class."
     return "feduq does not support several targets for a row, or one for each token. Fit one model for each target."

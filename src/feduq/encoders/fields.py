@@ -1,7 +1,7 @@
 """The encoder for inputs that are a dict or a tuple of tensors. Only a user's own module takes them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -22,20 +22,20 @@ class Field:
     dtype: Literal["int64", "float32", "bool"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FieldsEncoder(Encoder):
     """Lays a row's tensors end to end, in a type that holds them all exactly. `unpack` parts them again."""
 
     kind: Literal["fields"]
+    _: KW_ONLY
     fields: tuple[Field, ...]
 
     @classmethod
     def of(cls, x: Any) -> Self | None:
         if (first := example_array(x)) is None or not first.dtype.names:
             return None
-        return cls.with_fields(
-            tuple(Field(own, first[own].shape[1:], first[own].dtype.name) for own in first.dtype.names)
-        )
+        parts: dict[str, Any] = {name: first[name] for name in first.dtype.names}
+        return cls.with_fields(tuple(Field(name, own.shape[1:], own.dtype.name) for name, own in parts.items()))
 
     @classmethod
     def with_fields(cls, fields: tuple[Field, ...]) -> Self:

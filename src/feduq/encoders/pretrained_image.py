@@ -1,7 +1,7 @@
 """The encoder for images that a pretrained backbone reads. They may have any size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,11 +19,12 @@ from feduq.pretrained.features import image_features
 from feduq.pretrained.hugging_face import ImageModel
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PretrainedImageEncoder(Encoder):
-    """Gives a network the frozen backbone's features, scaled to a mean square of 1, or under `lora` the sized pixels."""
+    """Gives a network the frozen backbone's features, scaled to a mean square of 1, or under `lora` the pixels."""
 
     kind: Literal["pretrained-image"]
+    _: KW_ONLY
     backbone: Backbone
     side: int | None = None  # of the square that images are resized to, in place of the backbone's own sizing
 

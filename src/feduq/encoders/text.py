@@ -1,7 +1,7 @@
 """The encoder for a table with a column of text, which a pretrained backbone reads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -19,7 +19,7 @@ from feduq.pretrained.hugging_face import TextModel, padded
 _TRAINED_TOKENS = 256  # of a text under `lora`, whose memory grows with their square
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TextEncoder(TableEncoder):
     """Encodes a text beside a table's other columns, which `features` holds and which come first.
 
@@ -28,6 +28,7 @@ class TextEncoder(TableEncoder):
     """
 
     kind: Literal["text"]  # type: ignore[assignment]
+    _: KW_ONLY
     text: Feature
     backbone: Backbone
 
@@ -40,9 +41,7 @@ class TextEncoder(TableEncoder):
         """Return the encoder for that text and the table's columns."""
         own = min(_TRAINED_TOKENS, _text_model(backbone).most_tokens) if backbone.lora else backbone.width
         shape, columns = (table.shape[0] + text.missing + own,), table.features
-        return cls(
-            "text", shape, "float32", features=columns, bin_height=table.bin_height, text=text, backbone=backbone
-        )
+        return cls("text", shape, "float32", features=columns, binned=table.binned, text=text, backbone=backbone)
 
     def without_bins(self) -> Self:
         return self.beside(self._table.without_bins(), self.text, self.backbone)
@@ -56,9 +55,8 @@ class TextEncoder(TableEncoder):
         most = self._tail if self.backbone.lora else model.most_tokens
         warn_of_long_texts(model, [text for text in texts if text], most, x.cells.origin)
         if "" in texts and not self.text.missing:
-            warn(
-                f"{x.cells.column(self.text.name).cell(int(x.rows[texts.index('')]))} is empty, as none was in training."
-            )
+            cell = x.cells.column(self.text.name).cell(int(x.rows[texts.index("")]))
+            warn(f"{cell} is empty, as no text was in training.")
 
     def store(self, x: Table) -> Tensor:
         texts = self._texts(x)
@@ -79,6 +77,9 @@ class TextEncoder(TableEncoder):
     def expand(self, x: Tensor) -> Tensor:
         cut = self._table.shape[0]
         return torch.cat([self._table.expand(x[:, :cut]), x[:, cut:]], 1) if cut else x
+
+    def winsorised(self, x: Tensor) -> Tensor:
+        return self._table.winsorised(x[:, : self.distance_inputs]) if self.features else x
 
     def example(self, rows: int) -> Tensor:
         x = super().example(rows)
@@ -122,7 +123,7 @@ class TextEncoder(TableEncoder):
 
     @cached_property
     def _table(self) -> TableEncoder:
-        return TableEncoder.with_features(self.features, self.bin_height)
+        return TableEncoder.with_features(self.features, self.binned)
 
     @property
     def _tail(self) -> int:

@@ -1,6 +1,6 @@
 """The encoder for a table in time order, of which each row stands for the window that it ends."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,11 +13,12 @@ from feduq.data.tables.windows import series_of
 from feduq.encoders.table import TableEncoder, may_be_novel, novel_cells
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class WindowEncoder(TableEncoder):
     """Gives a network N×C×T: each of a table's inputs as a channel, over the T rows of the window."""
 
     kind: Literal["window"]  # type: ignore[assignment]
+    _: KW_ONLY
     series: tuple[str, ...]  # the columns at whose changes a window ends
 
     @classmethod

@@ -83,8 +83,8 @@ def one_round_obstacle(coordinator: Coordinator) -> str | None:
         return "its sums over the rows have no noise, which epsilon does not allow"
     if coordinator.settings.lora:
         return "it trains no adapters; leave lora out"
-    if network.own_link:
-        return "it solves for the built-in link"
+    if network.own_link or coordinator.settings.target_scale == "log":
+        return "it solves for the built-in link, on the linear scale"
     if len(network.head_entries) != 2 or any(entry not in network.layout.learnt for entry in network.head_entries):
         return "the model's output must come straight from a trainable nn.Linear with a bias"
     if network.head_entries[0].shape[1] > _WIDEST:

@@ -109,8 +109,8 @@ class ImageModel(PretrainedModel):
     def pixels(self, images: Sequence[Image.Image], side: int | None = None) -> Tensor:
         """Return the images as the encoder wants them sized, [N, 3, H, W] in bytes, or else as squares of `side`."""
         if side:
-            squares = (image.resize((side, side), Image.Resampling.BICUBIC) for image in images)
-            return torch.from_numpy(np.stack([*squares])).permute(0, 3, 1, 2)
+            squares = [np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)) for image in images]
+            return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2)
         sized = self._processor(images=list(images), do_rescale=False, do_normalize=False, return_tensors="pt")
         return sized["pixel_values"].round().clamp(0, 255).to(torch.uint8)
 
@@ -162,8 +162,8 @@ def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
     except Exception as error:  # of many libraries
         where = "a folder or a model on the Hugging Face hub" if download else "a folder or in the Hugging Face cache"
         raise FeduqError(
-            f"The backbone {name} cannot be opened ({cause(error)[:300]}). It must be a text or image encoder in {where}, "
-            "with weights in safetensors and no code of its own."
+            f"The backbone {name} cannot be opened ({cause(error)[:300]}). It must be a text or image encoder "
+            f"in {where}, with weights in safetensors and no code of its own."
         ) from error
     return model
 

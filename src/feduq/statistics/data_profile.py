@@ -6,7 +6,7 @@ from feduq.data.checksums import fingerprint
 from feduq.data.labels import distinct
 from feduq.data.rows import Array
 from feduq.data.tables.cells import QUANTITIES, Cells, Column
-from feduq.data.tables.column_names import non_input_keys
+from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
 from feduq.federation.queries import Query, WorkerData
