@@ -24,6 +24,7 @@ nav:
       - Data: data.md
       - Decisions: decisions.md
       - Is it safe at our site?: validation.md
+      - Pretrained models and text: pretrained.md
       - Python: python.md
       - Real sites: deployment.md
       - Privacy: privacy.md

@@ -21,6 +21,7 @@ BY_PARSER = {
     parsers.subgroups: "str | Sequence[str]",
     parsers.widths: "int | str | Sequence[int]",
     parsers.augmentation: "bool | str | Sequence[str]",
+    parsers.name_or_path: "str | PathLike[str]",
     parsers.path: "str | PathLike[str]",
 }
 FUNCTIONS = {"optimizer": "Callable[[Any], Any]", "aggregator": "Callable[[Any, Any], Any]"}

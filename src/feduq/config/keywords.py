@@ -13,7 +13,7 @@ class MethodKeywords(TypedDict, total=False):
     hidden: int | str | Sequence[int] | None
     """The hidden layers of mlp. Default: 128,128."""
     width: int | None
-    """Channels in the first convolution, or random features. Default: 16 for cnn, 64 for resnet9, 1024 for kernel."""
+    """Channels in the first convolution, or random features. Default: cnn 16, cnn1d 32, resnet9 64, kernel 1024."""
     dropout: float | None
     """The dropout rate of a built-in model. Default: 0.1."""
     engine: Literal["auto", "loop", "batched"] | None
@@ -55,7 +55,7 @@ class MethodKeywords(TypedDict, total=False):
     aggregator: str | Callable[[Any, Any], Any] | None
     """mean, or median or trimmed-mean, which withstand bad workers and count all workers the same."""
     server_optimizer: str | None
-    """How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for cnn and resnet9."""
+    """How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for convolutions."""
     server_lr: float | None
     """The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon."""
     sync_threshold: float | None
@@ -97,6 +97,12 @@ class Keywords(MethodKeywords, total=False):
     """dmy or mdy, for a file that does not show what 01/02/2020 means."""
     numbers: Literal["bins", "standard"] | None
     """How a table's numbers are encoded: bins or standard. Default: bins for a built-in model."""
+    text: str | None
+    """The column of a table that holds text, which backbone reads."""
+    window: int | None
+    """Cut a table in time order into windows of this many rows, each with its last row's label."""
+    stride: int | None
+    """Rows from one window to the next. Default: half of window."""
     min_rows: int | None
     """Categories with fewer rows than this are merged into one."""
     image_size: int | None
@@ -115,8 +121,12 @@ class Keywords(MethodKeywords, total=False):
     """The share of rows that a comparison holds back when it has no test set."""
     folds: int | None
     """validate leaves the workers out in this many groups. Default: one each, but at most 10."""
+    backbone: str | PathLike[str] | None
+    """A pretrained text or image encoder, as a Hugging Face name or a folder. The model is then its head."""
+    lora: int | None
+    """Fine-tune the backbone with low-rank adapters of this rank, such as 8."""
     norm: Literal["batch", "group"] | None
-    """The normalisation of cnn and resnet9: batch or group. Default: group if the workers' classes differ much."""
+    """The normalisation of convolutions: batch or group. Default: group if the workers' classes differ much."""
     head: str | None
     """The name of your model's last layer, where feduq cannot find it."""
     seed: int | None

@@ -70,6 +70,11 @@ def text(value: Any) -> str:
     return value
 
 
+def name_or_path(value: Any) -> str:
+    """Parse a name, or a path that stays as it is written."""
+    return path(value) if isinstance(value, PathLike) else text(value)
+
+
 def path(value: Any) -> str:
     """Parse a path, and make it absolute."""
     return str(Path(value if isinstance(value, PathLike) else text(value)).absolute())

@@ -106,7 +106,7 @@ class ModelSettings:
 
     model: str = _setting("auto", text,
         "auto, linear, kernel, mlp, cnn, cnn1d, resnet9, file.py:factory or package.module:factory.")
-    backbone: str | None = _setting(None, path,
+    backbone: str | None = _setting(None, parsers.name_or_path,
         "A pretrained text or image encoder, as a Hugging Face name or a folder. The model is then its head.")
     lora: int | None = _setting(None, integer(1, 256),
         "Fine-tune the backbone with low-rank adapters of this rank, such as 8.")
@@ -171,7 +171,7 @@ class AveragingSettings:
     aggregator: str = _setting("mean", text,
         "mean, or median or trimmed-mean, which withstand bad workers and count all workers the same.")
     server_optimizer: str | None = _setting(None, text,
-        "How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for cnn and resnet9.")
+        "How the combined update moves the model: sgd, momentum, adam or muon. Default: muon for convolutions.")
     server_lr: float | None = _setting(None, number("(0, inf)"),
         "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),

@@ -60,5 +60,9 @@ class WindowEncoder(TableEncoder):
         return super().attack_step()[:, None]
 
     @property
+    def module_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    @property
     def distance_inputs(self) -> int:
         return 0

@@ -37,7 +37,8 @@ def infer_table_encoder(
         and not settings.text
     ):
         reasons = listing(f"{name} ({reason})" for name, reason in dropped.items())
-        raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.")
+        hint = " To learn from a text, name it with text, and pass a backbone." * ("free text" in dropped.values())
+        raise FeduqError(f"No column is left to learn from. Dropped: {reasons or 'none'}.{hint}")
     return TableEncoder.with_features(features, binned), dropped, wild
 
 

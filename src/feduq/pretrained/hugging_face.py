@@ -4,6 +4,7 @@ What is done here to a row belongs to the saved-model format.
 """
 
 import json
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -179,10 +180,14 @@ def _encoder_alone(module: Any, missing: Sequence[str]) -> nn.Module:
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Hide the report in which transformers lists the weights that an encoder does not use, such as a head."""
-    before = logging.get_verbosity()
+    """Hide transformers' list of unused weights, such as a head's, and its bars unless they reach a terminal."""
+    before, bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     logging.set_verbosity_error()
+    if bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(before)
+        if bars:
+            logging.enable_progress_bar()
