@@ -1,8 +1,8 @@
 """Default settings on the first 12,000 rows of an image set with 20 workers: label skew, and three of the methods.
 
 Usage: python benchmarks/images.py DATA [PART ...]
-DATA holds mnist_{train,test}.npz, cifar10_{train,test}.npz and svhn_test.npz. The parts are mnist, cifar10, methods,
-rotating and swag. The last two are experiments on why a method is weak.
+DATA holds mnist_{train,test}.npz, cifar10_{train,test}.npz and svhn_test.npz. The parts are mnist, mnist_skewed,
+cifar10_skewed, methods (on CIFAR-10), rotating and swag. The last two are experiments on why a method is weak.
 """
 
 import sys
@@ -31,11 +31,14 @@ def compared(data, name, methods="global", **settings):
 
 
 def mnist(data):
-    return "\n".join(f"{own}\n{compared(data, 'mnist', partition=own)}" for own in ("iid", "classes:2"))
+    return compared(data, "mnist")
 
 
-def cifar10(data):
-    """`methods` has the figure for iid workers."""
+def mnist_skewed(data):
+    return compared(data, "mnist", partition="classes:2")
+
+
+def cifar10_skewed(data):
     return compared(data, "cifar10", partition="classes:2")
 
 
@@ -88,7 +91,7 @@ def swag(data):
     return "\n".join(lines)
 
 
-PARTS = {part.__name__: part for part in (mnist, cifar10, methods, rotating, swag)}
+PARTS = {part.__name__: part for part in (mnist, mnist_skewed, cifar10_skewed, methods, rotating, swag)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)

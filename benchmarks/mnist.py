@@ -1,6 +1,6 @@
 """Default settings on MNIST with 20 workers, and KMNIST as the unfamiliar set.
 
-Usage: python benchmarks/mnist.py DATA_FOLDER [methods] [skewed] [coverage] [overhead] [bfloat16]
+Usage: python benchmarks/mnist.py DATA_FOLDER [methods] [coverage] [overhead] [bfloat16]
 The folder holds mnist_train.npz, mnist_test.npz and kmnist_test.npz.
 """
 
@@ -41,10 +41,6 @@ def methods(folder):
     return table(folder, methods=[*shared, "global-ensemble", "rotating-ensemble", "pooled"])
 
 
-def skewed(folder):
-    return table(folder, methods="global", partition="dirichlet:0.3")
-
-
 def coverage(folder):
     """A fifth of every worker's rows is the test set, so that each worker has its own. The network is the mlp."""
     settings = {"workers": 20, "partition": "dirichlet:0.1", "methods": "global", "repeats": 20}
@@ -77,6 +73,6 @@ def bfloat16(folder):
 
 
 if __name__ == "__main__":
-    for part in (methods, skewed, coverage, overhead, bfloat16):
+    for part in (methods, coverage, overhead, bfloat16):
         if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
             print(part.__name__, part(Path(sys.argv[1])), sep="\n", flush=True)

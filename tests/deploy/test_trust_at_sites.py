@@ -128,5 +128,9 @@ def test_sites_agree_on_the_simulations_bins_log_scale_and_optimiser(nearby):
         "calibration_share": 0.1,
     }
     real, simulated = feduq.fit("auto", federation="fed", **settings), feduq.fit("auto", paths, **settings)
-    assert [real.config[name] for name in ("numbers", "target_scale", "optimizer")] == ["bins", "log", simulated.config["optimizer"]]
+    assert [real.config[name] for name in ("numbers", "target_scale", "optimizer")] == [
+        "bins",
+        "log",
+        simulated.config["optimizer"],
+    ]
     np.testing.assert_allclose(real.predict(paths[0]).upper, simulated.predict(paths[0]).upper, rtol=1e-3)

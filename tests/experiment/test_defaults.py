@@ -24,8 +24,8 @@ def chosen(model, data, names, **settings):
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
-        ({}, ("adamw", True, 0.1)),
-        ({"rounds": 3}, ("adamw", True, 0.1)),
+        ({}, ("adamw", True, 0.62)),
+        ({"rounds": 3}, ("adamw", True, 0.62)),
         ({"workers": 40}, ("sgd", False, 1e-4)),
         ({"partition": "classes:1"}, ("sgd", False, 1e-4)),
         ({"lr": 0.1}, ("sgd", False, 1e-4)),
@@ -54,6 +54,11 @@ def test_adamw_is_for_a_large_table_at_like_workers_unless_the_user_has_an_optim
 )
 def test_the_norm_follows_the_skew_and_muon_needs_short_plain_rounds(more, expected):
     assert chosen("cnn", PICTURES, "norm server_optimizer", workers=4, **more) == expected
+
+
+def test_skewed_workers_take_more_steps_but_no_more_rounds():
+    both = [chosen("cnn", PICTURES, "rounds local_steps", workers=4, partition=own) for own in ("iid", "classes:1")]
+    assert both == [(50, 8), (50, 16)]
 
 
 def test_a_private_run_keeps_its_momentum_and_a_users_model_trains_plainly():

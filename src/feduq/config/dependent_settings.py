@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from feduq.config.settings import PLAIN_TRAINING
+
 MUON_STEPS = 16  # the most in a round for which feduq chooses muon
-ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True, "weight_decay": 0.1}  # as feduq chooses it
+ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True}  # as feduq chooses it
 
 _AGAINST_BOTH = {"model", "optimizer", "epsilon"}
 _AGAINST_MUON = {*_AGAINST_BOTH, "server_optimizer", "aggregator", "local_epochs", "sync_threshold", "clip"}
@@ -18,5 +20,5 @@ def unfit_optimizers(recorded: Mapping[str, Any], changes: Mapping[str, Any]) ->
     ):
         return "server_optimizer", "server_lr", "lr", "swag_lr"
     if recorded.get("numbers") == "bins" and ADAMW.items() <= recorded.items() and _AGAINST_ADAMW & changes.keys():
-        return *ADAMW, "server_optimizer", "server_lr", "lr", "swag_lr", "rounds", "local_steps", "batch_size"
+        return *PLAIN_TRAINING, "server_lr", "lr", "swag_lr", "rounds", "local_steps", "batch_size"
     return ()

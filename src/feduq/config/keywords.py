@@ -41,7 +41,7 @@ class MethodKeywords(TypedDict, total=False):
     keep_momentum: bool | None
     """Workers keep their optimiser's state from round to round. Default: only where feduq chose the optimiser so."""
     weight_decay: float | None
-    """Weight decay, as torch's optimisers define it. Default: 0.0001, or 0.1 where feduq chose adamw."""
+    """Weight decay, as torch's optimisers define it. Default: 0.0001, or more where feduq chose adamw."""
     class_weight: Literal["balanced"] | None
     """balanced gives every class the same weight in the loss, counted over all workers."""
     augment: bool | str | Sequence[str] | None

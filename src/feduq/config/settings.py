@@ -136,7 +136,7 @@ class TrainingSettings:
     keep_momentum: bool | None = _setting(None, switch,
         "Workers keep their optimiser's state from round to round. Default: only where feduq chose the optimiser so.")
     weight_decay: float | None = _setting(None, number("[0, inf)"),
-        "Weight decay, as torch's optimisers define it. Default: 0.0001, or 0.1 where feduq chose adamw.")
+        "Weight decay, as torch's optimisers define it. Default: 0.0001, or more where feduq chose adamw.")
     class_weight: str | None = _setting(None, choice("balanced"),
         "balanced gives every class the same weight in the loss, counted over all workers.")
     augment: tuple[str, ...] = _setting((), augmentation,

@@ -7,12 +7,16 @@ from statistics import median
 
 from feduq.config.dependent_settings import ADAMW, MUON_STEPS
 from feduq.config.settings import PLAIN_TRAINING, Settings
+from feduq.federation.lr_schedule import rounded
 from feduq.preprocessing.number_encoding import LARGE_TABLE
 from feduq.schema.schema import Schema
 
 SKEWED = 0.1  # the `target_skew` from which the workers count as different
 _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows by heart within a round
 _ROUNDS, _LEAST_STEPS = 200, 8
+LEAST_IMAGE_STEPS = 400  # in all
+_LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
+_SKEWED_RATE = 0.02
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
 _OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "server_lr", "sync_threshold")
 
@@ -26,15 +30,21 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
         return settings
     if settings.epsilon:
         return replace(settings, keep_momentum=True)
-    steps = max(_LEAST_STEPS, math.ceil(usual_steps(epoch_steps(row_counts, settings.batch_size or 32)) / _ROUNDS))
+    usual = usual_steps(epoch_steps(row_counts, settings.batch_size or 32))
+    steps = max(_LEAST_STEPS, math.ceil(usual / _ROUNDS))
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
-        return _with_rounds(replace(settings, **ADAMW), _ROUNDS, steps)
+        decay = rounded(max(_LEAST_DECAY, _DECAY_ROWS / sum(row_counts)))  # as a prior, it counts less beside more rows
+        return _with_rounds(replace(settings, weight_decay=decay, **ADAMW), _ROUNDS, steps)
     # Long local training ends near a worker's own optimum, and must not be lengthened. Nor must an attacker's step.
     in_epochs = settings.local_epochs or (settings.rounds is not None and not settings.local_steps)
     short = not in_epochs and (settings.local_steps or steps) <= MUON_STEPS
     if settings.model in ("cnn", "resnet9") and short and settings.aggregator == "mean" and not settings.clip:
-        return replace(settings, server_optimizer="muon")
+        settings = replace(settings, server_optimizer="muon")
+        if settings.local_steps is None and steps == _LEAST_STEPS and skew() >= SKEWED:
+            # GroupNorm learns more slowly than BatchNorm, so the same rounds get twice the steps.
+            rounds = math.ceil(max(LEAST_IMAGE_STEPS, usual) / steps)
+            return replace(settings, rounds=rounds, local_steps=2 * steps, lr=_SKEWED_RATE)
     return settings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from feduq.config.settings import PLAIN_TRAINING, ResolvedSettings, Settings
 from feduq.errors import FeduqError
-from feduq.experiment.default_optimizers import epoch_steps, usual_steps
+from feduq.experiment.default_optimizers import LEAST_IMAGE_STEPS, epoch_steps, usual_steps
 from feduq.experiment.private_defaults import with_noise
 from feduq.federation.lr_schedule import momentum_factor, momentum_gain, rounded
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS, extrapolation
@@ -78,7 +78,7 @@ def choose_training(
     batch_size = settings.batch_size or 32
     epoch = epoch_steps(row_counts, batch_size)
     # A small table is overfitted long before a network has learnt images of the same number.
-    least = min(1000, round(6 * math.sqrt(sum(row_counts)))) if cheap else 400
+    least = min(1000, round(6 * math.sqrt(sum(row_counts)))) if cheap else LEAST_IMAGE_STEPS
     steps = max(least, usual_steps(epoch))
     rounds, local_epochs, local_steps = settings.rounds, settings.local_epochs, settings.local_steps
     if local_epochs is None and local_steps is None:
