@@ -1,8 +1,8 @@
 """Pretrained backbones with default settings: text, images, the cost of the features, and LoRA.
 
 Usage: python benchmarks/pretrained.py DATA [PART ...]
-DATA holds clinc150/{train,test,out_of_scope}.csv, and {cifar10_train,cifar10_test,svhn_test,cifar100_test}.npz. The parts
-are text, cost, lora and images. The backbones are downloaded.
+DATA holds clinc150/{train,test,out_of_scope}.csv, and {cifar10_train,cifar10_test,svhn_test,cifar100_test}.npz. The
+parts are text, cost, lora and images. The backbones are downloaded.
 """
 
 import os
@@ -25,7 +25,7 @@ from feduq.pretrained.features import text_features
 MINILM, DINO = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 TEXT = {"backbone": MINILM, "text": "text", "target": "intent"}
 SKEWED = {"workers": 20, "partition": "dirichlet:0.1"}
-SHOWN = r"^(method|accuracy|ece|coverage|ood\..*\.(entropy|distance)\.auroc|unfamiliar\..*|status.unfamiliar.share|bytes_up)$"
+SHOWN = r"^(method|accuracy|coverage|ood\..*\.(entropy|distance)\.auroc|unfamiliar\..*|status.unfamiliar.share)$"
 
 
 def shown(comparison):

@@ -9,7 +9,9 @@ from torch import nn
 from feduq.experiment.arguments import check_arguments
 from feduq.experiment.dataset_loading import read_datasets, split_rows
 from feduq.experiment.federation_setup import set_up
+from feduq.methods.registry import METHODS
 
+TRAINING_METHODS = [name for name in METHODS if name != "one-round"]  # those that have rounds
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}
 SCHEMA = """\
 classes = ["ill", "gesünder"]

@@ -50,8 +50,10 @@ def test_pixels_move_by_a_share_of_their_range_and_stay_in_it():
 def test_in_a_table_only_numbers_and_dates_move():
     predictor = feduq.fit("linear", patients(200), target="outcome", rounds=1)
     before, after = moved(predictor, patients(20, 1), 0.5)
-    # age, income and its mark for missing, seen, weight, and three categories
-    torch.testing.assert_close((after - before).abs(), torch.tensor([0.5, 0.5, 0, 0.5, 0.5, 0, 0, 0]).expand(20, -1))
+    # age, income and its mark for missing, seen with its weekday and month, weight, and three categories
+    torch.testing.assert_close(
+        (after - before).abs(), torch.tensor([0.5, 0.5, 0, 0.5, 0, 0, 0.5, 0, 0, 0]).expand(20, -1)
+    )
 
 
 def test_an_attack_on_a_regression_makes_the_error_larger():

@@ -11,7 +11,7 @@ import feduq
 from feduq import FeduqError
 from feduq.deploy import wire
 
-PRIVATE = {"federation": "fed", "epsilon": 2, "rounds": 3, "swag_steps": 2}
+PRIVATE = {"keep_momentum": False, "federation": "fed", "epsilon": 2, "rounds": 3, "swag_steps": 2}
 
 
 def on_disk(nearby, name="a"):

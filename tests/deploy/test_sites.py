@@ -58,7 +58,7 @@ def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, 
 )
 def test_figures_from_the_sites_sums_are_those_of_the_pooled_rows(nearby, settings):
     paths, ood = tables(nearby, sizes=(400, 300, 300)), patients(60, 8).assign(age=120)
-    predictor = feduq.fit("mlp", paths, rounds=3, method="mc-dropout", **settings)
+    predictor = feduq.fit("mlp", paths, rounds=3, method="mc-dropout", numbers="standard", **settings)
     pooled, real = feduq.evaluate(predictor, paths, ood), feduq.evaluate(predictor, ood=ood, federation="fed")
     pooled["workers"] = pooled.pop("tests")
     assert real.pop("rounds") == pooled.pop("rounds")

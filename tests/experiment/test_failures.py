@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from samples import blobs, net, sites
+from samples import TRAINING_METHODS, blobs, net, sites
 
 import feduq
-from feduq.methods.registry import METHODS
 from feduq.worker.local_workers import LocalWorkers
 
 DATA, TEST = sites(60, 90, 70), blobs(30, seed=8)
@@ -78,7 +77,7 @@ def test_training_alone_may_diverge_without_taking_the_comparison_along(tmp_path
     monkeypatch.setattr(LocalWorkers, "train", diverging)
     comparison = feduq.compare(net, DATA, rounds=2)
     assert [failure["method"] for failure in comparison.failures] == ["local-ensemble"]
-    assert len(comparison.runs) == len(METHODS) - 1
+    assert len(comparison.runs) == len(TRAINING_METHODS) - 1
     assert "gain" not in comparison.runs[0]["workers"]["worker-0"]
 
 

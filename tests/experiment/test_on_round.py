@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, sites
+from samples import PLAIN_SGD, TRAINING_METHODS, assert_same_weights, blobs, fixed, net, normed, sites
 
 import feduq
-from feduq.methods.registry import METHODS
 
 DATA, TEST = sites(60, 90, 70), blobs(30, seed=8)
 X = TEST[0]
@@ -28,7 +27,7 @@ def test_it_hears_each_round_with_the_loss_that_the_results_hold(tmp_path):
         assert run["rounds"] == [{"round": info.round, "loss": info.loss} for info in seen]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRAINING_METHODS)
 def test_stopping_gives_the_model_and_the_traffic_of_a_shorter_run(method):
     stopped = feduq.fit(normed, DATA, method=method, rounds=9, on_round=lambda info: info.round == 4, **CONSTANT)
     short = feduq.fit(normed, DATA, method=method, rounds=4, **CONSTANT)
@@ -94,7 +93,7 @@ def test_an_ensemble_in_a_comparison_is_watched_whole():
 def test_a_private_run_tells_no_loss_and_spends_only_the_rounds_that_it_took():
     seen = []
     predictor = feduq.fit(
-        net, DATA, epsilon=4, rounds=8, on_round=lambda info: seen.append(info.loss) or info.round == 2
+        net, DATA, epsilon=4, rounds=8, local_steps=2, on_round=lambda info: seen.append(info.loss) or info.round == 2
     )
     run = feduq.evaluate(predictor, TEST)
     assert seen == [entry["loss"] for entry in run["rounds"]] == [None, None]

@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import blobs, images, net, normed, patients, sites
+from samples import TRAINING_METHODS, blobs, images, net, normed, patients, sites
 
 import feduq
 from feduq.experiment import run_checkpoints
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
-from feduq.methods.registry import METHODS
 from feduq.worker.local_workers import LocalWorkers
 
 DATA, X = sites(40, 70, 55), blobs(9, seed=5)[0]
@@ -55,7 +54,7 @@ def rounds(monkeypatch):
     return Rounds(monkeypatch)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRAINING_METHODS)
 @pytest.mark.parametrize("more", [{"engine": "loop"}, {"engine": "batched", "optimizer": "adamw"}])
 def test_a_stopped_fit_ends_bit_for_bit_as_an_unbroken_one_and_redoes_no_round(tmp_path, rounds, method, more):
     def fit(**resume):

@@ -22,10 +22,10 @@ def reason(predictor, **cells):
 
 
 def test_a_wild_number_is_named_with_its_value_and_the_usual_range(predictor):
-    low, high = (round(TRAIN["age"].mean() + side * 2 * TRAIN["age"].std(ddof=0)) for side in (-1, 1))
+    low, high = np.quantile(TRAIN["age"], [0.025, 0.975], method="inverted_cdf")
     assert reason(predictor) == ""
     assert reason(predictor, age=500) == f"age is 500 (usually {low} to {high})"
-    assert reason(predictor, seen=pd.Timestamp("1922-03-01")).startswith("seen is 1922-03-01 (usually 2020-")
+    assert reason(predictor, seen=pd.Timestamp("1922-03-01")).startswith("seen is 1922-03-01 (usually 2021-")
     both = reason(predictor, weight=700.5, age=900)
     assert [phrase.partition(" (")[0] for phrase in both.split("; ")] == ["weight is 700.5", "age is 900"]
 

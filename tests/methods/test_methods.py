@@ -6,14 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, net, normed, sites
+from samples import PLAIN_SGD, TRAINING_METHODS, assert_same_weights, blobs, coordinator, fixed, net, normed, sites
 from torch import nn
 
 import feduq
 from feduq.federation.traffic import Cost
 from feduq.methods.method_spec import Fitted
 from feduq.methods.posterior_draws import refresh_batch_norm
-from feduq.methods.registry import METHODS
 from feduq.worker.local_workers import LocalWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The guarantee needs")
@@ -28,7 +27,7 @@ def runs():
     return {run["method"]: run for run in comparison.runs}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRAINING_METHODS)
 def test_every_method_learns_and_gives_the_same_alone_as_in_a_comparison(runs, method):
     alone = feduq.evaluate(feduq.fit(net, DATA, method=method, rounds=12, members=2, lr=0.2, batch_size=8), TEST)
     assert alone["accuracy"] > 0.9

@@ -3,10 +3,10 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from samples import TRAINING_METHODS
 from scipy.stats import norm
 
 import feduq
-from feduq.methods.registry import METHODS
 
 
 def noisy(rows, seed):
@@ -24,7 +24,7 @@ def comparison():
     return feduq.compare("mlp", TRAIN, TEST, workers=4, rounds=12, hidden=32, members=2)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRAINING_METHODS)
 def test_every_method_nears_the_noise_and_knows_where_it_is_larger(comparison, method):
     prediction = comparison._results.by_method[method].test
     assert np.sqrt(np.mean((prediction.mean - TEST[1]) ** 2)) < 1.2 * np.sqrt((4 + 100) / 2)
@@ -39,7 +39,7 @@ def test_the_report_speaks_of_errors_and_not_of_accuracy(comparison, tmp_path):
 
 
 def test_members_combine_as_a_mixture():
-    predictor = feduq.fit("mlp", TRAIN, method="global-ensemble", rounds=1)
+    predictor = feduq.fit("mlp", TRAIN, method="global-ensemble", rounds=1, calibration_share=0)
     means, stds = np.moveaxis(predictor.sample(TEST[0]), 2, 0)
     p, run = predictor.predict(TEST[0]), feduq.evaluate(predictor, TEST)
     np.testing.assert_allclose(p.std**2, (stds**2 + means**2).mean(0) - means.mean(0) ** 2, rtol=1e-6)

@@ -113,7 +113,10 @@ def test_a_link_gives_the_probabilities_and_calibration_and_the_attack_follow_it
 def test_a_link_in_regression_gives_the_standardised_mean_and_spread():
     x = blobs(200)[0]
     method = Method("unit", link=lambda outputs: torch.stack([outputs[:, 0], torch.full_like(outputs[:, 0], 0.5)], 1))
-    own, plain = (feduq.fit("linear", [(x, 3 * x[:, 0])], method=m, rounds=2).predict(x) for m in (method, "global"))
+    own, plain = (
+        feduq.fit("linear", [(x, 3 * x[:, 0])], method=m, rounds=2, calibration_share=0).predict(x)
+        for m in (method, "global")
+    )
     np.testing.assert_allclose(own.mean, plain.mean)
     np.testing.assert_allclose(own.std, 0.5 * np.std(3 * x[:, 0]), rtol=1e-5)
 

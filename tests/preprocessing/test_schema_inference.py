@@ -30,7 +30,7 @@ def test_the_encoding_equals_that_of_the_pooled_table():
     numbers = pooled[["age", "income", "seen", "weight"]].assign(seen=pooled["seen"].astype("int64")).astype(float)
     scaled = ((numbers - numbers.mean()) / numbers.std(ddof=0)).fillna(0)
     scaled.insert(2, "absent", pooled["income"].isna().astype(float))
-    agreed = schema(A, B)
+    agreed = schema(A, B, numbers="standard")
     one_hot = (
         OneHotEncoder(categories=[list(agreed.features[3].categories)]).fit_transform(pooled[["smoker"]]).toarray()
     )
