@@ -35,7 +35,7 @@ def compared(data, model, **settings):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)
-    for case in sys.argv[2:] or ("linear:8:3", "mlp:8:3", "cnn:8:3", "cnn:1:1", "adult:3:3"):
+    for case in sys.argv[2:] or ("linear:8:3", "mlp:8:3", "cnn:8:3", "adult:3:3"):
         model, epsilon, repeats = case.split(":")
         comparison = compared(Path(sys.argv[1]), model, epsilon=float(epsilon), methods="global", repeats=int(repeats))
         more = [
