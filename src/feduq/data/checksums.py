@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from feduq.data.image_files import ImageFiles
+from feduq.data.image_files import ImageFiles, file_content
 from feduq.data.rows import Chain, Rows
 from feduq.data.tables.table import Table
 from feduq.seeds import derive
@@ -50,10 +49,6 @@ def _labels(rows: Rows) -> bytes:
     return repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode()
 
 
-def _content(file: Path | bytes) -> bytes:
-    return file if isinstance(file, bytes) else file.read_bytes()
-
-
 def _pieces(x: Any) -> Iterator[Any]:
     if isinstance(x, np.ndarray):
         yield repr((x.shape, x.dtype)).encode()
@@ -68,4 +63,4 @@ def _pieces(x: Any) -> Iterator[Any]:
             yield name.encode()
             yield from (buffer for buffer in column.raw.buffers() if buffer is not None)
     elif isinstance(x, ImageFiles):
-        yield from (_content(file) for _, file in x.files)
+        yield from map(file_content, x.files)

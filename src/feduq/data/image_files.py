@@ -38,7 +38,7 @@ class ImageFiles(RowSelection):
 
     def contents(self) -> Iterator[bytes]:
         """Yield the bytes of each file."""
-        return (own if isinstance(own := self.files[row][1], bytes) else own.read_bytes() for row in self.rows.tolist())
+        return (file_content(self.files[row]) for row in self.rows.tolist())
 
     def in_colour(self, place: int) -> Image.Image:
         """Decode one of the images at its own size, in RGB of 8 bits."""
@@ -63,6 +63,11 @@ class ImageFiles(RowSelection):
                 resized = np.asarray(pixels.resize((width, height), Image.Resampling.BILINEAR))
                 x[place] = resized.reshape(height, width, -1)
         return x
+
+
+def file_content(file: File) -> bytes:
+    """Return the bytes of a file, from the disk unless they are held in memory."""
+    return file[1] if isinstance(file[1], bytes) else file[1].read_bytes()
 
 
 def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:

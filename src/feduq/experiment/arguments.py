@@ -131,8 +131,8 @@ def _check(
     model = "auto" if model is None else model
     factory = own_factory(model)
     given["model"] = _name(model)
-    parse_settings(given)  # before anything slow
-    start = open_start(start_from, factory, given.get("device", "auto"), parse_settings(given).backbone)
+    asked = parse_settings(given)  # before anything slow
+    start = open_start(start_from, factory, given.get("device", "auto"), asked.backbone)
     if isinstance(start, TrainedModel):
         factory = factory or start.factory
         given = inherit_settings(

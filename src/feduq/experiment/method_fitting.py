@@ -78,8 +78,7 @@ class Federation:
             posterior = Posterior(fitted.members)
             if not calibrate:
                 return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
-            calibrator = Calibrator(coordinator, self.summary, self.promises, self.began >= 3)
-            return self._predictor(method, posterior, fitted, *calibrator.calibrate(posterior))
+            return self._predictor(method, posterior, fitted, *self._new_calibrator().calibrate(posterior))
 
         loss, settings = None if self.budgets else run.losses[-1], coordinator.settings
         return wants_to_stop(
@@ -121,4 +120,7 @@ class Federation:
 
     @cached_property
     def _calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator, self.summary, self.promises, self.began >= 3)
+        return self._new_calibrator()
+
+    def _new_calibrator(self) -> Calibrator:
+        return Calibrator(self.coordinator, self.summary, self.promises, stretch=self.began >= 3)

@@ -52,9 +52,8 @@ class RoundAverage:
         self._transforms: list[Transform] = [Rebase(members), self.screened]
         self.aggregators: dict[int, Aggregator] = {}  # of the members that got a sound update
         self._integers: dict[int, Tensor] = {}
-        self._origins: dict[
-            int, list[tuple[int, float]]
-        ] = {}  # the member that each update started from, and its weight
+        # For `_mixing`: the member that each update started from, and its weight.
+        self._origins: dict[int, list[tuple[int, float]]] = {}
         self._variances, self._weights = averaging.aggregator() if self._robust else Mean(), list[float]()
 
     def add(self, reply: TrainReply) -> None:
@@ -70,8 +69,9 @@ class RoundAverage:
             workers = [assignment.worker for assignment in part.assignments]
             weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weights[name] for name in workers])
             self.aggregators.setdefault(member, self._averaging.aggregator()).add(workers, weights, part.update.floats)
-            starts = (member if own.from_kept else own.member for own in part.assignments)
-            self._origins.setdefault(member, []).extend(zip(starts, weights.tolist(), strict=True))
+            if self._averaging.server_optimizer.extrapolates:
+                starts = (member if own.from_kept else own.member for own in part.assignments)
+                self._origins.setdefault(member, []).extend(zip(starts, weights.tolist(), strict=True))
             largest = part.update.integers.amax(0)
             self._integers[member] = torch.maximum(self._integers.get(member, largest), largest)
             if part.variance is not None:

@@ -4,7 +4,6 @@ Sums do not depend on who holds which rows, so the result is that of the pooled 
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,7 +33,6 @@ def solve_head(coordinator: Coordinator) -> Fitted:
         raise Diverged("The features that one-round sums are not finite.")
     weights = coordinator.plan.class_weights
     solution = discriminant(sums, torch.tensor(weights or 1.0)) if network.schema.classes else ridge(sums)
-    members = replace(members, floats=members.floats.clone())
     for entry, part in zip(network.head_entries, solution, strict=True):
         entry.view(members).copy_(part)
     return Fitted(coordinator, members, cost, [])
