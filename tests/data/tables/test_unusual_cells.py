@@ -14,6 +14,8 @@ from samples import patients
 
 import feduq
 from feduq import FeduqError
+from feduq.config.settings import parse_settings
+from feduq.data.tables.table import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 FRAME = patients(120)
@@ -125,3 +127,10 @@ def test_answers_are_utf_8_whatever_the_consoles_encoding(tmp_path):
     command, narrow = [sys.executable, "-m", "feduq", "predict", "model", "new.csv"], {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | narrow, capture_output=True, check=True)
     assert set(pd.read_csv(io.BytesIO(done.stdout))["prediction"]) <= {"病", "良"}
+
+
+@pytest.mark.parametrize("texts", [["play some music", "read text", "what time is it"], ["read text", "stop", "go on"]])
+def test_a_lone_column_of_sentences_is_not_split_at_its_spaces(tmp_path, texts):
+    (tmp_path / "queries.csv").write_text("\n".join(["text", *texts]))
+    table = read_table(tmp_path / "queries.csv", ["text"], parse_settings({}))
+    assert table.cells.to_dict("list") == {"text": texts}

@@ -16,7 +16,7 @@ from charset_normalizer import from_bytes
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, read_chunks
+from feduq.data.tables.header_detection import HEAD, Header, Line, find_header, no_header, read_chunks
 from feduq.errors import FeduqError, cause
 
 _SEPARATORS = ",;\t| "
@@ -39,8 +39,8 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
         csv.field_size_limit(max(_LONGEST_CELL, csv.field_size_limit()))
         heads = {separator: _head(path, match.encoding, separator) for separator in _SEPARATORS}
         found = {mark: header for mark, head in heads.items() if (header := find_header(head, wanted, settings))}
-        if " " in found and len(found) > 1 and max(h.fit[1] for mark, h in found.items() if mark != " ") > 1:
-            del found[" "]  # a title may have more words than the header has names
+        if " " in found and _splits_only_words(heads[" "], found):
+            del found[" "]
         if not found:
             mark = max(_SEPARATORS[:-1], key=lambda mark: sum(len(cells) for _, cells in heads[mark][:1] + heads[mark]))
             raise no_header(str(path), heads[mark], wanted, settings)
@@ -49,6 +49,16 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
         yield from read_chunks(str(path), lines, found[separator], settings, separator)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise FeduqError(f"Cannot read {path} ({cause(error)}).") from error
+
+
+def _splits_only_words(head: list[Line], found: dict[str, Header]) -> bool:
+    """Whether the header that spaces give is a title, or a sentence in a column of text, and another separator is right.
+
+    `head` holds the first lines as spaces split them, and `found` the header under each separator that has one.
+    """
+    spaced, others = found[" "], [header for mark, header in found.items() if mark != " "]
+    widths = {sum(map(bool, cells)) for number, cells in head if number > spaced.last_line and any(cells)}
+    return bool(others) and (widths != {len(spaced.names)} or any(len(header.names) > 1 for header in others))
 
 
 def _open(path: Path) -> Any:
