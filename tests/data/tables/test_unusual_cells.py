@@ -133,4 +133,4 @@ def test_answers_are_utf_8_whatever_the_consoles_encoding(tmp_path):
 def test_a_lone_column_of_sentences_is_not_split_at_its_spaces(tmp_path, texts):
     (tmp_path / "queries.csv").write_text("\n".join(["text", *texts]))
     table = read_table(tmp_path / "queries.csv", ["text"], parse_settings({}))
-    assert table.cells.to_dict("list") == {"text": texts}
+    assert table.column("text").raw.to_pylist() == texts

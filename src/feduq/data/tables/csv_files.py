@@ -52,7 +52,7 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
 
 
 def _splits_only_words(head: list[Line], found: dict[str, Header]) -> bool:
-    """Whether the header that spaces give is a title, or a sentence in a column of text, and another separator is right.
+    """Whether the header that spaces give is a title or a sentence of text, so that another separator is right.
 
     `head` holds the first lines as spaces split them, and `found` the header under each separator that has one.
     """
