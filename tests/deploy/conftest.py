@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -6,7 +7,9 @@ from feduq.config.settings import parse_settings
 from feduq.deploy.coordinator import superlink_run
 from feduq.deploy.coordinator.superlink_control import Presence
 from feduq.deploy.folders import FederationFolder, SiteFolder
-from feduq.deploy.site.request_handler import Policy, Site
+from feduq.deploy.roster import Roster
+from feduq.deploy.site.policy import Policy
+from feduq.deploy.site.request_handler import Site
 
 
 class Nearby:
@@ -14,15 +17,28 @@ class Nearby:
 
     def __init__(self, home):
         self.home, self.members, self.sent = home, {}, b""
+        self.policies = {}
         self.off = set()  # the sites that are offline
         self.tamper = lambda name, request, reply: reply  # None for a site that stays silent
         FederationFolder.create(home / "fed", "localhost", 1, False)
 
-    def add(self, name, data, test=None, models=(), backbones=(), **settings):
+    def add(self, name, data, test=None, models=(), backbones=(), approve=False, **settings):
         folder = SiteFolder.create(self.home / name, self.home / "fed/invitation.toml", True)
-        self.members[name] = Site(
-            folder, Policy(str(data), test and str(test), models, parse_settings(settings), backbones)
+        self.policies[name] = Policy(
+            str(data), test and str(test), models, parse_settings(settings), backbones, None, approve
         )
+        self.members[name] = Site(folder, self.policies[name])
+
+    def restart(self, name, **changes):
+        self.policies[name] = replace(self.policies[name], **changes)
+        self.members[name] = Site(SiteFolder(self.home / name), self.policies[name])
+
+    def agree_on_roster(self, pin=True):
+        roster = Roster.of({name: SiteFolder(self.home / name).key.public_key() for name in self.members})
+        (self.home / "fed/roster.toml").write_bytes(roster.text())
+        for name in list(self.members) if pin else ():
+            self.restart(name, roster=roster)
+        return roster
 
     def sites(self):
         return {name: Presence(node, name not in self.off, "") for node, name in enumerate(self.members)}

@@ -24,7 +24,10 @@ else:
     FitFlags, CompareFlags = flags(*_COMPARING, "folds"), flags("method", "folds")
     ValidateFlags, CalibrateFlags = flags(*_COMPARING, "epsilon", "delta"), flags(only=CALIBRATE_SETTINGS)
     _READ = ("columns", "missing", "decimal", "date_order")
-    ReadingFlags, EvaluateFlags = flags(only=_READ), flags(only=(*_READ, "fgsm", "min_workers", "round_timeout"))
+    ReadingFlags, EvaluateFlags = (
+        flags(only=_READ),
+        flags(only=(*_READ, "fgsm", "min_workers", "round_timeout", "secure")),
+    )
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
 Sites = Annotated[str | None, basic("The folder that feduq deploy init made, to use its real sites' rows.")]
@@ -200,7 +203,7 @@ def evaluate(
         {name: values.get(name) for name in (*READING, "fgsm")},
     )
     if federation:
-        waiting = {name: values.get(name) for name in ("min_workers", "round_timeout")}
+        waiting = {name: values.get(name) for name in ("min_workers", "round_timeout", "secure")}
         results = evaluate_at_sites(trained, Path(federation), values.get("ood"), reading | waiting)
     else:
         results = evaluate_here(trained, values["test"], values.get("ood"), reading)

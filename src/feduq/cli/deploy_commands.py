@@ -80,6 +80,24 @@ def revoke(path: Fed, name: Annotated[str, basic("The site's name.", name="NAME"
 
 
 @app.command(sort_key=4)
+def roster(
+    path: Fed, /, *, overwrite: Annotated[bool, basic("Replace another roster. Every site must then take it.")] = False
+) -> None:
+    """At the coordinator: write the roster of the enrolled sites, for secure aggregation."""
+    from feduq.atomic_write import write_whole
+    from feduq.deploy.folders import FederationFolder
+    from feduq.deploy.roster import FILE, Roster
+
+    made, file = Roster.of(FederationFolder(path).enrolled()), path / FILE
+    with _changed(path):
+        if file.exists() and file.read_bytes() != made.text() and not overwrite:
+            raise FeduqError(f"{file} has other sites or keys. Pass --overwrite, and send every site the new one.")
+        write_whole(file, made.text())
+    say(f"Send {file} to each of: {', '.join(made.sites)}.")
+    print(f"Fingerprint of the roster: {made.fingerprint}")
+
+
+@app.command(sort_key=5)
 def status(path: Fed, /) -> None:
     """At the coordinator: list the sites, and which are online."""
     from feduq.deploy.coordinator.superlink_control import reached
@@ -98,7 +116,7 @@ def status(path: Fed, /) -> None:
         print("No site is enrolled.")
 
 
-@app.command(sort_key=5)
+@app.command(sort_key=6)
 def coordinator(path: Fed, /) -> None:
     """At the coordinator: take the sites' connections, until stopped."""
     with _until_stopped():
@@ -108,7 +126,7 @@ def coordinator(path: Fed, /) -> None:
         serve(FederationFolder(path))
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=7)
 def worker(
     path: Site,
     /,
@@ -120,6 +138,8 @@ def worker(
     delta: Annotated[float | None, basic("The δ at which that ceiling holds. Default: 1e-5.")] = None,
     model: Annotated[Names, basic("file.py:factory: a model that it allows beside the built-in ones.")] = None,
     backbone: Annotated[Names, basic("A pretrained model that it allows: a folder, or a name in its cache.")] = None,
+    roster: Annotated[Path | None, basic("The roster.toml. It then sends only masked sums over those sites.")] = None,
+    approve: Annotated[bool, basic("Hold each new job until feduq deploy approve lets it run.")] = False,
     target: Annotated[str | None, basic("The only column that it lets a model predict.")] = None,
     ignore: Annotated[Names, basic("Columns to close, beside identifiers and free text.")] = None,
     categorical: Annotated[Names, basic("Columns to open, although they look like identifiers or free text.")] = None,
@@ -137,9 +157,27 @@ def worker(
         from feduq.deploy.folders import SiteFolder
 
         folder = SiteFolder(path)
-        from feduq.deploy.site.request_handler import Policy, work
+        from feduq.deploy.roster import Roster
+        from feduq.deploy.site.policy import Policy
+        from feduq.deploy.site.request_handler import work
 
-        work(folder, Policy(train, test, tuple(model or ()), settings, tuple(backbone or ())))
+        pinned = Roster.read(roster) if roster else None
+        work(folder, Policy(train, test, tuple(model or ()), settings, tuple(backbone or ()), pinned, approve))
+
+
+@app.command(sort_key=8)
+def approve(path: Site, job: Annotated[str | None, basic("The job to approve.", name="JOB")] = None, /) -> None:
+    """At a site: show the jobs that wait for approval, or approve one."""
+    from feduq.deploy.folders import SiteFolder
+    from feduq.deploy.site.approvals import Approvals
+
+    approvals = Approvals(SiteFolder(path).path)
+    if job is not None:
+        print(f"{approvals.approve(job)}It is approved.")
+    elif waiting := approvals.waiting():
+        print(*waiting.values(), f"To approve one: feduq deploy approve {path} JOB", sep="\n")
+    else:
+        print("No job waits.")
 
 
 @contextmanager

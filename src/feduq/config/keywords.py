@@ -60,6 +60,8 @@ class MethodKeywords(TypedDict, total=False):
     """The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon."""
     sync_threshold: float | None
     """A worker uploads only when its squared distance from the last full average passes this."""
+    secure: bool | None
+    """Secure aggregation: the coordinator gets only masked sums over all workers."""
     members: int | None
     """Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3."""
     samples: int | None

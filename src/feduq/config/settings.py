@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from feduq.config import parsers
+from feduq.config.conflicts import check_together
 from feduq.config.parsers import (
     Parser,
     augmentation,
@@ -176,6 +177,8 @@ class AveragingSettings:
         "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")
+    secure: bool = _setting(False, switch,
+        "Secure aggregation: the coordinator gets only masked sums over all workers.")
 
 
 @dataclass(frozen=True)
@@ -316,7 +319,6 @@ PLAIN_TRAINING: dict[str, Any] = {
 }
 DELTA, CLIP = 1e-5, 1.0  # the defaults of a job with epsilon
 _OTHER_KEYWORDS = ("loss", "scores", "on_round", "start_from", "resume", "federation")  # keywords that are no settings
-_HINTS = {"backbone": "One for English text is sentence-transformers/all-MiniLM-L6-v2.", "window": "Set both."}
 OWN = "own"  # stands in a config for a function of the user's
 
 FIELDS = {setting.name: setting for group in GROUPS.values() for setting in fields(group)}
@@ -339,26 +341,7 @@ def parse_settings(given: Mapping[str, Any], whole: bool = False) -> Settings:
     if "local_epochs" in values and "local_steps" in values:
         raise FeduqError("Give local_epochs or local_steps, not both.")
     settings = Settings(**values)
-    if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
-        raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
-    if settings.sync_threshold is not None and (
-        settings.server_optimizer not in (None, "sgd") or settings.server_lr not in (None, 1)
-    ):
-        raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
-    if promised := [name for name in ("subgroups", "max_error", "sensitivity") if getattr(settings, name)]:
-        if settings.epsilon:
-            raise FeduqError(f"{promised[0]} is set from held-out rows, of which a run with epsilon sends nothing.")
-        if settings.calibration_share == 0:
-            raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
-    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
-        if whole and getattr(settings, name) and not getattr(settings, needed):
-            raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
-    if settings.window and (settings.backbone or settings.numbers == "bins"):
-        raise FeduqError("window gives a network standardised columns over time, and so takes no backbone or bins.")
-    if settings.lora and (settings.epsilon or settings.clip):
-        raise FeduqError("lora cannot clip each row's gradient. With epsilon or clip, leave the backbone frozen.")
-    if settings.delta and not settings.epsilon:
-        raise FeduqError("delta is half of a budget. Pass epsilon too.")
+    check_together(settings, whole)
     return settings
 
 

@@ -33,7 +33,7 @@ class Invitation:
 
     @staticmethod
     def read(path: Path) -> "Invitation":
-        values = _read(path, host=str, port=int, ca=str)
+        values = read_values(path, host=str, port=int, ca=str)
         _check_address(values["host"], values["port"])
         try:
             keys.authority_fingerprint(values["ca"])
@@ -52,7 +52,7 @@ class FederationFolder:
     def __init__(self, path: Path) -> None:
         if not (path / "federation.toml").is_file():
             raise FeduqError(f"{path} is not a federation's folder. Make one with feduq deploy init.")
-        values = _read(path / "federation.toml", listen=str, port=int)
+        values = read_values(path / "federation.toml", listen=str, port=int)
         if keys.as_number(values["listen"]) is None:
             raise FeduqError(f"{path / 'federation.toml'}: listen must be an IP address of this machine.")
         self.path, self.listen, self.port = path, values["listen"], values["port"]
@@ -143,7 +143,7 @@ def _check_address(host: str, port: int) -> None:
         raise FeduqError(f"The port must lie between 1 and 65535, and {port} does not.")
 
 
-def _read(path: Path, **kinds: type) -> dict[str, Any]:
+def read_values(path: Path, **kinds: type) -> dict[str, Any]:
     """Read a TOML file, and check its format number and that each named key has the given type."""
     values = read_toml(path)
     if values.get("format", FORMAT) != FORMAT:

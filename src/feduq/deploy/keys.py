@@ -92,7 +92,12 @@ def read_private(path: Path) -> ec.EllipticCurvePrivateKey:
 
 def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
     """Return a hash of the key that is short enough to compare over the telephone."""
-    return sha256(public_text(key)).digest()[:16].hex("-", 2)
+    return short_hash(public_text(key))
+
+
+def short_hash(content: bytes) -> str:
+    """Return 128 bits of a hash, in groups of four digits."""
+    return sha256(content).digest()[:16].hex("-", 2)
 
 
 def authority_fingerprint(certificate: str) -> str:

@@ -5,8 +5,9 @@ A message is one line of JSON, followed by the tensors that it refers to in the 
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -15,9 +16,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from feduq.config.settings import Settings
+from feduq.deploy.masks import SignedKey
+from feduq.deploy.roster import Roster
 from feduq.errors import Refusal
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
+from feduq.models.factories import function_name
 from feduq.models.weight_layout import State
+from feduq.statistics.registry import QUERIES
 
 T = TypeVar("T")
 
@@ -38,18 +44,79 @@ class QueryRequest:
 
 
 @dataclass(frozen=True)
+class Masking:
+    """What a site needs to mask its reply. A request that has it is the same for all sites, and names none of them."""
+
+    roster: Roster
+    keys: dict[str, SignedKey] = field(default_factory=dict)  # empty in the request that asks for them
+    exchange: str = ""  # random, so that a job which resumes makes new requests and gets new masks
+    by_size: bool = True  # a site weights its update by its rows
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a job says of itself, for a site's operator to approve."""
+
+    command: str = ""
+    methods: tuple[str, ...] = ()  # empty for all that apply
+    model: str = ""
+    backbone: str | None = None
+    subgroups: tuple[str, ...] = ()
+    epsilon: float | None = None
+    delta: float | None = None
+    secure: bool = False
+
+    @staticmethod
+    def of(command: str, settings: Settings) -> "Terms":
+        """Return the terms of a job with these settings."""
+        methods = settings.methods or () if command == "compare" else (settings.method,)
+        model, budget = function_name(settings.model), (settings.epsilon, settings.delta)
+        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, settings.secure)
+
+
+@dataclass(frozen=True)
+class ModelPart:
+    """A part of one file of the finished model, on its way to the sites."""
+
+    file: str
+    offset: int
+    content: Tensor  # bytes
+    last: bool  # of the whole model
+
+
+@dataclass(frozen=True)
 class SiteRequest:
     """One message from the coordinator to a site, which asks it to train or to compute a query.
 
-    With neither `train` nor `measure`, it says that the job is done, and the site may drop what it kept for it.
+    With only `masking`, it asks for the site's key for the job. With only `model`, it brings a part of the model.
     """
 
-    job: str  # one `fit` or `compare`, resumed or not
+    job: str  # one command, resumed or not; a fold of `validate` adds a slash and its own name
     site: str
     reading: dict[str, Any]  # the settings that say how files are read
     train: TrainRequest | None = None
     measure: QueryRequest | None = None
     frozen: list[Tensor] = field(default_factory=list)  # frozen weights that the site has said it lacks
+    masking: Masking | None = None
+    terms: Terms = Terms()
+    model: ModelPart | None = None
+
+    @property
+    def setup(self) -> Setup | None:
+        """The set-up of its training or its query, if it has one."""
+        operation = self.train or self.measure
+        return operation.setup if operation else None
+
+    @property
+    def public(self) -> bool:
+        """Whether it asks only for names and row counts."""
+        query = QUERIES.get(self.measure.statistic) if self.measure and not self.train else None
+        return query is not None and query.public
+
+    @property
+    def done(self) -> bool:
+        """Whether it asks for nothing, which says that the site may drop what it kept for the job."""
+        return not (self.train or self.measure or self.masking or self.model)
 
 
 @dataclass(frozen=True)
@@ -70,6 +137,7 @@ class SiteReply:
     withheld: list[str] = field(default_factory=list)
     refusal: str | None = None
     lacks_frozen: bool = False
+    waiting: str | None = None  # the name under which the job waits for the approval of the site's operator
 
 
 def encode(message: Any) -> list[bytes]:
@@ -105,6 +173,11 @@ def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
             "Install one version at both."
         )
     return checked(message, kind)
+
+
+def digest(request: SiteRequest) -> bytes:
+    """Return a hash of all that a request asks. Frozen weights count by their checksums, enclosed or not."""
+    return sha256(b"".join(encode(replace(request, frozen=[])))).digest()
 
 
 def checked(value: Any, kind: Any) -> Any:

@@ -30,7 +30,9 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
                 )
             checkpoints = open_checkpoints(arguments, datasets, "compare")
             build = builder(arguments.factory, arguments.settings)
-            sites = stack.enter_context(real_sites(arguments.federation, arguments.settings, build, checkpoints))
+            sites = stack.enter_context(
+                real_sites(arguments.federation, "compare", arguments.settings, build, checkpoints)
+            )
             repeats = Repeats(arguments, datasets, others, checkpoints, sites)
             first = repeats.run(0)
         runs = first.runs + [run for number in range(1, arguments.settings.repeats) for run in repeats.run(number).runs]

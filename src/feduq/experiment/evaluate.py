@@ -18,6 +18,7 @@ from feduq.evaluation.weaknesses import weaknesses
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.dataset_loading import read_evaluation_sets
 from feduq.experiment.worker_connection import real_sites
+from feduq.federation.protocol import EVERYONE
 from feduq.federation.queries import add
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.statistics.error_histogram import ErrorHistogram
@@ -49,7 +50,9 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     `given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own.
     """
     schema, record = model.schema, model.record
-    settings = model.reading(given)
+    trained = {name: record.config.get(name) for name in ("secure", "subgroups")}
+    settings = model.reading(trained | {name: value for name, value in given.items() if value is not None})
+    settings = replace(settings, method=record.method, model=record.setup.model.name)
     if model.network.own_link:
         raise FeduqError("This model's link is your own code, and a site never runs code that it is sent. Pass test.")
     if settings.fgsm:
@@ -62,7 +65,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
             schema.check(rows)
             strange[name] = model.predict(rows)
         _warn_of_training(record)
-        with real_sites(federation, settings, lambda _: model.network) as sites:
+        with real_sites(federation, "evaluate", settings, lambda _: model.network) as sites:
             assert sites is not None
             cutoff = 0.0
             if quantile := schema.task.wrong_quantile:  # which errors are the largest shows only over all sites
@@ -73,7 +76,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
             summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
             absence = sites.remarks
     context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
-    by_site = {name: part_figures(own.overall, context) for name, own in summaries.items()}
+    by_site = {name: part_figures(own.overall, context) for name, own in summaries.items() if name != EVERYONE}
     run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence
     warn_of_weaknesses(run, config)
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)

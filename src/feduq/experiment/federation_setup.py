@@ -26,13 +26,14 @@ from feduq.experiment.worker_connection import builder, simulated
 from feduq.federation.checkpoint_folder import FORMAT, Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
+from feduq.federation.summed_workers import SummedWorkers
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.skew import target_skew
-from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.split_counts import RowsNotHeldOut, ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
@@ -65,10 +66,11 @@ def set_up(
         warn(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
-    training_rows = summary.row_counts if setup.private else workers.by_worker(TrainingRows(), setup)
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
-    row_counts = _able_to_train(network, training_rows)
+    row_counts = _able_to_train(network, _training_rows(workers, setup, summary))
+    if isinstance(workers, SummedWorkers):
+        workers.trainers = set(row_counts)
     if began >= 3 and not own_optimizer:
         settings = choose_optimizers(settings, list(row_counts.values()), summary.schema, skew)
     resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer), began)
@@ -168,9 +170,18 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
     return LocalTraining(**same | own, lr_factor=1.0)
 
 
+def _training_rows(workers: Workers, setup: Setup, summary: DataSummary) -> dict[str, int]:
+    """Return the number of rows that each worker trains on, as far as it may be known."""
+    if setup.private:
+        return summary.row_counts
+    if workers.roster:
+        return workers.by_worker(RowsNotHeldOut(setup.holdout))
+    return workers.by_worker(TrainingRows(), setup)
+
+
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:
     """Return the row counts of the workers that have enough rows to train, and refuse a job that has none."""
-    least = 2 if network.batch_norms else 1
+    least = network.least_rows
     able = {name: size for name, size in row_counts.items() if size >= least}
     lack = "fewer than the two rows that BatchNorm needs" if network.batch_norms else "no row that is not held out"
     if not able:

@@ -10,6 +10,7 @@ from feduq.experiment.held_out_check import check_on_held_out
 from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.startup_log import log_startup
 from feduq.experiment.worker_connection import builder, real_sites
+from feduq.inference.model_files import shared_files
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.methods.registry import applicable
 
@@ -21,9 +22,13 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
     datasets = read_job_datasets(arguments, data, None, None)
     settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
     checkpoints = open_checkpoints(arguments, datasets, "fit")
-    with real_sites(arguments.federation, settings, builder(arguments.factory, settings), checkpoints) as sites:
+    build = builder(arguments.factory, settings)
+    with real_sites(arguments.federation, "fit", settings, build, checkpoints) as sites:
         federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
         applicable(arguments.methods[method], federation.coordinator, [method])
         log_startup(federation)
         model = unwrap(federation.for_methods([method]).fit(method))
-        return Predictor(check_on_held_out(replace(model, scores=arguments.scores), federation.coordinator))
+        model = check_on_held_out(replace(model, scores=arguments.scores), federation.coordinator)
+        if sites:
+            sites.deliver(shared_files(model))
+        return Predictor(model)

@@ -29,6 +29,7 @@ from feduq.experiment.worker_connection import builder, real_sites
 from feduq.federation.lr_schedule import rate_factor
 from feduq.federation.protocol import AloneTraining, Workers
 from feduq.federation.server_optimizers.registry import extrapolation
+from feduq.federation.summed_workers import SummedWorkers
 from feduq.inference.predictor import unwrap
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import applicable
@@ -55,7 +56,8 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
     with collect_warnings() as said:
         datasets = read_job_datasets(arguments, data, None, None)
         settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
-        with real_sites(arguments.federation, settings, builder(arguments.factory, settings)) as sites:
+        with real_sites(arguments.federation, "validate", settings, builder(arguments.factory, settings)) as sites:
+            assert not isinstance(sites, SummedWorkers)
             among, everyone = (sites.among, sites) if sites else _simulated(arguments, datasets, settings)
             row_counts = {name: own.format.rows for name, own in everyone.by_worker(DataProfile()).items()}
             if (
@@ -116,6 +118,8 @@ def _check(arguments: Arguments) -> None:
     """Refuse the settings that a validation cannot honour."""
     if arguments.settings.epsilon:
         raise FeduqError("validate sends figures of the workers' own rows without noise, which epsilon does not allow.")
+    if arguments.settings.secure:
+        raise FeduqError("validate needs each worker's own figures and sums without it, which secure does not allow.")
     if arguments.settings.repeats > 1:
         raise FeduqError("validate runs once, and gives intervals over the rows. Leave repeats out.")
     if isinstance(arguments.start, TrainedModel):

@@ -10,7 +10,7 @@ from feduq.config.settings import RuntimeSettings, Settings, as_config
 from feduq.data.rows import Rows
 from feduq.errors import listing
 from feduq.federation.checkpoint_folder import Checkpoints
-from feduq.federation.protocol import Setup
+from feduq.federation.protocol import Setup, Workers
 from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
 from feduq.models.user_link import Link
@@ -18,8 +18,10 @@ from feduq.progress import log
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.poisoning import PoisonedWorkers
+from feduq.worker.simulated_sums import SimulatedSums
 
 if TYPE_CHECKING:
+    from feduq.deploy.coordinator.masked_workers import MaskedWorkers
     from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 
 
@@ -36,36 +38,48 @@ def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | Non
 
 def simulated(
     worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode, settings: Settings
-) -> LocalWorkers:
+) -> Workers:
     """Return workers over rows in this process. With `poisoned_workers`, some of them are attackers."""
-    if not settings.poisoned_workers:
-        return LocalWorkers(worker_rows, build, user_code)
-    workers = PoisonedWorkers(worker_rows, build, user_code, settings)
-    log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
-    return workers
+    workers = LocalWorkers(worker_rows, build, user_code)
+    if settings.poisoned_workers:
+        workers = PoisonedWorkers(worker_rows, build, user_code, settings)
+        log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
+    return SimulatedSums(workers, build, settings.weighting == "size") if settings.secure else workers
 
 
 @contextmanager
 def real_sites(
-    path: Path | None, settings: Settings, build: Callable[[Setup], Network], checkpoints: Checkpoints | None = None
-) -> Iterator["RemoteWorkers | None"]:
+    path: Path | None,
+    command: str,
+    settings: Settings,
+    build: Callable[[Setup], Network],
+    checkpoints: Checkpoints | None = None,
+) -> Iterator["RemoteWorkers | MaskedWorkers | None"]:
     """Connect to the federation in `path`, yield its sites as workers, and release them if the block succeeds.
 
-    Without a path it yields None, and imports nothing of the extra `deploy`, which a simulation does not need.
+    `command` names the job to the sites' operators. Without a path it yields None, and imports nothing of the
+    extra `deploy`, which a simulation does not need.
     """
     if path is None:
         yield None
         return
+    from feduq.deploy.coordinator.masked_workers import MaskedWorkers
     from feduq.deploy.coordinator.remote_workers import RemoteWorkers
     from feduq.deploy.coordinator.site_requests import SiteRequests
     from feduq.deploy.coordinator.superlink_run import linked
+    from feduq.deploy.roster import Roster
     from feduq.deploy.site.data_access import ASKED
+    from feduq.deploy.wire import Terms
 
+    roster = Roster.of_federation(path) if settings.secure else None
     with linked(path) as link:
         exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
-        sites = RemoteWorkers(exchanges, reading, build, checkpoints)
-        yield sites
+        names = list(roster.sites) if roster else None
+        sites = RemoteWorkers(
+            exchanges, reading, Terms.of(command, settings), build, checkpoints, roster and list(roster.sites)
+        )
+        yield MaskedWorkers(sites, roster, build, settings.weighting == "size") if roster else sites
         sites.release()
         if exchanges.absent:
             log.info(f"Exchanges that sites missed: {listing(f'{k} {n:,}' for k, n in exchanges.absent.items())}.")

@@ -17,7 +17,7 @@ from feduq.models.architectures import ModelSpec
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
-EVERYONE = "(all workers)"  # in a simulation alone, the name of a worker that holds all training rows
+EVERYONE = "(all workers)"  # the name of `pooled`'s one worker, and of the sender of a masked sum
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,8 @@ class Workers(ABC):
     Replies come as a stream, so that memory need not grow with the number of workers. Their order depends on the
     request alone, which makes sums over them repeatable. A worker that does not answer is simply not among them.
     """
+
+    roster: tuple[str, ...] = ()  # under secure aggregation, the workers whose replies arrive as one from `EVERYONE`
 
     @abstractmethod
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:

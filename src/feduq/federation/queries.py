@@ -67,6 +67,7 @@ class Query(ABC, Generic[Reply]):
     """
 
     row_set: ClassVar[RowSet] = "all"  # the rows that a reply stands for
+    public: ClassVar[bool] = False  # the reply holds only names and row counts, and so is never masked
 
     @abstractmethod
     def compute(self, worker: WorkerData) -> Reply:
@@ -87,6 +88,13 @@ class Statistic(Query[Reply]):
 
         Before there is a schema, `network` is None.
         """
+
+    def dense(self, ask: Callable[[Query[Any]], dict[str, Any]]) -> "Statistic[Reply]":
+        """Return the statistic in a form whose replies all have the keys of `zero`, as a masked sum needs.
+
+        `ask` gives each worker's reply to a public query, from which the keys can be agreed.
+        """
+        return self
 
 
 def add(first: Reply, second: Any) -> Reply:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.mean import Mean
-from feduq.federation.protocol import TrainReply
+from feduq.federation.protocol import EVERYONE, TrainReply
 from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer, Shapes
 from feduq.federation.server_optimizers.sgd import SERVER_SGD
 from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
@@ -28,6 +28,10 @@ class Averaging:
     server_lr: float = 1.0
     shapes: Shapes = ()
 
+    def weight(self, worker: str) -> float:
+        """Return a worker's weight. A reply from everyone is the only one, so any weight does for it."""
+        return 1.0 if worker == EVERYONE else self.weights[worker]
+
     def loss(self, losses: Sequence[tuple[str, float]]) -> float:
         """Return a round's loss, from each assignment's worker and loss.
 
@@ -36,7 +40,7 @@ class Averaging:
         if not (finite := [(worker, loss) for worker, loss in losses if math.isfinite(loss)]):
             return math.inf
         workers, values = zip(*finite, strict=True)
-        return median(values) if self.aggregator().robust else fmean(values, [self.weights[name] for name in workers])
+        return median(values) if self.aggregator().robust else fmean(values, list(map(self.weight, workers)))
 
 
 class RoundAverage:
@@ -67,7 +71,7 @@ class RoundAverage:
             if member is None or part.update is None:
                 continue
             workers = [assignment.worker for assignment in part.assignments]
-            weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weights[name] for name in workers])
+            weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weight(name) for name in workers])
             self.aggregators.setdefault(member, self._averaging.aggregator()).add(workers, weights, part.update.floats)
             if self._averaging.server_optimizer.extrapolates:
                 starts = (member if own.from_kept else own.member for own in part.assignments)

@@ -103,7 +103,7 @@ def _one_round(
         losses += zip([own.worker for own in reply.assignments], reply.loss.tolist(), strict=True)
     # A private update is mostly noise, divided by the worker's rows.
     norms = ((own.worker, norm) for own, norm in average.screened.norms.items())
-    record_norms(run.norms, ((name, norm * (row_counts[name] if plan.noise else 1)) for name, norm in norms))
+    record_norms(run.norms, ((name, norm * (row_counts.get(name, 1) if plan.noise else 1)) for name, norm in norms))
     loss, dropped = spec.averaging.loss(losses), {own.worker for own in average.screened.dropped}
     if loss > _HOPELESS_LOSS or (dropped and not average.aggregators):
         raise _diverged(spec, run, request.round)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from feduq.federation.fixed_point import word_count
 from feduq.federation.protocol import Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply
 from feduq.models.weight_layout import State
@@ -31,21 +32,27 @@ class Metered(Workers):
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._began = workers, time.perf_counter()
-        self.up = self.down = 0
+        self.up, self.down, self.roster = 0, 0, workers.roster
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         nbytes = cache(lambda member: request.starts[member].nbytes)
         for reply in self._workers.train(request):
-            self.down += sum(nbytes(assignment.member) for assignment in reply.assignments if not assignment.from_kept)
-            self.up += _nbytes([reply.update, reply.variance])
+            down = sum(nbytes(assignment.member) for assignment in reply.assignments if not assignment.from_kept)
+            variance = reply.variance.double() if self.roster and reply.variance is not None else reply.variance
+            self._count(down, {"update": reply.update, "variance": variance}, bool(self.roster))
             yield reply
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
         size = _nbytes(query)
         for name, reply in self._workers.replies(query, setup):
-            self.down += size
-            self.up += _nbytes(reply)
+            self._count(size, reply, bool(self.roster) and not query.public)
             yield name, reply
+
+    def _count(self, down: int, reply: Any, masked: bool) -> None:
+        """Count one reply. A masked sum stands for a request to each of the roster, and its reply in 64-bit words."""
+        senders = len(self.roster) if masked else 1
+        self.down += senders * down
+        self.up += senders * (8 * word_count(reply) if masked else _nbytes(reply))
 
     @property
     def cost(self) -> Cost:

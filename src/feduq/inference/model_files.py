@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from feduq.calibration.mahalanobis import Distance, as_vectors
 from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.holdout import Holdout
+from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
@@ -29,12 +31,14 @@ from feduq.models.posterior import Posterior
 from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
 from feduq.models.wrappers import matching_names
+from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
 
 # Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
 # thresholds. The same code reads them.
 FORMAT = 3
+SHARED_FILES = ("weights.safetensors", "model.json")  # config.toml names paths of the machine that trained
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,16 @@ def write_model(folder: Path, model: TrainedModel) -> None:
         "config": record.config,
         "weights_sha256": _digest(weights),
     }
-    (folder / "model.json").write_text(json.dumps(description, indent=1, allow_nan=False), encoding="utf-8")
+    _describe(folder, description)
     weights.chmod((folder / "model.json").stat().st_mode)  # safetensors ignores the umask
     write_config(folder, record.config)
+
+
+def shared_files(model: TrainedModel) -> Iterator[Path]:
+    """Yield the files of the saved model that are passed to others. They last until the last one has been taken."""
+    with TemporaryDirectory() as folder:
+        write_model(Path(folder), model)
+        yield from (Path(folder, name) for name in SHARED_FILES)
 
 
 def read_model(path: Path) -> Saved:
@@ -134,6 +145,17 @@ def read_model(path: Path) -> Saved:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
+
+
+def know_worker(saved: Saved, worker: str, rows: Rows) -> None:
+    """Add the hash of a worker's rows to its own copy of a model, so that `calibrate` finds its held-out rows."""
+    if fingerprint := encoded_fingerprint(saved.record.setup.schema, rows):
+        description = json.loads((saved.path / "model.json").read_text(encoding="utf-8"))
+        _describe(saved.path, description | {"worker_fingerprints": {worker: fingerprint}})
+
+
+def _describe(folder: Path, description: dict[str, Any]) -> None:
+    (folder / "model.json").write_text(json.dumps(description, indent=1, allow_nan=False), encoding="utf-8")
 
 
 def load_model(

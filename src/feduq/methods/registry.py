@@ -22,23 +22,33 @@ from feduq.methods.pooled import pooled_obstacle, train_pooled
 from feduq.methods.swag import swag_posterior
 from feduq.methods.swag_rounds import swag_rounds_posterior
 
+
+def _needs_parts(coordinator: Coordinator) -> str | None:
+    """The obstacle of a method in which not every worker trains every member."""
+    return "it needs more than sums over all workers, which secure forbids" if coordinator.settings.secure else None
+
+
 METHODS = {
     method.name: method
     for method in (
         MethodSpec("global"),
-        MethodSpec("local-ensemble", train=train_alone, obstacles=(local_obstacle,)),
+        MethodSpec("local-ensemble", train=train_alone, obstacles=(_needs_parts, local_obstacle)),
         MethodSpec("global-ensemble", train=train_global_ensemble, obstacles=(ensemble_obstacle,)),
-        MethodSpec("coordinators-fixed", schedule=fixed_groups, obstacles=(coordinators_obstacle,)),
+        MethodSpec("coordinators-fixed", schedule=fixed_groups, obstacles=(_needs_parts, coordinators_obstacle)),
         MethodSpec(
-            "coordinators-random", train=train_random_groups, obstacles=(moving_obstacle, coordinators_obstacle)
+            "coordinators-random",
+            train=train_random_groups,
+            obstacles=(_needs_parts, moving_obstacle, coordinators_obstacle),
         ),
         MethodSpec("mc-dropout", posterior=dropout_posterior, obstacles=(dropout_obstacle,)),
         MethodSpec("swag", posterior=swag_posterior),
         MethodSpec("swag-rounds", posterior=swag_rounds_posterior),
-        MethodSpec("rotating-ensemble", schedule=rotating, obstacles=(moving_obstacle, ensemble_obstacle)),
+        MethodSpec(
+            "rotating-ensemble", schedule=rotating, obstacles=(_needs_parts, moving_obstacle, ensemble_obstacle)
+        ),
         MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle,)),
         MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
-        MethodSpec("pooled", train=train_pooled, obstacles=(pooled_obstacle,)),
+        MethodSpec("pooled", train=train_pooled, obstacles=(_needs_parts, pooled_obstacle)),
     )
 }
 

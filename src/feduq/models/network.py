@@ -132,6 +132,11 @@ class Network:
         """The BatchNorm layers that train, by name. Others are frozen, or kept so by the user's `train`."""
         return {name: m for name, m in self.module.train().named_modules() if isinstance(m, _BatchNorm) and m.training}
 
+    @property
+    def least_rows(self) -> int:
+        """The fewest rows that a worker can train on. BatchNorm cannot normalise one."""
+        return 2 if self.batch_norms else 1
+
     @cached_property
     def head_entries(self) -> list[Entry]:
         """The last linear layer's weight and bias, if the output comes straight from it and they are its own."""

@@ -21,6 +21,7 @@ from feduq.schema.schema import Schema
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.input_format import InputFormat
 from feduq.statistics.moments import InputMoments, pooled_moments
+from feduq.statistics.summed_profile import summed_profiles
 from feduq.tasks.regression import Regression
 
 
@@ -67,7 +68,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     If a schema is `given`, it is kept and the workers' rows must fit it. That is a declared schema, or that of a model
     that is trained further.
     """
-    profiles = workers.by_worker(DataProfile())
+    profiles = summed_profiles(workers) if workers.roster else workers.by_worker(DataProfile())
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
     if encoder.kind == "image" and not encoding.deep_images:
@@ -93,7 +94,11 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
             warn("The model learnt its target on the log scale, and cannot answer below 0, as some of these rows are.")
         schema = replace(schema, task=regression)
     worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
-    if typed_by_hand and settings.partition is None:
+    if workers.roster:  # no worker can be told from another
+        worker_classes = {}
+        if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):
+            warn(f"{unnamed:,} rows have a label of which no site has its --min-rows, and do not train.")
+    elif typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
     text = text_feature(profiles, settings.text) if settings.text and encoder.kind == "table" else None
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}

@@ -33,7 +33,7 @@ class Budget(Workers):
         self, workers: Workers, epsilon: float, delta: float, ledger: Ledger, write: Callable[[Ledger], None]
     ) -> None:
         self._workers, self._ledger, self._write = workers, ledger, write
-        self.epsilon, self.delta = epsilon, delta
+        self.epsilon, self.delta, self.roster = epsilon, delta, workers.roster
 
     @property
     def history(self) -> tuple[Noise, ...]:

@@ -57,6 +57,8 @@ class InputFormat:
 class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
     """Asks for the format of the rows and, if `classes` is set and the rows are no table, for the labels that occur."""
 
+    public = True
+
     classes: bool
 
     def compute(self, worker: WorkerData) -> tuple[InputFormat, list[Label]]:

@@ -5,7 +5,7 @@ from typing import Any
 from feduq.federation.queries import Query
 from feduq.statistics.answer_counts import AnswerCounts
 from feduq.statistics.batch_norm_sums import BatchNormSums
-from feduq.statistics.category_counts import CategoryCounts, CategoryNames
+from feduq.statistics.category_counts import CategoryCounts, CategoryDigests, CategoryNames
 from feduq.statistics.curvature import Curvature
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.error_histogram import ErrorHistogram
@@ -13,13 +13,14 @@ from feduq.statistics.evaluation_sums import EvaluationSums, HeldOutSums
 from feduq.statistics.feature_sums import FeatureSums
 from feduq.statistics.head_sums import HeadSums
 from feduq.statistics.input_format import PublicFacts
-from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.label_counts import LabelCounts, LabelNames
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.score_histograms import ScoreHistograms
-from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.split_counts import RowsNotHeldOut, ThresholdRows, TrainingRows
 from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
+from feduq.statistics.summed_profile import ColumnNames, ProfileCounts
 from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
@@ -28,6 +29,11 @@ from feduq.statistics.value_histograms import InputHistograms, TargetHistogram
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,
     "profile": DataProfile,
+    "column_names": ColumnNames,
+    "profile_counts": ProfileCounts,
+    "label_names": LabelNames,
+    "category_digests": CategoryDigests,
+    "rows_not_held_out": RowsNotHeldOut,
     "category_names": CategoryNames,
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,
@@ -54,3 +60,4 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "held_out": HeldOutSums,
     "validation": ValidationSums,
 }
+NAMES = {query: name for name, query in QUERIES.items()}

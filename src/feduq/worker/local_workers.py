@@ -78,6 +78,15 @@ class LocalWorkers(Workers):
         self.closed: Mapping[str, str] = {}
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
 
+    @property
+    def names(self) -> list[str]:
+        """The workers' names, sorted."""
+        return list(self._worker_rows)
+
+    def weight(self, worker: str, setup: Setup) -> int:
+        """Return a worker's weight by size: its training rows, or in a private job its public number of rows."""
+        return len(self._worker_rows[worker] if setup.private else self._prepared_for(setup).encoded.training[worker])
+
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         prepared = self._prepared_for(request.setup)
         ordered = sorted(request.assignments, key=lambda assignment: (assignment.member, assignment.worker))

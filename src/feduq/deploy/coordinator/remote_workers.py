@@ -2,50 +2,61 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, get_type_hints
 
+import numpy as np
 import torch
 
 from feduq.deploy import wire
 from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
 from feduq.deploy.coordinator.site_requests import SiteRequests
 from feduq.deploy.frozen_weights import FrozenWeightsSender
-from feduq.deploy.wire import QueryRequest, SiteReply, SiteRequest, Upload
+from feduq.deploy.wire import Masking, ModelPart, QueryRequest, SiteReply, SiteRequest, Terms, Upload
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Assignment, Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply, Statistic
+from feduq.inference.model_files import SHARED_FILES
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.input_format import PublicFacts
-from feduq.statistics.registry import QUERIES
+from feduq.statistics.registry import NAMES
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 
-_NAMES = {query: name for name, query in QUERIES.items()}
 _TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tensors, without and with lists of names
+_MODEL_PART = 2**25  # bytes
 
 
 class RemoteWorkers(Workers):
     """The workers of a job that runs across real sites. Every reply is checked before it is used.
 
     With `checkpoints`, it stores the job's id, the sites that take part and their replies to the set-up, so that a
-    resumed job goes on with the same ones.
+    resumed job goes on with the same ones. With `roster`, only those of the enrolled sites take part.
     """
 
     def __init__(
         self,
         exchanges: SiteRequests,
         reading: dict[str, Any],
+        terms: Terms,
         build: Callable[[Setup], Network],
         checkpoints: Checkpoints | None = None,
+        roster: list[str] | None = None,
     ) -> None:
         self._exchanges, self._reading, self._build, self._checkpoints = exchanges, reading, build, checkpoints
-        self._job, self._sites = secrets.token_hex(16), list(exchanges.enrolled)
+        self._terms = terms
+        self._job, self._sites = secrets.token_hex(16), roster or list(exchanges.enrolled)
+        if strangers := sorted(set(self._sites) - set(exchanges.enrolled)):
+            raise FeduqError(f"The roster has {listing(strangers)}, which is not enrolled. Agree on a new roster.")
+        if others := sorted(set(exchanges.enrolled) - set(self._sites)):
+            warn(f"{listing(others)} is enrolled but not in the roster, and so takes no part.")
         self._sites_with_rows: int | None = None  # how many sites have rows to train on
         self._of_all = 0  # the number of sites that these were chosen from, if they were
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
@@ -53,6 +64,8 @@ class RemoteWorkers(Workers):
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
             replies, facts = found
             self._job, self._sites, exchanges.withheld = facts["job"], facts["roster"], facts["withheld"]
+            if roster and not set(self._sites) <= set(roster):
+                raise FeduqError("Cannot resume: the roster has changed. Undo that, or start again.")
             exchanges.absent.update(facts["absent"])
             warn_of_withheld(exchanges.withheld)
             # Another release stored other replies, so every site must reply to the set-up again.
@@ -81,7 +94,7 @@ class RemoteWorkers(Workers):
             for part in own:
                 start = request.starts[part.member]
                 starts[part.member] = replace(start, floats=torch.zeros(0)) if part.from_kept else start
-            return SiteRequest(self._job, name, self._reading, train=replace(request, starts=starts, assignments=own))
+            return self._request(name, train=replace(request, starts=starts, assignments=own))
 
         def check(name: str, content: Any) -> list[TrainReply]:
             parts = wire.checked(content, list[Upload])
@@ -100,7 +113,7 @@ class RemoteWorkers(Workers):
         return iter(sorted(replies, key=lambda reply: (reply.assignments[0].member, reply.assignments[0].worker)))
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
-        request, frozen = self._frozen.by_checksum(QueryRequest(_NAMES[type(query)], vars(query), setup))
+        request, frozen = self._frozen.by_checksum(QueryRequest(NAMES[type(query)], vars(query), setup))
         kind = get_type_hints(query.compute)["return"]
         like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
         # The schema and the averaging weights rest on the replies of the set-up, so a checkpoint holds them.
@@ -117,7 +130,7 @@ class RemoteWorkers(Workers):
             return reply
 
         def request_for(name: str) -> SiteRequest:
-            return SiteRequest(self._job, name, self._reading, measure=request)
+            return self._request(name, measure=request)
 
         spare = 0 if sets_up and self._all_needed else self._spare(len(self._sites))
         if query.row_set == "left_out":  # each site's figures stand by themselves
@@ -141,10 +154,26 @@ class RemoteWorkers(Workers):
             self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
         return iter(given.items())
 
+    def ask_alike(
+        self,
+        operation: TrainRequest | QueryRequest | None,
+        masking: Masking,
+        check: Callable[[str, Any], Any],
+        size: int,
+    ) -> dict[str, Any]:
+        """Send each site of the roster the same bytes, and wait for all. A reply has `size` bytes of tensors."""
+        if trains := isinstance(operation, TrainRequest):
+            self._save()
+        part, frozen = self._frozen.by_checksum(operation)
+        request = self._request("", masking=masking, **{"train" if trains else "measure": part})
+        names = masking.roster.sites
+        return self._exchanges.exchange(names, lambda _: request, check, _TEXT_BYTES + size, len(names), frozen)
+
     @contextmanager
     def among(self, names: Sequence[str]) -> Iterator["RemoteWorkers"]:
         """Yield some of the sites as the workers of a job of their own, which shares nothing with this one."""
-        part = RemoteWorkers(self._exchanges, self._reading, self._build)
+        part = RemoteWorkers(self._exchanges, self._reading, self._terms, self._build)
+        part._job = f"{self._job}/{part._job}"
         part._sites, part._of_all = sorted(names), len(self._sites)
         yield part
         part.release()
@@ -152,6 +181,20 @@ class RemoteWorkers(Workers):
     def release(self) -> None:
         """Tell the sites that are online that the job is done."""
         self._exchanges.tell(self._sites, lambda name: SiteRequest(self._job, name, {}))
+
+    def deliver(self, files: Iterable[Path]) -> None:
+        """Send the files of the finished model to the sites that are online. One that does not get it is named."""
+        sites = list(self._sites)
+        for path in files:
+            size = path.stat().st_size
+            for offset in range(0, size, _MODEL_PART):
+                content = torch.from_numpy(np.fromfile(path, np.uint8, _MODEL_PART, offset=offset))
+                last = path.name == SHARED_FILES[-1] and offset + len(content) == size
+                request_for = partial(self._request, model=ModelPart(path.name, offset, content, last))
+                sites = self._exchanges.offer(sites, request_for, "did not get the model. Send it the saved folder.")
+
+    def _request(self, site: str, **asked: Any) -> SiteRequest:
+        return SiteRequest(self._job, site, self._reading, terms=self._terms, **asked)
 
     def _spare(self, sites: int) -> int:
         """Return how many of that many sites may be absent. Among only some sites, as many may be as among all."""

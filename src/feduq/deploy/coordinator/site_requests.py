@@ -19,6 +19,11 @@ from feduq.progress import log
 _LATE = 10.0  # seconds for which a job's first exchange also waits for sites that are offline
 _REMINDER = 60.0
 _GRACE = 3.0
+_OFFER = 300.0  # seconds for which a site that stays online may take to accept something
+
+
+class _NotApproved(Exception):
+    """Raised for a site whose operator has yet to approve the job. Its text is the job's name there."""
 
 
 class SiteRequests:
@@ -70,6 +75,7 @@ class SiteRequests:
         """
         replies: dict[str, Any] = {}
         refusals, lacking = dict[str, str](), set[str]()
+        held: dict[str, float] = {}  # when to ask again a site that waits for approval
         stale, began, reminded = set(self._pending_requests), time.monotonic(), 5 - _REMINDER
         while True:
             sites, waited = self._link.sites(), time.monotonic() - began
@@ -87,7 +93,7 @@ class SiteRequests:
             if len(replies) >= needed and (not expected or waited > self._timeout):
                 break
             for name in pending:
-                if name not in self._pending_requests and sites[name].online:
+                if name not in self._pending_requests and sites[name].online and waited >= held.get(name, 0):
                     stale.discard(name)
                     request = replace(request_for(name), frozen=frozen if name in lacking else [])
                     self._pending_requests[name] = self._link.send(_encoded(request), sites[name], max_bytes)
@@ -112,9 +118,14 @@ class SiteRequests:
                         if name in lacking:
                             refusals[name] = "It does not take the model's frozen weights."
                         lacking.add(name)
+                    except _NotApproved as job:
+                        if name not in held:
+                            log.info(f"Waiting for {name} to approve the job, with: feduq deploy approve SITE {job}")
+                        held[name] = waited + min(30.0, 1 + waited / 10)
                     except Refusal as refusal:
                         refusals[name] = _printable(str(refusal))
         self._first = False
+        refusals = dict.fromkeys(held, "Its operator has not approved the job.") | refusals
         self._note_absence(names, replies, refusals, set(expected))
         return {name: replies[name] for name in sorted(replies)}
 
@@ -128,6 +139,31 @@ class SiteRequests:
             for name in self._link.collect(requests):
                 del requests[name]
 
+    def offer(self, names: Collection[str], request_for: Callable[[str], SiteRequest], failure: str) -> list[str]:
+        """Send a request that the job does not depend on, and return the sites that accepted it.
+
+        Each other site is named in a warning that ends in `failure`. One that is offline is not waited for.
+        """
+        sites, end = self._link.sites(), time.monotonic() + min(_OFFER, self._timeout)
+        online = [name for name in names if name in sites and sites[name].online]
+        requests = {name: self._link.send(_encoded(request_for(name)), sites[name], 2**16) for name in online}
+        accepted, reasons = [], {}
+        while requests and time.monotonic() < end:
+            time.sleep(0.02)
+            for name, outcome in self._link.collect(requests).items():
+                del requests[name]
+                try:
+                    if outcome is not None:
+                        self._opened(name, outcome, lambda name, content: None)
+                        accepted.append(name)
+                except (Refusal, _NotApproved, FrozenWeightsMissing) as refusal:
+                    reasons[name] = f" {_printable(str(refusal))}"
+            sites = self._link.sites()
+            requests = {name: sent for name, sent in requests.items() if sent.presence == sites.get(name)}
+        for name in sorted(set(names) - set(accepted)):
+            warn(f"{name} {failure}{reasons.get(name, '')}")
+        return accepted
+
     def _opened(self, name: str, outcome: list[bytes] | Refusal, check: Callable[[str, Any], Any]) -> Any:
         """Decode and check one reply, warn of what the site withheld, and return its content."""
         try:
@@ -139,6 +175,8 @@ class SiteRequests:
             raise Refusal(f"Its reply was rejected. {refusal}") from None
         if reply.refusal is not None:
             raise Refusal(reply.refusal)
+        if reply.waiting is not None:
+            raise _NotApproved(_printable(reply.waiting))
         if reply.lacks_frozen:
             raise FrozenWeightsMissing
         for what in map(_printable, reply.withheld):

@@ -30,6 +30,8 @@ class AuditLog:
         setup = content["setup"] if content else self._setup
         if content and setup and setup == self._setup:
             content["setup"] = "as before"
+        if request and request.masking and request.masking.keys:  # the request for the keys has logged the roster
+            logged["masking"] |= {"roster": request.masking.roster.fingerprint, "keys": sorted(request.masking.keys)}
         entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": logged}
         entry |= {"left": wire.as_json(reply, _shape), "bytes": sum(map(len, pieces))}
         entry["sha256"] = sha256(b"".join(pieces)).hexdigest()

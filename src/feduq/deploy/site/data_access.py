@@ -53,18 +53,37 @@ class SiteData:
         self.check_open(encoder.columns[:-1] if text else encoder.columns)
         self.check_text(text)
 
+    def describe_columns(self, ignored: Iterable[str]) -> str:
+        """Name the columns that a job can read, given those that it ignores."""
+        if not isinstance(table := self.rows.x, Table):
+            return "none: the rows are no table"
+        settings = table.cells.settings
+        unread = {*self.closed, *map(key, ignored), key(settings.target or "")} - {key(settings.text or "")}
+        return ", ".join(column.name for name, column in table.cells.columns.items() if name not in unread)
+
     @cached_property
     def digest(self) -> str:
         """The checksum of the rows, which shows whether they have changed during a job."""
         return rows_checksum(self.rows)
 
 
-def read_site_data(source: str, asked: Mapping[str, Any], own: Settings, training: bool = True) -> SiteData:
-    """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow."""
+def asked_settings(asked: Mapping[str, Any]) -> Settings:
+    """Return the coordinator's settings for reading, or refuse them."""
     try:
-        settings = parse_settings({name: value for name, value in asked.items() if name in ASKED})
+        return parse_settings({name: value for name, value in asked.items() if name in ASKED})
     except FeduqError as error:
         raise Refusal(str(error)) from error
+
+
+def read_site_data(
+    source: str, asked: Mapping[str, Any], own: Settings, training: bool = True, guarded: bool = False
+) -> SiteData:
+    """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow.
+
+    A `guarded` site has a ceiling or a roster. Its number of rows is public, so the coordinator may not choose which
+    lines are rows: the number would then count any label.
+    """
+    settings = asked_settings(asked)
     if own.target and key(settings.target or own.target) != key(own.target):
         raise Refusal(f'It allows only "{own.target}" as the target.')
     if settings.columns and list(map(key, settings.columns)) != list(map(key, own.columns)):
@@ -74,6 +93,8 @@ def read_site_data(source: str, asked: Mapping[str, Any], own: Settings, trainin
             named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
             if not named or key(settings.group) in named:  # an error would tell whether a person is here
                 raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
+    if guarded:
+        settings = _own_rows(settings, own)
     single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
     settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
     rows = sources.read(source, "the site's data", settings, labelled=True)
@@ -86,6 +107,21 @@ def read_site_data(source: str, asked: Mapping[str, Any], own: Settings, trainin
     data.check_open([settings.target])
     data.check_text(settings.text)
     return replace(data, rows=relabelled({"": rows}, settings)[0][""])
+
+
+def _own_rows(settings: Settings, own: Settings) -> Settings:
+    """Return the coordinator's settings without those that change how the target is read, and refuse any that must."""
+    target = key(own.target or settings.target or "")
+    if not set(settings.ood_classes) <= set(own.ood_classes):
+        raise Refusal("Its number of rows must not count a class, so it takes no ood_classes.")
+    for entry in set(settings.missing) - set(own.missing):
+        named = [key(entry[:at]) for at, letter in enumerate(entry) if letter == ":"]
+        if not named or target in named:
+            raise Refusal(
+                "Its number of rows must not count a label, so only the site says what is missing in the target. "
+                "Write missing as column:word, or let the site pass the same --missing."
+            )
+    return replace(settings, task=None, categorical=tuple(n for n in settings.categorical if key(n) != target))
 
 
 def _closed(cells: Cells, own: Settings) -> dict[str, str]:

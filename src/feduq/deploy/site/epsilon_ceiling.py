@@ -1,15 +1,13 @@
 """A site's account of the privacy that training has spent, and its own ceiling on ε over all jobs."""
 
 import json
-from dataclasses import replace
-from hashlib import sha256
 from pathlib import Path
 
 from feduq.atomic_write import write_whole
 from feduq.config.settings import DELTA, READING, Settings, parse_settings
 from feduq.deploy import wire
 from feduq.deploy.folders import FORMAT
-from feduq.deploy.wire import SiteRequest
+from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.federation.protocol import Noise, TrainRequest
 from feduq.privacy.accounting import load_opacus, spent
@@ -17,8 +15,6 @@ from feduq.privacy.budget import steps_asked
 from feduq.progress import log
 
 _MOST_STEPS = 10**7
-# These decide which lines are rows, so the public number of rows would answer any question about them.
-_SELECTING = ("missing", "ood_classes")
 
 _Kind = tuple[str, float, float]  # of a step with noise: its job, rate and multiplier
 
@@ -55,7 +51,7 @@ class Ceiling:
             used = self._epsilon(self._steps)
             log.info(f"Spent: ε = {used:.3g} of {self._settings.epsilon:g}, at δ = {self._delta:g}.")
 
-    def check(self, request: SiteRequest) -> None:
+    def check(self, request: SiteRequest, approved: bool) -> None:
         """Refuse a request that the ceiling does not allow, or whose plan for private training is malformed.
 
         A job whose whole plan would not fit is refused before its first step.
@@ -71,9 +67,8 @@ class Ceiling:
         reading = parse_settings({name: value for name, value in request.reading.items() if name in READING})
         if "window" in request.reading:
             raise Refusal("It has a ceiling on ε for each row, and so takes no window, of which a row may be in many.")
-        for name in _SELECTING:
-            if not set(getattr(reading, name)) <= set(getattr(self._settings, name)):
-                raise Refusal(f"It has a ceiling on ε, and so takes {name} only from its own options.")
+        if not set(reading.missing) <= set(self._settings.missing):
+            raise Refusal("It has a ceiling on ε, and so takes missing only from its own options.")
         if query and reading.positive and query.arguments.get("classes"):
             raise Refusal("It has a ceiling on ε, and so does not tell whether any row is positive.")
         if request.train and noise:
@@ -95,16 +90,16 @@ class Ceiling:
         if request.train is None or request.train.plan.noise is None or request.train.fetch:
             return
         kind, steps = self._after(request.job, request.train, request.train.plan.noise)
-        after, last = self._steps | {kind: steps}, _hash(request)
+        after, last = self._steps | {kind: steps}, wire.digest(request).hex()
         entries = [dict(zip(("job", "rate", "multiplier", "steps"), (*k, n), strict=True)) for k, n in after.items()]
         self._reply.unlink(missing_ok=True)
         write_whole(self._path, json.dumps({"format": FORMAT, "spent": entries, "last": last}).encode())
         self._steps, self._last = after, last
 
-    def remember(self, request: SiteRequest, reply: list[bytes]) -> None:
+    def remember(self, request: SiteRequest, reply: SiteReply) -> None:
         """Store the reply to the request that was just charged, for `replayed`."""
         if self._was_charged_last(request):
-            write_whole(self._reply, b"".join(reply))
+            write_whole(self._reply, b"".join(wire.encode(reply)))
 
     def _after(self, job: str, train: TrainRequest, noise: Noise) -> tuple[_Kind, int]:
         """Return the kind of the request's steps, and how many of that kind the site has taken after them."""
@@ -112,7 +107,7 @@ class Ceiling:
         return kind, self._steps.get(kind, 0) + steps_asked(train).total()
 
     def _was_charged_last(self, request: SiteRequest) -> bool:
-        return _spends(request) and _hash(request) == self._last
+        return _spends(request) and wire.digest(request).hex() == self._last
 
     def _epsilon(self, steps: dict[_Kind, int]) -> float:
         return spent([Noise(rate, multiplier, count) for (_, rate, multiplier), count in steps.items()], self._delta)
@@ -129,7 +124,3 @@ def _check_noise(train: TrainRequest, noise: Noise) -> None:
 
 def _spends(request: SiteRequest) -> bool:
     return bool(request.train and request.train.plan.noise and not request.train.fetch)
-
-
-def _hash(request: SiteRequest) -> str:
-    return sha256(b"".join(wire.encode(replace(request, frozen=[])))).hexdigest()

@@ -1,6 +1,7 @@
 """The state that a site keeps on disk between rounds, such as momentum and weights that it did not upload."""
 
 import json
+import secrets
 import shutil
 import time
 from hashlib import sha256
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -30,37 +32,57 @@ class KeptState:
         It also deletes the state of other jobs that have been left untouched for 30 days.
         """
         for other in self._folder.glob("*/"):
-            if other != self._home(job) and time.time() - other.stat().st_mtime > _ABANDONED:
+            if other != self.home(job) and time.time() - other.stat().st_mtime > _ABANDONED:
                 shutil.rmtree(other, ignore_errors=True)
-        if not (note := self._home(job) / "rows").exists():
+        if not (note := self.home(job) / "rows").exists():
             write_whole(note, digest.encode())
         return note.read_bytes() == digest.encode()
 
+    def has_begun(self, job: str) -> bool:
+        """Return whether the site has read its training rows for that job."""
+        return (self.home(job) / "rows").exists()
+
     def before(self, job: str, request: TrainRequest, device: torch.device) -> dict[str, Tensor]:
         """Load the latest state from before the request's round. For a fetch, that round's own state counts too."""
-        earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round + request.fetch]
-        return load_file(earlier[-1], str(device)) if earlier else {}
+        return load_file(path, str(device)) if (path := self._latest(job, request)) else {}
 
-    def write(self, job: str, request: TrainRequest, tensors: dict[str, Tensor]) -> None:
-        """Store the state after the request's round. Later rounds, and all but the last few, are deleted."""
+    def digest_before(self, job: str, request: TrainRequest) -> bytes:
+        """Return the digest of the requests that led to the state that `before` gives, or nothing without a state."""
+        if (path := self._latest(job, request)) is None:
+            return b""
+        with safe_open(path, "pt") as file:
+            # State that an unmasked request has left is this site's alone, so no mask may cancel after it.
+            return bytes.fromhex((file.metadata() or {}).get("digest") or secrets.token_hex())
+
+    def write(self, job: str, request: TrainRequest, tensors: dict[str, Tensor], digest: bytes) -> None:
+        """Store the state after the request's round. Later rounds, and all but the last few, are deleted.
+
+        `digest` is that of a masked request, and otherwise empty.
+        """
         stored = self._rounds(job, request)
         earlier = [path for round_, path in stored if round_ < request.round]
         for _, path in stored:
             if path not in earlier[1 - _ROUNDS :]:
                 path.unlink()
-        if tensors:
+        if tensors or digest:
             own = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-            write_whole(self._home(job) / f"{_run(request)}-{request.round}.safetensors", save(own))
+            content = save(own, {"digest": digest.hex()})
+            write_whole(self.home(job) / f"{_run(request)}-{request.round}.safetensors", content)
 
     def drop(self, job: str) -> None:
         """Delete all that is kept for a job."""
-        shutil.rmtree(self._home(job), ignore_errors=True)
+        shutil.rmtree(self.home(job), ignore_errors=True)
+
+    def _latest(self, job: str, request: TrainRequest) -> Path | None:
+        earlier = [path for round_, path in self._rounds(job, request) if round_ < request.round + request.fetch]
+        return earlier[-1] if earlier else None
 
     def _rounds(self, job: str, request: TrainRequest) -> list[tuple[int, Path]]:
-        paths = self._home(job).glob(f"{_run(request)}-*.safetensors")
+        paths = self.home(job).glob(f"{_run(request)}-*.safetensors")
         return sorted((int(path.stem.partition("-")[2]), path) for path in paths)
 
-    def _home(self, job: str) -> Path:
+    def home(self, job: str) -> Path:
+        """Return the folder of all that is kept for a job."""
         return self._folder / _name(job)
 
 

@@ -1,0 +1,48 @@
+"""Refusing settings that are each valid, but do not go together."""
+
+from typing import TYPE_CHECKING
+
+from feduq.errors import FeduqError
+
+if TYPE_CHECKING:
+    from feduq.config.settings import Settings
+
+_HINTS = {"backbone": "One for English text is sentence-transformers/all-MiniLM-L6-v2.", "window": "Set both."}
+_EVERY_SITE = "two sums over different workers would give away their difference"
+
+
+def check_together(settings: "Settings", whole: bool) -> None:
+    """Refuse settings that conflict. If they are the `whole` of a job's, also refuse one that lacks another."""
+    if settings.secure:
+        _check_secure(settings)
+    if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
+        raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
+    if settings.sync_threshold is not None and (
+        settings.server_optimizer not in (None, "sgd") or settings.server_lr not in (None, 1)
+    ):
+        raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
+    if promised := [name for name in ("subgroups", "max_error", "sensitivity") if getattr(settings, name)]:
+        if settings.epsilon:
+            raise FeduqError(f"{promised[0]} is set from held-out rows, of which a run with epsilon sends nothing.")
+        if settings.calibration_share == 0:
+            raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
+    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
+        if whole and getattr(settings, name) and not getattr(settings, needed):
+            raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
+    if settings.window and (settings.backbone or settings.numbers == "bins"):
+        raise FeduqError("window gives a network standardised columns over time, and so takes no backbone or bins.")
+    if settings.lora and (settings.epsilon or settings.clip):
+        raise FeduqError("lora cannot clip each row's gradient. With epsilon or clip, leave the backbone frozen.")
+    if settings.delta and not settings.epsilon:
+        raise FeduqError("delta is half of a budget. Pass epsilon too.")
+
+
+def _check_secure(settings: "Settings") -> None:
+    """Refuse what needs one worker's update, or a sum over only some workers."""
+    if settings.aggregator != "mean":
+        raise FeduqError(f"secure takes only the aggregator mean: {settings.aggregator} needs each worker's update.")
+    if settings.participation < 1:
+        raise FeduqError(f"secure needs a participation of 1, since {_EVERY_SITE}.")
+    for name in ("sync_threshold", "round_timeout", "min_workers"):
+        if getattr(settings, name) is not None:
+            raise FeduqError(f"secure waits for every worker and takes no {name}, since {_EVERY_SITE}.")

@@ -1,0 +1,42 @@
+"""The finished models that a site receives, each in a folder under its `models`."""
+
+from datetime import date
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from feduq.data.rows import Rows
+from feduq.deploy.wire import ModelPart
+from feduq.errors import FeduqError, Refusal
+from feduq.inference.model_files import SHARED_FILES, know_worker, read_model
+from feduq.progress import log
+
+_LARGEST = 2**34  # bytes of a file
+
+
+def receive(part: ModelPart, stage: Path) -> None:
+    """Add a part to its file in the folder `stage`. A part that comes again replaces itself and what followed."""
+    content, path = part.content, stage / part.file
+    if part.file not in SHARED_FILES or content.dtype != torch.uint8 or content.ndim != 1:
+        raise Refusal("That is no file of a model.")
+    stage.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        if not 0 <= part.offset <= min(file.tell(), _LARGEST):
+            raise Refusal("It lacks an earlier part of the model, or the model is too large.")
+        file.truncate(part.offset)
+        file.write(content.numpy().tobytes())
+
+
+def keep(stage: Path, models: Path, site: str, rows: Rows) -> None:
+    """Check the received model, and move it into `models`. `site` and `rows` are the name and rows that trained it."""
+    try:
+        saved = read_model(stage)
+    except FeduqError as error:
+        raise Refusal(str(error), "The model that it received does not open.") from error
+    if saved.record.workers.get(site) == len(rows):
+        know_worker(saved, site, rows)
+    models.mkdir(exist_ok=True)
+    names = (models / f"{date.today()}-{number}" for number in count(1))
+    stage.rename(folder := next(name for name in names if not name.exists()))
+    log.info(f"The model is in {folder}.")

@@ -1,0 +1,224 @@
+"""A site's work on its rows: reading them, building the network, training, and computing statistics."""
+
+import hmac
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from feduq.data.named_datasets import is_named
+from feduq.data.rows import Rows
+from feduq.deploy import wire
+from feduq.deploy.frozen_weights import map_states, with_frozen_weights
+from feduq.deploy.site.approvals import check_columns
+from feduq.deploy.site.data_access import SiteData, read_site_data
+from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.deploy.site.kept_state import KeptState
+from feduq.deploy.site.policy import Policy
+from feduq.deploy.site.request_validation import (
+    allowed_factory,
+    check_backbone,
+    check_state,
+    check_training,
+    decode_query,
+)
+from feduq.deploy.wire import SiteReply, SiteRequest, Upload
+from feduq.errors import FeduqError, Refusal, listing
+from feduq.federation.fixed_point import word_count
+from feduq.federation.protocol import Setup, TrainReply, TrainRequest
+from feduq.federation.queries import Query, Statistic
+from feduq.federation.summed_workers import UpdateSums, member_key
+from feduq.models.factories import Factory, function_name, own_factory
+from feduq.models.network import Network, choose_device
+from feduq.models.weight_layout import State, checksum
+from feduq.pretrained.backbone import open_backbone
+from feduq.progress import log
+from feduq.statistics.data_profile import DataProfile, Profile
+from feduq.statistics.input_format import PublicFacts
+from feduq.worker.site_worker import SiteWorker
+
+
+class SiteWork:
+    """Carries out requests on a site's rows. What it returns has not left the site yet."""
+
+    def __init__(self, policy: Policy, secret: bytes, kept: KeptState, ceiling: Ceiling) -> None:
+        for source in filter(None, (policy.train, policy.test)):
+            if not is_named(source) and not Path(source).exists():
+                raise FeduqError(f"{source} does not exist.")
+        self._policy, self._device = policy, choose_device(policy.settings.device)
+        self._secret, self._kept, self._ceiling = secret, kept, ceiling
+        named = {function_name(model): own_factory(model) for model in policy.models}
+        self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
+        self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
+        self._opened: tuple[object, SiteData, SiteWorker] | None = None
+        self._built: tuple[Setup, Network] | None = None
+        self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
+        if policy.settings.target:
+            self.read({})
+
+    def unmasked(self, request: SiteRequest) -> SiteReply:
+        """Return the site's own updates or statistic, without what stands for too few rows."""
+        operation = _operation(request)
+        if (opened := self._open(request, operation)) is None:
+            return SiteReply(withheld=["its figures, since its worker has no --test"])
+        data, worker = opened
+        worker.min_rows = self._policy.settings.min_rows
+        if len(data.rows) < worker.min_rows and not self._policy.roster:
+            return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
+        operation, setup = self._checked(request, operation, data)
+        worker.withheld.clear()
+        if isinstance(operation, TrainRequest):
+            content: Any = [
+                Upload(
+                    assignment.member,
+                    reply.loss[place],
+                    reply.update and reply.update[place],
+                    None if reply.variance is None else reply.variance[place],
+                )
+                for reply in self._train(request, operation, worker)
+                for place, assignment in enumerate(reply.assignments)
+            ] or None
+        else:
+            content = self._measure(operation, setup, data, worker)
+        return SiteReply(content, list(dict.fromkeys(worker.withheld)))
+
+    def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
+        """Check a masked request, and return an example of the reply and the function that computes it."""
+        operation = _operation(request)
+        if not isinstance(operation, TrainRequest | Statistic) or request.public:
+            raise Refusal("That query is no sum.")
+        if (opened := self._open(request, operation)) is None:
+            raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
+        data, worker = opened
+        # The other sites of a roster that it has not pinned may be the coordinator's own.
+        worker.min_rows = 1 if self._policy.roster else self._policy.settings.min_rows
+        operation, setup = self._checked(request, operation, data)
+        if isinstance(operation, TrainRequest):
+            zero = UpdateSums.zero(operation, self._network(operation.setup))
+            like: Any = {member_key(own.member): zero for own in operation.assignments}
+            compute = partial(self._weighted_updates, request, operation, worker, like, digest)
+        else:
+            like = operation.zero(setup and self._network(setup))
+            compute = partial(self._measure, operation, setup, data, worker)
+        if word_count(like) > wire.LARGEST // 8:
+            raise Refusal(f"Its masked reply would have more than {wire.LARGEST:,} bytes.")
+        return like, compute if len(data.rows) >= worker.min_rows else lambda: like
+
+    def read(self, reading: Mapping[str, Any], source: str | None = None) -> SiteData:
+        """Read the training rows, or those of `source`, as far as the policy lets the coordinator say how."""
+        policy, source = self._policy, source or self._policy.train
+        guarded = bool(policy.roster or policy.settings.epsilon)
+        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded)
+        closed = listing((f"{name} ({reason})" for name, reason in data.closed.items()), 40)
+        log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
+        return data
+
+    def training_rows(self, request: SiteRequest) -> Rows:
+        """Return the rows that the request's job has trained on."""
+        return self._open_training(request, False)[0].rows
+
+    def close(self) -> None:
+        """Free the rows and the network of a job that is done."""
+        self._opened = self._built = None
+
+    def _checked(self, request: SiteRequest, operation: Any, data: SiteData) -> tuple[Any, Setup | None]:
+        """Refuse what the request may not ask for. Return the operation with its weights complete, and its set-up."""
+        setup = request.setup
+        if isinstance(operation, TrainRequest):
+            check_training(operation, request.site)
+            columns: tuple[str, ...] = ()
+        else:
+            data.check_open(columns := tuple(operation.reads_columns))
+            if setup and setup.private and operation.row_set != "test":
+                raise Refusal("A private run measures nothing.")
+        if self._policy.approve:
+            check_columns(request, (*columns, *(setup.schema.encoder.columns if setup else ())))
+        if setup:
+            data.check_readable(setup.schema.encoder)
+            operation = self._with_weights(operation, self._network(setup), request.frozen)
+        return operation, setup
+
+    def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
+        """Return the training request or query with each of its states completed, checked and on the device."""
+        self._frozen |= {checksum(weights): weights.to(self._device) for weights in enclosed}
+
+        def accept(state: State) -> State:
+            state = with_frozen_weights(state, self._frozen)
+            check_state(state, network, 1 if isinstance(operation, TrainRequest) else 2)
+            return state.to(self._device)
+
+        return map_states(operation, accept)
+
+    def _measure(self, query: Query[Any], setup: Setup | None, data: SiteData, worker: SiteWorker) -> Any:
+        if setup and query.row_set == "test":
+            setup.schema.check(data.rows)
+        (reply,) = worker.by_worker(query, setup).values()
+        if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
+            return replace(reply, fingerprint=hmac.new(self._secret, data.digest.encode(), "sha256").hexdigest()[:16])
+        return reply
+
+    def _train(
+        self, request: SiteRequest, train: TrainRequest, worker: SiteWorker, digest: bytes = b""
+    ) -> list[TrainReply]:
+        """Run the assignments from the state kept before this round, charge their privacy and keep the new state."""
+        worker.restore(train.run, self._kept.before(request.job, train, self._device))
+        replies = list(worker.train(train))
+        self._ceiling.charge(request)
+        if not train.fetch:
+            self._kept.write(request.job, train, worker.kept(train.run), digest)
+        return replies
+
+    def _weighted_updates(
+        self, request: SiteRequest, train: TrainRequest, worker: SiteWorker, zeros: dict[str, UpdateSums], digest: bytes
+    ) -> dict[str, UpdateSums]:
+        """Train, and return the site's terms of each member's sums. With too few rows to train on, they are zeros."""
+        assert request.masking
+        rows = worker.weight(request.site, train.setup)
+        if rows < self._network(train.setup).least_rows:
+            self._kept.write(request.job, train, {}, digest)
+            return zeros
+        weight = rows if request.masking.by_size else 1
+        return {
+            member_key(own.member): UpdateSums.of(reply, row, train.starts[own.member], weight)
+            for reply in self._train(request, train, worker, digest)
+            for row, own in enumerate(reply.assignments)
+        }
+
+    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> tuple[SiteData, SiteWorker] | None:
+        """Return the rows that a request is about and a worker on them, or None for test rows that the site lacks."""
+        if isinstance(operation, Query) and operation.row_set == "test":
+            return self._worker(request, self._policy.test) if self._policy.test else None
+        return self._open_training(request, isinstance(operation, DataProfile | PublicFacts))
+
+    def _open_training(self, request: SiteRequest, anew: bool) -> tuple[SiteData, SiteWorker]:
+        """Return the training rows and a worker on them. Each job reads the rows anew."""
+        key = request.job, request.site, request.reading
+        if self._opened is None or self._opened[0] != key or anew:
+            self._opened = None
+            data, worker = self._worker(request, self._policy.train)
+            if not self._kept.begin(request.job, data.digest):
+                raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
+            self._opened = key, data, worker
+        return self._opened[1:]
+
+    def _worker(self, request: SiteRequest, source: str) -> tuple[SiteData, SiteWorker]:
+        data = self.read(request.reading, source)
+        return data, SiteWorker(request.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
+
+    def _network(self, setup: Setup) -> Network:
+        if self._built is None or self._built[0] != setup:
+            check_backbone(setup, self._backbones)
+            network = Network(setup.model, allowed_factory(setup, self._allowed), setup.schema, self._device)
+            own = network.sample_state.frozen
+            self._built, self._frozen = (setup, network), {checksum(own): own}
+        return self._built[1]
+
+
+def _operation(request: SiteRequest) -> TrainRequest | Query[Any]:
+    if request.train:
+        return request.train
+    assert request.measure
+    return decode_query(request.measure)
