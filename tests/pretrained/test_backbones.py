@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
 import feduq
 from feduq import FeduqError, FeduqWarning
+from feduq.pretrained import backbone
 from feduq.pretrained.hugging_face import PretrainedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -33,6 +36,17 @@ def computed(monkeypatch):
     counts, run = [], PretrainedModel.frozen_features
     monkeypatch.setattr(PretrainedModel, "frozen_features", lambda *a: counts.append(len(found := run(*a))) or found)
     return counts
+
+
+def copied(folder, to, file="config.json", **changes):
+    """A copy of a backbone, with these changes to one of its JSON files."""
+    shutil.copytree(folder, to)
+    (to / file).write_text(json.dumps(json.loads((to / file).read_text()) | changes))
+    return to
+
+
+def checksum(folder):
+    return backbone.open_backbone(str(folder), "cpu").checksum
 
 
 def test_a_texts_features_are_the_normalised_mean_of_its_tokens(fit, bert):
@@ -62,6 +76,18 @@ def test_a_second_run_computes_no_features_and_a_damaged_cache_loses_nothing(fit
         np.testing.assert_allclose(fit(method="one-round").predict(TEST).probabilities, first, atol=1e-4)
 
 
+@pytest.mark.parametrize("damage", [b"short", bytes(4 * 24), b"\xff" * 4 * 24, None])
+def test_a_damaged_row_of_the_cache_is_computed_anew(fit, computed, damage):
+    predictor = fit(method="one-round", calibration_share=0)
+    first = predictor.features(TRAIN)
+    (file,) = platformdirs.user_cache_path("feduq").iterdir()
+    with closing(sqlite3.connect(file)) as cache, cache:
+        cache.execute("UPDATE features SET features = ? WHERE rowid = 3", [damage])
+    computed.clear()
+    np.testing.assert_allclose(predictor.features(TRAIN), first, atol=1e-4)
+    assert computed == [1]
+
+
 def test_other_columns_join_the_text_and_are_named_as_reasons(fit):
     def with_age(frame):
         age = np.random.default_rng(0).integers(20, 80, len(frame))
@@ -86,7 +112,8 @@ def test_a_long_text_is_cut_with_a_warning_and_an_empty_one_is_a_gap(fit):
 def test_a_saved_model_finds_its_backbone_elsewhere_and_refuses_another(fit, bert, tmp_path, cli):
     (predictor := fit(method="one-round", backbone=shutil.copytree(bert, tmp_path / "old"))).save(tmp_path / "model")
     (tmp_path / "old").rename(tmp_path / "new")
-    with pytest.raises(FeduqError, match="cannot be opened"):
+    backbone._OPENED.clear()  # as in a new process
+    with pytest.raises(FeduqError, match="Pass its present place as backbone"):
         feduq.load(tmp_path / "model")
     with pytest.raises(FeduqError, match="is not the backbone that the model was trained on"):
         feduq.load(tmp_path / "model", backbone=text_backbone(tmp_path / "other", seed=1))
@@ -108,6 +135,47 @@ def test_pickled_weights_and_a_models_own_code_are_never_loaded(fit, bert, tmp_p
         with pytest.raises(FeduqError, match="safetensors and no code of its own"):
             fit(backbone=folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_that_a_config_or_an_index_names_is_not_loaded(bert, tmp_path):
+    weights, file = AutoModel.from_pretrained(bert).state_dict(), "adapter_model.bin"
+    named, indexed = copied(bert, tmp_path / "named", transformers_weights=file), copied(bert, tmp_path / "indexed")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, file)}
+    (indexed / "model.safetensors.index.json").write_text(json.dumps(index))
+    for folder in (named, indexed):
+        torch.save(weights, folder / file)
+        (folder / "model.safetensors").unlink()
+        with pytest.raises(FeduqError, match="its weights are a pickle"):
+            checksum(folder)
+    assert torch.load(named / file).keys() == weights.keys()  # the user's own calls work as before
+
+
+def test_a_config_cannot_choose_the_code_that_runs(bert, tmp_path):
+    assert checksum(copied(bert, tmp_path / "attention", attn_implementation="elsewhere")) == checksum(bert)
+    with pytest.raises(FeduqError, match="quantised"):
+        checksum(copied(bert, tmp_path / "quantised", quantization_config={"quant_method": "own"}))
+
+
+def test_a_backbone_without_its_tokenizer_is_refused(bert, tmp_path):
+    with pytest.raises(FeduqError, match="it has no tokenizer"):
+        checksum(shutil.copytree(bert, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*")))
+
+
+def test_the_same_weights_under_another_config_or_sizing_are_another_backbone(bert, tmp_path):
+    assert checksum(copied(bert, tmp_path / "heads", num_attention_heads=4)) != checksum(bert)
+    vit, file = image_backbone(tmp_path / "vit"), "preprocessor_config.json"
+    crop = {"do_center_crop": True, "crop_size": {"height": 16, "width": 16}, "size": {"height": 20, "width": 20}}
+    assert checksum(copied(vit, tmp_path / "cropped", file, **crop)) != checksum(vit)
+
+
+def test_going_on_from_a_model_loads_its_backbone_once(fit, bert, tmp_path, monkeypatch):
+    fit(method="one-round", backbone=copied(bert, tmp_path / "old")).save(tmp_path / "model")
+    new = str((tmp_path / "old").rename(tmp_path / "new"))
+    loads, load = [], backbone.load_pretrained
+    monkeypatch.setattr(backbone, "load_pretrained", lambda name, *more: loads.append(name) or load(name, *more))
+    feduq.fit("auto", TRAIN, start_from=tmp_path / "model", backbone=new, rounds=1)
+    feduq.fit("auto", TRAIN, start_from=feduq.load(tmp_path / "model", backbone=new), rounds=1)
+    assert loads == [new]
 
 
 def test_a_private_head_needs_only_the_classes(fit, tmp_path):

@@ -6,11 +6,19 @@ the name in it. So a request from a coordinator cannot make a site load or downl
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from feduq.errors import FeduqError
 from feduq.pretrained.hugging_face import PretrainedModel, load_pretrained
 
-_OPENED: dict[str, PretrainedModel] = {}  # by checksum
+
+class _Opened(NamedTuple):
+    model: PretrainedModel
+    name: str
+    device: str
+
+
+_OPENED: dict[str, _Opened] = {}  # by checksum
 
 
 @dataclass(frozen=True)
@@ -18,17 +26,20 @@ class Backbone:
     """A pretrained encoder, as a schema and a saved model name it."""
 
     name: str  # on the Hugging Face hub, or a folder
-    checksum: str  # of its weights and its preprocessing
+    checksum: str  # of its weights, its architecture and its preprocessing
     width: int  # of its features
     lora: int = 0  # the rank of its adapters, or 0 if it is frozen
 
     @property
     def model(self) -> PretrainedModel:
         """The model, which must have been opened."""
-        return _OPENED[self.checksum]
+        return _OPENED[self.checksum].model
 
     def open(self, name: str | None, device: str) -> None:
         """Open this backbone, from its own name or from another place that holds it. Any other model is refused."""
+        opened = _OPENED.get(self.checksum)
+        if opened and opened.device == device and name in (None, self.name, opened.name):
+            return
         if open_backbone(name or self.name, device).checksum != self.checksum:
             raise FeduqError(
                 f"{name or self.name} is not the backbone that the model was trained on, which was {self.name} with "
@@ -38,6 +49,8 @@ class Backbone:
 
 def open_backbone(name: str, device: str, download: bool = True) -> Backbone:
     """Load a backbone by its name or folder, and return its description. Without `download`, it must be on disk."""
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise FeduqError(f"The backbone {name} cannot be opened: it is no folder. Pass its present place as backbone.")
     model = load_pretrained(name, device, download)
-    _OPENED[model.checksum] = model
+    _OPENED[model.checksum] = _Opened(model, name, device)
     return Backbone(str(Path(name).absolute()) if Path(name).is_dir() else name, model.checksum, model.width)

@@ -23,13 +23,21 @@ def cached_features(backbone: Backbone, contents: Iterable[bytes], compute: Comp
     """
     keys = [blake2b(content, digest_size=16).digest() for content in contents]
     with closing(_Cache(backbone.checksum)) as cache:
-        found = cache.read(keys)
+        found = {key: own for key, own in cache.read(keys).items() if _is_whole(own, backbone.width)}
         for places, features in compute(list({key: at for at, key in enumerate(keys) if key not in found}.values())):
             new = {keys[at]: row.tobytes() for at, row in zip(places, features.numpy(), strict=True)}
             cache.write(new)
             found |= new
     joined = np.frombuffer(bytearray().join(found[key] for key in keys), np.float32)
     return torch.from_numpy(joined).view(len(keys), backbone.width)
+
+
+def _is_whole(stored: object, width: int) -> bool:
+    """Whether this is `width` floats with a length of 1. SQLite does not notice damage within a value."""
+    if not isinstance(stored, bytes) or len(stored) != 4 * width:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(abs(np.linalg.norm(np.frombuffer(stored, np.float32)) - 1) < 1e-3)
 
 
 class _Cache:

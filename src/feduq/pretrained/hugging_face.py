@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from feduq.errors import FeduqError, cause, listing, need_extra
 
 _MOST_TOKENS = 512
+# What a config can change in the features while the weights stay the same.
+_OF_CONFIG = ("model_type", "num_attention_heads", "hidden_act", "layer_norm_eps")
 Inputs = dict[str, Tensor]
 
 
@@ -58,7 +60,8 @@ class PretrainedModel(ABC):
     @cached_property
     def checksum(self) -> str:
         """A hash of the loaded weights and not of their files, so that a copy in another folder has the same."""
-        hashed = sha256(json.dumps(self.preprocessing(), sort_keys=True).encode())
+        config = [str(getattr(self.module.config, name, None)) for name in _OF_CONFIG]
+        hashed = sha256(json.dumps([config, self.preprocessing()], sort_keys=True).encode())
         for weight in self.module.state_dict().values():
             hashed.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
         return hashed.hexdigest()
@@ -69,6 +72,8 @@ class TextModel(PretrainedModel):
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
         super().__init__(module)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes such a one up where it finds no files
+            raise ValueError("it has no tokenizer")
         self._tokenizer, positions = tokenizer, getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
         self.most_tokens = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
 
@@ -130,8 +135,9 @@ class ImageModel(PretrainedModel):
         return self.inputs(self.pixels([Image.new("RGB", (32, 32), (200, 120, 40))]))
 
     def preprocessing(self) -> object:
-        pixels = self.example()["pixel_values"]
-        return list(pixels.shape), [round(value, 4) for value in pixels[0, :, 0, 0].tolist()]
+        pixels, size = self.example()["pixel_values"], dict(getattr(self._processor, "size", None) or {})
+        edges = sorted(edge for edge in size.values() if edge)  # before any crop
+        return list(pixels.shape), edges, [round(value, 4) for value in pixels[0, :, 0, 0].tolist()]
 
 
 def padded(ids: Sequence[Sequence[int]], length: int | None = None) -> Tensor:
@@ -149,9 +155,13 @@ def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
 
     safe: Mapping[str, Any] = {"trust_remote_code": False, "local_files_only": not download}
     try:
-        with _quiet(transformers.logging):
+        with _quiet(transformers.logging), _no_pickles():
+            # A config can have kernels fetched from the hub, by its quantisation or by naming an implementation.
+            if getattr(transformers.AutoConfig.from_pretrained(name, **safe), "quantization_config", None):
+                raise ValueError("its weights are quantised")
+            built_in: Mapping[str, Any] = {"attn_implementation": None, "experts_implementation": None}
             module, report = transformers.AutoModel.from_pretrained(
-                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **safe
+                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **built_in, **safe
             )
             module = _encoder_alone(module, report["missing_keys"]).to(device)
             model: PretrainedModel
@@ -176,6 +186,20 @@ def _encoder_alone(module: Any, missing: Sequence[str]) -> nn.Module:
     if getattr(module, "pooler", None) is not None and list(module.pooler.parameters()):
         module.pooler = None
     return module.get_encoder() if module.config.is_encoder_decoder else module
+
+
+@contextmanager
+def _no_pickles() -> Iterator[None]:
+    """Make `torch.load` fail. Despite `use_safetensors`, transformers reads a pickle that a config or index names."""
+
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise ValueError("its weights are a pickle")
+
+    load, torch.load = torch.load, refuse
+    try:
+        yield
+    finally:
+        torch.load = load
 
 
 @contextmanager
