@@ -43,6 +43,40 @@ def test_windows_are_those_of_a_slow_loop_and_blocks_share_no_row(devices, windo
         assert pd.Series(np.repeat(rows.groups, window)).groupby(np.ravel(got)).nunique().max() == 1
 
 
+def cut(frame, **more):
+    settings = parse_settings({"target": "state", "window": 16} | more)
+    return windowed(sources.read(frame, "", settings, labelled=True), settings, split=True)
+
+
+def test_rows_without_a_target_never_make_windows_overlap_that_have_no_blocks():
+    frame = log(80)
+    rows = cut(frame.assign(state=frame["state"].where(frame.index >= 30)), stride=16)
+    assert (rows.x.rows.tolist(), rows.groups) == ([30, 47, 63, 79], None)  # row 31's would overlap the first
+
+
+def test_a_workers_own_file_has_the_blocks_that_it_had_in_a_shared_one():
+    own = log(500, 1, "b")
+    shared = cut(pd.concat([log(300), own]), worker_column="device")
+    assert shared.groups[shared.owners == "b"].tolist() == cut(own).groups.tolist()
+
+
+def test_a_saved_models_schema_needs_its_window_and_takes_the_new_groups(tmp_path):
+    brief = SETTINGS | {"rounds": 1, "workers": 2, "calibration_share": 0}
+    (predictor := feduq.fit("auto", log(400), **brief)).save(tmp_path / "model")
+    with pytest.raises(FeduqError, match="Set window to 16"):
+        feduq.fit("auto", log(400), schema=tmp_path / "model", **brief | {"window": None})
+    devices = pd.concat([log(40, seed, f"d{seed}") for seed in range(4)])
+    further = feduq.fit("auto", devices, start_from=predictor, group="device", **brief)
+    np.testing.assert_allclose(further.sample(devices)[0, 40:80], further.sample(devices[40:80])[0], atol=1e-6)
+    with pytest.warns(FeduqWarning, match='"time" goes back in time'):
+        further.predict(log(40)[::-1])
+
+
+def test_a_group_that_is_shorter_than_a_window_gets_a_warning():
+    with pytest.warns(FeduqWarning, match="9 rows are left out"):
+        assert set(cut(pd.concat([log(40), log(9, 1, "b")]), group="device").groups) == {"a"}
+
+
 def test_a_log_is_learnt_and_every_row_gets_a_line(tmp_path, cli):
     for name, frame in {"a": log(4000), "b": log(4000, 1), "new": log(600, 2)}.items():
         frame.to_csv(tmp_path / f"{name}.csv", index=False)

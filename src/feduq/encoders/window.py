@@ -9,7 +9,7 @@ from torch import Tensor
 
 from feduq.data.rows import Array
 from feduq.data.tables.table import Table
-from feduq.data.tables.windows import series_of
+from feduq.data.tables.windows import series_of, warn_of_disorder
 from feduq.encoders.table import TableEncoder, may_be_novel, novel_cells
 
 
@@ -35,6 +35,10 @@ class WindowEncoder(TableEncoder):
 
     def __str__(self) -> str:
         return f"windows of {self.shape[1]:,} rows of a table"
+
+    def warn_of_shifts(self, x: Table) -> None:
+        super().warn_of_shifts(x)
+        warn_of_disorder(x.cells, series_of(x.cells, self.series))
 
     def store(self, x: Table) -> Tensor:
         windows = series_of(x.cells, self.series).windows(x.rows, self.shape[1])

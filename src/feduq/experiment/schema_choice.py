@@ -6,7 +6,11 @@ from typing import Any
 
 from feduq.config.settings import Settings
 from feduq.data.rows import Rows
+from feduq.data.tables.column_names import key
+from feduq.data.tables.windows import series_columns
 from feduq.encoders.table import TableEncoder
+from feduq.encoders.text import TextEncoder
+from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.privacy_budgets import check_labels
@@ -28,6 +32,8 @@ def find_schema(
 ) -> DataSummary:
     """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
     encoding, given = _encoding(arguments, settings, began), arguments.schema
+    if isinstance(given, Schema):
+        given = _for_this_job(given, settings)
     if settings.epsilon or settings.schema:
         summary = public_schema(workers, settings, encoding.standardise, given)
         given = summary.schema
@@ -78,7 +84,27 @@ def may_take_cnn1d(arguments: Arguments, settings: Settings, began: int) -> bool
     return settings.model == "cnn1d" or (settings.model == "auto" and not settings.hidden and began >= 3 and fits)
 
 
-def _is_solved(settings: Settings) -> bool:
+def _for_this_job(schema: Schema, settings: Settings) -> Schema:
+    """Return a saved model's schema with its windows ending at this job's groups and workers.
+
+    The settings decide how rows are cut and trained on, so those that differ from the schema's are refused.
+    """
+    encoder = schema.encoder
+    saved = {
+        "text": encoder.text.name if isinstance(encoder, TextEncoder) else None,
+        "window": encoder.shape[1] if isinstance(encoder, WindowEncoder) else None,
+        "lora": encoder.pretrained and encoder.pretrained.lora,
+    }
+    for name, value in saved.items():
+        if key(str(getattr(settings, name) or "")) != key(str(value or "")):
+            advice = f"Set {name} to {value}" if value else f"Leave {name} out"
+            raise FeduqError(f"{name} must be as in the model that gives the schema. {advice}.")
+    if isinstance(encoder, WindowEncoder):
+        return replace(schema, encoder=replace(encoder, series=series_columns(settings)))
+    return schema
+
+
+def _fits_a_line(settings: Settings) -> bool:
     """Whether the job has `one-round`, or may have it, which fits a straight line."""
     return "one-round" in (settings.method, *(settings.methods or ())) or bool(settings.backbone)
 
@@ -92,7 +118,7 @@ def _encoding(arguments: Arguments, settings: Settings, began: int) -> Encoding:
     )
     own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
     # On the log scale, a linear model would no longer fit a straight line.
-    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or _is_solved(settings) else None
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or _fits_a_line(settings) else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     return Encoding(
         standardise,

@@ -15,6 +15,7 @@ from samples import patients
 import feduq
 from feduq import FeduqError
 from feduq.config.settings import parse_settings
+from feduq.data import sources
 from feduq.data.tables.table import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -134,3 +135,16 @@ def test_a_lone_column_of_sentences_is_not_split_at_its_spaces(tmp_path, texts):
     (tmp_path / "queries.csv").write_text("\n".join(["text", *texts]))
     table = read_table(tmp_path / "queries.csv", ["text"], parse_settings({}))
     assert table.column("text").raw.to_pylist() == texts
+
+
+def test_a_text_may_have_as_many_commas_and_lines_as_a_row_has(tmp_path):
+    (tmp_path / "mail.csv").write_text('id,message,topic\n1,"Hi Bob,\nthanks, Ann",a\n2,Bye,b\n')
+    settings = parse_settings({"target": "topic", "text": "Message"})
+    rows = sources.read(tmp_path / "mail.csv", "", settings, labelled=True)
+    assert rows.x.cells.column("message").raw.to_pylist() == ["Hi Bob,\nthanks, Ann", "Bye"]
+
+
+def test_several_columns_of_a_file_as_the_target_are_refused_as_several_labels(tmp_path):
+    (tmp_path / "tags.csv").write_text("size,red,round\n1,0,1\n2,1,1\n")
+    with pytest.raises(FeduqError, match="does not support several labels"):
+        sources.read(tmp_path / "tags.csv", "", parse_settings({"target": "red,round"}), labelled=True)

@@ -83,6 +83,15 @@ def no_column(origin: str, name: str, names: Sequence[str]) -> Refusal:
     return Refusal(f'{origin} has no column "{name}". {nearest(name, names)}', f'It has no column "{name}".')
 
 
+def check_one_target(target: str | None, names: Iterable[str]) -> None:
+    """Refuse a target that is no column, but a list of several."""
+    keys = set(map(key, names))
+    if target and key(target) not in keys and set(map(key, target.split(","))) <= keys:
+        raise Refusal(
+            "target names several columns, but feduq does not support several labels. Fit one model for each."
+        )
+
+
 def _word(text: str) -> Label:
     return {"true": True, "false": False}.get(text.lower(), tidy(text))
 

@@ -16,6 +16,7 @@ from charset_normalizer import from_bytes
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Cells
+from feduq.data.tables.column_names import key
 from feduq.data.tables.header_detection import HEAD, Header, Line, find_header, no_header, read_chunks
 from feduq.errors import FeduqError, cause
 
@@ -45,8 +46,11 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
             mark = max(_SEPARATORS[:-1], key=lambda mark: sum(len(cells) for _, cells in heads[mark][:1] + heads[mark]))
             raise no_header(str(path), heads[mark], wanted, settings)
         separator = max(found, key=lambda mark: found[mark].fit)
-        lines = _lines(path, match.encoding, separator, found[separator].last_line)
-        yield from read_chunks(str(path), lines, found[separator], settings, separator)
+        header = found[separator]
+        places = {key(name): at for at, name in enumerate(header.names)}
+        text = places.get(key(settings.text)) if settings.text else None
+        lines = _lines(path, match.encoding, separator, header.last_line, text)
+        yield from read_chunks(str(path), lines, header, settings, separator)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise FeduqError(f"Cannot read {path} ({cause(error)}).") from error
 
@@ -88,13 +92,16 @@ def _head(path: Path, encoding: str, separator: str) -> list[Line]:
     return head
 
 
-def _holds_rows(cells: list[str], separator: str) -> bool:
-    """Whether a cell has swallowed whole rows, as happens to all that lies between two stray quotes."""
-    spans = [(cell.count(separator), cell.count("\n")) for cell in cells if "\n" in cell]
+def _holds_rows(cells: list[str], separator: str, text: int | None) -> bool:
+    """Whether a cell has swallowed whole rows, as happens to all that lies between two stray quotes.
+
+    The cell at the place `text` is prose, which may have any number of separators and lines.
+    """
+    spans = [(cell.count(separator), cell.count("\n")) for at, cell in enumerate(cells) if "\n" in cell and at != text]
     return len(cells) > 2 and any(marks == breaks * (len(cells) - 1) for marks, breaks in spans)
 
 
-def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[Line]:
+def _lines(path: Path, encoding: str, separator: str, titles: int, text: int | None = None) -> Iterator[Line]:
     """Yield each line's number and cells.
 
     After the first `titles` lines, a quote that is never closed is an error, since it would swallow the rows after it.
@@ -106,7 +113,7 @@ def _lines(path: Path, encoding: str, separator: str, titles: int) -> Iterator[L
                 reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict), 0
                 for cells in islice(reader, most):
                     spanned, line = reader.line_num - line - 1, reader.line_num
-                    if strict and spanned and _holds_rows(cells, separator):
+                    if strict and spanned and _holds_rows(cells, separator, text):
                         raise csv.Error("one cell holds whole rows")
                     number += 1
                     yield number, cells

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
-from feduq.data.tables.cells import Cells, no_column
+from feduq.data.tables.cells import Cells, check_one_target, no_column
 from feduq.data.tables.column_names import key, tidy
 from feduq.errors import FeduqError, Refusal, listing, warn
 
@@ -86,6 +86,7 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
     if not wanted:
         question = "Say which column of {} to predict, with --target."
         return Refusal(f"{question.format(origin)} It has: {listing(names, 20)}.", question.format("its table"))
+    check_one_target(settings.target, names)
     return no_column(origin, wanted[0], names)
 
 

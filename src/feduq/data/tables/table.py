@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from feduq.config.settings import DataSettings
 from feduq.data.rows import Array, Index, Rows, RowSelection
-from feduq.data.tables.cells import Cells, Column, Quantity
+from feduq.data.tables.cells import Cells, Column, Quantity, check_one_target
 from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_files import read_delimited
 from feduq.data.tables.registry import READERS
@@ -88,10 +88,7 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         names = listing((column.name for column in cells.columns.values()), 20)
         question = "Say which column of {} to predict, with target."
         raise Refusal(f"{question.format(cells.origin)} It has: {names}.", question.format("its table"))
-    if key(settings.target) not in cells.columns and {*map(key, settings.target.split(","))} <= cells.columns.keys():
-        raise Refusal(
-            "target names several columns, but feduq does not support several labels. Fit one model for each."
-        )
+    check_one_target(settings.target, cells.columns)
     target = cells.column(settings.target)
     if settings.text and cells.column(settings.text) is target:
         raise Refusal("text and target name the same column.")

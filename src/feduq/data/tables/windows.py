@@ -28,6 +28,7 @@ class Series:
     order: Index  # the rows, series by series
     place: Index  # each row's index in `order`
     rank: Index  # the number of rows before each in its series
+    length: Index  # the number of rows in each row's series
 
     def windows(self, last: Index, window: int) -> Index:
         """Return the rows of each window, [N, window]. Where a series has too few, its first row is repeated."""
@@ -47,7 +48,7 @@ def series_of(cells: Cells, columns: Sequence[str]) -> Series:
             codes = pd.factorize(codes * (len(cells) + 1) + cells.columns[name].words[1] + 1)[0]
         order = np.argsort(codes, kind="stable")
         place = np.argsort(order)
-        known[present] = Series(order, place, place - np.searchsorted(codes[order], codes))
+        known[present] = Series(order, place, place - np.searchsorted(codes[order], codes), np.bincount(codes)[codes])
     return known[present]
 
 
@@ -67,22 +68,30 @@ def windowed(rows: Rows, settings: DataSettings, split: bool) -> Rows:
     if not isinstance(table := rows.x, Table):
         raise Refusal(f"window cuts a table, but {rows.origin} is none.", "window cuts a table, but it holds none.")
     series, stride = series_of(table.cells, series_columns(settings)), settings.stride or max(1, window // 2)
-    _warn_of_disorder(table.cells, series)
+    warn_of_disorder(table.cells, series)
     start = series.rank[table.rows] - (window - 1)  # of each row's window, in its series
     origin = series.place[table.rows] - series.rank[table.rows]  # of its series, in the order
     kept = np.flatnonzero(start >= 0)
-    kept = np.sort(kept[np.unique((origin + start // stride)[kept], return_index=True)[1]])
-    if split and rows.groups is None and stride < window:
-        length = stride * -(-_WINDOWS_IN_A_BLOCK * window // stride)
-        kept = kept[start[kept] % length + window <= length]
-        rows = replace(rows, groups=len(table.cells) * len(table.cells) + origin + start // length)
+    kept = kept[np.unique((origin + start // stride)[kept], return_index=True)[1]]
+    if stride >= window:  # rows without a target can shift a window into the next
+        kept = kept[np.diff((origin + start)[kept], prepend=-window) >= window]
+    elif split and rows.groups is None:
+        block = stride * -(-_WINDOWS_IN_A_BLOCK * window // stride)
+        kept = kept[start[kept] % block + window <= block]
+        # A block's number sets its lot. It follows from its series alone, so a worker finds it again in its own file.
+        rows = replace(rows, groups=series.length[table.rows] ** 2 + start // block)
     if not len(kept):
         problem = f"has no series of {window:,} rows that ends in a usable one. Lower window."
         raise Refusal(f"{rows.origin} {problem}", f"It {problem}")
-    return rows.take(kept)
+    if (short := series.length < window).any():
+        warn(
+            f"{rows.origin}: {short.sum():,} rows are left out, since their group or worker has fewer than a window's "
+            f"{window:,}."
+        )
+    return rows.take(np.sort(kept))
 
 
-def _warn_of_disorder(cells: Cells, series: Series) -> None:
+def warn_of_disorder(cells: Cells, series: Series) -> None:
     """Warn if the table has dates, and none of those columns rises through each series."""
     dates = [column for column in cells.columns.values() if column.mostly("date")]
     later = series.rank[series.order][1:] > 0
