@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 from formats.open_defaults import JOBS, with_open_defaults
-from formats.own_model import X, frozen_ensemble
+from formats.own_model import TokensAndSize, X, frozen_ensemble
 
 import feduq
 from feduq.config.settings import Settings
@@ -25,6 +25,7 @@ from feduq.inference import model_files
 from feduq.worker.local_workers import LocalWorkers
 
 HERE = Path(__file__).parent
+BACKBONE = HERE / "backbone"  # a random encoder of a few thousand weights
 
 
 def table(rows):
@@ -46,6 +47,20 @@ def images(rows):
     return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
 
 
+def log(rows):
+    return table(4 * rows).assign(device=np.arange(4 * rows) % 2)
+
+
+def tensors(rows):
+    n = np.arange(rows)
+    return {"tokens": (n[:, None] + [0, 2, 3]) % 5, "size": np.sin(n)[:, None]}, n % 5 > 2
+
+
+def messages(rows):
+    texts = np.array(["bread and soup", "", "a very zebra goal", "Drum of the unknown flute", "rice"])
+    return table(rows).assign(message=texts[np.arange(rows) // 2 % 5]).drop(columns="amount")
+
+
 COMMON = {"workers": 2, "rounds": 3, "samples": 3, "members": 2}
 MODELS = {
     "table-swag": ("mlp", table, {"target": "label", "ignore": "amount", "method": "swag", "hidden": 4}),
@@ -61,6 +76,10 @@ SINCE_FORMAT_3 = {
     "promises": ("linear", table, {"target": "label", "ignore": "amount", "calibration_share": 0.8, **PROMISES}),
     "recalibrated": ("linear", table, {"target": "amount"}),
     "bins": ("mlp", dated, {"target": "amount", "hidden": 4, "target_scale": "log"}),
+    "window": ("cnn1d", log, {"target": "label", "window": 8, "worker_column": "device", "width": 2}),
+    "fields": (TokensAndSize, tensors, {}),
+    "text": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "method": "one-round"}),
+    "text-lora": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "lora": 1, "lr": 0.1}),
 }
 
 
@@ -89,6 +108,8 @@ def write_models(folder):
         if name == "recalibrated":
             predictor = feduq.calibrate(predictor, table(200).eval("amount = amount / 2 + 5"), subgroups="kind")
         predictor.save(folder / name)
+        for file in (folder / name / "model.json", folder / name / "config.toml"):  # the samples have no fixed place
+            file.write_text(file.read_text().replace(str(BACKBONE), BACKBONE.name))
         (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
 
 
@@ -129,6 +150,10 @@ def write_folders(folder):
 
 
 if __name__ == "__main__":
+    if not BACKBONE.exists():
+        from tiny_backbones import text_backbone
+
+        text_backbone(BACKBONE)
     write_models(HERE / f"model-{model_files.FORMAT}")
     write_frozen_model(HERE / f"model-{model_files.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():

@@ -23,6 +23,15 @@ def frozen_ensemble(**more):
     return feduq.fit(partly_frozen, (torch.from_numpy(X), X[:, 0] > 0), **settings, **more)
 
 
+class TokensAndSize(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.out = nn.Embedding(5, 2), nn.Linear(3, 1)
+
+    def forward(self, tokens, size):
+        return self.out(torch.cat([self.words(tokens).mean(1), size], 1))
+
+
 def site_rows(name):
     x = X[{"a": slice(0, 25), "b": slice(25, 60)}[name]]
     return {"x": x, "y": x[:, 0] > 0}

@@ -28,8 +28,9 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(("number", "name"), [*product([1, 2, 3], MODELS), *product([3], SINCE_FORMAT_3)])
 def test_a_saved_model_answers_as_it_did(number, name):
     folder = HERE / f"model-{number}"
-    predictor = feduq.load(folder / name)
-    now = answers(predictor, (MODELS | SINCE_FORMAT_3)[name][1])
+    model, data, settings = (MODELS | SINCE_FORMAT_3)[name]
+    predictor = feduq.load(folder / name, model if callable(model) else None, backbone=settings.get("backbone"))
+    now = answers(predictor, data)
     for field, then in json.loads((folder / f"{name}.json").read_text()).items():
         assert now[field] == (
             pytest.approx(np.array(then), rel=1e-3, abs=1e-5) if np.array(then).dtype == float else then
