@@ -54,6 +54,10 @@ def test_rows_without_a_target_never_make_windows_overlap_that_have_no_blocks():
     assert (rows.x.rows.tolist(), rows.groups) == ([30, 47, 63, 79], None)  # row 31's would overlap the first
 
 
+def test_two_spellings_of_a_group_are_one_series():
+    assert cut(log(32).assign(device=["7"] * 20 + ["7.0"] * 12), group="device").x.rows.tolist() == [15, 23, 31]
+
+
 def test_a_workers_own_file_has_the_blocks_that_it_had_in_a_shared_one():
     own = log(500, 1, "b")
     shared = cut(pd.concat([log(300), own]), worker_column="device")

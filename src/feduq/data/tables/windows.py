@@ -45,7 +45,9 @@ def series_of(cells: Cells, columns: Sequence[str]) -> Series:
     if present not in known:
         codes = np.zeros(len(cells), np.int64)
         for name in present:
-            codes = pd.factorize(codes * (len(cells) + 1) + cells.columns[name].words[1] + 1)[0]
+            words, places = cells.columns[name].words
+            own = pd.factorize(np.array([*words, ""], object))[0][places]  # 1 and 1.0 are one value; a blank is at -1
+            codes = pd.factorize(codes * (len(cells) + 1) + own)[0]
         order = np.argsort(codes, kind="stable")
         place = np.argsort(order)
         known[present] = Series(order, place, place - np.searchsorted(codes[order], codes), np.bincount(codes)[codes])
