@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from deploy.site_files import tables
 from samples import patients
-from site_files import tables
 
 import feduq
 from feduq.cli.main import run

@@ -8,8 +8,8 @@ import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from deploy.site_files import arrays, tables
 from samples import assert_same_weights, blobs
-from site_files import arrays, tables
 
 import feduq
 from feduq import FeduqError

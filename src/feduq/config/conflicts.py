@@ -29,6 +29,8 @@ def check_together(settings: "Settings", whole: bool) -> None:
     for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
         if whole and getattr(settings, name) and not getattr(settings, needed):
             raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
+    if settings.text and settings.text.casefold() in map(str.casefold, settings.ignore):
+        raise FeduqError(f'text and ignore both name "{settings.text}". Leave one of them out.')
     if settings.window and (settings.backbone or settings.numbers == "bins"):
         raise FeduqError("window gives a network standardised columns over time, and so takes no backbone or bins.")
     if settings.lora and (settings.epsilon or settings.clip):

@@ -21,7 +21,7 @@ _TAKES: dict[str, dict[str, Any]] = {
     "kernel": {"width": 1024},
     "mlp": {"hidden": (128, 128), "dropout": 0.1},
     "cnn": {"width": 16, "dropout": 0.1, "norm": None},
-    "cnn1d": {"width": 32, "dropout": 0.1, "norm": None},
+    "cnn1d": {"width": 32, "dropout": 0.1, "norm": "group"},
     "resnet9": {"width": 64, "dropout": 0.1, "norm": None},
 }
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
@@ -45,7 +45,7 @@ def choose_model(settings: Settings, schema: Schema, rows: int, norm: Callable[[
     if "norm" in takes:
         if settings.clip and settings.norm == "batch":
             raise FeduqError("BatchNorm mixes the rows of a step, so no row's gradient can be clipped. Leave norm out.")
-        values["norm"] = settings.norm or ("group" if settings.clip else norm())
+        values["norm"] = settings.norm or takes["norm"] or ("group" if settings.clip else norm())
     return replace(settings, model=name, **takes | {k: v for k, v in values.items() if v is not None})
 
 

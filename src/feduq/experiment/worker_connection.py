@@ -76,9 +76,7 @@ def real_sites(
         exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
         names = list(roster.sites) if roster else None
-        sites = RemoteWorkers(
-            exchanges, reading, Terms.of(command, settings), build, checkpoints, roster and list(roster.sites)
-        )
+        sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), build, checkpoints, names)
         yield MaskedWorkers(sites, roster, build, settings.weighting == "size") if roster else sites
         sites.release()
         if exchanges.absent:

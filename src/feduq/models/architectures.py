@@ -67,7 +67,7 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """Build three convolutions over time, their mean over time, and a linear layer.
+    """Build three strided convolutions over time, their mean over time, and a linear layer.
 
     A signal is taken as an image of one line, for which the engines have their fast paths. Each fourfold of its length
     past 128 adds a convolution.
@@ -80,11 +80,10 @@ def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
     channels, length = shape
     layers: list[nn.Module] = [nn.Unflatten(2, (1, length))]
     extra = max(0, math.ceil(math.log(length / 128, 4) - 1e-9))
-    for level, pool in enumerate([4] * extra + [2, 2, 2]):
+    for level, stride in enumerate([4] * extra + [2, 2, 2]):
         after = spec.width * min(2, 1 + level)
         layers += [
-            nn.Conv2d(channels, after, (1, 5), padding=(0, 2), bias=False),
-            nn.MaxPool2d((1, pool), ceil_mode=True),
+            nn.Conv2d(channels, after, (1, 5), (1, stride), (0, 2), bias=False),
             _norm(spec, after),
             nn.ReLU(inplace=True),
         ]
