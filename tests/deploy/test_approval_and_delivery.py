@@ -17,7 +17,7 @@ from feduq.deploy.coordinator import remote_workers
 from feduq.deploy.site.approvals import Approvals
 from feduq.deploy.wire import ModelPart, QueryRequest, SiteReply, SiteRequest, Terms
 
-JOB = {"target": "ill", "rounds": 2}
+JOB = {"target": "outcome", "rounds": 2}
 
 
 def ask(nearby, request):
@@ -43,12 +43,12 @@ def test_a_job_waits_for_approval_and_the_coordinator_says_for_whom(nearby, capl
     assert "Waiting for b to approve" in caplog.text + capsys.readouterr().err
     lines = dict(map(str.strip, line.split(":", 1)) for line in text.splitlines() if line.startswith(" "))
     assert (lines["Target"], lines["Method"], lines["Budget"][:4], lines["Masking"][:4]) == (
-        "ill",
+        "outcome",
         "swag",
         "none",
         "none",
     )
-    assert lines["Columns"] == ", ".join(name for name in patients(5) if name not in ("age", "ill"))
+    assert lines["Columns"] == ", ".join(name for name in patients(5) if name not in ("age", "outcome"))
     assert not list((nearby.home / "b/jobs").glob("*/*"))
     assert run(["deploy", "approve", site, "../../site"]) == 2
 
@@ -57,7 +57,7 @@ def test_an_approval_holds_only_for_the_terms_that_were_shown(nearby):
     tables(nearby, approve=True)
     counts = QueryRequest("category_counts", {"columns": ["age"]}, None)
     request = SiteRequest(
-        "job", "a", {"target": "ill", "ignore": ["age"]}, measure=counts, terms=Terms("fit\nBudget: 1")
+        "job", "a", {"target": "outcome", "ignore": ["age"]}, measure=counts, terms=Terms("fit\nBudget: 1")
     )
     approvals = Approvals(nearby.home / "a")
     assert "\nBudget" not in approvals.approve(ask(nearby, request).waiting)
@@ -96,7 +96,7 @@ def test_a_site_that_cannot_keep_the_model_does_not_fail_the_job(nearby):
 
 def test_a_site_takes_only_a_models_own_files_and_only_from_its_own_job(nearby):
     tables(nearby)
-    request = SiteRequest("job", "a", {"target": "ill"})
+    request = SiteRequest("job", "a", {"target": "outcome"})
 
     def refusal(file, offset=0, last=False):
         return ask(nearby, replace(request, model=ModelPart(file, offset, torch.ones(3).byte(), last))).refusal

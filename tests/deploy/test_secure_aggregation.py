@@ -19,7 +19,7 @@ from feduq.deploy.wire import QueryRequest, SiteReply, SiteRequest
 from feduq.models.weight_layout import checksum
 from feduq.statistics.registry import QUERIES
 
-JOB = {"target": "ill", "rounds": 3, "keep_momentum": True}
+JOB = {"target": "outcome", "rounds": 3, "keep_momentum": True}
 
 
 class Stop(Exception):
@@ -110,14 +110,13 @@ def test_a_site_with_a_roster_refuses_every_unmasked_request_for_more(nearby, fi
         fit(nearby, secure=False)
     plain = replace(request, masking=None, site="a")
     queries = [QueryRequest(name, {}, None) for name, query in QUERIES.items() if not query.public]
-    smuggled = replace(plain, measure=QueryRequest("label_names", {}, None))
-    for each in (plain, smuggled, *(replace(plain, train=None, measure=query) for query in queries)):
+    for each in (plain, *(replace(plain, train=None, measure=query) for query in queries)):
         assert "only masked sums" in ask(nearby, "a", each).refusal
 
 
-@pytest.mark.parametrize("reading", [{"ood_classes": ["yes"]}, {"missing": ["yes"]}, {"missing": ["ill:yes"]}])
+@pytest.mark.parametrize("reading", [{"ood_classes": ["ill"]}, {"missing": ["ill"]}, {"missing": ["outcome:ill"]}])
 def test_the_row_count_cannot_be_made_to_count_a_class(nearby, first_round, reading):
-    request = SiteRequest("job", "a", {"target": "ill"} | reading, measure=QueryRequest("column_names", {}, None))
+    request = SiteRequest("job", "a", {"target": "outcome"} | reading, measure=QueryRequest("column_names", {}, None))
     assert "must not count" in ask(nearby, "a", request).refusal
 
 
@@ -221,7 +220,7 @@ def test_an_overflow_stops_the_job_and_only_the_sites_log_names_it(nearby, caplo
 
 
 def test_rows_whose_label_no_site_may_name_are_counted_in_a_warning(nearby):
-    tables(nearby, lambda frame: frame.assign(ill=["maybe", *frame["ill"][1:]]), min_rows=5)
+    tables(nearby, lambda frame: frame.assign(outcome=["maybe", *frame["outcome"][1:]]), min_rows=5)
     nearby.agree_on_roster()
     with pytest.warns(feduq.FeduqWarning, match="3 rows have a label of which no site"):
         assert "maybe" not in fit(nearby).classes

@@ -5,7 +5,7 @@ from samples import assert_same_weights, blobs, normed, patients, sites
 import feduq
 from feduq import FeduqError
 
-TABLE = {"target": "ill", "workers": 4, "rounds": 3}
+TABLE = {"target": "outcome", "workers": 4, "rounds": 3}
 
 
 @pytest.mark.parametrize(

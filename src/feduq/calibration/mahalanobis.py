@@ -64,6 +64,17 @@ def as_vectors(features: Tensor, x: Tensor, inputs: int) -> Tensor:
     return torch.cat([normalised, _folded(x[:, :inputs])], 1) if inputs else normalised
 
 
+def distance_from_middle(width: int, inputs: int, columns: int) -> Distance | None:
+    """Return a distance that rests on no rows: the root mean square of a table's `inputs` over its `columns`.
+
+    A declared range is scaled about its middle. `width` is that of the vectors. Folded inputs give None.
+    """
+    if inputs > _WIDEST:
+        return None
+    whitening = torch.eye(width, dtype=torch.float64)[:, width - inputs :] / columns**0.5
+    return Distance(whitening, whitening.new_zeros(1, inputs))
+
+
 def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int, relative: bool = False) -> Distance:
     """Fit the distance from each class's row count [K] and vector sum [K, D], and the Gram matrix [D, D].
 

@@ -24,7 +24,7 @@ class Calibration:
 
     scaling: Scaling  # of the answers that conformal scores are taken on
     thresholds: Tensor  # on the conformal score: [subgroups, classes], with one row or column where all share theirs
-    familiar: Tensor  # the largest log-distance that is not unfamiliar
+    familiar: Tensor  # the logarithm of the largest distance, or spread without one, that is not unfamiliar
     subgroups: tuple[Subgrouping, ...] = ()
     # Whether a gap, and a category, that training never saw make a row unfamiliar whatever its distance.
     flags_novel: tuple[bool, bool] = (True, True)
@@ -34,9 +34,9 @@ class Calibration:
         """Return each row's thresholds, [N, classes or 1]: the most cautious of those of its subgroups [N, columns]."""
         return self.thresholds[subgroups].amax(1)
 
-    def is_unfamiliar(self, novel: Array, distances: Array | None) -> Array:
+    def is_unfamiliar(self, novel: Array, strangeness: Array) -> Array:
         """Return a mask [N] of the unfamiliar rows. `novel` [N, 2] marks unseen gaps and unseen categories."""
-        far = distances is not None and (logs(torch.from_numpy(distances)) > self.familiar).numpy()
+        far = (logs(torch.from_numpy(strangeness)) > self.familiar).numpy()
         return np.asarray((novel & self.flags_novel).any(1) | far)
 
     def is_clear(self, sets: Array, probabilities: Array, labels: Index) -> Array:
@@ -58,7 +58,7 @@ def log_odds(probabilities: Array, labels: Index) -> Tensor:
 class Calibrated:
     """All that calibration adds to a trained model, and the traffic that it took."""
 
-    distance: Distance | None = None  # None in a private job, whose workers send no sums
+    distance: Distance | None = None  # None in a private job, unless the schema declares a table
     calibration: Calibration | None = None  # None where no rows are held out
     bytes: int = 0  # up and down
     scaling: Scaling = Scaling()  # noqa: RUF009  # of the answers that are given out

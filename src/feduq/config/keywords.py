@@ -128,7 +128,7 @@ class Keywords(MethodKeywords, total=False):
     lora: int | None
     """Fine-tune the backbone with low-rank adapters of this rank, such as 8."""
     norm: Literal["batch", "group"] | None
-    """The normalisation of convolutions: batch or group. Default: group if the workers' classes differ much."""
+    """The normalisation of convolutions: batch or group. Default: group for cnn1d, or if classes differ much."""
     head: str | None
     """The name of your model's last layer, where feduq cannot find it."""
     seed: int | None

@@ -118,7 +118,7 @@ class ModelSettings:
     dropout: float | None = _setting(None, number("[0, 1)"),
         "The dropout rate of a built-in model. Default: 0.1.")
     norm: str | None = _setting(None, choice("batch", "group"),
-        "The normalisation of convolutions: batch or group. Default: group if the workers' classes differ much.")
+        "The normalisation of convolutions: batch or group. Default: group for cnn1d, or if classes differ much.")
     head: str | None = _setting(None, text,
         "The name of your model's last layer, where feduq cannot find it.")
 

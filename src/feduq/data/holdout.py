@@ -22,6 +22,7 @@ class Holdout:
     seed: int
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
+    secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
 
 
 def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:

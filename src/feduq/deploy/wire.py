@@ -23,6 +23,7 @@ from feduq.errors import Refusal
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.factories import function_name
 from feduq.models.weight_layout import State
+from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.statistics.registry import QUERIES
 
 T = TypeVar("T")
@@ -101,6 +102,11 @@ class SiteRequest:
     terms: Terms = Terms()
     model: ModelPart | None = None
 
+    def __post_init__(self) -> None:
+        """Raise ValueError for a request that asks for two things, of which a check might see only one."""
+        if sum(map(bool, (self.train, self.measure, self.model))) > 1:
+            raise ValueError("a request asks for one thing")
+
     @property
     def setup(self) -> Setup | None:
         """The set-up of its training or its query, if it has one."""
@@ -110,7 +116,7 @@ class SiteRequest:
     @property
     def public(self) -> bool:
         """Whether it asks only for names and row counts."""
-        query = QUERIES.get(self.measure.statistic) if self.measure and not self.train else None
+        query = QUERIES.get(self.measure.statistic) if self.measure else None
         return query is not None and query.public
 
     @property
@@ -138,6 +144,7 @@ class SiteReply:
     refusal: str | None = None
     lacks_frozen: bool = False
     waiting: str | None = None  # the name under which the job waits for the approval of the site's operator
+    ceiling: RenyiFilter | None = None  # the site's own, told with the public facts
 
 
 def encode(message: Any) -> list[bytes]:

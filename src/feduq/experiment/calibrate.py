@@ -149,7 +149,9 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
     log.info(
         f"Calibrated on {len(rows):,} rows. Their mean {what} was {was} and is now {now}, against {observed} observed."
     )
-    if (own := old.calibrated.calibration) and (share := own.is_unfamiliar(outputs.novel, outputs.distances).mean()):
+    if (own := old.calibrated.calibration) and (
+        share := own.is_unfamiliar(outputs.novel, outputs.strangeness(old.schema.task)).mean()
+    ):
         log.info(f"{share:.0%} of them were unfamiliar to the model as it was.")
     if len(rows) >= FEWEST_ROWS:
         tell_figures(after | new.record.remarks, new.record.config, "site's rows")

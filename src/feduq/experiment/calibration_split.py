@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from feduq.calibration.private_calibration import private_share
 from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
-from feduq.config.settings import Settings
+from feduq.config.settings import DELTA, Settings
 from feduq.data.holdout import Holdout
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.preprocessing.schema_inference import DataSummary
+from feduq.privacy.budget import release_noise
 from feduq.statistics.subgroup_counts import SubgroupCounts
 
 
@@ -41,6 +43,8 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
         doubt = "feduq cannot know what the first weights were trained on"
     elif not before.setup.holdout.share:
         doubt = "it held no rows out"
+    elif before.setup.holdout.secret:
+        doubt = "it held its rows out in secret"
     elif before.fingerprint != summary.fingerprint:
         doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
     elif share > before.setup.holdout.share:
@@ -49,6 +53,20 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
         split, doubt = before.setup.holdout, before.setup.holdout.doubt
     holdout = replace(split, share=share, doubt=doubt)
     warn_of_doubt(holdout)
+    return holdout
+
+
+def private_holdout(
+    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, began: int
+) -> Holdout:
+    """Choose the held-out share of a job with epsilon, from public facts. Each worker draws the rows in secret."""
+    share = settings.calibration_share if began >= 3 else 0.0
+    if share is None:
+        noise = release_noise(1, settings.epsilon or 0.0, settings.delta or DELTA)
+        counts = list(summary.row_counts.values())
+        share = private_share(promises, noise.multiplier, counts, len(summary.schema.classes))
+    doubt = "" if arguments.start is None else "with epsilon the held-out rows are drawn anew"
+    warn_of_doubt(holdout := Holdout(share, settings.seed, doubt, secret=share > 0))
     return holdout
 
 

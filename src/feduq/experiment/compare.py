@@ -15,7 +15,7 @@ from feduq.experiment.repeats import Repeats
 from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.worker_connection import builder, real_sites
 from feduq.inference.trained_model import TrainedModel
-from feduq.privacy.accounting import spent
+from feduq.privacy.accounting import spent_on_splits
 
 
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, ExternalMethod]) -> Results:
@@ -38,7 +38,7 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
         runs = first.runs + [run for number in range(1, arguments.settings.repeats) for run in repeats.run(number).runs]
     for run in runs:
         if "epsilon" in run:
-            run["epsilon_total"] = spent(repeats.private_steps, run["delta"])
+            run["epsilon_total"] = spent_on_splits(repeats.private_steps, run["delta"])
     results = replace(first, runs=runs, warnings=said, failures=repeats.failures)
     if results.subject:
         warn_of_weaknesses(results.subject, results.subject_config)

@@ -39,7 +39,7 @@ class Calibrator:
     def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
         """Return the posterior's calibration, and why its guarantee does not hold, if it does not.
 
-        A private job gets no calibration, and a job that holds no rows out gets no thresholds.
+        A private job gets none here, since these sums have no noise. A job that holds no rows out gets no thresholds.
         """
         coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
         if setup.private:

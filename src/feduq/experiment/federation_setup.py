@@ -15,7 +15,7 @@ from feduq.data.rows import Rows
 from feduq.encoders.array import holds_signals
 from feduq.errors import FeduqError, cause, warn
 from feduq.experiment.arguments import Arguments
-from feduq.experiment.calibration_split import choose_holdout, share_for
+from feduq.experiment.calibration_split import choose_holdout, private_holdout, share_for
 from feduq.experiment.default_optimizers import SKEWED, choose_optimizers
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
@@ -51,14 +51,17 @@ def set_up(
         arguments.user_code.optimizer,
     )
     workers = (
-        simulated(worker_rows, build, arguments.user_code, settings)
+        simulated(worker_rows, build, arguments.user_code, settings, checkpoints)
         if isinstance(worker_rows, Mapping)
         else worker_rows
     )
     began = checkpoints.format if checkpoints else FORMAT  # a resumed job keeps the choices of its format
     summary = find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
-    holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
+    if settings.epsilon:
+        holdout = private_holdout(arguments, settings, summary, promises, began)
+    else:
+        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
     skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
     settings, setup = _choose_setup(arguments, settings, summary, holdout, began, skew)
     network = build(setup)
@@ -93,7 +96,7 @@ def set_up(
         aggregator=arguments.aggregator,
         title=arguments.variant.name if arguments.variant else None,
     )
-    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share else []
+    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share and not setup.private else []
     return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store, began)
 
 

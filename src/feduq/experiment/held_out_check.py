@@ -19,7 +19,7 @@ FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
 def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedModel:
     """Log how often ok answers were wrong, and warn of weaknesses. Return the model with the exchange's bytes."""
     calibrated = model.calibrated
-    if calibrated.calibration is None:
+    if calibrated.calibration is None or coordinator.setup.private:
         return model
     summary, cost = coordinator.total(HeldOutSums(model.posterior, calibrated))
     if row_count(summary) >= FEWEST_ROWS:

@@ -11,7 +11,7 @@ from feduq.config.settings import as_config
 from feduq.errors import warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.federated_calibration import Calibrator
-from feduq.experiment.privacy_budgets import Budgets
+from feduq.experiment.privacy_budgets import Budgets, counts_classes
 from feduq.experiment.round_info import RoundInfo, wants_to_stop
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.federation.coordinator import Coordinator
@@ -62,7 +62,11 @@ class Federation:
         if self.budgets:
             self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
-        predictor = self._predictor(method, posterior, fitted, *self._calibrator.calibrate(posterior))
+        if self.budgets and self.budgets.held_out:
+            calibrated, doubt = self.budgets.held_out.calibrate(method, posterior, self.promises), None
+        else:
+            calibrated, doubt = self._calibrator.calibrate(posterior)
+        predictor = self._predictor(method, posterior, fitted, calibrated, doubt)
         if outliers := unwrap(predictor).record.remarks.get("standing_out"):
             warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
         return predictor
@@ -105,8 +109,12 @@ class Federation:
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
         """Return what a run in results.json says about the training, such as its losses and its ε."""
         remarks = self.coordinator.workers.remarks | (self.budgets.remarks(method) if self.budgets else {})
-        if self.budgets and self.arguments.start is not None:
-            remarks["epsilon_excludes"] = "start_from"
+        outside = {
+            "start_from": self.arguments.start is not None,
+            "partition": counts_classes(self.coordinator.settings),
+        }
+        if self.budgets and any(outside.values()):
+            remarks["epsilon_excludes"] = ",".join(name for name in outside if outside[name])
         if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs + fitted.further_runs)), {})):
             remarks["standing_out"] = outliers
         if self.promises.sensitivity:

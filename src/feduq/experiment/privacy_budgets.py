@@ -8,12 +8,12 @@ from feduq.config.settings import CLIP, DELTA, Settings
 from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, listing, warn
+from feduq.experiment.private_release import HeldOutBudget
 from feduq.experiment.run_checkpoints import SHARED_BUDGET, RunCheckpoints
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import Noise
 from feduq.federation.rounds import RoundHook
 from feduq.methods.method_spec import MethodSpec
-from feduq.privacy.accounting import load_opacus
+from feduq.privacy.accounting import Split, load_opacus, spent_on_splits
 from feduq.privacy.budget import Budget
 from feduq.privacy.dry_run import remaining_steps
 from feduq.progress import log
@@ -32,15 +32,18 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
         raise FeduqError("class_weight needs the classes' counts, which a run with epsilon does not send.")
     if real and settings.repeats > 1:
         raise FeduqError("Every repeat would spend epsilon again at the sites. Use one.")
-    if settings.calibration_share:
-        warn("A run with epsilon sends nothing to calibrate from, so calibration_share is 0.")
     if settings.group:
         warn(f'epsilon protects one row. It does not protect all rows of one "{settings.group}" together.')
     if settings.window:
         warn("epsilon protects one window. A row of the table lies in several of them, unless stride is window.")
     if start is not None:
         warn("epsilon covers only this training. What the model to start from reveals, it goes on revealing.")
-    return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or CLIP, calibration_share=0.0)
+    return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or CLIP)
+
+
+def counts_classes(settings: Settings) -> bool:
+    """Whether a simulation deals the rows by their labels, so that the workers' public sizes tell of them."""
+    return bool(settings.partition and settings.partition != "iid")
 
 
 def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
@@ -66,6 +69,7 @@ class Budgets:
         self._coordinator, self._store, self._methods = coordinator, store, methods
         self._opened: dict[str, tuple[Coordinator, Budget]] = {}
         self._allotted: set[str] = set()
+        self.held_out = HeldOutBudget(coordinator, store, len(methods)) if coordinator.setup.holdout.share else None
 
     def coordinator(self, method: str) -> Coordinator:
         """Return the coordinator whose workers are charged to the method's budget."""
@@ -89,13 +93,19 @@ class Budgets:
     def remarks(self, method: str) -> dict[str, Any]:
         """Return the ε, δ and noise of the method's budget so far, under their keys in results.json."""
         budget = self._open(self._account(method))[1]
-        return {"epsilon": budget.spent, "delta": budget.delta, "noise": [asdict(noise) for noise in budget.history]}
+        split = Split(budget.history, self.held_out.history(method) if self.held_out else ())
+        remarks = {"epsilon": spent_on_splits([split], budget.delta), "delta": budget.delta}
+        return remarks | {
+            "noise": list(map(asdict, split.training)),
+            "held_out_noise": list(map(asdict, split.held_out)),
+        }
 
     @property
-    def history(self) -> list[Noise]:
-        """The private steps of all the methods together."""
+    def history(self) -> Split:
+        """The private steps and releases of all the methods together."""
         accounts = dict.fromkeys(map(self._account, self._methods))
-        return [noise for account in accounts for noise in self._open(account)[1].history]
+        steps = [noise for account in accounts for noise in self._open(account)[1].history]
+        return Split(steps, self.held_out.history() if self.held_out else ())
 
     def _account(self, method: str) -> str:
         """Return the name of the budget that a method is charged to."""

@@ -24,11 +24,12 @@ from feduq.experiment.federation_setup import set_up
 from feduq.experiment.method_fitting import Federation
 from feduq.experiment.startup_log import log_startup
 from feduq.federation.checkpoint_folder import Checkpoints
-from feduq.federation.protocol import Noise, Workers
+from feduq.federation.protocol import Workers
 from feduq.federation.rounds import Run
 from feduq.inference.predictor import unwrap
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import applicable
+from feduq.privacy.accounting import Split
 from feduq.progress import log
 
 
@@ -42,7 +43,7 @@ class Repeats:
     checkpoints: Checkpoints | None
     sites: Workers | None
     failures: list[dict[str, Any]] = field(default_factory=list)  # as in results.json
-    private_steps: list[Noise] = field(default_factory=list)  # of all methods and repeats together
+    private_steps: list[Split] = field(default_factory=list)  # of all methods and repeats together
     # The first repeat's choices, which later ones keep: the job's under None, and each variant's under its name.
     _resolved: dict[str | None, ResolvedSettings] = field(default_factory=dict)
     _errors: list[FeduqError] = field(default_factory=list)
@@ -72,7 +73,7 @@ class Repeats:
         runs, followed = [result.run for result in by_method.values()], _followed_runs(main, federations)
         self._add_gains(runs, main, sets)
         for federation in {id(own): own for own in federations.values()}.values():
-            self.private_steps += federation.budgets.history if federation.budgets else []
+            self.private_steps += [federation.budgets.history] if federation.budgets else []
         config, summary = {name: value for name, value in main.config.items() if name != "method"}, main.summary
         about_workers = summary.row_counts, summary.worker_classes, summary.dropped
         return Results(config, runs, summary.schema, sets, by_method, *about_workers, followed)

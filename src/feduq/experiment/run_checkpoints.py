@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.calibration.private_calibration import SHARES, PrivateSums
 from feduq.calibration.statuses import STATUSES
 from feduq.errors import JobError
 from feduq.evaluation.local_evaluation import MethodResult
@@ -61,6 +62,26 @@ class RunCheckpoints:
         if found is None and any(self._checkpoints.folder.glob(f"{self._seed}-{self._account}run-*.safetensors")):
             raise JobError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
         return [(Noise(**noise), Counter(steps)) for noise, steps in found[1]["ledger"]] if found else []
+
+    def record_releases(self, charged: dict[str, Noise]) -> None:
+        """Write the noise of each method's release on the held-out rows. If that fails the job stops."""
+        facts = {"charged": {method: asdict(noise) for method, noise in charged.items()}}
+        self._checkpoints.write(f"{self._seed}-{self._account}releases", {}, facts, vital=True)
+
+    def recall_releases(self) -> dict[str, Noise]:
+        """Read what `record_releases` wrote."""
+        found = self._checkpoints.read(f"{self._seed}-{self._account}releases", self._device)
+        return {method: Noise(**noise) for method, noise in found[1]["charged"].items()} if found else {}
+
+    def record_sums(self, method: str, sums: PrivateSums, traffic: int) -> None:
+        """Write what a method's release gave, and its bytes."""
+        tensors, facts = {part: getattr(sums, part) for part in SHARES}, {"workers": sums.workers, "bytes": traffic}
+        self._checkpoints.write(f"{self._seed}-{self._account}release-{_file_name(method)}", tensors, facts)
+
+    def recall_sums(self, method: str) -> tuple[PrivateSums, int] | None:
+        """Read what `record_sums` wrote, or return None."""
+        found = self._checkpoints.read(f"{self._seed}-{self._account}release-{_file_name(method)}", torch.device("cpu"))
+        return found and (PrivateSums(**found[0], workers=found[1]["workers"]), found[1]["bytes"])
 
     def record(self, run: Run) -> None:
         """Write a run and the workers' kept state, if the run has finished or a checkpoint is due."""

@@ -108,7 +108,7 @@ def inherit_settings(
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
     if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
         inherited = [name for name in inherited if name not in ("batch_size", "lr", "keep_momentum", "class_weight")]
-    if "epsilon" in given or given.get("calibration_share") == 0:  # nothing is held out to keep a promise with
+    if "epsilon" in given or given.get("calibration_share") == 0:  # the promises may be such as it cannot keep
         inherited = [name for name in inherited if name not in DECISIONS]
     result = {name: before[name] for name in inherited if name in before} | given
     if given["model"] == "auto":

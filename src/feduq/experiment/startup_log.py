@@ -4,6 +4,7 @@ from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
 from feduq.errors import listing, warn
 from feduq.experiment.method_fitting import Federation
+from feduq.experiment.privacy_budgets import counts_classes
 from feduq.progress import log
 from feduq.tasks.regression import Regression
 
@@ -40,7 +41,7 @@ def log_startup(federation: Federation) -> None:
         log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
         if schema.encoder.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
             log.info("If the target is a quantity, pass --task regression.")
-    if s.calibration_share:
+    if s.calibration_share and not s.epsilon:
         held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
         log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
         for own in federation.promises.subgroups:
@@ -50,7 +51,14 @@ def log_startup(federation: Federation) -> None:
             log.info(f"The decision is to find {s.sensitivity:.0%} of the class {positive}.")
         warn_of_too_few(s, schema.classes, federation.threshold_rows)
     if s.epsilon and s.delta:
-        log.info("With epsilon, nothing is sent for distance and calibration, so the answers have no status or set.")
+        if s.calibration_share:
+            log.info(
+                f"Each worker holds out about {s.calibration_share:.0%} of its rows, for a coverage of {s.coverage}."
+            )
+        else:
+            log.info("No rows are held out, so the answers have no status or set.")
+        if counts_classes(s):
+            warn(f"With the partition {s.partition}, the workers' sizes tell of the classes' counts, outside epsilon.")
         if s.delta * sum(row_counts.values()) >= 1:
             warn(
                 f"A delta of {s.delta:g} allows some of the {sum(row_counts.values()):,} rows to leak whole. Lower it."

@@ -38,6 +38,10 @@ def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> li
             unknown += [] if rows.owners is not None and _is_new(record, owner) else [owner]
         elif not holdout.share:
             raise FeduqError(f"These are the rows of {worker}, and the model trained on all of them. Pass new rows.")
+        elif holdout.secret:
+            raise FeduqError(
+                f"These are the rows of {worker}, and with epsilon it is a secret which trained. Pass new rows."
+            )
         elif settings.group and own.groups is None:
             raise FeduqError(
                 f'These are the rows of {worker}. To find the held-out ones, they need "{settings.group}".'

@@ -37,13 +37,19 @@ def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | Non
 
 
 def simulated(
-    worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode, settings: Settings
+    worker_rows: Mapping[str, Rows],
+    build: Callable[[Setup], Network],
+    user_code: UserCode,
+    settings: Settings,
+    checkpoints: Checkpoints | None,
 ) -> Workers:
     """Return workers over rows in this process. With `poisoned_workers`, some of them are attackers."""
     workers = LocalWorkers(worker_rows, build, user_code)
     if settings.poisoned_workers:
         workers = PoisonedWorkers(worker_rows, build, user_code, settings)
         log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
+    if checkpoints and settings.epsilon:  # the held-out rows must stay the same for the whole job
+        workers.secret = bytes.fromhex(checkpoints.chosen.setdefault("split secret", workers.secret.hex()))
     return SimulatedSums(workers, build, settings.weighting == "size") if settings.secure else workers
 
 

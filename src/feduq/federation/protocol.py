@@ -159,6 +159,11 @@ class Workers(ABC):
         """The entries that these workers add to a run in results.json, such as who was absent."""
         return {}
 
+    @property
+    def ceilings(self) -> set[tuple[float, float]]:
+        """The ceilings (ε, δ) that real sites have named, so that a job's noise can be chosen to fit them."""
+        return set()
+
     def kept(self, run: str) -> dict[str, Tensor]:
         """Return the state that the workers keep between the rounds of a run, where a checkpoint must hold it."""
         return {}

@@ -107,6 +107,10 @@ class SummedWorkers(Workers):
     def remarks(self) -> dict[str, Any]:
         return self._workers.remarks
 
+    @property
+    def ceilings(self) -> set[tuple[float, float]]:
+        return self._workers.ceilings
+
     def kept(self, run: str) -> dict[str, Tensor]:
         return self._workers.kept(run)
 

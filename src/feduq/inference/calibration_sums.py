@@ -1,6 +1,5 @@
 """The sums over labelled rows from which thresholds are set, at the workers or at one site alone."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,13 +24,12 @@ def score_histograms(
     samples, (subgroups, classes) = torch.from_numpy(outputs.samples), promises.shape(len(task.classes))
     groups = torch.from_numpy(outputs.subgroups) * classes + (targets[:, None] if promises.by_class else 0)
     scores = task.conformal_scores(samples, targets, scaling)[:, None].expand(groups.shape)
-    distances = np.full(len(targets), np.inf) if outputs.distances is None else outputs.distances
     positives = torch.zeros(0)
     if promises.sensitivity:
         positives = task.conformal_scores(samples, targets, calibrated.scaling)[targets == promises.positive]
     return Histograms(
         Histogram.of(scores[groups >= 0], groups[groups >= 0], subgroups * classes),
-        Histogram.of(logs(torch.from_numpy(distances)), torch.from_numpy(outputs.novel @ [1, 2]), 4),
+        Histogram.of(logs(torch.from_numpy(outputs.strangeness(task))), torch.from_numpy(outputs.novel @ [1, 2]), 4),
         Histogram.of(positives),
     )
 

@@ -34,6 +34,10 @@ class ModelOutputs:
             np.concatenate([part.subgroups for part in parts]),
         )
 
+    def strangeness(self, task: Task) -> Array:
+        """Return the score that `unfamiliar` rests on, [N]: the distance, or without one how unsure the model is."""
+        return task.spread(self.samples) if self.distances is None else self.distances
+
     def answers(self, task: Task, calibrated: Calibrated) -> Prediction:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
         calibration = calibrated.calibration
@@ -46,5 +50,5 @@ class ModelOutputs:
         clear = prediction.sets is None or calibration.is_clear(
             prediction.sets, present(prediction.probabilities), task.predicted_classes(prediction)
         )
-        status = np.where(calibration.is_unfamiliar(self.novel, self.distances), 2, np.logical_not(clear))
+        status = np.where(calibration.is_unfamiliar(self.novel, self.strangeness(task)), 2, np.logical_not(clear))
         return replace(prediction, status=np.array(STATUSES)[status])

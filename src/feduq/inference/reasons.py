@@ -21,6 +21,7 @@ from feduq.errors import listing
 from feduq.inference.model_outputs import ModelOutputs
 
 _FAR, _COMBINATION = "far from all training rows", "an unusual combination: "
+_UNSURE = "the model is unusually unsure"
 _MOST_COLUMNS = 3
 _LEAST_PART = 0.25  # of the largest column's part of the distance, for another to be named
 _MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
@@ -37,6 +38,8 @@ class Reasons:
     def of(self, x: Any, outputs: ModelOutputs, vectors: Tensor) -> list[str]:
         """Return a text for each of the unfamiliar rows `x`. `vectors` are those that their distances were taken on."""
         encoder = self._encoder
+        if outputs.distances is None:
+            return [_UNSURE] * len(x)
         if isinstance(encoder, WindowEncoder):
             rows, window = np.concatenate([*map(encoder.rows_so_far, parts_of(x))]).tolist(), encoder.shape[1]
             return [_FAR if own >= window else f"only {own:,} of a window's {window:,} rows so far" for own in rows]

@@ -4,10 +4,11 @@ import logging
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
+from typing import NamedTuple
 
 from feduq.errors import need_extra
 from feduq.federation.protocol import Noise
@@ -17,6 +18,13 @@ _ERROR = 0.002  # of the numerical accountant, as a share of ε. It is added to 
 _FINEST = 2**21  # points in its grid
 _ORDERS = (1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 11, 16, 23, 32, 45, 64, 128, 256, 512, 1024)
 _MULTIPLIERS = 0.1, 1e5
+
+
+class Split(NamedTuple):
+    """The noisy steps on the training rows, and the noisy releases on the held-out rows, of one secret split."""
+
+    training: Sequence[Noise]
+    held_out: Sequence[Noise] = ()
 
 
 def load_opacus() -> None:
@@ -92,3 +100,13 @@ def _spent(history: tuple[Noise, ...], delta: float) -> float:
         except (ValueError, RuntimeError):  # it refuses a δ below its rounding error
             return bound
     return exact if 0 < exact < bound else bound
+
+
+def spent_on_splits(splits: Sequence[Split], delta: float) -> float:
+    """Return an upper bound on the ε of all that was done under these splits.
+
+    Under one split a row is on one side only, so the costlier side counts. Under several, all is added up.
+    """
+    if len(splits) == 1:
+        return max(spent(side, delta) for side in splits[0])
+    return spent([noise for split in splits for side in split for noise in side], delta)

@@ -1,13 +1,14 @@
 """The privacy budget, which is charged for every training step before a worker is asked to take it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from feduq.errors import FeduqError, warn
 from feduq.federation.protocol import Noise, Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply
 from feduq.privacy.accounting import least_noise, merged, spent
+from feduq.privacy.renyi_filter import RenyiFilter
 
 Ledger = list[tuple[Noise, Counter[str]]]  # each noise as it was planned, and the steps that each worker was asked for
 
@@ -21,6 +22,23 @@ def steps_asked(request: TrainRequest) -> Counter[str]:
         for assignment in request.assignments:
             steps[assignment.worker] += request.plan.steps or 0
     return steps
+
+
+def release_noise(releases: int, epsilon: float, delta: float, ceilings: Iterable[tuple[float, float]] = ()) -> Noise:
+    """Return the noise with which that many releases on the held-out rows spend the budget together."""
+    if (noise := least_noise((), Noise(1.0, 1.0, releases), epsilon, delta)) is None:
+        raise FeduqError(
+            f"epsilon {epsilon:g} is too small to calibrate with. Raise it, or set calibration_share to 0."
+        )
+    return _under_ceilings((), noise, epsilon, ceilings)
+
+
+def _under_ceilings(
+    history: Sequence[Noise], noise: Noise, epsilon: float, ceilings: Iterable[tuple[float, float]]
+) -> Noise:
+    """Add the noise that a site's looser account needs, so that a job fits an unspent ceiling as high as its ε."""
+    fitted = [RenyiFilter(*ceiling).fitted(history, noise) for ceiling in ceilings if epsilon <= ceiling[0]]
+    return max([noise, *fitted], key=lambda own: own.multiplier)
 
 
 class Budget(Workers):
@@ -60,6 +78,7 @@ class Budget(Workers):
         if noise is None or (first and noise.multiplier > _USELESS * first):
             why = "Rounds that were lost have used it up." if first else "Raise it, or take fewer steps."
             raise FeduqError(f"epsilon {self.epsilon:g} does not cover {max(steps.values()):,} more steps. {why}")
+        noise = _under_ceilings(self.history, noise, self.epsilon, self._workers.ceilings)
         if first:
             warn(f"Lost rounds stay charged, so the noise goes from {first:.3g} to {noise.multiplier:.3g}.")
         self._ledger.append((noise, Counter()))

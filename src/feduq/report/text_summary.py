@@ -65,8 +65,10 @@ def _privacy(runs: Runs) -> list[str]:
         return []
     each, total = max(run["epsilon"] for run in private), private[0].get("epsilon_total", 0)
     sentences = [f"Training spent ε = {each:.3g} at δ = {private[0]['delta']:g} on each row."]
-    if "epsilon_excludes" in private[0]:
+    if "start_from" in (excluded := private[0].get("epsilon_excludes", "")):
         sentences.append("That leaves out whatever the model that it started from reveals.")
+    if "partition" in excluded:
+        sentences.append("It leaves out what the simulated workers' sizes tell of the classes' counts.")
     if total > each:
         sentences.append(f"That is for each model alone: to publish all of them spends ε = {total:.3g}.")
     return [*sentences, "A person with several rows is protected less, and the test rows not at all."]

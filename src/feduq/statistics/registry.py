@@ -16,6 +16,7 @@ from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.label_counts import LabelCounts, LabelNames
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
+from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.split_counts import RowsNotHeldOut, ThresholdRows, TrainingRows
 from feduq.statistics.standardised_errors import StandardisedErrors
@@ -58,6 +59,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "log_loss": LogLossDerivatives,
     "answer_counts": AnswerCounts,
     "held_out": HeldOutSums,
+    "private_release": PrivateRelease,
     "validation": ValidationSums,
 }
 NAMES = {query: name for name, query in QUERIES.items()}

@@ -69,6 +69,9 @@ class Classification(Task):
         others = (others - others.amax((0, 2), keepdim=True)).exp()
         return others - true * others.sum(2, keepdim=True)
 
+    def spread(self, samples: Array) -> Array:
+        return np.asarray(_entropy(samples.mean(0)) / np.log(self.outputs))
+
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         return label_scores(scaling.logits(samples.mean(0)).softmax(1)).gather(1, targets[:, None])[:, 0]
 

@@ -100,6 +100,9 @@ class Regression(Task):
         away = torch.where(outputs[..., 0].mean(0) >= targets, 1.0, -1.0).expand(len(outputs), -1)
         return torch.stack([away, torch.zeros_like(away)], 2)
 
+    def spread(self, samples: Array) -> Array:
+        return _mixture(torch.from_numpy(samples))[1].numpy() / self.target_std
+
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         mean, std = scaling.gaussian(*_mixture(samples))
         return logs((self._decoded(targets) - mean).abs() / std)

@@ -79,6 +79,10 @@ class Task(ABC):
         """Return the gradient of the mixture's loss in outputs [S, N, K], up to a positive factor for each row."""
 
     @abstractmethod
+    def spread(self, samples: Array) -> Array:
+        """Return how unsure each uncalibrated answer is, [N]: 0 if it is sure, and about 1 if it is a blind guess."""
+
+    @abstractmethod
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
 

@@ -38,14 +38,17 @@ def make_work_item(
 
 
 def private_work_item(
-    plan: LocalTraining, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index
+    plan: LocalTraining, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index, expected: float
 ) -> WorkItem:
-    """Make a work item for DP-SGD by Poisson sampling: each step takes each row by a secret draw of its own."""
+    """Make a work item for DP-SGD by Poisson sampling: each step takes each row by a secret draw of its own.
+
+    `expected` stands in for the number of `rows`, which is a secret.
+    """
     assert plan.noise is not None
     steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
     batch_sizes = np.array([len(step) for step in steps], np.int64)
     places = np.concatenate([rows[:0], *steps])
-    return WorkItem(assignment, start, momentum, places, batch_sizes, secrets.randbits(63), plan.noise.rate * len(rows))
+    return WorkItem(assignment, start, momentum, places, batch_sizes, secrets.randbits(63), plan.noise.rate * expected)
 
 
 @lru_cache(1024)

@@ -1,6 +1,8 @@
 """Workers whose rows are in this process. They make up a simulation, and a real site runs one of them."""
 
+import hmac
 import json
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from feduq.data.holdout import Holdout
 from feduq.data.rows import Index, Rows
 from feduq.federation.dynamic_averaging import has_drifted
 from feduq.federation.protocol import (
@@ -26,6 +29,7 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import Layout, State
 from feduq.schema.encoded_rows import EncodedRows
+from feduq.seeds import derive
 from feduq.worker.batch_sampling import make_work_item, private_work_item
 from feduq.worker.batched_engine import BatchedEngine
 from feduq.worker.dp_sgd import DpSgdEngine
@@ -74,6 +78,7 @@ class LocalWorkers(Workers):
         self._worker_rows = dict(sorted(worker_rows.items()))
         self._build, self._user_code = build, user_code
         self._prepared: Prepared | None = None
+        self.secret = secrets.token_bytes(32)  # a job that may resume puts in one that lasts
         self.withheld: list[str] = []
         self.closed: Mapping[str, str] = {}
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
@@ -82,6 +87,10 @@ class LocalWorkers(Workers):
     def names(self) -> list[str]:
         """The workers' names, sorted."""
         return list(self._worker_rows)
+
+    def split_key(self, holdout: Holdout) -> str:
+        """Return the key from which a secret split is drawn. Another share or seed gives an independent split."""
+        return hmac.new(self.secret, f"{holdout.share!r} {holdout.seed}".encode(), "sha256").hexdigest()
 
     def weight(self, worker: str, setup: Setup) -> int:
         """Return a worker's weight by size: its training rows, or in a private job its public number of rows."""
@@ -192,7 +201,10 @@ class LocalWorkers(Workers):
     def _prepare(self, setup: Setup) -> Prepared:
         """Build the network and encode the rows. It runs once for each new set-up, and subclasses extend it."""
         network = self._build(setup)
-        return Prepared(setup, network, EncodedRows(self._worker_rows, setup.schema, setup.holdout, network.device), {})
+        holdout = setup.holdout
+        if holdout.secret:
+            holdout = replace(holdout, seed=derive(holdout.seed, self.split_key(holdout)))
+        return Prepared(setup, network, EncodedRows(self._worker_rows, setup.schema, holdout, network.device), {})
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         """Make an assignment's work item. Return None if it goes on from kept weights that the worker lacks."""
@@ -204,7 +216,10 @@ class LocalWorkers(Workers):
             start = prepared.network.layout.completed(kept.state, start)
         rows = encoded.all_training if assignment.worker == EVERYONE else encoded.training[assignment.worker]
         if request.plan.noise:
-            return private_work_item(request.plan, assignment, start, kept.momentum, rows)
+            # How many rows are held out is a secret, so a step is divided by what the public count leads one to expect.
+            names = self.names if assignment.worker == EVERYONE else [assignment.worker]
+            expected = sum(len(self._worker_rows[name]) for name in names) * (1 - request.setup.holdout.share)
+            return private_work_item(request.plan, assignment, start, kept.momentum, rows, expected)
         return make_work_item(request, assignment, start, kept.momentum, rows, pairs=bool(prepared.network.batch_norms))
 
     def _keep(self, request: TrainRequest, result: WorkResult, uploaded: bool) -> None:

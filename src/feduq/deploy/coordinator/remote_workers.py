@@ -79,6 +79,10 @@ class RemoteWorkers(Workers):
         withheld = {name: list(what) for name, what in self._exchanges.withheld.items()}
         return {"absent": dict(self._exchanges.absent), "withheld": withheld}
 
+    @property
+    def ceilings(self) -> set[tuple[float, float]]:
+        return {(own.epsilon, own.delta) for own in self._exchanges.ceilings.values()}
+
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         self._save()
         network, assignments = self._build(request.setup), dict[str, dict[int, Assignment]]()

@@ -14,6 +14,7 @@ from feduq.deploy.coordinator.superlink_run import Link, PendingRequest
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.progress import log
 
 _LATE = 10.0  # seconds for which a job's first exchange also waits for sites that are offline
@@ -44,6 +45,7 @@ class SiteRequests:
         self.absent: Counter[str] = Counter()  # exchanges that each site missed
         self.withheld: dict[str, list[str]] = {}
         self._pending_requests: dict[str, PendingRequest] = {}
+        self.ceilings: dict[str, RenyiFilter] = {}
         self._away: set[str] = set()
         self._awaited: set[str] = set()
         self._first = True
@@ -179,6 +181,8 @@ class SiteRequests:
             raise _NotApproved(_printable(reply.waiting))
         if reply.lacks_frozen:
             raise FrozenWeightsMissing
+        if reply.ceiling:
+            self.ceilings[name] = reply.ceiling
         for what in map(_printable, reply.withheld):
             if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
                 self.withheld[name].append(what)

@@ -1,33 +1,44 @@
-"""A site's account of the privacy that training has spent, and its own ceiling on ε over all jobs."""
+"""A site's account of the privacy that jobs have spent, and its own ceiling on ε over all of them."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from feduq.atomic_write import write_whole
-from feduq.config.settings import DELTA, READING, Settings, parse_settings
+from feduq.config.settings import DELTA, Settings
 from feduq.deploy import wire
 from feduq.deploy.folders import FORMAT
+from feduq.deploy.site.data_access import asked_settings
+from feduq.deploy.site.request_validation import noise_asked
 from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, cause
-from feduq.federation.protocol import Noise, TrainRequest
-from feduq.privacy.accounting import load_opacus, spent
+from feduq.federation.protocol import Noise
+from feduq.privacy.accounting import Split, load_opacus, spent_on_splits
 from feduq.privacy.budget import steps_asked
+from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.progress import log
 
-_MOST_STEPS = 10**7
 
-_Kind = tuple[str, float, float]  # of a step with noise: its job, rate and multiplier
+class _Kind(NamedTuple):
+    """What the steps in one entry of the account have in common."""
+
+    job: str
+    rate: float
+    multiplier: float
+    split: str = ""  # names the choice of the held-out rows; entries of feduq 0.1 have none
+    held_out: bool = False  # they are releases on those rows, and no steps of training
 
 
 class Ceiling:
-    """Records a site's steps of DP-SGD in spent.json, and refuses requests that would pass its ceiling on ε.
+    """Records a site's noisy steps and releases in spent.json, and refuses requests that would pass its ceiling on ε.
 
-    Steps with noise are always recorded. With `settings.epsilon`, they are all the training that the site does.
+    They are always recorded. With `settings.epsilon`, they are all that the site computes from its training rows.
     """
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self._path, self._reply = folder / "spent.json", folder / "kept" / "reply"
-        self._settings, self._delta = settings, settings.delta or DELTA
+        self._path, self._reply, self._settings = folder / "spent.json", folder / "kept" / "reply", settings
+        self.filter = RenyiFilter(settings.epsilon, settings.delta or DELTA) if settings.epsilon else None
         self._steps: dict[_Kind, int] = {}
         self._last = ""  # the hash of the request that was charged last
         try:
@@ -35,48 +46,61 @@ class Ceiling:
                 stored = json.loads(self._path.read_text(encoding="utf-8"))
                 if stored["format"] != FORMAT:
                     raise ValueError(f"it has format {stored['format']}, and this feduq reads {FORMAT}")
-                self._steps = {(e["job"], e["rate"], e["multiplier"]): int(e["steps"]) for e in stored["spent"]}
+                for entry in stored["spent"]:
+                    steps = int(entry.pop("steps"))
+                    self._steps[_Kind(**entry)] = steps
                 self._last = stored["last"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise FeduqError(
                 f"{self._path} is damaged ({cause(error)}). Restore it: it holds what is spent."
             ) from error
-        if settings.epsilon:
+        if self.filter:
             load_opacus()
             self.report()
 
     def report(self) -> None:
         """Log how much of the ceiling is spent, if there is one."""
-        if self._settings.epsilon:
-            used = self._epsilon(self._steps)
-            log.info(f"Spent: ε = {used:.3g} of {self._settings.epsilon:g}, at δ = {self._delta:g}.")
+        if own := self.filter:
+            log.info(f"Spent: ε = {own.spent(_splits(self._steps)):.3g} of {own.epsilon:g}, at δ = {own.delta:g}.")
 
-    def check(self, request: SiteRequest, approved: bool) -> None:
-        """Refuse a request that the ceiling does not allow, or whose plan for private training is malformed.
-
-        A job whose whole plan would not fit is refused before its first step.
-        """
-        noise, ceiling = request.train and request.train.plan.noise, self._settings.epsilon
-        if request.train and noise:
-            _check_noise(request.train, noise)
-        if not ceiling or not (request.train or request.measure):
+    def check_private(self, request: SiteRequest, approved: bool) -> None:
+        """Refuse all but public facts and noisy sums, under a ceiling or in a job that was `approved` with epsilon."""
+        noise, query = noise_asked(request), request.measure
+        if self.filter:
+            why = f"It has a ceiling of ε = {self.filter.epsilon:g}, and so"
+        elif approved and request.terms.epsilon:
+            why = f"It approved a job of ε = {request.terms.epsilon:g}, and so"
+        else:
             return
-        query = request.measure
         if not (noise or (query and query.statistic == "public_facts" and query.setup is None)):
-            raise Refusal(f"It has a ceiling of ε = {ceiling:g}, and so takes part only in training with epsilon.")
-        reading = parse_settings({name: value for name, value in request.reading.items() if name in READING})
-        if "window" in request.reading:
-            raise Refusal("It has a ceiling on ε for each row, and so takes no window, of which a row may be in many.")
-        if not set(reading.missing) <= set(self._settings.missing):
-            raise Refusal("It has a ceiling on ε, and so takes missing only from its own options.")
-        if query and reading.positive and query.arguments.get("classes"):
-            raise Refusal("It has a ceiling on ε, and so does not tell whether any row is positive.")
-        if request.train and noise:
-            kind, steps = self._after(request.job, request.train, noise)
-            total = self._epsilon(self._steps | {kind: max(steps, noise.steps)})
-            if not total <= ceiling:
-                reached = f"ε = {total:.3g} at δ = {self._delta:g}"
-                raise Refusal(f"This job would bring it to {reached}, past its ceiling of {ceiling:g}.")
+            raise Refusal(f"{why} takes part only in training with epsilon.")
+        reading = asked_settings(request.reading)
+        if self.filter and reading.window:
+            raise Refusal(f"{why} takes no window, of which a row may be in many.")
+        if self.filter and not set(reading.missing) <= set(self._settings.missing):
+            raise Refusal(f"{why} takes missing only from its own options.")
+        if self.filter and query and reading.positive and query.arguments.get("classes"):
+            raise Refusal(f"{why} does not tell whether any row is positive.")
+
+    def check_fits(self, request: SiteRequest, split: str, approved: bool) -> None:
+        """Refuse a request whose job would pass the ceiling, or the ε that it was `approved` with.
+
+        It is refused before its first step if its whole plan would not fit. `split` names its held-out rows.
+        """
+        if (noise := noise_asked(request)) is None:
+            return
+        kind, steps = self._after(request, split, noise)
+        planned = self._steps | {kind: max(steps, noise.steps)}
+        if own := self.filter:
+            total = own.spent(_splits(planned)) if kind.split else spent_on_splits(_splits(planned), own.delta)
+            if not total <= own.epsilon:
+                reached = f"ε = {total:.3g} at δ = {own.delta:g}"
+                raise Refusal(f"This job would bring it to {reached}, past its ceiling of {own.epsilon:g}.")
+        if approved and (promised := request.terms.epsilon):
+            job = request.job.partition("/")[0]
+            of_job = {kind: count for kind, count in planned.items() if kind.job.partition("/")[0] == job}
+            if not spent_on_splits(_splits(of_job), request.terms.delta or DELTA) <= promised:
+                raise Refusal(f"This job would spend more than the ε = {promised:g} that it was approved with.")
 
     def replayed(self, request: SiteRequest) -> bytes | None:
         """Return the stored reply if this is the request that was charged last, and otherwise None.
@@ -85,13 +109,13 @@ class Ceiling:
         """
         return self._reply.read_bytes() if self._was_charged_last(request) and self._reply.exists() else None
 
-    def charge(self, request: SiteRequest) -> None:
+    def charge(self, request: SiteRequest, split: str) -> None:
         """Record the request's steps on the disk. Call it before anything that came of them is stored or sent."""
-        if request.train is None or request.train.plan.noise is None or request.train.fetch:
+        if (noise := noise_asked(request)) is None or not _steps_asked(request):
             return
-        kind, steps = self._after(request.job, request.train, request.train.plan.noise)
+        kind, steps = self._after(request, split, noise)
         after, last = self._steps | {kind: steps}, wire.digest(request).hex()
-        entries = [dict(zip(("job", "rate", "multiplier", "steps"), (*k, n), strict=True)) for k, n in after.items()]
+        entries = [kind._asdict() | {"steps": count} for kind, count in after.items()]
         self._reply.unlink(missing_ok=True)
         write_whole(self._path, json.dumps({"format": FORMAT, "spent": entries, "last": last}).encode())
         self._steps, self._last = after, last
@@ -101,26 +125,27 @@ class Ceiling:
         if self._was_charged_last(request):
             write_whole(self._reply, b"".join(wire.encode(reply)))
 
-    def _after(self, job: str, train: TrainRequest, noise: Noise) -> tuple[_Kind, int]:
+    def _after(self, request: SiteRequest, split: str, noise: Noise) -> tuple[_Kind, int]:
         """Return the kind of the request's steps, and how many of that kind the site has taken after them."""
-        kind = job, noise.rate, noise.multiplier
-        return kind, self._steps.get(kind, 0) + steps_asked(train).total()
+        # A site's first job, if it began under feduq 0.1, ends under the accountant that its noise was chosen with.
+        began_before = {(kind.job, kind.split) for kind in self._steps} == {(request.job, "")}
+        if began_before and request.setup and not request.setup.holdout.share:
+            split = ""
+        kind = _Kind(request.job, noise.rate, noise.multiplier, split, request.train is None)
+        return kind, self._steps.get(kind, 0) + _steps_asked(request)
 
     def _was_charged_last(self, request: SiteRequest) -> bool:
-        return _spends(request) and wire.digest(request).hex() == self._last
-
-    def _epsilon(self, steps: dict[_Kind, int]) -> float:
-        return spent([Noise(rate, multiplier, count) for (_, rate, multiplier), count in steps.items()], self._delta)
+        return bool(noise_asked(request)) and wire.digest(request).hex() == self._last
 
 
-def _check_noise(train: TrainRequest, noise: Noise) -> None:
-    plan, setup = train.plan, train.setup
-    sound = 1e-9 <= noise.rate <= 1 and 0.01 <= noise.multiplier <= 1e6 and 0 < noise.steps <= _MOST_STEPS
-    # One more row would shift which are held out, and an error in the weights of classes would tell which are here.
-    plain = not (setup.holdout.share or plan.class_weights) and plan.precision == "float32"
-    if not (sound and plain and plan.clip and plan.steps and setup.private):
-        raise Refusal("The plan for private training is malformed.")
+def _steps_asked(request: SiteRequest) -> int:
+    return steps_asked(request.train).total() if request.train else 1
 
 
-def _spends(request: SiteRequest) -> bool:
-    return bool(request.train and request.train.plan.noise and not request.train.fetch)
+def _splits(steps: Mapping[_Kind, int]) -> list[Split]:
+    sides: dict[tuple[str, str], tuple[list[Noise], list[Noise]]] = {}
+    for kind, count in steps.items():
+        sides.setdefault((kind.job, kind.split), ([], []))[kind.held_out].append(
+            Noise(kind.rate, kind.multiplier, count)
+        )
+    return [Split(*pair) for pair in sides.values()]

@@ -84,8 +84,8 @@ class Masker:
 def _addressed(request: SiteRequest, name: str) -> SiteRequest:
     """Return a request that is the same for all sites as one to this site. Only plain averaging can be masked."""
     train = request.train
-    if request.site or (train and request.measure):
-        raise Refusal("A masked request names no site, and asks for one thing.")
+    if request.site:
+        raise Refusal("A masked request names no site.")
     if train:
         plain = all(own == Assignment("", own.member, own.member) for own in train.assignments)
         if not plain or train.fetch or train.plan.sync_threshold is not None:

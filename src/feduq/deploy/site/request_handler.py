@@ -1,6 +1,7 @@
 """A site's handling of the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -75,12 +76,12 @@ class Site:
         self._masker.check_unmasked(request)
         if replayed := self._ceiling.replayed(request):
             return wire.decode([replayed], SiteReply)
-        self._ceiling.check(request, self._approvals is not None)
+        self._ceiling.check_private(request, self._approvals is not None)
         self._ceiling.remember(request, reply := self._work.unmasked(request))
-        return reply
+        return replace(reply, ceiling=self._ceiling.filter) if request.public else reply
 
     def _terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
-        self._ceiling.check(request, self._approvals is not None)
+        self._ceiling.check_private(request, self._approvals is not None)
         return self._work.terms_of_sum(request, digest)
 
     def _columns(self, request: SiteRequest) -> str:

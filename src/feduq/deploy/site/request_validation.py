@@ -9,20 +9,22 @@ import torch
 from feduq.config.settings import parse_settings
 from feduq.data.limits import LIMITS
 from feduq.deploy import wire
-from feduq.deploy.wire import QueryRequest
+from feduq.deploy.wire import QueryRequest, SiteRequest
 from feduq.errors import FeduqError, Refusal
-from feduq.federation.protocol import LocalTraining, Setup, TrainRequest
+from feduq.federation.protocol import LocalTraining, Noise, Setup, TrainRequest
 from feduq.federation.queries import Query
 from feduq.models.architectures import BUILT_IN
 from feduq.models.factories import Factory, function_name
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
+from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.validation_sums import ValidationSums
 
 _MOST_WEIGHTS = wire.LARGEST // 4
 _MOST_MEMBERS = 1000
+_MOST_STEPS = 10**7
 
 
 def allowed_factory(setup: Setup, allowed: Mapping[str, Factory]) -> Factory | None:
@@ -80,6 +82,25 @@ def check_training(request: TrainRequest, site: str) -> None:
         or any(own.worker != site or own.member not in request.starts for own in request.assignments)
     ):
         raise Refusal("The assignments are malformed, or meant for another site.")
+
+
+def noise_asked(request: SiteRequest) -> Noise | None:
+    """Return the noise of a request's training or release, or None. A plan that is not private with it is refused."""
+    train, query, setup = request.train, request.measure, request.setup
+    if train and train.plan.noise:
+        plan, noise = train.plan, train.plan.noise
+        # An error in the weights of classes would tell which are here.
+        plain = bool(plan.clip and plan.steps and not plan.class_weights and plan.precision == "float32")
+    elif query and QUERIES.get(query.statistic) is PrivateRelease:
+        noise = wire.checked(query.arguments.get("noise"), Noise)
+        plain = noise.rate == 1 and bool(setup and setup.holdout.share)
+    else:
+        return None
+    sound = 1e-9 <= noise.rate <= 1 and 0.01 <= noise.multiplier <= 1e6 and 0 < noise.steps <= _MOST_STEPS
+    # With a split that the coordinator knows, one more row would shift which others are held out.
+    if not (sound and plain and setup and setup.private and (setup.holdout.secret or not setup.holdout.share)):
+        raise Refusal("The plan for private training is malformed.")
+    return noise
 
 
 def decode_query(request: QueryRequest) -> Query[Any]:

@@ -1,9 +1,11 @@
 """A site's work on its rows: reading them, building the network, training, and computing statistics."""
 
 import hmac
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
 from feduq.statistics.data_profile import DataProfile, Profile
 from feduq.statistics.input_format import PublicFacts
+from feduq.statistics.private_release import PrivateRelease
 from feduq.worker.site_worker import SiteWorker
 
 
@@ -68,7 +71,7 @@ class SiteWork:
         worker.min_rows = self._policy.settings.min_rows
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
-        operation, setup = self._checked(request, operation, data)
+        operation = self._checked(request, operation, data, worker)
         worker.withheld.clear()
         if isinstance(operation, TrainRequest):
             content: Any = [
@@ -82,7 +85,7 @@ class SiteWork:
                 for place, assignment in enumerate(reply.assignments)
             ] or None
         else:
-            content = self._measure(operation, setup, data, worker)
+            content = self._measure(request, operation, data, worker)
         return SiteReply(content, list(dict.fromkeys(worker.withheld)))
 
     def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
@@ -95,14 +98,14 @@ class SiteWork:
         data, worker = opened
         # The other sites of a roster that it has not pinned may be the coordinator's own.
         worker.min_rows = 1 if self._policy.roster else self._policy.settings.min_rows
-        operation, setup = self._checked(request, operation, data)
+        operation, setup = self._checked(request, operation, data, worker), request.setup
         if isinstance(operation, TrainRequest):
             zero = UpdateSums.zero(operation, self._network(operation.setup))
             like: Any = {member_key(own.member): zero for own in operation.assignments}
             compute = partial(self._weighted_updates, request, operation, worker, like, digest)
         else:
             like = operation.zero(setup and self._network(setup))
-            compute = partial(self._measure, operation, setup, data, worker)
+            compute = partial(self._measure, request, operation, data, worker)
         if word_count(like) > wire.LARGEST // 8:
             raise Refusal(f"Its masked reply would have more than {wire.LARGEST:,} bytes.")
         return like, compute if len(data.rows) >= worker.min_rows else lambda: like
@@ -124,22 +127,23 @@ class SiteWork:
         """Free the rows and the network of a job that is done."""
         self._opened = self._built = None
 
-    def _checked(self, request: SiteRequest, operation: Any, data: SiteData) -> tuple[Any, Setup | None]:
-        """Refuse what the request may not ask for. Return the operation with its weights complete, and its set-up."""
+    def _checked(self, request: SiteRequest, operation: Any, data: SiteData, worker: SiteWorker) -> Any:
+        """Refuse what the request may not ask for. Return the operation with its weights complete."""
         setup = request.setup
         if isinstance(operation, TrainRequest):
             check_training(operation, request.site)
             columns: tuple[str, ...] = ()
         else:
             data.check_open(columns := tuple(operation.reads_columns))
-            if setup and setup.private and operation.row_set != "test":
-                raise Refusal("A private run measures nothing.")
+            if setup and setup.private and operation.row_set != "test" and not isinstance(operation, PrivateRelease):
+                raise Refusal("A private run measures nothing without noise.")
         if self._policy.approve:
             check_columns(request, (*columns, *(setup.schema.encoder.columns if setup else ())))
         if setup:
+            self._ceiling.check_fits(request, _split_name(worker, setup), self._policy.approve)
             data.check_readable(setup.schema.encoder)
             operation = self._with_weights(operation, self._network(setup), request.frozen)
-        return operation, setup
+        return operation
 
     def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
         """Return the training request or query with each of its states completed, checked and on the device."""
@@ -152,10 +156,13 @@ class SiteWork:
 
         return map_states(operation, accept)
 
-    def _measure(self, query: Query[Any], setup: Setup | None, data: SiteData, worker: SiteWorker) -> Any:
+    def _measure(self, request: SiteRequest, query: Query[Any], data: SiteData, worker: SiteWorker) -> Any:
+        setup = request.setup
         if setup and query.row_set == "test":
             setup.schema.check(data.rows)
         (reply,) = worker.by_worker(query, setup).values()
+        if setup:
+            self._ceiling.charge(request, _split_name(worker, setup))
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
             return replace(reply, fingerprint=hmac.new(self._secret, data.digest.encode(), "sha256").hexdigest()[:16])
         return reply
@@ -166,7 +173,7 @@ class SiteWork:
         """Run the assignments from the state kept before this round, charge their privacy and keep the new state."""
         worker.restore(train.run, self._kept.before(request.job, train, self._device))
         replies = list(worker.train(train))
-        self._ceiling.charge(request)
+        self._ceiling.charge(request, _split_name(worker, train.setup))
         if not train.fetch:
             self._kept.write(request.job, train, worker.kept(train.run), digest)
         return replies
@@ -206,7 +213,11 @@ class SiteWork:
 
     def _worker(self, request: SiteRequest, source: str) -> tuple[SiteData, SiteWorker]:
         data = self.read(request.reading, source)
-        return data, SiteWorker(request.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
+        worker = SiteWorker(request.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
+        # The same after a restart, and another for anything that could move a row to the other side of a secret split.
+        split_by = json.dumps(["split", request.job, request.site, request.reading, data.digest], sort_keys=True)
+        worker.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
+        return data, worker
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
@@ -215,6 +226,11 @@ class SiteWork:
             own = network.sample_state.frozen
             self._built, self._frozen = (setup, network), {checksum(own): own}
         return self._built[1]
+
+
+def _split_name(worker: SiteWorker, setup: Setup) -> str:
+    """Return a name for the set-up's choice of held-out rows, which does not give them away."""
+    return sha256(worker.split_key(setup.holdout).encode()).hexdigest()[:16]
 
 
 def _operation(request: SiteRequest) -> TrainRequest | Query[Any]:

@@ -1,0 +1,60 @@
+"""The one statistic of a job with `epsilon`: sums over the held-out rows, with noise that each worker adds."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from feduq.calibration.private_calibration import (
+    SCORE_BINS,
+    SHARES,
+    STRANGENESS_BINS,
+    PrivateSums,
+    confidence_gaps,
+    noise_of,
+)
+from feduq.calibration.scaling import Scaling
+from feduq.calibration.temperature import logs
+from feduq.federation.protocol import Noise
+from feduq.federation.queries import WorkerData, add
+from feduq.inference.model_outputs import ModelOutputs
+from feduq.models.network import Network
+from feduq.seeds import secret_uniform
+from feduq.statistics.calibrated_statistic import CalibratedStatistic
+
+
+@dataclass(frozen=True)
+class PrivateRelease(CalibratedStatistic[PrivateSums]):
+    """Sums what calibration needs, as a Gaussian mechanism with the multiplier of `noise`."""
+
+    row_set = "held_out"
+
+    by_class: bool
+    noise: Noise  # at the rate 1; its steps are the releases that the job plans
+
+    def zero(self, network: Network) -> PrivateSums:
+        return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
+
+    def compute(self, worker: WorkerData) -> PrivateSums:
+        network = worker.get_network()
+        total = self.zero(network)
+        for outputs, targets in self.batches(replace(worker, min_rows=1)):  # to withhold would tell of the rows
+            total = add(total, self._of(network, outputs, targets))
+        return PrivateSums(**{part: self._noised(part, getattr(total, part)) for part in SHARES}, workers=1)
+
+    def _noised(self, part: str, sums: Tensor) -> Tensor:
+        normal = torch.special.ndtri(torch.from_numpy(secret_uniform(sums.numel()))).view(sums.shape)
+        return sums + noise_of(part, self.noise.multiplier) * normal
+
+    def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> PrivateSums:
+        task, classes = network.schema.task, len(network.schema.classes)
+        if classes:  # a row whose label the schema does not declare counts nowhere
+            outputs, targets = outputs[(targets >= 0).numpy()], targets[targets >= 0]
+        samples = torch.from_numpy(outputs.samples)
+        groups = (targets, classes) if self.by_class and classes else (0, 1)
+        return PrivateSums(
+            SCORE_BINS.encode(task.conformal_scores(samples, targets, Scaling()), *groups),
+            STRANGENESS_BINS.encode(logs(torch.from_numpy(outputs.strangeness(task)))),
+            confidence_gaps(samples.mean(0), targets) if classes else samples.new_zeros(0),
+            workers=0,
+        )
