@@ -128,3 +128,15 @@ def patients(rows, seed=0):
     frame["outcome"] = np.where(frame["weight"] + 15 * (frame["smoker"] == "daily") > 80, "ill", "gesünder")
     frame.loc[::7, "income"] = np.nan
     return frame
+
+
+def renyi_epsilon(history, order, delta=1e-5):
+    """The ε that dp-accounting finds from the Rényi divergence of one order."""
+    import dp_accounting as dp
+
+    accountant = dp.rdp.RdpAccountant([order])
+    for noise in history:
+        accountant.compose(
+            dp.PoissonSampledDpEvent(noise["rate"], dp.GaussianDpEvent(noise["multiplier"])), noise["steps"]
+        )
+    return accountant.get_epsilon(delta)

@@ -5,27 +5,30 @@ from dataclasses import replace
 
 import pytest
 from deploy.site_files import arrays, tables
-from samples import SCHEMA, blobs, reference_epsilon
+from samples import SCHEMA, blobs, reference_epsilon, renyi_epsilon
 
 import feduq
 from feduq import FeduqError
 from feduq.deploy import wire
+from feduq.privacy.renyi_filter import RenyiFilter
 
 PRIVATE = {"keep_momentum": False, "federation": "fed", "epsilon": 2, "rounds": 3, "swag_steps": 2}
 
 
-def on_disk(nearby, name="a"):
-    return json.loads((nearby.home / name / "spent.json").read_text())["spent"]
+def on_disk(nearby, held_out=False):
+    entries = json.loads((nearby.home / "a/spent.json").read_text())["spent"]
+    return [entry for entry in entries if entry["held_out"] == held_out]
 
 
 def test_a_ceiling_holds_over_jobs_and_restarts_and_refuses_before_the_first_step(nearby):
-    arrays(nearby, epsilon=2.7)
+    arrays(nearby, epsilon=3.5)
     run = feduq.evaluate(feduq.fit("linear", **PRIVATE), blobs(9))
     assert reference_epsilon(on_disk(nearby)) == pytest.approx(run["epsilon"], rel=0.01)
+    assert reference_epsilon(on_disk(nearby, held_out=True)) == pytest.approx(run["epsilon"], rel=0.01)
     feduq.fit("linear", **PRIVATE)
-    arrays(nearby, epsilon=2.7)
+    arrays(nearby, epsilon=3.5)
     before = on_disk(nearby)
-    with pytest.raises(FeduqError, match=r"would bring it to ε = 2\.[89]\d* at δ = 1e-05, past its ceiling of 2\.7"):
+    with pytest.raises(FeduqError, match=r"would bring it to ε = [34]\.\d* at δ = 1e-05, past its ceiling of 3\.5"):
         feduq.fit("linear", **PRIVATE)
     assert on_disk(nearby) == before
 
@@ -34,7 +37,10 @@ def test_a_comparison_across_sites_has_one_budget_for_all_methods(nearby):
     arrays(nearby, epsilon=2)
     runs = feduq.compare("linear", test=blobs(9), methods=["global", "swag", "global-ensemble"], **PRIVATE).runs
     assert [entry["steps"] for entry in on_disk(nearby)] == [3 * 6 + 2]
-    assert all(1.96 < run["epsilon"] == run["epsilon_total"] <= 2 for run in runs)
+    assert [entry["steps"] for entry in on_disk(nearby, held_out=True)] == [3]
+    assert all(1.7 < run["epsilon"] == run["epsilon_total"] <= 2 for run in runs)
+    for side in (False, True):  # the noise is the least that fits the filter
+        assert 1.97 < renyi_epsilon(on_disk(nearby, side), RenyiFilter(2, 1e-5).order) <= 2
 
 
 def test_a_site_with_a_ceiling_answers_nothing_else(nearby):
@@ -44,7 +50,7 @@ def test_a_site_with_a_ceiling_answers_nothing_else(nearby):
     with pytest.raises(FeduqError, match="only in training with epsilon"):
         feduq.evaluate(feduq.fit("linear", paths, rounds=1), federation="fed")
     assert feduq.fit("linear", positive=[7], **PRIVATE).classes == [0, 1]  # whether or not any row is a 7
-    with pytest.raises(FeduqError, match="takes ood_classes only from its own"):
+    with pytest.raises(FeduqError, match="takes no ood_classes"):
         feduq.fit("linear", ood_classes=[2], **PRIVATE)
 
 
@@ -62,7 +68,7 @@ def test_a_table_trains_by_a_declared_schema_and_nothing_of_it_leaves(nearby):
 
 @pytest.fixture
 def asked(nearby):
-    """Site a after a job that took 2 of its ceiling of 2.1, with that job's last request and reply."""
+    """Site a after a job that took all of its ceiling of 2.1, with that job's last request and reply."""
     arrays(nearby, epsilon=2.1)
     seen = []
 
@@ -73,8 +79,8 @@ def asked(nearby):
         return reply
 
     nearby.tamper = tamper
-    feduq.fit("linear", **PRIVATE)
-    arrays(nearby, epsilon=2.1)
+    feduq.fit("linear", **PRIVATE, calibration_share=0)
+    nearby.restart("a")
     return nearby.members["a"], *seen[-1]
 
 
@@ -116,3 +122,46 @@ def test_a_damaged_record_stops_the_worker(nearby):
     (nearby.home / "a/spent.json").write_text("{")
     with pytest.raises(FeduqError, match="Restore it"):
         arrays(nearby)
+
+
+def test_a_release_under_another_split_is_added_to_the_training(nearby):
+    arrays(nearby, epsilon=2)
+    seen = []
+    nearby.tamper = lambda name, request, reply: seen.append(wire.decode(request, wire.SiteRequest)) or reply
+    assert feduq.fit("linear", **PRIVATE).predict(blobs(3)[0]).status is not None
+    first = next(request for request in seen if request.train)
+    release = next(request for request in seen if request.measure and request.setup)
+    (nearby.home / "a/spent.json").unlink()
+    nearby.restart("a")
+
+    def refusal(request):
+        return wire.decode(nearby.members["a"].respond(wire.encode(request)), wire.SiteReply).refusal
+
+    def under(**changes):
+        setup = replace(release.setup, holdout=replace(release.setup.holdout, **changes))
+        return replace(release, measure=replace(release.measure, setup=setup))
+
+    assert refusal(first) is None
+    for other in (under(seed=1), under(share=0.9), replace(release, job="another")):
+        assert "past its ceiling" in refusal(other)
+    assert "malformed" in refusal(under(secret=False))
+    assert refusal(release) is None
+    assert "past its ceiling" in refusal(replace(release, terms=wire.Terms("again")))
+
+
+def test_the_coordinator_cannot_choose_the_rows_through_task_or_categorical(nearby):
+    tables(nearby, lambda frame: frame.assign(outcome=["1", "2", "-"] * 30), (90,) * 3, epsilon=9, target="outcome")
+    facts = wire.QueryRequest("public_facts", {"classes": False}, None)
+    replies = [
+        nearby.members["a"].respond(wire.encode(wire.SiteRequest("job", "a", reading, measure=facts)))
+        for reading in ({}, {"task": "regression"}, {"task": "classification"}, {"categorical": ["outcome"]})
+    ]
+    assert wire.decode(replies[0], wire.SiteReply).content
+    assert replies == [replies[0]] * 4
+
+
+def test_a_private_job_is_masked_too_and_gives_statuses(nearby):
+    arrays(nearby, epsilon=2)
+    nearby.agree_on_roster()
+    assert feduq.fit("linear", **PRIVATE, secure=True).predict(blobs(3)[0]).status is not None
+    assert [entry["steps"] for side in (False, True) for entry in on_disk(nearby, side)] == [6, 1]

@@ -356,7 +356,13 @@ def test_frozen_weights_reach_a_site_once_and_only_if_its_own_differ(nearby, met
     (nearby.home / "ours.py").write_text(FROZEN.format(seed=0))
     (nearby.home / "theirs.py").write_text(FROZEN.format(seed=seed))
     paths, sizes = arrays(nearby, models=(f"{nearby.home}/theirs.py:make",)), []
-    nearby.tamper = lambda name, request, reply: sizes.append(sum(map(len, request))) or reply
+
+    def note_size(name, request, reply):
+        if wire.decode(request, wire.SiteRequest).model is None:
+            sizes.append(sum(map(len, request)))
+        return reply
+
+    nearby.tamper = note_size
     settings = {"model": f"{nearby.home}/ours.py:make", "method": method, "rounds": 3, "engine": "loop"}
     real, simulated = feduq.fit(federation="fed", **settings), feduq.fit(data=paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)

@@ -11,7 +11,7 @@ TABLE = {"target": "outcome", "workers": 4, "rounds": 3}
 @pytest.mark.parametrize(
     "more",
     [
-        {"method": "global-ensemble", "members": 2, "weighting": "uniform"},
+        {"method": "global-ensemble", "members": 2, "weighting": "equal"},
         {"method": "swag", "swag_steps": 5, "server_optimizer": "momentum"},
         {"method": "laplace", "class_weight": "balanced"},
         {"method": "one-round", "model": "linear", "max_error": 0.3},

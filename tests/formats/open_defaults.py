@@ -1,12 +1,17 @@
 """Jobs that leave the encoding, the normalisation or the optimisers to feduq, whose choices have changed over time."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
 import feduq
 
 N = np.arange(2400)
-TABLE = pd.DataFrame({"size": np.sin(N), "other": np.cos(3 * N), "amount": np.exp(3 * np.sin(N) ** 9)})
+# A checkpoint knows its rows by a hash, and the last digit of numpy's exp and power depends on the processor.
+TABLE = pd.DataFrame(
+    [(math.sin(n), math.cos(3 * n), math.exp(3 * math.sin(n) ** 9)) for n in N], columns=["size", "other", "amount"]
+)
 IMAGES = (np.arange(80 * 64).reshape(80, 8, 8) ** 2 % 251).astype(np.uint8), N[:80] % 2
 JOBS = {
     "table": ("mlp", TABLE, {"target": "amount", "hidden": 4}),

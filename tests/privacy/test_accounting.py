@@ -80,7 +80,11 @@ def test_a_comparison_gives_each_method_the_full_budget_and_states_their_total(t
     assert all(0.98 * 4 < run["epsilon"] <= 4 for run in comparison.runs)
     assert [run["noise"][0]["steps"] for run in comparison.runs] == [6, 6, 9, 12] * 2
     (total,) = {run["epsilon_total"] for run in comparison.runs}
-    assert total == pytest.approx(truly_spent(taken.steps), rel=0.01)
+    releases = [noise for run in comparison.runs for noise in run["held_out_noise"]]
+    steps = [
+        asdict(Noise(*kind, count)) for (worker, *kind), count in taken.steps.items() if worker == min(taken.steps)[0]
+    ]
+    assert total == pytest.approx(reference_epsilon(steps + releases), rel=0.01)  # each repeat has a split of its own
     comparison.save(tmp_path / "out")
     assert f"all of them spends ε = {total:.3g}" in (tmp_path / "out/report.html").read_text()
 

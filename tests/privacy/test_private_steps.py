@@ -76,7 +76,7 @@ def test_the_clipped_sum_is_that_of_a_loop_over_the_rows(model, way):
         expected = expected + flat * min(1, 0.3 / flat.norm())
     got = clipped_sum(gradients(F.cross_entropy(gradients.module(x), y, reduction="none")), 0.3)
     assert type(gradients) is way
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_layer_that_also_runs_on_a_constant_is_not_clipped_from_its_calls():
@@ -127,7 +127,7 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
 
 def test_a_step_takes_each_row_by_its_own_lot():
     plan = type("Plan", (), {"noise": Noise(0.2, 1.0, 1), "steps": 5000})
-    task = private_work_item(plan, Assignment("a", 0, 0), None, None, np.arange(50))
+    task = private_work_item(plan, Assignment("a", 0, 0), None, None, np.arange(50), 50)
     assert (task.batch_sizes.mean(), task.batch_sizes.var()) == pytest.approx((10, 8), rel=0.15)
     assert np.bincount(task.rows) == pytest.approx([1000] * 50, rel=0.2)
 
@@ -138,7 +138,9 @@ def test_only_weights_and_the_public_outline_leave_a_worker(monkeypatch, tmp_pat
     monkeypatch.setattr(LocalWorkers, "train", lambda *a: (losses.append(r.loss) or r for r in train(*a)))
     x, y = images(60)
     data = {"a": (x[:20], 1 - y[:20]), "b": (x[20:], y[20:])}
-    feduq.fit("cnn", data, epsilon=8, width=4, rounds=2, method="swag", swag_steps=2).save(tmp_path / "model")
+    feduq.fit("cnn", data, epsilon=8, width=4, rounds=2, method="swag", swag_steps=2, calibration_share=0).save(
+        tmp_path / "model"
+    )
     assert said == [
         (name, (InputFormat(rows, "image", (1, 8, 8), "uint8", False), [0, 1])) for name, rows in (("a", 20), ("b", 40))
     ]

@@ -5,10 +5,12 @@ Flower's SuperLink, which stores them in between.
 """
 
 import io
+import os
 import ssl
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -56,20 +58,32 @@ BUNDLE = _bundle()
 BUNDLE_HASH = sha256(BUNDLE).hexdigest()
 
 
-def connect(kind: type[Client], address: str, ca: str, *interceptors: Any, proxies: bool = False) -> Client:
+def connect(
+    kind: type[Client], address: str, ca: str, *interceptors: Any, proxy: str | None = None, timeout: float = 120
+) -> Client:
     """Make a Flower client of that kind, which trusts only the certificate authority `ca`.
 
-    Unlike Flower's own, this client follows no redirect, and so talks to that address alone. With `proxies`, it uses
-    the proxies that the environment names.
+    Unlike Flower's own, this client follows no redirect and uses no proxy but `proxy`, so it talks to that address
+    alone. `timeout` is the longest silence in a call, in seconds.
     """
     trust = ssl.create_default_context(cadata=ca)
-    client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
+    with _without_proxies():
+        client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
     client.close()
     limits = httpx.Limits(keepalive_expiry=2)  # before the server closes an idle connection under a new call
-    client._client = httpx.Client(
-        verify=trust, timeout=httpx.Timeout(120, connect=10), limits=limits, trust_env=proxies
-    )
+    waits = httpx.Timeout(timeout, connect=min(10, timeout))
+    client._client = httpx.Client(verify=trust, timeout=waits, limits=limits, trust_env=False, proxy=proxy)
     return client
+
+
+@contextmanager
+def _without_proxies() -> Iterator[None]:
+    """Hide the proxy variables from Flower's constructor, in which httpx would fail on some, such as NO_PROXY=[::1]."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.lower().endswith("_proxy")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 class Outgoing:

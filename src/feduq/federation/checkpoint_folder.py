@@ -47,6 +47,7 @@ class Checkpoints:
             raise JobError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
         if self.format < 3:  # these were defaults then, and so left out
             settings = {name: value for name, value in settings.items() if PLAIN_TRAINING.get(name) != value}
+            settings |= {"calibration_share": 0.0} if "epsilon" in settings else {}  # whatever the user gave
             self._manifest["settings"] = settings
         changes = [
             f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"

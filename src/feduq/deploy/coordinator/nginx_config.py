@@ -16,6 +16,7 @@ _CALLS = (
 _TEMPLATE = """\
 # Written anew by feduq deploy coordinator each time it starts.
 daemon off;
+error_log stderr;
 pid run/nginx.pid;
 worker_processes 1;
 worker_rlimit_nofile 8192;

@@ -52,7 +52,7 @@ def serve(folder: FederationFolder) -> None:
             while not _admitted(control):
                 check_link()
             (home / "run/nginx.pid").unlink(missing_ok=True)
-            with _child("nginx", [nginx, "-p", f"{home}/", "-c", "nginx.conf", "-e", "stderr"], home) as check_nginx:
+            with _child("nginx", [nginx, "-p", f"{home}/", "-c", "nginx.conf"], home) as check_nginx:
                 while not (home / "run/nginx.pid").exists():
                     check_nginx()
                 log.info(f"The coordinator is ready for sites at {folder.invitation.address}.")

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -23,6 +24,7 @@ from feduq.atomic_write import write_whole
 from feduq.deploy import wire
 from feduq.deploy.flower_messages import BUNDLE_HASH, Incoming, Lost, Outgoing, connect
 from feduq.deploy.folders import SiteFolder
+from feduq.deploy.site.proxies import proxy_for
 from feduq.errors import Refusal, cause
 from feduq.progress import log
 
@@ -38,7 +40,11 @@ class Connection:
     def __init__(self, folder: SiteFolder, respond: Respond) -> None:
         self._folder, self._respond, self._address = folder, respond, folder.invitation.address
         signature = NodeAuthHttpInterceptor(folder.key, folder.key.public_key())
-        self._client = connect(FleetHttpClient, self._address, folder.invitation.ca, signature, proxies=True)
+        proxy = proxy_for(folder.invitation)
+        client = partial(connect, FleetHttpClient, self._address, folder.invitation.ca, signature, proxy=proxy)
+        # The link takes a site for offline after two intervals without a heartbeat. So those have a connection of
+        # their own, on which no upload stands before them, and one that stalls is given up in time for the next.
+        self._client, self._heart = client(), client(timeout=HEARTBEAT_MIN_INTERVAL / 2)
         self._known_run: int | None = None
 
     def serve(self) -> None:
@@ -86,7 +92,7 @@ class Connection:
     def _beat(self, node: Node, ended: threading.Event) -> None:
         while not ended.wait(HEARTBEAT_MIN_INTERVAL / 3):
             with suppress(httpx.HTTPError, ValueError):
-                self._client.SendNodeHeartbeat(
+                self._heart.SendNodeHeartbeat(
                     SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
                 )
 
