@@ -1,6 +1,6 @@
 """Private training with default settings, and the reported ε beside that of Google's dp-accounting.
 
-Usage: python benchmarks/privacy.py DATA [MODEL:EPSILON:RUNS ...]
+Usage: python benchmarks/privacy.py DATA [MODEL:EPSILON:RUNS[:CALIBRATION_SHARE] ...]
 MODEL is linear, mlp or cnn, on MNIST with 20 workers, or adult, for that table with 5. DATA holds
 mnist/{mnist_train,mnist_test,kmnist_test}.npz and tables/adult.csv. It needs the extra dev.
 """
@@ -14,15 +14,17 @@ import pandas as pd
 
 import feduq
 
-SHOWN = ["epsilon", "accuracy", "ece", "ood.kmnist_test.entropy.auroc", "errors.entropy.auroc", "train_seconds"]
+SHOWN = r"^(epsilon|accuracy|ece|.*coverage|(ood.*|errors).entropy.auroc|status.*share|unfamiliar.*|train_seconds)$"
 
 
 def reference(run):
-    accountant = dp.pld.PLDAccountant()
-    for noise in run["noise"]:
-        step = dp.PoissonSampledDpEvent(noise["rate"], dp.GaussianDpEvent(noise["multiplier"]))
-        accountant.compose(step, noise["steps"])
-    return accountant.get_epsilon(run["delta"])
+    """A row either trains or is held out, so the costlier side counts."""
+    sides = {side: dp.pld.PLDAccountant() for side in ("noise", "held_out_noise")}
+    for side, accountant in sides.items():
+        for noise in run[side]:
+            step = dp.PoissonSampledDpEvent(noise["rate"], dp.GaussianDpEvent(noise["multiplier"]))
+            accountant.compose(step, noise["steps"])
+    return max(accountant.get_epsilon(run["delta"]) for accountant in sides.values())
 
 
 def compared(data, model, **settings):
@@ -35,11 +37,20 @@ def compared(data, model, **settings):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)
-    for case in sys.argv[2:] or ("linear:8:3", "mlp:8:3", "cnn:8:3", "adult:3:3"):
-        model, epsilon, repeats = case.split(":")
-        comparison = compared(Path(sys.argv[1]), model, epsilon=float(epsilon), methods="global", repeats=int(repeats))
+    for case in sys.argv[2:] or (
+        "linear:8:3:0",
+        "mlp:8:3:0",
+        "cnn:8:3:0",
+        "adult:3:3:0",
+        "cnn:3:3",
+        "cnn:3:3:0",
+        "adult:3:3",
+    ):
+        model, epsilon, repeats, share, *_ = *case.split(":"), None
+        settings = {"epsilon": float(epsilon), "repeats": int(repeats), "calibration_share": share and float(share)}
+        comparison = compared(Path(sys.argv[1]), model, methods="global", **settings)
         more = [
             {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} for run in comparison.runs
         ]
-        figures = comparison.to_frame().filter(SHOWN).join(pd.DataFrame(more))
-        print(case, figures.agg(["mean", "std"]).round(4).to_string(), sep="\n", flush=True)
+        figures = comparison.to_frame().filter(regex=SHOWN).join(pd.DataFrame(more))
+        print(case, figures.agg(["mean", "std"]).round(4).T.to_string(), sep="\n", flush=True)

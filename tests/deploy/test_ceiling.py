@@ -21,14 +21,14 @@ def on_disk(nearby, held_out=False):
 
 
 def test_a_ceiling_holds_over_jobs_and_restarts_and_refuses_before_the_first_step(nearby):
-    arrays(nearby, epsilon=3.5)
+    arrays(nearby, epsilon=3)
     run = feduq.evaluate(feduq.fit("linear", **PRIVATE), blobs(9))
-    assert reference_epsilon(on_disk(nearby)) == pytest.approx(run["epsilon"], rel=0.01)
-    assert reference_epsilon(on_disk(nearby, held_out=True)) == pytest.approx(run["epsilon"], rel=0.01)
+    spent = max(reference_epsilon(on_disk(nearby, side)) for side in (False, True))
+    assert spent == pytest.approx(run["epsilon"], rel=0.01)
     feduq.fit("linear", **PRIVATE)
-    arrays(nearby, epsilon=3.5)
+    arrays(nearby, epsilon=3)
     before = on_disk(nearby)
-    with pytest.raises(FeduqError, match=r"would bring it to ε = [34]\.\d* at δ = 1e-05, past its ceiling of 3\.5"):
+    with pytest.raises(FeduqError, match=r"would bring it to ε = 3\.\d* at δ = 1e-05, past its ceiling of 3\."):
         feduq.fit("linear", **PRIVATE)
     assert on_disk(nearby) == before
 
@@ -163,5 +163,8 @@ def test_the_coordinator_cannot_choose_the_rows_through_task_or_categorical(near
 def test_a_private_job_is_masked_too_and_gives_statuses(nearby):
     arrays(nearby, epsilon=2)
     nearby.agree_on_roster()
-    assert feduq.fit("linear", **PRIVATE, secure=True).predict(blobs(3)[0]).status is not None
+    assert (
+        feduq.fit("linear", **PRIVATE | {"federation": nearby.home / "fed"}, secure=True).predict(blobs(3)[0]).status
+        is not None
+    )
     assert [entry["steps"] for side in (False, True) for entry in on_disk(nearby, side)] == [6, 1]

@@ -55,13 +55,15 @@ def from_private_sums(
     sets = [SCORE_BINS.threshold(own, noise["scores"], promises.coverage) for own in sums.scores]
     familiar = STRANGENESS_BINS.threshold(sums.strangeness[0], noise["strangeness"], 1 - promises.false_alarms, True)
     if classes:
-        scaling = Scaling(_temperature(sums.gaps, noise["gaps"]))
+        # The scores were taken without the temperature, so that the same rows can serve both.
+        scaling, of_scores = Scaling(_temperature(sums.gaps, noise["gaps"])), Scaling()
     else:
         stretch = SCORE_BINS.threshold(sums.scores[0], 0, _WITHIN_ONE_STD, True)
-        scaling = Scaling(bias=(0.0, stretch if math.isfinite(sets[0]) and math.isfinite(stretch) else 0.0))
-    # The scores are taken before scaling, so that the same rows can serve both. Which cells are new is not asked.
+        stretch = stretch if math.isfinite(sets[0] + stretch) else 0.0
+        scaling = of_scores = Scaling(bias=(0.0, stretch))
+        sets = [sets[0] - stretch]
     thresholds = torch.tensor([sets], dtype=torch.float64)
-    calibration = Calibration(Scaling(), thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False))
+    calibration = Calibration(of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False))
     return Calibrated(distance, calibration, scaling=scaling)
 
 

@@ -41,8 +41,9 @@ class Roster:
     @staticmethod
     def read(path: Path) -> "Roster":
         """Read a roster's file."""
+        sites = read_values(path, sites=dict)["sites"]
         try:
-            return Roster({name: str(key) for name, key in sorted(read_values(path, sites=dict)["sites"].items())})
+            return Roster({name: str(key) for name, key in sorted(sites.items())})
         except ValueError as error:
             raise FeduqError(f"{path} is no valid roster: {error}.") from error
 

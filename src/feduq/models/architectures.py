@@ -67,10 +67,10 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """Build three strided convolutions over time, their mean over time, and a linear layer.
+    """Build three strided convolutions over time, their means over each half of the time, and a linear layer.
 
     A signal is taken as an image of one line, for which the engines have their fast paths. Each fourfold of its length
-    past 128 adds a convolution.
+    past 128 adds a convolution. One mean could not tell the end of a window, which has its label, from the beginning.
     """
     if len(shape) != 2 or spec.width > _WIDEST:
         raise FeduqError(
@@ -89,7 +89,7 @@ def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
         ]
         channels = after
     return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(channels, outputs)
+        *layers, nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(2 * channels, outputs)
     )
 
 

@@ -87,6 +87,8 @@ def _spent(history: tuple[Noise, ...], delta: float) -> float:
 
     if not history:
         return 0.0
+    if all(noise.rate == 1 for noise in history):
+        return _gaussian(math.sqrt(sum(noise.steps / noise.multiplier**2 for noise in history)), delta)
     loose, tight = RDPAccountant(), PRVAccountant()
     loose.history = tight.history = [(noise.multiplier, noise.rate, noise.steps) for noise in history]
     with warnings.catch_warnings(action="ignore"):  # of a best order at the end of the list, and of log 0 at rate 1
@@ -110,3 +112,15 @@ def spent_on_splits(splits: Sequence[Split], delta: float) -> float:
     if len(splits) == 1:
         return max(spent(side, delta) for side in splits[0])
     return spent([noise for split in splits for side in split for noise in side], delta)
+
+
+def _gaussian(ratio: float, delta: float) -> float:
+    """Return the exact ε of releases without sampling, from their ratio of signal to noise (Balle and Wang)."""
+    from scipy.optimize import brentq
+    from scipy.special import log_ndtr
+
+    def excess(epsilon: float) -> float:
+        low, high = (log_ndtr(side * ratio / 2 - epsilon / ratio) for side in (-1, 1))
+        return math.exp(high) - math.exp(epsilon + low) - delta
+
+    return float(brentq(excess, 0, ratio * (ratio / 2 + 40))) + 1e-9 if excess(0) > 0 else 0.0

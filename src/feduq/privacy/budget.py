@@ -37,7 +37,7 @@ def _under_ceilings(
     history: Sequence[Noise], noise: Noise, epsilon: float, ceilings: Iterable[tuple[float, float]]
 ) -> Noise:
     """Add the noise that a site's looser account needs, so that a job fits an unspent ceiling as high as its ε."""
-    fitted = [RenyiFilter(*ceiling).fitted(history, noise) for ceiling in ceilings if epsilon <= ceiling[0]]
+    fitted = [RenyiFilter(*ceiling).fitted(history, noise, epsilon) for ceiling in ceilings if epsilon <= ceiling[0]]
     return max([noise, *fitted], key=lambda own: own.multiplier)
 
 

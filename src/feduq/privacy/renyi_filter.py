@@ -37,14 +37,17 @@ class RenyiFilter:
         total = sum(max(map(self._divergence, split)) for split in splits)
         return max(0.0, total + _conversion(self.order, self.delta)) if total else 0.0
 
-    def fitted(self, history: Sequence[Noise], planned: Noise) -> Noise:
-        """Return `planned` with as much more noise as it needs to fit under the ceiling after `history`.
+    def fitted(self, history: Sequence[Noise], planned: Noise, epsilon: float) -> Noise:
+        """Return `planned` with the noise at which it and `history` cost no more than a job of `epsilon` should.
 
-        If ten times the noise would not do, it is left as it is, and the site refuses it.
+        That is the divergence of one Gaussian release that a ceiling of `epsilon` would just allow. If ten times the
+        noise would not do, it is left as it is, and the site decides.
         """
+        own = _best_order(epsilon, self.delta)
+        allowed = (epsilon - _conversion(own, self.delta)) * self.order / own * (1 - 1e-9)
         for factor in (1.005**step for step in range(462)):
             noise = replace(planned, multiplier=planned.multiplier * factor)
-            if self.spent([Split([*history, noise])]) <= self.epsilon:
+            if self._divergence([*history, noise]) <= allowed:
                 return noise
         return planned
 
