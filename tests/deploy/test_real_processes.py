@@ -2,22 +2,27 @@
 
 import http.client
 import json
+import os
 import signal
 import ssl
 import tomllib
+from itertools import product
 
 import numpy as np
 import psutil
 import pytest
+import torch
 from deploy.cluster import Cluster, until
 from samples import assert_same_weights, patients
 
 import feduq
-from feduq.deploy import flower_messages, wire
+from feduq.deploy import flower_messages, masks, wire
 from feduq.deploy.coordinator.service import find_nginx
 from feduq.deploy.coordinator.superlink_control import reached
 from feduq.deploy.coordinator.superlink_run import Link
 from feduq.deploy.folders import FederationFolder
+from feduq.federation.fixed_point import to_words
+from feduq.worker import simulated_sums
 
 pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not installed: apt install nginx-light")
 
@@ -27,9 +32,9 @@ SAME = {"target": "outcome", "engine": "loop", "precision": "float32", "hidden":
 LONG = [f"--{name.replace('_', '-')}={value}" for name, value in (SAME | {"rounds": 12}).items()]
 
 
-def start_site(cluster, name):
+def start_site(cluster, name, *more):
     table = cluster.home / f"{name}.csv"
-    cluster.worker(name, table, "--test", table, "--min-rows", 1)
+    cluster.worker(name, table, "--test", table, "--min-rows", 1, *more)
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +155,43 @@ def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(
     assert_as_unbroken(cluster, tmp_path / "model")
     rounds = [entry["asked"]["train"]["round"] for entry in audit(cluster, "west")[before:] if entry["asked"]["train"]]
     assert min(rounds) >= 7
+
+
+def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unbroken_one(cluster, tmp_path):
+    cluster.deploy("roster", cluster.fed)
+    fit_until_round(cluster, tmp_path / "model", 2, "--secure")
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west", "--roster", cluster.fed / "roster.toml")
+    cluster.hear("west", "Fingerprint of the roster")
+    before = len(audit(cluster, "west"))
+    until(lambda: sum(bool(entry["asked"]["train"]) for entry in audit(cluster, "west")[before:]) >= 2)
+    cluster.stop("job", signal.SIGKILL)
+    cluster.start("job", "fit", "--federation", cluster.fed, "--out", tmp_path / "model", *LONG, "--secure", "--resume")
+    assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
+    unbroken = simulated(cluster, rounds=12, secure=True).state_dicts()[0]
+    for folder in (tmp_path / "model", max((cluster.home / "west/models").iterdir(), key=os.path.getmtime)):
+        assert_same_weights(feduq.load(folder).state_dicts()[0], unbroken, rtol=0, atol=0)
+
+
+def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(cluster, monkeypatch):
+    cluster.deploy("roster", cluster.fed)
+    received, decode, parts = [], wire.decode, []
+    monkeypatch.setattr(wire, "decode", lambda pieces, kind: received.append(b"".join(pieces)) or decode(pieces, kind))
+    monkeypatch.setattr(simulated_sums, "to_words", lambda *a: parts.append(to_words(*a)) or parts[-1])
+    feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, **SAME)
+    simulated(cluster, rounds=2, secure=True)  # which gives each site's updates, moments and histograms
+    contents = (decode([reply], wire.SiteReply).content for reply in received)
+    masked = [content[masks.HEADER :] for content in contents if isinstance(content, torch.Tensor)]
+    assert list(map(len, masked)) == list(map(len, parts))
+    everything = b"".join(received)
+    for at in range(0, len(parts), len(NAMES)):
+        sent, own = (torch.stack(words[at : at + len(NAMES)]) for words in (masked, parts))
+        assert sent.sum(0).equal(own.sum(0))
+        assert not torch.isin(sent, own).any()
+        assert not any(part.numpy().tobytes()[:64] in everything for part in own if part[:8].count_nonzero() > 2)
+        for words, part in product(sent.double(), own.double()):
+            if len(part) >= 30 and part.std():
+                assert abs(np.corrcoef(words, part)[0, 1]) < 5.5 / len(part) ** 0.5
 
 
 def test_only_an_enrolled_key_gets_in_and_only_until_it_is_revoked(cluster, cli):

@@ -125,7 +125,7 @@ def _choose_setup(
     if settings.model == "auto" and holds_signals(schema.encoder) and not may_take_cnn1d(arguments, settings, began):
         settings = replace(settings, model="mlp")
     settings = choose_model(settings, schema, sum(summary.row_counts.values()), suitable_norm)
-    spec = replace(model_spec(settings), frozen_base=began >= 2)
+    spec = replace(model_spec(settings), frozen_base=began >= 2, time_parts=2 if schema.encoder.kind == "window" else 1)
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
         settings = replace(settings, norm=settings.norm and ("group" if spec.rowwise else "batch"))

@@ -6,6 +6,7 @@ Their layers' names are part of the saved-model format.
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -27,6 +28,8 @@ class ModelSpec:
     rowwise: bool = False  # GroupNorm in place of BatchNorm, so that no row's gradient depends on the others
     # Members share a large frozen base, and a frozen BatchNorm stays in evaluation mode. Stored formats 1 have False.
     frozen_base: bool = False
+    # `cnn1d` takes a mean over each of these. One alone could not tell a window's end, which has its label.
+    time_parts: Literal[1, 2] = 1
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -67,10 +70,10 @@ def cnn(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """Build three strided convolutions over time, their means over each half of the time, and a linear layer.
+    """Build three strided convolutions over time, their mean over time, and a linear layer.
 
     A signal is taken as an image of one line, for which the engines have their fast paths. Each fourfold of its length
-    past 128 adds a convolution. One mean could not tell the end of a window, which has its label, from the beginning.
+    past 128 adds a convolution.
     """
     if len(shape) != 2 or spec.width > _WIDEST:
         raise FeduqError(
@@ -89,7 +92,11 @@ def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
         ]
         channels = after
     return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten(), nn.Dropout(spec.dropout), nn.Linear(2 * channels, outputs)
+        *layers,
+        nn.AdaptiveAvgPool2d((1, spec.time_parts)),
+        nn.Flatten(),
+        nn.Dropout(spec.dropout),
+        nn.Linear(spec.time_parts * channels, outputs),
     )
 
 
