@@ -27,6 +27,7 @@ nav:
       - Pretrained models and text: pretrained.md
       - Python: python.md
       - Real sites: deployment.md
+      - Secure aggregation: secure-aggregation.md
       - Privacy: privacy.md
       - Attacks: attacks.md
       - Traffic: traffic.md
