@@ -43,8 +43,8 @@ def text(data):
 
 
 def cost(data):
-    """The CPU seconds of a fit on 3,000 texts with an empty cache and with a full one, beside a bare loop."""
-    frame = pd.read_csv(data / "clinc150/train.csv")[::5]
+    """The CPU seconds of a fit on all texts with an empty cache and with a full one, beside a bare loop."""
+    frame = pd.read_csv(data / "clinc150/train.csv")
 
     @torch.no_grad()
     def bare():

@@ -14,6 +14,7 @@ import feduq
 from feduq.cli.main import run
 from feduq.deploy import wire
 from feduq.deploy.coordinator import remote_workers
+from feduq.deploy.site import site_work
 from feduq.deploy.site.approvals import Approvals
 from feduq.deploy.wire import ModelPart, QueryRequest, SiteReply, SiteRequest, Terms
 
@@ -107,3 +108,15 @@ def test_a_site_takes_only_a_models_own_files_and_only_from_its_own_job(nearby):
     assert "earlier part" in refusal("model.json", 5)
     assert "does not open" in refusal("model.json", last=True)
     assert not (nearby.home / "a/models").exists()
+
+
+def test_taking_a_model_reads_no_rows_and_the_model_names_no_path(nearby, monkeypatch):
+    tables(nearby)
+    seen = []
+    nearby.tamper = lambda name, request, reply: seen.append(wire.decode(request, SiteRequest)) or reply
+    monkeypatch.setattr(remote_workers.RemoteWorkers, "release", lambda self: None)
+    feduq.fit("linear", federation=nearby.home / "fed", **JOB)
+    monkeypatch.delattr(site_work, "read_site_data")
+    for request in [own for own in seen if own.model and own.site == "a"]:
+        assert ask(nearby, replace(request, reading={"target": "age"})).refusal is None
+    assert [str(nearby.home) in file.read_text() for file in nearby.home.glob("a/models/*/*.json")] == [False] * 2

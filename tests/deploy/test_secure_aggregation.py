@@ -93,8 +93,7 @@ def test_only_names_and_row_counts_arrive_unmasked_and_all_else_is_noise(nearby)
             return set().union(*map(numbers, value.values() if isinstance(value, dict) else value))
         return set() if isinstance(value, str | bool | None) else {value}
 
-    told = [reply.content for request, reply in clear if request.measure.statistic != "rows_not_held_out"]
-    assert numbers(told) == {0, 120, 90, 100}
+    assert numbers([reply.content for _, reply in clear]) == {0, 120, 90, 100}
     assert not any(reply.withheld for _, _, reply in seen)
     for name in "abc":
         words = torch.cat([r.content for own, _, r in seen if own == name and isinstance(r.content, torch.Tensor)])
@@ -234,3 +233,30 @@ def test_secure_needs_a_roster_and_a_site_needs_its_own_key_in_it(nearby):
     strangers = Roster.of({name: ec.generate_private_key(ec.SECP384R1()).public_key() for name in "abc"})
     with pytest.raises(FeduqError, match="does not have this site's key"):
         nearby.restart("a", roster=strangers)
+
+
+def test_no_public_query_can_be_made_to_count_a_value(nearby, first_round):
+    def reply(job, statistic, arguments, **reading):
+        query = QueryRequest(statistic, arguments, None)
+        return ask(nearby, "a", SiteRequest(job, "a", {"target": "outcome"} | reading, measure=query))
+
+    for statistic in ("category_names", "subgroup_values"):
+        low, high = (reply("job", statistic, {"columns": ["smoker"], "min_rows": rows}).content for rows in (1, 99))
+        assert low == high == {"smoker": ["daily", "früher", "never"]}
+    assert "would count the values" in reply("windows", "column_names", {}, window=5, group="smoker").refusal
+    absent = [reply(label, "column_names", {}, positive=["ill", label]).content["fingerprint"] for label in "xy"]
+    assert absent[0] != absent[1]
+    assert "changed how it reads" in reply("x", "column_names", {}, positive=["ill", "y"]).refusal
+
+
+def test_the_figures_of_validate_are_not_masked_since_they_have_a_part_for_each_site(nearby):
+    tables(nearby)
+    seen = recorded(nearby, lambda request: request.measure and request.measure.statistic == "validation")
+    with pytest.raises(Stop):
+        feduq.validate("linear", federation=nearby.home / "fed", target="outcome", rounds=1)
+    figures = seen[-1][1].measure
+    nearby.agree_on_roster()
+    seen = recorded(nearby, lambda request: request.train)
+    with pytest.raises(Stop):
+        fit(nearby)
+    assert "no sum" in ask(nearby, "a", replace(seen[-1][1], train=None, measure=figures)).refusal

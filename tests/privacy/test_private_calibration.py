@@ -146,3 +146,13 @@ def test_a_partition_by_labels_is_named_as_outside_the_guarantee():
     with pytest.warns(feduq.FeduqWarning, match="sizes tell of the classes"):
         predictor = feduq.fit("linear", blobs(300), partition="dirichlet:1", **QUICK)
     assert feduq.evaluate(predictor, blobs(9))["epsilon_excludes"] == "partition"
+
+
+def test_outputs_that_are_not_finite_count_nowhere_and_raise_no_error(releases):
+    feduq.fit("linear", blobs(900), **QUICK)
+    query, worker, *_ = releases[0]
+    members = replace(query.posterior.members, floats=query.posterior.members.floats * math.inf)
+    silent = replace(
+        query, posterior=replace(query.posterior, members=members), noise=replace(query.noise, multiplier=0)
+    )
+    assert not silent.compute(worker).scores.any()

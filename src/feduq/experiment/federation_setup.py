@@ -26,14 +26,13 @@ from feduq.experiment.worker_connection import builder, simulated
 from feduq.federation.checkpoint_folder import FORMAT, Checkpoints
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
-from feduq.federation.summed_workers import SummedWorkers
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import check_scores
 from feduq.models.network import Network
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.skew import target_skew
-from feduq.statistics.split_counts import RowsNotHeldOut, ThresholdRows, TrainingRows
+from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
@@ -71,9 +70,7 @@ def set_up(
         )
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
-    row_counts = _able_to_train(network, _training_rows(workers, setup, summary))
-    if isinstance(workers, SummedWorkers):
-        workers.trainers = set(row_counts)
+    row_counts = _able_to_train(network, _training_rows(workers, setup, summary, network))
     if began >= 3 and not own_optimizer:
         settings = choose_optimizers(settings, list(row_counts.values()), summary.schema, skew)
     resolved = choose_training(settings, list(row_counts.values()), summary.schema, bool(own_optimizer), began)
@@ -173,13 +170,18 @@ def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalT
     return LocalTraining(**same | own, lr_factor=1.0)
 
 
-def _training_rows(workers: Workers, setup: Setup, summary: DataSummary) -> dict[str, int]:
-    """Return the number of rows that each worker trains on, as far as it may be known."""
+def _training_rows(workers: Workers, setup: Setup, summary: DataSummary, network: Network) -> dict[str, int]:
+    """Return the number of rows that each worker trains on, as far as it may be known.
+
+    Under masks the total is shared out by the workers' sizes. That serves the defaults, and each weights itself.
+    """
     if setup.private:
         return summary.row_counts
-    if workers.roster:
-        return workers.by_worker(RowsNotHeldOut(setup.holdout))
-    return workers.by_worker(TrainingRows(), setup)
+    if not workers.roster:
+        return workers.by_worker(TrainingRows(), setup)
+    ends = np.cumsum([0, *summary.row_counts.values()])
+    shares = np.diff(ends * workers.total(TrainingRows(), setup) // ends[-1]).clip(min=network.least_rows)
+    return dict(zip(summary.row_counts, shares.tolist(), strict=True))
 
 
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:

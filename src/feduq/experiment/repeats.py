@@ -147,7 +147,7 @@ class Repeats:
             main.coordinator,
             bool(main.summary.schema.features) or "train" in self.arguments.sources,
         )
-        wanted = from_files and not (self.datasets.split or self.sites or main.budgets)
+        wanted = from_files and not (self.datasets.split or self.sites or main.budgets or coordinator.settings.secure)
         if not (wanted or "local-ensemble" in (coordinator.settings.methods or ())) or local_obstacle(coordinator):
             return
         try:

@@ -73,7 +73,7 @@ class SummedWorkers(Workers):
                 "Of two, each could take its own part from the sum, and so find the other's."
             )
         self._workers, self.roster, self._build = workers, tuple(roster), build
-        self.trainers = set(roster)  # the workers that have rows to train on
+        self._trainers = set(roster)
 
     @abstractmethod
     def _sum_updates(self, request: TrainRequest, like: dict[str, UpdateSums]) -> Tensor:
@@ -85,7 +85,7 @@ class SummedWorkers(Workers):
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         members = sorted({assignment.member for assignment in request.assignments})
-        if {Assignment(worker, m, m) for worker in self.trainers for m in members} != set(request.assignments):
+        if {Assignment(worker, m, m) for worker in self._trainers for m in members} != set(request.assignments):
             raise FeduqError(
                 "With secure, every worker is in every sum. So in each round of a schedule all workers must train the "
                 "same members, and report to the member that they started from."
@@ -96,7 +96,9 @@ class SummedWorkers(Workers):
 
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
         if query.public:
-            return self._workers.replies(query, setup)
+            replies = dict(self._workers.replies(query, setup))
+            self._trainers &= replies.keys()  # a site that has not pinned the roster may withhold all its rows
+            return iter(replies.items())
         if not isinstance(query, Statistic):
             raise RuntimeError(f"{type(query).__name__} is no sum.")
         statistic = query.dense(self._workers.by_worker)

@@ -39,6 +39,7 @@ from feduq.seeds import seeded
 # thresholds. The same code reads them.
 FORMAT = 3
 SHARED_FILES = ("weights.safetensors", "model.json")  # config.toml names paths of the machine that trained
+_PATHS = ("train", "test", "ood", "federation", "schema", "start_from")  # the keys of a config that hold them
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def write_model(folder: Path, model: TrainedModel) -> None:
 def shared_files(model: TrainedModel) -> Iterator[Path]:
     """Yield the files of the saved model that are passed to others. They last until the last one has been taken."""
     with TemporaryDirectory() as folder:
-        write_model(Path(folder), model)
+        config = {name: value for name, value in model.record.config.items() if name not in _PATHS}
+        write_model(Path(folder), replace(model, record=replace(model.record, config=config)))
         yield from (Path(folder, name) for name in SHARED_FILES)
 
 

@@ -12,6 +12,7 @@ from feduq.pretrained.hugging_face import ImageModel, Inputs, TextModel, padded
 from feduq.progress import bar
 
 _TOKENS, _IMAGES = 1024, 8  # in a batch
+_PADDED_TOKENS = 256  # a batch of this size is efficient already, so it is not padded for a longer text
 
 
 def text_features(backbone: Backbone, texts: Sequence[str]) -> Tensor:
@@ -23,7 +24,8 @@ def text_features(backbone: Backbone, texts: Sequence[str]) -> Tensor:
         ids = dict(zip(places, model.tokens([texts[at] for at in places], model.most_tokens)[0], strict=True))
         batches: list[list[int]] = []
         for at in sorted(places, key=lambda at: len(ids[at])):
-            if not batches or (len(batches[-1]) + 1) * len(ids[at]) > _TOKENS:
+            longer = batches and len(ids[at]) > len(ids[batches[-1][-1]])
+            if not batches or (len(batches[-1]) + 1) * len(ids[at]) > (_PADDED_TOKENS if longer else _TOKENS):
                 batches.append([])
             batches[-1].append(at)
         return _run(backbone, batches, lambda batch: model.inputs(padded([ids[at] or [-1] for at in batch])))

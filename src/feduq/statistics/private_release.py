@@ -1,10 +1,12 @@
 """The one statistic of a job with `epsilon`: sums over the held-out rows, with noise that each worker adds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.calibration.mahalanobis import as_vectors
 from feduq.calibration.private_calibration import (
     SCORE_BINS,
     SHARES,
@@ -36,10 +38,17 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
 
     def compute(self, worker: WorkerData) -> PrivateSums:
-        network = worker.get_network()
-        total = self.zero(network)
-        for outputs, targets in self.batches(replace(worker, min_rows=1)):  # to withhold would tell of the rows
-            total = add(total, self._of(network, outputs, targets))
+        """Nothing is withheld and no output is refused, since either would tell of the rows without noise."""
+        network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.posterior)
+        total, distance = self.zero(network), self.calibrated.distance
+        for x, targets in encoded.batches(encoded.held_out[worker.name], sampler.rows_at_once):
+            outputs, features = sampler.with_features(x)
+            vectors = as_vectors(features, x, network.schema.encoder.distance_inputs)
+            samples, distances = network.link(outputs).numpy(), distance(vectors).numpy() if distance else None
+            answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
+            # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
+            sound = np.isfinite(samples).all((0, 2)) & ((targets >= 0).cpu().numpy() | (not network.schema.classes))
+            total = add(total, self._of(network, answers[sound], targets.cpu()[sound]))
         return PrivateSums(**{part: self._noised(part, getattr(total, part)) for part in SHARES}, workers=1)
 
     def _noised(self, part: str, sums: Tensor) -> Tensor:
@@ -48,8 +57,6 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
 
     def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> PrivateSums:
         task, classes = network.schema.task, len(network.schema.classes)
-        if classes:  # a row whose label the schema does not declare counts nowhere
-            outputs, targets = outputs[(targets >= 0).numpy()], targets[targets >= 0]
         samples = torch.from_numpy(outputs.samples)
         groups = (targets, classes) if self.by_class and classes else (0, 1)
         return PrivateSums(

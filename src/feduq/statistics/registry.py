@@ -18,7 +18,7 @@ from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.score_histograms import ScoreHistograms
-from feduq.statistics.split_counts import RowsNotHeldOut, ThresholdRows, TrainingRows
+from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
 from feduq.statistics.summed_profile import ColumnNames, ProfileCounts
@@ -34,7 +34,6 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "profile_counts": ProfileCounts,
     "label_names": LabelNames,
     "category_digests": CategoryDigests,
-    "rows_not_held_out": RowsNotHeldOut,
     "category_names": CategoryNames,
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,

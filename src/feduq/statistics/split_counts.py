@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feduq.data.holdout import Holdout, draw_lots
-from feduq.federation.queries import Query, Statistic, WorkerData
+from feduq.federation.queries import Statistic, WorkerData
 from feduq.models.network import Network
 
 
@@ -21,18 +20,6 @@ class TrainingRows(Statistic[int]):
 
     def compute(self, worker: WorkerData) -> int:
         return len(worker.places)
-
-
-@dataclass(frozen=True)
-class RowsNotHeldOut(Query[int]):
-    """Counts the rows that are not held out, by their lots alone. Unlike `TrainingRows`, it tells of no label."""
-
-    public = True
-
-    holdout: Holdout
-
-    def compute(self, worker: WorkerData) -> int:
-        return int((draw_lots(worker.name, worker.rows, self.holdout) >= self.holdout.share).sum())
 
 
 @dataclass(frozen=True)

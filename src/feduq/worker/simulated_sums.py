@@ -1,6 +1,7 @@
 """`secure` in a simulation: the same fixed-point arithmetic as across real sites, without the masks that cancel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,9 +24,11 @@ class SimulatedSums(SummedWorkers):
 
     def _sum_updates(self, request: TrainRequest, like: dict[str, UpdateSums]) -> Tensor:
         totals = {key: torch.zeros(word_count(example), dtype=torch.int64) for key, example in like.items()}
-        for reply in self._local.train(request):
+        rows = {worker: self._local.weight(worker, request.setup) for worker in self.roster}
+        able = tuple(own for own in request.assignments if rows[own.worker] >= self._build(request.setup).least_rows)
+        for reply in self._local.train(replace(request, assignments=able)):
             for row, (worker, member, *_) in enumerate(reply.assignments):
-                weight = self._local.weight(worker, request.setup) if self._by_size else 1
+                weight = rows[worker] if self._by_size else 1
                 terms, key = UpdateSums.of(reply, row, request.starts[member], weight), member_key(member)
                 try:
                     totals[key] += to_words(terms, like[key], len(self.roster))

@@ -14,6 +14,7 @@ from feduq.errors import FeduqError, Refusal
 from feduq.progress import log
 
 _GIVEN_UP = 300  # seconds. A coordinator that still waits asks again at least twice a minute.
+_LASTS = 30 * 86_400  # seconds, for a job that never says that it is done
 _MOST_WAITING = 20
 
 
@@ -24,13 +25,14 @@ class NotApproved(Exception):
 class Approvals:
     """The jobs in a site's folder that wait and that are approved. Each is a text file that says what it asks for."""
 
-    def __init__(self, site: Path) -> None:
+    def __init__(self, site: Path, pinned: bool = False) -> None:
+        self._pinned = pinned  # the site has a roster of its own
         self._site, self._waiting, self._approved = site, site / "jobs" / "waiting", site / "jobs" / "approved"
 
     def check(self, request: SiteRequest, columns: Callable[[], str]) -> None:
         """Raise `NotApproved` unless the job is approved with just these terms. `columns` words what it would read."""
         name = _name(request)
-        if (self._approved / f"{name}.txt").exists():
+        if (approval := self._approved / f"{name}.txt").exists() and time.time() - approval.stat().st_mtime < _LASTS:
             if request.terms.secure and not (request.masking or request.public or request.model):
                 raise Refusal("It approved a job with secure, and so sends only masked sums in it.")
             return
@@ -39,7 +41,9 @@ class Approvals:
         elif len(waiting) >= _MOST_WAITING:
             raise Refusal(f"{_MOST_WAITING} jobs wait for its approval already.")
         else:
-            write_whole(self._waiting / f"{name}.txt", (text := _described(name, request, columns())).encode())
+            write_whole(
+                self._waiting / f"{name}.txt", (text := _described(name, request, columns(), self._pinned)).encode()
+            )
             log.info(f"{text}To approve it: feduq deploy approve {self._site} {name}")
         raise NotApproved(name)
 
@@ -81,10 +85,11 @@ def _hash(value: object) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _described(name: str, request: SiteRequest, columns: str) -> str:
+def _described(name: str, request: SiteRequest, columns: str, pinned: bool) -> str:
     """Word a job's terms, one to a line. The coordinator's words cannot begin a line of their own."""
     terms, reading = request.terms, request.reading
     budget = f"ε = {terms.epsilon:g} at δ = {terms.delta or 0:g}" if terms.epsilon else "none: no noise is added"
+    masks = "only masked sums leave" if pinned else "masked, but over sites that the coordinator picks: pin a --roster"
     others = {setting: value for setting, value in reading.items() if value and setting != "target"}
     lines = {
         "Command": terms.command,
@@ -94,7 +99,7 @@ def _described(name: str, request: SiteRequest, columns: str) -> str:
         "Method": ", ".join(terms.methods) or "all that apply",
         "Model": terms.model + (f" on {terms.backbone}" if terms.backbone else ""),
         "Budget": budget,
-        "Masking": "only masked sums leave" if terms.secure else "none: the coordinator sees this site's own updates",
+        "Masking": masks if terms.secure else "none: the coordinator sees this site's own updates",
         "Reading": json.dumps(others, ensure_ascii=False) if others else "",
     }
     shown = {title: "".join(c if c.isprintable() else " " for c in str(text)) for title, text in lines.items() if text}

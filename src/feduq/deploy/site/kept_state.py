@@ -26,17 +26,17 @@ class KeptState:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def begin(self, job: str, digest: str) -> bool:
-        """Record the checksum of the job's rows if it is new, and return whether the rows are still the same.
+    def is_unchanged(self, job: str, name: str, value: str) -> bool:
+        """Record a fact about a job, such as the checksum of its rows, if it is new. Return whether it still holds.
 
         It also deletes the state of other jobs that have been left untouched for 30 days.
         """
         for other in self._folder.glob("*/"):
             if other != self.home(job) and time.time() - other.stat().st_mtime > _ABANDONED:
                 shutil.rmtree(other, ignore_errors=True)
-        if not (note := self.home(job) / "rows").exists():
-            write_whole(note, digest.encode())
-        return note.read_bytes() == digest.encode()
+        if not (note := self.home(job) / name).exists():
+            write_whole(note, value.encode())
+        return note.read_bytes() == value.encode()
 
     def has_begun(self, job: str) -> bool:
         """Return whether the site has read its training rows for that job."""

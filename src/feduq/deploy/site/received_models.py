@@ -8,7 +8,7 @@ import torch
 
 from feduq.data.rows import Rows
 from feduq.deploy.wire import ModelPart
-from feduq.errors import FeduqError, Refusal
+from feduq.errors import FeduqError, Refusal, cause
 from feduq.inference.model_files import SHARED_FILES, know_worker, read_model
 from feduq.progress import log
 
@@ -28,14 +28,17 @@ def receive(part: ModelPart, stage: Path) -> None:
         file.write(content.numpy().tobytes())
 
 
-def keep(stage: Path, models: Path, site: str, rows: Rows) -> None:
+def keep(stage: Path, models: Path, site: str, rows: Rows | None) -> None:
     """Check the received model, and move it into `models`. `site` and `rows` are the name and rows that trained it."""
     try:
         saved = read_model(stage)
     except FeduqError as error:
         raise Refusal(str(error), "The model that it received does not open.") from error
-    if saved.record.workers.get(site) == len(rows):
-        know_worker(saved, site, rows)
+    try:
+        if rows is not None and saved.record.workers.get(site) == len(rows):
+            know_worker(saved, site, rows)
+    except Exception as error:  # the reply must not depend on the rows
+        log.info(f"The model's schema does not fit this site's rows ({cause(error)}).")
     models.mkdir(exist_ok=True)
     names = (models / f"{date.today()}-{number}" for number in count(1))
     stage.rename(folder := next(name for name in names if not name.exists()))

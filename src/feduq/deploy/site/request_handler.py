@@ -31,7 +31,7 @@ class Site:
         self._folder, self._kept = folder.path, KeptState(folder.path / "kept")
         self._audit, self._ceiling = AuditLog(folder.path / "audit.jsonl"), Ceiling(folder.path, policy.settings)
         self._masker = Masker(folder.key, policy.roster, self._kept)
-        self._approvals = Approvals(folder.path) if policy.approve else None
+        self._approvals = Approvals(folder.path, policy.roster is not None) if policy.approve else None
         secret = folder.key.private_numbers().private_value.to_bytes(66)
         self._work = SiteWork(policy, secret, self._kept, self._ceiling)
 

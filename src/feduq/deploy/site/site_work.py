@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
 from feduq.data.rows import Rows
 from feduq.deploy import wire
@@ -38,9 +39,11 @@ from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
+from feduq.statistics.category_counts import CategoryNames
 from feduq.statistics.data_profile import DataProfile, Profile
 from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.private_release import PrivateRelease
+from feduq.statistics.subgroup_counts import SubgroupValues
 from feduq.worker.site_worker import SiteWorker
 
 
@@ -72,6 +75,8 @@ class SiteWork:
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
         operation = self._checked(request, operation, data, worker)
+        if self._policy.roster and isinstance(operation, CategoryNames | SubgroupValues):
+            operation = replace(operation, min_rows=Settings().min_rows)  # rising thresholds would count each name
         worker.withheld.clear()
         if isinstance(operation, TrainRequest):
             content: Any = [
@@ -91,7 +96,11 @@ class SiteWork:
     def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
         """Check a masked request, and return an example of the reply and the function that computes it."""
         operation = _operation(request)
-        if not isinstance(operation, TrainRequest | Statistic) or request.public:
+        if (
+            not isinstance(operation, TrainRequest | Statistic)
+            or request.public
+            or getattr(operation, "row_set", "") == "left_out"
+        ):
             raise Refusal("That query is no sum.")
         if (opened := self._open(request, operation)) is None:
             raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
@@ -119,9 +128,10 @@ class SiteWork:
         log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
         return data
 
-    def training_rows(self, request: SiteRequest) -> Rows:
-        """Return the rows that the request's job has trained on."""
-        return self._open_training(request, False)[0].rows
+    def training_rows(self, request: SiteRequest) -> Rows | None:
+        """Return the rows that the request's job has trained on, if they are still open. Nothing is read for it."""
+        opened = self._opened
+        return opened[1].rows if opened and opened[0] == (request.job, request.site, request.reading) else None
 
     def close(self) -> None:
         """Free the rows and the network of a job that is done."""
@@ -164,7 +174,10 @@ class SiteWork:
         if setup:
             self._ceiling.charge(request, _split_name(worker, setup))
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
-            return replace(reply, fingerprint=hmac.new(self._secret, data.digest.encode(), "sha256").hexdigest()[:16])
+            # Two hashes that are equal would also tell that no row has the labels in which `positive` differs.
+            positive = request.reading.get("positive") if self._policy.roster else None
+            hashed = hmac.new(self._secret, f"{data.digest}{positive or ''}".encode(), "sha256")
+            return replace(reply, fingerprint=hashed.hexdigest()[:16])
         return reply
 
     def _train(
@@ -195,18 +208,20 @@ class SiteWork:
         }
 
     def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> tuple[SiteData, SiteWorker] | None:
-        """Return the rows that a request is about and a worker on them, or None for test rows that the site lacks."""
+        """Return the rows that a request is about and a worker on them, or None for test rows that the site lacks.
+
+        Each job reads the rows anew.
+        """
         if isinstance(operation, Query) and operation.row_set == "test":
             return self._worker(request, self._policy.test) if self._policy.test else None
-        return self._open_training(request, isinstance(operation, DataProfile | PublicFacts))
-
-    def _open_training(self, request: SiteRequest, anew: bool) -> tuple[SiteData, SiteWorker]:
-        """Return the training rows and a worker on them. Each job reads the rows anew."""
-        key = request.job, request.site, request.reading
+        key, anew = (request.job, request.site, request.reading), isinstance(operation, DataProfile | PublicFacts)
         if self._opened is None or self._opened[0] != key or anew:
             self._opened = None
+            # Otherwise the next check would tell whether two ways of reading give the same rows.
+            if not self._kept.is_unchanged(request.job, "reading", json.dumps(request.reading, sort_keys=True)):
+                raise Refusal("The job has changed how it reads the rows. Start it again.")
             data, worker = self._worker(request, self._policy.train)
-            if not self._kept.begin(request.job, data.digest):
+            if not self._kept.is_unchanged(request.job, "rows", data.digest):
                 raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
             self._opened = key, data, worker
         return self._opened[1:]
