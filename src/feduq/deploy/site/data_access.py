@@ -102,12 +102,12 @@ def read_site_data(
         raise Refusal(f'Its data has no "{settings.group}".')
     if own.epsilon and not own.target and isinstance(rows.x, Table):
         raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
-    if guarded and settings.window and settings.group and isinstance(rows.x, Table):
-        if key(settings.group) not in _closed(rows.x.cells, own):
-            raise Refusal(
-                f'Its number of windows would count the values of "{settings.group}". If that column names the '
-                "series, the site closes it with --ignore."
-            )
+    series = settings.group if guarded and settings.window else None
+    if series and isinstance(rows.x, Table) and key(series) not in _closed(rows.x.cells, own):
+        raise Refusal(
+            f'Its number of windows would count the values of "{series}". If that column names the series, the site '
+            "closes it with --ignore."
+        )
     rows = windowed(rows, settings, split=training)
     data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {})
     data.check_open([settings.target])
