@@ -49,7 +49,7 @@ def test_a_job_waits_for_approval_and_the_coordinator_says_for_whom(nearby, capl
         "none",
         "none",
     )
-    assert lines["Columns"] == ", ".join(name for name in patients(5) if name not in ("age", "outcome"))
+    assert lines["Columns"] == "at most " + ", ".join(name for name in patients(5) if name not in ("age", "outcome"))
     assert not list((nearby.home / "b/jobs").glob("*/*"))
     assert run(["deploy", "approve", site, "../../site"]) == 2
 
@@ -67,9 +67,9 @@ def test_an_approval_holds_only_for_the_terms_that_were_shown(nearby):
     assert ask(nearby, labels).content
     for other in (replace(labels, job="next"), replace(labels, reading={"target": "age"})):
         assert ask(nearby, other).waiting
-    for terms, refusal in ((Terms(secure=True), "only masked sums"), (Terms(epsilon=1, delta=1e-5), "with epsilon")):
-        approvals.approve(ask(nearby, replace(labels, terms=terms)).waiting)
-        assert refusal in ask(nearby, replace(labels, terms=terms)).refusal
+    approvals.approve(ask(nearby, secure := replace(labels, terms=Terms(secure=True))).waiting)
+    assert "only masked sums" in ask(nearby, secure).refusal
+    assert "with epsilon" in ask(nearby, replace(labels, terms=Terms(epsilon=1, delta=1e-5))).refusal
 
 
 def test_each_site_gets_the_model_and_calibrates_it_on_its_held_out_rows(nearby, monkeypatch, caplog):

@@ -136,7 +136,7 @@ def test_a_quantity_gets_intervals_that_cover(tmp_path):
 
 
 def test_too_few_rows_for_the_noise_are_warned_of_and_their_split_cannot_be_found_again():
-    with pytest.warns(feduq.FeduqWarning, match="Beside the noise of epsilon"):
+    with pytest.warns(feduq.FeduqWarning, match="few answers will be ok"):
         predictor = feduq.fit("linear", sites(20, 30, 40), **QUICK | {"workers": None})
     with pytest.raises(FeduqError, match="secret which trained"):
         feduq.calibrate(predictor, blobs(30))
@@ -156,3 +156,9 @@ def test_outputs_that_are_not_finite_count_nowhere_and_raise_no_error(releases):
         query, posterior=replace(query.posterior, members=members), noise=replace(query.noise, multiplier=0)
     )
     assert not silent.compute(worker).scores.any()
+
+
+@given(st.floats(-3, 3))
+def test_scores_that_are_all_equal_stay_below_an_interpolated_threshold(score):
+    encoded = SCORE_BINS.encode(torch.full((1000,), score, dtype=torch.float64))[0]
+    assert SCORE_BINS.threshold(encoded, 0, 0.95, interpolate=True) >= score

@@ -45,7 +45,7 @@ class Bins:
         """Return a score that the share `level` of new scores stays below, or infinity if the counts do not show one.
 
         `encoded` [bins] has Gaussian noise of the standard deviation `noise`. Without noise, this is the upper edge of
-        the bin that holds the conformal quantile. `interpolate` gives a place within that bin.
+        the bin that holds the conformal quantile. `interpolate` gives a place within that bin, if it holds few.
         """
         sums = self.sensitivity * self.root
         above, rows = (sums @ encoded)[:-1], float(sums[-1] @ encoded)
@@ -55,7 +55,7 @@ class Bins:
         if above[0] > allowed:
             return math.inf
         at = int(np.searchsorted(above, allowed, "right")) - 1
-        if not interpolate:
+        if not interpolate or above[at : at + 2][-1] > 2 * allowed:  # the scores of a full bin may all be equal
             return float(self.edges[at])
         return float(np.interp(allowed, above[at : at + 2], self.edges[at : at + 2].numpy()))
 

@@ -20,7 +20,7 @@ from feduq.calibration.temperature import logs
 
 SHARES = {"scores": 0.6, "strangeness": 0.2, "gaps": 0.2}  # of the squared ratio of signal to noise
 SCORE_BINS = Bins(torch.linspace(3.7, -3.7, 127, dtype=torch.float64).sinh())
-STRANGENESS_BINS = Bins(torch.linspace(1.5, -3.0, 127, dtype=torch.float64).sinh())
+STRANGENESS_BINS = Bins(torch.linspace(3.0, -3.0, 127, dtype=torch.float64).sinh())
 _LOG_TEMPERATURES = math.log(2) * torch.arange(-2, 6, dtype=torch.float64) / 2
 _WITHIN_ONE_STD = 0.6827
 
@@ -67,14 +67,17 @@ def from_private_sums(
     return Calibrated(distance, calibration, scaling=scaling)
 
 
-def private_share(promises: Promises, multiplier: float, row_counts: list[int], classes: int) -> float:
-    """Return the share of the rows to hold out, between 0.05 and 0.25, so that the noise widens the sets but little.
+def rows_for_a_threshold(promises: Promises, multiplier: float, workers: int) -> float:
+    """Return the held-out rows that each threshold needs, so that the noise widens sets and intervals but little."""
+    return SCORE_BINS.rows_needed(noise_of("scores", multiplier, workers), promises.coverage)
+
+
+def private_share(needed: float, promises: Promises, rows: int, classes: int) -> float:
+    """Return the share of the rows to hold out, between 0.05 and 0.25, where each threshold has `needed` rows.
 
     The classes' counts are secret, so the rarest is taken to have a tenth of the rows, or less with many classes.
     """
-    rows = SCORE_BINS.rows_needed(noise_of("scores", multiplier, len(row_counts)), promises.coverage)
-    rows *= max(10, classes) if promises.by_class else 2
-    return min(0.25, max(0.05, round(rows / sum(row_counts), 2)))
+    return min(0.25, max(0.05, round(needed * (max(10, classes) if promises.by_class else 2) / rows, 2)))
 
 
 def _temperature(gaps: Tensor, noise: float) -> float:

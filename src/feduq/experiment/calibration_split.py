@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feduq.calibration.private_calibration import private_share
+from feduq.calibration.private_calibration import private_share, rows_for_a_threshold
 from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import DELTA, Settings
@@ -61,10 +61,17 @@ def private_holdout(
 ) -> Holdout:
     """Choose the held-out share of a job with epsilon, from public facts. Each worker draws the rows in secret."""
     share = settings.calibration_share if began >= 3 else 0.0
-    if share is None:
+    if share is None or share > 0:
         noise = release_noise(1, settings.epsilon or 0.0, settings.delta or DELTA)
-        counts = list(summary.row_counts.values())
-        share = private_share(promises, noise.multiplier, counts, len(summary.schema.classes))
+        needed = rows_for_a_threshold(promises, noise.multiplier, len(summary.row_counts))
+        rows, classes = sum(summary.row_counts.values()), len(summary.schema.classes)
+        share = share or private_share(needed, promises, rows, classes)
+        if (held := share * rows / promises.shape(classes)[1]) < needed / 2:
+            warn(
+                f"At this epsilon, each threshold needs about {needed:,.0f} held-out rows, and will have about "
+                f"{held:,.0f}. So {'few answers will be ok' if classes else 'intervals will be wide'}. Stop now to "
+                "raise epsilon, lower coverage, or set calibration_share to 0 and train on all rows."
+            )
     doubt = "" if arguments.start is None else "with epsilon the held-out rows are drawn anew"
     warn_of_doubt(holdout := Holdout(share, settings.seed, doubt, secret=share > 0))
     return holdout

@@ -59,7 +59,7 @@ class HeldOutBudget:
             return Calibrated()
         classes = coordinator.setup.schema.classes
         calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, len(classes))
-        _warn_of_infinite(calibrated, [str(label) for label in classes], promises)
+        _warn_of_infinite(method, calibrated, [str(label) for label in classes], promises)
         return replace(calibrated, bytes=traffic)
 
     def _declared_distance(self, posterior: Posterior) -> Distance | None:
@@ -73,10 +73,10 @@ class HeldOutBudget:
         return distance_from_middle(vectors.shape[1], inputs, len(schema.features))
 
 
-def _warn_of_infinite(calibrated: Calibrated, classes: list[str], promises: Promises) -> None:
+def _warn_of_infinite(method: str, calibrated: Calibrated, classes: list[str], promises: Promises) -> None:
     assert calibrated.calibration
     infinite = calibrated.calibration.thresholds[0].isinf().tolist()
-    few = "Beside the noise of epsilon, too few rows are held out for"
+    few = f"{method}: beside the noise of epsilon, too few rows are held out for"
     if promises.by_class and any(infinite):
         names = listing(label for label, own in zip(classes, infinite, strict=True) if own)
         warn(

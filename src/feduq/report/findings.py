@@ -70,6 +70,11 @@ def findings(results: Results) -> list[Finding]:
     return found + list(_after_calibrate(results, sites))
 
 
+def _kinds(parts: Sequence[Part]) -> list[str]:
+    """Return which of site and subgroup have figures, so that nothing is said of the other."""
+    return sorted({part.kind for part in parts})
+
+
 def _if_small(parts: Sequence[Part]) -> str:
     """Return a caveat on having found no fault, if most sites and subgroups are too small to show one."""
     small = 2 * sum(part.rows < _SMALL_PART for part in parts) > len(parts)
@@ -106,7 +111,7 @@ def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
             pairs[site.name] = site.figures[key], site.figures["alone"][key]
     # In a comparison, a site alone gives its likeliest class, whose accuracy is no measure for another decision.
     if not pairs or (favours_a_class(results.subject_config) and not results.left_out):
-        advice = "" if results.left_out else " feduq validate measures it."
+        advice = "" if results.left_out or results.config.get("secure") else " feduq validate measures it."
         return Finding("Each site alone", "plain", f"It was not compared with a model of each site's own rows.{advice}")
     show: Callable[[float], str] = amount if results.regression else ("{:.2f}" if results.left_out else "{:.0%}").format
     gains = {name: sign * (ours - own) * (show(ours) != show(own)) for name, (ours, own) in pairs.items()}
@@ -138,7 +143,7 @@ def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Find
             f" The model is miscalibrated for {listing((f'{own.name} ({means(own)})' for own in off), _MOST_NAMED)}."
         )
     elif parts:
-        text += f" No site or subgroup is clearly miscalibrated{_if_small(parts)}."
+        text += f" No {' or '.join(_kinds(parts))} is clearly miscalibrated{_if_small(parts)}."
     return Finding("Calibration", "bad" if off or is_off else "good", text)
 
 
@@ -169,7 +174,7 @@ def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]
     if short:
         text += f" That promise fails for {listing(short, _MOST_NAMED)}."
     else:
-        kinds = ["class"] * ("rmse" not in run) + ["site or subgroup"] * bool(parts)
+        kinds = ["class"] * ("rmse" not in run) + ([" or ".join(_kinds(parts))] if parts else [])
         text += f" No {', '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
     return Finding("Coverage", "bad" if short or doubt else "good", text)
 

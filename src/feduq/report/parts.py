@@ -12,6 +12,7 @@ class Part:
 
     name: str
     figures: dict[str, Any]
+    kind: str = "site"
 
     @property
     def rows(self) -> int:
@@ -30,7 +31,11 @@ def site_parts(results: Results) -> list[Part]:
 def subgroup_parts(results: Results) -> list[Part]:
     """Return the subgroups, each named by its column and its value."""
     columns = (results.subject or {}).get("subgroups", {})
-    return [Part(f"{column} {name}", own) for column, subgroups in columns.items() for name, own in subgroups.items()]
+    return [
+        Part(f"{column} {name}", own, "subgroup")
+        for column, subgroups in columns.items()
+        for name, own in subgroups.items()
+    ]
 
 
 def coverages(figures: dict[str, Any], by_class: bool = True) -> list[tuple[str | None, float, int]]:

@@ -21,6 +21,8 @@ from feduq.tasks.task import Targets, Task, ratio
 
 _CONFIDENCE_BINS = 15
 
+_SOFTENING = 4.0  # a temperature at which the entropy depends on all logits, and not only on the largest two
+
 
 @dataclass(frozen=True)
 class Classification(Task):
@@ -70,7 +72,10 @@ class Classification(Task):
         return others - true * others.sum(2, keepdim=True)
 
     def spread(self, samples: Array) -> Array:
-        return np.asarray(_entropy(samples.mean(0)) / np.log(self.outputs))
+        """It is the odds of the entropy against its largest value, after a high temperature (Liang et al. 2018)."""
+        softened = samples.mean(0) ** (1 / _SOFTENING)
+        entropy = _entropy(softened / softened.sum(1, keepdims=True))
+        return np.asarray(entropy / np.maximum(np.log(self.outputs) - entropy, 1e-12))
 
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         return label_scores(scaling.logits(samples.mean(0)).softmax(1)).gather(1, targets[:, None])[:, 0]

@@ -80,7 +80,7 @@ class Task(ABC):
 
     @abstractmethod
     def spread(self, samples: Array) -> Array:
-        """Return how unsure each uncalibrated answer is, [N]: 0 if it is sure, and about 1 if it is a blind guess."""
+        """Return how unsure each uncalibrated answer is, [N], as a positive number without a unit."""
 
     @abstractmethod
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:

@@ -13,7 +13,7 @@ from feduq.deploy.wire import SiteRequest
 from feduq.errors import FeduqError, Refusal
 from feduq.progress import log
 
-_GIVEN_UP = 300  # seconds. A coordinator that still waits asks again at least twice a minute.
+_GIVEN_UP = 90  # seconds. A coordinator that still waits asks again at least twice a minute.
 _LASTS = 30 * 86_400  # seconds, for a job that never says that it is done
 _MOST_WAITING = 20
 
@@ -29,8 +29,11 @@ class Approvals:
         self._pinned = pinned  # the site has a roster of its own
         self._site, self._waiting, self._approved = site, site / "jobs" / "waiting", site / "jobs" / "approved"
 
-    def check(self, request: SiteRequest, columns: Callable[[], str]) -> None:
-        """Raise `NotApproved` unless the job is approved with just these terms. `columns` words what it would read."""
+    def check(self, request: SiteRequest, columns: Callable[[], str], spent: Callable[[], str]) -> None:
+        """Raise `NotApproved` unless the job is approved with just these terms.
+
+        For the operator, `columns` words what the job could read, and `spent` what is gone of the site's ceiling.
+        """
         name = _name(request)
         if (approval := self._approved / f"{name}.txt").exists() and time.time() - approval.stat().st_mtime < _LASTS:
             if request.terms.secure and not (request.masking or request.public or request.model):
@@ -42,7 +45,8 @@ class Approvals:
             raise Refusal(f"{_MOST_WAITING} jobs wait for its approval already.")
         else:
             write_whole(
-                self._waiting / f"{name}.txt", (text := _described(name, request, columns(), self._pinned)).encode()
+                self._waiting / f"{name}.txt",
+                (text := _described(name, request, columns(), spent(), self._pinned)).encode(),
             )
             log.info(f"{text}To approve it: feduq deploy approve {self._site} {name}")
         raise NotApproved(name)
@@ -85,20 +89,22 @@ def _hash(value: object) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _described(name: str, request: SiteRequest, columns: str, pinned: bool) -> str:
+def _described(name: str, request: SiteRequest, columns: str, spent: str, pinned: bool) -> str:
     """Word a job's terms, one to a line. The coordinator's words cannot begin a line of their own."""
     terms, reading = request.terms, request.reading
     budget = f"ε = {terms.epsilon:g} at δ = {terms.delta or 0:g}" if terms.epsilon else "none: no noise is added"
     masks = "only masked sums leave" if pinned else "masked, but over sites that the coordinator picks: pin a --roster"
     others = {setting: value for setting, value in reading.items() if value and setting != "target"}
     lines = {
+        "Asked": time.strftime("%Y-%m-%d %H:%M"),
         "Command": terms.command,
         "Target": reading.get("target", "the labels"),
-        "Columns": columns,
+        "Columns": f"at most {columns}",
         "Subgroups": ", ".join(terms.subgroups),
         "Method": ", ".join(terms.methods) or "all that apply",
         "Model": terms.model + (f" on {terms.backbone}" if terms.backbone else ""),
         "Budget": budget,
+        "Spent": spent,
         "Masking": masks if terms.secure else "none: the coordinator sees this site's own updates",
         "Reading": json.dumps(others, ensure_ascii=False) if others else "",
     }

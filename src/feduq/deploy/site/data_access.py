@@ -56,7 +56,7 @@ class SiteData:
     def describe_columns(self, ignored: Iterable[str]) -> str:
         """Name the columns that a job can read, given those that it ignores."""
         if not isinstance(table := self.rows.x, Table):
-            return "none: the rows are no table"
+            return "the whole input, which is no table"
         settings = table.cells.settings
         unread = {*self.closed, *map(key, ignored), key(settings.target or "")} - {key(settings.text or "")}
         return ", ".join(column.name for name, column in table.cells.columns.items() if name not in unread)

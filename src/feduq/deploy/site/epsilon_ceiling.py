@@ -57,11 +57,18 @@ class Ceiling:
         if self.filter:
             load_opacus()
             self.report()
+        elif self._steps:
+            log.info("This site has done private jobs, but has no ceiling now. To keep one, pass --epsilon.")
+
+    def describe(self) -> str:
+        """Say how much of the ceiling is spent. Without a ceiling the text is empty."""
+        own = self.filter
+        return f"ε = {own.spent(_splits(self._steps)):.3g} of {own.epsilon:g}, at δ = {own.delta:g}" if own else ""
 
     def report(self) -> None:
         """Log how much of the ceiling is spent, if there is one."""
-        if own := self.filter:
-            log.info(f"Spent: ε = {own.spent(_splits(self._steps)):.3g} of {own.epsilon:g}, at δ = {own.delta:g}.")
+        if self.filter:
+            log.info(f"Spent: {self.describe()}.")
 
     def check_private(self, request: SiteRequest, approved: bool) -> None:
         """Refuse all but public facts and noisy sums, under a ceiling or in a job that was `approved` with epsilon."""
@@ -69,7 +76,7 @@ class Ceiling:
         if self.filter:
             why = f"It has a ceiling of ε = {self.filter.epsilon:g}, and so"
         elif approved and request.terms.epsilon:
-            why = f"It approved a job of ε = {request.terms.epsilon:g}, and so"
+            why = f"The job names ε = {request.terms.epsilon:g} for approval, and so the site"
         else:
             return
         if not (noise or (query and query.statistic == "public_facts" and query.setup is None)):

@@ -38,7 +38,7 @@ class Masker:
 
     def check_unmasked(self, request: SiteRequest) -> None:
         """Refuse a request without masks that asks a site with a roster for more than names and row counts."""
-        if self._pinned is None or not (request.train or request.measure):
+        if self._pinned is None or request.masking:
             return
         if not request.public:
             raise Refusal("It has a roster, and so sends only masked sums. Pass --secure.")
@@ -75,7 +75,10 @@ class Masker:
     def _name_in(self, roster: Roster) -> str:
         """Return the site's name in the request's roster, or refuse that roster."""
         if self._pinned and roster != self._pinned:
-            raise Refusal(f"Its roster is {self._pinned.fingerprint}, and the request's is {roster.fingerprint}.")
+            raise Refusal(
+                f"Its roster is {self._pinned.fingerprint}, and the request's is {roster.fingerprint}. Agree on one, "
+                "and start every worker with it."
+            )
         if not (name := self._name or roster.name_of(self._identity.public_key())):
             raise Refusal("The roster does not have its key.")
         return name

@@ -1,9 +1,7 @@
 """A site's handling of the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from feduq.deploy import wire
 from feduq.deploy.folders import SiteFolder
@@ -34,6 +32,8 @@ class Site:
         self._approvals = Approvals(folder.path, policy.roster is not None) if policy.approve else None
         secret = folder.key.private_numbers().private_value.to_bytes(66)
         self._work = SiteWork(policy, secret, self._kept, self._ceiling)
+        if policy.roster and not policy.settings.target:
+            log.info("If the rows are a table, pass --target. Without it, row counts can tell how full a column is.")
 
     def respond(self, received: list[bytes] | Refusal) -> list[bytes]:
         """Return the encoded reply to an encoded request, or to the `Refusal` with which receiving it failed.
@@ -66,30 +66,27 @@ class Site:
         if request.done:
             self._end(request.job)
             return SiteReply()
+        if request.train or request.measure:  # the operator is not asked about what the site must refuse anyway
+            self._masker.check_unmasked(request)
+            self._ceiling.check_private(request, self._approvals is not None)
         if self._approvals:
-            self._approvals.check(request, partial(self._columns, request))
+            self._approvals.check(request, partial(self._columns, request), self._ceiling.describe)
         if request.model:
             self._take_model(request, request.model)
             return SiteReply()
         if request.masking:
-            return SiteReply(self._masker.reply(request, self._terms_of_sum))
-        self._masker.check_unmasked(request)
+            return SiteReply(self._masker.reply(request, self._work.terms_of_sum))
         if replayed := self._ceiling.replayed(request):
             return wire.decode([replayed], SiteReply)
-        self._ceiling.check_private(request, self._approvals is not None)
         self._ceiling.remember(request, reply := self._work.unmasked(request))
         return replace(reply, ceiling=self._ceiling.filter) if request.public else reply
-
-    def _terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
-        self._ceiling.check_private(request, self._approvals is not None)
-        return self._work.terms_of_sum(request, digest)
 
     def _columns(self, request: SiteRequest) -> str:
         """Word the columns that a job would read, for the operator. Why it cannot is not told before approval."""
         try:
             return self._work.read(request.reading).describe_columns(asked_settings(request.reading).ignore)
         except FeduqError as error:
-            return f"unknown, since the rows cannot be read as the job asks. {error}"
+            return f"all that are open. The rows cannot be read as the job asks: {error}"
 
     def _take_model(self, request: SiteRequest, part: wire.ModelPart) -> None:
         if not self._kept.has_begun(request.job):
