@@ -13,7 +13,6 @@ from torch import Tensor
 _WIDEST = 2048  # a wider vector is folded onto this many entries, which bounds the Gram matrix
 _LEAST_SHRINKAGE = 1e-3
 _LARGEST_LOG = 700.0
-_CLASSES_FOR_RELATIVE = 20  # it sees only the directions in which the classes differ
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int, relati
     """Fit the distance from each class's row count [K] and vector sum [K, D], and the Gram matrix [D, D].
 
     The vectors end in `inputs` values of the network's input, which are whitened apart from the features. With
-    `relative` and enough classes, the distance under one Gaussian over all rows is taken off.
+    `relative`, the distance under one Gaussian over all rows is taken off.
     """
     counts, sums, inputs = counts[counts > 0], sums[counts > 0], min(inputs, _WIDEST)
     means, rows = sums / counts[:, None], int(counts.sum())
@@ -89,7 +88,7 @@ def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int, relati
     if inputs:
         blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / inputs) ** 0.5)
     whitening = torch.block_diag(*blocks)
-    if not relative or len(counts) < _CLASSES_FOR_RELATIVE:
+    if not relative:
         return Distance(whitening, means @ whitening)
     mean = sums[:, :cut].sum(0) / rows
     overall = _whitening(gram[:cut, :cut] / rows - torch.outer(mean, mean), rows)

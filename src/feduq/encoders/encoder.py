@@ -125,9 +125,11 @@ class Encoder(ABC):
         """The backbone that reads the rows, if any does."""
         return None
 
-    @property
-    def relative_distance(self) -> bool:
-        """Whether the features are of a kind on which the relative Mahalanobis distance finds more."""
+    def suits_relative_distance(self, classes: int) -> bool:
+        """Whether the relative Mahalanobis distance finds more on these features.
+
+        It sees only the directions in which the classes differ, and so needs enough of them.
+        """
         return False
 
     @property

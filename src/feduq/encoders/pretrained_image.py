@@ -45,6 +45,9 @@ class PretrainedImageEncoder(Encoder):
     def accepts(self, x: Any) -> bool:
         return (found := ImageEncoder.of(x)) is not None and found.channels <= 4
 
+    def suits_relative_distance(self, classes: int) -> bool:
+        return classes >= 8
+
     def store(self, x: Any) -> Tensor:
         if isinstance(x, ImageFiles):
             contents, image_at = x.contents(), x.in_colour

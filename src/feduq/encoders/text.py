@@ -113,9 +113,8 @@ class TextEncoder(TableEncoder):
     def distance_inputs(self) -> int:
         return self._table.shape[0]
 
-    @property
-    def relative_distance(self) -> bool:
-        return True
+    def suits_relative_distance(self, classes: int) -> bool:
+        return classes >= 20
 
     @cached_property
     def inputs_of(self) -> dict[Feature, slice]:

@@ -99,7 +99,8 @@ class Calibrator:
         if not sums.gram.isfinite().all():
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         encoder = self._coordinator.setup.schema.encoder
-        distance = fit_distance(sums.counts, sums.sums, sums.gram, encoder.distance_inputs, encoder.relative_distance)
+        relative = encoder.suits_relative_distance(int(sums.counts.count_nonzero()))
+        distance = fit_distance(sums.counts, sums.sums, sums.gram, encoder.distance_inputs, relative)
         self._distances.append((member.floats.clone(), distance, cost))
         return distance, cost
 
