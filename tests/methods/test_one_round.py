@@ -20,7 +20,7 @@ PLAIN = {"method": "one-round", "calibration_share": 0}
 
 class Shrunk:
     def fit(self, x):
-        self.covariance_ = shrunk_covariance(np.cov(x.T, bias=True), 4 / (4 + 200))
+        self.covariance_ = shrunk_covariance(np.cov(x.T, bias=True), (4 / (4 + 200)) ** 2)
 
 
 @settings(max_examples=6)

@@ -65,7 +65,7 @@ def ridge(sums: ClassSums) -> tuple[Tensor, Tensor]:
 
 def _shrunk(covariance: Tensor, rows: int) -> Tensor:
     """Shrink a covariance toward its mean variance, the more so the fewer rows there are for each feature."""
-    share = max(_LEAST_SHRINKAGE, len(covariance) / (len(covariance) + rows))
+    share = max(_LEAST_SHRINKAGE, (len(covariance) / (len(covariance) + rows)) ** 2)
     return (1 - share) * covariance + share * covariance.diagonal().mean().clamp(min=1e-12) * torch.eye(len(covariance))
 
 
