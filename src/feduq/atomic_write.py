@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, warn
+
+CARD = "README.md"
+CARD_MARK = "<!-- feduq wrote this model card, and replaces it together with the model. -->"
 
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
     """Refuse a place that cannot be written, so that the user hears of it before the work."""
     if path.exists():
+        _refuse_special(path)
         if path.is_dir() != folder:
             raise FeduqError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another.")
         if not overwrite and (not folder or any(path.iterdir())):
@@ -36,23 +40,69 @@ def check_folder(path: Path, overwrite: bool, foreign: str) -> None:
 def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds.
 
-    In a folder that exists, only the files written here are replaced: the user's own stay.
+    In a folder that exists, only the files written here are replaced: the user's own stay. A symbolic link stays too,
+    and what it points to is written.
     """
     check_free(path, overwrite, folder)
     try:
         with tempfile.TemporaryDirectory(dir=_home(path), prefix=".feduq-") as scratch:
-            stage = Path(scratch, "output")
+            stage, target = Path(scratch, "output"), Path(os.path.realpath(path))
             if folder:
                 stage.mkdir()
             yield stage
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_dir():
-                for file in stage.iterdir():
-                    file.replace(path / file.name)
+            for file in filter(Path.is_file, stage.rglob("*") if folder else [stage]):
+                with file.open("rb+") as written:  # some file systems report a full disk only now
+                    os.fsync(written.fileno())
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.is_dir():
+                _spare_own_readme(stage, target)
+                _replace_files(stage, target, Path(scratch, "earlier"))
             else:
-                stage.replace(path)
+                stage.replace(target)
     except OSError as error:
-        raise FeduqError(f"Cannot write {path}: {error.strerror}.") from error
+        raise FeduqError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _refuse_special(path: Path) -> None:
+    """Refuse an existing place that is neither a file nor a folder, since a rename would put a file in its stead."""
+    if not (path.is_file() or path.is_dir()):
+        raise FeduqError(
+            f"{path} is a pipe, a socket or a device, which feduq never replaces. Choose another place. "
+            "Without --out, predict prints its answers, which you can redirect there."
+        )
+
+
+def _spare_own_readme(stage: Path, folder: Path) -> None:
+    """Drop the model card from `stage` if it would replace a README that the user wrote."""
+    own = folder / CARD
+    if (stage / CARD).exists() and own.is_file() and CARD_MARK.encode() not in own.read_bytes():
+        (stage / CARD).unlink()
+        warn(f"{own} is your own file and stays, so this model has no card. For one, save it in another folder.")
+
+
+def _replace_files(stage: Path, folder: Path, earlier: Path) -> None:
+    """Move all files of `stage` into the folder, or none. Those that they replace wait in `earlier` meanwhile."""
+    names = sorted(file.name for file in stage.iterdir())
+    for name in names:
+        if (folder / name).exists():
+            _refuse_special(folder / name)
+        if (folder / name).is_dir():
+            raise FeduqError(
+                f"{folder / name} is a folder, which feduq never replaces. Move it, or choose another place."
+            )
+    earlier.mkdir()
+    try:
+        for name in names:
+            if os.path.lexists(folder / name):
+                (folder / name).replace(earlier / name)
+            (stage / name).replace(folder / name)
+    except BaseException:
+        for name in names:
+            if not (stage / name).exists():
+                (folder / name).replace(stage / name)
+            if os.path.lexists(earlier / name):
+                (earlier / name).replace(folder / name)
+        raise
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -74,5 +124,5 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def _home(path: Path) -> Path:
     """Return the nearest existing place on the path. It is on the same file system, so a rename from it is atomic."""
-    path = path.absolute()
+    path = Path(os.path.realpath(path))
     return path if path.is_dir() else next(parent for parent in path.parents if parent.exists())

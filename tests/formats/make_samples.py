@@ -21,7 +21,7 @@ from feduq.deploy.wire import SiteRequest
 from feduq.experiment import run_checkpoints
 from feduq.federation import checkpoint_folder
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, TrainRequest
-from feduq.inference import model_files
+from feduq.inference import model_description
 from feduq.worker.local_workers import LocalWorkers
 
 HERE = Path(__file__).parent
@@ -108,8 +108,8 @@ def write_models(folder):
         if name == "recalibrated":
             predictor = feduq.calibrate(predictor, table(200).eval("amount = amount / 2 + 5"), subgroups="kind")
         predictor.save(folder / name)
-        for file in (folder / name / "model.json", folder / name / "config.toml"):  # the samples have no fixed place
-            file.write_text(file.read_text().replace(str(BACKBONE), BACKBONE.name))
+        config = folder / name / "config.toml"
+        config.write_text(config.read_text().replace(str(BACKBONE), BACKBONE.name))  # the samples have no fixed place
         (folder / f"{name}.json").write_text(json.dumps(answers(predictor, data)))
 
 
@@ -154,8 +154,8 @@ if __name__ == "__main__":
         from tiny_backbones import text_backbone
 
         text_backbone(BACKBONE)
-    write_models(HERE / f"model-{model_files.FORMAT}")
-    write_frozen_model(HERE / f"model-{model_files.FORMAT}")
+    write_models(HERE / f"model-{model_description.FORMAT}")
+    write_frozen_model(HERE / f"model-{model_description.FORMAT}")
     if not (deployment := HERE / f"folders-{folders.FORMAT}").exists():
         write_folders(deployment)
     if not (comparison := HERE / f"checkpoint-{checkpoint_folder.FORMAT}-compare").exists():

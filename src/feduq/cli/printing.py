@@ -1,19 +1,20 @@
 """Printing the commands' messages, warnings and table of results."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feduq.errors import FeduqWarning
+from feduq.errors import FeduqError, FeduqWarning
 from feduq.progress import log
 
 if TYPE_CHECKING:
@@ -34,9 +35,42 @@ class _Say(logging.Handler):
         say(record.getMessage())
 
 
+class _CheckedOutput:
+    """Standard output that turns a failure to write, as on a full disk, into an error for the user."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._file.write(text)
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def flush(self) -> None:
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> Exception:
+        if isinstance(error, BrokenPipeError):  # the reader has all that it wants
+            return error
+        # Python flushes once more when it exits, and would then print the error again and change the exit status.
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._file.fileno())
+        return FeduqError(f"Cannot write to standard output: {error.strerror}. What it got is incomplete.")
+
+
 @contextmanager
 def talking() -> Iterator[None]:
-    """Print feduq's log messages, and each warning once, as plain lines while the block runs."""
+    """Print feduq's log messages, and each warning once, as plain lines while the block runs.
+
+    A failure to write to standard output is raised as a `FeduqError`.
+    """
     handler, level, seen = _Say(), log.level, set()
 
     def show(message: Any, *_: Any, **__: Any) -> None:
@@ -47,7 +81,7 @@ def talking() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stdout(cast(TextIO, _CheckedOutput(sys.stdout))):
             warnings.simplefilter("always", FeduqWarning)
             warnings.showwarning = show
             yield

@@ -31,7 +31,7 @@ from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.experiment.held_out_check import FEWEST_ROWS, tell_figures
+from feduq.experiment.held_out_check import FEWEST_ROWS, card_figures, tell_figures
 from feduq.experiment.unseen_rows import unseen_rows
 from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.local_calibration import calibrate_locally
@@ -81,8 +81,7 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
         {"positive": str(task.classes[promises.positive])} if promises.sensitivity else {}
     )
     result = replace(model, record=replace(record, config=config, remarks=remarks), calibrated=calibrated)
-    _report(model, result, outputs, joined)
-    return result
+    return replace(result, record=replace(result.record, held_out=_report(model, result, outputs, joined)))
 
 
 def _settings(config: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -136,8 +135,8 @@ def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:
     return replace(calibrated, scaling=calibrated.scaling.then(1, weighted.scaling.bias), decision=weighted.decision)
 
 
-def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: Rows) -> None:
-    """Log what has changed on the site's rows, and how the new model does on them."""
+def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: Rows) -> dict[str, Any]:
+    """Log what has changed on the site's rows, and how the new model does on them. Return its figures for the card."""
     task = new.schema.task
     before, after = (
         figures(part_summary(task, outputs, rows.labels, own), MetricContext(task, own, 0.0, exact=False))
@@ -153,13 +152,16 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
         share := own.is_unfamiliar(outputs.novel, outputs.strangeness(old.schema.task)).mean()
     ):
         log.info(f"{share:.0%} of them were unfamiliar to the model as it was.")
+    held_out = {}
     if len(rows) >= FEWEST_ROWS:
         tell_figures(after | new.record.remarks, new.record.config, "site's rows")
+        held_out = card_figures(after, new.record.config, "site's rows")
     if "epsilon" in new.record.config:
         warn(
             "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "
             "It has no distance, so only a gap or a category that training never saw makes a row unfamiliar."
         )
+    return held_out
 
 
 def _warn_of_few(

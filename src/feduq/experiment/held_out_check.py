@@ -14,10 +14,23 @@ from feduq.progress import log
 from feduq.statistics.evaluation_sums import HeldOutSums
 
 FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
+_ON_THE_CARD = (
+    "rows",
+    "accuracy",
+    "auroc",
+    "ece",
+    "rmse",
+    "mae",
+    "coverage",
+    "baseline",
+    "intervals",
+    "status",
+    "classes",
+)
 
 
 def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedModel:
-    """Log how often ok answers were wrong, and warn of weaknesses. Return the model with the exchange's bytes."""
+    """Log how often ok answers were wrong, and warn of weaknesses. Return the model with the figures and their cost."""
     calibrated = model.calibrated
     if calibrated.calibration is None or coordinator.setup.private:
         return model
@@ -25,7 +38,14 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if row_count(summary) >= FEWEST_ROWS:
         run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
         tell_figures(run, model.record.config, "held-out rows")
+        held_out = card_figures(run, model.record.config, "held-out rows")
+        model = replace(model, record=replace(model.record, held_out=held_out))
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
+
+
+def card_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
+    """Return the figures that a saved model keeps for its card, with the weaknesses that they show."""
+    return {name: run[name] for name in _ON_THE_CARD if name in run} | {"weaknesses": weaknesses(run, config, rows)}
 
 
 def tell_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> None:

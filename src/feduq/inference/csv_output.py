@@ -77,6 +77,17 @@ def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
     return {}
 
 
+def _set_members(classes: Sequence[Any]) -> list[str]:
+    """Return each label as the column `set` spells it. One that holds a bar is quoted, as a cell of CSV would be.
+
+    Beside such a label, so is one that begins with a quote, which could pass for the start of a quoted one.
+    """
+    names = [str(label) for label in classes]
+    if not any("|" in name for name in names):
+        return names
+    return ['"' + name.replace('"', '""') + '"' if "|" in name or name.startswith('"') else name for name in names]
+
+
 def _columns(part: Prediction, task: Task) -> dict[str, Any]:
     """Return the output's columns for one batch of predictions, by heading."""
 
@@ -88,7 +99,8 @@ def _columns(part: Prediction, task: Task) -> dict[str, Any]:
     if part.probabilities is None:
         spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
         return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
-    sets = ("|".join(str(label) for label in compress(classes, held)) for held in listed(part.sets))
+    names = _set_members(classes)
+    sets = ("|".join(compress(names, held)) for held in listed(part.sets))
     return {
         "prediction": map(escape_formula, listed(part.labels)),
         "confidence": listed(part.probabilities[np.arange(len(part)), task.predicted_classes(part)]),

@@ -1,29 +1,29 @@
-"""Writing and reading a saved model: a folder with model.json and weights.safetensors. Nothing in it is ever run."""
+"""Writing and reading a saved model: its weights, description, card and config. Nothing in it is ever run."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import load, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance, as_vectors
 from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
-from feduq.data.holdout import Holdout
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, listing, warn
-from feduq.federation.protocol import Setup
-from feduq.federation.traffic import Cost
 from feduq.inference.calibration_files import restored, stored
+from feduq.inference.model_card.card import write_card
+from feduq.inference.model_description import FORMAT, described, read_description, record_of, write_description
+from feduq.inference.private_paths import with_paths, without_paths
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
-from feduq.models.architectures import BUILT_IN, ModelSpec
+from feduq.models.architectures import BUILT_IN
 from feduq.models.factories import function_name, own_factory
 from feduq.models.last_layer import tapped
 from feduq.models.network import Network, choose_device
@@ -35,11 +35,7 @@ from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
 
-# Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
-# thresholds. The same code reads them.
-FORMAT = 3
-SHARED_FILES = ("weights.safetensors", "model.json")  # config.toml names paths of the machine that trained
-_PATHS = ("train", "test", "ood", "federation", "schema", "start_from")  # the keys of a config that hold them
+SHARED_FILES = ("weights.safetensors", "model.json")  # a site writes the card itself, and gets no config.toml
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,7 @@ class Saved:
     path: Path
     record: Record
     calibrated: Calibrated
+    weights_sha256: str
     dropout_samples: int
     seed: int
     tensors: dict[str, Tensor]
@@ -72,7 +69,7 @@ class Saved:
 
 
 def write_model(folder: Path, model: TrainedModel) -> None:
-    """Write the model into an existing folder, as weights.safetensors, model.json and config.toml."""
+    """Write the model into an existing folder, as weights.safetensors, model.json, README.md and config.toml."""
     record, posterior, calibrated, layout = model.record, model.posterior, model.calibrated, model.network.layout
     members = layout.views(posterior.members)
     if posterior.members.frozen.ndim == 1:
@@ -86,36 +83,28 @@ def write_model(folder: Path, model: TrainedModel) -> None:
         outputs = model.network.sample_outputs
         parts["link"] = {"given": outputs, "result": model.network.link(outputs)}
     tensors = {f"{part}/{k}": v.cpu().contiguous().clone() for part, named in parts.items() for k, v in named.items()}
-    weights = folder / "weights.safetensors"
-    save_file(tensors, weights)
-    description = {
-        "format": FORMAT,
-        "method": record.method,
-        "model": asdict(record.setup.model),
-        "schema": record.setup.schema.to_json(),
+    weights = save(tensors)  # safetensors' own save_file ignores the umask, and its errors are no OSError
+    (folder / "weights.safetensors").write_bytes(weights)
+    shared, checksum = without_paths(record), hashlib.sha256(weights).hexdigest()
+    rest = {
         "posterior": {"dropout_samples": posterior.dropout_samples, "seed": posterior.seed},
-        "holdout": asdict(record.setup.holdout),
-        "workers": record.workers,
-        "fingerprint": str(record.fingerprint),
-        "worker_fingerprints": record.worker_fingerprints,
-        "class_counts": record.class_counts,
         "calibration": entry,
         "calibration_bytes": calibrated.bytes,
-        "cost": asdict(record.cost),
-        "remarks": record.remarks,
-        "config": record.config,
-        "weights_sha256": _digest(weights),
+        "weights_sha256": checksum,
     }
-    _describe(folder, description)
-    weights.chmod((folder / "model.json").stat().st_mode)  # safetensors ignores the umask
+    write_description(folder, {"format": FORMAT} | described(shared) | rest)
+    write_card(folder, shared, calibrated, checksum)
     write_config(folder, record.config)
 
 
 def shared_files(model: TrainedModel) -> Iterator[Path]:
     """Yield the files of the saved model that are passed to others. They last until the last one has been taken."""
     with TemporaryDirectory() as folder:
-        config = {name: value for name, value in model.record.config.items() if name not in _PATHS}
-        write_model(Path(folder), replace(model, record=replace(model.record, config=config)))
+        try:
+            write_model(Path(folder), model)
+        except OSError as error:
+            warn(f"The sites do not get the model, since {folder} cannot be written: {error.strerror}.")
+            return
         yield from (Path(folder, name) for name in SHARED_FILES)
 
 
@@ -125,39 +114,27 @@ def read_model(path: Path) -> Saved:
         why = "it has no model.json" if path.is_dir() else "it is no folder" if path.exists() else "it does not exist"
         raise FeduqError(f"{path} is not a saved feduq model: {why}.")
     try:
-        description = json.loads((path / "model.json").read_text(encoding="utf-8"))
-        if description["format"] not in range(1, FORMAT + 1):
-            raise FeduqError(
-                f"{path} has format {description['format']}, and this feduq reads up to {FORMAT}. Upgrade feduq."
-            )
+        description = read_description(path)
         weights = (path / "weights.safetensors").read_bytes()  # a mapped file would change with the one on the disk
         if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
-        model = ModelSpec(**description["model"] | {"hidden": tuple(description["model"]["hidden"])})
-        setup = Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"]))
-        who = description["workers"], int(description["fingerprint"])
-        how = Cost(**description["cost"]), description.get("remarks", {})
-        more = {name: description[name] for name in ("worker_fingerprints", "class_counts") if name in description}
-        record = Record(description["method"], setup, description["config"], *who, *how, **more)
+        record = with_paths(record_of(description), path)
         tensors = load(weights)
         parts = _part(tensors, "calibration"), _part(tensors, "distance")
         calibrated = restored(description.get("calibration"), *parts, description["calibration_bytes"])
-        return Saved(path, record, calibrated, tensors=tensors, **description["posterior"])
+        return Saved(
+            path, record, calibrated, description["weights_sha256"], tensors=tensors, **description["posterior"]
+        )
     except FeduqError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
 
 
 def know_worker(saved: Saved, worker: str, rows: Rows) -> None:
     """Add the hash of a worker's rows to its own copy of a model, so that `calibrate` finds its held-out rows."""
     if fingerprint := encoded_fingerprint(saved.record.setup.schema, rows):
-        description = json.loads((saved.path / "model.json").read_text(encoding="utf-8"))
-        _describe(saved.path, description | {"worker_fingerprints": {worker: fingerprint}})
-
-
-def _describe(folder: Path, description: dict[str, Any]) -> None:
-    (folder / "model.json").write_text(json.dumps(description, indent=1, allow_nan=False), encoding="utf-8")
+        write_description(saved.path, read_description(saved.path) | {"worker_fingerprints": {worker: fingerprint}})
 
 
 def load_model(
@@ -228,9 +205,3 @@ def _part(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
 def _count(tensors: dict[str, Tensor]) -> int:
     """Return the number of states in a part. A tensor that they all share is stored only once."""
     return max(map(len, tensors.values()))
-
-
-def _digest(path: Path) -> str:
-    """Return the SHA-256 of a file."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

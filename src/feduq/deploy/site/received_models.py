@@ -8,8 +8,10 @@ import torch
 
 from feduq.data.rows import Rows
 from feduq.deploy.wire import ModelPart
-from feduq.errors import FeduqError, Refusal, cause
+from feduq.errors import Refusal, cause
+from feduq.inference.model_card.card import write_card
 from feduq.inference.model_files import SHARED_FILES, know_worker, read_model
+from feduq.inference.private_paths import without_paths
 from feduq.progress import log
 
 _LARGEST = 2**34  # bytes of a file
@@ -29,10 +31,14 @@ def receive(part: ModelPart, stage: Path) -> None:
 
 
 def keep(stage: Path, models: Path, site: str, rows: Rows | None) -> None:
-    """Check the received model, and move it into `models`. `site` and `rows` are the name and rows that trained it."""
+    """Check the received model, write its card, and move it into `models`.
+
+    `site` and `rows` are the name and rows that trained it.
+    """
     try:
         saved = read_model(stage)
-    except FeduqError as error:
+        write_card(stage, without_paths(saved.record), saved.calibrated, saved.weights_sha256)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:  # it comes from outside
         raise Refusal(str(error), "The model that it received does not open.") from error
     try:
         if rows is not None and saved.record.workers.get(site) == len(rows):

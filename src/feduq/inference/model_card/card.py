@@ -1,0 +1,146 @@
+"""Writing the model card, and its sections on the inputs, the workers, the method and the files."""
+
+import re
+from pathlib import Path
+
+from feduq.atomic_write import CARD, CARD_MARK
+from feduq.calibration.statuses import Calibrated
+from feduq.encoders.table import Feature
+from feduq.encoders.text import TextEncoder
+from feduq.errors import listing
+from feduq.inference.model_card.figures import figures_section
+from feduq.inference.model_card.markdown import bullets, quoted, table, text
+from feduq.inference.model_card.promises import limits_section, privacy_section, promises_section
+from feduq.inference.trained_model import Record
+from feduq.models.architectures import BUILT_IN
+
+_MOST_WORKERS = 50  # in the table
+_DIGEST = re.compile("#[0-9a-f]{16}")  # stands for a category whose name did not leave its worker
+_METHODS = {
+    "global": "one model, which all workers train and which is averaged in every round",
+    "local-ensemble": "an ensemble in which each worker trains a member alone",
+    "global-ensemble": "an ensemble of several models, each trained by all workers",
+    "coordinators-fixed": "an ensemble in which a fixed group of workers trains each member",
+    "coordinators-random": "an ensemble in which the workers move between the members at random",
+    "rotating-ensemble": "an ensemble in which the workers take turns at the members",
+    "mc-dropout": "one averaged model, which answers several times with parts of it switched off at random",
+    "swag": "one averaged model, with several draws from a Gaussian over its weights",
+    "swag-rounds": "one averaged model, with several draws from a Gaussian over its last rounds' weights",
+    "laplace": "one averaged model, with several draws from a Gaussian over its last layer",
+    "one-round": "a last layer that is solved in one exchange from the workers' summed features",
+    "pooled": "one model that is trained on all rows in one place, which is not federated",
+}
+
+
+def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha256: str) -> None:
+    """Write the folder's README.md. The record must be one without paths."""
+    sections = {
+        "What it predicts": _prediction(record),
+        "Who took part": _workers(record),
+        "Method": _method(record),
+        "What is promised": promises_section(record, calibrated),
+        "What is not promised": limits_section(record, calibrated),
+        "Privacy budget": privacy_section(record),
+        "Held-out figures": figures_section(record, calibrated),
+        "Files": _files(record, weights_sha256),
+    }
+    target = record.config.get("target")
+    blocks = [f"# Model card: {quoted(target)}" if target else "# Model card"]
+    for title, own in sections.items():
+        blocks += [f"## {title}", *filter(None, own)]
+    (folder / CARD).write_text("\n\n".join([*blocks, CARD_MARK]) + "\n", encoding="utf-8")
+
+
+def _prediction(record: Record) -> list[str]:
+    """Say what the model answers, and from which input."""
+    schema, config = record.setup.schema, record.config
+    target = f"the column {quoted(config['target'])}" if "target" in config else "a row's target"
+    kind = f"one of {len(schema.classes):,} classes: {listing(map(quoted, schema.classes), 30)}"
+    sentences = [f"The model predicts {target} as {kind if schema.classes else 'a number'}."]
+    if positive := config.get("positive"):
+        sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
+    if unseen := config.get("ood_classes"):
+        sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
+    columns = [*schema.features, *([schema.encoder.text] if isinstance(schema.encoder, TextEncoder) else [])]
+    sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
+    if not columns:
+        return [" ".join(sentences)]
+    rows = [(text(own.name), own.kind, _values(own), "yes" if own.missing else "no") for own in columns]
+    ranges = any(own.usual for own in columns) and "epsilon" not in config
+    note = "A number's usual range holds about 95% of its values in training." if ranges else ""
+    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Trained with gaps"), rows), note]
+
+
+def _values(feature: Feature) -> str:
+    """Return a number's usual range or a category's values, as far as the schema knows them."""
+    if feature.kind == "number" and feature.usual:
+        noise = 1e-6 * (feature.usual[1] - feature.usual[0])  # a histogram's edge lies just beside 0
+        return " to ".join(f"{float(f'{end:.3g}') if abs(end) > noise else 0:,.12g}" for end in feature.usual)
+    named = [text(name) for name in feature.categories if not _DIGEST.fullmatch(name)]
+    rarer = feature.rare or len(named) < len(feature.categories)
+    return listing([*named, *(["rarer ones"] if rarer else [])], 12)
+
+
+def _workers(record: Record) -> list[str]:
+    """Name the workers with their rows, and say whether they were real sites."""
+    workers, remarks = record.workers, record.remarks
+    who = (
+        "real sites, each of which kept its rows" if record.names_path("federation") else "a simulation on one machine"
+    )
+    sentences = [f"It was trained by {who}. Workers: {len(workers):,}. Rows in all: {sum(workers.values()):,}."]
+    if "partition" in record.config:
+        sentences.append(f"They are parts of one data set, split as {quoted(record.config['partition'])}.")
+    if len(record.class_counts) == len(classes := record.setup.schema.classes) > 0:
+        counts = (f"{quoted(label)} {count:,}" for label, count in zip(classes, record.class_counts, strict=True))
+        sentences.append(f"Rows by class: {listing(counts, 30)}.")
+    rows = [(text(name), f"{count:,}") for name, count in workers.items()]
+    if rest := list(workers.values())[_MOST_WORKERS:]:
+        rows[_MOST_WORKERS:] = [(f"{len(rest):,} more", f"{sum(rest):,}")]
+    notes = [
+        f"The site {quoted(name)} missed {count:,} exchanges." for name, count in remarks.get("absent", {}).items()
+    ]
+    for name, things in remarks.get("withheld", {}).items():
+        notes += [f"The site {quoted(name)} withheld {text(what)}." for what in things]
+    if attackers := record.config.get("poisoned_workers"):
+        notes.append(f"**Simulated attackers were among the workers: {text(attackers)}.**")
+    return [" ".join(sentences), table(("Worker", "Rows"), rows), bullets(notes)]
+
+
+def _method(record: Record) -> list[str]:
+    """Name the method, the network and the length of training."""
+    network, backbone = record.setup.model.name, record.setup.schema.encoder.pretrained
+    base = record.remarks.get("definition", {}).get("base")
+    meaning = f"the authors' own variant of {text(base)}" if base else _METHODS.get(record.method)
+    items = [
+        f"Method: {text(record.method)}{f', {meaning}' if meaning else ''}.",
+        f"Network: {text(network)}, {'built into feduq' if network in BUILT_IN else 'which is code of its authors'}.",
+    ]
+    if backbone:
+        tuning = f"fine-tuned with adapters of rank {backbone.lora:,}" if backbone.lora else "frozen"
+        items.append(f"Pretrained backbone: {text(backbone.name)}, {tuning}.")
+    if record.names_path("start_from"):
+        items.append("Training went on from an earlier model, whose rows this card does not describe.")
+    if rounds := record.remarks.get("rounds"):
+        items.append(f"Rounds of training: {len(rounds):,}.")
+    if rows := record.remarks.get("recalibrated_on"):
+        items.append(f"One site then set the probabilities and thresholds anew, on {rows:,} rows of its own.")
+    elif share := record.setup.holdout.share:
+        items.append(f"About {share:.0%} of the rows were held out of training, to calibrate the model.")
+    return [bullets(items)]
+
+
+def _files(record: Record, weights_sha256: str) -> list[str]:
+    """Say which files make the model, which of them names paths, and what else it takes to open it."""
+    needs = [
+        "" if record.setup.model.name in BUILT_IN else "the network's code, as `--model file.py:factory`",
+        "the backbone's folder, as `--backbone`" if "backbone" in record.omitted_paths else "",
+        "the method's code, in Python" if "link" in record.remarks.get("definition", {}) else "",
+    ]
+    more = f" It also needs {' and '.join(filter(None, needs))}." if any(needs) else ""
+    return [
+        "`model.json` and `weights.safetensors` are the model, and feduq refuses to open it if either has changed. "
+        f"`feduq predict MODEL DATA` gives its answers, where MODEL is this folder.{more}",
+        "Neither `model.json` nor this card names a path. Only `config.toml` does, since it repeats the run. The model "
+        "opens without it, so leave it out when you pass the model on.",
+        f"The SHA-256 of the weights is {text(weights_sha256)}.",
+    ]

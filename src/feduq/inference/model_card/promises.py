@@ -1,0 +1,128 @@
+"""The model card's sections on what the model promises, what it does not, and its privacy budget."""
+
+import math
+
+from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
+from feduq.errors import listing
+from feduq.inference.model_card.markdown import bullets, percent, quoted, table, text
+from feduq.inference.trained_model import Record
+
+
+def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
+    """Say what each status means and what calibration promises, or why it promises nothing."""
+    if (calibration := calibrated.calibration) is None:
+        return ["**Nothing.** The model was not calibrated on held-out rows, so it has no sets, intervals or statuses."]
+    config, classes, doubts = record.config, record.setup.schema.classes, _doubts(record)
+    by_class = ", for each class by itself" if classes and calibration.thresholds.shape[1] > 1 else ""
+    holds = "Its set of plausible labels holds the true one" if classes else "Its interval holds the true value"
+    items = [f"{holds} at least {percent(config['coverage'])} of the time{by_class}."]
+    if columns := [quoted(own.column) for own in calibration.subgroups]:
+        items.append(f"That also holds within each subgroup of {listing(columns, 30)}, which the input must have.")
+    items.append(f"It is marked `unfamiliar` at most {percent(config['false_alarms'])} of the time.")
+    if cap := config.get("max_error"):
+        items.append(
+            f"The `ok` answers of each class are wrong at most {percent(cap)} of the time, with 90% confidence."
+        )
+    if share := config.get("sensitivity"):
+        label = quoted(record.remarks.get("positive", "positive"))
+        items.append(f"At least {percent(share)} of the class {label} are found, with 90% confidence.")
+    like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
+    opening = "These are therefore only aims, for" if doubts else "For"
+    sure = "the model is sure enough" if cap else "its set holds just the predicted label"
+    statuses = [
+        ("`ok`", f"The row is familiar, and {sure}" if classes else "The row is familiar"),
+        *([("`ambiguous`", "The row is familiar, but the answer is unclear. Hand it to a person")] if classes else []),
+        ("`unfamiliar`", "The row is unlike the training rows. Do not use the answer, and check the input"),
+    ]
+    return [
+        *doubts,
+        f"{opening} a new row that is drawn like {like}:",
+        bullets(items),
+        *_empty_promises(record, calibration),
+        table(("Status of an answer", "Meaning"), statuses),
+    ]
+
+
+def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
+    """Say what a reader might take to be promised, and is not."""
+    config, classes = record.config, record.setup.schema.classes
+    items = ["That the model is accurate, or fit for any purpose. Judge it on new rows, with `feduq evaluate`."]
+    if (calibration := calibrated.calibration) is None:
+        return [bullets([*items, "That its probabilities or standard deviations match how often it errs."])]
+    named = (
+        " that is not named above, or for a crossing of two" if calibration.subgroups else ", such as women or the old"
+    )
+    items += [
+        "Anything for a single row. The promises are averages over new rows, and over which rows were held out. With "
+        "few of those, this model's own coverage can be several points off.",
+        "Anything at a new site, at one worker by itself, or after the data has changed. A site can set the thresholds "
+        "on its own rows, with `feduq calibrate`.",
+        f"Anything for a subgroup{named}.",
+        "That strange input is caught. It is promised only that ordinary input is rarely flagged.",
+    ]
+    if classes and not config.get("max_error"):
+        items.append("That `ok` answers are right. No cap on their errors was set.")
+    if classes and calibration.thresholds.shape[1] == 1:
+        items.append("The coverage of each class. A rare one may hardly be covered at all.")
+    if "group" in config or "window" in config:
+        items.append("That the promises are exact. Rows of one group or series are not independent.")
+    if "epsilon" in config and not _recalibrated(record):
+        items.append("That the promises are exact. The thresholds come from noisy counts, moved to the safe side.")
+    return [bullets(items)]
+
+
+def privacy_section(record: Record) -> list[str]:
+    """Give the budget that training spent and what it does not cover, or say that there is none."""
+    remarks = record.remarks
+    if "epsilon" not in remarks:
+        sentences = [
+            "None. The model was trained without differential privacy, so its weights and the statistics in its files "
+            "may reveal something of the training rows."
+        ]
+    else:
+        spent = math.ceil(round(1000 * remarks["epsilon"], 6)) / 1000  # a bound is rounded up
+        sentences = [
+            f"The model was trained with differential privacy, and spent ε = {spent:g} at δ = {remarks['delta']:g}.",
+            "That protects a row, and not a person with many rows. The workers' row counts, the classes, the columns "
+            "and the settings are taken as public.",
+        ]
+        outside = {"start_from": "the earlier model", "partition": "the split of the rows by their labels"}
+        excluded = [words for name, words in outside.items() if name in remarks.get("epsilon_excludes", "")]
+        excluded += ["the rows that it was later calibrated on"] if _recalibrated(record) else []
+        sentences += [f"**The budget does not cover {' or '.join(excluded)}.**"] if excluded else []
+    if record.config.get("secure"):
+        sentences.append("Under secure aggregation, the coordinator got only sums over all workers.")
+    return [" ".join(sentences)]
+
+
+def _recalibrated(record: Record) -> bool:
+    return "recalibrated_on" in record.remarks
+
+
+def _doubts(record: Record) -> list[str]:
+    """Return a paragraph for each reason why the guarantee does not hold."""
+    reasons = [record.remarks.get("no_guarantee")]
+    if (holdout := record.setup.holdout).share and holdout.doubt:
+        reasons.append(f"The guarantee needs rows that the earlier model never saw, and {holdout.doubt}.")
+    return [f"**Warning.** {text(reason)}" for reason in reasons if reason]
+
+
+def _empty_promises(record: Record, calibration: Calibration) -> list[str]:
+    """Return a paragraph on the promises that too few held-out rows keep only by giving no clear answer."""
+    classes, sentences = record.setup.schema.classes, []
+    subgroups = subgroup_names(calibration.subgroups) or [("", "")]
+    for (column, name), infinite in zip(subgroups, calibration.thresholds.isposinf().tolist(), strict=True):
+        if any(infinite) and name not in (OTHER, MISSING):
+            labels = [quoted(label) for label, own in zip(classes, infinite, strict=False) if own]
+            held = "every label" if all(infinite) else listing(labels)
+            outcome = f"every set holds {held}" if classes else "every interval is infinite"
+            sentences.append(f"{outcome} where {quoted(column)} is {quoted(name)}" if column else outcome)
+    if calibration.familiar.isposinf():
+        sentences.append("no row is `unfamiliar` for lying far from the training rows")
+    needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
+    if never := [quoted(classes[k]) for k, odds in enumerate(needed) if odds == math.inf]:
+        sentences.append(f"no answer {listing(never)} is ever `ok`")
+    if not sentences:
+        return []
+    return ["**Warning.** The held-out rows are too few or too unclear for some of this, so that:", bullets(sentences)]
