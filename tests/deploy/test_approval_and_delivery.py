@@ -78,7 +78,8 @@ def test_each_site_gets_the_model_and_calibrates_it_on_its_held_out_rows(nearby,
     trained = feduq.fit("mlp", federation=nearby.home / "fed", **JOB)
     for name in "cba":
         (folder,) = (nearby.home / name / "models").iterdir()
-        assert sorted(file.name for file in folder.iterdir()) == ["model.json", "weights.safetensors"]
+        assert sorted(file.name for file in folder.iterdir()) == ["README.md", "model.json", "weights.safetensors"]
+        assert "trained by real sites" in (folder / "README.md").read_text(encoding="utf-8")
         own = feduq.load(folder)
         np.testing.assert_array_equal(own.predict(paths[0]).probabilities, trained.predict(paths[0]).probabilities)
     with caplog.at_level(logging.INFO, "feduq"), warnings.catch_warnings(record=True, action="always") as said:

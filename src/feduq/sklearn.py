@@ -1,0 +1,196 @@
+"""scikit-learn estimators that train with `feduq.fit`."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TypeVar, Unpack
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
+
+from feduq import api
+from feduq.config.keywords import Keywords
+from feduq.config.settings import FIELDS
+from feduq.data.arrays import one_each
+from feduq.data.labels import distinct, places, positions
+from feduq.data.rows import Array
+from feduq.errors import FeduqError, nearest
+from feduq.inference.predictor import unwrap
+from feduq.models.architectures import BUILT_IN
+from feduq.tasks.prediction import Prediction, present
+
+__all__ = ["FederatedClassifier", "FederatedRegressor"]
+
+# The settings of `fit` that an estimator lacks, each with the reason.
+_LEFT_OUT = {
+    **dict.fromkeys(("target", "positive", "ood_classes"), "It learns y as it is given"),
+    **dict.fromkeys(("methods", "repeats", "test_share", "folds", "fgsm"), "It fits one model, and judges none"),
+    **dict.fromkeys(("columns", "image_size"), "It reads no files"),
+    **dict.fromkeys(("window", "stride"), "It gives one answer for each row"),
+    **dict.fromkeys(("min_workers", "round_timeout"), "It runs in simulation"),
+    "task": "Its class says the task",
+}
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_OWN_CODE = ("method", "start_from", "loss", "scores", "on_round")
+_SETTINGS = tuple(name for name in FIELDS if name not in (*_LEFT_OUT, *_OWN_CODE, "model"))
+
+
+def _naming_settings(init: _Init) -> _Init:
+    """Put each setting into the constructor's signature, which is where scikit-learn looks for parameters."""
+    *named, _ = inspect.signature(init).parameters.values()
+    settings = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _SETTINGS]
+    init.__signature__ = inspect.Signature([*named, *settings])  # type: ignore[attr-defined]
+    return init
+
+
+class _FederatedEstimator(BaseEstimator):
+    """What the classifier and the regressor share: the settings, the checks of X, training and pickling."""
+
+    @_naming_settings
+    def __init__(
+        self,
+        model: api.Model = "auto",
+        *,
+        method: str | api.Method | None = None,
+        start_from: api.Start | None = None,
+        loss: Any = None,
+        scores: Any = None,
+        on_round: Callable[[api.RoundInfo], object] | None = None,
+        **settings: Unpack[Keywords],
+    ) -> None:
+        for name in settings.keys() - _SETTINGS:
+            why = f"{_LEFT_OUT[name]}." if name in _LEFT_OUT else nearest(name, (*_SETTINGS, *_OWN_CODE))
+            raise FeduqError(f'{type(self).__name__} has no setting "{name}". {why}')
+        self.model, self.method, self.start_from = model, method, start_from
+        self.loss, self.scores, self.on_round = loss, scores, on_round
+        for name in _SETTINGS:
+            setattr(self, name, settings.get(name))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "predictor_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Hold the predictor as the files of a saved model, which open on any device and in later releases."""
+        state = dict(super().__getstate__())
+        if "predictor_" in state:
+            with TemporaryDirectory() as folder:
+                self.predictor_.save(folder)
+                state["predictor_"] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "predictor_" in state:
+            with TemporaryDirectory() as folder:
+                for name, content in state["predictor_"].items():
+                    Path(folder, name).write_bytes(content)
+                state = state | {"predictor_": api.load(folder, **state["_load_keywords"])}
+        super().__setstate__(state)
+
+    def _fit(self, X: Any, y: Array, workers: Any, task: str) -> None:
+        """Train on X and a checked y, and keep the predictor."""
+        vars(self).pop("predictor_", None)  # a fit that fails must not leave the old one with the new columns
+        self._columns = [str(name) for name in X.columns] if isinstance(X, pd.DataFrame) else None
+        self._built_in = self.model in (None, "auto", *BUILT_IN)
+        x = self._input(X, reset=True)
+        check_consistent_length(x, y)
+        settings = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
+        settings.pop("model", None)
+        if workers is None or isinstance(workers, int | np.integer):
+            data, settings = (x, y), settings | ({} if workers is None else {"workers": workers})
+        else:
+            data, settings = _by_worker(x, y, workers), settings | {"workers": None, "partition": None}
+        self.predictor_ = api.fit(self.model, data, task=task, **settings)
+        trained = unwrap(self.predictor_)
+        self._load_keywords = {
+            "model": self.model if isinstance(self.model, str) and not self._built_in else trained.factory,
+            "method": self.method if trained.network.own_link else None,
+            "scores": self.scores,
+            "device": settings.get("device", "auto"),
+        }
+
+    def _input(self, X: Any, reset: bool) -> Any:
+        """Check X, and return it in the form that the model was trained on: a table or an array."""
+        if self._columns is None:
+            x = validate_data(self, X, reset=reset, allow_nd=True, ensure_min_samples=2 if reset else 1)
+            # feduq takes whole numbers for pixels or tokens, which those of a matrix are only to a user's own model.
+            return x.astype(np.float32) if x.ndim == 2 and x.dtype.kind != "f" and self._built_in else x
+        if not isinstance(X, pd.DataFrame):
+            X = check_array(X, dtype=None, ensure_all_finite=False)
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        return pd.DataFrame(X).infer_objects().set_axis(self._columns, axis=1)
+
+    def _predict(self, X: Any) -> Prediction:
+        check_is_fitted(self)
+        trained = unwrap(self.predictor_)
+        return trained.predict(trained.read(self._input(X, reset=False)))
+
+    def _target(self, y: Any, dtype: type | None) -> Array:
+        """Check y, and return it as an array [N]."""
+        if y is None:
+            raise FeduqError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        return np.asarray(column_or_1d(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"), warn=True))
+
+
+class FederatedClassifier(ClassifierMixin, _FederatedEstimator):
+    """A classifier that simulated workers train together. Its keywords are those of `feduq.fit`.
+
+    Attributes:
+        classes_: The labels, in the order of the columns of `predict_proba`.
+        predictor_: The `feduq.Predictor`, which also gives sets and statuses, and saves the model.
+    """
+
+    def fit(self, X: Any, y: Any, workers: Any = None) -> Self:
+        """Train and calibrate the model. `workers` holds each row's worker, or says among how many X is split."""
+        check_classification_targets(y := self._target(y, None))
+        if len(found := np.unique(y)) < 2:
+            raise FeduqError(f'y has only one class, "{found[0]}". At least two are needed.')
+        self._fit(X, y, workers, "classification")
+        known = self.predictor_.classes  # a schema or a model to start from may bring more
+        if len(set(places(distinct(found)[0], known))) < len(found):
+            del self.predictor_
+            raise FeduqError("Some labels in y differ only in case or a final dot. Spell them alike, or rename them.")
+        self.classes_ = found if len(found) == len(known) else np.array(known)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """Give each row's label, `[N]`. It is the likeliest, unless `class_weight` or `sensitivity` is set."""
+        labels = positions(present(self._predict(X).labels), self.predictor_.classes)
+        return np.asarray(self.classes_[np.argsort(self._places())[labels]])
+
+    def predict_proba(self, X: Any) -> Array:
+        """Give the calibrated probabilities, `[N, K]`, in the order of `classes_`."""
+        return present(self._predict(X).probabilities)[:, self._places()]
+
+    def _places(self) -> Array:
+        """Return the index of each of `classes_` among the predictor's classes, [K]."""
+        return positions(self.classes_, self.predictor_.classes)
+
+
+class FederatedRegressor(RegressorMixin, _FederatedEstimator):
+    """A regressor that simulated workers train together. Its keywords are those of `feduq.fit`.
+
+    Attributes:
+        predictor_: The `feduq.Predictor`, which also gives intervals and statuses, and saves the model.
+    """
+
+    def fit(self, X: Any, y: Any, workers: Any = None) -> Self:
+        """Train and calibrate the model. `workers` holds each row's worker, or says among how many X is split."""
+        self._fit(X, self._target(y, np.float64), workers, "regression")
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
+        """Give each row's predicted value, `[N]`, and with `return_std` also its standard deviation."""
+        prediction = self._predict(X)
+        return (present(prediction.mean), present(prediction.std)) if return_std else present(prediction.mean)
+
+
+def _by_worker(x: Any, y: Array, workers: Any) -> dict[str, tuple[Any, Array]]:
+    """Return one data set for each worker, by its name. `workers` [N] holds each row's."""
+    if isinstance(workers, str):
+        raise FeduqError(f'workers takes one value for each row. For a column of X, set worker_column="{workers}".')
+    names, codes = distinct(one_each("fit", "workers", workers, len(y)).astype(str))
+    return {str(name): (x[codes == k], y[codes == k]) for k, name in sorted(enumerate(names), key=lambda own: own[1])}

@@ -1,0 +1,114 @@
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+from samples import blobs
+
+import feduq
+from feduq.inference.model_card import card
+from feduq.inference.predictor import unwrap
+from feduq.methods.registry import METHODS
+
+pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+
+
+def patients(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    dose = rng.normal(size=rows)
+    outcome = np.where(dose + rng.normal(size=rows) > 0, "ill", "well")
+    return pd.DataFrame({"dose": dose, "ward": rng.choice(["east", "west"], rows), "outcome": outcome})
+
+
+def fit(data=None, target="outcome", **settings):
+    data = {"north": patients(300), "south": patients(200, 1)} if data is None else data
+    return feduq.fit("linear", data, target=target, rounds=4, **settings)
+
+
+@pytest.fixture
+def card_of(tmp_path):
+    def written(predictor):
+        predictor.save(tmp_path / "model", overwrite=True)
+        return (tmp_path / "model/README.md").read_text(encoding="utf-8")
+
+    return written
+
+
+def test_the_card_names_the_columns_the_workers_and_the_promises(card_of, caplog):
+    with caplog.at_level(logging.INFO, "feduq"):
+        text = card_of(fit(method="laplace", coverage=0.85, false_alarms=0.025, subgroups="ward", sensitivity=0.7))
+    for part in (
+        'predicts the column "outcome" as one of 2 classes: "ill", "well"',
+        "| dose | number |",
+        "| north | 300 |\n| south | 200 |",
+        "a simulation on one machine",
+        "Method: laplace",
+        "at least 85% of the time, for each class",
+        "at most 2.5% of the time",
+        'each subgroup of "ward"',
+        "At least 70% of the class",
+        "without differential privacy",
+        "Only `config.toml` does",
+    ):
+        assert part in text
+    auroc = re.search(r"AUROC for the outcome is ([\d.]+) ", caplog.text)[1]
+    assert f"1 is perfect | {auroc} |" in text
+
+
+def test_after_calibrate_the_figures_are_those_of_the_sites_rows(card_of):
+    site = patients(400, 2)
+    predictor = feduq.calibrate(fit(), site, coverage=0.8)
+    text, accuracy = card_of(predictor), np.mean(predictor.predict(site).labels == site["outcome"])
+    assert "from 400 rows of the site that calibrated it" in text
+    assert f"| Accuracy | {accuracy:.1%} |" in text
+    assert "at least 80% of the time" in text
+
+
+def test_a_regression_has_intervals_and_warns_that_it_is_no_better_than_the_mean(card_of):
+    noise = patients(300).assign(amount=np.random.default_rng(5).normal(size=300))
+    text = card_of(fit(noise, "amount", lr=2, workers=2))
+    assert "Its interval holds the true value at least 90%" in text
+    assert "**Warning.** The model does not beat always answering the mean" in text
+    assert "ambiguous" not in text
+
+
+def test_a_card_promises_no_more_than_the_model_keeps(card_of):
+    text = card_of(fit(calibration_share=0))
+    assert "**Nothing.**" in text
+    assert "at least 90%" not in text
+    assert "since no rows were held out" in text
+    assert "every set holds every label" in card_of(fit(patients(30), workers=2))
+    start = fit().state_dicts()[0]
+    assert "These are therefore only aims" in card_of(fit(start_from=start))
+
+
+def test_a_private_model_gives_its_budget_and_what_lies_outside_it(card_of):
+    predictor = feduq.fit("linear", blobs(200), workers=2, rounds=2, epsilon=3)
+    text, spent = card_of(predictor), unwrap(predictor).record.remarks["epsilon"]
+    assert spent <= float(re.search(r"ε = ([\d.]+) at δ = 1e-05", text)[1]) < spent + 0.0011
+    assert "they would be outside the privacy budget" in text
+    assert "Rows by class" not in text
+    assert "does not cover the rows that it was later" in card_of(feduq.calibrate(predictor, blobs(90, seed=1)))
+
+
+def test_the_users_text_stays_text(card_of):
+    column, label, worker = "a|b <img src=x> `c` $d$", "[x](http://y.example) **z** _w_ &lt;", "north\\|\n# ~~n~~"
+    rows = patients(200).rename(columns={"dose": column}).replace({"ill": label})
+    html = MarkdownIt().enable(["table", "strikethrough"]).render(card_of(fit({worker: rows, "south": rows})))
+    assert "<td>a|b &lt;img src=x&gt; `c` $d$</td>" in html
+    assert "<td>[x](http://y.example) **z** _w_ &amp;lt;</td>" in html
+    assert "<td>north\\| # ~~n~~</td>" in html
+    assert not re.search("<(img|a|em|s)[ >]", html)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_model_of_an_older_format_gets_a_card_when_it_is_saved_again(card_of, number):
+    for name in ("table-swag", "regression-dropout", "cnn-private"):
+        assert "There are none" in card_of(feduq.load(Path(__file__).parents[1] / f"formats/model-{number}/{name}"))
+
+
+def test_every_built_in_method_is_explained():
+    assert card._METHODS.keys() == METHODS.keys()

@@ -1,0 +1,98 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from samples import blobs, net
+from sklearn.base import clone
+from sklearn.calibration import CalibrationDisplay
+from sklearn.model_selection import GridSearchCV, cross_val_score, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import feduq
+from feduq.inference.predictor import unwrap
+from feduq.sklearn import FederatedClassifier, FederatedRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+
+TINY = {"model": "linear", "workers": 2, "rounds": 4, "engine": "loop"}
+EXPECTED_FAILURES = {
+    FederatedClassifier: {"check_class_weight_classifiers": 'class_weight takes "balanced", and no dict of weights'}
+}
+
+
+@parametrize_with_checks(
+    [FederatedClassifier(**TINY), FederatedRegressor(**TINY)],
+    expected_failed_checks=lambda estimator: EXPECTED_FAILURES.get(type(estimator), {}),
+    xfail_strict=True,
+)
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def patients(rows=240):
+    rng = np.random.default_rng(0)
+    ward, dose = rng.choice(["east", "west"], rows), rng.normal(size=rows)
+    table = pd.DataFrame({"dose": np.where(rng.random(rows) < 0.1, np.nan, dose), "ward": ward})
+    return table, np.where(ward == "east", "ill", "well"), np.resize(["north", "south", "north"], rows)
+
+
+def test_a_table_with_gaps_and_words_gives_the_answers_of_fit():
+    x, y, site = patients()
+    estimator = FederatedClassifier("linear", rounds=4, method="laplace").fit(x, y, workers=site)
+    parts = {name: (x[site == name], y[site == name]) for name in ("north", "south")}
+    expected = feduq.fit("linear", parts, rounds=4, method="laplace").predict(x)
+    np.testing.assert_array_equal(estimator.predict_proba(x), expected.probabilities)
+    np.testing.assert_array_equal(estimator.predict(x), expected.labels)
+    with pytest.warns(UserWarning, match="feature names"):
+        np.testing.assert_array_equal(estimator.predict_proba(x.to_numpy()), expected.probabilities)
+
+
+def test_cross_validation_passes_each_folds_workers_on():
+    x, y, site = patients()
+    found = cross_validate(FederatedClassifier(**TINY), x, y, cv=2, params={"workers": site}, return_estimator=True)
+    assert found["test_score"].min() > 0.9
+    counts = [unwrap(own.predictor_).record.workers for own in found["estimator"]]
+    assert {name: counts[0][name] + counts[1][name] for name in counts[0]} == {"north": 160, "south": 80}
+
+
+def test_a_grid_search_over_a_pipeline_finds_the_rate_that_learns():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    pipeline = make_pipeline(StandardScaler(), FederatedRegressor(**TINY))
+    search = GridSearchCV(pipeline, {"federatedregressor__lr": [1e-6, 0.1]}, cv=2, error_score="raise")
+    search.fit(x, x[:, 0], federatedregressor__workers=np.arange(200) % 3)
+    assert search.best_params_ == {"federatedregressor__lr": 0.1}
+    mean, std = search.best_estimator_.predict(x, return_std=True)
+    assert 0.5 < np.mean(((mean - x[:, 0]) / std) ** 2) < 2
+
+
+def test_scorers_and_the_calibration_display_take_the_second_class_as_positive():
+    x, y, _ = patients()
+    assert cross_val_score(FederatedClassifier(**TINY), x, y, cv=2, scoring="roc_auc").min() > 0.9
+    display = CalibrationDisplay.from_estimator(FederatedClassifier(**TINY).fit(x, y), x, y, ax=Figure().subplots())
+    assert display.prob_true[0] < 0.1 < 0.9 < display.prob_true[-1]
+
+
+def test_a_model_of_ones_own_and_one_that_starts_from_it_clone_and_pickle():
+    x, y = blobs(90)
+    first = FederatedClassifier(net, method="swag", swag_steps=2, workers=2, rounds=1).fit(x, y)
+    second = clone(FederatedClassifier(start_from=first.predictor_, rounds=1)).fit(x, y)
+    assert clone(first).get_params() == first.get_params()
+    for estimator in (first, second):
+        again = pickle.loads(pickle.dumps(estimator))
+        np.testing.assert_array_equal(again.predict_proba(x), estimator.predict_proba(x))
+
+
+def test_mistakes_are_named():
+    x, y, site = patients()
+    with pytest.raises(feduq.FeduqError, match='Did you mean "rounds"'):
+        FederatedClassifier(round=3)
+    with pytest.raises(feduq.FeduqError, match="It learns y as it is given"):
+        FederatedClassifier(target="y")
+    with pytest.raises(feduq.FeduqError, match="240 rows, but workers has 9"):
+        FederatedClassifier(**TINY).fit(x, y, workers=site[:9])
+    with pytest.raises(feduq.FeduqError, match="differ only in case"):
+        FederatedClassifier(**TINY).fit(x, np.resize(["a", "A", "b"], 240))
