@@ -51,6 +51,19 @@ def test_a_table_with_gaps_and_words_gives_the_answers_of_fit():
         np.testing.assert_array_equal(estimator.predict_proba(x.to_numpy()), expected.probabilities)
 
 
+def test_columns_of_x_may_hold_the_workers_and_the_groups():
+    x, y, site = patients()
+    x = x.assign(site=site, Y=np.arange(240) // 2)
+    estimator = FederatedClassifier("linear", rounds=4, worker_column="site", group="Y").fit(x, y == "ill")
+    trained = unwrap(estimator.predictor_)
+    assert trained.record.workers == {"north": 160, "south": 80}
+    assert [feature.name for feature in trained.schema.features] == ["dose", "ward"]
+    assert estimator.predict(x).dtype == bool
+    assert estimator.score(x, y == "ill") > 0.9
+    codes = np.where(y == "ill", "01", "02")
+    assert estimator.fit(x, codes).score(x, codes) > 0.9
+
+
 def test_cross_validation_passes_each_folds_workers_on():
     x, y, site = patients()
     found = cross_validate(FederatedClassifier(**TINY), x, y, cv=2, params={"workers": site}, return_estimator=True)

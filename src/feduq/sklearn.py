@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, Unpack
@@ -18,6 +19,7 @@ from feduq.config.settings import FIELDS
 from feduq.data.arrays import one_each
 from feduq.data.labels import distinct, places, positions
 from feduq.data.rows import Array
+from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, nearest
 from feduq.inference.predictor import unwrap
 from feduq.models.architectures import BUILT_IN
@@ -92,17 +94,25 @@ class _FederatedEstimator(BaseEstimator):
 
     def _fit(self, X: Any, y: Array, workers: Any, task: str) -> None:
         """Train on X and a checked y, and keep the predictor."""
-        vars(self).pop("predictor_", None)  # a fit that fails must not leave the old one with the new columns
+        self.__dict__.pop("predictor_", None)  # a fit that fails must not leave the old one with the new columns
         self._columns = [str(name) for name in X.columns] if isinstance(X, pd.DataFrame) else None
         self._built_in = self.model in (None, "auto", *BUILT_IN)
         x = self._input(X, reset=True)
         check_consistent_length(x, y)
         settings = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
         settings.pop("model", None)
+        if self._columns and settings.keys() & {"group", "worker_column"}:  # only a table with its target has them read
+            settings["target"] = next(f"y{n or ''}" for n in count() if f"y{n or ''}" not in map(key, self._columns))
+            x = x.assign(**{settings["target"]: pd.Categorical(y) if y.dtype.kind in "OU" else y})  # "01" is no 1
+
+        def rows(index: Any) -> Any:
+            return x[index] if "target" in settings else (x[index], y[index])
+
         if workers is None or isinstance(workers, int | np.integer):
-            data, settings = (x, y), settings | ({} if workers is None else {"workers": workers})
+            data, settings = rows(slice(None)), settings | ({} if workers is None else {"workers": workers})
         else:
-            data, settings = _by_worker(x, y, workers), settings | {"workers": None, "partition": None}
+            data = {name: rows(mask) for name, mask in _masks(workers, len(y)).items()}
+            settings |= {"workers": None, "partition": None}
         self.predictor_ = api.fit(self.model, data, task=task, **settings)
         trained = unwrap(self.predictor_)
         self._load_keywords = {
@@ -188,9 +198,9 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):
         return (present(prediction.mean), present(prediction.std)) if return_std else present(prediction.mean)
 
 
-def _by_worker(x: Any, y: Array, workers: Any) -> dict[str, tuple[Any, Array]]:
-    """Return one data set for each worker, by its name. `workers` [N] holds each row's."""
+def _masks(workers: Any, rows: int) -> dict[str, Array]:
+    """Return a mask [rows] of each worker's rows, by its name. `workers` [rows] holds each row's."""
     if isinstance(workers, str):
         raise FeduqError(f'workers takes one value for each row. For a column of X, set worker_column="{workers}".')
-    names, codes = distinct(one_each("fit", "workers", workers, len(y)).astype(str))
-    return {str(name): (x[codes == k], y[codes == k]) for k, name in sorted(enumerate(names), key=lambda own: own[1])}
+    names = one_each("fit", "workers", workers, rows).astype(str)
+    return {str(name): names == name for name in np.unique(names)}
