@@ -60,8 +60,8 @@ def test_columns_of_x_may_hold_the_workers_and_the_groups():
     assert [feature.name for feature in trained.schema.features] == ["dose", "ward"]
     assert estimator.predict(x).dtype == bool
     assert estimator.score(x, y == "ill") > 0.9
-    codes = np.where(y == "ill", "01", "02")
-    assert estimator.fit(x, codes).score(x, codes) > 0.9
+    with pytest.raises(feduq.FeduqError, match="leading zeros"):
+        estimator.fit(x, np.where(y == "ill", "01", "2"))
 
 
 def test_cross_validation_passes_each_folds_workers_on():
@@ -107,5 +107,5 @@ def test_mistakes_are_named():
         FederatedClassifier(target="y")
     with pytest.raises(feduq.FeduqError, match="240 rows, but workers has 9"):
         FederatedClassifier(**TINY).fit(x, y, workers=site[:9])
-    with pytest.raises(feduq.FeduqError, match="differ only in case"):
+    with pytest.raises(feduq.FeduqError, match="ignores the case"):
         FederatedClassifier(**TINY).fit(x, np.resize(["a", "A", "b"], 240))

@@ -103,7 +103,7 @@ class _FederatedEstimator(BaseEstimator):
         settings.pop("model", None)
         if self._columns and settings.keys() & {"group", "worker_column"}:  # only a table with its target has them read
             settings["target"] = next(f"y{n or ''}" for n in count() if f"y{n or ''}" not in map(key, self._columns))
-            x = x.assign(**{settings["target"]: pd.Categorical(y) if y.dtype.kind in "OU" else y})  # "01" is no 1
+            x = x.assign(**{settings["target"]: pd.Categorical(y) if y.dtype.kind in "OU" else y})
 
         def rows(index: Any) -> Any:
             return x[index] if "target" in settings else (x[index], y[index])
@@ -160,9 +160,9 @@ class FederatedClassifier(ClassifierMixin, _FederatedEstimator):
             raise FeduqError(f'y has only one class, "{found[0]}". At least two are needed.')
         self._fit(X, y, workers, "classification")
         known = self.predictor_.classes  # a schema or a model to start from may bring more
-        if len(set(places(distinct(found)[0], known))) < len(found):
+        if len(set(places(distinct(found)[0], known)) - {-1}) < len(found):
             del self.predictor_
-            raise FeduqError("Some labels in y differ only in case or a final dot. Spell them alike, or rename them.")
+            raise FeduqError("feduq ignores the case, a final dot and leading zeros of the labels in y. Rename them.")
         self.classes_ = found if len(found) == len(known) else np.array(known)
         return self
 
