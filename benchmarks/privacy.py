@@ -27,6 +27,10 @@ def reference(run):
     return max(accountant.get_epsilon(run["delta"]) for accountant in sides.values())
 
 
+def by_class(run):
+    return {f"coverage of {label}": own["coverage"] for label, own in run["classes"].items() if "coverage" in own}
+
+
 def compared(data, model, **settings):
     if model == "adult":
         table = {"target": "income", "schema": Path(__file__).with_name("adult_schema.toml"), "workers": 5}
@@ -50,7 +54,7 @@ if __name__ == "__main__":
         settings = {"epsilon": float(epsilon), "repeats": int(repeats), "calibration_share": share and float(share)}
         comparison = compared(Path(sys.argv[1]), model, methods="global", **settings)
         more = [
-            {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} for run in comparison.runs
+            {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} | by_class(run) for run in comparison.runs
         ]
         figures = comparison.to_frame().filter(regex=SHOWN).join(pd.DataFrame(more))
         print(case, figures.agg(["mean", "std"]).round(4).T.to_string(), sep="\n", flush=True)
