@@ -212,6 +212,26 @@ def evaluate(
     print_results(comparison, out)
 
 
+def export(
+    saved: Saved,
+    /,
+    *,
+    out: Annotated[Path, basic("The ONNX file.")],
+    data: Annotated[str | None, basic("Rows to check the file on, besides made-up ones. They need no labels.")] = None,
+    model: OwnModel = None,
+    backbone: MovedBackbone = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a saved model as one ONNX file, which gives the whole answer without Python."""
+    if out.suffix.lower() != ".onnx":
+        raise FeduqError(f"export writes ONNX, which {out} would belie. End the name in .onnx.")
+    check_free(out, overwrite, folder=False)
+    from feduq import api
+
+    api.load(saved, model, device="cpu", backbone=backbone).export(out, overwrite, data=data)
+    say(f"ONNX file: {out}")
+
+
 def _compare(values: dict[str, Any], out: Path, overwrite: bool) -> None:
     """Run a comparison with checkpoints, save its results in `out`, and print them."""
     data = _training_data(values)

@@ -84,6 +84,16 @@ class Predictor:
         with staged(Path(path), overwrite) as folder:
             write_model(folder, self._model)
 
+    def export(self, path: str | PathLike[str], overwrite: bool = False, *, data: Any = None) -> None:
+        """Write one ONNX file that encodes its input and gives the whole answer. It needs the extra `export`.
+
+        The file is first checked against `predict` on made-up rows, and on the first 2,000 of `data` if you pass any.
+        An existing file is replaced only with `overwrite`.
+        """
+        from feduq.inference.export.onnx_file import write_onnx
+
+        write_onnx(self._model, Path(path), overwrite, data)
+
     def __repr__(self) -> str:
         model = self._model
         return f"<Predictor {self.method}, {model.record.setup.model.name}, {len(model.posterior)} predictions a row>"

@@ -27,7 +27,7 @@ class FixedDropout:
     def __init__(self, network: Network) -> None:
         self._network = network
         # The rows need not be the first dimension. They are the one that changes with the batch.
-        two, three = (self._shapes(rows) for rows in (2, 3))
+        two, three = ([shape for *_, shape in self._calls(rows)] for rows in (2, 3))
         self._masks = [
             tuple(a if a == b else 1 for a, b in zip(*pair, strict=False)) for pair in zip(two, three, strict=False)
         ]
@@ -44,13 +44,7 @@ class FixedDropout:
             nonlocal calls
             known = self._masks[calls] if calls < len(self._masks) else None
             calls += 1
-            shape = known or (1, *values.shape[1:])
-            if function in _ALPHA:
-                return _alpha(function, values, p, shape, derive(seed, sample, calls))
-            if function in _CHANNELWISE:
-                shape = (*shape[:2], *[1] * (len(shape) - 2))
-            keep = stream(seed, "dropout", sample, calls).random(shape) >= p
-            return values * torch.from_numpy(keep / (1 - p) if p < 1 else keep).to(values.device, values.dtype)
+            return _dropped(function, values, p, known or (1, *values.shape[1:]), (seed, sample, calls))
 
         for layer in self._woken:
             layer.train()
@@ -61,17 +55,37 @@ class FixedDropout:
             for layer in self._woken:
                 layer.eval()
 
-    def _shapes(self, rows: int) -> list[tuple[int, ...]]:
-        """Return the shape of the input of each dropout call, in a forward pass on that many rows."""
-        shapes = []
+    def affine_masks(self, seed: int, sample: int) -> list[tuple[Tensor, Tensor]]:
+        """Return each dropout call's scale and shift under one sample's masks. It gives values × scale + shift."""
+        masks = []
+        for call, ((function, p, _), shape) in enumerate(zip(self._calls(2), self._masks, strict=False), 1):
+            zero, one = (_dropped(function, torch.full(shape, at), p, shape, (seed, sample, call)) for at in (0.0, 1.0))
+            masks.append((one - zero, zero if function in _ALPHA else torch.zeros(())))
+        return masks
+
+    def _calls(self, rows: int) -> list[tuple[Callable[..., Tensor], float, tuple[int, ...]]]:
+        """Return the function, the rate and the input's shape of each dropout call, in a pass on that many rows."""
+        calls = []
 
         def note(function: Callable[..., Tensor], values: Tensor, p: float) -> Tensor:
-            shapes.append(tuple(values.shape))
+            calls.append((function, p, tuple(values.shape)))
             return values
 
         with torch.no_grad(), seeded(0, device=self._network.device), Intercept(note, always=True):
             self._network.module.eval()(self._network.example(rows))
-        return shapes
+        return calls
+
+
+def _dropped(
+    function: Callable[..., Tensor], values: Tensor, p: float, shape: tuple[int, ...], key: tuple[int, int, int]
+) -> Tensor:
+    """Apply dropout under a mask of that shape. `key` holds the seed, the sample's number and the call's."""
+    if function in _ALPHA:
+        return _alpha(function, values, p, shape, derive(*key))
+    if function in _CHANNELWISE:
+        shape = (*shape[:2], *[1] * (len(shape) - 2))
+    keep = stream(key[0], "dropout", *key[1:]).random(shape) >= p
+    return values * torch.from_numpy(keep / (1 - p) if p < 1 else keep).to(values.device, values.dtype)
 
 
 def _alpha(function: Callable[..., Tensor], values: Tensor, p: float, shape: tuple[int, ...], seed: int) -> Tensor:

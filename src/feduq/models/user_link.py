@@ -25,10 +25,11 @@ def standard_outputs(link: Link, outputs: Tensor, task: Task) -> Tensor:
         given = list(linked.shape) if isinstance(linked, Tensor) else type(linked).__name__
         raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}, not {given}.")
     linked = linked.double().reshape(outputs.shape)
+    checked = not torch.compiler.is_exporting()  # an exported graph cannot branch on its values
     if not task.classes:
-        if (linked[..., 1] <= 0).any():
+        if checked and (linked[..., 1] <= 0).any():
             raise FeduqError("In regression the link must give a mean, and a standard deviation above 0.")
         return torch.stack([linked[..., 0], 2 * linked[..., 1].log()], -1)
-    if (linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any():
+    if checked and ((linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any()):
         raise FeduqError("The link must give probabilities: no value below 0, and a sum of 1 in each row.")
     return logs(linked)

@@ -1,0 +1,77 @@
+"""The columns that an exported table model reads, and their values as its inputs."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from feduq.data.rows import Array
+from feduq.data.tables.cells import Cells
+from feduq.data.tables.column_names import category, digest, key
+from feduq.data.tables.table import Table
+from feduq.encoders.table import Feature
+from feduq.errors import FeduqError, warn
+from feduq.inference.export.answers import OUTPUTS
+from feduq.inference.trained_model import TrainedModel
+
+_DIGEST = re.compile("#[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    """A column that the network or the subgroups read."""
+
+    name: str
+    input_name: str  # in the file, where an input cannot have the name of an output
+    kind: Literal["number", "date", "category", "text"]
+    marks: tuple[str, ...]  # the user's words for a missing cell
+
+    def values(self, table: Table) -> Array:
+        """Return the column for all rows of a table's cells, as the file takes it."""
+        column, rows = table.cells.column(self.name), np.arange(len(table.cells))
+        if self.kind in ("number", "date"):
+            return column.values("date" if self.kind == "date" else "number", rows, "Correct it.")
+        words, codes = column.words
+        return np.array([*map(str, words), ""], object)[codes]
+
+
+def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
+    """Return the columns other than a text, by their `key`. A model of anything but tables has none."""
+    found = {key(feature.name): (feature.name, feature.kind) for feature in model.schema.features}
+    for own in model.calibrated.subgroups:
+        if found.setdefault(key(own.column), (own.column, "number" if own.cuts else "category"))[1] == "date":
+            raise FeduqError(f'The model cannot be exported with subgroups by the date "{own.column}". Leave it out.')
+    cells = Cells("", [(name, pa.array([""])) for name, _ in found.values()], np.zeros(1, int), model.reading({}))
+    taken, columns = {*OUTPUTS, *(name for name, _ in found.values())}, {}
+    for own_key, (name, kind) in found.items():
+        input_name = name
+        while name in OUTPUTS and input_name in taken:
+            input_name = f"input_{input_name}"
+        if input_name != name:
+            warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')
+        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name)._marks()))
+    return columns
+
+
+def category_names(feature: Feature, table: Table | None) -> list[str | None]:
+    """Return the names of a column's categories. One that the model has as a digest is looked for in the table.
+
+    A name that the table lacks too is None.
+    """
+    if not (hidden := sum(bool(_DIGEST.fullmatch(name)) for name in feature.categories)):
+        return list(feature.categories)
+    if table is None:
+        raise FeduqError(
+            f'The model cannot be exported by itself: it knows {hidden} of the categories of "{feature.name}" only by '
+            "a hash, which ONNX cannot compute. Pass rows that have them with --data, and the file will name them."
+        )
+    seen = {digest(name): name for name in map(category, table.cells.column(feature.name).words[0])}
+    names = [seen.get(name) if _DIGEST.fullmatch(name) else name for name in feature.categories]
+    if lacking := names.count(None):
+        warn(
+            f'{table.cells.origin} lacks {lacking} of the categories of "{feature.name}" that the model knows only by '
+            "a hash. The exported file takes those as unlisted, and so its answers for them differ from predict's."
+        )
+    return names

@@ -1,0 +1,63 @@
+"""Building a model's ONNX file, checking it, and writing it."""
+
+import json
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from feduq.atomic_write import check_free, staged
+from feduq.data.rows import Rows
+from feduq.data.tables.table import Table
+from feduq.encoders.text import TextEncoder
+from feduq.errors import FeduqWarning, listing, warn
+from feduq.inference.export.answers import add_outputs
+from feduq.inference.export.columns import input_columns
+from feduq.inference.export.file_check import FileCheck
+from feduq.inference.export.graph import Graph
+from feduq.inference.export.inputs import add_inputs
+from feduq.inference.export.made_up_rows import made_up_rows
+from feduq.inference.export.samples import samples_and_distances
+from feduq.inference.export.text_inputs import text_model
+from feduq.inference.trained_model import TrainedModel
+from feduq.models.network import RUNNING
+from feduq.progress import log
+
+_MOST_CHECKED = 2000  # of the user's rows
+
+
+def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = None) -> None:
+    """Write the model as one ONNX file, once that has given its answers on made-up rows and on any of `data`."""
+    check_free(path, overwrite, folder=False)
+    given = None if data is None else model.read(data)
+    graph, columns = Graph(), input_columns(model)
+    with RUNNING:
+        rows = add_inputs(graph, model, columns, given.x if given and isinstance(given.x, Table) else None)
+        add_outputs(model, rows, *samples_and_distances(model, rows.x))
+    content = graph.to_bytes(_metadata(model))
+    check = FileCheck(content, model, columns)
+    with warnings.catch_warnings(action="ignore", category=FeduqWarning):  # the rows are odd on purpose
+        checked = check.compare(Rows("made-up rows", model.read(made_up_rows(model, columns)).x))
+    of_data = f" and {check.compare(Rows(given.origin, given.x[:_MOST_CHECKED])):,} of yours" if given else ""
+    with staged(path, overwrite, folder=False) as stage:
+        stage.write_bytes(content)
+    log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.")
+    if model.scores:
+        warn(f"Your own scores are Python code, and are not in the file: {listing(model.scores)}.")
+    if isinstance(encoder := model.schema.encoder, TextEncoder):
+        log.info(
+            f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
+            f"{encoder.backbone.name}, padded on the right and cut to {text_model(encoder).most_tokens} tokens."
+        )
+
+
+def _metadata(model: TrainedModel) -> dict[str, str]:
+    """Return what a caller needs to know besides the names and types of the inputs and outputs."""
+    metadata = {"feduq": version("feduq"), "method": model.record.method}
+    if classes := model.schema.classes:
+        metadata["classes"] = json.dumps(classes, ensure_ascii=False)
+    if dates := [feature.name for feature in model.schema.features if feature.kind == "date"]:
+        metadata["dates"] = json.dumps(dates, ensure_ascii=False)
+    if isinstance(encoder := model.schema.encoder, TextEncoder):
+        metadata["max_length"] = str(text_model(encoder).most_tokens)
+    return metadata
