@@ -18,14 +18,15 @@ def standard_outputs(link: Link, outputs: Tensor, task: Task) -> Tensor:
     They are log-probabilities, or a mean and a log-variance. So all that follows, from temperature scaling to an
     attack's gradient, needs to know of no other link.
     """
-    rows = outputs.double().flatten(0, -2)
+    # An exported graph cannot branch on its values, and onnxruntime has many functions only in float32.
+    checked = not torch.compiler.is_exporting()
+    rows = (outputs.double() if checked else outputs).flatten(0, -2)
     with calling_user_code(f"The link failed on a tensor {list(rows.shape)}"):
         linked = link(rows.clone())
     if not isinstance(linked, Tensor) or linked.shape != rows.shape:
         given = list(linked.shape) if isinstance(linked, Tensor) else type(linked).__name__
         raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}, not {given}.")
     linked = linked.double().reshape(outputs.shape)
-    checked = not torch.compiler.is_exporting()  # an exported graph cannot branch on its values
     if not task.classes:
         if checked and (linked[..., 1] <= 0).any():
             raise FeduqError("In regression the link must give a mean, and a standard deviation above 0.")

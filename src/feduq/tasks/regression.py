@@ -154,9 +154,9 @@ class Regression(Task):
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""
-        if self.log_ceiling:
-            return self.target_mean * targets.double().exp()
-        return self.target_mean + self.target_std * targets.double()
+        # These are tensors, since torch's ONNX exporter rounds a Python float to float32.
+        mean, std = (torch.tensor(own, dtype=torch.float64) for own in (self.target_mean, self.target_std))
+        return mean * targets.double().exp() if self.log_ceiling else mean + std * targets.double()
 
 
 def _mixture(samples: Tensor) -> tuple[Tensor, Tensor]:

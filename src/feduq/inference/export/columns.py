@@ -16,8 +16,6 @@ from feduq.errors import FeduqError, warn
 from feduq.inference.export.answers import OUTPUTS
 from feduq.inference.trained_model import TrainedModel
 
-_DIGEST = re.compile("#[0-9a-f]{16}")
-
 
 @dataclass(frozen=True)
 class InputColumn:
@@ -55,12 +53,17 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
     return columns
 
 
+def is_digest(name: str) -> bool:
+    """Whether a feature has this in place of a category's name."""
+    return bool(re.fullmatch("#[0-9a-f]{16}", name))
+
+
 def category_names(feature: Feature, table: Table | None) -> list[str | None]:
     """Return the names of a column's categories. One that the model has as a digest is looked for in the table.
 
     A name that the table lacks too is None.
     """
-    if not (hidden := sum(bool(_DIGEST.fullmatch(name)) for name in feature.categories)):
+    if not (hidden := sum(map(is_digest, feature.categories))):
         return list(feature.categories)
     if table is None:
         raise FeduqError(
@@ -68,7 +71,7 @@ def category_names(feature: Feature, table: Table | None) -> list[str | None]:
             "a hash, which ONNX cannot compute. Pass rows that have them with --data, and the file will name them."
         )
     seen = {digest(name): name for name in map(category, table.cells.column(feature.name).words[0])}
-    names = [seen.get(name) if _DIGEST.fullmatch(name) else name for name in feature.categories]
+    names = [seen.get(name) if is_digest(name) else name for name in feature.categories]
     if lacking := names.count(None):
         warn(
             f'{table.cells.origin} lacks {lacking} of the categories of "{feature.name}" that the model knows only by '

@@ -63,9 +63,11 @@ class FileCheck:
         task = self._model.schema.task
         if name in ("status", "set") or (name == "prediction" and task.classes):
             return bool((got != wanted).reshape(len(got), -1).any(1).sum() > max(1, _ON_THE_EDGE * len(got)))
-        unit = task.target_std if isinstance(task, Regression) else 1.0
-        unit = {"entropy": 1.0, "mutual_information": 1.0, "distance": 1.0, "variance": unit**2}.get(name, unit)
-        return not np.allclose(got, wanted, _TOLERANCE, _TOLERANCE * unit)
+        origin, unit = 0.0, 1.0
+        if isinstance(task, Regression) and name not in ("entropy", "mutual_information", "distance"):
+            origin = 0.0 if name in ("std", "variance") else task.target_mean
+            unit = task.target_std ** (2 if name == "variance" else 1)
+        return not np.allclose(got - origin, wanted - origin, _TOLERANCE, _TOLERANCE * unit)
 
 
 def _outputs(prediction: Prediction) -> dict[str, Array]:

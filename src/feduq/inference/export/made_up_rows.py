@@ -14,7 +14,7 @@ from feduq.encoders.pretrained_image import PretrainedImageEncoder
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
-from feduq.inference.export.columns import InputColumn
+from feduq.inference.export.columns import InputColumn, is_digest
 from feduq.inference.trained_model import TrainedModel
 
 _TABLE_ROWS, _OTHER_ROWS = 256, 32
@@ -38,10 +38,10 @@ def made_up_rows(model: TrainedModel, columns: Mapping[str, InputColumn]) -> Any
         for own, values in zip(encoder.fields, parts.values() if isinstance(parts, dict) else parts, strict=True):
             rows[own.name] = values.numpy()
         return rows
-    if encoder.kind == "integer":
+    if not encoder.mean:  # the user's module may take only some values, and has taken these
         return x.numpy()
     shape = (-1,) + (1,) * (len(encoder.shape) - 1)
-    return np.reshape(encoder.mean or 0, shape) + np.reshape(encoder.std or 1, shape) * rng.normal(size=x.shape)
+    return np.reshape(encoder.mean, shape) + np.reshape(encoder.std, shape) * rng.normal(size=x.shape)
 
 
 def _table(
@@ -71,8 +71,7 @@ def _table(
 
 def _column(feature: Feature, spread: Array, rng: np.random.Generator) -> Any:
     if feature.kind == "category":
-        names = rng.choice([*feature.categories, "a new category"], len(spread))
-        # A digest is no value that a row can have.
-        return ["a new category" if name.startswith("#") else str(name) for name in names]
+        named = [name for name in feature.categories if not is_digest(name)]
+        return rng.choice([*named * 8, "a new category"], len(spread))
     values = feature.mean + feature.std * spread * rng.normal(size=len(spread))
     return pd.to_datetime((values.clip(*_DAYS) * 86400).round(), unit="s") if feature.kind == "date" else values

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feduq.calibration.subgroups import Subgrouping
+from feduq.data.rows import Array
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.number_and_date_parsing import parse_numbers
 from feduq.data.tables.table import Table
@@ -76,7 +77,7 @@ class TableInputs:
         numbers = [number for feature in features for number in (feature, *feature.parts)]
         columns = [(self._values[key(own.name)], own.part) for own in numbers]
         values = self._graph.stack([_date_part(own, part) if part else own for own, part in columns], 1)
-        absent = _is_gap(values)
+        absent = values.op("IsNaN")
         scaled = (values - [float(own.mean) for own in numbers]) / [float(own.std) for own in numbers]
         both = self._graph.concat([absent.where(0.0, scaled.op("Clip", -_FARTHEST, _FARTHEST)), absent.cast(float)], 1)
         order, has_no_input = list[int](), list[bool]()
@@ -98,7 +99,7 @@ class TableInputs:
     def _subgroup(self, own: Subgrouping) -> Value:
         """Return each row's index among the subgroups of one column, as `Subgrouping.places` does."""
         column, values, missing = self._columns[key(own.column)], self._values[key(own.column)], len(own.names) - 1
-        blank = is_missing(values, column.marks) if column.kind == "category" else _is_gap(values)
+        blank = is_missing(values, column.marks) if column.kind == "category" else values.op("IsNaN")
         if own.cuts:
             values = as_numbers(values) if column.kind == "category" else values
             passed = (values.unsqueeze(1) >= np.array(own.cuts, float)).cast(float).reduce("Sum", 1)
@@ -111,13 +112,8 @@ class TableInputs:
         return blank.where(missing, (places >= 0).where(places, len(own.values)))
 
 
-def _numbers_of(words: Sequence[str]) -> np.typing.NDArray[np.float64]:
+def _numbers_of(words: Sequence[str]) -> Array:
     return parse_numbers(pa.array(list(words))).readings[0]
-
-
-def _is_gap(values: Value) -> Value:
-    """Return a mask of the values that are NaN or infinite, both of which a reader takes as missing."""
-    return ~(values.op("Abs") <= np.finfo(float).max)
 
 
 def _date_part(days: Value, part: DatePart) -> Value:
