@@ -51,5 +51,6 @@ def tokens_of(encoder: TextEncoder, table: Table) -> dict[str, Array]:
 
 def text_model(encoder: TextEncoder) -> TextModel:
     """Return the encoder's backbone."""
-    assert isinstance(model := encoder.backbone.model, TextModel)
+    model = encoder.backbone.model
+    assert isinstance(model, TextModel)
     return model

@@ -61,7 +61,7 @@ class Traced:
         """
         names = self._constants | {self._inputs[name]: value.name for name, value in inputs.items()}
         for place, node in self._needed(self._outputs[output]):
-            key = (place, *(names.get(name, "") for name in names_read(node)))
+            key: tuple[int | str, ...] = (place, *(names.get(name, "") for name in names_read(node)))
             if key not in self._copies:
                 self._graph.nodes.append(copy := onnx.NodeProto())
                 copy.CopyFrom(node)
