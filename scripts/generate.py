@@ -109,8 +109,8 @@ def entry(name, thing, level):
 
 
 def api_page():
-    first = ["fit", "compare", "validate", "calibrate", "evaluate", "load", "partition", "Predictor", "Prediction"]
-    first += ["Comparison", "Validation", "Method"]
+    first = ["fit", "compare", "validate", "calibrate", "evaluate", "monitor", "load", "partition", "Predictor"]
+    first += ["Prediction", "Comparison", "Validation", "Method"]
     text = (
         "# API reference\n\n<!-- `make generate` writes this page from the docstrings. -->\n\n"
         "These names are public, and keep working in later releases. [Settings](settings.md) lists the other "

@@ -22,6 +22,7 @@ __all__ = [
     "fit",
     "load",
     "metrics",
+    "monitor",
     "partition",
     "validate",
 ]
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
         evaluate,
         fit,
         load,
+        monitor,
         partition,
         validate,
     )

@@ -26,6 +26,7 @@ from feduq.experiment.compare import compare_all
 from feduq.experiment.dataset_loading import read_evaluation_sets
 from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
 from feduq.experiment.fit import fit_one
+from feduq.experiment.monitor import monitor_rows
 from feduq.experiment.round_info import RoundInfo
 from feduq.experiment.validate import validate_all
 from feduq.federation.schedules import Participants
@@ -54,6 +55,7 @@ __all__ = [
     "evaluate",
     "fit",
     "load",
+    "monitor",
     "partition",
     "validate",
 ]
@@ -278,6 +280,27 @@ def evaluate(
     if not sets.tests:
         raise FeduqError("There are no test rows to judge the function on.")
     return evaluate_external(name, predictor, sets, None, 0, scores).run
+
+
+def monitor(predictor: Predictor, x: Any, by: Any = None) -> dict[str, Any]:
+    """Say whether new rows have drifted from those that a model was trained on.
+
+    It checks the share of unfamiliar rows, the mix of predictions and each column. A shift is drift only if it is both
+    significant and large enough to matter.
+
+    Args:
+        predictor: The trained model.
+        x: The new rows, in any form that `predict` takes. They need no labels. A table's file is read part by part.
+        by: A column, or an array with one value for each row. Each value's rows are then also judged apart, and dates
+            by day, month or year.
+
+    Returns:
+        The content of monitor.json, with the verdict as `drift` and the most moved of the `columns` first.
+    """
+    if not isinstance(predictor, Predictor):
+        raise FeduqError("monitor takes a predictor. Open a saved model with feduq.load.")
+    model = replace(unwrap(predictor), scores={})
+    return monitor_rows(model, x, by, model.reading({}))
 
 
 def load(

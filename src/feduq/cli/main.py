@@ -1,4 +1,7 @@
-"""The entry point of the command line. It exits with 0 on success, and with 2 and one message on a user's mistake."""
+"""The entry point of the command line.
+
+It exits with 0 on success, with 2 and one message on a user's mistake, and with 3 if `monitor` finds drift.
+"""
 
 import os
 import sys
@@ -9,6 +12,7 @@ from io import TextIOWrapper
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from feduq.cli import commands, deploy_commands
+from feduq.cli.monitor_command import monitor
 from feduq.cli.printing import say, talking
 from feduq.errors import FeduqError
 
@@ -22,14 +26,16 @@ app = App(
 )
 for place, name in enumerate(("demo", "compare", "validate", "fit", "calibrate", "predict", "evaluate")):
     app.command(getattr(commands, name), sort_key=place)
+app.command(monitor, sort_key=place + 1)
 app.command(deploy_commands.app)
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
+    status = None
     try:
         with talking():
-            app(list(arguments), exit_on_error=False, print_error=False)
+            status = app(list(arguments), exit_on_error=False, print_error=False)
             sys.stdout.flush()
     except UnusedCliTokensError as error:
         stray = " ".join(error.unused_tokens or ())
@@ -43,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
         return 130
     except BrokenPipeError:  # as in `feduq predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return status if isinstance(status, int) else 0
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
-"""Telling the user, at the end of `fit`, how the model did on the held-out rows."""
+"""Telling the user, at the end of `fit`, how the model did on the held-out rows, and recording its predictions."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from feduq.errors import warn
-from feduq.evaluation.metric_sums import figures, row_count
+from feduq.evaluation.drift_reference import HELD_OUT
+from feduq.evaluation.metric_sums import Summary, figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.weaknesses import describe_ok, describe_sensitivity, weaknesses
 from feduq.federation.coordinator import Coordinator
@@ -17,7 +20,10 @@ FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
 
 
 def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedModel:
-    """Log how often ok answers were wrong, and warn of weaknesses. Return the model with the exchange's bytes."""
+    """Log how often ok answers were wrong, and warn of weaknesses.
+
+    Return the model with the exchange's bytes, and with the mix of its predictions, which `monitor` compares with.
+    """
     calibrated = model.calibrated
     if calibrated.calibration is None or coordinator.setup.private:
         return model
@@ -25,7 +31,23 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if row_count(summary) >= FEWEST_ROWS:
         run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
         tell_figures(run, model.record.config, "held-out rows")
+        remarks = model.record.remarks | {HELD_OUT: _mix_of_predictions(summary, run)}
+        model = replace(model, record=replace(model.record, remarks=remarks))
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
+
+
+def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return how often each class was predicted, and the mean and spread of a predicted number or of a risk."""
+    mix, classes = {"rows": run["rows"]}, run.get("classes", {})
+    if classes:
+        mix["classes"] = {label: own["predicted"] for label, own in classes.items()}
+    if len(classes) <= 2:
+        # The bins are narrow, so the spread within each does not count.
+        bins = summary["risk_calibration" if classes else "regression_calibration"]
+        rows, sums, mean = np.asarray(bins["rows"]), np.asarray(bins["predicted"]), run["calibration"]["predicted"]
+        variance = np.average((sums / rows.clip(min=1) - mean) ** 2, weights=rows)
+        mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.count_nonzero(rows) > 1 else None}
+    return mix
 
 
 def tell_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> None:

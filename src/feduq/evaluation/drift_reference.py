@@ -1,0 +1,146 @@
+"""What a trained model knows of its own rows, as the reference that new rows are compared with."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from feduq.config.settings import parse_settings
+from feduq.data.holdout import THRESHOLD_SHARE
+from feduq.data.rows import Array
+from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.text import TextEncoder
+from feduq.errors import listing
+from feduq.evaluation.drift_tests import Moments, Shares
+from feduq.inference.trained_model import TrainedModel
+
+HELD_OUT = "held_out_predictions"  # the key in a model's remarks
+EMPTY, UNSEEN, RARER = "(empty)", "(never seen in training)", "(rarer values)"
+_MOST_INPUTS = 2048  # more are folded in the distance
+
+Parts = dict[str, Moments | Shares]  # the references for one thing, by what they describe
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The references for the flagged rows, the predictions and each column, and the checks that have none."""
+
+    flagged: Parts
+    predictions: Parts
+    columns: dict[Feature, Parts]
+    left_out: list[str]
+
+
+def reference_of(model: TrainedModel) -> Reference:
+    """Return all that the model can compare new rows with."""
+    left_out: list[str] = []
+    return Reference(_flagged(model, left_out), _predictions(model, left_out), _columns(model, left_out), left_out)
+
+
+def _flagged(model: TrainedModel, left_out: list[str]) -> Parts:
+    """The true rate of false alarms is known only as well as the rows that set the threshold can tell it."""
+    record = model.record
+    if model.calibrated.calibration is None:
+        left_out.append("Unfamiliar rows: the model has no thresholds. feduq calibrate sets them.")
+        return {}
+    share = parse_settings({"false_alarms": record.config.get("false_alarms")}).false_alarms
+    rows = record.remarks.get("recalibrated_on") or sum(record.workers.values()) * record.setup.holdout.share
+    return {"status": Shares(["familiar", "unfamiliar"], np.array([1 - share, share]), rows * THRESHOLD_SHARE)}
+
+
+def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
+    record = model.record
+    known = record.remarks.get(HELD_OUT)
+    if known is None or "recalibrated_on" in record.remarks:
+        why = "calibrate has changed them since fit" if known else "the model has no record of them on held-out rows"
+        left_out.append(f"The mix of predictions: {why}.")
+        return {}
+    if record.config.keys() & {"group", "window"}:
+        left_out.append("The mix of predictions: whole groups or stretches were held out, whose mix is largely chance.")
+        return {}
+    parts: Parts = {}
+    if counts := known.get("classes"):
+        parts["label"] = Shares(list(counts), np.array([*counts.values()]) / known["rows"], known["rows"])
+    if known.get("std"):
+        parts["number"] = Moments(known["mean"], known["std"], known["rows"])
+    return parts
+
+
+def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
+    encoder, record = model.schema.encoder, model.record
+    if isinstance(encoder, TableEncoder):
+        places = {feature: encoder.inputs_of[feature] for feature in encoder.features}
+    else:
+        mean, std = (np.resize(own, encoder.distance_inputs) for own in (encoder.mean, encoder.std))
+        places = {Feature(f"x[{at}]", "number", False, mean[at], std[at]): slice(at, at + 1) for at in range(len(mean))}
+    if isinstance(encoder, TextEncoder):
+        left_out.append(f"The text in {encoder.text.name}: it counts only toward unfamiliar rows and predictions.")
+    elif not places:
+        left_out.append(f"Columns: the model has no figures on single inputs of {encoder}.")
+    if places and record.setup.private:
+        left_out.append("Columns: a model that was trained under privacy holds no figures on its rows.")
+        return {}
+    rows = max(1.0, sum(record.workers.values()) * (1 - record.setup.holdout.share))
+    inputs = _input_moments(model, rows)
+    columns = {
+        own: _from_inputs(own, inputs[:, place], rows) if inputs is not None else _from_schema(own, model, rows)
+        for own, place in places.items()
+    }
+    if dates := [own.name for own in columns if own.kind == "date"]:
+        left_out.append(f"The dates in {listing(dates)}: time always moves on, so only their gaps count.")
+    if unknown := [own.name for own, parts in columns.items() if own.kind != "date" and "value" not in parts]:
+        left_out.append(f"The values of {listing(unknown)}: the model has no record of how they were spread.")
+    if unknown := [own.name for own, parts in columns.items() if own.kind != "category" and "gaps" not in parts]:
+        left_out.append(f"The gaps in {listing(unknown)}: the model has no record of how many there were.")
+    return {own: parts for own, parts in columns.items() if parts}
+
+
+def _input_moments(model: TrainedModel, rows: float) -> Array | None:
+    """Return the mean and the mean square of the network's inputs over the training rows, [2, inputs], if known.
+
+    The distance holds each class's mean, and the covariance about them, which was shrunk toward a sphere. Unlike the
+    schema's scale, which may be declared or come from an earlier model, these are always the rows' own.
+    """
+    distance, inputs = model.calibrated.distance, model.schema.encoder.distance_inputs
+    counts = [count for count in model.record.class_counts if count] if model.schema.classes else [1]
+    if distance is None or not 0 < inputs <= _MOST_INPUTS or len(counts) != len(distance.means):
+        return None
+    means = torch.stack([replace(distance, means=own[None]).mean_inputs(inputs) for own in distance.means]).numpy()
+    block = distance.whitening[-inputs:, -inputs:].numpy() * (inputs / (len(distance.whitening) - inputs)) ** 0.5
+    shrunk = (np.square(block) / np.square(block).sum(0) ** 2).sum(1)
+    shrinkage = inputs / (inputs + rows)
+    within = (shrunk - shrinkage * shrunk.mean()) / (1 - shrinkage)
+    # The rows are known only roughly, and so a variance far below the others' is lost in the shrinkage.
+    within = within.clip(min=(0.1 * shrinkage + 1e-3) * shrunk.mean())
+    return np.stack([np.average(means, 0, counts), within + np.average(means**2, 0, counts)])
+
+
+def _from_inputs(feature: Feature, moments: Array, rows: float) -> Parts:
+    """Return a column's references from the moments of its own inputs, [2, width]. A gap's value is stored as 0."""
+    shares = np.where(moments[0] > 1e-9, moments[0], 0).clip(max=1)
+    if feature.kind == "category":
+        names = [*feature.categories, *[RARER] * feature.rare, *[EMPTY] * feature.missing, UNSEEN]
+        unseen = 1 - shares.sum()  # training rows can have such values where the schema was not inferred from them
+        return {"value": Shares(names, np.append(shares, unseen * (unseen > 1e-6)), rows)}
+    gaps = float(shares[-1]) if feature.missing else 0.0
+    parts: Parts = {"gaps": _gaps(gaps, rows)}
+    if feature.kind == "number" and (filled := rows * (1 - gaps)) >= 2:
+        first, second = (moments[:, 0] / (1 - gaps)).tolist()
+        mean, std = feature.mean + feature.std * first, feature.std * max(1e-12, second - first**2) ** 0.5
+        limits = feature.mean - feature.limit * feature.std, feature.mean + feature.limit * feature.std
+        parts["value"] = Moments(float(mean), float(std), filled, feature.usual, limits)
+    return parts
+
+
+def _from_schema(feature: Feature, model: TrainedModel, rows: float) -> Parts:
+    """Return those of a column's references that its encoding holds, unless that was declared or inherited."""
+    if feature.kind == "category" or model.record.config.keys() & {"schema", "start_from"}:
+        return {}
+    parts: Parts = {} if feature.missing else {"gaps": _gaps(0.0, rows)}
+    if feature.kind == "number" and feature.limit == Feature.limit:  # or else the scale leaves wild values out
+        parts["value"] = Moments(float(feature.mean), float(feature.std), rows, feature.usual)
+    return parts
+
+
+def _gaps(share: float, rows: float) -> Shares:
+    return Shares(["filled", "empty"], np.array([1 - share, share]), rows)
