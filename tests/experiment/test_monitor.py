@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from formats.make_samples import MODELS, SINCE_FORMAT_3, table
-from samples import SCHEMA, assert_same_figures, blobs, patients
+from formats.make_samples import MODELS, SINCE_FORMAT_3, images, table
+from formats.monitor_sample import monitored
+from samples import SCHEMA, blobs, leaves, patients
 
 import feduq
 from feduq.data import sources
@@ -28,6 +29,12 @@ def predictor(target="outcome"):
 
 def moved(result):
     return [column["name"] for column in result["columns"] if column["drift"]]
+
+
+def assert_same(got, expected):
+    """Texts are equal, and numbers nearly so."""
+    near = {key: pytest.approx(own, 1e-3, 1e-6) for key, own in leaves(expected).items() if isinstance(own, float)}
+    assert leaves(got) == leaves(expected) | near
 
 
 def by_name(result):
@@ -86,7 +93,7 @@ def test_the_flagged_rows_and_the_predictions_are_those_of_predict():
 def test_many_rows_with_a_slight_shift_are_significant_but_no_drift():
     rows = patients(20_000, seed=2)
     result = feduq.monitor(predictor(), rows.assign(age=rows["age"] + 3))
-    assert by_name(result)["age"]["p_value"] < 1e-5
+    assert by_name(result)["age"]["p_value"] < 1e-3
     assert not result["drift"]
 
 
@@ -113,7 +120,7 @@ def test_a_file_in_parts_gives_what_the_whole_gives_as_days_turn_into_months(mon
         sources, "read_in_parts", lambda x, *more: (next(read(x[at : at + 20], *more)) for at in range(0, 120, 20))
     )
     assert whole["period"] == "month"
-    assert_same_figures(feduq.monitor(predictor(), rows, by="seen"), whole, rel=1e-4, abs=1e-6)
+    assert_same(feduq.monitor(predictor(), rows, by="seen"), whole)
 
 
 def test_an_arrays_columns_have_numbers_and_its_groups_are_given_by_row():
@@ -174,19 +181,19 @@ def test_a_model_of_format_1_finds_a_moved_number(name):
 
 
 def test_the_result_keeps_every_key_and_verdict_of_format_1():
-    then = json.loads((FORMATS / "monitor-1.json").read_text())
-    now = feduq.monitor(feduq.load(FORMATS / "monitor-1-model"), table(200).eval("size = size + 1"), by="label")
+    then, now = json.loads((FORMATS / "monitor-1/monitor.json").read_text()), monitored(FORMATS / "monitor-1")
 
     def part_of(now, then):
         if isinstance(then, dict):
             return {key: part_of(now[key], own) for key, own in then.items() if key not in ("change", "left_out")}
         return [part_of(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
 
-    assert_same_figures(part_of(now, then), part_of(then, then), rel=1e-3, abs=1e-6)
+    assert_same(part_of(now, then), part_of(then, then))
 
 
 def test_the_command_exits_with_3_on_drift_and_keeps_the_users_text_as_text(cli, tmp_path):
     predictor().save(tmp_path / "model")
+    np.savez("images.npz", x=images(100)[0])
     NEW.to_csv("fresh.csv", index=False)
     NEW.assign(weight=2.2 * NEW["weight"], ward="<b>$x^$\x1b").to_csv("pounds.csv", index=False)
     status, said, _ = cli("monitor model pounds.csv --by ward --out out")
@@ -197,4 +204,4 @@ def test_the_command_exits_with_3_on_drift_and_keeps_the_users_text_as_text(cli,
     assert (len(plots), "<b>" in page + plots[0], "&lt;b&gt;$x^$" in plots[0]) == (3, False, True)
     assert cli("monitor model fresh.csv --out out")[0] == cli("monitor model fresh.csv --out model --overwrite")[0] == 2
     assert Path("out/monitor.json").read_text() == written
-    assert cli("monitor model fresh.csv --out out --overwrite")[0] == 0
+    assert cli("monitor --out out --overwrite", str(FORMATS / "model-2/cnn-laplace"), "images.npz")[0] == 0

@@ -121,7 +121,7 @@ def _from_inputs(feature: Feature, moments: Array, rows: float) -> Parts:
     if feature.kind == "category":
         names = [*feature.categories, *[RARER] * feature.rare, *[EMPTY] * feature.missing, UNSEEN]
         unseen = 1 - shares.sum()  # training rows can have such values where the schema was not inferred from them
-        return {"value": Shares(names, np.append(shares, unseen * (unseen > 1e-6)), rows)}
+        return {"value": Shares(names, np.append(shares, unseen if unseen > 1e-6 else 0), rows)}
     gaps = float(shares[-1]) if feature.missing else 0.0
     parts: Parts = {"gaps": _gaps(gaps, rows)}
     if feature.kind == "number" and (filled := rows * (1 - gaps)) >= 2:

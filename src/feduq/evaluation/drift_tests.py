@@ -128,7 +128,7 @@ class Moments:
             tail = bdtr(int(sums[7]), rows, _OUTSIDE_USUAL) if self.usual else 1.0
         p_spread, ratio = min(1.0, 2 * float(tail)), max(_NARROWEST, math.sqrt(variance))
         scaled = abs(m1) > _OTHER_UNIT and 0.5 < now["std"] * self.mean / (self.std * now["mean"] or math.inf) < 2
-        mean = f"mean {_arrow(self.mean, now['mean'], self.std)}" + " (another unit?)" * scaled
+        mean = f"mean {_arrow(self.mean, now['mean'], self.std)}" + (" (another unit?)" if scaled else "")
         spread = f"standard deviation {_arrow(self.std, now['std'], self.std)}"
         return [
             Change(abs(m1), p_mean, p_mean < level / 2, mean),
