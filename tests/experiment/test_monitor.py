@@ -181,7 +181,7 @@ def test_a_model_of_format_1_finds_a_moved_number(name):
 
 
 def test_the_result_keeps_every_key_and_verdict_of_format_1():
-    then, now = json.loads((FORMATS / "monitor-1/monitor.json").read_text()), monitored(FORMATS / "monitor-1")
+    then, now = json.loads((FORMATS / "monitor-1.json").read_text()), monitored()
 
     def part_of(now, then):
         if isinstance(then, dict):

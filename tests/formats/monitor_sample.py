@@ -1,4 +1,4 @@
-"""Writes a sample of monitor.json beside the model that gave it, unless its format has one.
+"""Writes a sample of monitor.json, unless its format has one.
 
 Run it from the folder `tests`, as `python -m formats.monitor_sample`.
 """
@@ -9,12 +9,16 @@ from formats.make_samples import HERE, table
 
 import feduq
 from feduq.experiment import monitor
+from feduq.inference.predictor import unwrap
+
+RECORDED = {"held_out_predictions": {"rows": 75, "mean": 1.0, "std": 5.0}}  # in the form that fit stores
 
 
-def monitored(folder):
-    return feduq.monitor(feduq.load(folder / "model"), table(200).eval("size = size + 1"), by="label")
+def monitored():
+    predictor = feduq.load(HERE / "model-2/regression-dropout")
+    unwrap(predictor).record.remarks.update(RECORDED)
+    return feduq.monitor(predictor, table(200).eval("size = size + 1"), by="label")
 
 
-if __name__ == "__main__" and not (folder := HERE / f"monitor-{monitor.FORMAT}").exists():
-    feduq.fit("linear", table(600), target="label", ignore="amount", workers=2, rounds=10).save(folder / "model")
-    (folder / "monitor.json").write_text(json.dumps(monitored(folder)))
+if __name__ == "__main__" and not (sample := HERE / f"monitor-{monitor.FORMAT}.json").exists():
+    sample.write_text(json.dumps(monitored()))

@@ -25,7 +25,8 @@ class Groups:
 
     def __init__(self, dates: bool = False) -> None:
         """With `dates` the column is known to hold them. Otherwise its first filled cells tell."""
-        self._dates, self._period = dates or None, 0
+        self._dates: bool | None = dates or None
+        self._period = 0
         self._spelling: dict[str, str] = {}
         self._sums: dict[str | None, Sums] = {}
 
