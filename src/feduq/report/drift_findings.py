@@ -17,11 +17,11 @@ class DriftFinding(NamedTuple):
 
 
 def headline(result: Mapping[str, Any]) -> str:
-    """Return the verdict in one sentence."""
+    """Return the verdict with the number of rows."""
     rows = f"{result['rows']:,} row{'s' * (result['rows'] != 1)}"
     if not (result["flagged"] or result["predictions"] or result["columns"]):
         return f"Nothing could be checked in {rows}."
-    return f"Drift in {rows}." if result["drift"] else f"No drift in {rows}."
+    return f"{'Drift' if result['drift'] else 'No drift'} was found. Checked: {rows}."
 
 
 def drift_findings(result: Mapping[str, Any]) -> list[DriftFinding]:
