@@ -15,7 +15,7 @@ def test_two_shares_are_compared_by_fishers_test_and_cohens_h():
     (change,) = Shares(["a", "b"], np.array([0.9, 0.1]), 400).changes(np.array([160, 40]), 0.01)
     assert change.p_value == pytest.approx(2 * stats.fisher_exact([[40, 160], [40, 360]], "greater").pvalue)
     assert change.size == pytest.approx(2 * np.arcsin(0.2**0.5) - 2 * np.arcsin(0.1**0.5))
-    assert (change.drift, change.text) == (True, "b 10.0% → 20.0%")
+    assert (change.drift, change.text) == (True, "b (10.0% → 20.0%)")
 
 
 def test_many_rare_values_make_no_size_by_chance_but_a_wide_change_does():

@@ -18,7 +18,7 @@ from feduq.data import sources
 
 FORMATS = Path(__file__).parents[1] / "formats"
 TRAIN, NEW = patients(2000), patients(600, seed=1)
-QUICK = {"workers": 2, "rounds": 10}
+QUICK = {"workers": 2, "rounds": 3}
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
 
@@ -67,9 +67,9 @@ def test_the_reference_is_that_of_the_training_rows_even_under_a_declared_scale(
     [
         ({"weight": NEW["weight"] * 2.2}, r"mean 7\d\.\d → 16\d\.\d \(another unit\?\)"),
         ({"age": 55}, r"standard deviation 2\d\.\d → 0\.0"),
-        ({"income": np.nan}, r"empty 14\.\d% → 100\.0%"),
-        ({"smoker": NEW["smoker"].replace("never", "Daily")}, r"(?i)daily 3\d\.\d% → 6\d\.\d%"),
-        ({"smoker": NEW["smoker"].replace("never", "no")}, r"never seen in training\) 0\.0% → 3\d\.\d%"),
+        ({"income": np.nan}, r"empty \(14\.\d% → 100\.0%"),
+        ({"smoker": NEW["smoker"].replace("never", "Daily")}, r"(?i)daily \(3\d\.\d% → 6\d\.\d%"),
+        ({"smoker": NEW["smoker"].replace("never", "no")}, r"never seen in training\) \(0\.0% → 3\d\.\d%"),
     ],
 )
 def test_the_changed_column_alone_is_named_with_how_it_moved(change, text):

@@ -78,7 +78,7 @@ def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
     elif not places:
         left_out.append(f"Columns: the model has no figures on single inputs of {encoder}.")
     if places and record.setup.private:
-        left_out.append("Columns: a model that was trained under privacy holds no figures on its rows.")
+        left_out.append("Columns: a model that was trained with epsilon holds no figures on its rows.")
         return {}
     rows = max(1.0, sum(record.workers.values()) * (1 - record.setup.holdout.share))
     inputs = _input_moments(model, rows)

@@ -75,7 +75,7 @@ class Shares:
         size = 2 * math.acos(min(1.0, float(np.sqrt(before * after).sum())))
         order = np.lexsort((-np.abs(found - self.shares), ~moved))
         named = order[: min(3, max(1, moved.sum()))] if len(counts) > 2 else [1]
-        text = ", ".join(f"{self.names[k]} {self.shares[k]:.1%} → {found[k]:.1%}" for k in named)
+        text = ", ".join(f"{self.names[k]} ({self.shares[k]:.1%} → {found[k]:.1%})" for k in named)
         return [Change(size, float(p_values.min()), bool(moved.any()), text)]
 
 
