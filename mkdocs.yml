@@ -26,6 +26,9 @@ nav:
       - Is it safe at our site?: validation.md
       - Pretrained models and text: pretrained.md
       - Python: python.md
+      - scikit-learn: scikit-learn.md
+      - Export: export.md
+      - Monitoring: monitoring.md
       - Real sites: deployment.md
       - Secure aggregation: secure-aggregation.md
       - Privacy: privacy.md

@@ -46,8 +46,7 @@ if __name__ == "__main__":
         "mlp:8:3:0",
         "cnn:8:3:0",
         "adult:3:3:0",
-        "cnn:3:3",
-        "cnn:3:3:0",
+        "cnn:3:1", "cnn:3:1:0", "linear:3:10",
         "adult:3:3",
     ):
         model, epsilon, repeats, share, *_ = *case.split(":"), None

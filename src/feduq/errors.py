@@ -67,7 +67,7 @@ def calling_user_code(failure: str, kind: type[FeduqError] = FeduqError) -> Iter
 def need_extra(extra: str, module: str, who: str) -> None:
     """Raise an error if the module of an optional extra is missing. `who` opens the message, and ends in its verb."""
     if find_spec(module) is None:
-        raise FeduqError(f"{who} the extra {extra}. Install it with: pip install '.[{extra}]'")
+        raise FeduqError(f"{who} the extra {extra}. Install it with: pip install 'feduq[{extra}]'")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

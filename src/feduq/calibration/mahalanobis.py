@@ -12,7 +12,7 @@ from torch import Tensor
 
 _WIDEST = 2048  # a wider vector is folded onto this many entries, which bounds the Gram matrix
 _LEAST_SHRINKAGE = 1e-3
-_LARGEST_LOG = 700.0
+LARGEST_LOG = 700.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Distance:
             return nearest
         width = len(self.overall_mean)
         overall = ((vectors[:, :width] - self.overall_mean) @ self.overall_whitening).square().sum(1)
-        return ((nearest.square() - overall) / width).clamp(max=_LARGEST_LOG).exp()
+        return ((nearest.square() - overall) / width).clamp(max=LARGEST_LOG).exp()
 
     def shares(self, vectors: Tensor, inputs: int) -> Tensor:
         """Return each input's part of the squared distance, [N, inputs], for vectors that end in that many inputs."""

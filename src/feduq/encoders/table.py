@@ -18,7 +18,7 @@ from feduq.encoders.encoder import Encoder
 from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.errors import warn
 
-_FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
+FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
 
 DatePart = Literal["weekday", "month", "hour"]
 
@@ -42,7 +42,7 @@ class Feature:
     # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
     edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
     height: float = field(default=0.0, repr=False)  # by which each bin's input rises
-    limit: float = field(default=_FARTHEST, repr=False)  # standard deviations at which wild values are cut off
+    limit: float = field(default=FARTHEST, repr=False)  # standard deviations at which wild values are cut off
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is
 
@@ -111,7 +111,7 @@ class TableEncoder(Encoder):
             for row, number in enumerate((feature, *feature.parts), at):
                 values = (feature_values(number, x) - number.mean) / number.std
                 absent = np.isnan(values)
-                result[row] = np.where(absent, 0, values.clip(-_FARTHEST, _FARTHEST))
+                result[row] = np.where(absent, 0, values.clip(-FARTHEST, FARTHEST))
             result[row + 1 : at + feature.width] = absent
             at += feature.width
         for at, feature in enumerate(self._categorical, offset):

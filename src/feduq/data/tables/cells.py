@@ -27,9 +27,9 @@ from feduq.errors import FeduqError, Refusal, nearest, warn
 Quantity = Literal["number", "date"]
 QUANTITIES: tuple[Quantity, ...] = get_args(Quantity)
 
-_MISSING: tuple[str, ...] = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "\\n")
+MISSING_WORDS: tuple[str, ...] = ("", "?", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "\\n")
 # What a spreadsheet shows for a formula that failed.
-_MISSING += ("#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#spill!", "#calc!", "#error!")
+MISSING_WORDS += ("#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#spill!", "#calc!", "#error!")
 _NO_NUMBER = ("-", "--", "–", "—", ".", "none")  # missing among numbers, but possibly a category among words
 _CONVENTIONS = {"number": ("decimal", ("point", "comma")), "date": ("date_order", ("dmy", "mdy"))}
 
@@ -119,7 +119,7 @@ class Column:
     def blank(self) -> NDArray[np.bool_]:
         """A mask [rows] of the cells that are empty, or hold a word or a number that stands for missing."""
         blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        if marks := self._marks():
+        if marks := self.missing_marks():
             blank = blank | np.isin(self._numbers.readings[0], parse_numbers(pa.array(marks)).readings[0])
         return blank | self._among(marks)
 
@@ -202,7 +202,7 @@ class Column:
         if self._typed:
             return self.raw
         text = pc.utf8_trim_whitespace(self.raw)
-        missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+        missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
         missing = pc.and_(missing, pc.not_equal(text, "Na")).fill_null(True)  # sodium
         if pc.any(missing).as_py():
             return pc.if_else(missing, None, text)
@@ -228,7 +228,7 @@ class Column:
             return Parsed((nothing, nothing))
         return parse_dates(self._distinct[0]).take(self._distinct[1])
 
-    def _marks(self) -> list[str]:
+    def missing_marks(self) -> list[str]:
         """Return the user's words for missing that apply here: "column:word", or "word" for every column."""
         own, entries = key(self.name), self._cells.settings.missing
         splits = ((entry[:at], entry[at + 1 :]) for entry in entries for at in range(len(entry)) if entry[at] == ":")

@@ -49,7 +49,7 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
             input_name = f"input_{input_name}"
         if input_name != name:
             warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')
-        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name)._marks()))
+        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name).missing_marks()))
     return columns
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from feduq.calibration.mahalanobis import _LARGEST_LOG, Distance, as_vectors
+from feduq.calibration.mahalanobis import LARGEST_LOG, Distance, as_vectors
 from feduq.errors import FeduqError
 from feduq.inference.export.graph import Value
 from feduq.inference.export.tracing import Tensors, Traced
@@ -93,4 +93,4 @@ def _distances(distance: Distance, vectors: Value) -> Value:
     width = len(distance.overall_mean)
     centred = vectors.op("Slice", [0], [width], [1]) - distance.overall_mean.numpy()
     overall = centred.op("MatMul", distance.overall_whitening.numpy()).square().reduce("Sum", 1)
-    return ((squared - overall) / float(width)).op("Min", _LARGEST_LOG).op("Exp")
+    return ((squared - overall) / float(width)).op("Min", LARGEST_LOG).op("Exp")

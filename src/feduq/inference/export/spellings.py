@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from feduq.data.tables.cells import _MISSING
+from feduq.data.tables.cells import MISSING_WORDS
 from feduq.inference.export.graph import Value
 
 _SPACE = r"[\s\p{Z}\x{feff}\x{200b}-\x{200f}\x{ad}]"
@@ -22,7 +22,7 @@ _LONGEST_NUMBER = 15  # characters; a longer run of digits is a code, and is com
 def is_missing(strings: Value, marks: Sequence[str]) -> Value:
     """Return a mask of the strings that are empty, or a common word for missing, or one of the user's `marks`."""
     sodium = strings.op("RegexFullMatch", pattern=f"{_SPACE}*Na{_SPACE}*")
-    common = _among(strings, _MISSING) & ~sodium
+    common = _among(strings, MISSING_WORDS) & ~sodium
     return common | _among(strings, [mark.casefold() for mark in marks]) if marks else common
 
 

@@ -12,7 +12,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.number_and_date_parsing import parse_numbers
 from feduq.data.tables.table import Table
-from feduq.encoders.table import _FARTHEST, DatePart, Feature
+from feduq.encoders.table import FARTHEST, DatePart, Feature
 from feduq.encoders.window import WindowEncoder
 from feduq.inference.export.answers import Encoded
 from feduq.inference.export.columns import InputColumn, category_names
@@ -79,7 +79,7 @@ class TableInputs:
         values = self._graph.stack([_date_part(own, part) if part else own for own, part in columns], 1)
         absent = values.op("IsNaN")
         scaled = (values - [float(own.mean) for own in numbers]) / [float(own.std) for own in numbers]
-        both = self._graph.concat([absent.where(0.0, scaled.op("Clip", -_FARTHEST, _FARTHEST)), absent.cast(float)], 1)
+        both = self._graph.concat([absent.where(0.0, scaled.op("Clip", -FARTHEST, FARTHEST)), absent.cast(float)], 1)
         order, has_no_input = list[int](), list[bool]()
         for feature in features:
             start, count = len(has_no_input), 1 + len(feature.parts)
