@@ -46,14 +46,17 @@ if __name__ == "__main__":
         "mlp:8:3:0",
         "cnn:8:3:0",
         "adult:3:3:0",
-        "cnn:3:1", "cnn:3:1:0", "linear:3:10",
+        "cnn:3:1",
+        "cnn:3:1:0",
+        "linear:3:10",
         "adult:3:3",
     ):
         model, epsilon, repeats, share, *_ = *case.split(":"), None
         settings = {"epsilon": float(epsilon), "repeats": int(repeats), "calibration_share": share and float(share)}
         comparison = compared(Path(sys.argv[1]), model, methods="global", **settings)
         more = [
-            {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} | by_class(run) for run in comparison.runs
+            {"dp-accounting": reference(run), "multiplier": run["noise"][0]["multiplier"]} | by_class(run)
+            for run in comparison.runs
         ]
         figures = comparison.to_frame().filter(regex=SHOWN).join(pd.DataFrame(more))
         print(case, figures.agg(["mean", "std"]).round(4).T.to_string(), sep="\n", flush=True)
