@@ -153,7 +153,7 @@ def test_the_coordinator_cannot_choose_the_rows_through_task_or_categorical(near
     tables(nearby, lambda frame: frame.assign(outcome=["1", "2", "-"] * 30), (90,) * 3, epsilon=9, target="outcome")
     facts = wire.QueryRequest("public_facts", {"classes": False}, None)
     replies = [
-        nearby.members["a"].respond(wire.encode(wire.SiteRequest("job", "a", reading, measure=facts)))
+        nearby.members["a"].respond(wire.encode(wire.SiteRequest(str(reading), "a", reading, measure=facts)))
         for reading in ({}, {"task": "regression"}, {"task": "classification"}, {"categorical": ["outcome"]})
     ]
     assert wire.decode(replies[0], wire.SiteReply).content

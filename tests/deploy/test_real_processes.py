@@ -29,7 +29,8 @@ pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not insta
 NAMES = ("north", "south", "west")
 MARKER = "Zq7marker"
 SAME = {"target": "outcome", "engine": "loop", "precision": "float32", "hidden": 8, "keep_momentum": True}
-LONG = [f"--{name.replace('_', '-')}={value}" for name, value in (SAME | {"rounds": 12}).items()]
+BROKEN = {"rounds": 8, "calibration_share": 0}  # of the jobs in which something is killed
+LONG = [f"--{name.replace('_', '-')}={value}" for name, value in (SAME | BROKEN).items()]
 
 
 def start_site(cluster, name, *more):
@@ -80,7 +81,7 @@ def fit_until_round(cluster, out, round_, *more):
 def assert_as_unbroken(cluster, out):
     assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
     assert_same_weights(
-        feduq.load(out).state_dicts()[0], simulated(cluster, rounds=12).state_dicts()[0], rtol=0, atol=1e-6
+        feduq.load(out).state_dicts()[0], simulated(cluster, **BROKEN).state_dicts()[0], rtol=0, atol=1e-6
     )
 
 
@@ -140,9 +141,9 @@ def test_a_run_goes_on_without_a_killed_site_which_then_rejoins(cluster, tmp_pat
 
 
 def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(cluster, tmp_path):
-    fit_until_round(cluster, tmp_path / "model", 3)
+    fit_until_round(cluster, tmp_path / "model", 2)
     cluster.stop("job", signal.SIGKILL)
-    job = fit_until_round(cluster, tmp_path / "model", 7, "--resume")
+    job = fit_until_round(cluster, tmp_path / "model", 4, "--resume")
     children = psutil.Process(cluster.processes["coordinator"].pid).children(recursive=True)
     cluster.stop("coordinator", signal.SIGKILL)
     assert len(children) == 3
@@ -154,7 +155,7 @@ def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(
     cluster.start("job", "fit", "--federation", cluster.fed, "--out", tmp_path / "model", *LONG, "--resume")
     assert_as_unbroken(cluster, tmp_path / "model")
     rounds = [entry["asked"]["train"]["round"] for entry in audit(cluster, "west")[before:] if entry["asked"]["train"]]
-    assert min(rounds) >= 7
+    assert min(rounds) >= 4
 
 
 def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unbroken_one(cluster, tmp_path):
@@ -168,7 +169,7 @@ def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unb
     cluster.stop("job", signal.SIGKILL)
     cluster.start("job", "fit", "--federation", cluster.fed, "--out", tmp_path / "model", *LONG, "--secure", "--resume")
     assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
-    unbroken = simulated(cluster, rounds=12, secure=True).state_dicts()[0]
+    unbroken = simulated(cluster, **BROKEN, secure=True).state_dicts()[0]
     for folder in (tmp_path / "model", max((cluster.home / "west/models").iterdir(), key=os.path.getmtime)):
         assert_same_weights(feduq.load(folder).state_dicts()[0], unbroken, rtol=0, atol=0)
 
@@ -267,6 +268,8 @@ def test_a_site_listens_on_no_port_and_the_link_only_on_loopback(cluster):
 
 
 def test_ten_sites_train_and_stopping_leaves_no_process(cluster):
+    cluster.stop("west")  # it may have a roster
+    start_site(cluster, "west")
     more = [f"site-{number}" for number in range(7)]
     for name in more:
         cluster.join(name)

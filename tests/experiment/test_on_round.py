@@ -93,7 +93,13 @@ def test_an_ensemble_in_a_comparison_is_watched_whole():
 def test_a_private_run_tells_no_loss_and_spends_only_the_rounds_that_it_took():
     seen = []
     predictor = feduq.fit(
-        net, DATA, epsilon=4, rounds=8, local_steps=2, on_round=lambda info: seen.append(info.loss) or info.round == 2
+        net,
+        DATA,
+        epsilon=4,
+        rounds=8,
+        local_steps=2,
+        calibration_share=0,
+        on_round=lambda info: seen.append(info.loss) or info.round == 2,
     )
     run = feduq.evaluate(predictor, TEST)
     assert seen == [entry["loss"] for entry in run["rounds"]] == [None, None]

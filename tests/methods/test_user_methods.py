@@ -292,7 +292,7 @@ def test_on_round_is_counted_in_a_budget_that_the_methods_share(monkeypatch):
 def test_a_budget_that_covers_nothing_is_a_clear_error_for_every_method(monkeypatch):
     monkeypatch.setattr("feduq.privacy.budget.least_noise", lambda *_: None)
     with pytest.raises(FeduqError, match="does not cover"):
-        feduq.compare(net, DATA, TEST, methods=["global", "mc-dropout"], epsilon=4, rounds=1)
+        feduq.compare(net, DATA, TEST, methods=["global", "mc-dropout"], epsilon=4, rounds=1, calibration_share=0)
 
 
 def test_the_report_and_the_errors_speak_of_the_users_methods(tmp_path):

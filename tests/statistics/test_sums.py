@@ -27,8 +27,10 @@ from feduq.statistics.answer_counts import AnswerCounts
 from feduq.statistics.label_counts import decode_labels
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments, pooled_moments
+from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.standardised_errors import StandardisedErrors
+from feduq.statistics.summed_profile import ProfileCounts
 from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
@@ -41,10 +43,9 @@ ROWS = 90
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
-# `TargetSpread` measures the split itself.
-STATISTICS = [
-    kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in (ValidationSums, TargetSpread)
-]
+# `TargetSpread` measures the split itself, `ProfileCounts` counts workers, and `PrivateRelease` has noise.
+BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease)
+STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
 OF_CLASSES = (TemperatureDerivatives, LogLossDerivatives, AnswerCounts)
 
@@ -85,6 +86,8 @@ def example(kind, model):
         "max_error": 0.2,
         "calibrated": model.calibrated,
         "error_cutoff": 0.5,
+        "digests": None,
+        "labels": None,
     }
     return kind(**{field.name: arguments[field.name] for field in fields(kind)})
 

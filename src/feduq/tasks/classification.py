@@ -21,7 +21,7 @@ from feduq.tasks.task import Targets, Task, ratio
 
 _CONFIDENCE_BINS = 15
 
-_SOFTENING = 4.0  # a temperature at which the entropy depends on all logits, and not only on the largest two
+SOFTENING = 4.0  # a temperature at which the entropy depends on all logits, and not only on the largest two
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Classification(Task):
 
     def spread(self, samples: Array) -> Array:
         """It is the odds of the entropy against its largest value, after a high temperature (Liang et al. 2018)."""
-        softened = samples.mean(0) ** (1 / _SOFTENING)
+        softened = samples.mean(0) ** (1 / SOFTENING)
         entropy = _entropy(softened / softened.sum(1, keepdims=True))
         return np.asarray(entropy / np.maximum(np.log(self.outputs) - entropy, 1e-12))
 

@@ -14,7 +14,7 @@ from feduq.errors import FeduqError
 from feduq.inference.export.graph import ROWS, Value
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import BUILT_IN_SCORES
-from feduq.tasks.classification import Classification
+from feduq.tasks.classification import SOFTENING, Classification
 from feduq.tasks.regression import Regression
 
 OUTPUTS = ("prediction", "probabilities", "set", "status", "mean", "std", "lower", "upper", *BUILT_IN_SCORES)
@@ -68,7 +68,9 @@ def _classification(model: TrainedModel, samples: Value, thresholds: Value | Non
     if len(model.posterior) > 1:
         scores["variance"] = (samples - mean).square().reduce("Mean", 0).reduce("Max", 1)
         scores["mutual_information"] = (scores["entropy"] - _entropy(samples, 2).reduce("Mean", 0)).op("Max", 0.0)
-    logits, spread = _logits(calibrated.scaling, mean), scores["entropy"] / math.log(count)
+    softened = _entropy((_log(mean) / SOFTENING).op("Softmax", axis=1), 1)
+    spread = softened / (softened.op("Neg") + math.log(count)).op("Max", 1e-12)
+    logits = _logits(calibrated.scaling, mean)
     probabilities = logits.op("Softmax", axis=1)
     labels = (logits + np.array(calibrated.decision or 0.0, float)).op("ArgMax", axis=1, keepdims=0)
     graph.output("prediction", graph.constant(classes).take(labels, 0), classes.dtype, [ROWS])
