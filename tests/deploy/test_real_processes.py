@@ -96,7 +96,7 @@ def test_real_sites_give_the_model_of_the_simulation(cluster, method):
 def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker(cluster, cli, tmp_path):
     patients(80, 9).to_csv("test.csv", index=False)
     train = [f"--train={cluster.home / name}.csv" for name in NAMES]
-    assert cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[:-1], "--rounds=2")[0] == 0
+    assert cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[:-2], "--rounds=2")[0] == 0
     status, _, said = cli(f"compare --config tried/config.toml --federation {cluster.fed} --out real")
     assert status == 0, said
     assert "pooled is skipped" in said
