@@ -160,7 +160,7 @@ def _check(
     files = {use: paths for use, paths in files.items() if paths}
     checkpoints = None if resume is None else Path(resume)
     aggregator = partial(UserAggregator, function) if callable(function) else AGGREGATORS[settings.aggregator]
-    own = factory, UserCode(loss, optimizer), aggregator, scores, on_round
+    own = factory, UserCode(loss, optimizer, bool(factory and on_round)), aggregator, scores, on_round
     schema, backbone = _schema(settings, start, factory), None
     if isinstance(schema, Schema):
         open_backbone_of(schema, settings.backbone, settings.device)

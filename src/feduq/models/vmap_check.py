@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from feduq.errors import cause
+from feduq.models.dropout_streams import DropoutStreams
 from feduq.models.fixed_dropout import without_dropout
 from feduq.models.network import Network
+from feduq.models.tf32 import without_tf32
 from feduq.models.vmap_forward import Stacked, Step, quietly
 from feduq.models.weight_layout import State
 from feduq.seeds import seeded
@@ -46,6 +48,7 @@ def _once(check: Callable[[Network], T]) -> Callable[[Network], T]:
 
 @_once
 @torch.enable_grad()
+@without_tf32()
 def for_training(network: Network) -> Stackable:
     """Test whether the network trains stacked with the same outputs, gradients and buffers as it does alone."""
     if any(weight._backward_hooks for weight in network.module.parameters()):
@@ -75,6 +78,7 @@ def for_training(network: Network) -> Stackable:
 
 @_once
 @torch.no_grad()
+@without_tf32()
 def for_prediction(network: Network) -> bool:
     """Test whether the network, in evaluation mode, gives the same outputs stacked as it does alone."""
     try:
@@ -137,7 +141,7 @@ class _Probe:
     def draws(self) -> bool:
         """Return whether a stacked training pass draws from torch's generator. Off the CPU, it is assumed to."""
         tensors = {name: view.clone() for name, view in self._layout.views(self._states).items()}
-        step = Step(noise=lambda: [np.random.PCG64(0), np.random.PCG64(1)])
+        step = Step(masks=DropoutStreams([0, 1]))
         with seeded(0, device=self._x.device), quietly(), torch.no_grad():
             before = torch.get_rng_state()
             Stacked(self._module.train(), self._layout)(tensors, self._x[:, :2].clone(), step)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,7 +26,7 @@ class Step:
     """The padding and the random sources that a training step adds to a forward pass."""
 
     real: Tensor | None = None  # [W, rows]: 1 for a row and 0 for padding; None where there is no padding
-    noise: Callable[[], list[np.random.PCG64]] | None = None  # gives each network's own source of dropout masks
+    masks: Callable[[int, int, float], Tensor] | None = None  # as `DropoutStreams`; without it, torch draws them
 
 
 class Stacked:
@@ -177,20 +176,10 @@ class _BatchLayers(TorchFunctionMode):
         return self.wrap(batched_layers.embedding(self.bare(x), self.bare(weight), padding_idx), 0)
 
     def dropout(self, _: Any, x: Tensor, p: float, training: bool, inplace: bool) -> Tensor | None:
-        """Apply dropout with masks from each network's own stream, so that they do not depend on its neighbours.
-
-        Sixteen bits an element are also several times faster than torch's Bernoulli draws.
-        """
-        if not training or not 0 < p < 1 or self._step.noise is None:
+        if not training or not 0 < p < 1 or self._step.masks is None:
             return None
-        count = x.numel()
-        words = -(-count // 4)
-        bits = np.empty((self._networks, words), np.uint64)
-        for row, source in zip(bits, self._step.noise(), strict=False):
-            row[:] = source.random_raw(words)
-            source.advance(2**40 - words)  # the next mask starts at a place that padding cannot move
-        keep = torch.from_numpy((bits.view(np.uint16)[:, :count] >= int(p * 2**16)).view(np.uint8))
-        mask = self.wrap(keep.to(x.dtype).mul_(1 / (1 - p)).view(-1, *x.shape), 0)
+        keep = self._step.masks(self._networks, x.numel(), p)
+        mask = self.wrap(keep.to(x.device, x.dtype).mul_(1 / (1 - p)).view(-1, *x.shape), 0)
         return x.mul_(mask) if inplace else x * mask
 
     def view(self, _: Any, x: Tensor, *shape: Any, **options: Any) -> Tensor | None:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from itertools import pairwise
 
@@ -13,13 +12,15 @@ from torch import Tensor
 from feduq.data.rows import Index
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
+from feduq.models.dropout_streams import DropoutStreams
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training
-from feduq.models.vmap_forward import Stacked, Step, quietly
+from feduq.models.vmap_forward import quietly
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.augmentation import augmented
 from feduq.worker.batched_optimizer import BatchedOptimizer
+from feduq.worker.batched_step import BatchedStep
 from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
 from feduq.worker.running_moments import Welford
 from feduq.worker.thread_pool import ThreadPool, thread_count
@@ -36,7 +37,7 @@ class BatchedEngine:
     """
 
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
-        self._network, self._encoded, self._loss = network, encoded, user_code.loss
+        self._network, self._encoded, self._user_code = network, encoded, user_code
         self._thread_pool = cache(ThreadPool)
         self._own = threading.local()
 
@@ -53,7 +54,7 @@ class BatchedEngine:
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
         # Threads cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
-        parallel = on_cpu and not (stackable.noisy or self._loss or self._encoded.streamed)
+        parallel = on_cpu and not (stackable.noisy or self._user_code.loss or self._encoded.streamed)
         threads = max(1, min(thread_count(), len(items), values // _THREAD_VALUES)) if parallel else 1
         room = _CPU_VALUES if on_cpu else _OTHER_VALUES
         # Threads get chunks of one size, and the same number of them.
@@ -100,33 +101,22 @@ class BatchedEngine:
         if chunk:
             yield chunk
 
-    @torch.enable_grad()
     def _train(self, items: list[WorkItem], plan: LocalTraining) -> WorkResult:
         """Take all steps of one chunk, whose items are in falling order of their number of steps."""
         layout, device = self._network.layout, self._network.device
-        if not hasattr(self._own, "stacked"):  # each thread runs a module of its own
-            self._own.stacked = Stacked(self._network.copy().train(), layout)
-        stack = BatchedOptimizer(layout, items, plan)
-        losses = row_losses(self._loss, plan, self._network)
-        # Each worker's random bits are made only if the model asks for them.
-        noise = cache(lambda: [np.random.PCG64(item.seed) for item in items]) if device.type == "cpu" else None
+        step, stack = self._step(plan), BatchedOptimizer(layout, items, plan)
+        masks = DropoutStreams([item.seed for item in items])
         moments = Welford(stack.trainable()) if plan.moments else None
-        totals, active = torch.zeros(len(items), device=device), len(items)
-        autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
+        totals = active = torch.zeros(len(items), device=device)
         places = np.concatenate([item.rows for item in items])
         moves = np.concatenate([item.moves() for item in items]) if plan.augment else None
-        for rows, real, share, padded in _steps(items, device):
-            if len(rows) < active:
-                stack.narrow(active := len(rows))
+        for rows, real, share in _steps(items, device):
+            if len(rows) < active.shape[0]:
+                stack.narrow(len(rows))
+                active = totals[: len(rows)]
             x, y = self._encoded.batch(places[rows].ravel())
             x = x if moves is None else augmented(x, moves[rows.ravel()], plan.augment)
-            with autocast:
-                outputs = self._own.stacked(
-                    stack.tensors, x.unflatten(0, rows.shape), Step(real if padded else None, noise)
-                )
-            loss = losses(outputs.float().reshape(len(y), -1), y).view(rows.shape)
-            stack.step(torch.autograd.grad(loss, stack.leaves, share, allow_unused=True))
-            totals[:active].add_((loss.detach() * real if padded else loss.detach()).sum(1))
+            stack.step(step(masks, stack.state, (x, y), share, real, active))
             if moments:
                 moments.add(stack.trainable())
         state, kept = stack.finish()
@@ -135,12 +125,22 @@ class BatchedEngine:
         totals /= totals.new_tensor([max(1, len(item.rows)) for item in items])
         return WorkResult(items, totals, state, moments.variance if moments else None, kept)
 
+    def _step(self, plan: LocalTraining) -> BatchedStep:
+        """Return this thread's own step for the plan, since a module can run only one pass at a time."""
+        network, own, key = self._network, self._user_code, (plan.precision, plan.class_weights)
+        if getattr(self._own, "key", None) != key:
+            # A replay runs no Python, so it would miss what the user's loss or hook changes as training goes on.
+            replay = network.device.type == "cpu" and not (own.loss or own.hooks_rounds)
+            self._own.step = BatchedStep(network, row_losses(own.loss, plan, network), plan.precision, replay)
+            self._own.key = key
+        return self._own.step
 
-def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index, Tensor, Tensor, bool]]:
-    """Yield each step's batches: three arrays [active workers, width], and whether any row is padding.
+
+def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index, Tensor | None, Tensor]]:
+    """Yield each step's batches: three arrays [active workers, width].
 
     The arrays give each row's index among the items' rows laid end to end, whether it is real, and its share of its
-    worker's mean loss. A short batch is padded by repeating its last row.
+    worker's mean loss. A short batch is padded by repeating its last row. Without padding, the second is None.
     """
     batch_sizes = np.concatenate([item.batch_sizes for item in items])
     if not len(batch_sizes):
@@ -155,4 +155,4 @@ def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index,
     edges = np.concatenate([[0], np.cumsum(np.bincount(step))])
     widths, least = (end.reduceat(batch_sizes[:, 0], edges[:-1]).tolist() for end in (np.maximum, np.minimum))
     for (low, high), width, shortest in zip(pairwise(edges.tolist()), widths, least, strict=True):
-        yield rows[low:high, :width], real[low:high, :width], share[low:high, :width], shortest < width
+        yield rows[low:high, :width], real[low:high, :width] if shortest < width else None, share[low:high, :width]

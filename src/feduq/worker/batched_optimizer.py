@@ -19,8 +19,8 @@ _BACK = {3: (0, 2, 1), 5: (0, 1, 4, 2, 3)}
 class BatchedOptimizer:
     """Holds the weights and the optimiser's state of a chunk of workers, with each tensor as [workers, ...].
 
-    A step moves only the active workers, which are the first of the chunk. `tensors` holds their whole state by name
-    for the forward pass, and `leaves` their trainable weights for autograd.
+    A step moves only the active workers, which are the first of the chunk. `state` holds their tensors, for each
+    of the layout's entries. The trainable ones come first, in their order in memory.
     """
 
     def __init__(self, layout: Layout, items: Sequence[WorkItem], plan: LocalTraining) -> None:
@@ -32,10 +32,10 @@ class BatchedOptimizer:
         def spread(tensor: Tensor) -> Tensor:
             return tensor.contiguous().expand(workers, *tensor.shape[1:]).clone(memory_format=torch.contiguous_format)
 
-        self._weights = [spread(_stored(views.pop(entry.name))) for entry in layout.learnt]
+        self._weights = [spread(in_memory_order(views.pop(entry.name))) for entry in layout.learnt]
         # Frozen weights are views, and are never copied.
-        frozen = {entry.name: views.pop(entry.name).expand(workers, *entry.shape) for entry in layout.frozen}
-        self._others = {name: spread(view) for name, view in views.items()} | frozen
+        frozen = {entry.name: views[entry.name].expand(workers, *entry.shape) for entry in layout.frozen}
+        self._others = {name: frozen[name] if name in frozen else spread(view) for name, view in views.items()}
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
         # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
         self._blank = plan.optimizer == "sgd" and plan.momentum > 0 and not plan.keep_momentum
@@ -53,18 +53,16 @@ class BatchedOptimizer:
         self._active = workers
         self._front = [weight[:workers] for weight in self._weights]
         self._front_slots = [[slot[:workers] for slot in slots] for slots in self._slots]
-        self.leaves = [_shown(weight).detach().requires_grad_() for weight in self._front]
-        self.tensors = {name: tensor[:workers] for name, tensor in self._others.items()}
-        self.tensors |= {entry.name: leaf for entry, leaf in zip(self._layout.learnt, self.leaves, strict=True)}
+        self.state = self._front + [tensor[:workers] for tensor in self._others.values()]
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """Update the active workers' weights, given one gradient for each of `leaves`.
+        """Update the active workers' weights, given the gradient of each, in its order in memory.
 
         As torch's optimisers do, it leaves a weight without a gradient alone. The fused kernels make one pass over
         memory, and read all their tensors as contiguous.
         """
         plan = self._plan
-        grads = {i: _stored(g).contiguous() for i, g in enumerate(gradients) if g is not None}
+        grads = {i: g for i, g in enumerate(gradients) if g is not None}
         for i in grads:
             self._taken[i] += 1
             if plan.proximal:
@@ -91,13 +89,13 @@ class BatchedOptimizer:
 
     def trainable(self) -> Tensor:
         """Return the current trainable weights as a matrix [active workers, trainable]."""
-        return torch.cat([leaf.detach().reshape(self._active, -1) for leaf in self.leaves], 1)
+        return torch.cat([in_module_order(weight).reshape(self._active, -1) for weight in self._front], 1)
 
     def finish(self) -> tuple[State, list[Momentum]]:
         """Return the trained states [workers], and each worker's momentum if the plan keeps it."""
         self._steps[: self._active] = [self._taken] * self._active
         layout, workers = self._layout, len(self._steps)
-        tensors = self._others | {e.name: _shown(w) for e, w in zip(layout.learnt, self._weights, strict=True)}
+        tensors = self._others | {e.name: in_module_order(w) for e, w in zip(layout.learnt, self._weights, strict=True)}
         kept = [
             {"steps": torch.tensor(self._steps_before[place]) + torch.tensor(self._steps[place])}
             | {name: slot[place].clone() for name, slot in _named(self._slots)}
@@ -151,11 +149,11 @@ def _named(slots: list[list[Tensor]]) -> list[tuple[str, Tensor]]:
     return [(f"{kind}.{weight}", slot) for kind, tensors in enumerate(slots) for weight, slot in enumerate(tensors)]
 
 
-def _stored(tensor: Tensor) -> Tensor:
+def in_memory_order(tensor: Tensor) -> Tensor:
     """Permute a weight from the module's order of dimensions to its order in memory."""
     return tensor.permute(_ORDER[tensor.ndim]) if tensor.ndim in _ORDER else tensor
 
 
-def _shown(tensor: Tensor) -> Tensor:
+def in_module_order(tensor: Tensor) -> Tensor:
     """Permute a weight from its order in memory back to the module's order of dimensions."""
     return tensor.permute(_BACK[tensor.ndim]) if tensor.ndim in _BACK else tensor

@@ -25,6 +25,7 @@ class UserCode:
 
     loss: Loss | None = None
     optimizer: OptimizerFactory | None = None
+    hooks_rounds: bool = False  # `on_round` runs between the rounds, and may change what the user's model reads
 
 
 class WorkItem(NamedTuple):
@@ -52,6 +53,23 @@ class WorkResult:
     state: State  # [items]; with moments, the trainable part is their mean
     variance: Tensor | None  # [items, trainable]
     momentum: Sequence[Momentum]  # empty unless the plan keeps it
+
+    @staticmethod
+    def join(results: Sequence["WorkResult"]) -> "WorkResult":
+        """Return the outcomes of several results' items as one result."""
+        if len(results) == 1:
+            return results[0]
+        states, variances = (
+            [own.state for own in results],
+            [own.variance for own in results if own.variance is not None],
+        )
+        return WorkResult(
+            [item for own in results for item in own.items],
+            torch.cat([own.loss for own in results]),
+            State(torch.cat([state.floats for state in states]), torch.cat([state.integers for state in states])),
+            torch.cat(variances) if variances else None,
+            [momentum for own in results for momentum in own.momentum],
+        )
 
 
 class Engine(Protocol):
