@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from feduq.errors import Refusal, cause
 from feduq.models.fixed_dropout import without_dropout
 from feduq.models.network import Network
+from feduq.models.tf32 import without_tf32
 from feduq.models.vmap_check import probe_gradients
 from feduq.models.vmap_forward import quietly
 from feduq.privacy.accounting import load_opacus
@@ -74,6 +75,7 @@ def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:
 
 
 @torch.enable_grad()
+@without_tf32()
 def _try_out(gradients: LayerGradients | PerSampleGradients, network: Network, rows: int = 3) -> str | None:
     """Compare the hooks with plain autograd on each row alone. Return what is wrong, or None if nothing is."""
     layout, plain, x = network.layout, network.copy().train(), network.example(rows)
