@@ -1,14 +1,17 @@
 """Random streams that depend on what they are for, and never on what ran before them."""
 
-import os
+import math
 import random
-from collections.abc import Iterator
+import ssl
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b, shake_128
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+_MOST_BYTES = 2**30  # OpenSSL takes a length as a C int
 
 
 def derive(*parts: int | str) -> int:
@@ -32,27 +35,44 @@ def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
 
 
 def secret_uniform(count: int) -> NDArray[np.float64]:
-    """Draw `count` uniform numbers in (0, 1) from the operating system's cryptographic generator.
+    """Draw `count` uniform numbers in (0, 1) from a cryptographic generator. No seed gives these numbers again."""
+    return ((_secret_words(count) >> 12) + 0.5) / 2**52
 
-    No seed gives these numbers again.
-    """
-    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52
+
+def secret_normal(count: int) -> torch.Tensor:
+    """Draw `count` standard normal numbers in float64 from a cryptographic generator, each from 52 bits."""
+    odd = (_secret_words(count).view(np.int64) >> 11) | 1  # evenly spaced and symmetric about 0, within ±2^52
+    return torch.from_numpy(odd * 2.0**-52).erfinv_().mul_(math.sqrt(2))
+
+
+def _secret_words(count: int) -> NDArray[np.uint64]:
+    """Draw from OpenSSL's generator, which the operating system seeds, and which is several times as fast as that."""
+    sizes = [min(8 * count - start, _MOST_BYTES) for start in range(0, 8 * count, _MOST_BYTES)]
+    return np.frombuffer(b"".join(map(ssl.RAND_bytes, sizes)), np.uint64)
 
 
 @contextmanager
-def seeded(*parts: int | str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators for the block, and give the caller's states back afterwards."""
-    seed, generators = derive(*parts), [torch.default_generator]
+def seeded(*parts: int | str, device: torch.device | None = None) -> Iterator[Callable[..., None]]:
+    """Seed the global generators for the block, and give the caller's states back afterwards.
+
+    It yields a function that seeds them again from other parts, which costs less than another block.
+    """
+    generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
     states = [generator.get_state() for generator in generators]
     python, numpy = random.getstate(), np.random.get_state(legacy=False)  # noqa: NPY002
-    for generator in generators:
-        generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002
+
+    def reseed(*parts: int | str) -> None:
+        seed = derive(*parts)
+        for generator in generators:
+            generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+
+    reseed(*parts)
     try:
-        yield
+        yield reseed
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)

@@ -21,7 +21,7 @@ from feduq.federation.protocol import Noise
 from feduq.federation.queries import WorkerData, add
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
-from feduq.seeds import secret_uniform
+from feduq.seeds import secret_normal
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
 
 
@@ -52,7 +52,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         return PrivateSums(**{part: self._noised(part, getattr(total, part)) for part in SHARES}, workers=1)
 
     def _noised(self, part: str, sums: Tensor) -> Tensor:
-        normal = torch.special.ndtri(torch.from_numpy(secret_uniform(sums.numel()))).view(sums.shape)
+        normal = secret_normal(sums.numel()).view(sums.shape)
         return sums + noise_of(part, self.noise.multiplier) * normal
 
     def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> PrivateSums:

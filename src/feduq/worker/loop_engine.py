@@ -1,8 +1,8 @@
 """The reference engine: one worker after another, in plain PyTorch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,117 +11,101 @@ from torch import Tensor, nn
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
 from feduq.models.network import Network
+from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.augmentation import augmented
-from feduq.worker.engine import Loss, Momentum, UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.local_optimizers import FusedOptimizer, LocalOptimizer, UserOptimizer
 from feduq.worker.running_moments import Welford
+
+_RESULT_VALUES = 2**18  # of weights that are handed on together, since each result has a cost of its own
 
 
 class LoopEngine:
-    """Trains one work item at a time with a torch optimiser. It takes any model, loss and optimiser."""
+    """Trains one work item at a time. It takes any model, loss and optimiser."""
 
-    def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
+    def __init__(
+        self, network: Network, encoded: EncodedRows, user_code: UserCode, module: nn.Module | None = None
+    ) -> None:
+        """`module` is a copy of the network's to train, in place of that one itself."""
         self._network, self._encoded, self._user_code = network, encoded, user_code
-        self._module = network.module
+        self._module = network.module if module is None else module
+        self._weights = network.layout.learnt_weights(self._module)
 
     def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
-        for item in items:
-            try:
-                with seeded(item.seed, device=self._network.device), torch.enable_grad():
-                    result = self._train(item, plan)
-            except FeduqError:
-                raise
-            except Exception as error:
-                raise FeduqError(f"Training failed at {item.assignment.worker} ({cause(error)}).") from error
-            yield result
+        size = max(1, _RESULT_VALUES // self._network.layout.floats[-1].span.stop)
+        for start in range(0, len(items), size):
+            results = []
+            self._module.train()
+            with seeded(0, device=self._network.device) as reseed:
+                for item in items[start : start + size]:
+                    reseed(item.seed)
+                    results.append(self.train(item, plan))
+            yield WorkResult.join(results)
+
+    def train(self, item: WorkItem, plan: LocalTraining) -> WorkResult:
+        """Train one work item, with the global generators as they are."""
+        try:
+            with torch.enable_grad():
+                return self._train(item, plan)
+        except FeduqError:
+            raise
+        except Exception as error:
+            raise FeduqError(f"Training failed at {item.assignment.worker} ({cause(error)}).") from error
 
     def _train(self, item: WorkItem, plan: LocalTraining) -> WorkResult:
-        network, layout = self._network, self._network.layout
-        module = self._module.train()
+        layout, module, device = self._network.layout, self._module, self._network.device
         layout.write(module, item.start)
-        weights = layout.learnt_weights(module)
         anchors = [entry.view(item.start) for entry in layout.learnt] if plan.proximal else []
-        optimizer = self._optimizer(weights, plan, item)
-        losses = self._losses(plan)
+        optimizer, losses = self._optimizer(plan, item), self._losses(plan)
         moments = Welford(item.start.floats[None, : layout.trainable]) if plan.moments else None
-        total = torch.zeros(1, device=network.device)
+        total = torch.zeros(1, device=device)
         moves = item.moves() if plan.augment else None
+        autocast = torch.autocast(device.type, torch.bfloat16) if plan.precision == "bfloat16" else nullcontext()
 
         def losses_of(batch: range) -> Tensor:
             x, y = self._encoded.batch(item.rows[batch.start : batch.stop])
             x = x if moves is None else augmented(x, moves[batch.start : batch.stop], plan.augment)
-            with torch.autocast(network.device.type, torch.bfloat16, enabled=plan.precision == "bfloat16"):
+            with autocast:
                 outputs = module(x)
             if not isinstance(outputs, Tensor):
                 raise FeduqError(f"In training the model must return logits alone, not {type(outputs).__name__}.")
-            return losses(outputs.float().reshape(len(y), -1), y)
+            return losses(outputs.float() if outputs.ndim == 2 else outputs.float().reshape(len(y), -1), y)
 
         for low, high in pairwise([0, *np.cumsum(item.batch_sizes).tolist()]):
-            optimizer.zero_grad()
-            total += self._backward(range(low, high), losses_of, item, plan)
-            for weight in weights:
-                # Momentum and weight decay need dense gradients. The user's own optimiser may need sparse ones.
-                if weight.grad is not None and weight.grad.is_sparse and not self._user_code.optimizer:
-                    weight.grad = weight.grad.to_dense()
-            for weight, anchor in zip(weights, anchors, strict=False):
-                if weight.grad is not None:
-                    weight.grad.add_(weight.detach() - anchor, alpha=plan.proximal)
-            optimizer.step()
+            gradients = self._backward(range(low, high), losses_of, total, item, plan)
+            for at, (weight, anchor) in enumerate(zip(self._weights, anchors, strict=False)):
+                if (gradient := gradients[at]) is not None:
+                    gradients[at] = gradient.to_dense().add(weight.detach() - anchor, alpha=plan.proximal)
+            optimizer.step(gradients)
             if moments:
                 moments.add(layout.read(module).floats[None, : layout.trainable])
-        state = layout.read(module)[None]
+        state = self._state(item)[None]
         if moments:
             state.floats[:, : layout.trainable] = moments.mean
-        kept = [_flat(optimizer.state_dict()["state"])] if plan.keep_momentum else []
+        kept = [optimizer.momentum()] if plan.keep_momentum else []
         return WorkResult([item], total / max(1, len(item.rows)), state, moments.variance if moments else None, kept)
 
     def _losses(self, plan: LocalTraining) -> Loss:
         return row_losses(self._user_code.loss, plan, self._network)
 
     def _backward(
-        self, step: range, losses_of: Callable[[range], Tensor], item: WorkItem, plan: LocalTraining
-    ) -> Tensor:
-        """Set the gradients for one batch, and return the sum of its losses. `step` indexes the work item's rows."""
+        self, step: range, losses_of: Callable[[range], Tensor], total: Tensor, item: WorkItem, plan: LocalTraining
+    ) -> list[Tensor | None]:
+        """Return each weight's gradient for the batch `step` of the item's rows, and add its losses to `total`."""
+        for weight in self._weights:
+            weight.grad = None
         loss = losses_of(step).mean()
         loss.backward()
-        return loss.detach() * len(step)
+        total.add_(loss.detach(), alpha=len(step))
+        return [weight.grad for weight in self._weights]
 
-    def _optimizer(self, weights: list[nn.Parameter], plan: LocalTraining, item: WorkItem) -> torch.optim.Optimizer:
+    def _state(self, item: WorkItem) -> State:
+        """Return the state that the worker reports after its steps."""
+        return self._network.layout.read(self._module)
+
+    def _optimizer(self, plan: LocalTraining, item: WorkItem) -> LocalOptimizer:
         if self._user_code.optimizer:
-            optimizer = self._user_code.optimizer(weights)
-        elif plan.optimizer == "adamw":
-            optimizer = torch.optim.AdamW(weights, plan.lr, (plan.momentum, 0.999), weight_decay=plan.weight_decay)
-        else:
-            optimizer = torch.optim.SGD(weights, plan.lr, plan.momentum, weight_decay=plan.weight_decay)
-        if item.momentum is not None:
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": _nested(item.momentum)})
-        for group in optimizer.param_groups:
-            group["lr"] = group["lr"] * plan.lr_factor
-        return optimizer
-
-
-def _flat(state: dict[int, dict[str, Any]]) -> Momentum:
-    """Flatten an optimiser's state into tensors by name.
-
-    The user's own optimiser may count its steps in plain numbers, whose names are marked with a #.
-    """
-    flat = {}
-    for weight, slots in state.items():
-        for name, value in slots.items():
-            if isinstance(value, torch.Tensor):
-                flat[f"{weight}.{name}"] = value
-            elif isinstance(value, int | float):
-                flat[f"{weight}.{name}#"] = torch.from_numpy(np.array(value))
-            elif value is not None:
-                raise FeduqError(f'keep_momentum keeps tensors and numbers, but the optimiser\'s "{name}" is neither.')
-    return flat
-
-
-def _nested(flat: Momentum) -> dict[int, dict[str, Any]]:
-    """Rebuild the optimiser's state that `_flat` flattened."""
-    state: dict[int, dict[str, Any]] = {}
-    for key, value in flat.items():
-        weight, _, name = key.partition(".")
-        state.setdefault(int(weight), {})[name.removesuffix("#")] = value.item() if "#" in name else value.clone()
-    return state
+            return UserOptimizer(self._user_code.optimizer, self._weights, plan, item.momentum)
+        return FusedOptimizer(self._weights, plan, item.momentum)
