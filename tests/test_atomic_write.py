@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from feduq import FeduqError, FeduqWarning
-from feduq.atomic_write import CARD_MARK, staged
+from feduq.atomic_write import CARD_MARK, check_folder, staged
 
 needs_pipes = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 
@@ -61,6 +61,11 @@ def test_a_rename_that_fails_leaves_all_earlier_files(tmp_path, monkeypatch, fai
     with pytest.raises(FeduqError, match="No space"):
         write(tmp_path, a="new", b="new", c="new")
     assert content(tmp_path) == {"a": "old", "c": "old"}
+
+
+def test_a_place_that_cannot_even_be_looked_at_is_refused_with_the_cause(tmp_path):
+    with pytest.raises(FeduqError, match=r"Cannot write .*too long"):
+        check_folder(tmp_path / ("x" * 300), False, "results.json")
 
 
 def test_a_card_replaces_a_card_but_not_the_users_own_readme(tmp_path):

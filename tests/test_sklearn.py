@@ -1,8 +1,10 @@
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from samples import blobs, net
 from sklearn.base import clone
@@ -60,8 +62,7 @@ def test_columns_of_x_may_hold_the_workers_and_the_groups():
     assert [feature.name for feature in trained.schema.features] == ["dose", "ward"]
     assert estimator.predict(x).dtype == bool
     assert estimator.score(x, y == "ill") > 0.9
-    with pytest.raises(feduq.FeduqError, match="leading zeros"):
-        estimator.fit(x, np.where(y == "ill", "01", "2"))
+    assert estimator.fit(x, np.where(y == "ill", "01", "2")).predict(x[:1]) in ("01", "2")
 
 
 def test_cross_validation_passes_each_folds_workers_on():
@@ -89,14 +90,26 @@ def test_scorers_and_the_calibration_display_take_the_second_class_as_positive()
     assert display.prob_true[0] < 0.1 < 0.9 < display.prob_true[-1]
 
 
-def test_a_model_of_ones_own_and_one_that_starts_from_it_clone_and_pickle():
-    x, y = blobs(90)
-    first = FederatedClassifier(net, method="swag", swag_steps=2, workers=2, rounds=1).fit(x, y)
+def evidence(outputs):
+    return F.normalize(F.softplus(outputs) + 1, 1)
+
+
+def margin(samples, predictor):
+    return np.ptp(samples.mean(0), axis=1) / len(predictor.classes)
+
+
+def test_estimators_with_ones_own_code_or_a_predictor_to_start_from_clone_and_pickle(tmp_path):
+    (x, y), brief = blobs(90), {"workers": 2, "rounds": 1}
+    (tmp_path / "own.py").write_text("import samples\n\ndef net():\n    return samples.net()")
+    method = feduq.Method("evidence", "swag", link=evidence, swag_steps=2)
+    first = FederatedClassifier(net, method=method, scores={"margin": margin}, **brief).fit(x, y)
     second = clone(FederatedClassifier(start_from=first.predictor_, rounds=1)).fit(x, y)
-    assert clone(first).get_params() == first.get_params()
-    for estimator in (first, second):
-        again = pickle.loads(pickle.dumps(estimator))
-        np.testing.assert_array_equal(again.predict_proba(x), estimator.predict_proba(x))
+    third = FederatedClassifier(f"{tmp_path}/own.py:net", **brief).fit(x, y)
+    del sys.modules["feduq_model_own"]  # as in another process
+    for estimator in (first, second, third):
+        again, expected = pickle.loads(pickle.dumps(estimator)), vars(estimator.predictor_.predict(x))
+        np.testing.assert_equal(vars(again.predictor_.predict(x)), expected)
+        np.testing.assert_array_equal(clone(again).fit(x, y).predict_proba(x), expected["probabilities"])
 
 
 def test_mistakes_are_named():

@@ -14,25 +14,26 @@ CARD_MARK = "<!-- feduq wrote this model card, and replaces it together with the
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
     """Refuse a place that cannot be written, so that the user hears of it before the work."""
-    if path.exists():
-        _refuse_special(path)
-        if path.is_dir() != folder:
-            raise FeduqError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another.")
-        if not overwrite and (not folder or any(path.iterdir())):
-            raise FeduqError(f"{path} exists already. Choose another place, or pass --overwrite.")
-    home = _home(path)
+    with _explaining_failure(path):
+        if path.exists():
+            _refuse_special(path)
+            if path.is_dir() != folder:
+                raise FeduqError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another.")
+            if not overwrite and (not folder or any(path.iterdir())):
+                raise FeduqError(f"{path} exists already. Choose another place, or pass --overwrite.")
+        home = _home(path)
     if not home.is_dir() or not os.access(home, os.W_OK):
         raise FeduqError(f"Cannot write {path}: {home} is not a folder that you may write to.")
 
 
-def check_folder(path: Path, overwrite: bool, foreign: str) -> None:
-    """Check an output folder as `check_free` does, and refuse it if it holds the file `foreign`.
+def check_folder(path: Path, overwrite: bool, *foreign: str) -> None:
+    """Check an output folder as `check_free` does, and refuse it if it holds one of the files `foreign`.
 
-    That file marks another kind of output. A model and results cannot share a folder, since each has its own
-    config.toml.
+    Those mark other kinds of output. A model and results cannot share a folder, since each has its own config.toml.
     """
-    if (path / foreign).exists():
-        raise FeduqError(f"{path} holds another kind of output ({foreign}). Choose another folder.")
+    for mark in foreign:
+        if os.path.exists(path / mark):
+            raise FeduqError(f"{path} holds another kind of output ({mark}). Choose another folder.")
     check_free(path, overwrite)
 
 
@@ -44,21 +45,27 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
     and what it points to is written.
     """
     check_free(path, overwrite, folder)
+    with _explaining_failure(path), tempfile.TemporaryDirectory(dir=_home(path), prefix=".feduq-") as scratch:
+        stage, target = Path(scratch, "output"), Path(os.path.realpath(path))
+        if folder:
+            stage.mkdir()
+        yield stage
+        for file in filter(Path.is_file, stage.rglob("*") if folder else [stage]):
+            with file.open("rb+") as written:  # some file systems report a full disk only now
+                os.fsync(written.fileno())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            _spare_own_readme(stage, target)
+            _replace_files(stage, target, Path(scratch, "earlier"))
+        else:
+            stage.replace(target)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    """Turn the block's error of the file system into one that names the output."""
     try:
-        with tempfile.TemporaryDirectory(dir=_home(path), prefix=".feduq-") as scratch:
-            stage, target = Path(scratch, "output"), Path(os.path.realpath(path))
-            if folder:
-                stage.mkdir()
-            yield stage
-            for file in filter(Path.is_file, stage.rglob("*") if folder else [stage]):
-                with file.open("rb+") as written:  # some file systems report a full disk only now
-                    os.fsync(written.fileno())
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if target.is_dir():
-                _spare_own_readme(stage, target)
-                _replace_files(stage, target, Path(scratch, "earlier"))
-            else:
-                stage.replace(target)
+        yield
     except OSError as error:
         raise FeduqError(f"Cannot write {path}: {error.strerror or error}.") from error
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, Unpack
@@ -19,9 +18,9 @@ from feduq.config.settings import FIELDS
 from feduq.data.arrays import one_each
 from feduq.data.labels import distinct, places, positions
 from feduq.data.rows import Array
-from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, nearest
-from feduq.inference.predictor import unwrap
+from feduq.inference.model_files import load_model
+from feduq.inference.predictor import Predictor, unwrap
 from feduq.models.architectures import BUILT_IN
 from feduq.tasks.prediction import Prediction, present
 
@@ -76,20 +75,16 @@ class _FederatedEstimator(BaseEstimator):
         return hasattr(self, "predictor_")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Hold the predictor as the files of a saved model, which open on any device and in later releases."""
+        """Hold each predictor as the files of a saved model, which open on any device and in later releases."""
         state = dict(super().__getstate__())
-        if "predictor_" in state:
-            with TemporaryDirectory() as folder:
-                self.predictor_.save(folder)
-                state["predictor_"] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-        return state
+        held = [name for name, value in state.items() if isinstance(value, Predictor)]
+        saved = {name: _packed(state.pop(name)) for name in held}
+        return state | {"_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "predictor_" in state:
-            with TemporaryDirectory() as folder:
-                for name, content in state["predictor_"].items():
-                    Path(folder, name).write_bytes(content)
-                state = state | {"predictor_": api.load(folder, **state["_load_keywords"])}
+        state = dict(state)
+        for name, packed in state.pop("_saved").items():
+            state[name] = _unpacked(packed, state["scores"] if name == "predictor_" else None)
         super().__setstate__(state)
 
     def _fit(self, X: Any, y: Array, workers: Any, task: str) -> None:
@@ -101,26 +96,13 @@ class _FederatedEstimator(BaseEstimator):
         check_consistent_length(x, y)
         settings = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
         settings.pop("model", None)
-        if self._columns and settings.keys() & {"group", "worker_column"}:  # only a table with its target has them read
-            settings["target"] = next(f"y{n or ''}" for n in count() if f"y{n or ''}" not in map(key, self._columns))
-            x = x.assign(**{settings["target"]: pd.Categorical(y) if y.dtype.kind in "OU" else y})
-
-        def rows(index: Any) -> Any:
-            return x[index] if "target" in settings else (x[index], y[index])
-
-        if workers is None or isinstance(workers, int | np.integer):
-            data, settings = rows(slice(None)), settings | ({} if workers is None else {"workers": workers})
-        else:
-            data = {name: rows(mask) for name, mask in _masks(workers, len(y)).items()}
+        data: Any = (x, y)
+        if isinstance(workers, int | np.integer):
+            settings["workers"] = workers
+        elif workers is not None:
+            data = {name: (x[mask], y[mask]) for name, mask in _masks(workers, len(y)).items()}
             settings |= {"workers": None, "partition": None}
         self.predictor_ = api.fit(self.model, data, task=task, **settings)
-        trained = unwrap(self.predictor_)
-        self._load_keywords = {
-            "model": self.model if isinstance(self.model, str) and not self._built_in else trained.factory,
-            "method": self.method if trained.network.own_link else None,
-            "scores": self.scores,
-            "device": settings.get("device", "auto"),
-        }
 
     def _input(self, X: Any, reset: bool) -> Any:
         """Check X, and return it in the form that the model was trained on: a table or an array."""
@@ -196,6 +178,27 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):
         """Give each row's predicted value, `[N]`, and with `return_std` also its standard deviation."""
         prediction = self._predict(X)
         return (present(prediction.mean), present(prediction.std)) if return_std else present(prediction.mean)
+
+
+def _packed(predictor: Predictor) -> dict[str, Any]:
+    """Return a predictor's saved files, with the user's code that it takes to open them."""
+    with TemporaryDirectory() as folder:
+        predictor.save(folder)
+        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    trained, name = unwrap(predictor), predictor.config["model"]
+    place = name.rpartition(":")[0]
+    in_file = place.endswith(".py") and Path(place).is_file()  # another process could not import its factory
+    device = "cpu" if trained.network.device.type == "cpu" else "auto"
+    model = name if in_file else trained.factory
+    return {"files": files, "model": model, "link": trained.network.own_link, "device": device}
+
+
+def _unpacked(packed: dict[str, Any], scores: Any) -> Predictor:
+    """Open the predictor that `_packed` gave."""
+    with TemporaryDirectory() as folder:
+        for name, content in packed["files"].items():
+            Path(folder, name).write_bytes(content)
+        return Predictor(load_model(Path(folder), packed["model"], packed["device"], scores or {}, packed["link"]))
 
 
 def _masks(workers: Any, rows: int) -> dict[str, Array]:

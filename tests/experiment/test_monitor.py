@@ -147,9 +147,15 @@ def test_a_mistake_is_refused_with_its_cause(rows, by, message):
         feduq.monitor(predictor(), rows, by)
 
 
-def test_a_calibrated_model_is_not_held_to_the_predictions_that_it_gave_before():
-    result = feduq.monitor(feduq.calibrate(predictor(), NEW.assign(outcome=np.roll(NEW["outcome"], 1))), NEW)
-    assert (result["drift"], result["predictions"]) == (False, None)
+@pytest.mark.parametrize("target", ["outcome", "weight"])
+def test_a_calibrated_model_is_held_to_its_predictions_on_the_sites_rows(target):
+    site = NEW.assign(outcome=NEW["outcome"].mask(NEW.index % 2 == 0, "ill"), weight=NEW["weight"] + 1)
+    own = feduq.calibrate(predictor(target), site)
+    check, p = feduq.monitor(own, site)["predictions"], own.predict(site)
+    numbers = p.mean if p.labels is None else p.probabilities[:, 1]
+    assert (check["drift"], check["reference"].get("shares")) == (False, check["new"].get("shares"))
+    assert check["reference"]["mean"] == pytest.approx(numbers.mean())
+    assert check["reference"]["std"] == pytest.approx(numbers.std(), rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import feduq
 from feduq.experiment import monitor
 from feduq.inference.predictor import unwrap
 
-RECORDED = {"held_out_predictions": {"rows": 75, "mean": 1.0, "std": 5.0}}  # in the form that fit stores
+RECORDED = {"predictions": {"rows": 75, "mean": 1.0, "std": 5.0}}  # in the form that fit stores
 
 
 def monitored():
     predictor = feduq.load(HERE / "model-2/regression-dropout")
-    unwrap(predictor).record.remarks.update(RECORDED)
+    unwrap(predictor).record.held_out.update(RECORDED)
     return feduq.monitor(predictor, table(200).eval("size = size + 1"), by="label")
 
 

@@ -25,7 +25,7 @@ def monitor(
     settings: ReadingFlags = None,
 ) -> int:
     """Say whether new rows have drifted from those of training, write a report, and exit with 3 if they have."""
-    check_folder(out, overwrite, "results.json" if (out / "results.json").exists() else "model.json")
+    check_folder(out, overwrite, "results.json", "model.json")
     from feduq.experiment.monitor import monitor_rows
     from feduq.inference.model_files import load_model
     from feduq.report.drift_files import write_drift_report

@@ -17,7 +17,7 @@ from feduq.data.image_files import read_folder
 from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
 from feduq.data.tables.dataframes_and_arrow import from_frame
-from feduq.data.tables.table import read_table, stream_table, table_rows
+from feduq.data.tables.table import read_table, stream_table, table_rows, with_labels
 from feduq.data.tensor_fields import LABEL_KEYS, has_fields, without_labels
 from feduq.data.torch_datasets import read_dataset
 from feduq.errors import FeduqError
@@ -50,7 +50,8 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
         rows = from_arrays(origin, source)
     elif isinstance(source[0], pd.DataFrame):
         rows = table_rows(from_frame(origin, source[0], settings), False, source[0])
-        rows = replace(rows, y=one_each(origin, "y", source[1], len(rows)))
+        y = one_each(origin, "y", source[1], len(rows))
+        rows = with_labels(rows.x, y) if labelled else replace(rows, y=y)
     else:
         rows = from_arrays(origin, *source)
     if labelled and rows.y is None:

@@ -14,9 +14,8 @@ from feduq.errors import listing
 from feduq.evaluation.drift_tests import Moments, Shares
 from feduq.inference.trained_model import TrainedModel
 
-HELD_OUT = "held_out_predictions"  # the key in a model's remarks
 EMPTY, UNSEEN, RARER = "(empty)", "(never seen in training)", "(rarer values)"
-_MOST_INPUTS = 2048  # more are folded in the distance
+_MOST_INPUTS = 2048  # the distance adds further inputs onto these, and so has no moments of single ones
 
 Parts = dict[str, Moments | Shares]  # the references for one thing, by what they describe
 
@@ -38,22 +37,27 @@ def reference_of(model: TrainedModel) -> Reference:
 
 
 def _flagged(model: TrainedModel, left_out: list[str]) -> Parts:
-    """The true rate of false alarms is known only as well as the rows that set the threshold can tell it."""
+    """Return the reference for the share of unfamiliar rows, or note in `left_out` why there is none.
+
+    The true rate of false alarms is known only as well as the rows that set the threshold can tell it.
+    """
     record = model.record
     if model.calibrated.calibration is None:
         left_out.append("Unfamiliar rows: the model has no thresholds. feduq calibrate sets them.")
         return {}
     share = parse_settings({"false_alarms": record.config.get("false_alarms")}).false_alarms
-    rows = record.remarks.get("recalibrated_on") or sum(record.workers.values()) * record.setup.holdout.share
-    return {"status": Shares(["familiar", "unfamiliar"], np.array([1 - share, share]), rows * THRESHOLD_SHARE)}
+    if rows := record.remarks.get("recalibrated_on"):
+        rows *= 1 if model.schema.classes else THRESHOLD_SHARE  # as `calibrate_locally` divides them
+    else:
+        rows = sum(record.workers.values()) * record.setup.holdout.share * THRESHOLD_SHARE
+    return {"status": Shares(["familiar", "unfamiliar"], np.array([1 - share, share]), rows)}
 
 
 def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
+    """Return the references for the predicted classes and numbers, or note in `left_out` why there are none."""
     record = model.record
-    known = record.remarks.get(HELD_OUT)
-    if known is None or "recalibrated_on" in record.remarks:
-        why = "calibrate has changed them since fit" if known else "the model has no record of them on held-out rows"
-        left_out.append(f"The mix of predictions: {why}.")
+    if (known := record.held_out.get("predictions")) is None:
+        left_out.append("The mix of predictions: the model has no record of them on held-out rows.")
         return {}
     if record.config.keys() & {"group", "window"}:
         left_out.append("The mix of predictions: whole groups or stretches were held out, whose mix is largely chance.")
@@ -67,6 +71,7 @@ def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
 
 
 def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
+    """Return the references for each column that has any, and note in `left_out` what they lack."""
     encoder, record = model.schema.encoder, model.record
     if isinstance(encoder, TableEncoder):
         places = {feature: encoder.inputs_of[feature] for feature in encoder.features}

@@ -31,7 +31,7 @@ from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.experiment.held_out_check import FEWEST_ROWS, card_figures, tell_figures
+from feduq.experiment.held_out_check import FEWEST_ROWS, kept_figures, tell_figures
 from feduq.experiment.unseen_rows import unseen_rows
 from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.local_calibration import calibrate_locally
@@ -136,12 +136,11 @@ def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:
 
 
 def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: Rows) -> dict[str, Any]:
-    """Log what has changed on the site's rows, and how the new model does on them. Return its figures for the card."""
+    """Log what has changed on the site's rows, and how the new model does on them. Return the figures to keep."""
     task = new.schema.task
-    before, after = (
-        figures(part_summary(task, outputs, rows.labels, own), MetricContext(task, own, 0.0, exact=False))
-        for own in (replace(old.calibrated, calibration=None), new.calibrated)
-    )
+    earlier, summary = replace(old.calibrated, calibration=None), part_summary(task, outputs, rows.labels, new.calibrated)
+    before = figures(part_summary(task, outputs, rows.labels, earlier), MetricContext(task, earlier, 0.0, exact=False))
+    after = figures(summary, MetricContext(task, new.calibrated, 0.0, exact=False))
     what = f'risk of "{task.classes[1]}"' if len(task.classes) == 2 else "confidence" if task.classes else "prediction"
     means = before["calibration"]["predicted"], after["calibration"]["predicted"], after["calibration"]["observed"]
     was, now, observed = (format(mean, ".1%" if task.classes else ".4g") for mean in means)
@@ -155,7 +154,7 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
     held_out = {}
     if len(rows) >= FEWEST_ROWS:
         tell_figures(after | new.record.remarks, new.record.config, "site's rows")
-        held_out = card_figures(after, new.record.config, "site's rows")
+        held_out = kept_figures(summary, after, new.record.config, "site's rows")
     if "epsilon" in new.record.config:
         warn(
             "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from feduq.errors import warn
-from feduq.evaluation.drift_reference import HELD_OUT
 from feduq.evaluation.metric_sums import Summary, figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.weaknesses import describe_ok, describe_sensitivity, weaknesses
@@ -44,15 +43,15 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if row_count(summary) >= FEWEST_ROWS:
         run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
         tell_figures(run, model.record.config, "held-out rows")
-        held_out = card_figures(run, model.record.config, "held-out rows")
-        remarks = model.record.remarks | {HELD_OUT: _mix_of_predictions(summary, run)}
-        model = replace(model, record=replace(model.record, held_out=held_out, remarks=remarks))
+        held_out = kept_figures(summary, run, model.record.config, "held-out rows")
+        model = replace(model, record=replace(model.record, held_out=held_out))
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
 
 
-def card_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
-    """Return the figures that a saved model keeps for its card, with the weaknesses that they show."""
-    return {name: run[name] for name in _ON_THE_CARD if name in run} | {"weaknesses": weaknesses(run, config, rows)}
+def kept_figures(summary: Summary, run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
+    """Return the figures and weaknesses that a model keeps for its card, and its mix of predictions for `monitor`."""
+    kept = {name: run[name] for name in _ON_THE_CARD if name in run}
+    return kept | {"weaknesses": weaknesses(run, config, rows), "predictions": _mix_of_predictions(summary, run)}
 
 
 def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, Any]:

@@ -96,6 +96,14 @@ class Method:
             kept = (obstacle for obstacle in spec.obstacles if obstacle not in (dropout_obstacle, laplace_obstacle))
             spec = replace(spec, posterior=partial(user_posterior, name, posterior), obstacles=tuple(kept))
         self._spec, self._keywords = spec, changes | ({"loss": loss} if loss else {})
+        self._arguments = {"name": name, "base": base, **parts, **changes}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the arguments, since the parts of a built-in method do not pickle."""
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Method.__init__(self, **arguments)
 
     @property
     def name(self) -> str:

@@ -106,7 +106,13 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         y = target.values("number", table.rows, advice)
     else:
         y = _words(target, table.rows)
-    groups, owners = (_keys(cells, name, table.rows) for name in (settings.group, settings.worker_column))
+    return with_labels(table, y)
+
+
+def with_labels(table: Table, y: Array) -> Rows:
+    """Return a table's rows as a data set with these labels, and with the groups and workers that its columns hold."""
+    cells = table.cells
+    groups, owners = (_keys(cells, name, table.rows) for name in (cells.settings.group, cells.settings.worker_column))
     return Rows(cells.origin, table, y, groups, owners)
 
 
