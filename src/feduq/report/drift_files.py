@@ -5,22 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from feduq.atomic_write import staged
 from feduq.evaluation.drift_tests import LEAST_SIZE
 from feduq.evaluation.drift_verdict import LEVEL
 from feduq.report import drift_findings, drift_plots
 from feduq.report.plot_style import styled
+from feduq.report.templates import template
 
 
 def write_drift_report(path: Path, overwrite: bool, result: Mapping[str, Any]) -> None:
     """Write both files into a folder, whole or not at all."""
-    environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
     with styled():
         draws = drift_plots.by_group, drift_plots.sizes, drift_plots.before_and_after
         plots = [plot for draw in draws if (plot := draw(result))]
-    page = environment.get_template("drift.html").render(
+    page = template("drift.html").render(
         result=result, plots=plots, words=drift_findings, least_size=LEAST_SIZE, level=LEVEL
     )
     with staged(path, overwrite) as folder:

@@ -3,8 +3,6 @@
 from itertools import groupby
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from feduq.evaluation.results import Results
 from feduq.report import coverage_plots, outcome_plots, score_plots, training_plots
 from feduq.report.findings import findings
@@ -14,6 +12,7 @@ from feduq.report.method_notes import method_notes
 from feduq.report.part_tables import part_tables
 from feduq.report.plot_style import styled
 from feduq.report.tables import Table, detail_tables, gain_table, main_table
+from feduq.report.templates import template
 from feduq.report.text_summary import verdict
 
 _OF_THE_OUTCOME = (
@@ -38,9 +37,8 @@ _OF_THE_METHODS = (
 
 def render(results: Results) -> str:
     """Return the HTML of the report, with its tables and plots embedded."""
-    environment = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
     with styled():
-        return environment.get_template("page.html").render(
+        return template("page.html").render(
             results=results,
             findings=findings(results),
             forest=forest(results),
