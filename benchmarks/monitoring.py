@@ -4,16 +4,15 @@ Usage: python benchmarks/monitoring.py DATA [PART ...] [--repeats 5]
 DATA holds stroke/ist.csv (the International Stroke Trial). The parts are alarms and memory.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import pandas as pd
+from run_parts import run_parts
 
 import feduq
 
@@ -32,7 +31,8 @@ def moved(result):
     return [column["name"] for column in result["columns"] if column["drift"]]
 
 
-def alarms(frame, repeats):
+def alarms(data, repeats):
+    frame = pd.read_csv(data / "stroke/ist.csv")
     rows, italy = [], frame[frame["COUNTRY"] == "ITAL"]
     for seed in range(repeats):
         predictor, fresh = fit_on_uk(frame, seed)
@@ -56,9 +56,9 @@ def alarms(frame, repeats):
     return pd.DataFrame(rows)
 
 
-def memory(frame, repeats):
+def memory(data, repeats):
     """Run the command on files that repeat the fresh rows, each in a process of its own. It needs Linux."""
-    (predictor, fresh), rows = fit_on_uk(frame, 0), []
+    (predictor, fresh), rows = fit_on_uk(pd.read_csv(data / "stroke/ist.csv"), 0), []
     with tempfile.TemporaryDirectory() as folder:
         predictor.save(Path(folder, "model"))
         for count in (100_000, 1_000_000):
@@ -74,15 +74,5 @@ def memory(frame, repeats):
     return pd.DataFrame(rows)
 
 
-PARTS = {"alarms": alarms, "memory": memory}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore", feduq.FeduqWarning)
-    for part in arguments.parts:
-        table = PARTS[part](pd.read_csv(arguments.data / "stroke/ist.csv"), arguments.repeats)
-        print(f"{part}\n{table.round(3).to_string()}\n", flush=True)
+    run_parts(__doc__, (alarms, memory), repeats=5)

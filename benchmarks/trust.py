@@ -5,13 +5,12 @@ DATA holds stroke/ist.csv (the International Stroke Trial) and parkinsons/parkin
 calibrate, subgroups, max_error, rare, parkinsons and gaps.
 """
 
-import argparse
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from run_parts import run_parts
 
 import feduq
 
@@ -157,14 +156,5 @@ def gaps(data, repeats):
     return pd.Series(flagged, name="false alarms").agg(["mean", "sem"])
 
 
-PARTS = {part.__name__: part for part in (validate, calibrate, subgroups, max_error, rare, parkinsons, gaps)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--repeats", type=int, default=20)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore", feduq.FeduqWarning)
-    for name in options.parts:
-        print(f"{name}\n{PARTS[name](options.data, options.repeats).round(4).to_string()}\n", flush=True)
+    run_parts(__doc__, (validate, calibrate, subgroups, max_error, rare, parkinsons, gaps), repeats=20)
