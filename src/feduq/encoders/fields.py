@@ -68,7 +68,7 @@ class FieldsEncoder(Encoder):
         """Return the network's input as the dict or the tuple that the user gave."""
         pieces = x.split([math.prod(own.shape) for own in self.fields], 1)
         parts = {
-            own.name: piece.reshape(len(x), *own.shape).to(getattr(torch, own.dtype))
+            own.name: piece.reshape(x.shape[0], *own.shape).to(getattr(torch, own.dtype))
             for own, piece in zip(self.fields, pieces, strict=True)
         }
         return tuple(parts.values()) if self.fields[0].name.isdecimal() else parts

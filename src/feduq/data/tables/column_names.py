@@ -33,6 +33,11 @@ def digest(category: str) -> str:
     return "#" + blake2b(category.encode(), digest_size=8).hexdigest()
 
 
+def is_digest(name: str) -> bool:
+    """Return whether this stands in place of a category's name."""
+    return bool(re.fullmatch("#[0-9a-f]{16}", name))
+
+
 def category(word: object) -> str:
     """Return the name of a value's category, which is its text without regard to case."""
     return str(word).casefold()

@@ -1,6 +1,5 @@
 """The columns that an exported table model reads, and their values as its inputs."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from feduq.data.rows import Array
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.column_names import category, digest, key
+from feduq.data.tables.column_names import category, digest, is_digest, key
 from feduq.data.tables.table import Table
 from feduq.encoders.table import Feature
 from feduq.errors import FeduqError, warn
@@ -51,11 +50,6 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
             warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')
         columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name).missing_marks()))
     return columns
-
-
-def is_digest(name: str) -> bool:
-    """Whether a feature has this in place of a category's name."""
-    return bool(re.fullmatch("#[0-9a-f]{16}", name))
 
 
 def category_names(feature: Feature, table: Table | None) -> list[str | None]:

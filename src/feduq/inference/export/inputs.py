@@ -103,7 +103,8 @@ def _pretrained_image(graph: Graph, encoder: PretrainedImageEncoder) -> Value:
     def features(given: Tensors) -> Tensors:
         return {"x": backbone.features(backbone.inputs(given["pixels"])) * math.sqrt(encoder.backbone.width)}
 
-    return Traced(graph, features, {"pixels": example.to(backbone.module.device)}, {"pixels": [0]})("x", {"pixels": x})
+    traced = Traced(graph, features, {"pixels": example.to(backbone.module.device)}, {"pixels": [0]}, backbone.module)
+    return traced("x", {"pixels": x})
 
 
 def _sized(encoder: PretrainedImageEncoder, images: list[Image.Image]) -> torch.Tensor:

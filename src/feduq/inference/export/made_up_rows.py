@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from feduq.data.rows import Array
-from feduq.data.tables.column_names import key
+from feduq.data.tables.column_names import is_digest, key
 from feduq.encoders.fields import FieldsEncoder
 from feduq.encoders.image import ImageEncoder
 from feduq.encoders.pretrained_image import PretrainedImageEncoder
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
-from feduq.inference.export.columns import InputColumn, is_digest
+from feduq.inference.export.columns import InputColumn
 from feduq.inference.trained_model import TrainedModel
 
 _TABLE_ROWS, _OTHER_ROWS = 256, 32

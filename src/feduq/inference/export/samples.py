@@ -57,7 +57,7 @@ def _trace(model: TrainedModel, x: Value, tensors: Tensors) -> Traced:
 
     stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()
     example = {"x": schema.encoder.example(_ROWS), "stacked": stacked} | tensors
-    return Traced(x.graph, forward, example, {"x": [0], "stacked": [1]})
+    return Traced(x.graph, forward, example, {"x": [0], "stacked": [1]}, module, network.own_link)
 
 
 def _weights(model: TrainedModel, state: State) -> Tensors:

@@ -30,7 +30,7 @@ def text_inputs(graph: Graph, encoder: TextEncoder, table: Encoded | None, subgr
         return {"x": model.features(given) * math.sqrt(encoder.backbone.width)}
 
     example = model.inputs(padded([[1, 2, 3, 4, 1], [1, 2], [1, 3, 2]]).to(model.module.device))
-    traced = Traced(graph, features, example, {name: [0, 1] for name in _INPUTS})
+    traced = Traced(graph, features, example, {name: [0, 1] for name in _INPUTS}, model.module)
     blank = ~tokens["attention_mask"].any(1)
     parts = [blank.unsqueeze(1).cast(np.float32)] * encoder.text.missing
     parts.append(blank.unsqueeze(1).where(np.float32(0), traced("x", tokens)))

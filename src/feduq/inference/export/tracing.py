@@ -1,10 +1,10 @@
 """Tracing torch code once with torch's exporter, and copying the result into a graph as often as it is needed."""
 
-import builtins
+import inspect
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.export import Dim
 
 from feduq.errors import FeduqError, cause
 from feduq.inference.export.graph import OPSET, Graph, Value, names_read, subgraphs
+from feduq.models.user_link import Link
 
 Tensors = dict[str, Tensor]
 
@@ -24,27 +25,37 @@ class Traced:
     """A function from named tensors to named tensors, as ONNX nodes."""
 
     def __init__(
-        self, graph: Graph, function: Callable[[Tensors], Tensors], example: Tensors, free: Mapping[str, list[int]]
+        self,
+        graph: Graph,
+        function: Callable[[Tensors], Tensors],
+        example: Tensors,
+        free: Mapping[str, list[int]],
+        module: nn.Module,
+        link: Link | None = None,
     ) -> None:
-        """Trace the function on the example. `free` lists, for an input, the axes that may have any size."""
+        """Trace the function on the example. `free` lists, for an input, the axes that may have any size.
+
+        `module` and `link` are what the function calls of others' code.
+        """
         self._graph, outputs = graph, list[str]()
 
         def run(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            with _symbolic_len():
-                results = function(dict(zip(example, tensors, strict=True)))
+            results = function(dict(zip(example, tensors, strict=True)))
             outputs[:] = results
             return tuple(results.values())
 
-        module = _Function(run).eval()
         shapes = tuple(dict.fromkeys(free.get(name, ()), Dim.DYNAMIC) or None for name in example)
         try:
-            with _quiet(), torch.no_grad():
-                program = torch.export.export(module, (tuple(example.values()),), dynamic_shapes=(shapes,))
+            with _quiet(), torch.no_grad(), _symbolic_len([link, *(layer.forward for layer in module.modules())]):
+                program = torch.export.export(
+                    _Function(run).eval(), (tuple(example.values()),), dynamic_shapes=(shapes,)
+                )
                 converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         except Exception as error:  # of torch's many kinds, or of the user's code
             raise FeduqError(
                 f"The model cannot be exported: torch cannot convert it ({cause(_first(error))[:300]}). Its code must "
-                "be torch operations that ONNX has, with no branch on the values or on the number of rows."
+                "be torch operations that ONNX has, with no branch on the values or on the number of rows, "
+                "and with x.shape[0] in place of len(x)."
             ) from error
         assert converted is not None
         self._proto = proto = converted.model_proto.graph
@@ -108,18 +119,27 @@ class _Function(nn.Module):
 
 
 @contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Let `len(x)` give a tensor's symbolic size. Python's own gives an int, which would fix the number of rows."""
-    plain = builtins.len
+def _symbolic_len(functions: Iterable[Callable[..., Any] | None]) -> Iterator[None]:
+    """Let `len(x)` give a tensor's symbolic size in the files of these functions, other than torch's and feduq's.
+
+    Python's own `len` gives an int, which would fix the number of rows. Only those files see the other one, and for
+    anything but a tensor that is being traced it gives the same.
+    """
 
     def symbolic(value: Any, /) -> int:
-        return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain(value)
+        return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
 
-    builtins.len = symbolic
+    changed = []
+    for function in filter(None, functions):
+        names = getattr(inspect.unwrap(function), "__globals__", {"len": len})
+        if "len" not in names and names.get("__name__", "").partition(".")[0] not in ("torch", "feduq"):
+            names["len"] = symbolic
+            changed.append(names)
     try:
         yield
     finally:
-        builtins.len = plain
+        for names in changed:
+            del names["len"]
 
 
 @contextmanager
