@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from formats.make_samples import MODELS, SINCE_FORMAT_3, images, table
 from formats.monitor_sample import monitored
 from samples import SCHEMA, blobs, leaves, patients
@@ -88,6 +89,19 @@ def test_the_flagged_rows_and_the_predictions_are_those_of_predict():
     assert result["predictions"]["new"]["shares"]["ill"] == pytest.approx(np.mean(p.labels == "ill"))
     risks, held_out = predictor().predict(TRAIN).probabilities[:, 1], result["predictions"]["reference"]
     assert [held_out["mean"], held_out["std"]] == pytest.approx([risks.mean(), risks.std()], abs=0.04)
+
+
+def test_predictions_that_hardly_vary_are_no_drift_and_are_named_as_unchecked():
+    def almost_constant():
+        layer = torch.nn.Linear(4, 2)
+        torch.nn.init.constant_(layer.weight, 1e-4)
+        torch.nn.init.constant_(layer.bias, 0.0125)  # at the edge between two of the bins that sum the predictions
+        return layer
+
+    x, y = blobs(3000)
+    result = feduq.monitor(feduq.fit(almost_constant, (x, y), task="regression", workers=2, rounds=1, lr=1e-9), x)
+    assert (result["drift"], result["predictions"]) == (False, None)
+    assert "The mix of predictions: they hardly varied on the held-out rows." in result["left_out"]
 
 
 def test_many_rows_with_a_slight_shift_are_significant_but_no_drift():

@@ -67,6 +67,8 @@ def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
         parts["label"] = Shares(list(counts), np.array([*counts.values()]) / known["rows"], known["rows"])
     if known.get("std"):
         parts["number"] = Moments(known["mean"], known["std"], known["rows"])
+    if not parts:
+        left_out.append("The mix of predictions: they hardly varied on the held-out rows.")
     return parts
 
 

@@ -16,6 +16,7 @@ from feduq.progress import log
 from feduq.statistics.evaluation_sums import HeldOutSums
 
 FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
+_FEWEST_BINS = 8  # that predictions must span, for their spread within each bin not to count
 _ON_THE_CARD = (
     "rows",
     "accuracy",
@@ -60,11 +61,10 @@ def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, A
     if classes:
         mix["classes"] = {label: own["predicted"] for label, own in classes.items()}
     if len(classes) <= 2:
-        # The bins are narrow, so the spread within each does not count.
         bins = summary["risk_calibration" if classes else "regression_calibration"]
         rows, sums, mean = np.asarray(bins["rows"]), np.asarray(bins["predicted"]), run["calibration"]["predicted"]
         variance = np.average((sums / rows.clip(min=1) - mean) ** 2, weights=rows)
-        mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.count_nonzero(rows) > 1 else None}
+        mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.ptp(np.flatnonzero(rows)) >= _FEWEST_BINS else None}
     return mix
 
 
