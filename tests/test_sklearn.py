@@ -12,7 +12,7 @@ from sklearn.calibration import CalibrationDisplay
 from sklearn.model_selection import GridSearchCV, cross_val_score, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import check_regressors_train, parametrize_with_checks
 
 import feduq
 from feduq.inference.predictor import unwrap
@@ -27,12 +27,16 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [FederatedClassifier(**TINY), FederatedRegressor(**TINY)],
+    [FederatedClassifier(**TINY | {"rounds": 2}), FederatedRegressor(**TINY | {"rounds": 2})],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES.get(type(estimator), {}),
     xfail_strict=True,
 )
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
+
+
+def test_the_default_settings_learn_scikit_learns_small_regression():
+    check_regressors_train("FederatedRegressor", FederatedRegressor())
 
 
 def patients(rows=240):

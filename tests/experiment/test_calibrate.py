@@ -14,6 +14,7 @@ from feduq.data.holdout import draw_lots
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 SITES = {"north": risks(900, 1, site="north"), "south": risks(700, 2, site="south")}
+BRIEF = OUTCOME | {"rounds": 1}  # where only the choice of rows is tested
 NEW = risks(9000, 3, shift=-2, site="east").assign(noise=lambda frame: 2 * frame["noise"])
 
 
@@ -24,7 +25,7 @@ def predictor():
 
 def mean_over_draws(predictor, figures, rows=150, **settings):
     calibrated = (feduq.calibrate(predictor, NEW[at : at + rows], **settings) for at in range(0, 20 * rows, rows))
-    return np.mean([figures(feduq.evaluate(own, NEW[6000:])) for own in calibrated], 0)
+    return np.mean([figures(own.predict(NEW[6000:]), NEW[6000:]) for own in calibrated], 0)
 
 
 def used(predictor, rows):
@@ -40,24 +41,26 @@ def held_out(predictor, name, rows):
 
 
 def test_risks_coverage_and_false_alarms_are_mended_at_a_site_that_differs(predictor):
-    def figures(run):
-        gap = abs(run["calibration"]["predicted"] - run["calibration"]["observed"])
-        return gap, min(own["coverage"] for own in run["classes"].values()), run["status"]["unfamiliar"]["share"]
+    def figures(p, rows):
+        ill = (rows["outcome"] == "yes").to_numpy()
+        coverage = min(p.sets[ill, 1].mean(), p.sets[~ill, 0].mean())
+        return abs(p.probabilities[:, 1].mean() - ill.mean()), coverage, np.mean(p.status == "unfamiliar")
 
-    before = figures(feduq.evaluate(predictor, NEW))
+    before = figures(predictor.predict(NEW), NEW)
     gap, coverage, flagged = mean_over_draws(predictor, figures)
     assert (before[0] > 0.15, before[1] < 0.83, before[2] > 0.1) == (True, True, True)
     assert (gap < 0.035, coverage > 0.865, flagged < 0.06) == (True, True, True)
-    assert figures(feduq.evaluate(predictor, NEW)) == before
+    assert figures(predictor.predict(NEW), NEW) == before
 
 
 def test_a_regression_moves_with_the_site():
+    def figures(p, rows):
+        errors = rows["dose"] - p.mean
+        return errors.mean(), rows["dose"].between(p.lower, p.upper).mean(), (errors**2).mean() ** 0.5
+
     predictor = feduq.fit("linear", SITES, **DOSE)
-    before = feduq.evaluate(predictor, NEW)
-    shift, coverage, rmse = mean_over_draws(
-        predictor, lambda r: (r["calibration"]["intercept"], r["coverage"], r["rmse"])
-    )
-    assert (before["calibration"]["intercept"], before["coverage"] < 0.5) == (pytest.approx(-10, abs=0.5), True)
+    before, (shift, coverage, rmse) = figures(predictor.predict(NEW), NEW), mean_over_draws(predictor, figures)
+    assert (before[0], before[1] < 0.5) == (pytest.approx(-10, abs=0.5), True)
     assert (shift, coverage, rmse) == (
         pytest.approx(0, abs=0.3),
         pytest.approx(0.9, abs=0.025),
@@ -96,7 +99,7 @@ def test_of_a_workers_own_rows_only_the_held_out_ones_count(predictor):
 
 def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_partition():
     everything = pd.concat(SITES.values())
-    predictor = feduq.fit("linear", everything, worker_column="site", **OUTCOME)
+    predictor = feduq.fit("linear", everything, worker_column="site", **BRIEF)
     counts = {name: held_out(predictor, name, rows).sum() for name, rows in SITES.items()}
     assert used(predictor, pd.concat([everything, NEW[:50]])) == (sum(counts.values()) + 50, "")
     assert used(predictor, SITES["north"].drop(columns="site")) == (counts["north"], "")
@@ -104,7 +107,7 @@ def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_pa
         feduq.calibrate(predictor, SITES["north"][::-1])
     assert "cannot tell" in used(predictor, SITES["north"][:400].assign(site="NORTH"))[1]
     assert "cannot tell whether the model trained on rows of north" in used(predictor, SITES["north"][:400])[1]
-    dealt = feduq.fit("linear", everything, workers=4, partition="dirichlet:1", **OUTCOME)
+    dealt = feduq.fit("linear", everything, workers=4, partition="dirichlet:1", **BRIEF)
     parts = feduq.partition(everything, 4, "dirichlet:1", target="outcome")
     assert used(dealt, everything) == (
         sum(held_out(dealt, f"worker-{n}", own).sum() for n, own in enumerate(parts)),
@@ -114,7 +117,7 @@ def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_pa
 
 def test_a_workers_rows_are_known_again_in_another_file_format_and_need_their_groups(tmp_path):
     sites = {name: rows.assign(person=rows.index // 3) for name, rows in SITES.items()}
-    predictor = feduq.fit("linear", sites, group="person", **OUTCOME)
+    predictor = feduq.fit("linear", sites, group="person", **BRIEF)
     sites["south"].iloc[:, ::-1].to_csv(tmp_path / "export.csv", index=False)
     assert used(predictor, tmp_path / "export.csv") == used(predictor, sites["south"])
     assert 100 < used(predictor, sites["south"])[0] < 250
@@ -124,10 +127,10 @@ def test_a_workers_rows_are_known_again_in_another_file_format_and_need_their_gr
 
 def test_a_worker_of_a_shared_name_or_of_the_model_to_start_from_does_not_count_as_new():
     wards = {name: rows.assign(site="ward") for name, rows in SITES.items()}
-    shared = feduq.fit("linear", wards, worker_column="site", **OUTCOME)
+    shared = feduq.fit("linear", wards, worker_column="site", **BRIEF)
     assert "cannot tell" in used(shared, wards["north"][:250])[1]
-    first = feduq.fit("linear", SITES["north"], worker_column="site", **OUTCOME)
-    second = feduq.fit("linear", SITES["south"], start_from=first, **OUTCOME)
+    first = feduq.fit("linear", SITES["north"], worker_column="site", **BRIEF)
+    second = feduq.fit("linear", SITES["south"], start_from=first, **BRIEF)
     assert "cannot tell" in used(second, SITES["north"])[1]
 
 
@@ -156,7 +159,7 @@ def test_rows_that_all_trained_the_model_are_refused_and_new_ones_give_it_status
 
 
 def test_a_model_holds_no_hash_of_a_worker_with_few_rows(tmp_path):
-    feduq.fit("linear", SITES | {"tiny": NEW[:1]}, **OUTCOME).save(tmp_path / "model")
+    feduq.fit("linear", SITES | {"tiny": NEW[:1]}, **BRIEF).save(tmp_path / "model")
     assert list(json.loads((tmp_path / "model/model.json").read_text())["worker_fingerprints"]) == ["north", "south"]
 
 

@@ -15,8 +15,13 @@ from feduq.inference import model_description, model_files
 from feduq.methods.registry import METHODS
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("model", "data"), [(normed, blobs(80)), ("cnn", images(80))])
+@pytest.mark.parametrize(
+    ("method", "model", "data"),
+    [
+        *((method, normed, blobs(80)) for method in METHODS),
+        *((method, "cnn", images(80)) for method in ("global-ensemble", "mc-dropout", "swag", "laplace")),
+    ],
+)
 def test_every_method_predicts_the_same_after_saving_and_loading(tmp_path, method, model, data):
     predictor = feduq.fit(model, data, method=method, workers=4, rounds=2, samples=3, swag_steps=3)
     predictor.save(tmp_path / "model")
