@@ -33,17 +33,32 @@ class FeduqWarning(UserWarning):
 
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+_of_data: ContextVar[list[str] | None] = ContextVar("of_data", default=None)
 
 
 @contextmanager
-def collect_warnings() -> Iterator[list[str]]:
-    """Yield a list that also gets the block's warnings, for a report that is read away from the terminal."""
+def collect_warnings(of_data: bool = False) -> Iterator[list[str]]:
+    """Yield a list that also gets the block's warnings, for a report that is read away from the terminal.
+
+    With `of_data` it gets only those of `warn_of_data`, in the form that may be passed to others.
+    """
     messages: list[str] = []
-    token = _collected.set(messages)
+    collected = _of_data if of_data else _collected
+    token = collected.set(messages)
     try:
         yield messages
     finally:
-        _collected.reset(token)
+        collected.reset(token)
+
+
+def warn_of_data(message: str, shareable: str | None = None) -> None:
+    """Warn of something in the training rows that the model's card repeats.
+
+    A card is passed to others. So a message with a path, a cell or one site's figures needs a `shareable` form.
+    """
+    if (messages := _of_data.get()) is not None and (shareable or message) not in messages:
+        messages.append(shareable or message)
+    warn(message)
 
 
 def warn(message: str) -> None:

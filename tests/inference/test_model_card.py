@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from samples import blobs
 
 import feduq
+from feduq.encoders.table import Feature
 from feduq.inference.model_card import card
 from feduq.inference.predictor import unwrap
 from feduq.methods.registry import METHODS
@@ -54,6 +55,7 @@ def test_the_card_names_the_columns_the_workers_and_the_promises(card_of, caplog
         "Only `config.toml` does",
     ):
         assert part in text
+    assert "Warnings about the data" not in text
     auroc = re.search(r"AUROC for the outcome is ([\d.]+) ", caplog.text)[1]
     assert f"1 is perfect | {auroc} |" in text
 
@@ -83,6 +85,28 @@ def test_a_card_promises_no_more_than_the_model_keeps(card_of):
     assert "every set holds every label" in card_of(fit(patients(30), workers=2))
     start = fit().state_dicts()[0]
     assert "These are therefore only aims" in card_of(fit(start_from=start))
+
+
+def test_the_warnings_about_the_data_are_on_the_card_without_files_or_cells(card_of, tmp_path):
+    north, south = (patients(300, seed).eval("weight = 70 + 5 * dose") for seed in (0, 1))
+    north.loc[7, "dose"], south["weight"] = 98765, 2.2 * south["weight"]
+    files = [tmp_path / "north.csv", tmp_path / "south.csv"]
+    for rows, file in zip((north, south), files, strict=True):
+        rows.to_csv(file, index=False)
+    with pytest.warns(feduq.FeduqWarning) as warned:
+        card_of(fit(files))
+    said, text = str([str(own.message) for own in warned]), card_of(feduq.load(tmp_path / "model"))
+    assert 'Some values of "dose" lie far from all others' in text
+    assert re.search(r'The unit or the coding of .*"weight".* may differ at \w+th', text)
+    for private in ("north.csv", "98765", '" averages'):
+        assert (private in said, private in text + (tmp_path / "model/model.json").read_text()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("usual", "shown"), [((2018.98, 2021.01), "2,018.98 to 2,021.01"), ((-1e-9, 564.2), "0 to 564")]
+)
+def test_a_usual_range_keeps_three_digits_of_its_width(usual, shown):
+    assert card._values(Feature("year", "number", usual=usual)) == shown
 
 
 def test_a_private_model_gives_its_budget_and_what_lies_outside_it(card_of):

@@ -138,7 +138,10 @@ def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:
 def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: Rows) -> dict[str, Any]:
     """Log what has changed on the site's rows, and how the new model does on them. Return the figures to keep."""
     task = new.schema.task
-    earlier, summary = replace(old.calibrated, calibration=None), part_summary(task, outputs, rows.labels, new.calibrated)
+    earlier, summary = (
+        replace(old.calibrated, calibration=None),
+        part_summary(task, outputs, rows.labels, new.calibrated),
+    )
     before = figures(part_summary(task, outputs, rows.labels, earlier), MetricContext(task, earlier, 0.0, exact=False))
     after = figures(summary, MetricContext(task, new.calibrated, 0.0, exact=False))
     what = f'risk of "{task.classes[1]}"' if len(task.classes) == 2 else "confidence" if task.classes else "prediction"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from feduq.errors import collect_warnings
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import read_job_datasets, split_rows, with_split
 from feduq.experiment.federation_setup import set_up
@@ -24,11 +25,13 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
     checkpoints = open_checkpoints(arguments, datasets, "fit")
     build = builder(arguments.factory, settings)
     with real_sites(arguments.federation, "fit", settings, build, checkpoints) as sites:
-        federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
-        applicable(arguments.methods[method], federation.coordinator, [method])
-        log_startup(federation)
+        with collect_warnings(of_data=True) as said:
+            federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
+            applicable(arguments.methods[method], federation.coordinator, [method])
+            log_startup(federation)
         model = unwrap(federation.for_methods([method]).fit(method))
-        model = check_on_held_out(replace(model, scores=arguments.scores), federation.coordinator)
+        model = replace(model, record=replace(model.record, data_warnings=said), scores=arguments.scores)
+        model = check_on_held_out(model, federation.coordinator)
         if sites:
             sites.deliver(shared_files(model))
         return Predictor(model)

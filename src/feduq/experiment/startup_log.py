@@ -2,7 +2,7 @@
 
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
-from feduq.errors import listing, warn
+from feduq.errors import listing, warn, warn_of_data
 from feduq.experiment.method_fitting import Federation
 from feduq.experiment.privacy_budgets import counts_classes
 from feduq.progress import log
@@ -66,7 +66,7 @@ def log_startup(federation: Federation) -> None:
         if (schema.encoder.mean, schema.encoder.std) == ((0.0,), (1.0,)) and not s.schema:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
     if idle := sorted(row_counts.keys() - federation.coordinator.row_counts):
-        warn(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
+        warn_of_data(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
     if s.warmup >= federation.coordinator.settings.rounds > 0:
         warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
     local = f"local epochs: {s.local_epochs}" if s.local_epochs else f"local steps: {s.local_steps}"

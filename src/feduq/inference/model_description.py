@@ -19,7 +19,7 @@ from feduq.schema.schema import Schema
 # thresholds, and no checksum of model.json. The same code reads them.
 FORMAT = 3
 _CHECKSUM = "description_sha256"
-_OPTIONAL = ("worker_fingerprints", "class_counts", "remarks", "held_out")
+_OPTIONAL = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
 
 
 def described(record: Record) -> dict[str, Any]:

@@ -36,8 +36,11 @@ class Record:
     remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
     worker_fingerprints: dict[str, str] = field(default_factory=dict)  # each of all rows of a simulated worker
     class_counts: list[int] = field(default_factory=list)  # over all workers
-    held_out: dict[str, Any] = field(default_factory=dict)  # the figures on the held-out rows, for the card and `monitor`
+    held_out: dict[str, Any] = field(
+        default_factory=dict
+    )  # the figures on the held-out rows, for the card and `monitor`
     omitted_paths: tuple[str, ...] = ()  # the settings whose paths a saved model.json left out
+    data_warnings: list[str] = field(default_factory=list)  # of `fit`, without paths or cells, for the card
 
     def names_path(self, setting: str) -> bool:
         """Return whether training was given a path such as `federation`, even if the config no longer holds it."""

@@ -9,7 +9,7 @@ from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import digest, key
 from feduq.encoders.table import Feature, TableEncoder
-from feduq.errors import FeduqError, listing, nearest, warn
+from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.number_encoding import infer_numbers
 from feduq.preprocessing.wild_values import WildValues
@@ -68,12 +68,17 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
         elif reason := _reason_to_drop(parts, name in categorical):
             dropped[shown] = reason
             if settings.group is None and any(part.repeats for part in parts):
-                warn(f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.')
+                warn_of_data(
+                    f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.',
+                    f'"{shown}" repeats, but is not the group. If such rows belong together, figures are too good.',
+                )
         elif settings.window and name not in categorical and _kind(shown, parts) == "date":
             dropped[shown] = "a time, where windows follow the rows' order"
         elif lacking := [worker for worker in profiles if worker not in found[name]]:
             dropped[shown] = f"absent at {listing(lacking, 3)}"
-            warn(f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.')
+            warn_of_data(
+                f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.'
+            )
         else:
             kind = "category" if name in categorical else _kind(shown, parts)
             columns.append(
@@ -118,7 +123,9 @@ def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "c
     if 2 * max(numbers, dates) > filled:
         return "number" if numbers > dates else "date"
     if 10 * (numbers + dates) > filled:
-        warn(f'The column "{name}" mixes words with {numbers + dates:,} numbers or dates. All are taken as categories.')
+        warn_of_data(
+            f'The column "{name}" mixes words with {numbers + dates:,} numbers or dates. All are taken as categories.'
+        )
     return "category"
 
 

@@ -10,7 +10,7 @@ from feduq.data.checksums import joint_fingerprint
 from feduq.encoders.array import ArrayEncoder, holds_signals
 from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
 from feduq.encoders.table import Feature, TableEncoder
-from feduq.errors import FeduqError, warn
+from feduq.errors import FeduqError, warn, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
@@ -97,7 +97,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if workers.roster:  # no worker can be told from another
         worker_classes = {}
         if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):
-            warn(f"{unnamed:,} rows have a label of which no site has its --min-rows, and do not train.")
+            warn_of_data(f"{unnamed:,} rows have a label of which no site has its --min-rows, and do not train.")
     elif typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
     text = text_feature(profiles, settings.text) if settings.text and encoder.kind == "table" else None

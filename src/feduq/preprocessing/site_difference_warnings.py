@@ -9,7 +9,7 @@ import numpy as np
 from feduq.config.settings import DataSettings
 from feduq.data.labels import Label
 from feduq.encoders.table import Feature, TableEncoder
-from feduq.errors import listing, warn
+from feduq.errors import listing, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
 from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
@@ -42,7 +42,7 @@ def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums
     """Warn of a site whose numbers seem to be in another unit. A column whose name is None is no number."""
     count, mean, std = np.stack([(own.count, *own.mean_and_std()) for own in moments.values()], 1)  # [sites, columns]
     sites = list(moments)
-    odd: dict[str, list[str]] = {}
+    odd: dict[str, dict[str, str]] = {}  # by site and column
     for at, name in enumerate(names):
         known = np.flatnonzero(count[:, at] >= _ENOUGH)
         means, stds = np.abs(mean[known, at]), std[known, at]
@@ -52,7 +52,7 @@ def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums
             continue
         if (low | high).all() and (low & ~high).any():
             for site in known[~low]:
-                odd.setdefault(sites[site], []).append(f'"{name}" is coded 1 and 2, but elsewhere 0 and 1')
+                odd.setdefault(sites[site], {})[name] = f'"{name}" is coded 1 and 2, but elsewhere 0 and 1'
             continue
         usual = np.lexsort((count[known, at], -np.abs(means - np.median(means)).round(9)))[-1]
         for site, own_mean, own_std in zip(known, means, stds, strict=True):
@@ -62,9 +62,13 @@ def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums
             crowd = len(known) > 4 and abs(own_mean - means[usual]) < 12 * np.median(np.abs(means - means[usual]))
             if scaled or (apart and not crowd):
                 shown = f'"{name}" averages {mean[site, at]:.4g}, against {mean[known[usual], at]:.4g}'
-                odd.setdefault(sites[site], []).append(f"{shown} at {sites[known[usual]]}")
+                odd.setdefault(sites[site], {})[name] = f"{shown} at {sites[known[usual]]}"
     advice = "Is that another unit, or a code for missing (see --missing)?"
-    _warn_of_some({site: f"At {site}, {'; '.join(found[:3])}. {advice}" for site, found in odd.items()})
+    columns = listing(dict.fromkeys(f'"{name}"' for found in odd.values() for name in found))
+    _warn_of_some(
+        {site: f"At {site}, {'; '.join([*found.values()][:3])}. {advice}" for site, found in odd.items()},
+        f"The unit or the coding of {columns} may differ",
+    )
 
 
 def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -> None:
@@ -83,7 +87,7 @@ def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -
             if len(lacking):
                 said.append(f"it lacks {listing(lacking, 4)}")
             odd[site] = f"The labels of {site} differ from the others': {', and '.join(said)}. Are they spelt alike?"
-    _warn_of_some(odd)
+    _warn_of_some(odd, "The labels differ from the other sites'")
 
 
 def _warn_of_categories(
@@ -100,17 +104,21 @@ def _warn_of_categories(
                 odd[site] = (
                     f'At {site}, "{column}" has {listing(words, 4)}, which no other site has. Are they spelt alike?'
                 )
-    _warn_of_some(odd)
+    _warn_of_some(odd, "A column's categories may be spelt differently")
 
 
 def _ratio(a: float, b: float) -> float:
     return max(a, b) / max(min(a, b), 1e-300)
 
 
-def _warn_of_some(messages: Mapping[str, str]) -> None:
-    """Give the warnings of the first few sites in full, and only name the other sites."""
+def _warn_of_some(messages: Mapping[str, str], problem: str) -> None:
+    """Give the warnings of the first few sites in full, and only name the other sites.
+
+    The model's card gets just the `problem` and the sites' names.
+    """
     sites = list(messages)
+    shareable = f"{problem} at {listing(sites)}."
     for site in sites[:_MOST_SITES]:
-        warn(messages[site])
+        warn_of_data(messages[site], shareable)
     if len(sites) > _MOST_SITES:
-        warn(f"The like holds at {listing(sites[_MOST_SITES:])}.")
+        warn_of_data(f"The like holds at {listing(sites[_MOST_SITES:])}.", shareable)

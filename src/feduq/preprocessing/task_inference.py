@@ -10,7 +10,7 @@ import numpy as np
 from feduq.config.settings import DataSettings
 from feduq.data.labels import Label, loosely, places, shared_order
 from feduq.data.limits import check_limit
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import FeduqError, listing, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
 from feduq.statistics.data_profile import Profile
@@ -54,7 +54,7 @@ class WorkerTargets:
             spellings.setdefault(loosely(label) if self.any_case else label, []).append(label)
         for same in spellings.values():
             if len({str(label) for label in same}) > 1:
-                warn(
+                warn_of_data(
                     f'The labels {listing(same)} differ only in case or a final dot, and are all taken as "{same[0]}".'
                 )
         classes = shared_order(same[0] for same in spellings.values())

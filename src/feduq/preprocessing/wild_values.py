@@ -8,7 +8,7 @@ import numpy as np
 from feduq.data.rows import Rows
 from feduq.data.tables.table import Table
 from feduq.encoders.table import Feature, feature_values, shown
-from feduq.errors import listing, warn
+from feduq.errors import listing, warn_of_data
 from feduq.preprocessing.distributions import Distribution
 
 _MOST_COLUMNS = 5  # that get a warning of their own
@@ -47,13 +47,15 @@ def warn_of_wild_values(found: list[WildValues], worker_rows: Iterable[Rows], bi
         advice = "Correct it, or pass --missing if it is a code for a gap." if wild.feature else "Correct it."
         if wild.feature and not binned:
             advice += " With numbers = standard it flattens the whole column, and with bins it does not."
+        column = f'"{wild.feature.name}"' if wild.feature else "the target"
+        shareable = f"Some values of {column} lie far from all others, and may be mistakes."
         if place := next((place for rows in worker_rows for place in wild.places(rows)), None):
             more = f", as {'does 1' if wild.count == 2 else f'do {wild.count - 1:,}'} more" if wild.count > 1 else ""
-            warn(f"{place} lies far from all other values{more}. {advice}")
+            warn_of_data(f"{place} lies far from all other values{more}. {advice}", shareable)
         else:
-            column = f'"{wild.feature.name}"' if wild.feature else "the target"
             low, high = (shown(wild.feature, float(f"{end:.5g}")) for end in (wild.low, wild.high))
             count = "1 value" if wild.count == 1 else f"{wild.count:,} values"
-            warn(f"At some site, {column} has {count} far from all others, outside {low} to {high}. {advice}")
+            message = f"At some site, {column} has {count} far from all others, outside {low} to {high}. {advice}"
+            warn_of_data(message, shareable)
     if more_columns := [wild.feature.name for wild in found[_MOST_COLUMNS:] if wild.feature]:
-        warn(f"These columns also have values that lie far from all others: {listing(more_columns)}.")
+        warn_of_data(f"These columns also have values that lie far from all others: {listing(more_columns)}.")

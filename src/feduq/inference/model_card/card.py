@@ -1,13 +1,15 @@
 """Writing the model card, and its sections on the inputs, the workers, the method and the files."""
 
-import re
+import math
 from pathlib import Path
 
 from feduq.atomic_write import CARD, CARD_MARK
 from feduq.calibration.statuses import Calibrated
+from feduq.data.tables.column_names import is_digest
 from feduq.encoders.table import Feature
 from feduq.encoders.text import TextEncoder
 from feduq.errors import listing
+from feduq.federation.outlier_updates import describe_outliers
 from feduq.inference.model_card.figures import figures_section
 from feduq.inference.model_card.markdown import bullets, quoted, table, text
 from feduq.inference.model_card.promises import limits_section, privacy_section, promises_section
@@ -15,7 +17,6 @@ from feduq.inference.trained_model import Record
 from feduq.models.architectures import BUILT_IN
 
 _MOST_WORKERS = 50  # in the table
-_DIGEST = re.compile("#[0-9a-f]{16}")  # stands for a category whose name did not leave its worker
 _METHODS = {
     "global": "one model, which all workers train and which is averaged in every round",
     "local-ensemble": "an ensemble in which each worker trains a member alone",
@@ -37,6 +38,7 @@ def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha
     sections = {
         "What it predicts": _prediction(record),
         "Who took part": _workers(record),
+        "Warnings about the data": _data_warnings(record),
         "Method": _method(record),
         "What is promised": promises_section(record, calibrated),
         "What is not promised": limits_section(record, calibrated),
@@ -47,7 +49,7 @@ def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha
     target = record.config.get("target")
     blocks = [f"# Model card: {quoted(target)}" if target else "# Model card"]
     for title, own in sections.items():
-        blocks += [f"## {title}", *filter(None, own)]
+        blocks += [f"## {title}", *filter(None, own)] if any(own) else []
     (folder / CARD).write_text("\n\n".join([*blocks, CARD_MARK]) + "\n", encoding="utf-8")
 
 
@@ -66,17 +68,20 @@ def _prediction(record: Record) -> list[str]:
     if not columns:
         return [" ".join(sentences)]
     rows = [(text(own.name), own.kind, _values(own), "yes" if own.missing else "no") for own in columns]
-    ranges = any(own.usual for own in columns) and "epsilon" not in config
-    note = "A number's usual range holds about 95% of its values in training." if ranges else ""
-    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Trained with gaps"), rows), note]
+    notes = []
+    if any(own.usual for own in columns):
+        notes.append("A number's usual range holds about 95% of its values, or less where the rows were few.")
+    if record.names_path("schema") or record.names_path("start_from"):
+        notes.append("The table may come from a declared schema or an earlier model, and not from these rows.")
+    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Gaps expected"), rows), " ".join(notes)]
 
 
 def _values(feature: Feature) -> str:
     """Return a number's usual range or a category's values, as far as the schema knows them."""
     if feature.kind == "number" and feature.usual:
-        noise = 1e-6 * (feature.usual[1] - feature.usual[0])  # a histogram's edge lies just beside 0
-        return " to ".join(f"{float(f'{end:.3g}') if abs(end) > noise else 0:,.12g}" for end in feature.usual)
-    named = [text(name) for name in feature.categories if not _DIGEST.fullmatch(name)]
+        digits = 2 - math.floor(math.log10(feature.usual[1] - feature.usual[0]))  # three of the range's width
+        return " to ".join(f"{round(end, digits):z,.15g}" for end in feature.usual)
+    named = [text(name) for name in feature.categories if not is_digest(name)]
     rarer = feature.rare or len(named) < len(feature.categories)
     return listing([*named, *(["rarer ones"] if rarer else [])], 12)
 
@@ -104,6 +109,14 @@ def _workers(record: Record) -> list[str]:
     if attackers := record.config.get("poisoned_workers"):
         notes.append(f"**Simulated attackers were among the workers: {text(attackers)}.**")
     return [" ".join(sentences), table(("Worker", "Rows"), rows), bullets(notes)]
+
+
+def _data_warnings(record: Record) -> list[str]:
+    """List what looked wrong in the workers' rows, and the workers whose updates stood out."""
+    said = list(record.data_warnings)
+    if outliers := record.remarks.get("standing_out"):
+        said.append(f"{describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
+    return [bullets(f"**Warning.** {text(sentence)}" for sentence in said)]
 
 
 def _method(record: Record) -> list[str]:

@@ -2,11 +2,14 @@
 
 import math
 
+from feduq.calibration.error_bound import RISK
 from feduq.calibration.statuses import Calibrated, Calibration
 from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import bullets, percent, quoted, table, text
 from feduq.inference.trained_model import Record
+
+_CONFIDENCE = f"with {percent(1 - RISK)} confidence"
 
 
 def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
@@ -21,12 +24,10 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
         items.append(f"That also holds within each subgroup of {listing(columns, 30)}, which the input must have.")
     items.append(f"It is marked `unfamiliar` at most {percent(config['false_alarms'])} of the time.")
     if cap := config.get("max_error"):
-        items.append(
-            f"The `ok` answers of each class are wrong at most {percent(cap)} of the time, with 90% confidence."
-        )
+        items.append(f"The `ok` answers of each class are wrong at most {percent(cap)} of the time, {_CONFIDENCE}.")
     if share := config.get("sensitivity"):
         label = quoted(record.remarks.get("positive", "positive"))
-        items.append(f"At least {percent(share)} of the class {label} are found, with 90% confidence.")
+        items.append(f"At least {percent(share)} of the class {label} are found, {_CONFIDENCE}.")
     like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
     opening = "These are therefore only aims, for" if doubts else "For"
     sure = "the model is sure enough" if cap else "its set holds just the predicted label"
