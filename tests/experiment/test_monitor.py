@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from formats.make_samples import MODELS, SINCE_FORMAT_3, images, table
 from formats.monitor_sample import monitored
 from samples import SCHEMA, blobs, leaves, patients
@@ -90,6 +91,19 @@ def test_the_flagged_rows_and_the_predictions_are_those_of_predict():
     assert [held_out["mean"], held_out["std"]] == pytest.approx([risks.mean(), risks.std()], abs=0.04)
 
 
+def test_predictions_that_hardly_vary_are_no_drift_and_are_named_as_unchecked():
+    def almost_constant():
+        layer = torch.nn.Linear(4, 2)
+        torch.nn.init.constant_(layer.weight, 1e-4)
+        torch.nn.init.constant_(layer.bias, 0.0125)  # at the edge between two of the bins that sum the predictions
+        return layer
+
+    x, y = blobs(3000)
+    result = feduq.monitor(feduq.fit(almost_constant, (x, y), task="regression", workers=2, rounds=1, lr=1e-9), x)
+    assert (result["drift"], result["predictions"]) == (False, None)
+    assert "The mix of predictions: they hardly varied on the held-out rows." in result["left_out"]
+
+
 def test_many_rows_with_a_slight_shift_are_significant_but_no_drift():
     rows = patients(20_000, seed=2)
     result = feduq.monitor(predictor(), rows.assign(age=rows["age"] + 3))
@@ -147,9 +161,15 @@ def test_a_mistake_is_refused_with_its_cause(rows, by, message):
         feduq.monitor(predictor(), rows, by)
 
 
-def test_a_calibrated_model_is_not_held_to_the_predictions_that_it_gave_before():
-    result = feduq.monitor(feduq.calibrate(predictor(), NEW.assign(outcome=np.roll(NEW["outcome"], 1))), NEW)
-    assert (result["drift"], result["predictions"]) == (False, None)
+@pytest.mark.parametrize("target", ["outcome", "weight"])
+def test_a_calibrated_model_is_held_to_its_predictions_on_the_sites_rows(target):
+    site = NEW.assign(outcome=NEW["outcome"].mask(NEW.index % 2 == 0, "ill"), weight=NEW["weight"] + 1)
+    own = feduq.calibrate(predictor(target), site)
+    check, p = feduq.monitor(own, site)["predictions"], own.predict(site)
+    numbers = p.mean if p.labels is None else p.probabilities[:, 1]
+    assert (check["drift"], check["reference"].get("shares")) == (False, check["new"].get("shares"))
+    assert check["reference"]["mean"] == pytest.approx(numbers.mean())
+    assert check["reference"]["std"] == pytest.approx(numbers.std(), rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from feduq.errors import warn
-from feduq.evaluation.drift_reference import HELD_OUT
 from feduq.evaluation.metric_sums import Summary, figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.weaknesses import describe_ok, describe_sensitivity, weaknesses
@@ -17,6 +16,7 @@ from feduq.progress import log
 from feduq.statistics.evaluation_sums import HeldOutSums
 
 FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
+_FEWEST_BINS = 8  # that predictions must span, for their spread within each bin not to count
 _ON_THE_CARD = (
     "rows",
     "accuracy",
@@ -44,15 +44,15 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if row_count(summary) >= FEWEST_ROWS:
         run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
         tell_figures(run, model.record.config, "held-out rows")
-        held_out = card_figures(run, model.record.config, "held-out rows")
-        remarks = model.record.remarks | {HELD_OUT: _mix_of_predictions(summary, run)}
-        model = replace(model, record=replace(model.record, held_out=held_out, remarks=remarks))
+        held_out = kept_figures(summary, run, model.record.config, "held-out rows")
+        model = replace(model, record=replace(model.record, held_out=held_out))
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
 
 
-def card_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
-    """Return the figures that a saved model keeps for its card, with the weaknesses that they show."""
-    return {name: run[name] for name in _ON_THE_CARD if name in run} | {"weaknesses": weaknesses(run, config, rows)}
+def kept_figures(summary: Summary, run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
+    """Return the figures and weaknesses that a model keeps for its card, and its mix of predictions for `monitor`."""
+    kept = {name: run[name] for name in _ON_THE_CARD if name in run}
+    return kept | {"weaknesses": weaknesses(run, config, rows), "predictions": _mix_of_predictions(summary, run)}
 
 
 def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,11 +61,10 @@ def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, A
     if classes:
         mix["classes"] = {label: own["predicted"] for label, own in classes.items()}
     if len(classes) <= 2:
-        # The bins are narrow, so the spread within each does not count.
         bins = summary["risk_calibration" if classes else "regression_calibration"]
         rows, sums, mean = np.asarray(bins["rows"]), np.asarray(bins["predicted"]), run["calibration"]["predicted"]
         variance = np.average((sums / rows.clip(min=1) - mean) ** 2, weights=rows)
-        mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.count_nonzero(rows) > 1 else None}
+        mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.ptp(np.flatnonzero(rows)) >= _FEWEST_BINS else None}
     return mix
 
 
