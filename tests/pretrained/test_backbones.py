@@ -198,6 +198,16 @@ def test_lora_moves_only_adapters_and_the_head_and_saves_only_those(fit, tmp_pat
     np.testing.assert_allclose(fit(lora=2, rounds=1, lr=1e-12).features(TEST), fit(rounds=1).features(TEST), atol=1e-4)
 
 
+def test_adapters_learn_at_a_fifth_of_the_heads_rate(fit):
+    step = {"lora": 2, "workers": 1, "rounds": 1, "local_steps": 1, "optimizer": "adamw", "weight_decay": 0}
+    start, moved = (fit(lr=lr, lr_schedule="constant", **step).state_dicts()[0] for lr in (1e-12, 0.01))
+    # Adam's first step moves each weight that has a gradient by the rate.
+    lengths = {
+        part: max((moved[k] - start[k]).abs().max() for k in start if part in k) for part in ("adapters", "head")
+    }
+    assert lengths == pytest.approx({"adapters": 0.002, "head": 0.01}, rel=1e-3)
+
+
 @pytest.mark.parametrize("lora", [None, 2])
 def test_images_of_any_size_get_the_backbones_own_preprocessing(lora, tmp_path):
     folder, (x, y) = image_backbone(tmp_path / "vit"), images(60, side=11, channels=(3,))

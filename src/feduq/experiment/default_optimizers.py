@@ -17,7 +17,7 @@ _ROUNDS, _LEAST_STEPS = 200, 8
 LEAST_IMAGE_STEPS = 400  # in all
 _LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
 _SKEWED_RATE = 0.02
-_LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.002, 25, 4
+_LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.01, 25, 4
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
 _OF_AN_OPTIMIZER = (*PLAIN_TRAINING, "lr", "server_lr", "sync_threshold")
 

@@ -6,6 +6,7 @@ sent or saved.
 
 import copy
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +17,9 @@ from torch.func import functional_call
 from feduq.encoders.encoder import Encoder
 from feduq.errors import Refusal, cause, need_extra
 from feduq.pretrained.hugging_face import PretrainedModel
+
+# At one rate for both, either the head stays far from trained, or the adapters undo what the backbone knows.
+_RATE_SHARE = 0.2
 
 
 class AdaptedBackbone(nn.Module):
@@ -46,6 +50,12 @@ class AdaptedBackbone(nn.Module):
         backbone = self._encoder.pretrained
         assert backbone is not None
         return _with_adapters(backbone.model, backbone.lora)
+
+
+def rate_shares(module: nn.Module, weights: Sequence[Tensor]) -> list[float]:
+    """Return each weight's share of the learning rate. A module's adapters learn more slowly than the rest."""
+    adapters = {id(own) for layer in module.modules() if isinstance(layer, AdaptedBackbone) for own in layer.adapters}
+    return [_RATE_SHARE if id(weight) in adapters else 1.0 for weight in weights]
 
 
 @lru_cache(2)

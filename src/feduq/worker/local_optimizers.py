@@ -30,8 +30,12 @@ class FusedOptimizer:
     For a small model, making torch's optimiser object and calling it costs more than the update itself.
     """
 
-    def __init__(self, weights: Sequence[Tensor], plan: LocalTraining, kept: Momentum | None) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], rates: Sequence[float], plan: LocalTraining, kept: Momentum | None
+    ) -> None:
+        """`rates` holds each weight's share of the plan's rate."""
         self._weights, self._plan = weights, plan
+        self._by_rate = {rate: [at for at, own in enumerate(rates) if own == rate] for rate in set(rates)}
         self._state: Momentum = {}
         for key, value in (kept or {}).items():
             weight = weights[int(key.partition(".")[0])]
@@ -39,18 +43,20 @@ class FusedOptimizer:
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        plan, moved = self._plan, [at for at, gradient in enumerate(gradients) if gradient is not None]
-        weights = [self._weights[at] for at in moved]
-        # The fused kernels read a weight and its gradient in one order.
-        grads = [_like(gradients[at], self._weights[at]) for at in moved]
-        common: Any = {"lr": plan.lr * plan.lr_factor, "weight_decay": plan.weight_decay, "maximize": False}
-        if plan.optimizer == "adamw":
-            means, squares, steps = (self._slots(moved, name) for name in ("exp_avg", "exp_avg_sq", "step"))
-            betas: Any = {"beta1": plan.momentum, "beta2": 0.999}
-            adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, eps=1e-8, **betas, **common)
-        else:
-            buffers: Any = self._slots(moved, "momentum_buffer") if plan.momentum else [None] * len(moved)
-            sgd(weights, grads, buffers, fused=True, momentum=plan.momentum, dampening=0.0, nesterov=False, **common)
+        plan = self._plan
+        for rate, places in self._by_rate.items():
+            moved = [at for at in places if gradients[at] is not None]
+            weights = [self._weights[at] for at in moved]
+            # The fused kernels read a weight and its gradient in one order.
+            grads = [_like(gradients[at], self._weights[at]) for at in moved]
+            common: Any = {"lr": rate * plan.lr * plan.lr_factor, "weight_decay": plan.weight_decay, "maximize": False}
+            if plan.optimizer == "adamw":
+                means, squares, steps = (self._slots(moved, name) for name in ("exp_avg", "exp_avg_sq", "step"))
+                common |= {"beta1": plan.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+                adamw(weights, grads, means, squares, [], steps, fused=True, **common)
+            else:
+                buffers: Any = self._slots(moved, "momentum_buffer") if plan.momentum else [None] * len(moved)
+                sgd(weights, grads, buffers, fused=True, momentum=plan.momentum, dampening=0, nesterov=False, **common)
 
     def momentum(self) -> Momentum:
         return {key: value.contiguous() for key, value in self._state.items()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
+from feduq.models.lora import rate_shares
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
@@ -32,6 +33,7 @@ class LoopEngine:
         self._network, self._encoded, self._user_code = network, encoded, user_code
         self._module = network.module if module is None else module
         self._weights = network.layout.learnt_weights(self._module)
+        self._rates = rate_shares(self._module, self._weights)
 
     def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
         size = max(1, _RESULT_VALUES // self._network.layout.floats[-1].span.stop)
@@ -108,4 +110,4 @@ class LoopEngine:
     def _optimizer(self, plan: LocalTraining, item: WorkItem) -> LocalOptimizer:
         if self._user_code.optimizer:
             return UserOptimizer(self._user_code.optimizer, self._weights, plan, item.momentum)
-        return FusedOptimizer(self._weights, plan, item.momentum)
+        return FusedOptimizer(self._weights, self._rates, plan, item.momentum)
