@@ -82,7 +82,7 @@ def difference(name, x, y, mode):
     module = network(name, dropout=0)
     start = {key: own.clone() for key, own in module.state_dict().items()}
     one_step = {"rounds": 1, "batch_size": len(x), "lr": LR, "lr_schedule": "constant", "weight_decay": 0}
-    ours = feduq.fit(name, [(x, y)], dropout=0, clip=CLIP, start_from=start, calibration_share=0, **one_step)
+    ours = feduq.fit(lambda: network(name, 0), [(x, y)], clip=CLIP, start_from=start, calibration_share=0, **one_step)
     opacus_steps(module, mode, 0.0, len(x))(x, y)
     before, got, wanted = (
         torch.cat([own[key].flatten() for key in start]) for own in (start, ours.state_dicts()[0], module.state_dict())
@@ -96,6 +96,7 @@ def main():
     parser.add_argument("--passes", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.empty(31 * 2**20, dtype=torch.uint8)  # as feduq does, so that Opacus too is spared page faults
     data = [(torch.randn(ROWS, *SHAPE), torch.arange(ROWS) % 10) for _ in range(WORKERS)]
     for name in options.models:
         # A tenth of the workers is enough to find the fastest mode.

@@ -35,20 +35,26 @@ def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
 
 
 def secret_uniform(count: int) -> NDArray[np.float64]:
-    """Draw `count` uniform numbers in (0, 1) from a cryptographic generator. No seed gives these numbers again."""
-    return ((_secret_words(count) >> 12) + 0.5) / 2**52
+    """Draw `count` uniform numbers in (0, 1), of 52 bits each, that no seed gives again.
+
+    They come from OpenSSL's cryptographic generator, which the operating system seeds, and which is much the faster.
+    """
+    sizes = [min(8 * count - start, _MOST_BYTES) for start in range(0, 8 * count, _MOST_BYTES)]
+    words = np.frombuffer(b"".join(map(ssl.RAND_bytes, sizes)), np.uint64) >> 12
+    words |= np.float64(1).view(np.uint64)  # with the exponent of 1, the bits are a number in [1, 2)
+    numbers = words.view(np.float64)
+    numbers -= 1 - 2**-53
+    return numbers
 
 
 def secret_normal(count: int) -> torch.Tensor:
-    """Draw `count` standard normal numbers in float64 from a cryptographic generator, each from 52 bits."""
-    odd = (_secret_words(count).view(np.int64) >> 11) | 1  # evenly spaced and symmetric about 0, within ±2^52
-    return torch.from_numpy(odd * 2.0**-52).erfinv_().mul_(math.sqrt(2))
-
-
-def _secret_words(count: int) -> NDArray[np.uint64]:
-    """Draw from OpenSSL's generator, which the operating system seeds, and which is several times as fast as that."""
-    sizes = [min(8 * count - start, _MOST_BYTES) for start in range(0, 8 * count, _MOST_BYTES)]
-    return np.frombuffer(b"".join(map(ssl.RAND_bytes, sizes)), np.uint64)
+    """Draw `count` standard normal numbers in float64 from a cryptographic generator, by the Box-Muller transform."""
+    numbers = torch.from_numpy(secret_uniform(count + count % 2))
+    first, second = numbers.view(2, -1)
+    radius, angle = first.log().mul_(-2).sqrt_(), second.mul_(2 * math.pi)
+    torch.sin(angle, out=first).mul_(radius)
+    angle.cos_().mul_(radius)
+    return numbers[:count]
 
 
 @contextmanager

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, images, net, normed, sites
+from scipy import stats
 from torch import nn
 
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Assignment, Noise
+from feduq.seeds import secret_normal
 from feduq.statistics.input_format import InputFormat
+from feduq.worker import dp_sgd
 from feduq.worker.batch_sampling import private_work_item
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.local_workers import LocalWorkers
@@ -53,13 +56,20 @@ class Twice(nn.Module):
         return self.head(self.shared(self.shared(self.convolution(x)).tanh()).flatten(1))
 
 
+class Viewing(Twice):
+    """It cannot run channels-last."""
+
+    def forward(self, x):
+        return self.head(self.convolution(x).view(len(x), -1))
+
+
 def layer_normed():
     return nn.Sequential(nn.Flatten(), nn.LayerNorm(64), nn.Linear(64, 2))
 
 
 @pytest.mark.parametrize(
     ("model", "way"),
-    [*((own, LayerGradients) for own in ("mlp", "cnn", "resnet9", Twice)), (layer_normed, PerSampleGradients)],
+    [*((own, LayerGradients) for own in ("mlp", "cnn", "resnet9", Twice, Viewing)), (layer_normed, PerSampleGradients)],
 )
 def test_the_clipped_sum_is_that_of_a_loop_over_the_rows(model, way):
     more = {"dropout": 0} | ({} if model == "mlp" else {"width": 4}) if isinstance(model, str) else {}
@@ -123,6 +133,33 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
     assert weights["bias"].tolist() == [0.25, 0.25]
     both = torch.stack([weights["weight"].flatten(), second.state_dicts()[0]["weight"].flatten()])
     assert abs(both.corrcoef()[0, 1]) < 0.06
+
+
+def test_secret_noise_is_normal_out_to_its_tails():
+    drawn = secret_normal(400_000).numpy()
+    assert stats.kstest(drawn, "norm").pvalue > 1e-9
+    assert abs(np.corrcoef(drawn.reshape(2, -1) ** 2)[0, 1]) < 0.015  # the two numbers of a pair
+    assert (np.abs(drawn) > 3).mean() == pytest.approx(2 * stats.norm.sf(3), rel=0.2)
+
+
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_secret_noise_is_finite_for_any_bits(monkeypatch, byte):
+    monkeypatch.setattr("ssl.RAND_bytes", lambda count: byte * count)
+    assert 0 < abs(float(secret_normal(1))) < 8.6
+
+
+def test_workers_in_threads_take_the_steps_that_they_take_in_turn(monkeypatch):
+    def weights():
+        settings = {"epsilon": 8, "rounds": 2, "batch_size": 30, "dropout": 0, "calibration_share": 0}
+        return feduq.fit("mlp", [blobs(30, seed=seed) for seed in range(5)], **settings).state_dicts()[0]
+
+    monkeypatch.setattr(dp_sgd, "secret_normal", lambda count: torch.ones(count, dtype=torch.float64))
+    in_turn, used, run = weights(), [], dp_sgd.ThreadPool.map
+    monkeypatch.setattr(dp_sgd, "_THREAD_PRODUCTS", 0)
+    monkeypatch.setattr(dp_sgd, "thread_count", lambda: 3)
+    monkeypatch.setattr(dp_sgd.ThreadPool, "map", lambda *call: used.append(call) or run(*call))
+    torch.testing.assert_close(weights(), in_turn)
+    assert len(used) == 2
 
 
 def test_a_step_takes_each_row_by_its_own_lot():

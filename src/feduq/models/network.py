@@ -49,6 +49,9 @@ class Network:
         self, spec: ModelSpec, own: Factory | None, schema: Schema, device: torch.device, link: Link | None = None
     ) -> None:
         """Build the module and try it out. `own` is the user's factory, or None for the built-in one in `spec`."""
+        # glibc returns a freed block to the system unless it has freed a larger one before, up to 32 MiB.
+        # Without this block, faulting the activations' pages in again can take half of every step.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
         self.own_link, self._pinned = link, list[str]()
         self.module = self._build(0, 0).to(device)

@@ -34,9 +34,6 @@ class Stacked:
 
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self._module = module
-        # glibc returns a freed block to the system unless it has freed a larger one before, up to 32 MiB.
-        # Without this block, faulting the activations' pages in again can take half of every step.
-        torch.empty(31 * 2**20, dtype=torch.uint8)
         names = {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
         # A tied tensor sits in several places.
         self._places: list[tuple[dict[str, Any], str, str]] = [

@@ -14,12 +14,18 @@ from torch import Tensor, nn
 from feduq.models.network import Network
 from feduq.worker.row_gradients import RowGradients, dense, without_in_place
 
+_MANY_CHANNELS = 8
+
 
 class LayerGradients:
     """A copy of the network's module that records its layers' calls, and finds each row's gradient from them."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, channels_last: bool = False) -> None:
+        """`channels_last` makes convolutions and pooling faster, but fails where the module views their output."""
         self.module = without_in_place(network.copy().train())
+        for layer in self.module.modules():
+            if channels_last and isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
         self.weights = network.layout.learnt_weights(self.module)
         self._calls: list[tuple[nn.Module, Tensor, Tensor]] = []
         for layer in _learning_layers(self.module):
@@ -67,9 +73,11 @@ def _of_layer(layer: Any, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor,
     """Yield a layer's weight and bias, each with its rows' gradients in one call of the layer."""
     rows = len(x)
     if isinstance(layer, nn.Linear):
-        x, gradient = x.reshape(rows, -1, layer.in_features), gradient.reshape(rows, -1, layer.out_features)
-        bias = gradient.sum(1)
-        weight = RowGradients(bias, x[:, 0]) if x.shape[1] == 1 else RowGradients((gradient.mT @ x).flatten(1))
+        if x.numel() == rows * layer.in_features:
+            bias, weight = gradient.flatten(1), RowGradients(gradient.flatten(1), x.flatten(1))
+        else:
+            gradient = gradient.flatten(1, -2)
+            bias, weight = gradient.sum(1), RowGradients((gradient.mT @ x.flatten(1, -2)).flatten(1))
     elif isinstance(layer, nn.GroupNorm):
         normalised = F.group_norm(x, layer.num_groups, eps=layer.eps)
         bias, products = (own.reshape(rows, layer.num_channels, -1).sum(2) for own in (gradient, gradient * normalised))
@@ -77,8 +85,14 @@ def _of_layer(layer: Any, x: Tensor, gradient: Tensor) -> Iterator[tuple[Tensor,
     else:
         (high, wide), (down, across), (top, left) = layer.kernel_size, layer.stride, layer.padding
         patches = F.pad(x, (left, left, top, top)).unfold(2, high, down).unfold(3, wide, across)
-        patches = patches.permute(0, 1, 4, 5, 2, 3).reshape(rows, layer.weight[0].numel(), -1)
-        bias, weight = gradient.sum((2, 3)), RowGradients((gradient.flatten(2) @ patches.mT).flatten(1))
+        if x.shape[1] < _MANY_CHANNELS:  # the copy is fast only in the order that has long runs in memory
+            patches = patches.permute(0, 1, 4, 5, 2, 3).reshape(rows, layer.weight[0].numel(), -1)
+            products = gradient.flatten(2) @ patches.mT
+        else:
+            patches = patches.permute(0, 2, 3, 4, 5, 1).reshape(rows, -1, layer.weight[0].numel())
+            products = (gradient.flatten(2) @ patches).unflatten(2, (high * wide, -1)).mT
+        weight = RowGradients(products.flatten(1))
+        bias = gradient if layer.bias is None else gradient.sum((2, 3))
     yield layer.weight, weight
     if layer.bias is not None:
         yield layer.bias, RowGradients(bias)

@@ -68,9 +68,11 @@ class PerSampleGradients:
 def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:
     """Return the fastest way to each row's gradient that passes the trial. A network that has none is refused."""
     if not network.batch_norms and LayerGradients.suits(network.module):
-        with suppress(Exception):  # Opacus's way then says what is wrong
-            if not (_try_out(gradients := LayerGradients(network), network) or _try_out(gradients, network, 5)):
-                return gradients
+        for channels_last in (True, False):
+            with suppress(Exception):  # Opacus's way then says what is wrong
+                gradients = LayerGradients(network, channels_last)
+                if not (_try_out(gradients, network) or _try_out(gradients, network, 5)):
+                    return gradients
     return PerSampleGradients(network)
 
 
