@@ -126,3 +126,25 @@ def test_mistakes_are_named():
         FederatedClassifier(**TINY).fit(x, y, workers=site[:9])
     with pytest.raises(feduq.FeduqError, match="ignores the case"):
         FederatedClassifier(**TINY).fit(x, np.resize(["a", "A", "b"], 240))
+
+
+@pytest.mark.parametrize("positive", ["common", "rare"])
+def test_positive_names_the_class_that_sensitivity_finds_and_the_labels_stay(positive):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 2))
+    y = pd.Series(np.where(x[:, 0] + 2 * rng.normal(size=4000) > 1, "rare", "common"), name="kind")
+    model = FederatedClassifier(sensitivity=0.9, positive=positive, **TINY).fit(x[:2000], y[:2000])
+    assert (model.classes_.tolist(), unwrap(model.predictor_).record.target) == (["common", "rare"], "kind")
+    adapted = feduq.calibrate(model.predictor_, (x[2000:3000], y[2000:3000]))
+    for labels in (model.predict(x[3000:]), adapted.predict(x[3000:]).labels):
+        assert np.mean(labels[y[3000:] == positive] == positive) > 0.87
+
+
+def test_a_mistaken_setting_is_refused_with_the_remedy():
+    x, y = blobs(60)
+    with pytest.raises(feduq.FeduqError, match="Use seed"):
+        FederatedClassifier(random_state=0)
+    with pytest.raises(feduq.FeduqError, match="pass it to fit"):
+        FederatedClassifier(workers=np.arange(60) % 2).fit(x, y)
+    with pytest.raises(feduq.FeduqError, match="one label of y"):
+        FederatedClassifier(positive="ill").fit(x, y)

@@ -283,7 +283,7 @@ def evaluate(
 
 
 def monitor(predictor: Predictor, x: Any, by: Any = None) -> dict[str, Any]:
-    """Say whether new rows have drifted from those that a model was trained on.
+    """Say whether new rows have drifted from those that a model was trained on, or last calibrated on.
 
     It checks the share of unfamiliar rows, the mix of predictions and each column. A shift is drift only if it is both
     significant and large enough to matter.
@@ -291,8 +291,8 @@ def monitor(predictor: Predictor, x: Any, by: Any = None) -> dict[str, Any]:
     Args:
         predictor: The trained model.
         x: The new rows, in any form that `predict` takes. They need no labels. A table's file is read part by part.
-        by: A column, or an array with one value for each row. Each value's rows are then also judged apart, and dates
-            by day, month or year.
+        by: A column, or an array with one value for each row. Each value's rows are then also judged apart, dates by
+            day, month or year, and a number by its cut points, as in `"AGE:65:80"`.
 
     Returns:
         The content of monitor.json, with the verdict as `drift` and the most moved of the `columns` first.

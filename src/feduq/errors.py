@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from difflib import get_close_matches
+from importlib import metadata
 from importlib.util import find_spec
+from typing import Literal
 
 
 class FeduqError(ValueError):
@@ -32,33 +34,54 @@ class FeduqWarning(UserWarning):
     """Something that the user should know, although the work goes on."""
 
 
+# What a warning on the model card says: that the training rows look wrong, that the rows of calibration may have
+# trained the model, that a promise may not hold, or that one is kept only in part or by giving no clear answer.
+Topic = Literal["data", "seen_rows", "doubt", "shortfall"]
+
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
-_of_data: ContextVar[list[str] | None] = ContextVar("of_data", default=None)
+_for_card: ContextVar[dict[str, list[str]] | None] = ContextVar("for_card", default=None)
 
 
 @contextmanager
-def collect_warnings(of_data: bool = False) -> Iterator[list[str]]:
-    """Yield a list that also gets the block's warnings, for a report that is read away from the terminal.
-
-    With `of_data` it gets only those of `warn_of_data`, in the form that may be passed to others.
-    """
+def collect_warnings() -> Iterator[list[str]]:
+    """Yield a list that also gets the block's warnings, for a report that is read away from the terminal."""
     messages: list[str] = []
-    collected = _of_data if of_data else _collected
-    token = collected.set(messages)
+    token = _collected.set(messages)
     try:
         yield messages
     finally:
-        collected.reset(token)
+        _collected.reset(token)
+
+
+@contextmanager
+def collect_for_card() -> Iterator[dict[str, list[str]]]:
+    """Yield a dict that gets the block's sentences for the model card, by their `Topic`."""
+    sentences: dict[str, list[str]] = {}
+    token = _for_card.set(sentences)
+    try:
+        yield sentences
+    finally:
+        _for_card.reset(token)
+
+
+def note_for_card(topic: Topic, sentence: str) -> None:
+    """Keep a sentence for the model card. A card is passed to others, so it must hold no path and no cell."""
+    if (sentences := _for_card.get()) is not None and sentence not in sentences.setdefault(topic, []):
+        sentences[topic].append(sentence)
+
+
+def warn_on_card(topic: Topic, message: str, shareable: str | None = None) -> None:
+    """Warn of something that the model's card repeats.
+
+    A message with a path, a cell or one site's figures needs a `shareable` form.
+    """
+    note_for_card(topic, shareable or message)
+    warn(message)
 
 
 def warn_of_data(message: str, shareable: str | None = None) -> None:
-    """Warn of something in the training rows that the model's card repeats.
-
-    A card is passed to others. So a message with a path, a cell or one site's figures needs a `shareable` form.
-    """
-    if (messages := _of_data.get()) is not None and (shareable or message) not in messages:
-        messages.append(shareable or message)
-    warn(message)
+    """Warn of something in the training rows, as `warn_on_card` does."""
+    warn_on_card("data", message, shareable)
 
 
 def warn(message: str) -> None:
@@ -82,7 +105,17 @@ def calling_user_code(failure: str, kind: type[FeduqError] = FeduqError) -> Iter
 def need_extra(extra: str, module: str, who: str) -> None:
     """Raise an error if the module of an optional extra is missing. `who` opens the message, and ends in its verb."""
     if find_spec(module) is None:
-        raise FeduqError(f"{who} the extra {extra}. Install it with: pip install 'feduq[{extra}]'")
+        raise missing_extra(extra, module, who)
+
+
+def missing_extra(extra: str, module: str, who: str) -> FeduqError:
+    """Return the error for a missing extra. It names the packages, since that is right however feduq was installed."""
+    packages = []
+    with suppress(metadata.PackageNotFoundError):
+        for package, _, marker in (line.partition(";") for line in metadata.requires("feduq") or ()):
+            if marker.replace("'", '"').strip() == f'extra == "{extra}"':
+                packages.append(f'"{package.strip()}"')
+    return FeduqError(f"{who} the extra {extra}. Install its packages with: pip install {' '.join(packages) or module}")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, Unpack
@@ -16,24 +17,28 @@ from feduq import api
 from feduq.config.keywords import Keywords
 from feduq.config.settings import FIELDS
 from feduq.data.arrays import one_each
-from feduq.data.labels import distinct, places, positions
+from feduq.data.labels import Label, distinct, places, plain, positions
 from feduq.data.rows import Array
-from feduq.errors import FeduqError, nearest
+from feduq.errors import FeduqError, listing, nearest
+from feduq.experiment.arguments import check_arguments
+from feduq.experiment.fit import fit_one
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.models.architectures import BUILT_IN
+from feduq.seeds import seeded
 from feduq.tasks.prediction import Prediction, present
 
 __all__ = ["FederatedClassifier", "FederatedRegressor"]
 
-# The settings of `fit` that an estimator lacks, each with the reason.
+# The settings that an estimator lacks, each with the reason or the remedy.
 _LEFT_OUT = {
-    **dict.fromkeys(("target", "positive", "ood_classes"), "It learns y as it is given"),
+    **dict.fromkeys(("target", "ood_classes"), "It learns y as it is given"),
     **dict.fromkeys(("methods", "repeats", "test_share", "folds", "fgsm"), "It fits one model, and judges none"),
     **dict.fromkeys(("columns", "image_size"), "It reads no files"),
     **dict.fromkeys(("window", "stride"), "It gives one answer for each row"),
     **dict.fromkeys(("min_workers", "round_timeout"), "It runs in simulation"),
     "task": "Its class says the task",
+    "random_state": "Use seed",
 }
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _OWN_CODE = ("method", "start_from", "loss", "scores", "on_round")
@@ -87,8 +92,8 @@ class _FederatedEstimator(BaseEstimator):
             state[name] = _unpacked(packed, state["scores"] if name == "predictor_" else None)
         super().__setstate__(state)
 
-    def _fit(self, X: Any, y: Array, workers: Any, task: str) -> None:
-        """Train on X and a checked y, and keep the predictor."""
+    def _fit(self, X: Any, y: Array, target: object, workers: Any, task: str) -> None:
+        """Train on X and a checked y, whose name is `target` if it had one, and keep the predictor."""
         self.__dict__.pop("predictor_", None)  # a fit that fails must not leave the old one with the new columns
         self._columns = [str(name) for name in X.columns] if isinstance(X, pd.DataFrame) else None
         self._built_in = self.model in (None, "auto", *BUILT_IN)
@@ -96,13 +101,21 @@ class _FederatedEstimator(BaseEstimator):
         check_consistent_length(x, y)
         settings = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
         settings.pop("model", None)
-        data: Any = (x, y)
+        if np.ndim(settings.get("workers")):
+            raise FeduqError(
+                "The setting workers is a number. For each row's worker, pass it to fit: fit(X, y, workers=…)."
+            )
+        positive = _positive(settings.pop("positive"), y, task) if "positive" in settings else None
+        labels = pd.Series(y, name=target) if isinstance(target, str) else y
+        data: Any = (x, labels)
         if isinstance(workers, int | np.integer):
             settings["workers"] = workers
         elif workers is not None:
-            data = {name: (x[mask], y[mask]) for name, mask in _masks(workers, len(y)).items()}
+            data = {name: (x[mask], labels[mask]) for name, mask in _masks(workers, len(y)).items()}
             settings |= {"workers": None, "partition": None}
-        self.predictor_ = api.fit(self.model, data, task=task, **settings)
+        with seeded(0):  # as in `feduq.fit`, whose own `positive` would turn the labels into 0 and 1
+            arguments = check_arguments(self.model, data, settings | {"task": task})
+            self.predictor_ = fit_one(replace(arguments, positive=positive), data)
 
     def _input(self, X: Any, reset: bool) -> Any:
         """Check X, and return it in the form that the model was trained on: a table or an array."""
@@ -130,6 +143,8 @@ class _FederatedEstimator(BaseEstimator):
 class FederatedClassifier(ClassifierMixin, _FederatedEstimator):
     """A classifier that simulated workers train together. Its keywords are those of `feduq.fit`.
 
+    Here `positive` only names the class that `sensitivity` is about. The labels stay those of y.
+
     Attributes:
         classes_: The labels, in the order of the columns of `predict_proba`.
         predictor_: The `feduq.Predictor`, which also gives sets and statuses, and saves the model.
@@ -137,10 +152,11 @@ class FederatedClassifier(ClassifierMixin, _FederatedEstimator):
 
     def fit(self, X: Any, y: Any, workers: Any = None) -> Self:
         """Train and calibrate the model. `workers` holds each row's worker, or says among how many X is split."""
+        target = getattr(y, "name", None)
         check_classification_targets(y := self._target(y, None))
         if len(found := np.unique(y)) < 2:
             raise FeduqError(f'y has only one class, "{found[0]}". At least two are needed.')
-        self._fit(X, y, workers, "classification")
+        self._fit(X, y, target, workers, "classification")
         known = self.predictor_.classes  # a schema or a model to start from may bring more
         if len(set(places(distinct(found)[0], known)) - {-1}) < len(found):
             del self.predictor_
@@ -171,7 +187,7 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):
 
     def fit(self, X: Any, y: Any, workers: Any = None) -> Self:
         """Train and calibrate the model. `workers` holds each row's worker, or says among how many X is split."""
-        self._fit(X, self._target(y, np.float64), workers, "regression")
+        self._fit(X, self._target(y, np.float64), getattr(y, "name", None), workers, "regression")
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -199,6 +215,16 @@ def _unpacked(packed: dict[str, Any], scores: Any) -> Predictor:
         for name, content in packed["files"].items():
             Path(folder, name).write_bytes(content)
         return Predictor(load_model(Path(folder), packed["model"], packed["device"], scores or {}, packed["link"]))
+
+
+def _positive(given: Any, y: Array, task: str) -> Label:
+    """Return the label of y that the setting `positive` names."""
+    if task != "classification":
+        raise FeduqError("positive names a class, and a regressor has none.")
+    labels, named = distinct(y)[0], [plain(label) for label in np.ravel(given)]
+    if len(named) != 1 or (place := places(named, labels)[0]) < 0:
+        raise FeduqError(f"positive must be one label of y, but is {given!r}. Choose from: {listing(labels)}.")
+    return labels[place]
 
 
 def _masks(workers: Any, rows: int) -> dict[str, Array]:

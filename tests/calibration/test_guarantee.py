@@ -71,8 +71,8 @@ def test_a_group_is_held_out_whole_at_every_worker():
 def test_a_category_or_a_gap_that_training_never_saw_is_unfamiliar():
     predictor, rows = feduq.fit("linear", [patients(900)], target="outcome", rounds=3), patients(40, 1)
     assert (predictor.predict(rows).status == "unfamiliar").mean() < 0.3
-    for changed in (rows.assign(smoker="pipe"), rows.assign(age=None)):
-        with pytest.warns(feduq.FeduqWarning, match="unlike any value"):
+    for changed, said in ((rows.assign(smoker="pipe"), '"pipe" is'), (rows.assign(age=None), "the cell is empty.*,")):
+        with pytest.warns(feduq.FeduqWarning, match=f"{said} unlike any value"):
             assert (predictor.predict(changed).status == "unfamiliar").all()
     with pytest.warns(feduq.FeduqWarning, match='"weight" lies far'):
         predictor.predict(rows.assign(weight=rows["weight"] * 2.2))

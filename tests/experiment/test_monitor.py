@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from datetime import date
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from samples import SCHEMA, blobs, leaves, patients
 
 import feduq
 from feduq.data import sources
+from feduq.report.drift_findings import drift_findings
 
 FORMATS = Path(__file__).parents[1] / "formats"
 TRAIN, NEW = patients(2000), patients(600, seed=1)
@@ -70,7 +72,7 @@ def test_the_reference_is_that_of_the_training_rows_even_under_a_declared_scale(
         ({"age": 55}, r"standard deviation 2\d\.\d → 0\.0"),
         ({"income": np.nan}, r"empty \(14\.\d% → 100\.0%"),
         ({"smoker": NEW["smoker"].replace("never", "Daily")}, r"(?i)daily \(3\d\.\d% → 6\d\.\d%"),
-        ({"smoker": NEW["smoker"].replace("never", "no")}, r"never seen in training\) \(0\.0% → 3\d\.\d%"),
+        ({"smoker": NEW["smoker"].replace("never", "no")}, r"never seen in training\) \(0\.0% → 3\d\.\d%.*: no$"),
     ],
 )
 def test_the_changed_column_alone_is_named_with_how_it_moved(change, text):
@@ -152,6 +154,8 @@ def test_an_arrays_columns_have_numbers_and_its_groups_are_given_by_row():
         (NEW[:0], None, "no rows"),
         (NEW, "sean", 'Did you mean "seen"'),
         (NEW, "income", "more than 500 values"),
+        (NEW, "age:80:65", "must rise"),
+        (NEW.assign(came=["unknown"] + ["2024-01-05"] * 599), "came", '--missing "came:unknown"'),
         (NEW, [1] * 599, "one for each row"),
         (NEW, [1] * 601, "601 values for 600 rows"),
     ],
@@ -220,8 +224,46 @@ def test_the_command_exits_with_3_on_drift_and_keeps_the_users_text_as_text(cli,
     assert (status, "weight: mean" in said, "\x1b" in said) == (3, True, False)
     written, page = Path("out/monitor.json").read_text(), Path("out/report.html").read_text(encoding="utf-8")
     assert json.loads(written) == feduq.monitor(predictor(), "pounds.csv", "ward")
+    assert f"On {date.today()}, pounds.csv was checked for the model of &#34;outcome&#34;, against its training" in page
     plots = [base64.b64decode(own).decode() for own in re.findall(r'base64,([^"]+)', page)]
     assert (len(plots), "<b>" in page + plots[0], "&lt;b&gt;$x^$" in plots[0]) == (3, False, True)
     assert cli("monitor model fresh.csv --out out")[0] == cli("monitor model fresh.csv --out model --overwrite")[0] == 2
     assert Path("out/monitor.json").read_text() == written
     assert cli("monitor --out out --overwrite", str(FORMATS / "model-2/cnn-laplace"), "images.npz")[0] == 0
+
+
+def test_a_calibrated_model_is_held_to_the_sites_columns_and_keeps_no_rare_value(tmp_path):
+    def at_site(rows):
+        return rows.assign(
+            weight=rows["weight"] + 10, smoker=rows["smoker"].replace({"never": "pipe", "daily": "pipe"})
+        )
+
+    site = at_site(NEW)
+    site.loc[:1, "smoker"] = "daily"
+    feduq.calibrate(predictor(), site).save(tmp_path / "model")
+    own, stored = feduq.load(tmp_path / "model"), (tmp_path / "model/model.json").read_text()
+    result = feduq.monitor(own, at_site(patients(600, seed=5)))
+    assert (result["drift"], result["reference"]) == (False, "site")
+    assert by_name(result)["weight"]["reference"]["mean"] == pytest.approx(site["weight"].mean())
+    assert by_name(result)["smoker"]["reference"]["shares"]["(rare at the site)"] == pytest.approx(2 / 600)
+    assert set(moved(feduq.monitor(own, TRAIN))) == {"weight", "smoker"}
+    assert "pipe" not in stored
+    assert json.loads(stored)["site_columns"]["columns"]["smoker"]["counts"].count(None) == 2
+
+
+def test_groups_can_be_ranges_of_a_number_or_months_without_a_day():
+    groups, age = feduq.monitor(predictor(), NEW, by="age:65:80")["groups"], NEW["age"]
+    expected = [("below 65", sum(age < 65)), ("65 to 80", sum(age.between(65, 79))), ("80 and above", sum(age >= 80))]
+    assert [(group["name"], group["rows"]) for group in groups] == expected
+    assert "age" not in by_name(groups[0])
+    result = feduq.monitor(predictor(), NEW.assign(came=["Oct 2025", "Nov 2025"] * 300), by="came")
+    assert (result["period"], [group["name"] for group in result["groups"]]) == ("month", ["2025-10", "2025-11"])
+
+
+def test_findings_without_drift_are_sentences_that_say_why_an_excess_does_not_count():
+    result = feduq.monitor(predictor(), NEW)
+    result["flagged"] |= {"share": 0.095, "size": 0.18}
+    flagged, predictions, *_ = drift_findings(result)
+    assert flagged.text.endswith("The excess is too small to count as drift.")
+    risk = predictor().predict(NEW).probabilities[:, 1].mean()
+    assert predictions.text.startswith(f'The mean probability of "ill" is {risk:.1%}, against')

@@ -1,5 +1,6 @@
 import logging
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from samples import blobs
 
 import feduq
 from feduq.encoders.table import Feature
-from feduq.inference.model_card import card
+from feduq.inference.model_card import card, inputs
 from feduq.inference.predictor import unwrap
 from feduq.methods.registry import METHODS
 
@@ -106,7 +107,7 @@ def test_the_warnings_about_the_data_are_on_the_card_without_files_or_cells(card
     ("usual", "shown"), [((2018.98, 2021.01), "2,018.98 to 2,021.01"), ((-1e-9, 564.2), "0 to 564")]
 )
 def test_a_usual_range_keeps_three_digits_of_its_width(usual, shown):
-    assert card._values(Feature("year", "number", usual=usual)) == shown
+    assert inputs._values(Feature("year", "number", usual=usual)) == shown
 
 
 def test_a_private_model_gives_its_budget_and_what_lies_outside_it(card_of):
@@ -136,3 +137,39 @@ def test_a_model_of_an_older_format_gets_a_card_when_it_is_saved_again(card_of, 
 
 def test_every_built_in_method_is_explained():
     assert card._METHODS.keys() == METHODS.keys()
+
+
+def test_rows_that_may_have_trained_the_model_are_not_called_held_out(card_of, tmp_path):
+    card_of(feduq.calibrate(fit(), patients(300)[:250]))
+    text = card_of(feduq.load(tmp_path / "model"))
+    assert "If any of them trained it, no promise holds.\n\nThese are therefore only aims" in text
+    assert "held out of training" not in text
+
+
+def test_few_groups_qualify_the_promise_and_the_figures_until_a_site_calibrates_anew(card_of):
+    rows = patients(600).assign(person=np.arange(600) // 20, amount=lambda own: 2 * own["dose"] + 0.1)
+    predictor = fit(rows, "amount", group="person", workers=2)
+    text, held = card_of(predictor), unwrap(predictor).record.held_out["rows"]
+    assert "**Warning.** Too few groups for a coverage of 0.9" in text
+    assert f"{held} rows, or {held / 600:.0%}, were held out" in text
+    assert 'Rows with the same "person" were kept together' in text
+    assert "95% interval" not in text
+    assert "Too few groups" not in card_of(feduq.calibrate(predictor, rows[:400].assign(person=range(100, 500))))
+
+
+def test_a_sensitivity_that_is_kept_by_one_answer_for_all_is_on_the_card(card_of):
+    assert "for the sensitivity, so every answer is" in card_of(fit(sensitivity=0.99))
+
+
+def test_the_columns_table_has_the_commonest_value_first_and_no_blank(card_of):
+    rows = patients(500).assign(
+        ward=np.repeat(["east", "west", "north"], [20, 380, 100]),
+        town=[f"town {row % 25}" for row in range(500)],
+        seen=pd.Timestamp("2021-01-01") + pd.to_timedelta(np.arange(500) % 300, "D"),
+    )
+    text = card_of(fit((rows, rows.pop("outcome")), None, workers=1, missing="dose:0"))
+    assert "| ward | category | west, north, east |" in text
+    assert "| town | category | 25 values that the model knows only by a hash |" in text
+    assert re.search(r"\| seen \| date \| 2021-01-\d\d to 2021-10-\d\d \|", text)
+    for part in ('"dose:0"', 'predicts the column "outcome"', f"feduq {version('feduq')} wrote"):
+        assert part in text

@@ -1,4 +1,7 @@
-"""How many held-out rows each promise needs, and the warnings where there are too few."""
+"""How many held-out rows each promise needs, and the warnings where there are too few.
+
+The model card finds an infinite threshold by itself. What it cannot find is recorded for it here.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from feduq.config.settings import Settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.labels import Label
 from feduq.data.rows import Array
-from feduq.errors import listing, warn
+from feduq.errors import listing, note_for_card, warn, warn_on_card
 from feduq.progress import log
 
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
@@ -59,9 +62,10 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
 
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
     if _grouped(settings) and min(counts) < 2 * least:
-        warn(
+        warn_on_card(
+            "doubt",
             f"Too few groups for a coverage of {settings.coverage}: {'each class' if classes else 'it'} "
-            f"{need(2 * least)}, but only {min(counts)} do. The true coverage may be far lower."
+            f"{need(2 * least)}, but only {min(counts)} do. The true coverage may be far lower.",
         )
     elif classes and settings.coverage_by == "class":
         if short := [
@@ -96,6 +100,9 @@ def warn_of_unkept(
         if own.any() or name not in (OTHER, MISSING):
             of = [f" of class {label}" for label in classes] if promises.by_class else [""]
             short += [f"{column} {name} has {count}{of[k]}" for k, count in enumerate(own) if count < least]
+            if name in (OTHER, MISSING) and own.min() < least:
+                outcome = "their sets may hold every label" if classes else "their intervals are infinite"
+                note_for_card("shortfall", f'Too few rows were held out where "{column}" is {name}, so {outcome}.')
     if short:
         what = "each class in each subgroup" if promises.by_class else "each subgroup"
         outcome = "There, such a class is in every set" if classes else "There, every interval is infinite"
@@ -111,9 +118,11 @@ def warn_of_unkept(
     positives = len(found.positives.by_group()[0])
     if promises.sensitivity and positives < (least := fewest_positives(promises.sensitivity)):
         label = classes[promises.positive]
-        warn(
+        warn_on_card(
+            "shortfall",
             f"Too few rows for a sensitivity of {promises.sensitivity}: class {label} {_need(least, 'rows', share)}, "
-            f"but it has {positives}. Every answer is {label}."
+            f"but it has {positives}. Every answer is {label}.",
+            f'Too few rows were held out for the sensitivity, so every answer is "{label}".',
         )
     needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
     if promises.max_error and (never := [f'"{classes[k]}"' for k, odds in enumerate(needed) if odds == math.inf]):

@@ -17,24 +17,27 @@ def monitor(
     /,
     *,
     out: Annotated[Path, basic("The folder for report.html and monitor.json.")],
-    by: Annotated[str | None, basic("A column whose values, or days, months or years, are also judged apart.")] = None,
+    by: Annotated[
+        str | None, basic("A column whose values, periods or ranges (AGE:65:80) are also judged apart.")
+    ] = None,
     model: OwnModel = None,
     backbone: MovedBackbone = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     settings: ReadingFlags = None,
 ) -> int:
-    """Say whether new rows have drifted from those of training, write a report, and exit with 3 if they have."""
+    """Say whether new rows have drifted from the model's own, write a report, and exit with 3 if they have."""
     check_folder(out, overwrite, "results.json", "model.json")
     from feduq.experiment.monitor import monitor_rows
     from feduq.inference.model_files import load_model
     from feduq.report.drift_files import write_drift_report
-    from feduq.report.drift_findings import drift_findings, headline
+    from feduq.report.drift_findings import drift_findings, headline, subject
 
     trained = load_model(saved, model, device, {}, backbone=backbone)
     result = monitor_rows(trained, source, by, trained.reading(merged(None, settings)))
     write_drift_report(out, overwrite, result)
-    lines = [headline(result), "", *(f"{finding.topic}: {finding.text}" for finding in drift_findings(result))]
+    findings = (f"{finding.topic}: {finding.text}" for finding in drift_findings(result))
+    lines = [headline(result), subject(result), "", *findings]
     with suppress(BrokenPipeError):  # the exit status must tell of drift even if nobody reads this
         for line in (*lines, "", f"Report: {out / 'report.html'}"):
             print("".join(letter if letter.isprintable() else " " for letter in line))

@@ -12,7 +12,7 @@ from feduq.data.image_files import image_files
 from feduq.data.rows import Rows
 from feduq.data.tables.dataframes_and_arrow import from_arrow
 from feduq.data.tables.table import table_rows
-from feduq.errors import FeduqError, cause
+from feduq.errors import FeduqError, cause, missing_extra
 
 
 def is_named(source: str) -> bool:
@@ -41,7 +41,7 @@ def _hugging_face(source: str, settings: DataSettings, labelled: bool) -> Rows:
     try:
         import datasets
     except ImportError as error:
-        raise FeduqError(f"{source} needs the datasets library. Install feduq with its extra hf.") from error
+        raise missing_extra("hf", "datasets", f"{source} needs") from error
     try:
         dataset = datasets.load_dataset(name, split=split)
     except Exception as error:

@@ -96,9 +96,11 @@ class TableEncoder(Encoder):
 
     def check_values(self, x: Table) -> None:
         for feature in self.features:
-            if (novel := novel_cells(feature, x).any(1)).any():
-                cell = x.cells.column(feature.name).cell(int(x.rows[novel.argmax()]))
-                warn(f"{cell} is unlike any value of that column in training.")
+            if len(found := np.argwhere(novel_cells(feature, x))):
+                column, row = x.cells.column(feature.name), int(x.rows[found[0, 0]])
+                where = f'{x.cells.origin}, row {x.cells.row_numbers[row]}, column "{column.name}"'
+                what = f"{column.cell(row)} is" if found[0, 1] else f"{where}: the cell is empty or marked as missing,"
+                warn(f"{what} unlike any value of that column in training.")
 
     def store(self, x: Table) -> Tensor:
         """Return the inputs of the numbers and dates, followed by one value for each categorical column.

@@ -1,10 +1,11 @@
 """Dividing new rows into groups by a column, or into periods by a date, and keeping each group's sums."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from feduq.calibration.subgroups import Subgrouping
 from feduq.data.rows import Array, Index
 from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import category
@@ -13,6 +14,7 @@ from feduq.federation.queries import add
 
 MOST_GROUPS = 500
 _PERIODS = (("day", 10, 31), ("month", 7, 120), ("year", 4, MOST_GROUPS))  # the letters of its name, and the most
+_MONTH_AND_YEAR = re.compile(r"\s*[A-Za-z]+\.?[-, ]*\d{4}\s*")
 
 Sums = dict[Hashable, Array]
 
@@ -23,9 +25,13 @@ class Groups:
     Dates are grouped by day. Days become months once they are too many, and months years, so memory stays bounded.
     """
 
-    def __init__(self, dates: bool = False) -> None:
-        """With `dates` the column is known to hold them. Otherwise its first filled cells tell."""
-        self._dates: bool | None = dates or None
+    def __init__(self, dates: bool = False, cuts: tuple[float, ...] = (), missing: Sequence[str] = ()) -> None:
+        """With `dates` the column is known to hold them, and with `cuts` numbers. Else its first filled cells tell.
+
+        `missing` is the setting that the rows are read with.
+        """
+        self._dates: bool | None = False if cuts else dates or None
+        self._cuts, self._ranges, self._missing = cuts, Subgrouping("", cuts).names[:-1] if cuts else [], missing
         self._period = 0
         self._spelling: dict[str, str] = {}
         self._sums: dict[str | None, Sums] = {}
@@ -39,8 +45,17 @@ class Groups:
         """Return the names of the groups among these rows of the column, and each row's index among them."""
         if self._dates is None and not column.void.all():
             self._dates = column.mostly("date")
-        if self._dates:
-            days = column.values("date", rows, "Correct it, or group by another column.")
+        names: list[str | None]
+        if self._cuts:
+            values = column.values("number", rows, self._advice(column, ~column.fits("number")))
+            codes = np.where(np.isnan(values), len(self._ranges), np.searchsorted(self._cuts, values, "right"))
+            found, codes = np.unique(codes, return_inverse=True)
+            names = [[*self._ranges, None][at] for at in found]
+        elif self._dates:
+            written = column.fits("date")
+            days = column.values("date", rows, self._advice(column, ~written & ~column.fits("number")))
+            if not any(self._sums) and _MONTH_AND_YEAR.fullmatch(str(column.raw[int(written.argmax())])):
+                self._period = 1
             found, codes = np.unique(np.floor(days + 1e-9), return_inverse=True)
             names = [None if np.isnan(day) else str(np.datetime64(int(day), "D")) for day in found]
             self._lengthen({*self._sums, *names})
@@ -65,10 +80,19 @@ class Groups:
         """Return the groups by name, with numbers in their natural order and the empty cells last."""
 
         def place(name: str | None) -> tuple[bool, list[str]]:
+            if name in self._ranges:
+                return False, [f"{self._ranges.index(name):020}"]
             parts = re.split(r"([0-9]+)", (name or "").casefold())
             return name is None, [part.zfill(20) if at % 2 else part for at, part in enumerate(parts)]
 
         return sorted(self._sums.items(), key=lambda item: place(item[0]))
+
+    def _advice(self, column: Column, unread: Array) -> str:
+        """Say what to do about the first filled cell among the `unread` ones, a mask [rows]."""
+        stray = unread & ~column.void
+        word = str(column.raw[int(stray.argmax())]).strip()[:60] if stray.any() else "WORD"
+        marks = ",".join([*self._missing, f"{column.name}:{word}"])  # the flag replaces the model's own marks
+        return f'Correct it, pass --missing "{marks}" if it means missing, or group by another column.'
 
     def _lengthen(self, names: set[str | None]) -> None:
         """Take the shortest period of which these dates fill few enough, and join the sums so far accordingly."""

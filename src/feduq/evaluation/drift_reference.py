@@ -1,6 +1,8 @@
 """What a trained model knows of its own rows, as the reference that new rows are compared with."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ import torch
 from feduq.config.settings import parse_settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.rows import Array
+from feduq.encoders.encoder import Encoder
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.errors import listing
@@ -15,6 +18,7 @@ from feduq.evaluation.drift_tests import Moments, Shares
 from feduq.inference.trained_model import TrainedModel
 
 EMPTY, UNSEEN, RARER = "(empty)", "(never seen in training)", "(rarer values)"
+RARE_AT_SITE = "(rare at the site)"
 _MOST_INPUTS = 2048  # the distance adds further inputs onto these, and so has no moments of single ones
 
 Parts = dict[str, Moments | Shares]  # the references for one thing, by what they describe
@@ -72,27 +76,34 @@ def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
     return parts
 
 
+def column_places(encoder: Encoder) -> dict[Feature, slice]:
+    """Return the columns that can be monitored, each with its place in the network's input."""
+    if isinstance(encoder, TableEncoder):
+        return {feature: encoder.inputs_of[feature] for feature in encoder.features}
+    mean, std = (np.resize(own, encoder.distance_inputs) for own in (encoder.mean, encoder.std))
+    return {Feature(f"x[{at}]", "number", False, mean[at], std[at]): slice(at, at + 1) for at in range(len(mean))}
+
+
 def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
     """Return the references for each column that has any, and note in `left_out` what they lack."""
     encoder, record = model.schema.encoder, model.record
-    if isinstance(encoder, TableEncoder):
-        places = {feature: encoder.inputs_of[feature] for feature in encoder.features}
-    else:
-        mean, std = (np.resize(own, encoder.distance_inputs) for own in (encoder.mean, encoder.std))
-        places = {Feature(f"x[{at}]", "number", False, mean[at], std[at]): slice(at, at + 1) for at in range(len(mean))}
+    places = column_places(encoder)
     if isinstance(encoder, TextEncoder):
         left_out.append(f"The text in {encoder.text.name}: it counts only toward unfamiliar rows and predictions.")
     elif not places:
         left_out.append(f"Columns: the model has no figures on single inputs of {encoder}.")
-    if places and record.setup.private:
+    if site := record.site_columns:
+        columns = {own: _from_site(own, site["columns"][own.name], site["rows"]) for own in places}
+    elif places and record.setup.private:
         left_out.append("Columns: a model that was trained with epsilon holds no figures on its rows.")
         return {}
-    rows = max(1.0, sum(record.workers.values()) * (1 - record.setup.holdout.share))
-    inputs = _input_moments(model, rows)
-    columns = {
-        own: _from_inputs(own, inputs[:, place], rows) if inputs is not None else _from_schema(own, model, rows)
-        for own, place in places.items()
-    }
+    else:
+        rows = max(1.0, sum(record.workers.values()) * (1 - record.setup.holdout.share))
+        inputs = _input_moments(model, rows)
+        columns = {
+            own: _from_inputs(own, inputs[:, place], rows) if inputs is not None else _from_schema(own, model, rows)
+            for own, place in places.items()
+        }
     if dates := [own.name for own in columns if own.kind == "date"]:
         left_out.append(f"The dates in {listing(dates)}: time always moves on, so only their gaps count.")
     if unknown := [own.name for own, parts in columns.items() if own.kind != "date" and "value" not in parts]:
@@ -126,9 +137,8 @@ def _from_inputs(feature: Feature, moments: Array, rows: float) -> Parts:
     """Return a column's references from the moments of its own inputs, [2, width]. A gap's value is stored as 0."""
     shares = np.where(moments[0] > 1e-9, moments[0], 0).clip(max=1)
     if feature.kind == "category":
-        names = [*feature.categories, *[RARER] * feature.rare, *[EMPTY] * feature.missing, UNSEEN]
         unseen = 1 - shares.sum()  # training rows can have such values where the schema was not inferred from them
-        return {"value": Shares(names, np.append(shares, unseen if unseen > 1e-6 else 0), rows)}
+        return {"value": Shares(_value_names(feature), np.append(shares, unseen if unseen > 1e-6 else 0), rows)}
     gaps = float(shares[-1]) if feature.missing else 0.0
     parts: Parts = {"gaps": _gaps(gaps, rows)}
     if feature.kind == "number" and (filled := rows * (1 - gaps)) >= 2:
@@ -147,6 +157,25 @@ def _from_schema(feature: Feature, model: TrainedModel, rows: float) -> Parts:
     if feature.kind == "number" and feature.limit == Feature.limit:  # or else the scale leaves wild values out
         parts["value"] = Moments(float(feature.mean), float(feature.std), rows, feature.usual)
     return parts
+
+
+def _from_site(feature: Feature, known: Mapping[str, Any], rows: int) -> Parts:
+    """Return a column's references from the figures that `site_columns` gave on that many rows."""
+    if feature.kind == "category":
+        names, counts = _value_names(feature), known["counts"]
+        kept = [at for at, count in enumerate(counts) if count is not None]
+        places, shares = np.full(len(names), len(kept)), [counts[at] / rows for at in kept]
+        places[kept], merged = np.arange(len(kept)), len(kept) < len(names)
+        shares += [1 - sum(shares)] * merged
+        return {"value": Shares([names[at] for at in kept] + [RARE_AT_SITE] * merged, np.array(shares), rows, places)}
+    parts: Parts = {"gaps": _gaps(known["gaps"], rows)}
+    if "mean" in known:
+        parts["value"] = Moments(known["mean"], known["std"], rows * (1 - known["gaps"]), tuple(known["usual"]))
+    return parts
+
+
+def _value_names(feature: Feature) -> list[str]:
+    return [*feature.categories, *[RARER] * feature.rare, *[EMPTY] * feature.missing, UNSEEN]
 
 
 def _gaps(share: float, rows: float) -> Shares:

@@ -1,6 +1,7 @@
 """Summing new rows and the model's answers for them, in the form that each reference compares."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,15 @@ import numpy as np
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import category, digest, tidy
 from feduq.data.tables.table import Table
+from feduq.encoders.encoder import Encoder
 from feduq.encoders.table import Feature, TableEncoder, feature_values
 from feduq.encoders.window import WindowEncoder
 from feduq.evaluation.drift_groups import Sums
-from feduq.evaluation.drift_reference import Reference
+from feduq.evaluation.drift_reference import EMPTY, Reference
 from feduq.inference.trained_model import TrainedModel
 
 _MOST_SPELT = 1000  # values of a column in one part of a file, among which spellings are looked for
+_MOST_UNLISTED = 100  # values of a column that are counted, so that memory stays bounded
 _AT_ONCE = 2**22  # probabilities
 
 
@@ -24,7 +27,7 @@ def drift_sums(model: TrainedModel, reference: Reference, rows: Rows, groups: In
     A sum's key is "rows", or a pair: "flagged", "predictions" or a column's feature, and then the reference's part.
     """
     sums: Sums = {"rows": np.bincount(groups, minlength=count)}
-    for feature, values in _columns(model, reference, rows.x):
+    for feature, values in column_values(model.schema.encoder, reference.columns, rows.x):
         for part, own in reference.columns[feature].items():
             sums[feature, part] = own.sums(np.isnan(values) * 1 if part == "gaps" else values, groups, count)
     encoder, task = model.schema.encoder, model.schema.task
@@ -44,12 +47,12 @@ def drift_sums(model: TrainedModel, reference: Reference, rows: Rows, groups: In
     return [{key: own[group].copy() for key, own in sums.items()} for group in range(count)]
 
 
-def _columns(model: TrainedModel, reference: Reference, x: Any) -> Iterator[tuple[Feature, Array]]:
+def column_values(encoder: Encoder, features: Collection[Feature], x: Any) -> Iterator[tuple[Feature, Array]]:
     """Yield each column's numbers, or each row's index among its categories, where the last is for unseen ones."""
-    if reference.columns and not isinstance(x, Table):
-        yield from zip(reference.columns, model.schema.encoder.numbers(x).T.astype(float), strict=True)
+    if features and not isinstance(x, Table):
+        yield from zip(features, encoder.numbers(x).T.astype(float), strict=True)
         return
-    for feature in reference.columns:
+    for feature in features:
         if feature.kind == "category":
             places = TableEncoder.with_features([feature]).store(x)[:, 0].long().numpy()
             yield feature, np.where(places < 0, feature.width, places)
@@ -62,3 +65,14 @@ def spellings(feature: Feature, table: Table) -> dict[str, str]:
     words = table.cells.column(feature.name).words[0][:_MOST_SPELT]
     known = {name: tidy(str(word)) for word in words for name in (category(word), digest(category(word)))}
     return {name: word for name, word in known.items() if name in feature.places}
+
+
+def unlisted_values(feature: Feature, table: Table, earlier: Counter[str]) -> Counter[str]:
+    """Count the commonest values that are none of the column's categories, together with the `earlier` counts."""
+    words, codes = table.cells.column(feature.name).words
+    counts, found = np.bincount(codes[table.rows] + 1, minlength=len(words) + 1), Counter(earlier)
+    found[EMPTY] += 0 if feature.missing else int(counts[0])
+    for at in np.argsort(-counts[1:], kind="stable")[:_MOST_SPELT]:
+        if (name := category(words[at])) not in feature.places and digest(name) not in feature.places:
+            found[tidy(str(words[at]))] += int(counts[at + 1])
+    return Counter(dict((+found).most_common(_MOST_UNLISTED)))

@@ -43,10 +43,11 @@ class Shares:
     names: list[str]
     shares: Array
     rows: float
+    places: Index | None = None  # each value's index among the names, where some values count as one
 
     def sums(self, values: Index, groups: Index, count: int) -> Array:
         """Count each value in each of `count` groups, [count, K]. `values` and `groups` are indices, [N]."""
-        width = len(self.names)
+        width, values = len(self.names), values if self.places is None else self.places[values]
         return np.bincount(groups * width + values, minlength=count * width).reshape(count, width)
 
     def figures(self, counts: Array) -> tuple[dict[str, Any], dict[str, Any]]:

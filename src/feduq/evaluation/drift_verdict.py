@@ -25,12 +25,15 @@ def verdict(reference: Reference, sums: Sums, level: float, number: str) -> dict
     columns.sort(key=lambda column: (not column["drift"], -column["size"]))
     flagged = _check("flagged", reference.flagged, sums, level)
     if flagged:
+        del flagged["moved"]
         expected, share = (flagged.pop(own)["shares"].get("unfamiliar", 0.0) for own in ("reference", "new"))
         flagged |= {"share": share, "expected": expected}
         flagged |= {"change": f"{share:.1%} of the rows are unfamiliar, and false_alarms allows {expected:.1%}"}
         if share <= expected:  # only an excess counts
             flagged |= {"drift": False, "size": 0.0, "p_value": 1.0}
     predictions = _check("predictions", reference.predictions, sums, level, f"{number}: ")
+    if predictions and "mean" in predictions["new"]:
+        predictions["number"] = number
     drift = any(check["drift"] for check in (flagged, predictions, *columns) if check)
     checks = {"flagged": flagged, "predictions": predictions, "columns": columns}
     return {"drift": drift, "rows": int(sums["rows"]), **checks}
@@ -39,18 +42,21 @@ def verdict(reference: Reference, sums: Sums, level: float, number: str) -> dict
 def _check(name: Hashable, parts: Parts, sums: Sums, level: float, prefix: str = "") -> dict[str, Any] | None:
     """Test one thing's parts, and describe its drift or else its surest change. Without rows it gives None."""
     changes: list[Change] = []
+    moved: list[str] = []
     before: dict[str, Any] = {}
     after: dict[str, Any] = {}
     for part, own in parts.items():
         if (name, part) not in sums or not sums[name, part].any():
             continue
         lead = prefix * isinstance(own, Moments)
-        changes += [replace(change, text=lead + change.text) for change in own.changes(sums[name, part], level)]
+        found = [replace(change, text=lead + change.text) for change in own.changes(sums[name, part], level)]
+        changes += found
+        moved += [part] * any(change.drift for change in found)
         for whole, figures in zip((before, after), own.figures(sums[name, part]), strict=True):
             whole |= {"gaps": figures["shares"].get("empty", 0.0)} if part == "gaps" else figures
     if not changes:
         return None
     drifted = sorted((change for change in changes if change.drift), key=lambda change: -change.size)
     told = drifted or [min(changes, key=lambda change: change.p_value)]
-    result = {"drift": bool(drifted), "size": told[0].size, "p_value": told[0].p_value}
+    result = {"drift": bool(drifted), "size": told[0].size, "p_value": told[0].p_value, "moved": moved}
     return result | {"change": "; ".join(change.text for change in told), "reference": before, "new": after}

@@ -27,7 +27,8 @@ from feduq.data.rows import Array, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import FeduqError, collect_for_card, listing, note_for_card, warn
+from feduq.evaluation.drift_site_columns import site_columns
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
 from feduq.evaluation.metrics.metric import MetricContext
@@ -52,19 +53,27 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
     """Return the model with its probabilities and thresholds set anew from those rows of `data` that it never saw."""
     settings = _settings(model.record.config, given)
     name, rows = _read(model, data, settings)
-    model = _allowing_negatives(model, rows)
+    with collect_for_card() as said:
+        result = _calibrated(_allowing_negatives(model, rows), name, rows, settings)
+    columns = site_columns(model.schema.encoder, rows, settings.min_rows) if len(rows) >= FEWEST_ROWS else {}
+    return replace(result, record=replace(result.record, promise_warnings=said, site_columns=columns))
+
+
+def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) -> TrainedModel:
+    """Return the model as the site's rows calibrate it, with its figures on them. `name` is that of their file."""
     record, task = model.record, model.schema.task
-    parts = [
-        part.take(np.flatnonzero(task.class_of(task.encode(part.labels)) >= 0))
-        for part in unseen_rows(record, name, rows, settings)
-    ]
+    unseen = unseen_rows(record, name, rows, settings)
+    parts = [part.take(np.flatnonzero(task.class_of(task.encode(part.labels)) >= 0)) for part in unseen]
+    if sum(map(len, parts)) < sum(map(len, unseen)):
+        note_for_card("shortfall", "The site has labels that the model does not know. No promise covers such rows.")
     if not (parts := [part for part in parts if len(part)]):
         raise FeduqError(f"{rows.origin} has no row that the model did not train on. Pass new rows.")
     joined = Rows.join(rows.origin, parts)
     targets = task.encode(joined.labels)
     counts = task.class_of(targets).bincount(minlength=len(task.classes)).numpy()
     site = LocalWorkers({name: rows}, lambda _: model.network, UserCode())
-    promises = infer_promises(site, settings, model.schema, record.class_counts or counts.tolist())
+    known = record.class_counts or counts.tolist()
+    promises = infer_promises(site, settings, model.schema, known, record.remarks.get("positive"))
     before = _starting_point(model, counts)
     outputs = all_outputs(model.sampler, before.distance, promises.subgroups, joined)
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
@@ -161,7 +170,8 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
     if "epsilon" in new.record.config:
         warn(
             "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "
-            "It has no distance, so only a gap or a category that training never saw makes a row unfamiliar."
+            "It has no distance, so only a gap or a category that training never saw makes a row unfamiliar. "
+            "The figures that it keeps on these rows have no noise either."
         )
     return held_out
 

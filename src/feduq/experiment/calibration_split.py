@@ -9,7 +9,7 @@ from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import DELTA, Settings
 from feduq.data.holdout import Holdout
-from feduq.errors import warn
+from feduq.errors import warn_on_card
 from feduq.experiment.arguments import Arguments
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
@@ -67,10 +67,13 @@ def private_holdout(
         rows, classes = sum(summary.row_counts.values()), len(summary.schema.classes)
         share = share or private_share(needed, promises, rows, classes)
         if (held := share * rows / promises.shape(classes)[1]) < needed / 2:
-            warn(
+            outcome = "few answers will be ok" if classes else "intervals will be wide"
+            warn_on_card(
+                "shortfall",
                 f"At this epsilon, each threshold needs about {needed:,.0f} held-out rows, and will have about "
-                f"{held:,.0f}. So {'few answers will be ok' if classes else 'intervals will be wide'}. Stop now to "
-                "raise epsilon, lower coverage, or set calibration_share to 0 and train on all rows."
+                f"{held:,.0f}. So {outcome}. Stop now to "
+                "raise epsilon, lower coverage, or set calibration_share to 0 and train on all rows.",
+                f"Beside the noise of epsilon, few rows were held out, so {outcome}.",
             )
     doubt = "" if arguments.start is None else "with epsilon the held-out rows are drawn anew"
     warn_of_doubt(holdout := Holdout(share, settings.seed, doubt, secret=share > 0))
@@ -80,4 +83,5 @@ def private_holdout(
 def warn_of_doubt(holdout: Holdout) -> None:
     """Warn if the model to start from may have trained on the held-out rows."""
     if holdout.share and holdout.doubt:
-        warn(f"The coverage guarantee needs rows that the model to start from never saw, and {holdout.doubt}.")
+        need = "The coverage guarantee needs rows that the model to start from never saw"
+        warn_on_card("seen_rows", f"{need}, and {holdout.doubt}.")

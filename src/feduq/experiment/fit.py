@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from feduq.errors import collect_warnings
+import pandas as pd
+
+from feduq.data import sources
+from feduq.errors import collect_for_card
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import read_job_datasets, split_rows, with_split
 from feduq.experiment.federation_setup import set_up
@@ -19,19 +22,28 @@ from feduq.methods.registry import applicable
 def fit_one(arguments: Arguments, data: Any) -> Predictor:
     """Read the data, set the federation up, and train and calibrate one method."""
     method = arguments.settings.method
-    arguments = arguments.variants.get(method, arguments)
+    arguments = replace(arguments.variants.get(method, arguments), positive=arguments.positive)
     datasets = read_job_datasets(arguments, data, None, None)
     settings = with_split(replace(arguments.settings, methods=None, fgsm=None), datasets)
     checkpoints = open_checkpoints(arguments, datasets, "fit")
     build = builder(arguments.factory, settings)
     with real_sites(arguments.federation, "fit", settings, build, checkpoints) as sites:
-        with collect_warnings(of_data=True) as said:
+        with collect_for_card() as said:
             federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
             applicable(arguments.methods[method], federation.coordinator, [method])
             log_startup(federation)
-        model = unwrap(federation.for_methods([method]).fit(method))
-        model = replace(model, record=replace(model.record, data_warnings=said), scores=arguments.scores)
+            model = unwrap(federation.for_methods([method]).fit(method))
+        of_data = said.pop("data", [])
+        record = replace(model.record, data_warnings=of_data, promise_warnings=said, target_name=_target_name(data))
+        model = replace(model, record=record, scores=arguments.scores)
         model = check_on_held_out(model, federation.coordinator)
         if sites:
             sites.deliver(shared_files(model))
         return Predictor(model)
+
+
+def _target_name(data: Any) -> str | None:
+    """Return the name of the labels, if all data sets are pairs (x, y) with a Series of the same name as y."""
+    labels = [own[-1] if isinstance(own, tuple) else None for own in sources.named(data, "").values()]
+    names = {y.name if isinstance(y, pd.Series) and isinstance(y.name, str) else None for y in labels}
+    return names.pop() if len(names) == 1 else None

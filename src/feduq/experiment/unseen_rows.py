@@ -13,7 +13,7 @@ from feduq.data.checksums import fingerprint, joint_fingerprint
 from feduq.data.holdout import draw_lots
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import category
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import FeduqError, listing, warn_on_card
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.dataset_loading import Datasets, by_owner, split_rows
 from feduq.inference.trained_model import Record
@@ -53,9 +53,12 @@ def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> li
         log.info(f"The model trained on rows of {listing(trained)}, so only those that it held out are used.")
         warn_of_doubt(holdout)
     if unknown:
-        warn(
+        warn_on_card(
+            "seen_rows",
             f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, since they are not one "
-            "worker's rows as it had them. All are used. If any of them trained the model, no promise holds."
+            "worker's rows as it had them. All are used. If any of them trained the model, no promise holds.",
+            "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
+            "trained it, no promise holds.",
         )
     return result
 
@@ -89,8 +92,11 @@ def _worker_of(record: Record, name: str, rows: Rows) -> str | None:
     likely = [name] if name in as_many else [worker for worker in as_many if worker not in record.worker_fingerprints]
     if likely != [name] and (len(likely) != 1 or rows.owners is not None or "partition" in record.config):
         return None
-    warn(
+    warn_on_card(
+        "seen_rows",
         f"These {len(rows):,} rows are taken to be those that {likely[0]} trained with, since they are as many. "
-        "feduq cannot check that: unless they are in the same order, some that trained the model are used."
+        "feduq cannot check that: unless they are in the same order, some that trained the model are used.",
+        f"The site's rows were taken to be those of {likely[0]}, since they are as many. Unless they were in the same "
+        "order, some that trained the model also calibrated it, and no promise holds.",
     )
     return likely[0]

@@ -19,7 +19,8 @@ from feduq.schema.schema import Schema
 # thresholds, and no checksum of model.json. The same code reads them.
 FORMAT = 3
 _CHECKSUM = "description_sha256"
-_OPTIONAL = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
+_OPTIONAL: tuple[str, ...] = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
+_OPTIONAL += ("promise_warnings", "site_columns", "target_name")
 
 
 def described(record: Record) -> dict[str, Any]:

@@ -41,6 +41,14 @@ class Record:
     )  # the figures on the held-out rows, for the card and `monitor`
     omitted_paths: tuple[str, ...] = ()  # the settings whose paths a saved model.json left out
     data_warnings: list[str] = field(default_factory=list)  # of `fit`, without paths or cells, for the card
+    promise_warnings: dict[str, list[str]] = field(default_factory=dict)  # of the last calibration, by `Topic`
+    site_columns: dict[str, Any] = field(default_factory=dict)  # figures on the rows of `calibrate`, for `monitor`
+    target_name: str | None = None  # of the Series that held the labels
+
+    @property
+    def target(self) -> str | None:
+        """The name of what the model predicts, if it has one."""
+        return self.config.get("target", self.target_name)
 
     def names_path(self, setting: str) -> bool:
         """Return whether training was given a path such as `federation`, even if the config no longer holds it."""

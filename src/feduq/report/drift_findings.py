@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feduq.errors import listing
+from feduq.evaluation.drift_tests import LEAST_SIZE
 
 _MOST_COLUMNS, _MOST_GROUPS = 5, 8
 
@@ -24,11 +25,21 @@ def headline(result: Mapping[str, Any]) -> str:
     return f"{'Drift' if result['drift'] else 'No drift'} was found. Checked: {rows}."
 
 
+def subject(result: Mapping[str, Any]) -> str:
+    """Return a sentence that says which rows and model were checked, when, and against which reference."""
+    model = f'the model of "{result["target"]}"' if result["target"] else "the model"
+    reference = "the site's rows that it was calibrated on" if result["reference"] == "site" else "its training rows"
+    return f"On {result['date']}, {result['data'] or 'the input'} was checked for {model}, against {reference}."
+
+
 def drift_findings(result: Mapping[str, Any]) -> list[DriftFinding]:
     """Return a line for the flagged rows, the predictions, the most moved columns and groups, and each unmade check."""
     found = [
-        DriftFinding(topic, f"{check['change']}. {_judgement(check)}", "bad" if check["drift"] else "good")
-        for topic, check in (("Unfamiliar rows", result["flagged"]), ("Predictions", result["predictions"]))
+        DriftFinding(topic, describe(check), "bad" if check["drift"] else "good")
+        for topic, describe, check in (
+            ("Unfamiliar rows", _flagged, result["flagged"]),
+            ("Predictions", _predictions, result["predictions"]),
+        )
         if check
     ]
     if columns := result["columns"]:
@@ -60,5 +71,26 @@ def causes(group: Mapping[str, Any]) -> list[str]:
     return [name for name, check in named if check and check["drift"]]
 
 
-def _judgement(check: Mapping[str, Any]) -> str:
-    return "That is drift." if check["drift"] else "That is no drift."
+def _flagged(check: Mapping[str, Any]) -> str:
+    if check["drift"]:
+        return f"{check['change']}. That is drift."
+    if check["share"] <= check["expected"]:
+        return f"{check['change']}. That is no drift."
+    why = (
+        "is too small to count" if check["size"] < LEAST_SIZE else "may be chance among so few rows, and does not count"
+    )
+    return f"{check['change']}. The excess {why} as drift."
+
+
+def _predictions(check: Mapping[str, Any]) -> str:
+    if check["drift"]:
+        return f"{check['change']}. That is drift."
+    why = "Any change is too small to count as drift."
+    if check["size"] >= LEAST_SIZE:
+        why = "The change may be chance among so few rows, and does not count as drift."
+    if "number" not in check:
+        return why
+    now, before = (
+        format(check[side]["mean"], ".1%" if "shares" in check["new"] else ",.6g") for side in ("new", "reference")
+    )
+    return f"The mean {check['number']} is {now}, against {before} in the reference. {why}"

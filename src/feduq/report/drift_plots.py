@@ -32,26 +32,41 @@ def sizes(result: Mapping[str, Any]) -> Plot | None:
 
 def before_and_after(result: Mapping[str, Any]) -> Plot | None:
     """Plot the predictions and the most moved columns, in the reference and in the new rows."""
-    checks = [(short(column["name"]), column) for column in result["columns"]]
-    checks = ([("Predictions", result["predictions"])] if result["predictions"] else []) + checks
-    if not (checks := checks[:_MOST_PANELS]):
+    shown = []  # each panel's title, its check, and the part of that which it draws
+    if check := result["predictions"]:
+        shown += [("Predicted classes", check, "label")] if "shares" in check["new"] else []
+        shown += (
+            [(short(check["number"][0].upper() + check["number"][1:], 40), check, "number")]
+            if "number" in check
+            else []
+        )
+    for check in result["columns"]:
+        parts = check["moved"] or ["value" if check["new"].keys() & {"mean", "shares"} else "gaps"]
+        shown += [(short(check["name"]), check, part) for part in parts]
+    if not (shown := shown[:_MOST_PANELS]):
         return None
-    figure, axes = panels(len(checks), height=2.3)
-    for ax, (title, check) in zip(axes, checks, strict=True):
+    figure, axes = panels(len(shown), height=2.3)
+    for ax, (title, check, part) in zip(axes, shown, strict=True):
         before, after = check["reference"], check["new"]
-        ax.set_title(title, color=_DRIFT if check["drift"] else "#222222")
-        if "shares" in after:
-            _shares(ax, before["shares"], after["shares"])
-        elif "mean" in after and not check["change"].startswith("empty"):
-            for place, (own, colour, label) in enumerate(((before, _REFERENCE, "reference"), (after, _NEW, "new"))):
-                ax.errorbar(own["mean"], place, xerr=own["std"], fmt="o", capsize=4, color=colour)
-                ax.barh(place, 0, left=own["mean"], color=colour, label=label)
-            ax.use_sticky_edges = False
-            ax.set(yticks=[], ylim=(1.7, -0.7), xlabel="mean ± standard deviation")
-        else:
+        ax.set_title(title, color=_DRIFT if part in check["moved"] else "#222222")
+        if part == "gaps":
             _shares(ax, {"empty": before["gaps"]}, {"empty": after["gaps"]})
-    caption = "The reference is the training rows for a column, and the held-out rows for predictions. Red marks drift."
-    return plot("How they moved", caption, figure)
+        elif part != "number" and "shares" in after:
+            _shares(ax, before["shares"], after["shares"])
+        else:
+            _moments(ax, before, after)
+    reference = "the training rows for a column, and the held-out rows for predictions"
+    if result["reference"] == "site":
+        reference = "the site's rows that calibrated the model"
+    return plot("How they moved", f"The reference is {reference}. Red marks drift.", figure)
+
+
+def _moments(ax: Axes, before: Mapping[str, float], after: Mapping[str, float]) -> None:
+    for place, (own, colour, label) in enumerate(((before, _REFERENCE, "reference"), (after, _NEW, "new"))):
+        ax.errorbar(own["mean"], place, xerr=own["std"], fmt="o", capsize=4, color=colour)
+        ax.barh(place, 0, left=own["mean"], color=colour, label=label)
+    ax.use_sticky_edges = False
+    ax.set(yticks=[], ylim=(1.7, -0.7), xlabel="mean ± standard deviation")
 
 
 def _shares(ax: Axes, before: Mapping[str, float], after: Mapping[str, float]) -> None:

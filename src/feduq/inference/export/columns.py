@@ -1,5 +1,6 @@
 """The columns that an exported table model reads, and their values as its inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +12,7 @@ from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import category, digest, is_digest, key
 from feduq.data.tables.table import Table
 from feduq.encoders.table import Feature
-from feduq.errors import FeduqError, warn
+from feduq.errors import FeduqError, listing, warn
 from feduq.inference.export.answers import OUTPUTS
 from feduq.inference.trained_model import TrainedModel
 
@@ -55,20 +56,31 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
 def category_names(feature: Feature, table: Table | None) -> list[str | None]:
     """Return the names of a column's categories. One that the model has as a digest is looked for in the table.
 
-    A name that the table lacks too is None.
+    A name that is not found there is None.
     """
-    if not (hidden := sum(map(is_digest, feature.categories))):
-        return list(feature.categories)
+    hashed = any(map(is_digest, feature.categories))
+    words = table.cells.column(feature.name).words[0] if hashed and table is not None else []
+    seen = {digest(name): name for name in map(category, words)}
+    return [seen.get(name) if is_digest(name) else name for name in feature.categories]
+
+
+def unnamed_categories(features: Sequence[Feature], table: Table | None) -> str:
+    """Say how many categories of which columns have no name in the model or the table, or nothing if all have one."""
+    counts = {own.name: category_names(own, table).count(None) for own in features}
+    return listing(f'{count} of the categories of "{name}"' for name, count in counts.items() if count)
+
+
+def check_category_names(features: Sequence[Feature], table: Table | None) -> None:
+    """Refuse categories without a name if no table was given to name them, and else warn of those that it lacks."""
+    if not (unnamed := unnamed_categories(features, table)):
+        return
     if table is None:
         raise FeduqError(
-            f'The model cannot be exported by itself: it knows {hidden} of the categories of "{feature.name}" only by '
-            "a hash, which ONNX cannot compute. Pass rows that have them with --data, and the file will name them."
+            f"The model cannot be exported by itself: it knows {unnamed} only by a hash, which ONNX cannot compute. "
+            "Pass rows that have them with --data, and the file will name them. If you have no rows, pass a CSV file "
+            "with only the columns named here, and under each the values that it can have."
         )
-    seen = {digest(name): name for name in map(category, table.cells.column(feature.name).words[0])}
-    names = [seen.get(name) if is_digest(name) else name for name in feature.categories]
-    if lacking := names.count(None):
-        warn(
-            f'{table.cells.origin} lacks {lacking} of the categories of "{feature.name}" that the model knows only by '
-            "a hash. The exported file takes those as unlisted, and so its answers for them differ from predict's."
-        )
-    return names
+    warn(
+        f"{table.cells.origin} lacks {unnamed} that the model knows only by a hash. The exported file takes those as "
+        "unlisted, and so its answers for them differ from predict's."
+    )

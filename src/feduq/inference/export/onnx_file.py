@@ -2,17 +2,20 @@
 
 import json
 import warnings
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from feduq.atomic_write import check_free, staged
+from feduq.data import sources
 from feduq.data.rows import Rows
+from feduq.data.tables.column_names import is_digest, key
 from feduq.data.tables.table import Table
 from feduq.encoders.text import TextEncoder
-from feduq.errors import FeduqWarning, listing, warn
+from feduq.errors import FeduqError, FeduqWarning, listing, warn
 from feduq.inference.export.answers import add_outputs
-from feduq.inference.export.columns import input_columns
+from feduq.inference.export.columns import input_columns, unnamed_categories
 from feduq.inference.export.file_check import FileCheck
 from feduq.inference.export.graph import Graph
 from feduq.inference.export.inputs import add_inputs
@@ -29,10 +32,10 @@ _MOST_CHECKED = 2000  # of the user's rows
 def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = None) -> None:
     """Write the model as one ONNX file, once that has given its answers on made-up rows and on any of `data`."""
     check_free(path, overwrite, folder=False)
-    given = None if data is None else model.read(data)
+    given, table = (None, None) if data is None else _read(model, data)
     graph, columns = Graph(), input_columns(model)
     with RUNNING:
-        rows = add_inputs(graph, model, columns, given.x if given and isinstance(given.x, Table) else None)
+        rows = add_inputs(graph, model, columns, table)
         add_outputs(model, rows, *samples_and_distances(model, rows.x))
     content = graph.to_bytes(_metadata(model))
     check = FileCheck(content, model, columns)
@@ -41,7 +44,9 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
     of_data = f" and {check.compare(Rows(given.origin, given.x[:_MOST_CHECKED])):,} of yours" if given else ""
     with staged(path, overwrite, folder=False) as stage:
         stage.write_bytes(content)
-    log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.")
+    unnamed = unnamed_categories(model.schema.features, table)
+    exception = f" That does not hold for rows with {unnamed}, which it cannot name." if unnamed else ""
+    log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.{exception}")
     if model.scores:
         warn(f"Your own scores are Python code, and are not in the file: {listing(model.scores)}.")
     if isinstance(encoder := model.schema.encoder, TextEncoder):
@@ -49,6 +54,23 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
             f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
             f"{encoder.backbone.name}, padded on the right and cut to {text_model(encoder).most_tokens} tokens."
         )
+
+
+def _read(model: TrainedModel, data: Any) -> tuple[Rows | None, Table | None]:
+    """Return the user's rows to check the file on, and the table that names the categories with a digest.
+
+    A table of just those columns is a list of their values, and has no rows to check on.
+    """
+    try:
+        rows = model.read(data)
+    except FeduqError:
+        if hashed := [own.name for own in model.schema.features if any(map(is_digest, own.categories))]:
+            with suppress(FeduqError):
+                names = sources.read(data, "The input", model.reading({}), False, hashed).x
+                if isinstance(names, Table) and names.cells.columns.keys() == set(map(key, hashed)):
+                    return None, names
+        raise
+    return rows, rows.x if isinstance(rows.x, Table) else None
 
 
 def _metadata(model: TrainedModel) -> dict[str, str]:

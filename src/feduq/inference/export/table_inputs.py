@@ -15,7 +15,7 @@ from feduq.data.tables.table import Table
 from feduq.encoders.table import FARTHEST, DatePart, Feature
 from feduq.encoders.window import WindowEncoder
 from feduq.inference.export.answers import Encoded
-from feduq.inference.export.columns import InputColumn, category_names
+from feduq.inference.export.columns import InputColumn, category_names, check_category_names
 from feduq.inference.export.graph import ROWS, Graph, Value
 from feduq.inference.export.spellings import as_numbers, index_among, is_missing
 from feduq.inference.trained_model import TrainedModel
@@ -35,6 +35,7 @@ class TableInputs:
     def encoded(self, table: Table | None) -> Encoded:
         """Return the encoded rows. `table` may have the names of categories that the model knows by a digest."""
         features, parts, gaps, unseen = self._model.schema.features, [], [], []
+        check_category_names(features, table)
         if numeric := [feature for feature in features if feature.kind != "category"]:
             x, gap = self._numbers(numeric)
             parts, gaps = [x], [gap]

@@ -1,16 +1,14 @@
-"""Writing the model card, and its sections on the inputs, the workers, the method and the files."""
+"""Writing the model card, and its sections on the workers, the method and the files."""
 
-import math
+from importlib.metadata import version
 from pathlib import Path
 
 from feduq.atomic_write import CARD, CARD_MARK
 from feduq.calibration.statuses import Calibrated
-from feduq.data.tables.column_names import is_digest
-from feduq.encoders.table import Feature
-from feduq.encoders.text import TextEncoder
 from feduq.errors import listing
 from feduq.federation.outlier_updates import describe_outliers
 from feduq.inference.model_card.figures import figures_section
+from feduq.inference.model_card.inputs import prediction_section
 from feduq.inference.model_card.markdown import bullets, quoted, table, text
 from feduq.inference.model_card.promises import limits_section, privacy_section, promises_section
 from feduq.inference.trained_model import Record
@@ -36,7 +34,7 @@ _METHODS = {
 def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha256: str) -> None:
     """Write the folder's README.md. The record must be one without paths."""
     sections = {
-        "What it predicts": _prediction(record),
+        "What it predicts": prediction_section(record, calibrated.distance),
         "Who took part": _workers(record),
         "Warnings about the data": _data_warnings(record),
         "Method": _method(record),
@@ -46,44 +44,10 @@ def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha
         "Held-out figures": figures_section(record, calibrated),
         "Files": _files(record, weights_sha256),
     }
-    target = record.config.get("target")
-    blocks = [f"# Model card: {quoted(target)}" if target else "# Model card"]
+    blocks = [f"# Model card: {quoted(record.target)}" if record.target else "# Model card"]
     for title, own in sections.items():
         blocks += [f"## {title}", *filter(None, own)] if any(own) else []
     (folder / CARD).write_text("\n\n".join([*blocks, CARD_MARK]) + "\n", encoding="utf-8")
-
-
-def _prediction(record: Record) -> list[str]:
-    """Say what the model answers, and from which input."""
-    schema, config = record.setup.schema, record.config
-    target = f"the column {quoted(config['target'])}" if "target" in config else "a row's target"
-    kind = f"one of {len(schema.classes):,} classes: {listing(map(quoted, schema.classes), 30)}"
-    sentences = [f"The model predicts {target} as {kind if schema.classes else 'a number'}."]
-    if positive := config.get("positive"):
-        sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
-    if unseen := config.get("ood_classes"):
-        sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
-    columns = [*schema.features, *([schema.encoder.text] if isinstance(schema.encoder, TextEncoder) else [])]
-    sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
-    if not columns:
-        return [" ".join(sentences)]
-    rows = [(text(own.name), own.kind, _values(own), "yes" if own.missing else "no") for own in columns]
-    notes = []
-    if any(own.usual for own in columns):
-        notes.append("A number's usual range holds about 95% of its values, or less where the rows were few.")
-    if record.names_path("schema") or record.names_path("start_from"):
-        notes.append("The table may come from a declared schema or an earlier model, and not from these rows.")
-    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Gaps expected"), rows), " ".join(notes)]
-
-
-def _values(feature: Feature) -> str:
-    """Return a number's usual range or a category's values, as far as the schema knows them."""
-    if feature.kind == "number" and feature.usual:
-        digits = 2 - math.floor(math.log10(feature.usual[1] - feature.usual[0]))  # three of the range's width
-        return " to ".join(f"{round(end, digits):z,.15g}" for end in feature.usual)
-    named = [text(name) for name in feature.categories if not is_digest(name)]
-    rarer = feature.rare or len(named) < len(feature.categories)
-    return listing([*named, *(["rarer ones"] if rarer else [])], 12)
 
 
 def _workers(record: Record) -> list[str]:
@@ -137,9 +101,22 @@ def _method(record: Record) -> list[str]:
         items.append(f"Rounds of training: {len(rounds):,}.")
     if rows := record.remarks.get("recalibrated_on"):
         items.append(f"One site then set the probabilities and thresholds anew, on {rows:,} rows of its own.")
-    elif share := record.setup.holdout.share:
-        items.append(f"About {share:.0%} of the rows were held out of training, to calibrate the model.")
+        if record.site_columns.get("columns"):
+            items.append("The model holds means and shares of that site's columns, for `feduq monitor`.")
+    elif record.setup.holdout.share:
+        items.append(_held_out(record))
     return [bullets(items)]
+
+
+def _held_out(record: Record) -> str:
+    """Say how many rows were held out or, where they were not all counted, by which rule."""
+    config, rows = record.config, record.held_out.get("rows")
+    if rows and not record.remarks.keys() & {"withheld", "absent"}:
+        amount = f"{rows:,} rows, or {rows / sum(record.workers.values()):.0%}, were held out of training"
+    else:
+        amount = f"Rows were held out of training with a chance of {record.setup.holdout.share:.0%}"
+    together = f" Rows with the same {quoted(config['group'])} were kept together." if "group" in config else ""
+    return f"{amount}, to calibrate the model.{together}"
 
 
 def _files(record: Record, weights_sha256: str) -> list[str]:
@@ -156,4 +133,6 @@ def _files(record: Record, weights_sha256: str) -> list[str]:
         "Neither `model.json` nor this card names a path. Only `config.toml` does, since it repeats the run. The model "
         "opens without it, so leave it out when you pass the model on.",
         f"The SHA-256 of the weights is {text(weights_sha256)}.",
+        f"feduq {text(version('feduq'))} wrote this card. Saving a model into this folder again rewrites it, so keep "
+        "your own notes in another file.",
     ]

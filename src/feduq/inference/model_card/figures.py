@@ -5,6 +5,7 @@ from typing import Any
 
 from feduq.calibration.statuses import Calibrated
 from feduq.inference.model_card.markdown import bullets, table, text
+from feduq.inference.model_card.promises import dependence, seen_row_doubts
 from feduq.inference.trained_model import Record
 
 _SHARE = ".1%"
@@ -36,14 +37,21 @@ def figures_section(record: Record, calibrated: Calibrated) -> list[str]:
             why = "too few rows were held out, or the model was not judged on them"
         return [f"There are none, since {why}. `feduq evaluate` gives figures on test rows."]
     whose = "rows of the site that calibrated it" if "recalibrated_on" in record.remarks else "of the workers' rows"
+    seen = "which were held out of training"
+    if seen_row_doubts(record):
+        seen = "which may have trained the model. If they did, the figures are too good"
     opening = (
-        f"These are from {run['rows']:,} {whose}, which were held out of training. The same rows calibrated the model, "
+        f"These are from {run['rows']:,} {whose}, {seen}. The same rows calibrated the model, "
         "so the coverage, the statuses and the calibration error are no independent test."
     )
+    columns = 3
+    if together := dependence(record):
+        opening += f" {together} So the figures are far less sure than that many rows suggest, and have no intervals."
+        columns = 2
     return [
         opening,
         bullets(f"**Warning.** {text(sentence)}" for sentence in run["weaknesses"]),
-        table(("Figure", "Value", "95% interval"), _overall(run)),
+        table(("Figure", "Value", "95% interval")[:columns], (row[:columns] for row in _overall(run))),
         _by_class(run.get("classes", {})),
     ]
 

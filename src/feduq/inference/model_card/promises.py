@@ -1,6 +1,7 @@
 """The model card's sections on what the model promises, what it does not, and its privacy budget."""
 
 import math
+from collections.abc import Iterable
 
 from feduq.calibration.error_bound import RISK
 from feduq.calibration.statuses import Calibrated, Calibration
@@ -41,6 +42,7 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
         f"{opening} a new row that is drawn like {like}:",
         bullets(items),
         *_empty_promises(record, calibration),
+        *_warnings(record.promise_warnings.get("shortfall", ())),
         table(("Status of an answer", "Meaning"), statuses),
     ]
 
@@ -67,7 +69,7 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     if classes and calibration.thresholds.shape[1] == 1:
         items.append("The coverage of each class. A rare one may hardly be covered at all.")
     if "group" in config or "window" in config:
-        items.append("That the promises are exact. Rows of one group or series are not independent.")
+        items.append(f"That the promises are exact. {dependence(record)}")
     if "epsilon" in config and not _recalibrated(record):
         items.append("That the promises are exact. The thresholds come from noisy counts, moved to the safe side.")
     return [bullets(items)]
@@ -88,6 +90,10 @@ def privacy_section(record: Record) -> list[str]:
             "That protects a row, and not a person with many rows. The workers' row counts, the classes, the columns "
             "and the settings are taken as public.",
         ]
+        if "window" in record.config:
+            sentences.append("A row here is one window, and a row of the table lies in several if they overlap.")
+        if remarks["delta"] * (rows := sum(record.workers.values())) >= 1:
+            sentences.append(f"**That δ allows some of the {rows:,} rows to leak whole.**")
         outside = {"start_from": "the earlier model", "partition": "the split of the rows by their labels"}
         excluded = [words for name, words in outside.items() if name in remarks.get("epsilon_excludes", "")]
         excluded += ["the rows that it was later calibrated on"] if _recalibrated(record) else []
@@ -101,12 +107,30 @@ def _recalibrated(record: Record) -> bool:
     return "recalibrated_on" in record.remarks
 
 
+def dependence(record: Record) -> str:
+    """Return a sentence on the rows that belong together, or nothing if each stands alone."""
+    if group := record.config.get("group"):
+        return f"Rows with the same {quoted(group)} are not independent."
+    return "The windows of one series are not independent." if "window" in record.config else ""
+
+
+def seen_row_doubts(record: Record) -> list[str]:
+    """Return the reasons why the rows that calibrated the model may also have trained it."""
+    if recorded := record.promise_warnings.get("seen_rows"):
+        return recorded
+    if (holdout := record.setup.holdout).share and holdout.doubt and not _recalibrated(record):
+        return [f"The guarantee needs rows that the earlier model never saw, and {holdout.doubt}."]
+    return []
+
+
 def _doubts(record: Record) -> list[str]:
-    """Return a paragraph for each reason why the guarantee does not hold."""
-    reasons = [record.remarks.get("no_guarantee")]
-    if (holdout := record.setup.holdout).share and holdout.doubt:
-        reasons.append(f"The guarantee needs rows that the earlier model never saw, and {holdout.doubt}.")
-    return [f"**Warning.** {text(reason)}" for reason in reasons if reason]
+    """Return a paragraph for each reason why the guarantee may not hold."""
+    others = record.promise_warnings.get("doubt", ())
+    return _warnings([record.remarks.get("no_guarantee", ""), *seen_row_doubts(record), *others])
+
+
+def _warnings(sentences: Iterable[str]) -> list[str]:
+    return [f"**Warning.** {text(sentence)}" for sentence in sentences if sentence]
 
 
 def _empty_promises(record: Record, calibration: Calibration) -> list[str]:

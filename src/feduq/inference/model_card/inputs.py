@@ -1,0 +1,82 @@
+"""The model card's section on what the model predicts, and from which input."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from feduq.calibration.mahalanobis import Distance
+from feduq.data.rows import Array
+from feduq.data.tables.column_names import is_digest
+from feduq.encoders.table import Feature, TableEncoder, shown
+from feduq.encoders.text import TextEncoder
+from feduq.errors import listing
+from feduq.inference.model_card.markdown import quoted, table, text
+from feduq.inference.trained_model import Record
+
+_MOST_NAMED = 12  # values of a column
+_MOST_INPUTS = 2048  # the distance adds further inputs onto these, and so has no means of single ones
+
+
+def prediction_section(record: Record, distance: Distance | None) -> list[str]:
+    """Say what the model answers, and from which input."""
+    schema, config = record.setup.schema, record.config
+    target = f"the column {quoted(record.target)}" if record.target else "a row's target"
+    kind = f"one of {len(schema.classes):,} classes: {listing(map(quoted, schema.classes), 30)}"
+    sentences = [f"The model predicts {target} as {kind if schema.classes else 'a number'}."]
+    if positive := config.get("positive"):
+        sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
+    if unseen := config.get("ood_classes"):
+        sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
+    columns = [*schema.features, *([schema.encoder.text] if isinstance(schema.encoder, TextEncoder) else [])]
+    sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
+    if not columns:
+        return [" ".join(sentences)]
+    shares = _category_shares(record, distance)
+    rows = [
+        (text(own.name), own.kind, _values(own, shares.get(own)), "yes" if own.missing else "no") for own in columns
+    ]
+    notes = ["A column's commonest categories come first."] if shares else []
+    if any(own.usual for own in columns):
+        notes.append("A usual range holds about 95% of the values, or less where the rows were few.")
+    if marks := config.get("missing"):
+        notes.append(f"These count as gaps, in all columns or as column:value: {listing(map(quoted, marks), 30)}.")
+    if record.names_path("schema") or record.names_path("start_from"):
+        notes.append("The table may come from a declared schema or an earlier model, and not from these rows.")
+    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Gaps expected"), rows), " ".join(notes)]
+
+
+def _category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
+    """Return the shares of each column's categories among the training rows, where the distance holds them."""
+    schema = record.setup.schema
+    encoder, counts = schema.encoder, [count for count in record.class_counts if count] if schema.classes else [1]
+    if distance is None or record.setup.private or not isinstance(encoder, TableEncoder):
+        return {}
+    if not 0 < (inputs := encoder.distance_inputs) <= _MOST_INPUTS or len(counts) != len(distance.means):
+        return {}
+    overall = distance.means.new_tensor(counts) @ distance.means / sum(counts)
+    means = replace(distance, means=overall[None]).mean_inputs(inputs).numpy()
+    return {own: means[place] for own, place in encoder.inputs_of.items() if own.kind == "category"}
+
+
+def _values(feature: Feature, shares: Array | None = None) -> str:
+    """Return a number's or a date's usual range or a category's values, as far as the model knows them."""
+    if feature.kind == "category":
+        return _categories(feature, shares)
+    if feature.kind == "date":
+        return " to ".join(shown(feature, end) for end in feature.usual) or f"around {shown(feature, feature.mean)}"
+    if not feature.usual:
+        return "not recorded"
+    digits = 2 - math.floor(math.log10(feature.usual[1] - feature.usual[0]))  # three of the range's width
+    return " to ".join(f"{round(end, digits):z,.15g}" for end in feature.usual)
+
+
+def _categories(feature: Feature, shares: Array | None) -> str:
+    """Name the categories, the commonest first if their `shares` are known, and count those that have no name."""
+    names = list(feature.categories)
+    if shares is not None:
+        names = [names[at] for at in np.argsort(-shares[: len(names)], kind="stable")]
+    named = [text(name) for name in names if not is_digest(name)]
+    hashed = len(names) - len(named)
+    unnamed = f"{hashed:,} value{'s' * (hashed > 1)} that the model knows only by a hash" if hashed else ""
+    return ", ".join(filter(None, (listing(named, _MOST_NAMED), unnamed, "rarer ones" * feature.rare)))
