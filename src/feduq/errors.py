@@ -2,12 +2,20 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
-from importlib import metadata
 from importlib.util import find_spec
 from typing import Literal
+
+# As in pyproject.toml. The installed metadata would be stale in a checkout that has been updated since.
+EXTRAS = {
+    "hf": ["datasets>=3"],
+    "deploy": ["flwr==1.42.0", "cryptography", "httpx[socks]", "pydantic>=2"],
+    "pretrained": ["transformers>=5.27", "peft>=0.22", "platformdirs>=4"],
+    "privacy": ["opacus>=1.6"],
+    "export": ["onnx>=1.24", "onnxscript>=0.7", "onnxruntime>=1.32"],
+}
 
 
 class FeduqError(ValueError):
@@ -105,17 +113,13 @@ def calling_user_code(failure: str, kind: type[FeduqError] = FeduqError) -> Iter
 def need_extra(extra: str, module: str, who: str) -> None:
     """Raise an error if the module of an optional extra is missing. `who` opens the message, and ends in its verb."""
     if find_spec(module) is None:
-        raise missing_extra(extra, module, who)
+        raise missing_extra(extra, who)
 
 
-def missing_extra(extra: str, module: str, who: str) -> FeduqError:
+def missing_extra(extra: str, who: str) -> FeduqError:
     """Return the error for a missing extra. It names the packages, since that is right however feduq was installed."""
-    packages = []
-    with suppress(metadata.PackageNotFoundError):
-        for package, _, marker in (line.partition(";") for line in metadata.requires("feduq") or ()):
-            if marker.replace("'", '"').strip() == f'extra == "{extra}"':
-                packages.append(f'"{package.strip()}"')
-    return FeduqError(f"{who} the extra {extra}. Install its packages with: pip install {' '.join(packages) or module}")
+    packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
+    return FeduqError(f"{who} the extra {extra}. Install its packages with: pip install {packages}")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

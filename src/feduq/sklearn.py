@@ -101,7 +101,7 @@ class _FederatedEstimator(BaseEstimator):
         check_consistent_length(x, y)
         settings = {name: value for name, value in self.get_params(deep=False).items() if value is not None}
         settings.pop("model", None)
-        if np.ndim(settings.get("workers")):
+        if np.ndim(settings.get("workers", 0)):
             raise FeduqError(
                 "The setting workers is a number. For each row's worker, pass it to fit: fit(X, y, workers=…)."
             )

@@ -65,7 +65,8 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
         warn_on_card(
             "doubt",
             f"Too few groups for a coverage of {settings.coverage}: {'each class' if classes else 'it'} "
-            f"{need(2 * least)}, but only {min(counts)} do. The true coverage may be far lower.",
+            f"{need(2 * least)}, but only {min(counts)} do{'es' * (min(counts) == 1)}. "
+            "The true coverage may be far lower.",
         )
     elif classes and settings.coverage_by == "class":
         if short := [

@@ -41,7 +41,7 @@ def _hugging_face(source: str, settings: DataSettings, labelled: bool) -> Rows:
     try:
         import datasets
     except ImportError as error:
-        raise missing_extra("hf", "datasets", f"{source} needs") from error
+        raise missing_extra("hf", f"{source} needs") from error
     try:
         dataset = datasets.load_dataset(name, split=split)
     except Exception as error:

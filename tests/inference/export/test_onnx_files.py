@@ -145,7 +145,7 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch)
 
 
 def test_a_list_of_values_names_the_hashed_categories_and_the_last_message_owns_up_to_the_rest(tmp_path, caplog):
-    towns = [f"Town {row % 25}" for row in range(300)]
+    towns = [f"Place {row % 25}" for row in range(300)]
     x, y = blobs(300)
     model = feduq.fit("linear", (pd.DataFrame({"size": x[:, 0], "town": towns}), y), **QUICK)
     (tmp_path / "towns.csv").write_text("\n".join(["town", *towns[:23]]))
