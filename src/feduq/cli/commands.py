@@ -144,7 +144,7 @@ def predict(
     source: Annotated[str, basic("The rows to answer for.", name="SRC")],
     /,
     *,
-    out: Annotated[Path | None, basic("A CSV file. Default: standard output.")] = None,
+    out: Annotated[Path | None, basic("A file that ends in .csv or .parquet. Default: CSV on standard output.")] = None,
     keep: Annotated[list[str] | None, basic("Columns to copy into the output, such as an identifier.")] = None,
     model: OwnModel = None,
     backbone: MovedBackbone = None,
@@ -152,23 +152,31 @@ def predict(
     overwrite: Overwrite = False,
     settings: ReadingFlags = None,
 ) -> None:
-    """Write the answer and the uncertainty for each row as CSV."""
+    """Write the answer and the uncertainty for each row, as CSV or Parquet."""
     if out is not None:
         if out.exists() and (out.resolve() == Path(source).resolve() or out.resolve().parent == saved.resolve()):
             raise FeduqError(f"{out} is part of the input. Choose another --out.")
-        if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".npz", ".gz"):
-            raise FeduqError(f"predict writes plain CSV, which {out} would belie. End the name in .csv.")
+        if out.suffix.lower() in (".xlsx", ".xls", ".npz", ".gz"):
+            raise FeduqError(f"predict writes plain CSV or Parquet. End the name {out} in .csv or .parquet.")
         check_free(out, overwrite, folder=False)
-    from feduq.inference.csv_output import write_predictions
+    from feduq.inference.answer_tables import answer_tables
+    from feduq.inference.csv_output import write_csv
     from feduq.inference.model_files import load_model
+    from feduq.inference.parquet_output import write_parquet
 
     trained = load_model(saved, model, device, {}, backbone=backbone)
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
+    parquet = out is not None and out.suffix.lower() == ".parquet"
+    tables = answer_tables(trained, source, columns, reading, stored_types=parquet)
     if out is None:
-        write_predictions(trained, source, sys.stdout, columns, reading)
+        write_csv(tables, trained.schema.classes, sys.stdout)
         return
-    with staged(out, overwrite, folder=False) as stage, stage.open("w", encoding="utf-8", newline="") as file:
-        write_predictions(trained, source, file, columns, reading)
+    with staged(out, overwrite, folder=False) as stage:
+        if parquet:
+            write_parquet(tables, stage)
+        else:
+            with stage.open("w", encoding="utf-8", newline="") as file:
+                write_csv(tables, trained.schema.classes, file)
 
 
 def evaluate(

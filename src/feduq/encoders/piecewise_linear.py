@@ -22,12 +22,16 @@ class PiecewiseLinear:
         source, low, high, height = torch.from_numpy(np.array(rows, float).reshape(-1, 4).T)
         slope = height / (high - low).clamp(min=1e-30)
         at_mean = (-low * slope).clamp(0 * height, height)
-        parts = torch.tensor(limits), low, slope, at_mean, -at_mean, height - at_mean
-        self._tensors = {source.device: (source.long(), *(part.float() for part in parts))}
+        # The inputs themselves pass as bins of slope 1, so that one pass makes the whole result.
+        ends, zeros = torch.tensor(limits).double(), torch.zeros(len(limits)).double()
+        own = torch.arange(len(ends)), zeros, zeros + 1, zeros, -ends, ends
+        of_bins = source.long(), low, slope, at_mean, -at_mean, height - at_mean
+        source, *parts = map(torch.cat, zip(own, of_bins, strict=True))
+        self._tensors = {source.device: (source, *(part.float() for part in (ends, *parts)))}
 
     def __call__(self, x: Tensor) -> Tensor:
         source, _, low, slope, at_mean, least, most = self._on(x.device)
-        return torch.cat([self.cut_off(x), ((x.index_select(1, source) - low) * slope - at_mean).clamp(least, most)], 1)
+        return x.index_select(1, source).sub_(low).mul_(slope).sub_(at_mean).clamp(least, most)
 
     def cut_off(self, x: Tensor) -> Tensor:
         """Return the rows with each input within its limit."""

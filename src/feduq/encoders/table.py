@@ -1,11 +1,12 @@
 """The encoder for tables. A category is stored as one number, and becomes one-hot only for a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +20,8 @@ from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.errors import warn
 
 FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
+
+_MIDDLES: tuple[Callable[[Array], Any], ...] = (np.mean, np.median)
 
 DatePart = Literal["weekday", "month", "hour"]
 
@@ -96,8 +99,10 @@ class TableEncoder(Encoder):
 
     def check_values(self, x: Table) -> None:
         for feature in self.features:
-            if (novel := novel_cells(feature, x).any(1)).any():
-                cell = x.cells.column(feature.name).cell(int(x.rows[novel.argmax()]))
+            if feature.kind != "category":
+                feature_values(feature, x)  # refuses a cell that is no number or date
+            if may_be_novel(feature, x) and (novel := novel_cells(feature, x)).any():
+                cell = x.cells.column(feature.name).cell(int(x.rows[novel.any(1).argmax()]))
                 warn(f"{cell} is unlike any value of that column in training.")
 
     def store(self, x: Table) -> Tensor:
@@ -155,7 +160,7 @@ class TableEncoder(Encoder):
                 continue
             values = feature_values(feature, x)
             offsets = values[~np.isnan(values)] - feature.mean
-            if len(offsets) >= 20 and min(abs(np.median(offsets)), abs(offsets.mean())) > 2 * feature.std:
+            if len(offsets) >= 20 and all(abs(middle(offsets)) > 2 * feature.std for middle in _MIDDLES):
                 usual = f"its mean in training, {feature.mean:.4g}"
                 warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
 
@@ -252,14 +257,17 @@ def novel_cells(feature: Feature, table: Table) -> Array:
     if feature.kind != "category":
         return (np.isnan(feature_values(feature, table)) & (not feature.missing))[:, None] & [True, False]
     blank = table.cells.column(feature.name).blank[table.rows]
-    return (_slots(feature, table, 0 if feature.rare else -1) < 0)[:, None] & np.column_stack([blank, ~blank])
+    lacks = _slots(feature, table, 0 if feature.rare else -1) < 0
+    return np.column_stack([lacks & blank, lacks & ~blank])
 
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:
     """Return each row's index among the feature's own inputs, [N], or -1 for none. An unlisted category gets `rare`."""
     words, codes = table.cells.column(feature.name).words
-    present, inverse = np.unique(codes[table.rows], return_inverse=True)
-    names, places = (None if code < 0 else category(words[code]) for code in present), feature.places
+    inverse, present = pd.factorize(codes[table.rows])
+    names, places = (None if code < 0 else category(words[code]) for code in present.tolist()), feature.places
     absent = feature.width - 1 if feature.missing else -1
-    slots = [absent if name is None else places.get(name, places.get(digest(name), rare)) for name in names]
+    slots = [
+        absent if name is None else places[name] if name in places else places.get(digest(name), rare) for name in names
+    ]
     return np.array(slots, np.int64)[inverse]

@@ -1,8 +1,9 @@
 """Turning rows into predictions, one batch at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ from feduq.tasks.prediction import Prediction
 
 Attack = Callable[[Tensor, slice], Tensor]  # changes the network's input for that stretch of the rows
 
+# A forward pass takes few rows if its layers are wide. The steps before and after it take this many values at a time.
+_VALUES = 2**20
+
 
 class Batch(NamedTuple):
     """One batch's input, with each sample's outputs before and after the link, and the first member's features."""
@@ -37,7 +41,7 @@ def sample_batches(
     """Run the posterior on rows that the schema has checked. `inputs` gives their batches, if already encoded."""
     start = 0
     try:
-        for x in sampler.batches(rows.x) if inputs is None else inputs:
+        for x in _encoded(sampler, rows.x) if inputs is None else inputs:
             x = attack(x, slice(start, start + len(x))) if attack else x
             outputs, features = sampler.with_features(x)
             samples = sampler.network.link(outputs).numpy()
@@ -68,7 +72,7 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, distance, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
-    for batch in sample_batches(sampler, rows, attack, inputs):
+    for batch in _gathered(sample_batches(sampler, rows, attack, inputs)):
         own = slice(start, start := start + len(batch.inputs))
         distances = distance(_vectors(sampler, batch)).numpy() if distance else None
         yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
@@ -114,6 +118,36 @@ def predict_batches(
             part.scores.update(dict.fromkeys(scores, np.zeros(0)))
         start += len(part)
         yield part
+
+
+def _encoded(sampler: Sampler, x: Any) -> Iterator[Tensor]:
+    """Yield what `sampler.batches` does, but encode several batches at once."""
+    schema, step = sampler.network.schema, sampler.rows_at_once
+    stretch = step * max(1, _VALUES // (step * math.prod(schema.encoder.shape)))
+    for start in range(0, len(x), stretch):
+        stored = schema.store(x[start : start + stretch]).to(sampler.network.device)
+        yield from map(schema.encoder.feed, stored.split(step))
+
+
+def _gathered(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Join consecutive batches until they hold `_VALUES`."""
+    waiting: list[Batch] = []
+    values = 0
+    for batch in batches:
+        waiting.append(batch)
+        values += batch.inputs.numel() + batch.features.numel() + 8 * batch.samples.size  # several copies are made
+        if values >= _VALUES:
+            yield _joined(waiting)
+            waiting, values = [], 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    inputs, outputs, samples, features = zip(*batches, strict=True)
+    return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), torch.cat(features))
 
 
 def _vectors(sampler: Sampler, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:

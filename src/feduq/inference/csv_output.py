@@ -1,26 +1,17 @@
 """Writing predictions as CSV, one batch at a time."""
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from feduq.config.settings import Settings
-from feduq.data import sources
-from feduq.data.image_files import ImageFiles
-from feduq.data.rows import Rows
-from feduq.data.tables.table import Table
-from feduq.errors import FeduqError
-from feduq.inference.batch_prediction import predict_batches
-from feduq.inference.trained_model import TrainedModel
-from feduq.progress import log
-from feduq.tasks.prediction import Prediction
-from feduq.tasks.task import Task
+from feduq.data.rows import Array
+from feduq.inference.answer_tables import label_array
 
+_TEXT = pa.large_string()
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -30,51 +21,59 @@ def escape_formula(value: Any) -> Any:
     return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
 
 
-class _UnixLines:
-    """A file for a CSV writer that ends its lines in \\r\\n, which it turns into \\n.
+def write_csv(tables: Iterable[pa.Table], classes: Sequence[Any], file: TextIO) -> None:
+    """Write the headings of the tables of answers, and then a line for each of their rows."""
+    labels = label_array(classes)
+    members = pa.array(_set_members(classes if labels.type != pa.string() else labels.to_pylist()), _TEXT)
 
-    A writer quotes only the line breaks that it uses itself, and a bare \\r in a cell would begin a new row.
-    """
+    def cells(column: pa.ChunkedArray) -> pa.Array:
+        values = column.combine_chunks()
+        if pa.types.is_list(values.type):
+            names = members.take(pc.index_in(values.values, labels))
+            values = pc.binary_join(pa.ListArray.from_arrays(values.offsets, names), pa.scalar("|", _TEXT))
+        return _cells(values)
 
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def write(self, line: str) -> int:
-        return self._file.write(line[:-2] + "\n")
-
-
-def write_predictions(model: TrainedModel, source: Any, file: TextIO, keep: Sequence[str], reading: Settings) -> None:
-    """Predict a source's rows part by part, and write a line of CSV for each, with the input columns in `keep`."""
-    writer, done, headed = csv.writer(_UnixLines(file)), 0, False
-    statuses: Counter[str] = Counter()
-    for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
-        model.check(rows)
-        kept, start = _kept(rows, keep), 0
-        for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
-            columns = {"row": range(done, done + len(part)), **_columns(part, model.schema.task)}
-            for name, values in kept.items():
-                columns[f"input_{name}" if name in columns else name] = map(
-                    escape_formula, values[start : start + len(part)]
-                )
-            reasons = [""] * len(part) if part.reasons is None else part.reasons.tolist()
-            columns["status_reason" if "reason" in columns else "reason"] = map(escape_formula, reasons)
-            if not headed:
-                headed = bool(writer.writerow(map(escape_formula, columns)))
-            writer.writerows(zip(*columns.values(), strict=True))
-            statuses.update(() if part.status is None else part.status.tolist())
-            start, done = start + len(part), done + len(part)
-    log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
+    for number, table in enumerate(tables):
+        if not number:
+            file.write(",".join(map(_cell, table.column_names)) + "\n")
+        lines = pc.binary_join_element_wise(*map(cells, table.columns), pa.scalar(",", _TEXT), null_handling="replace")
+        file.write("\n".join([*lines.to_pylist(), ""]))
 
 
-def _kept(rows: Rows, keep: Sequence[str]) -> dict[str, list[Any]]:
-    """Return the input columns that are copied into the output. Image files give their names."""
-    if isinstance(rows.x, Table):
-        return {column.name: column.raw.to_pylist() for column in map(rows.x.cells.column, keep)}
-    if isinstance(rows.x, ImageFiles) and set(keep) <= {"file"}:
-        return {"file": [name for name, _ in rows.x.files]}
-    if keep:
-        raise FeduqError(f"--keep carries a table's columns through, and {rows.origin} is no table.")
-    return {}
+def _cells(values: pa.Array) -> pa.Array:
+    """Return a column's values as cells of CSV, with numbers spelt as Python spells them."""
+    if pa.types.is_integer(values.type):
+        return values.cast(_TEXT)
+    if pa.types.is_boolean(values.type):
+        return pc.if_else(values, "True", "False").cast(_TEXT)
+    if pa.types.is_floating(values.type):
+        return _float_cells(values.cast(pa.float64()))
+    special = pc.match_substring_regex(values, r'^ *[=+\-@\t]|[,"\r\n]').to_numpy(zero_copy_only=False).astype(bool)
+    return _replaced(values.cast(_TEXT), special, list(map(_cell, values.filter(special).to_pylist())))
+
+
+def _float_cells(values: pa.Array) -> pa.Array:
+    """Arrow's cast is far quicker than `repr`. It writes 1 for 1.0, 1e-7 for 1e-07, and 0.00001 for 1e-05."""
+    numbers, texts = (values.fill_null(0.5) if values.null_count else values).to_numpy(), values.cast(_TEXT)
+    sizes = np.abs(numbers)
+    if (short := (sizes >= 1e-9) & (sizes < 1e-6)).any():
+        texts = _replaced(texts, short, pc.binary_replace_slice(texts.filter(short), -1, -1, "0"))
+    other = (sizes == np.floor(sizes)) | ((sizes >= 1e-6) & (sizes < 1e-4)) | (sizes >= 1e10)
+    return _replaced(texts, other, list(map(repr, numbers[other].tolist())))
+
+
+def _replaced(texts: pa.Array, mask: Array, others: Any) -> pa.Array:
+    return pc.replace_with_mask(texts, mask, pa.array(others, _TEXT)) if len(others) else texts
+
+
+def _cell(text: str) -> str:
+    """Return text as a cell that no spreadsheet runs, and in quotes if it needs them."""
+    text = escape_formula(text)
+    return _quoted(text) if re.search(r'[,"\r\n]', text) else text
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
 
 
 def _set_members(classes: Sequence[Any]) -> list[str]:
@@ -85,27 +84,4 @@ def _set_members(classes: Sequence[Any]) -> list[str]:
     names = [str(label) for label in classes]
     if not any("|" in name for name in names):
         return names
-    return ['"' + name.replace('"', '""') + '"' if "|" in name or name.startswith('"') else name for name in names]
-
-
-def _columns(part: Prediction, task: Task) -> dict[str, Any]:
-    """Return the output's columns for one batch of predictions, by heading."""
-
-    def listed(values: Any) -> list[Any]:
-        return [""] * len(part) if values is None else values.tolist()
-
-    scores = {name: score.tolist() for name, score in part.scores.items()}
-    classes = task.classes
-    if part.probabilities is None:
-        spread = {name: listed(getattr(part, name)) for name in ("std", "lower", "upper")}
-        return {"prediction": listed(part.mean), "status": listed(part.status), **scores, **spread}
-    names = _set_members(classes)
-    sets = ("|".join(compress(names, held)) for held in listed(part.sets))
-    return {
-        "prediction": map(escape_formula, listed(part.labels)),
-        "confidence": listed(part.probabilities[np.arange(len(part)), task.predicted_classes(part)]),
-        "status": listed(part.status),
-        "set": map(escape_formula, sets),
-        **scores,
-        **{f"p_{label}": listed(p) for label, p in zip(classes, part.probabilities.T, strict=True)},
-    }
+    return [_quoted(name) if "|" in name or name.startswith('"') else name for name in names]

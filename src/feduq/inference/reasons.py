@@ -1,7 +1,7 @@
 """Saying in words why a row is unfamiliar: for a table, by the columns that made it so and their usual values."""
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress
 from typing import Any
 
@@ -34,6 +34,7 @@ class Reasons:
 
     def __init__(self, encoder: Encoder, calibration: Calibration, distance: Distance | None) -> None:
         self._encoder, self._calibration, self._distance = encoder, calibration, distance
+        self._usual_range = cache(_usual_range)
 
     def of(self, x: Any, outputs: ModelOutputs, vectors: Tensor) -> list[str]:
         """Return a text for each of the unfamiliar rows `x`. `vectors` are those that their distances were taken on."""
@@ -54,15 +55,18 @@ class Reasons:
         texts: list[str] = []
         for table in parts_of(x):
             own = slice(len(texts), len(texts) + len(table))
-            found = self._of_table(table, features, parts[own], far[own]) if features else [_COMBINATION] * len(table)
+            found = [_COMBINATION] * len(table)
+            if features:
+                found = self._of_table(table, features, parts[own], far[own], bool(outputs.novel[own].any()))
             texts += _with_text(encoder.text, table, found) if isinstance(encoder, TextEncoder) else found
         return texts
 
-    def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array) -> list[str]:
+    def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array, any_novel: bool) -> list[str]:
         """Name the cells that training never saw and, in rows that are `far`, those with the largest `parts`."""
         novel, flags = np.zeros(parts.shape, bool), self._calibration.flags_novel
         for at, feature in enumerate(features):
-            novel[:, at] = may_be_novel(feature, table) and (novel_cells(feature, table) & flags).any(1)
+            if any_novel and may_be_novel(feature, table):
+                novel[:, at] = (novel_cells(feature, table) & flags).any(1)
         large = far[:, None] & (parts >= _LEAST_PART * parts.max(1, keepdims=True))
         weights = np.where(novel, np.inf, np.where(large, parts, -np.inf))
         order = np.argsort(-weights, 1, kind="stable")[:, :_MOST_COLUMNS]
@@ -81,17 +85,17 @@ class Reasons:
         """Return each row's cell in words, with the usual values, and a mask of the rows whose cell is a usual one."""
         if feature.kind == "category":
             words, codes = table.cells.column(feature.name).words
-            texts = ["empty" if code < 0 else tidy(str(words[code]))[:40] for code in codes[table.rows]]
+            texts = ["empty" if code < 0 else tidy(str(words[code]))[:40] for code in codes[table.rows].tolist()]
             usual = self._usual_categories[feature]
             spelt = {category(word): tidy(str(word)) for word in words[:_MOST_SPELT]}
             # A hash stands for a name that stayed at its site.
             usually = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
             is_usual = np.array([category(text) in usual for text in texts])
         else:
-            values, (low, high) = feature_values(feature, table), _usual_range(feature)
+            values, (low, high, usually) = feature_values(feature, table), self._usual_range(feature)
             texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
-            usually, is_usual = f"{shown(feature, low)} to {shown(feature, high)}", (low <= values) & (values <= high)
-        remarks = np.where(novel, ", which training never saw", "").tolist()
+            is_usual = (low <= values) & (values <= high)
+        remarks = [", which training never saw" * own for own in novel.tolist()]
         return [
             f"{feature.name} is {text}{remark} (usually {usually})" for text, remark in zip(texts, remarks, strict=True)
         ], is_usual
@@ -123,9 +127,10 @@ def _with_text(text: Feature, table: Table, reasons: list[str]) -> list[str]:
     return [unusual[gap] if own.startswith(_COMBINATION) else own for own, gap in zip(reasons, empty, strict=True)]
 
 
-def _usual_range(feature: Feature) -> tuple[float, float]:
-    """Return the ends of a number's usual range, rounded to two digits of its width."""
+def _usual_range(feature: Feature) -> tuple[float, float, str]:
+    """Return the ends of a number's usual range, rounded to two digits of its width, and the range in words."""
     low, high = feature.usual or (feature.mean + side * _USUAL_STDS * feature.std for side in (-1, 1))
     low = max(0.0, low) if feature.nonnegative else low
     digits = 1 - math.floor(math.log10(high - low))
-    return round(low, digits), round(high, digits)
+    low, high = round(low, digits), round(high, digits)
+    return low, high, f"{shown(feature, low)} to {shown(feature, high)}"

@@ -11,7 +11,7 @@ from samples import patients
 import feduq
 from feduq.config.settings import parse_settings
 from feduq.data import limits, sources
-from feduq.data.tables import header_detection
+from feduq.data.tables import row_chunks
 
 FRAME = patients(60)
 
@@ -216,7 +216,7 @@ def test_predict_streams_and_a_later_stretch_settles_an_earlier_doubt(cli, tmp_p
     frame = FRAME.iloc[np.argsort(FRAME["seen"].dt.day.to_numpy())].assign(Note=["=1+1", "007"] * 30)
     (tmp_path / "new.csv").write_text(text(frame, date_format="%m/%d/%Y"), encoding="utf-8")
     clean[0].save(tmp_path / "model")
-    monkeypatch.setattr(header_detection, "_CHUNK", 30)
+    monkeypatch.setattr(row_chunks, "_CHUNK", 30)
     status, out, _ = cli("predict model new.csv --keep note")
     table = pd.read_csv(io.StringIO(out), dtype={"Note": str})
     assert status == 0

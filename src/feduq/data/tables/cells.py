@@ -17,6 +17,7 @@ from feduq.data.tables.number_and_date_parsing import (
     Floats,
     Parsed,
     are_decimals,
+    cast_floats,
     dates_of_numbers,
     parse_dates,
     parse_numbers,
@@ -99,7 +100,8 @@ def _word(text: str) -> Label:
 class Column:
     """One column of a table, which is parsed on first use.
 
-    `raw` [rows] holds text, or numbers that the file's format has typed.
+    `raw` [rows] holds text, or numbers that the file's format has typed. `stored` holds the same cells in whatever type
+    a Parquet file gives them.
     """
 
     def __init__(self, cells: Cells, name: str, raw: pa.Array) -> None:
@@ -107,6 +109,7 @@ class Column:
         self.declared_categorical = pa.types.is_dictionary(raw.type)
         if self.declared_categorical:
             self.raw = raw.dictionary_decode()
+        self.stored = self.raw
         self._typed = pa.types.is_integer(self.raw.type) or pa.types.is_floating(self.raw.type)
         self._judgements: dict[object, Any] = {}
         self._values: dict[Quantity, tuple[Floats, NDArray[np.bool_]]] = {}
@@ -118,6 +121,8 @@ class Column:
     @cached_property
     def blank(self) -> NDArray[np.bool_]:
         """A mask [rows] of the cells that are empty, or hold a word or a number that stands for missing."""
+        if self._all_numbers:
+            return np.zeros(len(self.raw), bool)
         blank = self._text.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if marks := self.missing_marks():
             blank = blank | np.isin(self._numbers.readings[0], parse_numbers(pa.array(marks)).readings[0])
@@ -129,6 +134,8 @@ class Column:
 
         These are the blank cells, and marks such as "-" that could be a category among words.
         """
+        if self._all_numbers:
+            return self.blank
         rest = ~self.blank & np.isnan(self._numbers.readings[0])
         return self.blank | self._among(_NO_NUMBER) if rest.any() else self.blank
 
@@ -151,6 +158,8 @@ class Column:
 
         A cell that is neither missing nor of this quantity raises an error that ends in `advice`.
         """
+        if quantity == "number" and self._all_numbers:
+            return self._reading(quantity)[rows]
         if quantity not in self._values:
             values = self._reading(quantity)
             if quantity == "date":
@@ -199,7 +208,7 @@ class Column:
 
         Typed numbers stay as they are.
         """
-        if self._typed:
+        if self._typed or self._floats is not None:
             return self.raw
         text = pc.utf8_trim_whitespace(self.raw)
         missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
@@ -207,6 +216,19 @@ class Column:
         if pc.any(missing).as_py():
             return pc.if_else(missing, None, text)
         return self.raw if text == self.raw else text  # an equal copy would only take memory
+
+    @cached_property
+    def _floats(self) -> Floats | None:
+        """The text as numbers, if every cell is a finite float as it stands."""
+        values = cast_floats(self.raw)
+        return values if values is not None and np.isfinite(values).all() else None
+
+    @cached_property
+    def _all_numbers(self) -> bool:
+        """Whether every cell is text that has just one reading as a number, and none can stand for missing."""
+        if self._typed or self._floats is None or self.missing_marks():
+            return False
+        return self._numbers.readings[0] is self._floats
 
     @cached_property
     def _distinct(self) -> tuple[pa.Array, Index]:
@@ -219,7 +241,8 @@ class Column:
             values = self.raw.to_numpy(zero_copy_only=False).astype(float)
             values[np.isinf(values)] = np.nan
             return Parsed((values, values))
-        return plain_numbers(self._text) or parse_numbers(self._distinct[0]).take(self._distinct[1])
+        floats = cast_floats(self._text) if self._floats is None else self._floats
+        return plain_numbers(self._text, floats) or parse_numbers(self._distinct[0]).take(self._distinct[1])
 
     @cached_property
     def _dates(self) -> Parsed:
@@ -247,6 +270,8 @@ class Column:
         """
         cells, parsed = self._cells, self.parsed(quantity)
         first, second = parsed.readings
+        if first is second:
+            return first
         doubtful = (first != second) & self.fits(quantity)
         if not doubtful.any():
             return first

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from hashlib import blake2b
 
 from feduq.config.settings import DataSettings
@@ -14,6 +15,7 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
+@lru_cache(4096)
 def key(name: str) -> str:
     """Return the form in which column names are compared: case, padding and underscores for spaces do not count."""
     return tidy(name.replace("_", " ")).casefold()

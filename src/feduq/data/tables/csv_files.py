@@ -5,11 +5,11 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from charset_normalizer import from_bytes
 
@@ -17,11 +17,14 @@ from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
-from feduq.data.tables.header_detection import HEAD, Header, Line, find_header, no_header, read_chunks
+from feduq.data.tables.csv_blocks import split_block
+from feduq.data.tables.header_detection import HEAD, Header, Line, find_header, no_header
+from feduq.data.tables.row_chunks import Block, read_chunks
 from feduq.errors import FeduqError, cause
 
 _SEPARATORS = ",;\t| "
 _LONGEST_CELL = 2**24  # characters
+_BLOCK = 2**21  # characters that are split at a time
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the first that fits counts: almost anything fits the last
 
 
@@ -49,8 +52,8 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
         header = found[separator]
         places = {key(name): at for at, name in enumerate(header.names)}
         text = places.get(key(settings.text)) if settings.text else None
-        lines = _lines(path, match.encoding, separator, header.last_line, text)
-        yield from read_chunks(str(path), lines, header, settings, separator)
+        with _open_text(path, match.encoding) as file:
+            yield from read_chunks(str(path), _body(path, file, separator, header, text), header, settings, separator)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise FeduqError(f"Cannot read {path} ({cause(error)}).") from error
 
@@ -67,6 +70,10 @@ def _splits_only_words(head: list[Line], found: dict[str, Header]) -> bool:
 
 def _open(path: Path) -> Any:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def _open_text(path: Path, encoding: str) -> TextIO:
+    return io.TextIOWrapper(_open(path), encoding.replace("utf_8", "utf_8_sig"), newline="")
 
 
 def _survey(path: Path) -> bytes:
@@ -87,8 +94,9 @@ def _survey(path: Path) -> bytes:
 def _head(path: Path, encoding: str, separator: str) -> list[Line]:
     """Return the first lines as this separator splits them, up to the first that cannot be parsed."""
     head: list[Line] = []
-    with suppress(FeduqError):  # another separator may do better, and if not, the full pass reports it
-        head.extend(islice(_lines(path, encoding, separator, HEAD), HEAD))
+    # After an error another separator may do better, and if not, the full pass reports it.
+    with suppress(FeduqError), _open_text(path, encoding) as file:
+        head.extend(islice(_lines(path, file, separator), HEAD))
     return head
 
 
@@ -101,24 +109,39 @@ def _holds_rows(cells: list[str], separator: str, text: int | None) -> bool:
     return len(cells) > 2 and any(marks == breaks * (len(cells) - 1) for marks, breaks in spans)
 
 
-def _lines(path: Path, encoding: str, separator: str, titles: int, text: int | None = None) -> Iterator[Line]:
-    """Yield each line's number and cells.
+def _body(path: Path, file: TextIO, separator: str, header: Header, text: int | None) -> Iterator[Line | Block]:
+    """Yield what follows the header: in blocks where each line is one whole row, and otherwise line by line."""
+    number = sum(1 for _ in islice(_lines(path, file, separator), header.last_line))
+    while part := file.read(_BLOCK) + file.readline():
+        if len(part) <= _LONGEST_CELL and (block := split_block(part, separator, len(header.names), number + 1)):
+            number += len(block.numbers)
+            yield block
+            continue
+        rest = io.StringIO(part, newline="")
+        for line in _lines(path, chain(rest, file), separator, number, True, text):  # a cell may run past the part
+            number += 1
+            yield line
+            if rest.tell() == len(part):
+                break
 
-    After the first `titles` lines, a quote that is never closed is an error, since it would swallow the rows after it.
+
+def _lines(
+    path: Path, lines: Iterable[str], separator: str, number: int = 0, strict: bool = False, text: int | None = None
+) -> Iterator[Line]:
+    """Yield each row's number and cells. `number` rows came before.
+
+    If `strict`, a quote that is never closed is an error, since it would swallow the rows after it.
     """
-    with io.TextIOWrapper(_open(path), encoding.replace("utf_8", "utf_8_sig"), newline="") as file:
-        number = 0
-        try:
-            for strict, most in ((False, titles), (True, None)):
-                reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict), 0
-                for cells in islice(reader, most):
-                    spanned, line = reader.line_num - line - 1, reader.line_num
-                    if strict and spanned and _holds_rows(cells, separator, text):
-                        raise csv.Error("one cell holds whole rows")
-                    number += 1
-                    yield number, cells
-        except csv.Error as error:
-            too_long = f"a cell has more than {_LONGEST_CELL:,} characters, or " * ("field limit" in str(error))
-            raise FeduqError(
-                f"{path}, row {number + 1}: {too_long}a quote is misplaced or never closed ({error})."
-            ) from error
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 0
+    try:
+        for cells in reader:
+            spanned, line = reader.line_num - line - 1, reader.line_num
+            if strict and spanned and _holds_rows(cells, separator, text):
+                raise csv.Error("one cell holds whole rows")
+            number += 1
+            yield number, cells
+    except csv.Error as error:
+        too_long = f"a cell has more than {_LONGEST_CELL:,} characters, or " * ("field limit" in str(error))
+        raise FeduqError(
+            f"{path}, row {number + 1}: {too_long}a quote is misplaced or never closed ({error})."
+        ) from error

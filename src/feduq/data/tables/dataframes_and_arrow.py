@@ -24,7 +24,10 @@ def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) 
     """Convert an Arrow table or record batch to cells. Messages number its rows from `start`."""
     check_table_size(origin, table.num_rows, table.num_columns)
     columns = zip(table.column_names, map(_simple, table.columns), strict=True)
-    return Cells(origin, columns, np.arange(start, start + table.num_rows), settings)
+    cells = Cells(origin, columns, np.arange(start, start + table.num_rows), settings)
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        cells.column(name).stored = values
+    return cells
 
 
 def _from_series(series: pd.Series) -> Any:

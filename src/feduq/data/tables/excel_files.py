@@ -11,7 +11,8 @@ from zipfile import BadZipFile
 
 from feduq.config.settings import DataSettings
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header, read_chunks
+from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header
+from feduq.data.tables.row_chunks import read_chunks
 from feduq.errors import FeduqError, cause, listing, warn
 
 

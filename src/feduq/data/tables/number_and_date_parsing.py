@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+_TRIAL = 32  # cells that are tried before a whole column
+
 
 @dataclass(frozen=True)
 class Parsed:
@@ -35,17 +37,27 @@ class Parsed:
         return Parsed((first, second), self.proven)
 
 
-def plain_numbers(text: pa.Array) -> Parsed | None:
-    """Parse a column of plain floats quickly, as a program writes them. Return None if it needs `parse_numbers`."""
+def cast_floats(text: pa.Array) -> Floats | None:
+    """Parse a column quickly if all its cells are floats as a program writes them, and otherwise return None."""
     try:
-        values = pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
+        pc.cast(text[:_TRIAL], pa.float64())  # a cast is slow for each cell that fails, and does not stop there
+        values: Floats = pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
-    values = np.where(np.isfinite(values), values, np.nan)
-    if not pc.any(pc.match_substring(text, ".")).as_py():
-        return Parsed((values, values))
-    no_thousands = pc.match_substring_regex(text.drop_null()[:1000], r"^-?0?\.|\.(\d{0,2}|\d{4,})$")
-    return Parsed((values, values), frozenset([0])) if pc.any(no_thousands).as_py() else None
+    return values
+
+
+def plain_numbers(text: pa.Array, values: Floats | None) -> Parsed | None:
+    """Return the `values` that `cast_floats` gave for the text, or None if it needs `parse_numbers`."""
+    if values is None:
+        return None
+    finite = np.isfinite(values)
+    values = values if finite.all() else np.where(finite, values, np.nan)
+    filled = text.drop_null()
+    for some in (filled[:_TRIAL], filled[:1000]):
+        if pc.any(pc.match_substring_regex(some, r"^-?0?\.|\.(\d{0,2}|\d{4,})$")).as_py():  # no mark of thousands
+            return Parsed((values, values), frozenset([0]))
+    return None if pc.any(pc.match_substring(text, ".")).as_py() else Parsed((values, values))
 
 
 def parse_numbers(text: pa.Array) -> Parsed:
