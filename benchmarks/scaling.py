@@ -1,6 +1,7 @@
 """How time and memory grow with workers and rows. Each measurement runs in a process of its own.
 
 Usage: python benchmarks/scaling.py [workers] [memory] [prediction] [tables]
+   or: python benchmarks/scaling.py --predict MODEL TABLE, to set `predict` beside pandas on files that exist
 """
 
 import multiprocessing
@@ -61,11 +62,12 @@ def write_table(path, count):
     frame.assign(**words, y=y).to_csv(path, index=False)
 
 
-def command(line):
+def command(*words):
+    """The seconds and the peak megabytes of one of feduq's commands."""
     began = time.perf_counter()
-    if run(line.split()):
-        raise RuntimeError(line)
-    return f"{line.split()[0]} {time.perf_counter() - began:.1f} s and {peak():,.0f} MB"
+    if run(list(map(str, words))):
+        raise RuntimeError(words)
+    return time.perf_counter() - began, peak()
 
 
 def apart(function, *arguments):
@@ -73,17 +75,42 @@ def apart(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def with_pandas(table, answers):
+    """Seconds to read the table, and to write the same answers. Loading those, and importing pandas, do not count."""
+    frame = pd.read_csv(answers, float_precision="round_trip", dtype={"set": str})
+    began = time.perf_counter()
+    pd.read_csv(table)
+    read = time.perf_counter()
+    frame.to_csv(answers.with_name("pandas.csv"), index=False)
+    return read - began, time.perf_counter() - read
+
+
+def against_pandas(model, table):
+    """feduq's seconds include importing torch and opening the model."""
+    with tempfile.TemporaryDirectory() as folder:
+        answers = Path(folder, "answers.csv")
+        seconds, most = apart(command, "predict", model, table, "--out", answers)
+        read, write = apart(with_pandas, table, answers)
+        parquet = apart(command, "predict", model, table, "--out", answers.with_suffix(".parquet"))
+    return (
+        f"predict {seconds:.1f} s and {most:,.0f} MB; pandas reads in {read:.1f} s and writes in {write:.1f} s; "
+        f"ratio {seconds / (read + write):.2f}; predict into Parquet {parquet[0]:.1f} s and {parquet[1]:,.0f} MB"
+    )
+
+
 def tables(count):
     with tempfile.TemporaryDirectory() as folder:
-        table, model, answers = (Path(folder, name) for name in ("table.csv", "model", "answers.csv"))
+        table, model = Path(folder, "table.csv"), Path(folder, "model")
         apart(write_table, table, count)
-        lines = (f"fit --train {table} --target y --out {model}", f"predict {model} {table} --out {answers}")
-        return f"{count:,} rows × 50 columns: " + "; ".join(apart(command, line) for line in lines)
+        seconds, most = apart(command, "fit", "--train", table, "--target", "y", "--out", model)
+        return f"{count:,} rows × 50 columns: fit {seconds:.1f} s and {most:,.0f} MB; {against_pandas(model, table)}"
 
 
 PARTS = {workers: (100, 1000), memory: (1000,), prediction: (200_000, 2_000_000), tables: (100_000, 1_000_000)}
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:2] == ["--predict"]:
+    print(against_pandas(*sys.argv[2:]))
+elif __name__ == "__main__":
     for part, counts in PARTS.items():
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             for count in counts:

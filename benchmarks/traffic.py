@@ -1,17 +1,25 @@
-"""Traffic on MNIST with the mlp: dynamic averaging, and what more workers cost and gain.
+"""Traffic on MNIST: dynamic averaging and more workers with the mlp, and calibration with the cnn.
 
-Usage: python benchmarks/traffic.py DATA_FOLDER [tune] [dynamic] [hardness] [bytes] [steps]
+Usage: python benchmarks/traffic.py DATA_FOLDER [PART ...]
+The parts are tune, dynamic, hardness, bytes, steps, calibration, widths and category.
 The folder holds mnist_train.npz, mnist_test.npz and kmnist_test.npz. `tune` is `dynamic` over several thresholds,
-on the last 10,000 training rows in place of the test set.
+on the last 10,000 training rows in place of the test set. `widths` uses only training rows too, and `category` no data.
 """
 
 import math
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import roc_auc_score
 
 import feduq
+from feduq.calibration.mahalanobis import fit_distance
+from feduq.calibration.projection import Projection
 
 STEPS, THRESHOLD = 480, 1.0
 SAME = {"workers": 20, "lr": 0.05, "keep_momentum": True, "calibration_share": 0}
@@ -99,8 +107,52 @@ def steps(folder):
             print(f"{workers} workers: {round(count * 2**0.5)} steps are too few", flush=True)
 
 
+def calibration(folder):
+    """The default cnn with 20 workers. `fit` ends with a check on the held-out rows, which counts as calibration."""
+    predictor = feduq.fit("cnn", read(folder, "mnist_train"), workers=20)
+    figures = feduq.evaluate(predictor, read(folder, "mnist_test"), {"kmnist": read(folder, "kmnist_test")[0]})
+    print(
+        f"calibration {figures['calibration_bytes'] / 1e6:.1f} MB, "
+        f"training {(figures['bytes_up'] + figures['bytes_down']) / 1e6:.1f} MB, accuracy {figures['accuracy']:.2%}, "
+        f"KMNIST by distance {figures['ood']['kmnist']['distance']['auroc']:.5f}, "
+        f"KMNIST marked {figures['unfamiliar']['kmnist']:.2%}, "
+        f"MNIST marked {figures['status']['unfamiliar']['share']:.2%}"
+    )
+
+
+def widths(folder):
+    """The cnn learns eight digits in the first 25,000 training rows, and the others are sought in the last 8,000."""
+    x, y = read(folder, "mnist_train")
+    for left_out in ((8, 9), (2, 5)):
+        odd = np.isin(y, left_out)
+        rows = np.flatnonzero(~odd[:25_000])
+        predictor = feduq.fit("cnn", (x[rows], y[rows]), workers=20, calibration_share=0)
+        known, new = (torch.from_numpy(predictor.features(own)) for own in (x[rows], x[-8000:]))
+        classes = F.one_hot(torch.from_numpy(y[rows]).long()).double()
+        for width in (1024, 512, 384, 256, 128):
+            vectors, others = (Projection(width).vectors(own, own, 0) for own in (known, new))
+            distance = fit_distance(classes.sum(0), classes.T @ vectors, vectors.T @ vectors, 0)
+            print(f"without {left_out}, width {width}: {roc_auc_score(odd[-8000:], distance(others)):.4f}", flush=True)
+
+
+def category(_):
+    """A made-up table of ten numbers and a category with 5,000 levels, the k-th of which has a share of about 1/√k."""
+    rng, shares = np.random.default_rng(0), np.arange(1, 5001) ** -0.5
+    x, codes = rng.standard_normal((54_000, 10)), rng.choice(5000, 54_000, p=shares / shares.sum())
+    table = pd.DataFrame(x).add_prefix("x").assign(code=[f"c{code}" for code in codes], y=x[:, 0] + codes % 2 > 0.5)
+    fit = feduq.fit  # its first use imports the library
+    began = time.perf_counter()
+    predictor = fit("mlp", table[:50_000], target="y", categorical="code", workers=10, rounds=1)
+    whole = time.perf_counter() - began
+    figures = feduq.evaluate(predictor, table[50_000:52_000], {"far": table[52_000:].assign(x5=6.0)})
+    print(
+        f"{whole - figures['train_seconds']:.1f} s outside the rounds, {figures['calibration_bytes'] / 1e6:.1f} MB, "
+        f"a number six deviations out by distance {figures['ood']['far']['distance']['auroc']:.3f}"
+    )
+
+
 if __name__ == "__main__":
-    for part in (tune, dynamic, hardness, bytes, steps):
+    for part in (tune, dynamic, hardness, bytes, steps, calibration, widths, category):
         if part.__name__ in sys.argv[2:] or (len(sys.argv) == 2 and part is not tune):
             print(part.__name__)
             part(Path(sys.argv[1]))

@@ -4,9 +4,12 @@ import sys
 from itertools import compress
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import feduq
+from feduq.inference.csv_output import write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -56,3 +59,33 @@ def test_a_full_disk_under_standard_output_is_one_message(cli, tmp_path, monkeyp
         disk.full = False
     assert status == 2
     assert "Error: Cannot write to standard output: No space left on device." in said
+
+
+def written(**columns):
+    write_csv([pa.table(columns)], (), file := io.StringIO(newline=""))
+    return file.getvalue()
+
+
+def test_floats_are_spelt_as_python_spells_them():
+    powers = np.array([float(f"1e{power}") for power in range(-323, 309)])
+    sizes = np.concatenate([powers, np.nextafter(powers, 0), powers * 1.234567890123, [0, np.inf, np.nan]])
+    values = [*sizes.tolist(), *(-sizes).tolist()]
+    assert written(x=values) == "x\n" + "".join(f"{value!r}\n" for value in values)
+
+
+def test_text_and_gaps_read_back_with_formulas_as_text():
+    texts = ["a,b", 'say "x"', "a\rb", "a\nb", " é ", "-1,5", None, "=1+1", " @x", "-a,b"]
+    rows = list(csv.reader(io.StringIO(written(text=texts, x=[None, 1.0] * 5, n=[1, None] * 5), newline="")))
+    assert [row[0] for row in rows[1:]] == [*texts[:6], "", "'=1+1", "' @x", "'-a,b"]
+    assert [row[1:] for row in rows[1:3]] == [["", "1"], ["1.0", ""]]
+
+
+@pytest.mark.parametrize("labels", [[False, True], [3, 7], [0.5, 1.5], [1, 2**70]])
+def test_labels_are_spelt_as_python_spells_them(cli, tmp_path, labels):
+    frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=100), "y": list(map(str, labels)) * 50})
+    predictor = feduq.fit("linear", (frame[["x"]], labels * 50), task="classification", workers=2, rounds=1)
+    predictor.save(tmp_path / "model")
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    rows, expected = list(csv.DictReader(io.StringIO(cli("predict model new.csv")[1]))), predictor.predict(frame)
+    assert [row["prediction"] for row in rows] == list(map(str, expected.labels.tolist()))
+    assert [row["set"] for row in rows] == ["|".join(map(str, compress(labels, held))) for held in expected.sets]

@@ -13,6 +13,7 @@ from torch import nn
 
 import feduq
 from feduq.calibration.histogram import Histogram
+from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Promises
 from feduq.config.settings import parse_settings
 from feduq.data import sources
@@ -71,6 +72,7 @@ def example(kind, model):
         "centre": (3.0,) * (encoder.channels if kind is InputMoments else 1),
         "posterior": model.posterior,
         "member": Posterior(model.posterior.members),
+        "projection": Projection(4, tuple(encoder.category_spans[-1:])),
         "states": model.posterior.draws,
         "edges": torch.tensor([0.0, 40, 75, 2000, 19_000])
         .double()

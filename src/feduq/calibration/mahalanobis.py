@@ -2,28 +2,47 @@
 
 It is taken on the L2-normalised input of the last layer. A network can map an absurd row of a table onto
 familiar features, so there the standardised input counts as well, with the same weight in all.
+
+Under a Gaussian, the squared distance is 2 log(highest density / the row's density). A category with too many levels
+for a Gram matrix adds the same of its counts: 2 log(the commonest level's rows / the rows of the row's level).
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_WIDEST = 2048  # a wider vector is folded onto this many entries, which bounds the Gram matrix
+from feduq.calibration.projection import UNPROJECTED, WIDEST, Projection
+from feduq.calibration.triangles import packed, triangular
+
 _LEAST_SHRINKAGE = 1e-3
 LARGEST_LOG = 700.0
 
 
 @dataclass(frozen=True)
 class Distance:
-    """A fitted Mahalanobis distance. A call maps vectors [N, D] to their distances from the nearest class mean, [N]."""
+    """A fitted Mahalanobis distance. A call maps `vectors` [N, D] to their distances from the nearest class mean, [N].
 
-    whitening: Tensor  # [D, D]
+    A factor is a triangular whitening, `packed` in float32. Without `blocks` it is a matrix with orthogonal columns.
+    """
+
+    factor: Tensor
     means: Tensor  # [classes with rows, D], whitened
-    # For the relative distance (Ren et al. 2021), the whitening [F, F] and the mean [F] of all rows' features.
-    overall_whitening: Tensor | None = None
+    # For the relative distance (Ren et al. 2021), the factor and the mean [F] of all rows' features.
+    overall_factor: Tensor | None = None
     overall_mean: Tensor | None = None
+    blocks: tuple[int, ...] = ()  # the sizes of the factor's: the features, the inputs, and 1 for each counted column
+    projection: Projection = UNPROJECTED
+    level_counts: Tensor | None = None  # [levels] of the counted columns
+    rows: int = 0  # that it was fitted on
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for blocks that are not the factor's, so that a site rejects a request with them."""
+        entries = sum(size * (size + 1) // 2 for size in self.blocks)
+        if self.blocks and (min(self.blocks) < 0 or sum(self.blocks) > 4 * WIDEST or self.factor.shape != (entries,)):
+            raise ValueError("the blocks do not fit the factor")
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """The relative distance δ is a difference of squares, and is given as exp(δ / F) so that it is positive."""
@@ -34,33 +53,75 @@ class Distance:
         overall = ((vectors[:, :width] - self.overall_mean) @ self.overall_whitening).square().sum(1)
         return ((nearest.square() - overall) / width).clamp(max=LARGEST_LOG).exp()
 
+    @cached_property
+    def whitening(self) -> Tensor:
+        """The matrix [D, D] that makes the vectors' covariance about their class means a sphere."""
+        return triangular(self.factor, self.blocks) if self.blocks else self.factor
+
+    @cached_property
+    def overall_whitening(self) -> Tensor | None:
+        """The same for all rows' features about their mean, [F, F], if the distance is relative."""
+        if self.overall_factor is None or not self.blocks:
+            return self.overall_factor
+        return triangular(self.overall_factor, self.blocks[:1])
+
+    def vectors(self, features: Tensor, x: Tensor, inputs: int) -> Tensor:
+        """Return the projection's vectors, followed by the root of each counted column's term: [N, D] in float64."""
+        vectors = self.projection.vectors(features, x, inputs)
+        terms = [
+            (logs.max() - x[:, start:end].cpu() @ logs[:, None]).clamp(min=0).double().sqrt()
+            for (start, end), logs in zip(self.projection.counted, self._log_counts(), strict=True)
+        ]
+        return torch.cat([vectors, *terms], 1) if terms else vectors
+
     def shares(self, vectors: Tensor, inputs: int) -> Tensor:
-        """Return each input's part of the squared distance, [N, inputs], for vectors that end in that many inputs."""
+        """Return each input's part of the squared distance, [N, inputs]. A counted column's is at its first input."""
         whitened = vectors @ self.whitening
         offsets = whitened - self.means[torch.cdist(whitened, self.means).argmin(1)]
-        return self._of_inputs(self._unwhitened(offsets) * (offsets @ self.whitening.T), inputs)
+        parts = self._unwhitened(offsets) * (offsets @ self.whitening.T)
+        result, counted = self._of_inputs(parts, inputs), self.projection.counted
+        for place, (start, _) in enumerate(counted, -len(counted)):
+            result[:, start] = parts[:, place]
+        return result
 
     def mean_inputs(self, inputs: int) -> Tensor:
-        """Return the mean of the classes' mean inputs, [inputs]."""
-        return self._of_inputs(self._unwhitened(self.means.mean(0, keepdim=True)), inputs)[0]
+        """Return the mean of the classes' mean inputs, [inputs]. A counted level has its share of all rows."""
+        result = self._of_inputs(self._unwhitened(self.means.mean(0, keepdim=True)), inputs)[0]
+        if self.level_counts is not None:
+            result[self.projection.is_counted(inputs)] = self.level_counts.double() / self.rows
+        return result
+
+    def input_variances(self, inputs: int, rows: float) -> Tensor:
+        """Return each input's variance about the class means, [inputs], from a fit on about that many rows.
+
+        A counted input has 0.
+        """
+        entries, size = self.projection.input_entries(inputs), len(self.whitening)
+        end = size - len(self.projection.counted)
+        variances = self._unwhitened(torch.eye(size, dtype=torch.float64)[end - entries : end]).square().sum(0)
+        if entries:
+            variances *= (end - entries) / entries  # the inputs' weight
+            shrinkage, mean = entries / (entries + rows), variances.sum() / entries
+            # The rows are known only roughly, and so a variance far below the others' is lost in the shrinkage.
+            variances = ((variances - shrinkage * mean) / (1 - shrinkage)).clamp(min=(0.1 * shrinkage + 1e-3) * mean)
+        return self._of_inputs(variances[None], inputs)[0]
+
+    def _log_counts(self) -> list[Tensor]:
+        """Return for each counted column 2 log(1 + rows) of its levels, in float32 as the network's input is."""
+        sizes = [end - start for start, end in self.projection.counted]
+        return [] if self.level_counts is None else list((2 * self.level_counts.float().log1p()).split(sizes))
 
     def _unwhitened(self, whitened: Tensor) -> Tensor:
-        """Undo the whitening, whose columns are orthogonal."""
+        if self.blocks:
+            return torch.as_tensor(torch.linalg.solve_triangular(self.whitening, whitened, upper=False, left=False))
         return whitened / self.whitening.square().sum(0) @ self.whitening.T
 
-    @staticmethod
-    def _of_inputs(values: Tensor, inputs: int) -> Tensor:
-        """Return the entries of vectors [N, D] that belong to the inputs. Folded inputs share one."""
-        return values[:, -min(inputs, _WIDEST) :][:, torch.arange(inputs) % _WIDEST]
-
-
-def as_vectors(features: Tensor, x: Tensor, inputs: int) -> Tensor:
-    """Return the vectors that distances are taken on, [N, D] in float64.
-
-    They are the last layer's input `features`, normalised, followed by the first `inputs` of the network's input `x`.
-    """
-    normalised = F.normalize(_folded(features), dim=1, eps=1e-30)
-    return torch.cat([normalised, _folded(x[:, :inputs])], 1) if inputs else normalised
+    def _of_inputs(self, values: Tensor, inputs: int) -> Tensor:
+        """Return the entries of vectors [N, D] by input, [N, inputs]. Folded ones share one. Counted ones get 0."""
+        kept, result = ~self.projection.is_counted(inputs), values.new_zeros(len(values), inputs)
+        first = values.shape[1] - len(self.projection.counted) - self.projection.input_entries(inputs)
+        result[:, kept] = values[:, first + torch.arange(int(kept.sum())) % WIDEST]
+        return result
 
 
 def distance_from_middle(width: int, inputs: int, columns: int) -> Distance | None:
@@ -68,47 +129,50 @@ def distance_from_middle(width: int, inputs: int, columns: int) -> Distance | No
 
     A declared range is scaled about its middle. `width` is that of the vectors. Folded inputs give None.
     """
-    if inputs > _WIDEST:
+    if inputs > WIDEST:
         return None
     whitening = torch.eye(width, dtype=torch.float64)[:, width - inputs :] / columns**0.5
     return Distance(whitening, whitening.new_zeros(1, inputs))
 
 
-def fit_distance(counts: Tensor, sums: Tensor, gram: Tensor, inputs: int, relative: bool = False) -> Distance:
+def fit_distance(
+    counts: Tensor,
+    sums: Tensor,
+    gram: Tensor,
+    inputs: int,
+    relative: bool = False,
+    projection: Projection = UNPROJECTED,
+    level_counts: Tensor | None = None,
+) -> Distance:
     """Fit the distance from each class's row count [K] and vector sum [K, D], and the Gram matrix [D, D].
 
-    The vectors end in `inputs` values of the network's input, which are whitened apart from the features. With
-    `relative`, the distance under one Gaussian over all rows is taken off.
+    The projection's vectors end in what it keeps of `inputs` values of the network's input, which are whitened apart
+    from the features. With `relative`, the distance under one Gaussian over all rows is taken off.
     """
-    counts, sums, inputs = counts[counts > 0], sums[counts > 0], min(inputs, _WIDEST)
-    means, rows = sums / counts[:, None], int(counts.sum())
+    counts, sums, entries = counts[counts > 0], sums[counts > 0], projection.input_entries(inputs)
+    means, rows, counted = sums / counts[:, None], int(counts.sum()), len(projection.counted)
     covariance = (gram - means.T @ sums) / rows  # about each row's own class mean
-    cut = len(covariance) - inputs
+    cut = len(covariance) - entries
     blocks = [_whitening(covariance[:cut, :cut], rows)]
-    if inputs:
-        blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / inputs) ** 0.5)
-    whitening = torch.block_diag(*blocks)
-    if not relative:
-        return Distance(whitening, means @ whitening)
-    mean = sums[:, :cut].sum(0) / rows
-    overall = _whitening(gram[:cut, :cut] / rows - torch.outer(mean, mean), rows)
-    return Distance(whitening, means @ whitening, overall, mean)
+    if entries:
+        blocks.append(_whitening(covariance[cut:, cut:], rows) * (cut / entries) ** 0.5)
+    blocks += [gram.new_full((1, 1), (cut / (entries + counted)) ** 0.5) for _ in range(counted)]
+    factor, sizes = packed(blocks).float(), tuple(map(len, blocks))
+    overall = mean = None
+    if relative:
+        mean = sums[:, :cut].sum(0) / rows
+        overall = packed([_whitening(gram[:cut, :cut] / rows - torch.outer(mean, mean), rows)]).float()
+    whitened = F.pad(means, (0, counted)) @ triangular(factor, sizes)
+    return Distance(factor, whitened, overall, mean, sizes, projection, level_counts if counted else None, rows)
 
 
 def _whitening(covariance: Tensor, rows: int) -> Tensor:
-    """Return the whitening matrix of a covariance [D, D].
+    """Return the lower triangular whitening matrix of a covariance [D, D].
 
     The covariance is first shrunk toward a sphere, the more so the fewer rows there are for each dimension.
     """
     values, vectors = torch.linalg.eigh(covariance)
     shrinkage = max(_LEAST_SHRINKAGE, len(values) / (len(values) + rows))
     values = (1 - shrinkage) * values.clamp(min=0) + shrinkage * values.mean().clamp(min=1e-12)
-    return vectors * values.rsqrt()
-
-
-def _folded(values: Tensor) -> Tensor:
-    """Return values [N, D] in float64 on the CPU. Rows wider than `_WIDEST` are cut into pieces that are added up."""
-    values = values.cpu().double()
-    if values.shape[1] <= _WIDEST:
-        return values
-    return F.pad(values, (0, -values.shape[1] % _WIDEST)).unflatten(1, (-1, _WIDEST)).sum(1)
+    # A whitening stays one under any rotation, and QR finds the rotation that makes it triangular.
+    return torch.as_tensor(torch.linalg.qr((vectors * values.rsqrt()).T, "r").R.T)

@@ -155,6 +155,11 @@ class Encoder(ABC):
         """
         return self.shape[0] if len(self.shape) == 1 and self.mean else 0
 
+    @property
+    def category_spans(self) -> list[tuple[int, int]]:
+        """The start and the end of each one-hot column in the network's input."""
+        return []
+
     @cached_property
     def _scale(self) -> tuple[Array, Array]:
         shape = (-1,) + (1,) * (len(self.shape) - 1)

@@ -188,6 +188,10 @@ class TableEncoder(Encoder):
     def distance_inputs(self) -> int:
         return self.shape[0]
 
+    @property
+    def category_spans(self) -> list[tuple[int, int]]:
+        return [(place.start, place.stop) for own, place in self.inputs_of.items() if own.kind == "category"]
+
     @cached_property
     def inputs_of(self) -> dict[Feature, slice]:
         """Each column's place in the network's input."""

@@ -106,12 +106,7 @@ def _input_moments(model: TrainedModel, rows: float) -> Array | None:
     if distance is None or not 0 < inputs <= _MOST_INPUTS or len(counts) != len(distance.means):
         return None
     means = torch.stack([replace(distance, means=own[None]).mean_inputs(inputs) for own in distance.means]).numpy()
-    block = distance.whitening[-inputs:, -inputs:].numpy() * (inputs / (len(distance.whitening) - inputs)) ** 0.5
-    shrunk = (np.square(block) / np.square(block).sum(0) ** 2).sum(1)
-    shrinkage = inputs / (inputs + rows)
-    within = (shrunk - shrinkage * shrunk.mean()) / (1 - shrinkage)
-    # The rows are known only roughly, and so a variance far below the others' is lost in the shrinkage.
-    within = within.clip(min=(0.1 * shrinkage + 1e-3) * shrunk.mean())
+    within = distance.input_variances(inputs, rows).numpy()
     return np.stack([np.average(means, 0, counts), within + np.average(means**2, 0, counts)])
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import Distance, fit_distance
+from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.projection import UNPROJECTED
 from feduq.calibration.promises import Promises, cap_errors, set_thresholds
 from feduq.calibration.recalibration import recalibrate_probabilities, stretched
 from feduq.calibration.sample_size import warn_of_unkept
@@ -21,7 +22,7 @@ from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.statistics.answer_counts import AnswerCounts
-from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.feature_sums import FeatureSums, projection_for
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.standardised_errors import StandardisedErrors
@@ -31,9 +32,10 @@ from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 class Calibrator:
     """Fits the distance, the scaling and the thresholds for one posterior after another."""
 
-    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises, stretch: bool) -> None:
-        """With `stretch`, the standard deviations of a regression are fitted to its held-out errors."""
-        self._coordinator, self._summary, self._promises, self._stretch = coordinator, summary, promises, stretch
+    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises, began: int) -> None:
+        """`began` is the format of the job's checkpoint. Before 3, no `std` is stretched and no vector is narrowed."""
+        self._coordinator, self._summary, self._promises, self._stretch = coordinator, summary, promises, began >= 3
+        self._projection = projection_for(coordinator.network) if began >= 3 else UNPROJECTED
         self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
 
     def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
@@ -93,14 +95,15 @@ class Calibrator:
         for known, distance, cost in self._distances:
             if known.equal(member.floats):
                 return distance, cost
-        sums, cost = self._coordinator.total(FeatureSums(Posterior(member)))
+        statistic = FeatureSums(Posterior(member), self._projection)
+        sums, cost = self._coordinator.total(statistic)
         if not sums.counts.any():
             raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
         if not sums.gram.isfinite().all():
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         encoder = self._coordinator.setup.schema.encoder
         relative = encoder.suits_relative_distance(int(sums.counts.count_nonzero()))
-        distance = fit_distance(sums.counts, sums.sums, sums.gram, encoder.distance_inputs, relative)
+        distance = statistic.distance(self._coordinator.network, sums, relative)
         self._distances.append((member.floats.clone(), distance, cost))
         return distance, cost
 

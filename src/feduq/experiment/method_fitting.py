@@ -131,4 +131,4 @@ class Federation:
         return self._new_calibrator()
 
     def _new_calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator, self.summary, self.promises, stretch=self.began >= 3)
+        return Calibrator(self.coordinator, self.summary, self.promises, self.began)

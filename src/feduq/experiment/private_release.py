@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from feduq.calibration.mahalanobis import Distance, as_vectors, distance_from_middle
+from feduq.calibration.mahalanobis import Distance, distance_from_middle
 from feduq.calibration.private_calibration import from_private_sums
+from feduq.calibration.projection import UNPROJECTED
 from feduq.calibration.promises import Promises
 from feduq.calibration.statuses import Calibrated
 from feduq.errors import listing, warn
@@ -69,8 +70,8 @@ class HeldOutBudget:
         if schema.encoder.kind != "table":
             return None
         inputs = schema.encoder.distance_inputs
-        vectors = as_vectors(Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1], x, inputs)
-        return distance_from_middle(vectors.shape[1], inputs, len(schema.features))
+        features = Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1]
+        return distance_from_middle(UNPROJECTED.vectors(features, x, inputs).shape[1], inputs, len(schema.features))
 
 
 def _warn_of_infinite(method: str, calibrated: Calibrated, classes: list[str], promises: Promises) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any
 
@@ -64,7 +64,7 @@ def _nbytes(value: Any) -> int:
     """Return the bytes of all tensors in a value, which may nest dataclasses, dicts and lists."""
     if isinstance(value, Tensor | State):
         return value.nbytes
-    value = vars(value) if is_dataclass(value) else value
+    value = [getattr(value, own.name) for own in fields(value)] if is_dataclass(value) else value
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(_nbytes, value)) if isinstance(value, list) else 0

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import Distance, as_vectors
+from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.projection import UNPROJECTED
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
 from feduq.data.rows import Array, Index, Rows
@@ -74,7 +75,7 @@ def output_batches(
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
     for batch in _gathered(sample_batches(sampler, rows, attack, inputs)):
         own = slice(start, start := start + len(batch.inputs))
-        distances = distance(_vectors(sampler, batch)).numpy() if distance else None
+        distances = distance(_vectors(sampler, distance, batch)).numpy() if distance else None
         yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
 
 
@@ -108,7 +109,7 @@ def predict_batches(
             texts, flagged = np.full(len(part), "", object), np.flatnonzero(part.status == "unfamiliar")
             if len(flagged):
                 texts[flagged] = reasons.of(
-                    rows.x[start + flagged], outputs[flagged], _vectors(sampler, batch, flagged)
+                    rows.x[start + flagged], outputs[flagged], _vectors(sampler, calibrated.distance, batch, flagged)
                 )
             part = replace(part, reasons=texts)
         if scores and len(part):
@@ -150,9 +151,10 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), torch.cat(features))
 
 
-def _vectors(sampler: Sampler, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:
+def _vectors(sampler: Sampler, distance: Distance | None, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:
     """Return the vectors that the distances of some of a batch's rows are taken on."""
-    return as_vectors(batch.features[rows], batch.inputs[rows], sampler.network.schema.encoder.distance_inputs)
+    inputs = sampler.network.schema.encoder.distance_inputs
+    return (distance or UNPROJECTED).vectors(batch.features[rows], batch.inputs[rows], inputs)
 
 
 def _no_rows(sampler: Sampler) -> Batch:

@@ -6,11 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.projection import Projection
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import Calibrated, Calibration
 from feduq.calibration.subgroups import Subgrouping
 
 Tensors = dict[str, Tensor]
+
+# The fields of a `Distance`, by their names in the file.
+_DISTANCE = {"whitening": "factor", "overall_whitening": "overall_factor"}
+_DISTANCE |= {name: name for name in ("means", "overall_mean", "level_counts")}
 
 
 def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
@@ -20,8 +25,11 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
         entry["score_scaling"], entry["flags_novel"] = asdict(calibration.scaling), calibration.flags_novel
         entry["subgroups"] = list(map(asdict, calibration.subgroups))
     thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
-    distance = {k: v for k, v in vars(calibrated.distance).items() if v is not None} if calibrated.distance else {}
-    return entry, thresholds, distance
+    tensors = {}
+    if distance := calibrated.distance:
+        entry["distance"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
+        tensors = {name: own for name, part in _DISTANCE.items() if (own := getattr(distance, part)) is not None}
+    return entry, thresholds, tensors
 
 
 def restored(entry: dict[str, Any] | None, thresholds: Tensors, distance: Tensors, traffic: int) -> Calibrated:
@@ -40,7 +48,16 @@ def restored(entry: dict[str, Any] | None, thresholds: Tensors, distance: Tensor
             **thresholds,
         )
     rule = _scaling(entry["scaling"]), tuple(entry["decision"])
-    return Calibrated(Distance(**distance) if distance else None, calibration, traffic, *rule)
+    return Calibrated(_distance(entry.get("distance"), distance) if distance else None, calibration, traffic, *rule)
+
+
+def _distance(entry: dict[str, Any] | None, tensors: Tensors) -> Distance:
+    """Rebuild a distance. Without an entry, its whitening is a whole matrix and its vectors are not narrowed."""
+    parts: dict[str, Any] = {_DISTANCE[name]: tensor for name, tensor in tensors.items()}
+    if entry:
+        projection = Projection(entry["width"], tuple((start, end) for start, end in entry["counted"]))
+        parts |= {"blocks": tuple(entry["blocks"]), "rows": entry["rows"], "projection": projection}
+    return Distance(**parts)
 
 
 def _scaling(entry: dict[str, Any]) -> Scaling:

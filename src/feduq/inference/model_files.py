@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import Distance, as_vectors
+from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.rows import Rows
@@ -193,7 +193,7 @@ def _match_distance(network: Network, distance: Distance | None) -> None:
     if distance and network.head:
         with torch.no_grad(), seeded(0, device=network.device), tapped(network.head) as taps:
             network.module.eval()(x.clone())
-        if as_vectors(taps[-1], x, inputs).shape[1] != len(distance.whitening):
+        if distance.vectors(taps[-1], x, inputs).shape[1] != len(distance.whitening):
             network.head = None
 
 

@@ -8,13 +8,14 @@ import math
 import torch
 from torch import Tensor
 
+from feduq.calibration.triangles import symmetric
 from feduq.errors import Diverged, FeduqError, warn
 from feduq.federation.coordinator import Coordinator
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
-from feduq.statistics.feature_sums import ClassSums
 from feduq.statistics.head_sums import HeadSums
+from feduq.statistics.vector_sums import ClassSums
 
 _WIDEST = 4096  # features; the Gram matrix has their square
 _LEAST_SHRINKAGE = 1e-4
@@ -42,7 +43,7 @@ def discriminant(sums: ClassSums, class_weights: Tensor) -> tuple[Tensor, Tensor
     """Return the weight [K, D] and the bias [K] that Gaussian classes with one shared covariance give."""
     rows = int(sums.counts.sum())
     means = sums.sums / sums.counts.clamp(min=1)[:, None]
-    covariance = _shrunk((sums.gram - means.T @ sums.sums) / rows, rows)
+    covariance = _shrunk((symmetric(sums.gram, means.shape[1:]) - means.T @ sums.sums) / rows, rows)
     # About the overall mean, the logits lose no digits to an offset that they all share.
     centre = sums.sums.sum(0) / rows
     weight = torch.linalg.solve(covariance, (means - centre).T).T * (sums.counts > 0)[:, None]
@@ -54,7 +55,7 @@ def ridge(sums: ClassSums) -> tuple[Tensor, Tensor]:
     """Return the weight [2, D] and the bias [2] of the mean, and of a constant log-variance."""
     rows = int(sums.counts.sum())
     mean = sums.sums[0] / rows
-    moments = sums.gram / rows - torch.outer(mean, mean)
+    moments = symmetric(sums.gram, mean.shape) / rows - torch.outer(mean, mean)
     covariance, cross = moments[:-1, :-1], moments[:-1, -1]
     penalty = max(_LEAST_SHRINKAGE, len(cross) / rows) * covariance.diagonal().mean().clamp(min=1e-12)
     slopes = torch.linalg.solve(covariance + penalty * torch.eye(len(cross)), cross)

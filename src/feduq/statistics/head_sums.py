@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from feduq.models.posterior import Sampler
-from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.vector_sums import VectorSums
 
 _FARTHEST = 10.0  # standard deviations of a numeric target, so that a wild one cannot decide a fit by least squares
 
 
 @dataclass(frozen=True)
-class HeadSums(FeatureSums):
+class HeadSums(VectorSums):
     """Sums the features as the last layer gets them. In regression, the encoded target is one more entry at the end."""
 
     def vectors(self, sampler: Sampler, x: Tensor, y: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import as_vectors
 from feduq.calibration.private_calibration import (
     SCORE_BINS,
     SHARES,
@@ -43,8 +42,8 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         total, distance = self.zero(network), self.calibrated.distance
         for x, targets in encoded.batches(encoded.held_out[worker.name], sampler.rows_at_once):
             outputs, features = sampler.with_features(x)
-            vectors = as_vectors(features, x, network.schema.encoder.distance_inputs)
-            samples, distances = network.link(outputs).numpy(), distance(vectors).numpy() if distance else None
+            samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
+            distances = distance(distance.vectors(features, x, inputs)).numpy() if distance else None
             answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
             sound = np.isfinite(samples).all((0, 2)) & ((targets >= 0).cpu().numpy() | (not network.schema.classes))

@@ -10,7 +10,6 @@ from functools import reduce
 
 import numpy as np
 
-from feduq.calibration.mahalanobis import fit_distance
 from feduq.calibration.promises import Promises
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.data.holdout import Holdout, draw_lots
@@ -30,7 +29,7 @@ from feduq.models.weight_layout import State
 from feduq.seeds import derive
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
 from feduq.statistics.evaluation_sums import EvaluationSums, part_summary
-from feduq.statistics.feature_sums import FeatureSums
+from feduq.statistics.feature_sums import FeatureSums, projection_for
 
 PARTS = 5
 FEWEST_ROWS = 25  # of a worker, for the two comparisons
@@ -90,12 +89,11 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
         states = worker.train_alone(alone, training, None if self.start is None else self.start[0])
         for part, places, state in zip(split.parts, training, states, strict=True):
             member = Posterior(state[None])
-            sums = FeatureSums(member).of_rows(worker, places)
+            statistic = FeatureSums(member, projection_for(worker.get_network()))
+            sums = statistic.of_rows(worker, places)
             if not (len(places) and sums.gram.isfinite().all()):
                 raise FeduqError("Training alone failed.")
-            distance = fit_distance(
-                sums.counts, sums.sums, sums.gram, worker.get_network().schema.encoder.distance_inputs
-            )
+            distance = statistic.distance(worker.get_network(), sums)
             outputs = all_outputs(worker.sampler(member), distance, self.subgroups, worker.rows)
             before = with_true_risks(distance, alone.plan.class_weights)
             yield split.judge(part, outputs, split.others(part) & held, before, alone.calibration_share)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from feduq.calibration.mahalanobis import LARGEST_LOG, Distance, as_vectors
+from feduq.calibration.mahalanobis import LARGEST_LOG, Distance
+from feduq.calibration.projection import UNPROJECTED
 from feduq.errors import FeduqError
 from feduq.inference.export.graph import Value
 from feduq.inference.export.tracing import Tensors, Traced
@@ -45,6 +46,7 @@ def _trace(model: TrainedModel, x: Value, tensors: Tensors) -> Traced:
     network, schema, module = model.network, model.schema, model.network.copy().cpu().eval()
     twins = dict(zip(network.module.modules(), module.modules(), strict=True))
     head = network.head and replace(network.head, layer=twins[network.head.layer])
+    project = (model.calibrated.distance or UNPROJECTED).vectors
 
     def forward(given: Tensors) -> Tensors:
         weights = {name: given[f"weight {name}"].clone() for name in network.layout.entries}
@@ -52,7 +54,7 @@ def _trace(model: TrainedModel, x: Value, tensors: Tensors) -> Traced:
         dropout = Intercept(lambda function, values, p: values * next(scales) + next(shifts), always=True)
         with tapped(head) as taps, dropout if model.posterior.dropout_samples else nullcontext():
             outputs = functional_call(module, weights, given["x"].clone()).reshape(-1, schema.task.outputs)
-        vectors = as_vectors(taps[-1] if taps else outputs, given["x"], schema.encoder.distance_inputs)
+        vectors = project(taps[-1] if taps else outputs, given["x"], schema.encoder.distance_inputs)
         return {"outputs": outputs, "vectors": vectors, "samples": network.link(given["stacked"])}
 
     stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()

@@ -1,0 +1,84 @@
+"""The vectors that the Mahalanobis distance is taken on. Its cost grows with the square of their width."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+WIDEST = 2048  # features, and inputs, past which they are always folded
+_LEAST_WIDTH = 384
+_MANY_INPUTS = 512
+_FEW_LEVELS = 64  # a category with no more is never counted
+
+Span = tuple[int, int]  # the start and the end of a column's inputs
+
+
+@dataclass(frozen=True)
+class Projection:
+    """How a row's features and inputs become a vector. The defaults are those of saved formats 1 and 2."""
+
+    width: int = WIDEST  # that the normalised features are folded onto
+    counted: tuple[Span, ...] = ()  # one-hot columns that stay out of the vector, since their levels are only counted
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a width or spans out of range, so that a site rejects a request with them."""
+        ends = [0, *chain.from_iterable(self.counted)]
+        if not 0 < self.width <= WIDEST or ends != sorted(ends) or any(start == end for start, end in self.counted):
+            raise ValueError("the projection is out of range")
+
+    @staticmethod
+    def choose(inputs: int, categories: Sequence[Span], weights: int, backbone: bool) -> "Projection":
+        """Return the projection for a new model. Its widest `categories` are counted, until few `inputs` remain.
+
+        The features stay as wide as they can while their triangles send no more than the trainable `weights` do in
+        calibration. A backbone's are not narrowed.
+        """
+        counted = []
+        for start, end in sorted(categories, key=lambda span: span[0] - span[1]):
+            if inputs > _MANY_INPUTS and end - start > _FEW_LEVELS:
+                counted.append((start, end))
+                inputs -= end - start
+        width = min(WIDEST, max(_LEAST_WIDTH, math.isqrt(2 * weights)))
+        return Projection(WIDEST if backbone else width, tuple(sorted(counted)))
+
+    def vectors(self, features: Tensor, x: Tensor, inputs: int) -> Tensor:
+        """Return the vectors [N, D] in float64.
+
+        They are the last layer's input `features`, normalised, followed by the first `inputs` of the network's input
+        `x` without those that are counted.
+        """
+        normalised = _folded(F.normalize(_folded(features, WIDEST), dim=1, eps=1e-30), self.width)
+        ends = [0, *chain.from_iterable(self.counted), inputs]
+        kept = [x[:, start:end] for start, end in zip(ends[::2], ends[1::2], strict=True) if start < end]
+        return torch.cat([normalised, _folded(torch.cat(kept, 1), WIDEST)], 1) if kept else normalised
+
+    def level_counts(self, x: Tensor) -> Tensor:
+        """Return how many rows of the network's input have each level of the counted columns, [levels]."""
+        counts = [x[:, start:end].sum(0).cpu().long() for start, end in self.counted]
+        return torch.cat([torch.zeros(0, dtype=torch.int64), *counts])
+
+    def is_counted(self, inputs: int) -> Tensor:
+        """Return a mask [inputs] of the counted inputs."""
+        mask = torch.zeros(inputs, dtype=torch.bool)
+        for start, end in self.counted:
+            mask[start:end] = True
+        return mask
+
+    def input_entries(self, inputs: int) -> int:
+        """Return how many entries at the end of a vector hold the inputs."""
+        return min(inputs - sum(end - start for start, end in self.counted), WIDEST)
+
+
+UNPROJECTED = Projection()
+
+
+def _folded(values: Tensor, width: int) -> Tensor:
+    """Return values [N, D] in float64 on the CPU. Rows wider than `width` are cut into pieces that are added up."""
+    values = values.cpu().double()
+    if values.shape[1] <= width:
+        return values
+    return F.pad(values, (0, -values.shape[1] % width)).unflatten(1, (-1, width)).sum(1)
