@@ -66,4 +66,4 @@ def test_the_relative_distance_takes_off_the_distance_under_one_gaussian():
     new = 2 * x[:9]
     expected = squared(new[:, None] - means, x - means[y]).amin(1) - squared(new - x.mean(0), x)
     got = fit_distance(y.bincount(), sums, x.T @ x, 0, relative=True)(new)
-    np.testing.assert_allclose(20 * got.log(), expected, rtol=1e-6)
+    np.testing.assert_allclose(20 * got.log(), expected, rtol=1e-5)  # the whitening is in float32
