@@ -77,7 +77,7 @@ def apart(function, *arguments):
 
 def with_pandas(table, answers):
     """Seconds to read the table, and to write the same answers. Loading those, and importing pandas, do not count."""
-    frame = pd.read_csv(answers, float_precision="round_trip", dtype={"set": str})
+    frame = pd.read_csv(answers, dtype={"set": str})
     began = time.perf_counter()
     pd.read_csv(table)
     read = time.perf_counter()
