@@ -16,6 +16,7 @@ from feduq.data.arrays import from_arrays, one_each, read_npz
 from feduq.data.image_files import read_folder
 from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
+from feduq.data.tables.cells import Cells
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows
 from feduq.data.tensor_fields import LABEL_KEYS, has_fields, without_labels
@@ -61,10 +62,10 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
 def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
     """Yield unlabelled rows. A table file comes in chunks, so that it takes little memory however long it is.
 
-    Windows need the rows before them, so their table comes whole.
+    A chunk lasts only until the next has come. Windows need the rows before them, so their table comes whole.
     """
     if features and not settings.window and isinstance(source, str | PathLike) and _is_table(Path(source)):
-        return (table_rows(cells, False) for cells in stream_table(Path(source), features, settings))
+        return _one_at_a_time(stream_table(Path(source), features, settings))
     return iter([read(source, "The input", settings, False, features)])
 
 
@@ -97,6 +98,15 @@ def recorded(sources: Any) -> list[str] | None:
     if not items or not all(isinstance(item, str | PathLike) for item in items):
         return None
     return [path if is_named(path) else str(Path(path).absolute()) for path in map(fspath, items)]
+
+
+def _one_at_a_time(chunks: Iterator[Cells]) -> Iterator[Rows]:
+    """Cells and their columns refer to each other, and would pile up until Python next looks for such cycles."""
+    cells = next(chunks)
+    yield table_rows(cells, False)
+    for following in chunks:
+        cells.columns.clear()
+        yield table_rows(cells := following, False)
 
 
 def _is_one_input(source: Mapping[Any, Any]) -> bool:

@@ -1,8 +1,10 @@
 """A file that is split in blocks gives the rows, warnings and errors that it gives line by line."""
 
 import csv
+import gc
 import io
 import warnings
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feduq.config.settings import parse_settings
+from feduq.data import sources
 from feduq.data.tables import csv_files, row_chunks
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.csv_blocks import split_block
@@ -82,3 +85,14 @@ def test_a_word_for_a_total_that_stands_in_a_block_is_a_category_in_the_last_row
 def test_one_late_cell_among_plain_floats_is_read_as_anywhere(last, value):
     cells = Cells("t", [("x", pa.array(["0.5"] * 99 + [last]))], np.arange(100), parse_settings({"missing": "-99"}))
     np.testing.assert_array_equal(cells.column("x").values("number", np.arange(100), ""), [0.5] * 99 + [value])
+
+
+def test_streamed_chunks_are_freed_without_the_garbage_collector(tmp_path, monkeypatch):
+    (path := tmp_path / "t.csv").write_text("a,b\n" + "1,2\n" * 50)
+    monkeypatch.setattr(row_chunks, "_CHUNK", 20)
+    gc.disable()
+    try:
+        chunks = [weakref.ref(rows.x.cells) for rows in sources.read_in_parts(path, parse_settings({}), ["a"])]
+        assert [chunk() for chunk in chunks[:-1]] == [None] * 4
+    finally:
+        gc.enable()
