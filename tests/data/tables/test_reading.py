@@ -251,3 +251,9 @@ def test_the_task_does_not_depend_on_how_small_the_workers_are_and_a_declaration
     assert feduq.fit("linear", frame, target="outcome", rounds=1).config["task"] == "regression"
     assert len(fit(frame, categorical="outcome").classes) == 30
     assert fit(FRAME.assign(outcome=FRAME["age"] > 50)).predict(FRAME).labels.dtype == bool
+
+
+def test_a_lone_column_is_not_split_where_its_cells_hold_its_name(tmp_path):
+    (tmp_path / "towns.csv").write_text("town\nTown 0\nTown 1\nTown 2\n")
+    rows = sources.read(tmp_path / "towns.csv", "towns", parse_settings({}), False, ["town"])
+    assert rows.x.cells.column("town").raw.to_pylist() == ["Town 0", "Town 1", "Town 2"]

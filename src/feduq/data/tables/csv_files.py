@@ -65,7 +65,11 @@ def _splits_only_words(head: list[Line], found: dict[str, Header]) -> bool:
     """
     spaced, others = found[" "], [header for mark, header in found.items() if mark != " "]
     widths = {sum(map(bool, cells)) for number, cells in head if number > spaced.last_line and any(cells)}
-    return bool(others) and (widths != {len(spaced.names)} or any(len(header.names) > 1 for header in others))
+    # Right below a lone header "town", a cell such as "Town 7" holds that name too.
+    return any(
+        widths != {len(spaced.names)} or len(header.names) > 1 or header.last_line + 1 == spaced.last_line
+        for header in others
+    )
 
 
 def _open(path: Path) -> Any:
