@@ -1,13 +1,19 @@
-"""A federation of real processes on loopback."""
+"""A federation of real processes on loopback.
 
+Importing torch takes seconds, so the processes are forked from one that has done it, and then run the command line.
+"""
+
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 
-from feduq.cli.main import run
+from feduq.cli.main import main, run
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["feduq.api", "feduq.cli.main", "feduq.deploy.site.request_handler", "torch._dynamo"])
 
 
 def until(condition, seconds=180):
@@ -18,8 +24,23 @@ def until(condition, seconds=180):
     return result
 
 
+def command(arguments, home, log, prepare):
+    os.chdir(home)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.modules["torch"].set_num_threads(1)
+    if prepare:
+        prepare()
+    sys.argv = ["feduq", *arguments]
+    main()
+
+
 class Cluster:
-    def __init__(self, home):
+    def __init__(self, home, prepare=None):
+        """Each process calls `prepare` before its command."""
+        self.prepare = prepare
         self.home, self.fed, self.processes = home, home / "fed", {}
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -33,12 +54,12 @@ class Cluster:
         if enroll:
             self.deploy("enroll", self.fed, self.home / name / "key.pub", "--name", name)
 
-    def start(self, name, *arguments):
-        with (self.home / f"{name}.log").open("w") as log:
-            command = [sys.executable, "-m", "feduq", *map(str, arguments)]
-            environment = os.environ | {"OMP_NUM_THREADS": "1"}
-            self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.home, env=environment)
-        return self.processes[name]
+    def start(self, name, *arguments, prepare=None):
+        (log := self.home / f"{name}.log").write_text("")
+        given = list(map(str, arguments)), self.home, log, prepare or self.prepare
+        self.processes[name] = process = FORKS.Process(target=command, args=given, daemon=True)
+        process.start()
+        return process
 
     def coordinator(self):
         self.start("coordinator", "deploy", "coordinator", self.fed)
@@ -51,13 +72,22 @@ class Cluster:
         return (self.home / f"{name}.log").read_text()
 
     def hear(self, name, words):
-        until(lambda: words in self.log(name) or self.processes[name].poll() is not None)
+        until(lambda: words in self.log(name) or self.processes[name].exitcode is not None)
         assert words in self.log(name)
 
+    def send(self, name, how):
+        if self.processes[name].exitcode is None:
+            os.kill(self.processes[name].pid, how)
+
+    def wait(self, name):
+        self.processes[name].join(180)
+        return self.processes[name].exitcode
+
     def stop(self, name, how=signal.SIGTERM):
-        process = self.processes.pop(name)
-        process.send_signal(how)
-        return process.wait(60)
+        self.send(name, how)
+        status = self.wait(name)
+        del self.processes[name]
+        return status
 
     def close(self):
         for name in list(self.processes):

@@ -17,7 +17,7 @@ class Nearby:
 
     def __init__(self, home):
         self.home, self.members, self.sent = home, {}, b""
-        self.policies = {}
+        self.policies, self.messages = {}, 0  # to all sites at once
         self.off = set()  # the sites that are offline
         self.tamper = lambda name, request, reply: reply  # None for a site that stays silent
         FederationFolder.create(home / "fed", "localhost", 1, False)
@@ -43,12 +43,21 @@ class Nearby:
     def sites(self):
         return {name: Presence(node, name not in self.off, "") for node, name in enumerate(self.members)}
 
-    def send(self, pieces, presence, most):
-        name = list(self.members)[presence.node]
-        reply = self.members[name].respond(pieces)
-        self.sent += b"".join(reply)
-        assert sum(map(len, reply)) <= most
-        return superlink_run.PendingRequest("", presence, most, self.tamper(name, pieces, reply))
+    def send(self, batches, sites, most):
+        self.messages += bool(batches)
+        return {
+            name: superlink_run.PendingRequest("", sites[name], most, self.answer(name, batch, most))
+            for name, batch in batches.items()
+        }
+
+    def answer(self, name, batch, most):
+        replies = []
+        for pieces in batch:
+            reply = self.members[name].respond(pieces)
+            self.sent += b"".join(reply)
+            assert sum(map(len, reply)) <= most
+            replies.append(self.tamper(name, pieces, reply))
+        return replies if all(replies) else None
 
     def collect(self, requests):
         return {name: sent.reply for name, sent in requests.items() if sent.reply}

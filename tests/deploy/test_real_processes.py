@@ -6,6 +6,8 @@ import os
 import signal
 import ssl
 import tomllib
+from contextlib import closing
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -13,6 +15,7 @@ import psutil
 import pytest
 import torch
 from deploy.cluster import Cluster, until
+from deploy.pauses import pause_in_rounds
 from samples import assert_same_weights, patients
 
 import feduq
@@ -66,20 +69,20 @@ def audit(cluster, name):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def fit_until_round(cluster, out, round_, *more):
-    before = len(audit(cluster, "west"))
-    job = cluster.start("job", "fit", "--federation", cluster.fed, "--out", out, *LONG, *more)
+def fit_until_round(cluster, out, rounds, *more):
+    """Start a job that pauses in each of those rounds, with its requests under way, and wait for the first pause."""
+    arguments = "fit", "--federation", cluster.fed, "--out", out, *LONG, *more
+    cluster.start("job", *arguments, prepare=partial(pause_in_rounds, rounds))
+    await_pause(cluster, rounds[0])
 
-    def reached_it():
-        assert job.poll() is None, cluster.log("job")
-        return any((entry["asked"]["train"] or {}).get("round") == round_ for entry in audit(cluster, "west")[before:])
 
-    until(reached_it)
-    return job
+def await_pause(cluster, round_):
+    cluster.hear("job", f"Pausing in round {round_}")
+    until(lambda: psutil.Process(cluster.processes["job"].pid).status() == psutil.STATUS_STOPPED)
 
 
 def assert_as_unbroken(cluster, out):
-    assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
+    assert cluster.wait("job") == 0, cluster.log("job")
     assert_same_weights(
         feduq.load(out).state_dicts()[0], simulated(cluster, **BROKEN).state_dicts()[0], rtol=0, atol=1e-6
     )
@@ -91,6 +94,15 @@ def test_real_sites_give_the_model_of_the_simulation(cluster, method):
     expected = simulated(cluster, method=method, rounds=3).predict(patients(50, 9))
     np.testing.assert_allclose(real.probabilities, expected.probabilities, atol=1e-5)
     assert real.status.tolist() == expected.status.tolist()
+
+
+def test_weights_that_no_envelope_holds_arrive_too(cluster):
+    wide = SAME | {"hidden": (1200, 1200, 8), "rounds": 2, "local_steps": 1, "calibration_share": 0}
+    real = feduq.fit("mlp", federation=cluster.fed, **wide).state_dicts()[0]
+    assert sum(weights.nbytes for weights in real.values()) > 5 * 2**20
+    assert_same_weights(
+        real, feduq.fit("mlp", [cluster.home / f"{name}.csv" for name in NAMES], **wide).state_dicts()[0]
+    )
 
 
 def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker(cluster, cli, tmp_path):
@@ -120,35 +132,38 @@ def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker
 
 
 def test_a_run_waits_for_a_killed_site_and_ends_as_an_unbroken_one(cluster, tmp_path):
-    fit_until_round(cluster, tmp_path / "model", 3)
+    fit_until_round(cluster, tmp_path / "model", [3])
     cluster.stop("west", signal.SIGKILL)
+    cluster.send("job", signal.SIGCONT)
     cluster.hear("job", "Waiting for west")
     start_site(cluster, "west")
     assert_as_unbroken(cluster, tmp_path / "model")
 
 
-def test_a_run_goes_on_without_a_killed_site_which_then_rejoins(cluster, tmp_path):
-    job = fit_until_round(cluster, tmp_path / "model", 1, "--min-workers=2")
-    cluster.stop("west", signal.SIGKILL)
-    cluster.hear("job", "west is absent")
-    job.send_signal(signal.SIGSTOP)  # or it might finish before the site is up again
+def test_a_run_goes_on_without_a_stopped_site_which_then_rejoins(cluster, tmp_path):
+    fit_until_round(cluster, tmp_path / "model", [1, 4], "--min-workers=2")
+    cluster.stop("west")
+    cluster.send("job", signal.SIGCONT)
+    await_pause(cluster, 4)
+    assert "west is absent" in cluster.log("job")
     start_site(cluster, "west")
     cluster.hear("west", "Connected")
-    job.send_signal(signal.SIGCONT)
-    assert job.wait(180) == 0, cluster.log("job")
+    cluster.send("job", signal.SIGCONT)
+    assert cluster.wait("job") == 0, cluster.log("job")
     assert "west is back" in cluster.log("job")
     assert json.loads((tmp_path / "model/model.json").read_text())["remarks"]["absent"]["west"] >= 1
 
 
 def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(cluster, tmp_path):
-    fit_until_round(cluster, tmp_path / "model", 2)
+    fit_until_round(cluster, tmp_path / "model", [2])
     cluster.stop("job", signal.SIGKILL)
-    job = fit_until_round(cluster, tmp_path / "model", 4, "--resume")
+    fit_until_round(cluster, tmp_path / "model", [4], "--resume")
     children = psutil.Process(cluster.processes["coordinator"].pid).children(recursive=True)
     cluster.stop("coordinator", signal.SIGKILL)
     assert len(children) == 3
     until(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
-    assert job.wait(60) == 2
+    cluster.send("job", signal.SIGCONT)
+    assert cluster.wait("job") == 2
     assert "--resume" in cluster.log("job")
     cluster.coordinator()
     before = len(audit(cluster, "west"))
@@ -160,15 +175,15 @@ def test_a_killed_coordinator_leaves_no_process_and_resumes_to_the_same_weights(
 
 def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unbroken_one(cluster, tmp_path):
     cluster.deploy("roster", cluster.fed)
-    fit_until_round(cluster, tmp_path / "model", 2, "--secure")
+    fit_until_round(cluster, tmp_path / "model", [2, 5], "--secure")
     cluster.stop("west", signal.SIGKILL)
     start_site(cluster, "west", "--roster", cluster.fed / "roster.toml")
     cluster.hear("west", "Fingerprint of the roster")
-    before = len(audit(cluster, "west"))
-    until(lambda: sum(bool(entry["asked"]["train"]) for entry in audit(cluster, "west")[before:]) >= 2)
+    cluster.send("job", signal.SIGCONT)
+    await_pause(cluster, 5)
     cluster.stop("job", signal.SIGKILL)
     cluster.start("job", "fit", "--federation", cluster.fed, "--out", tmp_path / "model", *LONG, "--secure", "--resume")
-    assert cluster.processes["job"].wait(180) == 0, cluster.log("job")
+    assert cluster.wait("job") == 0, cluster.log("job")
     unbroken = simulated(cluster, **BROKEN, secure=True).state_dicts()[0]
     for folder in (tmp_path / "model", max((cluster.home / "west/models").iterdir(), key=os.path.getmtime)):
         assert_same_weights(feduq.load(folder).state_dicts()[0], unbroken, rtol=0, atol=0)
@@ -251,11 +266,24 @@ def test_a_sites_call_needs_tls_and_a_signature(cluster):
 def test_a_site_refuses_a_foreign_app_bundle(cluster):
     with reached(FederationFolder(cluster.fed)) as control:
         link = Link(control, flower_messages.BUNDLE + b"another")
-        requests = {"north": link.send(wire.encode(wire.SiteRequest("job", "north", {})), link.sites()["north"], 2**16)}
-        answer = wire.decode(until(lambda: link.collect(requests))["north"], wire.SiteReply)
+        requests = link.send({"north": [wire.encode(wire.SiteRequest("job", "north", {}))]}, link.sites(), 2**16)
+        answer = wire.decode(until(lambda: link.collect(requests))["north"][0], wire.SiteReply)
         link.close()
     assert "foreign app bundle" in answer.refusal
     assert audit(cluster, "north")[-1]["left"]["refusal"] == answer.refusal
+
+
+def test_a_site_that_restarts_during_a_held_poll_gets_the_next_request(cluster):
+    with reached(FederationFolder(cluster.fed)) as control, closing(Link(control)) as link:
+        for _ in range(2):  # the second restart follows a reply closely, and so comes early in a poll
+            cluster.stop("south", signal.SIGKILL)
+            start_site(cluster, "south")
+            cluster.hear("south", "Connected")
+            requests = link.send(
+                {"south": [wire.encode(wire.SiteRequest("job", "south", {}))] * 2}, link.sites(), 2**16
+            )
+            replies = until(partial(link.collect, requests))["south"]
+            assert [wire.decode(reply, wire.SiteReply) for reply in replies] == [wire.SiteReply()] * 2
 
 
 def test_a_site_listens_on_no_port_and_the_link_only_on_loopback(cluster):
@@ -279,5 +307,7 @@ def test_ten_sites_train_and_stopping_leaves_no_process(cluster):
     assert_same_weights(real.state_dicts()[0], feduq.fit("mlp", data, rounds=2, **SAME).state_dicts()[0])
     names = [*data, "coordinator"]
     children = [child for name in names for child in psutil.Process(cluster.processes[name].pid).children(True)]
-    assert [cluster.stop(name) for name in names] == [0] * 11
+    for name in data:
+        cluster.send(name, signal.SIGTERM)
+    assert [*map(cluster.wait, data), cluster.stop("coordinator")] == [0] * 11
     assert not any(child.is_running() for child in children)

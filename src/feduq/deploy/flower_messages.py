@@ -1,28 +1,35 @@
 """Carrying pieces of bytes in Flower messages, for both the coordinator and the sites.
 
-A Flower message travels as an envelope and a tree of objects, which are pushed and pulled one by one. "The link" is
-Flower's SuperLink, which stores them in between.
+A Flower message is an envelope and a tree of objects, each of which takes a call to push and one to pull. "The link" is
+Flower's SuperLink, which stores them in between. To save calls, small pieces are enclosed in the envelope, and only the
+others travel as objects. Until the other side has shown that it reads such an envelope, it gets the whole tree, so that
+an earlier release can still say that its version differs.
 """
 
 import io
 import os
+import secrets
 import ssl
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import groupby
 from typing import Any, TypeVar
 
 import httpx
 from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
-from flwr.common.serde import message_to_proto
+from flwr.app.message.arraychunk import ArrayChunk
+from flwr.common.serde import message_to_proto, recorddict_from_proto
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree, PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import (
+    InflatableObject,
     get_all_nested_objects,
+    get_object_body,
     get_object_tree,
     iterate_object_tree,
     no_object_id_recompute,
@@ -33,9 +40,11 @@ from flwr.supercore.protobuf.client import ProtobufClient
 from feduq.errors import Refusal
 
 Client = TypeVar("Client", bound=ProtobufClient)
+Batch = Sequence[Sequence[bytes | memoryview]]  # the pieces of requests that travel together, or of their replies
 
 LIFETIME = 365 * 86_400.0  # seconds; the coordinator, and not Flower, decides how long a site may take
-_MOST_OBJECTS = 1000
+_MOST_PIECES = 1000
+_READS_ENCLOSED = "feduq reads enclosed pieces"  # an envelope's group
 # Flower starts no run without an app bundle. This one holds no code, and no site ever fetches it.
 _APP = """\
 [project]
@@ -87,26 +96,52 @@ def _without_proxies() -> Iterator[None]:
 
 
 class Outgoing:
-    """A message that is ready to be sent. The caller sends `envelope` and `tree`, and then calls `push`."""
+    """Messages that are sent in one call. The caller adds them, sends `envelopes` and `trees`, and then calls `push`.
 
-    def __init__(self, pieces: Sequence[bytes], run: int, source: int, target: int, reply_to: Any = None) -> None:
-        """`source` and `target` are node ids. `reply_to` is the metadata of the message that this one replies to."""
-        now = time.time()
-        lifetime = reply_to.created_at + reply_to.ttl - now - 1 if reply_to else LIFETIME
-        metadata = Metadata(
-            run, "", source, target, reply_to.message_id if reply_to else "", "", now, lifetime, "query"
-        )
-        metadata.delivered_at = ""
-        records = RecordDict({str(place): ConfigRecord({"bytes": piece}) for place, piece in enumerate(pieces)})
-        message = make_message(metadata, records)
-        with no_object_id_recompute():
-            self.id = metadata.__dict__["_message_id"] = message.object_id
-            self.tree, self._objects = get_object_tree(message), get_all_nested_objects(message)
+    A piece that is the same object in several of them is hashed and pushed once.
+    """
+
+    def __init__(self, run: int, source: int) -> None:
+        """`source` is the sender's node id."""
         self._node, self._run = Node(node_id=source), run
-        self.envelope = message_to_proto(remove_content_from_message(message))
+        self.envelopes, self.trees = list[Any](), list[ObjectTree]()
+        self._objects: dict[str, InflatableObject] = {}
+        self._names: dict[int, str] = {}  # of the objects, by their piece's identity
+
+    def add(self, batch: Batch, target: int, room: int | None, reply_to: Any = None) -> str:
+        """Add a message to the node `target`, and return its id.
+
+        Its envelope encloses up to `room` bytes. With None it travels as Flower's whole tree. `reply_to` is the
+        metadata of the message that it replies to.
+        """
+        now, asked = time.time(), reply_to.message_id if reply_to else ""
+        lifetime = reply_to.created_at + reply_to.ttl - now - 1 if reply_to else LIFETIME
+        metadata = Metadata(self._run, "", self._node.node_id, target, asked, _READS_ENCLOSED, now, lifetime, "query")
+        metadata.delivered_at = ""
+        records, left, apart = RecordDict(), room, list[str]()
+        for place, piece in ((place, piece) for place, pieces in enumerate(batch) for piece in pieces):
+            if left is None or len(piece) <= left:
+                records[str(len(records))] = ConfigRecord({"place": place, "bytes": bytes(piece)})
+                left = left and left - len(piece)
+            else:
+                apart.append(self._as_object(piece))
+                records[str(len(records))] = ConfigRecord({"place": place, "object": apart[-1]})
+        message = make_message(metadata, records)
+        if room is None:
+            with no_object_id_recompute():
+                tree = get_object_tree(message)
+                self._objects |= get_all_nested_objects(message)
+            message = remove_content_from_message(message)
+        else:  # the link wants a root, which is never pushed
+            children = [ObjectTree(object_id=name) for name in dict.fromkeys(apart)]
+            tree = ObjectTree(object_id=secrets.token_hex(32), children=children)
+        self.trees.append(tree)
+        self.envelopes.append(message_to_proto(message))
+        self.envelopes[-1].metadata.message_id = tree.object_id
+        return str(tree.object_id)
 
     def push(self, client: Any, receipt: Any) -> bool:
-        """Send the objects that the link's receipt for the envelope lists, and return whether it stored them all."""
+        """Send the objects that the link's receipt for the envelopes lists, and return whether it stored them all."""
         requests = (
             PushObjectRequest(
                 node=self._node,
@@ -116,8 +151,16 @@ class Outgoing:
                 object_content=self._objects[name].deflate(),
             )
             for name in receipt.objects_to_push
+            if name in self._objects
         )
         return all(client.PushObject(request).stored for request in requests)
+
+    def _as_object(self, piece: bytes | memoryview) -> str:
+        if id(piece) not in self._names:
+            chunk = ArrayChunk(memoryview(piece))
+            self._names[id(piece)] = name = chunk.object_id
+            self._objects[name] = chunk
+        return self._names[id(piece)]
 
 
 class Lost(Exception):
@@ -128,17 +171,27 @@ class Lost(Exception):
 class Incoming:
     """A message whose envelope has come. Its sender may still be uploading the rest, or have died."""
 
-    metadata: Any
+    envelope: Any
     tree: ObjectTree
     max_bytes: int
     _contents: dict[str, bytes] = field(default_factory=dict)
 
-    def pull(self, client: Any) -> list[bytes] | None:
-        """Fetch what has arrived, and return the message's pieces, or None if some are yet to come. It never waits."""
+    @property
+    def metadata(self) -> Any:
+        return self.envelope.metadata
+
+    @property
+    def reads_enclosed(self) -> bool:
+        """Whether its sender reads pieces that are enclosed in an envelope."""
+        return bool(self.metadata.group_id == _READS_ENCLOSED)
+
+    def pull(self, client: Any) -> Batch | None:
+        """Fetch what has arrived, and return the message's pieces, or None if some are yet to come."""
         node, run = Node(node_id=self.metadata.dst_node_id), self.metadata.run_id
-        names = [part.object_id for part in iterate_object_tree(self.tree)]
-        if len(names) > _MOST_OBJECTS:
-            raise Refusal(f"The message has more than {_MOST_OBJECTS:,} parts.")
+        enclosed = bool(self.envelope.content.items)
+        names = [part.object_id for part in (self.tree.children if enclosed else iterate_object_tree(self.tree))]
+        if max(len(names), len(self.envelope.content.items)) > _MOST_PIECES:
+            raise Refusal(f"The message has more than {_MOST_PIECES:,} parts.")
         for name in names:
             if name not in self._contents:
                 found = client.PullObject(PullObjectRequest(node=node, run_id=run, object_id=name))
@@ -148,17 +201,16 @@ class Incoming:
                     return None
                 self._contents[name] = found.object_content
                 self._check_size(sum(map(len, self._contents.values())))
-        self.discard(client)
+        if names:  # otherwise the link holds only the root's name, until the job ends
+            self.discard(client)
         try:
-            message = inflate_object_from_contents(self.tree.object_id, self._contents)
-            assert isinstance(message, Message)
-            records = message.content.config_records
-            pieces: list[Any] = [records[str(place)]["bytes"] for place in range(len(records))]
-            size = sum(map(len, pieces))
+            batch = self._batch(self._records(enclosed))
         except Exception as error:  # whatever the other side sent
             raise Refusal("The message is not one of feduq's.") from error
-        self._check_size(size)  # equal pieces travel once
-        return pieces
+        finally:
+            self._contents.clear()
+        self._check_size(sum(len(piece) for pieces in batch for piece in pieces))  # equal pieces travel once
+        return batch
 
     def discard(self, client: Any) -> None:
         """Tell the link that it may delete the message."""
@@ -166,6 +218,24 @@ class Incoming:
         client.ConfirmMessageReceived(
             ConfirmMessageReceivedRequest(node=node, run_id=run, message_object_id=self.tree.object_id)
         )
+
+    def _records(self, enclosed: bool) -> Mapping[str, ConfigRecord]:
+        if enclosed:
+            return recorddict_from_proto(self.envelope.content).config_records
+        message = inflate_object_from_contents(self.tree.object_id, self._contents)
+        assert isinstance(message, Message)
+        return message.content.config_records
+
+    def _batch(self, records: Mapping[str, ConfigRecord]) -> Batch:
+        """Return the pieces that the records hold or name, grouped by the request that they belong to."""
+        ordered: list[Any] = [records[str(at)] for at in range(len(records))]
+        for name in {record["object"] for record in ordered if "object" in record}:
+            self._contents[name] = get_object_body(self._contents[name], ArrayChunk)
+        groups = groupby(ordered, lambda record: record.get("place", 0))
+        batch = [[own["bytes"] if "bytes" in own else self._contents[own["object"]] for own in g] for _, g in groups]
+        if not (batch and all(isinstance(piece, bytes) for pieces in batch for piece in pieces)):
+            raise TypeError("it holds no bytes")
+        return batch
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:

@@ -4,32 +4,33 @@ A message is one line of JSON, followed by the tensors that it refers to in the 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from feduq.config.settings import Settings
 from feduq.deploy.masks import SignedKey
 from feduq.deploy.roster import Roster
 from feduq.errors import Refusal
-from feduq.federation.protocol import Assignment, Setup, TrainRequest
+from feduq.federation.protocol import LARGEST_MESSAGE, Assignment, Setup, TrainRequest
 from feduq.models.factories import function_name
 from feduq.models.weight_layout import State
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.statistics.registry import QUERIES
+from feduq.tensor_stream import safetensors_stream
 
 T = TypeVar("T")
+Pieces = Sequence[bytes | memoryview]  # an encoded message
 
 VERSION = version("feduq")
-LARGEST = 2**30  # bytes of a message
+LARGEST = LARGEST_MESSAGE
 STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
 _PIECE = 2**22
 _MARK = "\0tensor"  # no column has this name
@@ -86,6 +87,22 @@ class ModelPart:
 
 
 @dataclass(frozen=True)
+class PartName:
+    """Names a part of a large tensor, by the SHA-256 of the whole and the place of the part's first byte."""
+
+    checksum: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class TensorPart:
+    """A part of a large tensor that a query names."""
+
+    name: PartName
+    content: Tensor  # bytes
+
+
+@dataclass(frozen=True)
 class SiteRequest:
     """One message from the coordinator to a site, which asks it to train or to compute a query.
 
@@ -101,6 +118,7 @@ class SiteRequest:
     masking: Masking | None = None
     terms: Terms = Terms()
     model: ModelPart | None = None
+    part: TensorPart | None = None  # that the site has said it lacks
 
     def __post_init__(self) -> None:
         """Raise ValueError for a request that asks for two things, of which a check might see only one."""
@@ -145,29 +163,33 @@ class SiteReply:
     lacks_frozen: bool = False
     waiting: str | None = None  # the name under which the job waits for the approval of the site's operator
     ceiling: RenyiFilter | None = None  # the site's own, told with the public facts
+    lacks_part: PartName | None = None
 
 
-def encode(message: Any) -> list[bytes]:
+def encode(message: Any) -> Pieces:
     """Serialise a message into pieces of bytes that are small enough for a proxy to let through.
 
-    The tensors get pieces of their own. Those are alike for all sites, so the SuperLink stores them once.
+    The tensors get pieces of their own, which may be their own memory. So send them before the tensors change.
     """
-    tensors: dict[str, Tensor] = {}
-    names: dict[int, str] = {}
-
-    def refer(tensor: Tensor) -> dict[str, str]:
-        name = names.setdefault(id(tensor), str(len(names)))
-        tensors[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return {_MARK: name}
-
-    text = json.dumps({"version": VERSION, "message": as_json(message, refer)}).encode()
-    return _pieces(text + b"\n") + (_pieces(save(tensors)) if tensors else [])
+    return encode_all([message])[0]
 
 
-def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
+def encode_all(messages: Iterable[Any]) -> list[Pieces]:
+    """Encode several messages. Those that are the same object, or hold the same tensors, share their pieces."""
+    messages, encoded, shared = list(messages), dict[int, Pieces](), dict[tuple[int, ...], Pieces]()
+    for message in messages:
+        if id(message) not in encoded:
+            text, tensors = _text_and_tensors(message)
+            if (key := tuple(map(id, tensors.values()))) not in shared:
+                shared[key] = list(_pieces(safetensors_stream(tensors))) if tensors else []
+            encoded[id(message)] = [*map(bytes, _pieces([memoryview(text)])), *shared[key]]
+    return [encoded[id(message)] for message in messages]
+
+
+def decode(pieces: Pieces, kind: type[T]) -> T:
     """Parse the pieces as a message of that kind. One that is malformed, or from another version, is refused."""
     try:
-        text, _, rest = b"".join(pieces).partition(b"\n")
+        text, rest = _first_line(pieces)
         tensors = load(rest) if rest else {}
         whole = json.loads(text, object_hook=lambda value: tensors[value[_MARK]] if _MARK in value else value)
         theirs, message = whole["version"], whole["message"]
@@ -183,8 +205,16 @@ def decode(pieces: Sequence[bytes], kind: type[T]) -> T:
 
 
 def digest(request: SiteRequest) -> bytes:
-    """Return a hash of all that a request asks. Frozen weights count by their checksums, enclosed or not."""
-    return sha256(b"".join(encode(replace(request, frozen=[])))).digest()
+    """Return a hash of all that a request asks. Frozen and large tensors count by their checksums, enclosed or not."""
+    return checksum(encode(replace(request, frozen=[], part=None)))
+
+
+def checksum(pieces: Pieces) -> bytes:
+    """Return the SHA-256 of an encoded message."""
+    hashed = sha256()
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.digest()
 
 
 def checked(value: Any, kind: Any) -> Any:
@@ -214,5 +244,37 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(tuple[kind], config=STRICT)  # pydantic takes no config for a dataclass at the top
 
 
-def _pieces(content: bytes) -> list[bytes]:
-    return [content[start : start + _PIECE] for start in range(0, len(content), _PIECE)]
+def _text_and_tensors(message: Any) -> tuple[bytes, dict[str, Tensor]]:
+    """Return a message's line of JSON, and the tensors that it refers to by name."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+
+    def refer(tensor: Tensor) -> dict[str, str]:
+        name = names.setdefault(id(tensor), str(len(names)))
+        tensors[name] = tensor
+        return {_MARK: name}
+
+    return json.dumps({"version": VERSION, "message": as_json(message, refer)}).encode() + b"\n", tensors
+
+
+def _pieces(stream: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
+    """Cut a stream of bytes into pieces of one size. Only a piece that spans several of its parts is a copy."""
+    gathered, room = list[memoryview](), _PIECE
+    for rest in stream:
+        while len(rest) >= room:
+            yield b"".join([*gathered, rest[:room]]) if gathered else rest[:room]
+            gathered, rest, room = [], rest[room:], _PIECE
+        if len(rest):
+            gathered.append(rest)
+            room -= len(rest)
+    if gathered:
+        yield b"".join(gathered)
+
+
+def _first_line(pieces: Pieces) -> tuple[bytes, bytes]:
+    """Return the first line of the pieces' bytes, and all that follows it, which is copied only once."""
+    for at, piece in enumerate(pieces):
+        line, found, rest = bytes(piece).partition(b"\n")
+        if found:
+            return b"".join([*pieces[:at], line]), b"".join([rest, *pieces[at + 1 :]])
+    return b"".join(pieces), b""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from feduq.calibration.temperature import best_temperature
 from feduq.errors import Diverged, FeduqError, listing
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Workers
+from feduq.federation.queries import Query
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
@@ -44,17 +46,17 @@ class Calibrator:
         coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
         if setup.private:
             return Calibrated(), None
-        distance, cost = self._distance(posterior.members[:1])
+        scaling = with_true_risks(None, coordinator.plan.class_weights).scaling
+        temperatures, spreads = TemperatureDerivatives(posterior, scaling), StandardisedErrors(posterior)
+        following: list[Query[Any]] = [temperatures] if setup.schema.classes else [spreads] if self._stretch else []
+        distance, cost = self._distance(posterior.members[:1], following if setup.holdout.share else [])
         calibrated, doubt = with_true_risks(distance, coordinator.plan.class_weights), None
         if setup.holdout.share:
             workers = Metered(coordinator.workers)
-            scaling = calibrated.scaling
             if setup.schema.classes:
-                scaling = scaling.then(
-                    1 / best_temperature(workers.total(TemperatureDerivatives(posterior, scaling), setup))
-                )
+                scaling = scaling.then(1 / best_temperature(workers.total(temperatures, setup)))
             elif self._stretch:
-                errors = workers.total(StandardisedErrors(posterior), setup)
+                errors = workers.total(spreads, setup)
                 scaling = stretched(errors.rows, float(errors.squares))
             risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
@@ -88,12 +90,17 @@ class Calibrator:
         """The number of exchanges that each real site has missed so far."""
         return Counter(self._coordinator.workers.remarks.get("absent", {}))
 
-    def _distance(self, member: State) -> tuple[Distance, Cost]:
-        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights."""
+    def _distance(self, member: State, following: list[Query[Any]]) -> tuple[Distance, Cost]:
+        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights.
+
+        The `following` queries do not depend on it, and travel with its own.
+        """
         for known, distance, cost in self._distances:
             if known.equal(member.floats):
                 return distance, cost
-        sums, cost = self._coordinator.total(FeatureSums(Posterior(member)))
+        statistic = FeatureSums(Posterior(member))
+        self._coordinator.workers.ask_ahead([statistic, *following], self._coordinator.setup)
+        sums, cost = self._coordinator.total(statistic)
         if not sums.counts.any():
             raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
         if not sums.gram.isfinite().all():

@@ -19,6 +19,7 @@ from feduq.experiment.calibration_split import choose_holdout, private_holdout, 
 from feduq.experiment.default_optimizers import SKEWED, choose_optimizers
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
+from feduq.experiment.resume_check import check_held_out_share
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.experiment.schema_choice import find_schema, may_take_cnn1d, with_encoding
 from feduq.experiment.start_from import start_weights
@@ -33,6 +34,7 @@ from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.skew import target_skew
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
+from feduq.statistics.summed_profile import shared_out
 from feduq.worker.augmentation import check_augment
 from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
@@ -61,6 +63,8 @@ def set_up(
         holdout = private_holdout(arguments, settings, summary, promises, began)
     else:
         holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
+    if checkpoints and not arguments.variant:
+        check_held_out_share(checkpoints, holdout.share)
     skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
     settings, setup = _choose_setup(arguments, settings, summary, holdout, began, skew)
     network = build(setup)
@@ -70,6 +74,8 @@ def set_up(
         )
     if own_optimizer:
         settings = replace(settings, lr=_own_rate(own_optimizer, network))
+    if has_thresholds := bool(setup.holdout.share and not setup.private):
+        workers.ask_ahead([TrainingRows(), ThresholdRows()], setup)
     row_counts = _able_to_train(network, _training_rows(workers, setup, summary, network))
     if began >= 3 and not own_optimizer:
         settings = choose_optimizers(settings, list(row_counts.values()), summary.schema, skew)
@@ -93,7 +99,7 @@ def set_up(
         aggregator=arguments.aggregator,
         title=arguments.variant.name if arguments.variant else None,
     )
-    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if setup.holdout.share and not setup.private else []
+    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if has_thresholds else []
     return Federation(arguments, summary, coordinator, running, promises, threshold_rows, store, began)
 
 
@@ -179,9 +185,8 @@ def _training_rows(workers: Workers, setup: Setup, summary: DataSummary, network
         return summary.row_counts
     if not workers.roster:
         return workers.by_worker(TrainingRows(), setup)
-    ends = np.cumsum([0, *summary.row_counts.values()])
-    shares = np.diff(ends * workers.total(TrainingRows(), setup) // ends[-1]).clip(min=network.least_rows)
-    return dict(zip(summary.row_counts, shares.tolist(), strict=True))
+    shares = shared_out([workers.total(TrainingRows(), setup)], list(summary.row_counts.values()))[:, 0]
+    return dict(zip(summary.row_counts, shares.clip(min=network.least_rows).tolist(), strict=True))
 
 
 def _able_to_train(network: Network, row_counts: dict[str, int]) -> dict[str, int]:

@@ -1,18 +1,24 @@
 """Checking that a job has the settings and the data of the checkpoint that it goes on from."""
 
+import json
 from hashlib import sha256
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from feduq.config.settings import OWN, Settings, as_config
+from feduq.config.settings import DECISIONS, OWN, Settings, as_config
 from feduq.data.checksums import rows_checksum
-from feduq.errors import listing, warn
+from feduq.errors import JobError, listing, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import Datasets
+from feduq.experiment.run_checkpoints import RESULT_FILES, stored_runs
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.weight_layout import State
+from feduq.progress import log
+
+_SHARE = "calibration share"  # its key among a checkpoint's choices
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -48,10 +54,54 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         arguments.checkpoints,
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
         digests,
+        _unused_in_training(arguments, arguments.checkpoints) if resumed else (),
     )
     if resumed:
         _warn_of_own_code(arguments)
     return checkpoints
+
+
+def check_held_out_share(checkpoints: Checkpoints, share: float) -> None:
+    """Refuse changed settings that would hold out another share of the rows than training did, or else take them."""
+    before = float(checkpoints.chosen.setdefault(_SHARE, repr(float(share))))
+    if not checkpoints.changed:
+        return
+    changes = listing(checkpoints.changed, 4)
+    if before != share:
+        raise JobError(
+            f"Cannot resume from {checkpoints.folder}: {changes}, which holds out {share:g} of the rows, and training "
+            f"held out {before:g}. Undo that, or remove the folder."
+        )
+    checkpoints.take_changes(RESULT_FILES)
+    log.info(f"{changes}. The training so far did not depend on that, and is kept.")
+
+
+def _unused_in_training(arguments: Arguments, folder: Path) -> set[str]:
+    """Return the settings on which none of the checkpoint's training runs depends.
+
+    A private job has none, since its noise was chosen for all that it planned. Nor has a job with a method of the
+    user's, which may read any of them.
+    """
+    settings, runs = arguments.settings, stored_runs(folder)
+    if settings.epsilon or any(method.definition for method in arguments.methods.values()):
+        return set()
+    try:
+        manifest = json.loads((folder / "checkpoint.json").read_bytes())
+        method, knows_share = manifest["settings"].get("method"), _SHARE in manifest["chosen"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # opening it says what is damaged
+        return set()
+    unused = {"samples", "fgsm", "repeats"}
+    if "one-round" not in (method, settings.method):  # for which another model and scale are chosen
+        unused.add("method")
+    if runs <= {"global", "swag", "swag-rounds"}:
+        unused.add("members")
+    for run, setting in (("swag", "swag_steps"), ("swag-rounds", "swag_rounds")):
+        unused |= set() if run in runs else {setting}
+    if not runs & {"swag", "swag-rounds"}:
+        unused.add("swag_lr")
+    if knows_share or settings.calibration_share is not None:  # these reach training only through that share
+        unused |= set(DECISIONS)
+    return unused
 
 
 def _warn_of_own_code(arguments: Arguments) -> None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from feduq.privacy.budget import Ledger
 from feduq.tasks.prediction import Prediction
 
 SHARED_BUDGET = "all methods"  # the name of the one budget that a job has at real sites
+RESULT_FILES = "*-trial-*.safetensors"  # those of the methods that a comparison has judged
 _INTERVAL = 2.0  # seconds between checkpoints, at least
 _PATIENCE = 50  # times as long as the last one took to write
 
@@ -151,6 +153,11 @@ class RunCheckpoints:
             raise JobError(
                 f"Cannot resume from {self._checkpoints.folder}: the model's frozen weights or layers have changed."
             )
+
+
+def stored_runs(folder: Path) -> set[str]:
+    """Return the names of the training runs in a checkpoint folder, finished or not, as its files have them."""
+    return {path.stem.partition("-run-")[2] for path in folder.glob("*-run-*.safetensors")}
 
 
 def _file_name(name: str) -> str:

@@ -6,7 +6,7 @@ workers' kept state, and one for each method that a comparison has judged. Each 
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,16 @@ FORMAT = 3  # a job goes on with the choices of the format that it began in, whi
 class Checkpoints:
     """A job's checkpoint folder, whose files each hold tensors, facts in JSON and a checksum."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str]) -> None:
-        """Open the folder, and refuse one that belongs to other settings or data."""
+    def __init__(
+        self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str], free: Collection[str] = ()
+    ) -> None:
+        """Open the folder, and refuse one that belongs to other settings or data.
+
+        The settings in `free` may differ. Those that do are in `changed` until `take_changes` is called.
+        """
         self.folder, self._manifest = folder, {"settings": settings, "data": digests}
         self.chosen: dict[str, str] = {}  # what `auto` picked
+        self.changed: list[str] = []  # in words
         self.format, self._written = FORMAT, dict[str, str]()
         if not (folder / "checkpoint.json").exists():
             if folder.exists() and (not folder.is_dir() or any(not f.name.endswith(".part") for f in folder.iterdir())):
@@ -49,15 +55,27 @@ class Checkpoints:
             settings = {name: value for name, value in settings.items() if PLAIN_TRAINING.get(name) != value}
             settings |= {"calibration_share": 0.0} if "epsilon" in settings else {}  # whatever the user gave
             self._manifest["settings"] = settings
-        changes = [
-            f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
+        differing = {
+            name: f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)
             if before.get(name) != settings.get(name)
-        ]
+        }
+        self.changed = [change for name, change in differing.items() if name in free]
+        changes = [change for name, change in differing.items() if name not in free]
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
         if changes:
             raise JobError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
         log.info(f"Resuming from {folder}.")
+
+    def take_changes(self, outdated: str) -> None:
+        """Make the changed settings the folder's own, after removing the files that match the pattern `outdated`."""
+        try:
+            for path in self.folder.glob(outdated):
+                path.unlink()
+            self._write_manifest()
+        except OSError as error:
+            raise JobError(f"Cannot write the checkpoint {self.folder}: {error.strerror}.") from error
+        self.changed = []
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
         """Replace the file of that name atomically. A failure is a warning, unless the file is `vital`."""
@@ -66,11 +84,7 @@ class Checkpoints:
         }
         try:
             if not (self.folder / "checkpoint.json").exists() or self.chosen != self._written:
-                write_whole(
-                    self.folder / "checkpoint.json",
-                    json.dumps(self._manifest | {"format": self.format, "chosen": self.chosen}).encode(),
-                )
-                self._written = dict(self.chosen)
+                self._write_manifest()
             text = json.dumps(facts)
             write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
         except OSError as error:
@@ -93,6 +107,11 @@ class Checkpoints:
         except (SafetensorError, OSError, KeyError, ValueError) as error:
             raise JobError(f"{path} is damaged ({cause(error)}). Remove it to do that part again.") from error
         return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
+
+    def _write_manifest(self) -> None:
+        content = self._manifest | {"format": self.format, "chosen": self.chosen}
+        write_whole(self.folder / "checkpoint.json", json.dumps(content).encode())
+        self._written = dict(self.chosen)
 
 
 def format_of(folder: str | PathLike[str] | None) -> int:

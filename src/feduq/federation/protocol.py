@@ -18,6 +18,8 @@ from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
 
 EVERYONE = "(all workers)"  # the name of `pooled`'s one worker, and of the sender of a masked sum
+LARGEST_MESSAGE = 2**30  # bytes, to or from a real site
+LARGEST_POSTERIOR = 2**34  # bytes; it reaches a real site in parts
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,12 @@ class Workers(ABC):
     def by_worker(self, query: Query[Reply], setup: Setup | None = None) -> dict[str, Reply]:
         """Return each worker's own reply, in name order. It is for facts that are per worker, such as row counts."""
         return dict(self.replies(query, setup))
+
+    def ask_ahead(self, queries: Sequence[Query[Any]], setup: Setup | None = None) -> None:  # noqa: B027
+        """Announce queries that are about to be asked, and of which none depends on another's reply.
+
+        Real sites then answer them all in one exchange.
+        """
 
     @abstractmethod
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:

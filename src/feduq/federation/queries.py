@@ -68,6 +68,9 @@ class Query(ABC, Generic[Reply]):
 
     row_set: ClassVar[RowSet] = "all"  # the rows that a reply stands for
     public: ClassVar[bool] = False  # the reply holds only names and row counts, and so is never masked
+    begins_job: ClassVar[bool] = False  # a site reads its rows anew for it, and the reply shows if they have changed
+    noisy: ClassVar[bool] = False  # the reply is differentially private, and so a private job may ask for it
+    has_min_rows: ClassVar[bool] = False  # it asks for the names that have its own `min_rows` rows
 
     @abstractmethod
     def compute(self, worker: WorkerData) -> Reply:

@@ -94,6 +94,22 @@ class SummedWorkers(Workers):
         sums = _total(self._sum_updates(request, like), like)
         return (sums[member_key(member)].mean(member, request.starts[member]) for member in members)
 
+    def ask_ahead(self, queries: Sequence[Query[Any]], setup: Setup | None = None) -> None:
+        """Pass on the public queries, and those that agree on the keys of a sum.
+
+        Sums go one at a time, since a real site can repeat only its last masked reply.
+        """
+        public = [query for query in queries if query.public]
+
+        def note(query: Query[Any]) -> dict[str, Any]:
+            public.append(query)
+            return {}
+
+        for query in queries:
+            if isinstance(query, Statistic):
+                query.dense(note)
+        self._workers.ask_ahead(public, setup)
+
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
         if query.public:
             replies = dict(self._workers.replies(query, setup))

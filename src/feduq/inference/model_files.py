@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance, as_vectors
@@ -34,6 +34,7 @@ from feduq.models.wrappers import matching_names
 from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
+from feduq.tensor_stream import safetensors_stream
 
 SHARED_FILES = ("weights.safetensors", "model.json")  # a site writes the card itself, and gets no config.toml
 
@@ -82,10 +83,12 @@ def write_model(folder: Path, model: TrainedModel) -> None:
     if model.network.own_link:  # an example of what the link gives, by which a changed one is recognised
         outputs = model.network.sample_outputs
         parts["link"] = {"given": outputs, "result": model.network.link(outputs)}
-    tensors = {f"{part}/{k}": v.cpu().contiguous().clone() for part, named in parts.items() for k, v in named.items()}
-    weights = save(tensors)  # safetensors' own save_file ignores the umask, and its errors are no OSError
-    (folder / "weights.safetensors").write_bytes(weights)
-    shared, checksum = without_paths(record), hashlib.sha256(weights).hexdigest()
+    tensors, hashed = {f"{part}/{k}": v for part, named in parts.items() for k, v in named.items()}, hashlib.sha256()
+    with (folder / "weights.safetensors").open("wb") as file:
+        for content in safetensors_stream(tensors):
+            file.write(content)
+            hashed.update(content)
+    shared, checksum = without_paths(record), hashed.hexdigest()
     rest = {
         "posterior": {"dropout_samples": posterior.dropout_samples, "seed": posterior.seed},
         "calibration": entry,

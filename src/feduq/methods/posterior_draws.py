@@ -1,29 +1,42 @@
 """Turning draws of the trainable weights into whole networks."""
 
+from collections.abc import Iterable, Iterator
+
+import torch
 from torch import Tensor
 
 from feduq.methods.method_spec import Fitted
 from feduq.models.weight_layout import State
+from feduq.seeds import stream
 from feduq.statistics.batch_norm_sums import BatchNormSums
 
 _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
 
 
-def as_networks(fitted: Fitted, rest: State, weights: Tensor) -> State:
-    """Return a state for each row of trainable `weights`, [samples, trainable], with the other tensors of `rest`."""
-    draws = State.stack([rest] * len(weights))
-    draws.floats[:, : weights.shape[1]] = weights
+def as_networks(fitted: Fitted, rest: State, weights: Iterable[Tensor], samples: int) -> State:
+    """Return a state for each of that many rows of trainable `weights`, with the other tensors of `rest`.
+
+    The rows are taken one at a time, so the draws of a large model need to be in memory only once.
+    """
+    draws = State.stack([rest] * samples)
+    for floats, row in zip(draws.floats, weights, strict=True):
+        floats[: len(row)] = row
     if fitted.coordinator.network.batch_norms:
         refresh_batch_norm(fitted, draws)
     return draws
 
 
-def draws_around(fitted: Fitted, mean: State, offsets: Tensor) -> State:
-    """Return the states whose trainable weights are those of `mean` plus each row of `offsets`.
+def draws_around(fitted: Fitted, mean: State, offsets: Iterable[Tensor]) -> State:
+    """Return the states whose trainable weights are those of `mean` plus each sample's offset, which is overwritten."""
+    weights = (offset.add_(mean.floats[: len(offset)]) for offset in offsets)
+    return as_networks(fitted, mean, weights, fitted.coordinator.settings.samples)
 
-    `offsets` is [samples, trainable], and is overwritten.
-    """
-    return as_networks(fitted, mean, offsets.add_(mean.floats[: offsets.shape[1]]))
+
+def normal_rows(fitted: Fitted, purpose: str, width: int) -> Iterator[Tensor]:
+    """Yield the rows of `Fitted.normal` one at a time."""
+    settings, device = fitted.coordinator.settings, fitted.coordinator.network.device
+    generator = stream(settings.seed, purpose)
+    return (torch.from_numpy(generator.standard_normal(width, "f")).to(device) for _ in range(settings.samples))
 
 
 def refresh_batch_norm(fitted: Fitted, draws: State) -> None:

@@ -1,6 +1,7 @@
 """All built-in methods, in the order in which they run: one that builds on another comes after it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from feduq.errors import FeduqError, warn
 from feduq.federation.coordinator import Coordinator
@@ -16,6 +17,7 @@ from feduq.methods.ensembles import (
 )
 from feduq.methods.laplace import laplace_obstacle, laplace_posterior
 from feduq.methods.mc_dropout import dropout_obstacle, dropout_posterior
+from feduq.methods.message_sizes import draws_obstacle, members_obstacle, posterior_obstacle, round_obstacle
 from feduq.methods.method_spec import MethodSpec
 from feduq.methods.one_round import features_are_fixed, one_round_obstacle, solve_head
 from feduq.methods.pooled import pooled_obstacle, train_pooled
@@ -28,25 +30,41 @@ def _needs_parts(coordinator: Coordinator) -> str | None:
     return "it needs more than sums over all workers, which secure forbids" if coordinator.settings.secure else None
 
 
+def _all_members_fit(coordinator: Coordinator) -> str | None:
+    """The obstacle of a method in which every worker trains every member in a round."""
+    return round_obstacle(coordinator, coordinator.settings.members)
+
+
+def _own_members_fit(coordinator: Coordinator) -> str | None:
+    """The obstacle of a method with a member for each worker."""
+    return posterior_obstacle(coordinator, len(coordinator.row_counts), "sites")
+
+
 METHODS = {
     method.name: method
     for method in (
         MethodSpec("global"),
-        MethodSpec("local-ensemble", train=train_alone, obstacles=(_needs_parts, local_obstacle)),
-        MethodSpec("global-ensemble", train=train_global_ensemble, obstacles=(ensemble_obstacle,)),
-        MethodSpec("coordinators-fixed", schedule=fixed_groups, obstacles=(_needs_parts, coordinators_obstacle)),
+        MethodSpec("local-ensemble", train=train_alone, obstacles=(_needs_parts, local_obstacle, _own_members_fit)),
+        MethodSpec("global-ensemble", train=train_global_ensemble, obstacles=(ensemble_obstacle, _all_members_fit)),
+        MethodSpec(
+            "coordinators-fixed",
+            schedule=fixed_groups,
+            obstacles=(_needs_parts, coordinators_obstacle, members_obstacle),
+        ),
         MethodSpec(
             "coordinators-random",
             train=train_random_groups,
-            obstacles=(_needs_parts, moving_obstacle, coordinators_obstacle),
+            obstacles=(_needs_parts, moving_obstacle, coordinators_obstacle, members_obstacle),
         ),
         MethodSpec("mc-dropout", posterior=dropout_posterior, obstacles=(dropout_obstacle,)),
-        MethodSpec("swag", posterior=swag_posterior),
-        MethodSpec("swag-rounds", posterior=swag_rounds_posterior),
+        MethodSpec("swag", posterior=swag_posterior, obstacles=(partial(round_obstacle, moments=True), draws_obstacle)),
+        MethodSpec("swag-rounds", posterior=swag_rounds_posterior, obstacles=(draws_obstacle,)),
         MethodSpec(
-            "rotating-ensemble", schedule=rotating, obstacles=(_needs_parts, moving_obstacle, ensemble_obstacle)
+            "rotating-ensemble",
+            schedule=rotating,
+            obstacles=(_needs_parts, moving_obstacle, ensemble_obstacle, members_obstacle),
         ),
-        MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle,)),
+        MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle, draws_obstacle)),
         MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
         MethodSpec("pooled", train=train_pooled, obstacles=(_needs_parts, pooled_obstacle)),
     )
@@ -57,7 +75,7 @@ def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str
     """Return whether a method can run in this job. One that cannot is refused if it was asked for, or else skipped."""
     if asked is None and not method.by_default(coordinator):
         return False
-    if (obstacle := method.obstacle(coordinator)) is None:
+    if (obstacle := method.obstacle(coordinator) or round_obstacle(coordinator)) is None:
         return True
     # A simulation's config, which may list pooled, serves real sites too.
     if asked is not None and not (method.name == "pooled" and len(set(asked)) > 1):

@@ -7,7 +7,7 @@ of its weights over them. With averaging weights aᵢ, predictions are drawn fro
 from dataclasses import replace
 
 from feduq.methods.method_spec import Fitted
-from feduq.methods.posterior_draws import draws_around
+from feduq.methods.posterior_draws import draws_around, normal_rows
 from feduq.models.posterior import Posterior
 
 
@@ -16,5 +16,6 @@ def swag_posterior(fitted: Fitted) -> Posterior:
     steps = fitted.coordinator.settings.swag_steps
     plan = replace(fitted.coordinator.plan, epochs=None, steps=steps, moments=True, keep_momentum=False)
     run = fitted.train_further("swag", 1, plan)
-    mean, variance = run.members[0], run.notes["variance"]
-    return Posterior(mean[None], draws_around(fitted, mean, fitted.normal("swag", len(variance)).mul_(variance.sqrt())))
+    mean, std = run.members[0], run.notes["variance"].sqrt()
+    offsets = (noise.mul_(std) for noise in normal_rows(fitted, "swag", len(std)))
+    return Posterior(mean[None], draws_around(fitted, mean, offsets))

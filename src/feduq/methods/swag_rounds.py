@@ -10,7 +10,7 @@ import torch
 
 from feduq.federation.rounds import Run
 from feduq.methods.method_spec import Fitted
-from feduq.methods.posterior_draws import draws_around
+from feduq.methods.posterior_draws import draws_around, normal_rows
 from feduq.models.posterior import Posterior
 
 _RANK = 20
@@ -34,6 +34,6 @@ def swag_rounds_posterior(fitted: Fitted) -> Posterior:
         (run.notes["squares"][:trainable] / rounds).clamp(min=0).sqrt(),
     )
     deviations = torch.stack([run.notes[f"deviation {place}"] for place in range(rank)])
-    diagonal = fitted.normal("diagonal", trainable).mul_(std / 2**0.5)
-    low_rank = fitted.normal("low rank", rank) @ deviations / (2 * (rank - 1)) ** 0.5
-    return Posterior(mean[None], draws_around(fitted, mean, diagonal.add_(low_rank)))
+    low_rank = (fitted.normal("low rank", rank) @ deviations).div_((2 * (rank - 1)) ** 0.5)
+    diagonal = (noise.mul_(std / 2**0.5) for noise in normal_rows(fitted, "diagonal", trainable))
+    return Posterior(mean[None], draws_around(fitted, mean, map(torch.add, diagonal, low_rank)))

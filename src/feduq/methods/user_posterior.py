@@ -74,5 +74,5 @@ def user_posterior(method: str, function: Callable[[TrainedMembers], Tensor], fi
         raise FeduqError(f"The posterior must give weights [S, {network.layout.trainable}], not {list(weights.shape)}.")
     if not weights.isfinite().all():
         raise FeduqError("The posterior gave weights that are NaN or infinite.")
-    draws = as_networks(fitted, fitted.members[0], weights)
+    draws = as_networks(fitted, fitted.members[0], weights, len(weights))
     return Posterior(draws) if len(draws) == 1 else Posterior(fitted.members, draws)

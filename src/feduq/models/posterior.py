@@ -149,10 +149,13 @@ class Sampler:
         draws, entries = self.posterior.draws, self.network.head_entries
         if draws is None or not entries or any(entry.part == "frozen" for entry in entries):
             return []
-        differs = (draws.floats != self.posterior.members.floats[0]).any(0)
-        for entry in entries:
-            differs[entry.span] = False
-        return [] if differs.any() else [entry.view(draws) for entry in entries]
+        for floats in draws.floats:
+            differs = floats != self.posterior.members.floats[0]
+            for entry in entries:
+                differs[entry.span] = False
+            if differs.any():
+                return []
+        return [entry.view(draws) for entry in entries]
 
     @cached_property
     def _dropout(self) -> FixedDropout:

@@ -1,7 +1,7 @@
 """Deciding, from the workers' counts, what each column of a table is and how it is encoded."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,24 +11,32 @@ from feduq.data.tables.column_names import digest, key
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn
 from feduq.federation.protocol import Workers
-from feduq.preprocessing.number_encoding import infer_numbers
+from feduq.federation.queries import Query
+from feduq.preprocessing.number_encoding import infer_numbers, number_moments
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
 from feduq.statistics.data_profile import ColumnProfile, Profile
 
 
 def infer_table_encoder(
-    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings, binned: bool
+    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings, binned: bool, of_targets: Query[Any]
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
-    """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values."""
+    """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
+
+    `of_targets` is the query that the caller asks next, which travels with the first ones here.
+    """
     columns, dropped = _choose_columns(profiles, settings)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
+    categorical = tuple(column.name for column in columns if column.kind == "category")
+    names, counted = CategoryNames(categorical, settings.min_rows), CategoryCounts(categorical)
+    of_numbers: list[Query[Any]] = [number_moments(numeric, binned)] if numeric else []
+    workers.ask_ahead([*of_numbers, *([names, counted] if categorical else []), of_targets])
     # A column's feature, or why it says nothing.
     learnt, wild = infer_numbers(workers, numeric, rows, settings, binned) if numeric else ({}, [])
-    if categorical := tuple(column.name for column in columns if column.kind == "category"):
-        named = workers.by_worker(CategoryNames(categorical, settings.min_rows)).values()
-        for name, counts in workers.total(CategoryCounts(categorical)).items():
+    if categorical:
+        named = workers.by_worker(names).values()
+        for name, counts in workers.total(counted).items():
             words = {word for own in named for word in own.get(name, ())}
             learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}

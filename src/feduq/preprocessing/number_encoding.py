@@ -24,6 +24,11 @@ _LONG_TAIL = 0.5  # the interquartile range over the standard deviation; a norma
 _TAIL_BINS, _TAIL_HEIGHT = 8, 0.5  # the least for a column with a long tail, whose own value says little
 
 
+def number_moments(columns: list[Feature], binned: bool) -> InputMoments:
+    """Return the first statistic that `infer_numbers` asks for."""
+    return InputMoments(TableEncoder.with_features(_with_date_parts(columns, binned)))
+
+
 def infer_numbers(
     workers: Workers, columns: list[Feature], rows: int, settings: DataSettings, binned: bool
 ) -> tuple[dict[str, Feature | str], list[WildValues]]:
@@ -31,9 +36,7 @@ def infer_numbers(
 
     If `numbers = standard` was asked for, the workers send no histograms.
     """
-    min_rows = settings.min_rows
-    parts = get_args(DatePart) if binned else ()
-    numbers = [replace(own, part=part) for own in columns for part in (None, *(parts if own.kind == "date" else ()))]
+    min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned)
     encoder = TableEncoder.with_features(numbers)
     counts, means, stds = pooled_moments(workers, InputMoments(encoder))
     found = [Distribution(*np.zeros((3, 0)))] * len(numbers)
@@ -55,6 +58,12 @@ def infer_numbers(
         elif isinstance(feature, Feature) and isinstance(date := learnt[number.name], Feature):
             learnt[number.name] = replace(date, parts=(*date.parts, feature))
     return learnt, wild
+
+
+def _with_date_parts(columns: list[Feature], binned: bool) -> list[Feature]:
+    """Return the columns, each date followed by its parts if the numbers are binned."""
+    parts = get_args(DatePart) if binned else ()
+    return [replace(own, part=part) for own in columns for part in (None, *(parts if own.kind == "date" else ()))]
 
 
 def _bin_count(rows: int, columns: int) -> int:

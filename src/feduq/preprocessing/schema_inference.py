@@ -20,7 +20,8 @@ from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.input_format import InputFormat
-from feduq.statistics.moments import InputMoments, pooled_moments
+from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.moments import InputMoments, TargetMoments, pooled_moments
 from feduq.statistics.summed_profile import summed_profiles
 from feduq.tasks.regression import Regression
 
@@ -75,12 +76,14 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = isinstance(encoder, TableEncoder) or any(own.resizes for own in formats.values())
     targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
+    of_targets = TargetMoments() if issubclass(task, Regression) else LabelCounts()
     wild: list[WildValues] = []
     if given is None and encoder.kind == "table":
-        encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned)
+        encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned, of_targets)
     elif given is None and encoding.standardise and encoder.kind != "fields":
         if isinstance(encoder, ArrayEncoder) and encoding.signals and len(encoder.shape) == 2:
             encoder = replace(encoder, by_channel=settings.model == "cnn1d" or holds_signals(encoder))
+        workers.ask_ahead([InputMoments(encoder), of_targets])
         _, mean, std = pooled_moments(workers, InputMoments(encoder))
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())

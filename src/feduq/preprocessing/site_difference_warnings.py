@@ -30,7 +30,8 @@ def warn_of_differences(
     if categorical := tuple(feature.name for feature in features if feature.kind == "category"):
         names = workers.by_worker(CategoryNames(categorical, settings.min_rows))
         _warn_of_categories(workers.by_worker(CategoryCounts(categorical)), names)
-    if numeric := [Feature(feature.name, feature.kind) for feature in features if feature.kind != "category"]:
+    # As the schema's own query had them, whose replies real sites then need not send again.
+    if numeric := [Feature(f.name, f.kind, nonnegative=f.nonnegative) for f in features if f.kind != "category"]:
         moments = workers.by_worker(InputMoments(TableEncoder.with_features(numeric)))
         _warn_of_units([feature.name if feature.kind == "number" else None for feature in numeric], moments)
     # A worker that is one patient or one machine is expected to have its own level of the target.

@@ -76,7 +76,7 @@ class CategoryDigests(Query[dict[str, list[str]]]):
 class CategoryNames(Query[dict[str, list[str]]]):
     """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
 
-    public = True
+    public = has_min_rows = True
 
     columns: tuple[str, ...]
     min_rows: int

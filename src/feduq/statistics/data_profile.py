@@ -50,6 +50,8 @@ class Profile:
 class DataProfile(Query[Profile]):
     """Asks a worker for the description of its data from which the task and the columns are chosen."""
 
+    begins_job = True
+
     def compute(self, worker: WorkerData) -> Profile:
         rows, labels = worker.rows, distinct(worker.rows.labels)[0]
         many, categorical, columns = False, False, {}

@@ -57,7 +57,7 @@ class InputFormat:
 class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
     """Asks for the format of the rows and, if `classes` is set and the rows are no table, for the labels that occur."""
 
-    public = True
+    public = begins_job = True
 
     classes: bool
 

@@ -30,6 +30,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
     """Sums what calibration needs, as a Gaussian mechanism with the multiplier of `noise`."""
 
     row_set = "held_out"
+    noisy = True
 
     by_class: bool
     noise: Noise  # at the rate 1; its steps are the releases that the job plans

@@ -21,7 +21,7 @@ _MOST_VALUES = 20  # at one worker. Many different values may be people who come
 class SubgroupValues(Query[dict[str, list[str]]]):
     """Asks for each column's values of which the worker has at least `min_rows` rows, as its table spells them."""
 
-    public = True
+    public = has_min_rows = True
 
     columns: tuple[str, ...]
     min_rows: int

@@ -1,11 +1,13 @@
 """The workers' descriptions of their data under secure aggregation: names in the clear, and counts only as sums."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.data.rows import Array
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Statistic, WorkerData
 from feduq.statistics.data_profile import ColumnProfile, DataProfile, Profile
@@ -50,6 +52,12 @@ class ProfileCounts(Statistic[ProfileSums]):
         return ProfileSums(int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, 5))
 
 
+def shared_out(totals: Sequence[int], rows: Sequence[int]) -> Array:
+    """Return whole shares of each total, [workers, totals], which follow the workers' rows and add up to it."""
+    ends = np.cumsum([0, *rows])
+    return np.diff(np.outer(ends, totals) // ends[-1], axis=0)
+
+
 def summed_profiles(workers: Workers) -> dict[str, Profile]:
     """Return a profile for each worker, in which each sum is shared out among the workers by their rows."""
     profiles = workers.by_worker(ColumnNames())
@@ -57,8 +65,7 @@ def summed_profiles(workers: Workers) -> dict[str, Profile]:
     sums = workers.total(ProfileCounts(names))
     for name, (*counts, repeats, negatives) in zip(names, sums.columns.tolist(), strict=True):
         holders = [profile for profile in profiles.values() if name in profile.columns]
-        ends = np.cumsum([0] + [profile.format.rows for profile in holders])
-        shares = np.diff(np.outer(ends, counts) // ends[-1], axis=0).tolist()
+        shares = shared_out(counts, [profile.format.rows for profile in holders]).tolist()
         for profile, (filled, numbers, dates) in zip(holders, shares, strict=True):
             column = replace(profile.columns[name], repeats=repeats > 0, has_negatives=negatives > 0)
             profile.columns[name] = replace(column, filled=filled, numbers=numbers, dates=dates)

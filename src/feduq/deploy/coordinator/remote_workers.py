@@ -4,9 +4,8 @@ import json
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -15,8 +14,9 @@ import torch
 
 from feduq.deploy import wire
 from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
-from feduq.deploy.coordinator.site_requests import SiteRequests
+from feduq.deploy.coordinator.site_requests import Ask, SiteRequests
 from feduq.deploy.frozen_weights import FrozenWeightsSender
+from feduq.deploy.large_tensors import by_parts
 from feduq.deploy.wire import Masking, ModelPart, QueryRequest, SiteReply, SiteRequest, Terms, Upload
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.federation.checkpoint_folder import Checkpoints
@@ -25,13 +25,22 @@ from feduq.federation.queries import Query, Reply, Statistic
 from feduq.inference.model_files import SHARED_FILES
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
-from feduq.statistics.data_profile import DataProfile
-from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.registry import NAMES
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 
 _TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tensors, without and with lists of names
 _MODEL_PART = 2**25  # bytes
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A query that is ready to be sent, with the replies that the job or its checkpoint has for it already."""
+
+    query: Query[Any]
+    ask: Ask
+    key: str  # the hash of its request
+    sets_up: bool  # the schema or the averaging weights rest on its replies, so a checkpoint holds them
+    before: dict[str, Any]
 
 
 class RemoteWorkers(Workers):
@@ -60,6 +69,7 @@ class RemoteWorkers(Workers):
         self._sites_with_rows: int | None = None  # how many sites have rows to train on
         self._of_all = 0  # the number of sites that these were chosen from, if they were
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
+        self._ahead: dict[str, dict[str, Any]] = {}  # the replies to the queries that were announced last
         self._all_needed, self._frozen = False, FrozenWeightsSender()
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
             replies, facts = found
@@ -92,12 +102,14 @@ class RemoteWorkers(Workers):
         variance = sample.floats[: network.layout.trainable] if request.plan.moments else None
         like = Upload(0, torch.zeros(()), State(sample.floats, sample.integers), variance)
 
+        nothing = torch.zeros(0)
+
         def request_for(name: str) -> SiteRequest:
             own = tuple(assignments[name].values())
             starts = {}
             for part in own:
                 start = request.starts[part.member]
-                starts[part.member] = replace(start, floats=torch.zeros(0)) if part.from_kept else start
+                starts[part.member] = replace(start, floats=nothing) if part.from_kept else start
             return self._request(name, train=replace(request, starts=starts, assignments=own))
 
         def check(name: str, content: Any) -> list[TrainReply]:
@@ -111,40 +123,22 @@ class RemoteWorkers(Workers):
         spare = self._spare(self._sites_with_rows or len(self._sites))
         needed = max(0 if request.fetch else 1, len(assignments) - spare)
         max_bytes = _TEXT_BYTES + max(map(len, assignments.values())) * largest_size(like)
-        by_site = self._exchanges.exchange(assignments, request_for, check, max_bytes, needed, frozen)
+        (by_site,) = self._exchanges.exchange(assignments, [Ask(request_for, check, max_bytes, frozen)], needed)
         self._save()
         replies = [reply for own in by_site.values() for reply in own or ()]
         return iter(sorted(replies, key=lambda reply: (reply.assignments[0].member, reply.assignments[0].worker)))
 
+    def ask_ahead(self, queries: Sequence[Query[Any]], setup: Setup | None = None) -> None:
+        questions = [own for query in queries if not (own := self._question(query, setup)).before]
+        self._ahead = dict(zip((own.key for own in questions), self._exchange(questions), strict=True))
+
     def replies(self, query: Query[Reply], setup: Setup | None) -> Iterator[tuple[str, Reply]]:
-        request, frozen = self._frozen.by_checksum(QueryRequest(NAMES[type(query)], vars(query), setup))
-        kind = get_type_hints(query.compute)["return"]
-        like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
-        # The schema and the averaging weights rest on the replies of the set-up, so a checkpoint holds them.
-        sets_up = setup is None or isinstance(query, TrainingRows | ThresholdRows)
-        key = sha256(b"".join(wire.encode(request))).hexdigest() if sets_up else ""
-        stored = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else {}
-        before = {name: wire.checked(content, kind) for name, content in stored.items()}
-        first = isinstance(query, DataProfile | PublicFacts)  # a job begins with these, which show changed rows
-
-        def check(name: str, content: Any) -> Any:
-            check_reply(reply := wire.checked(content, kind), like)
-            if before and reply != before[name]:
-                raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
-            return reply
-
-        def request_for(name: str) -> SiteRequest:
-            return self._request(name, measure=request)
-
-        spare = 0 if sets_up and self._all_needed else self._spare(len(self._sites))
-        if query.row_set == "left_out":  # each site's figures stand by themselves
-            spare = len(self._sites)
-        max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
-        by_site = {}
-        if first or not before:
-            by_site = self._exchanges.exchange(
-                self._sites, request_for, check, max_bytes, len(self._sites) - spare, frozen
-            )
+        question = self._question(query, setup)
+        first, before, by_site = query.begins_job, question.before, {}
+        if question.key in self._ahead:
+            by_site = self._ahead.pop(question.key)
+        elif first or not before:
+            (by_site,) = self._exchange([question])
         given = before or {name: reply for name, reply in by_site.items() if reply is not None}
         if first and not before:
             self._settle(list(given), list(by_site))
@@ -154,8 +148,8 @@ class RemoteWorkers(Workers):
             raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
         if isinstance(query, TrainingRows):
             self._sites_with_rows = sum(map(bool, given.values()))
-        if key:
-            self._agreed[key] = b"".join(wire.encode(SiteReply(given)))
+        if question.sets_up:
+            self._agreed[question.key] = b"".join(wire.encode(SiteReply(given)))
         return iter(given.items())
 
     def ask_alike(
@@ -169,9 +163,10 @@ class RemoteWorkers(Workers):
         if trains := isinstance(operation, TrainRequest):
             self._save()
         part, frozen = self._frozen.by_checksum(operation)
+        part, large = by_parts(part) if isinstance(part, QueryRequest) else (part, {})
         request = self._request("", masking=masking, **{"train" if trains else "measure": part})
-        names = masking.roster.sites
-        return self._exchanges.exchange(names, lambda _: request, check, _TEXT_BYTES + size, len(names), frozen)
+        ask, names = Ask(lambda _: request, check, _TEXT_BYTES + size, frozen, large), masking.roster.sites
+        return self._exchanges.exchange(names, [ask], len(names))[0]
 
     @contextmanager
     def among(self, names: Sequence[str]) -> Iterator["RemoteWorkers"]:
@@ -188,14 +183,43 @@ class RemoteWorkers(Workers):
 
     def deliver(self, files: Iterable[Path]) -> None:
         """Send the files of the finished model to the sites that are online. One that does not get it is named."""
-        sites = list(self._sites)
+        sites, asks = list(self._sites), list[Ask]()
         for path in files:
             size = path.stat().st_size
             for offset in range(0, size, _MODEL_PART):
                 content = torch.from_numpy(np.fromfile(path, np.uint8, _MODEL_PART, offset=offset))
                 last = path.name == SHARED_FILES[-1] and offset + len(content) == size
-                request_for = partial(self._request, model=ModelPart(path.name, offset, content, last))
-                sites = self._exchanges.offer(sites, request_for, "did not get the model. Send it the saved folder.")
+                asks.append(Ask(partial(self._request, model=ModelPart(path.name, offset, content, last))))
+                if last or len(content) == _MODEL_PART:  # the end of a file waits for the next
+                    sites = self._exchanges.offer(sites, asks, "did not get the model. Send it the saved folder.")
+                    asks = []
+
+    def _question(self, query: Query[Any], setup: Setup | None) -> _Question:
+        request, frozen = self._frozen.by_checksum(QueryRequest(NAMES[type(query)], vars(query), setup))
+        request, large = by_parts(request)
+        kind, key = get_type_hints(query.compute)["return"], wire.checksum(wire.encode(request)).hex()
+        like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
+        stored = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else {}
+        before = {name: wire.checked(content, kind) for name, content in stored.items()}
+
+        def check(name: str, content: Any) -> Any:
+            check_reply(reply := wire.checked(content, kind), like)
+            if before and reply != before[name]:
+                raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
+            return reply
+
+        max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)
+        ask = Ask(partial(self._request, measure=request), check, max_bytes, frozen, large)
+        return _Question(query, ask, key, setup is None or isinstance(query, TrainingRows | ThresholdRows), before)
+
+    def _exchange(self, questions: Sequence[_Question]) -> list[dict[str, Any]]:
+        """Ask the sites these questions in one exchange, and return the replies to each."""
+        if not questions:
+            return []
+        spare = 0 if self._all_needed and any(own.sets_up for own in questions) else self._spare(len(self._sites))
+        if all(own.query.row_set == "left_out" for own in questions):  # each site's figures stand by themselves
+            spare = len(self._sites)
+        return self._exchanges.exchange(self._sites, [own.ask for own in questions], len(self._sites) - spare)
 
     def _request(self, site: str, **asked: Any) -> SiteRequest:
         return SiteRequest(self._job, site, self._reading, terms=self._terms, **asked)

@@ -25,7 +25,7 @@ from feduq.progress import log
 
 _PR_SET_PDEATHSIG = 1
 _SUPERLINK = (
-    *(sys.executable, "-P", "-c", "from flwr.superlink.cli import flower_superlink; flower_superlink()"),
+    *(sys.executable, "-P", "-m", "feduq.deploy.coordinator.superlink_process"),
     *("--ssl-ca-certfile", "ca.pem", "--ssl-certfile", "link.pem", "--ssl-keyfile", "link.key"),
     *("--host", "127.0.0.1", "--enable-supernode-auth", "--disable-runtime-dependency-installation"),
     *("--isolation", "process"),  # and no executor is started, so the link runs no app

@@ -3,16 +3,19 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from feduq.deploy import wire
+from feduq.deploy.coordinator.superlink_control import Presence
 from feduq.deploy.coordinator.superlink_run import Link, PendingRequest
+from feduq.deploy.flower_messages import Batch
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
-from feduq.deploy.wire import SiteReply, SiteRequest
+from feduq.deploy.large_tensors import PartMissing, part_of
+from feduq.deploy.wire import PartName, SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.progress import log
@@ -21,19 +24,53 @@ _LATE = 10.0  # seconds for which a job's first exchange also waits for sites th
 _REMINDER = 60.0
 _GRACE = 3.0
 _OFFER = 300.0  # seconds for which a site that stays online may take to accept something
+_TOLD = 3.0  # seconds for which the end of a job waits for the sites
+_TEXT_BYTES = 2**16  # of a reply without content
 
 
 class _NotApproved(Exception):
     """Raised for a site whose operator has yet to approve the job. Its text is the job's name there."""
 
 
+@dataclass(frozen=True)
+class Ask:
+    """What an exchange asks of each site, and what it accepts in reply."""
+
+    request_for: Callable[[str], SiteRequest]
+    # Takes a site's name and its reply's content, and returns the value to keep or raises a `Refusal`.
+    check: Callable[[str, Any], Any] = lambda name, content: None
+    max_bytes: int = _TEXT_BYTES  # of a reply
+    frozen: list[Tensor] = field(default_factory=list)  # the weights that the request names by their checksums
+    large: Mapping[str, Tensor] = field(default_factory=dict)  # the tensors that it names to be sent in parts
+
+
+@dataclass
+class _Progress:
+    """How far one site has come in an exchange: the contents of its replies, and what it lacks for the next."""
+
+    contents: list[Any] = field(default_factory=list)
+    lacks_frozen: bool = False
+    parts: list[PartName] = field(default_factory=list)  # that it has asked for since it connected
+    presence: Presence | None = None
+
+    def requests(self, name: str, presence: Presence, asks: Sequence[Ask]) -> list[SiteRequest]:
+        """Return the requests that the site has yet to answer, or only the next with what it lacks for that."""
+        if presence != self.presence:  # it may have restarted, and then needs the same parts again
+            self.presence, self.parts = presence, []
+        rest = asks[len(self.contents) :]
+        if not (self.lacks_frozen or self.parts):
+            return [ask.request_for(name) for ask in rest]
+        part = part_of(rest[0].large, self.parts[-1]) if self.parts else None
+        return [replace(rest[0].request_for(name), frozen=rest[0].frozen if self.lacks_frozen else [], part=part)]
+
+
 class SiteRequests:
     """Runs a job's exchanges with the sites, and records who was absent and what was withheld.
 
-    An exchange sends one request to each of some sites. It ends once enough of them have replied, and the others are
-    offline or past the timeout.
+    An exchange sends each of some sites one message, with one request or several. It ends once enough of them have
+    replied to all, and the others are offline or past the timeout.
 
-    A site has one request at a time. One that it lost, by a restart for example, is sent again.
+    A site has one message at a time. One that it lost, by a restart for example, is sent again.
     """
 
     def __init__(self, link: Link, min_workers: int | None, timeout: float | None) -> None:
@@ -60,23 +97,13 @@ class SiteRequests:
             raise FeduqError(f"min_workers is {least}, but only {sites} sites take part.")
         return sites - least
 
-    def exchange(
-        self,
-        names: Collection[str],
-        request_for: Callable[[str], SiteRequest],
-        check: Callable[[str, Any], Any],
-        max_bytes: int,
-        needed: int,
-        frozen: list[Tensor],
-    ) -> dict[str, Any]:
-        """Send each named site its request, and return the checked content of the replies, in name order.
+    def exchange(self, names: Collection[str], asks: Sequence[Ask], needed: int) -> list[dict[str, Any]]:
+        """Send each named site its requests, and return for each ask the checked content of the replies, by name.
 
-        At least `needed` sites must reply, each with at most `max_bytes`. `check` takes a site's name and its reply's
-        content, and returns the value to keep or raises a `Refusal`. A site that lacks the `frozen` weights gets its
-        request again, with them.
+        At least `needed` sites must reply. A site that lacks tensors which a request names gets it again, with them.
         """
-        replies: dict[str, Any] = {}
-        refusals, lacking = dict[str, str](), set[str]()
+        replies: dict[str, list[Any]] = {}
+        refusals, progress = dict[str, str](), {name: _Progress() for name in names}
         held: dict[str, float] = {}  # when to ask again a site that waits for approval
         stale, began, reminded = set(self._pending_requests), time.monotonic(), 5 - _REMINDER
         while True:
@@ -94,11 +121,12 @@ class SiteRequests:
             expected = [name for name in pending if sites[name].online or (self._first and waited < _LATE)]
             if len(replies) >= needed and (not expected or waited > self._timeout):
                 break
-            for name in pending:
-                if name not in self._pending_requests and sites[name].online and waited >= held.get(name, 0):
-                    stale.discard(name)
-                    request = replace(request_for(name), frozen=frozen if name in lacking else [])
-                    self._pending_requests[name] = self._link.send(_encoded(request), sites[name], max_bytes)
+            idle = (name for name in pending if name not in self._pending_requests and sites[name].online)
+            due = {
+                name: progress[name].requests(name, sites[name], asks) for name in idle if waited >= held.get(name, 0)
+            }
+            stale -= due.keys()
+            self._pending_requests |= self._send(due, sites, sum(ask.max_bytes for ask in asks))
             if waited > reminded + _REMINDER and (offline := [name for name in pending if not sites[name].online]):
                 reminded = waited
                 self._awaited.update(offline)
@@ -110,69 +138,105 @@ class SiteRequests:
                 log.info(
                     f"Waiting for {listing(pending)} past the timeout: {needed} of {len(names)} sites must answer."
                 )
-            time.sleep(min(1.0, 0.02 + waited / 20))
-            for name, outcome in self._link.collect(self._pending_requests).items():
-                del self._pending_requests[name]
+            for name, outcome in self._collect(self._pending_requests, waited).items():
                 if outcome is not None and name not in stale:
                     try:
-                        replies[name] = self._opened(name, outcome, check)
-                    except FrozenWeightsMissing:
-                        if name in lacking:
-                            refusals[name] = "It does not take the model's frozen weights."
-                        lacking.add(name)
+                        self._advance(name, outcome, asks, progress[name])
+                        if len(progress[name].contents) == len(asks):
+                            replies[name] = progress[name].contents
                     except _NotApproved as job:
                         if name not in held:
                             log.info(f"Waiting for {name} to approve the job, with: feduq deploy approve SITE {job}")
                         held[name] = waited + min(30.0, 1 + waited / 10)
                     except Refusal as refusal:
                         refusals[name] = _printable(str(refusal))
+            if len(replies) == len(names) >= needed:
+                break
         self._first = False
         refusals = dict.fromkeys(held, "Its operator has not approved the job.") | refusals
         self._note_absence(names, replies, refusals, set(expected))
-        return {name: replies[name] for name in sorted(replies)}
+        return [{name: replies[name][at] for name in sorted(replies)} for at in range(len(asks))]
 
     def tell(self, names: Collection[str], request_for: Callable[[str], SiteRequest]) -> None:
         """Send a request to the named sites that are online. Wait only briefly, and ignore their replies."""
-        sites, end = self._link.sites(), time.monotonic() + 3
-        online = [name for name in names if name in sites and sites[name].online]
-        requests = {name: self._link.send(_encoded(request_for(name)), sites[name], 2**16) for name in online}
-        while requests and time.monotonic() < end:
-            time.sleep(0.05)
-            for name in self._link.collect(requests):
-                del requests[name]
+        self._send_once(names, [Ask(request_for)], _TOLD)
 
-    def offer(self, names: Collection[str], request_for: Callable[[str], SiteRequest], failure: str) -> list[str]:
-        """Send a request that the job does not depend on, and return the sites that accepted it.
+    def offer(self, names: Collection[str], asks: Sequence[Ask], failure: str) -> list[str]:
+        """Send requests that the job does not depend on, and return the sites that accepted them all.
 
         Each other site is named in a warning that ends in `failure`. One that is offline is not waited for.
         """
-        sites, end = self._link.sites(), time.monotonic() + min(_OFFER, self._timeout)
-        online = [name for name in names if name in sites and sites[name].online]
-        requests = {name: self._link.send(_encoded(request_for(name)), sites[name], 2**16) for name in online}
         accepted, reasons = [], {}
-        while requests and time.monotonic() < end:
-            time.sleep(0.02)
-            for name, outcome in self._link.collect(requests).items():
-                del requests[name]
-                try:
-                    if outcome is not None:
-                        self._opened(name, outcome, lambda name, content: None)
-                        accepted.append(name)
-                except (Refusal, _NotApproved, FrozenWeightsMissing) as refusal:
-                    reasons[name] = f" {_printable(str(refusal))}"
-            sites = self._link.sites()
-            requests = {name: sent for name, sent in requests.items() if sent.presence == sites.get(name)}
+        for name, outcome in self._send_once(names, asks, min(_OFFER, self._timeout)).items():
+            try:
+                self._advance(name, outcome, asks, progress := _Progress())
+                accepted += [name] if len(progress.contents) == len(asks) else []
+            except (Refusal, _NotApproved) as refusal:
+                reasons[name] = f" {_printable(str(refusal))}"
         for name in sorted(set(names) - set(accepted)):
             warn(f"{name} {failure}{reasons.get(name, '')}")
         return accepted
 
-    def _opened(self, name: str, outcome: list[bytes] | Refusal, check: Callable[[str, Any], Any]) -> Any:
+    def _send_once(self, names: Collection[str], asks: Sequence[Ask], seconds: float) -> dict[str, Batch | Refusal]:
+        """Send requests to the named sites that are online, and return the replies that come within that time."""
+        sites, began, outcomes = self._link.sites(), time.monotonic(), dict[str, Batch | Refusal]()
+        online = {
+            name: [ask.request_for(name) for ask in asks] for name in names if name in sites and sites[name].online
+        }
+        pending = self._send(online, sites, sum(ask.max_bytes for ask in asks))
+        while pending and (waited := time.monotonic() - began) < seconds:
+            outcomes |= {name: own for name, own in self._collect(pending, waited).items() if own is not None}
+            sites = self._link.sites() if pending else sites
+            pending = {name: sent for name, sent in pending.items() if sent.presence == sites.get(name)}
+        return outcomes
+
+    def _send(
+        self, requests: Mapping[str, list[SiteRequest]], sites: Mapping[str, Presence], max_bytes: int
+    ) -> dict[str, PendingRequest]:
+        encoded = iter(wire.encode_all(request for own in requests.values() for request in own))
+        batches = {name: [next(encoded) for _ in own] for name, own in requests.items()}
+        if any(sum(len(piece) for pieces in batch for piece in pieces) > wire.LARGEST for batch in batches.values()):
+            raise FeduqError(
+                f"A message to a site may have {wire.LARGEST:,} bytes. Use fewer members, or a smaller model."
+            )
+        return self._link.send(batches, sites, max_bytes)
+
+    def _collect(self, pending: dict[str, PendingRequest], waited: float) -> dict[str, Batch | Refusal | None]:
+        """Remove the pending requests that have ended, and return their outcomes. If none has, pause a little."""
+        if not (ended := self._link.collect(pending)):
+            time.sleep(min(1.0, 0.01 + waited / 20))
+        for name in ended:
+            del pending[name]
+        return ended
+
+    def _advance(self, name: str, outcome: Batch | Refusal, asks: Sequence[Ask], progress: _Progress) -> None:
+        """Add a site's replies to its progress, up to the first for which it lacks something."""
+        replies: Sequence[wire.Pieces | Refusal] = [outcome] if isinstance(outcome, Refusal) else outcome
+        for reply, ask in zip(replies, asks[len(progress.contents) :], strict=False):
+            try:
+                progress.contents.append(self._opened(name, reply, ask))
+                progress.lacks_frozen, progress.parts = False, []
+            except FrozenWeightsMissing:
+                if progress.lacks_frozen:
+                    raise Refusal("It does not take the model's frozen weights.") from None
+                progress.lacks_frozen = True
+                return
+            except PartMissing as missing:
+                part_of(ask.large, missing.name)
+                if missing.name in progress.parts:
+                    raise Refusal("It does not take the parts of the weights.") from None
+                progress.parts.append(missing.name)
+                return
+
+    def _opened(self, name: str, outcome: wire.Pieces | Refusal, ask: Ask) -> Any:
         """Decode and check one reply, warn of what the site withheld, and return its content."""
         try:
             if isinstance(outcome, Refusal):
                 raise outcome
+            if sum(map(len, outcome)) > ask.max_bytes:
+                raise Refusal(f"The message is larger than the {ask.max_bytes:,} bytes that it may have.")
             reply = wire.decode(outcome, SiteReply)
-            content = None if reply.content is None else check(name, reply.content)
+            content = None if reply.content is None else ask.check(name, reply.content)
         except Refusal as refusal:
             raise Refusal(f"Its reply was rejected. {refusal}") from None
         if reply.refusal is not None:
@@ -181,6 +245,8 @@ class SiteRequests:
             raise _NotApproved(_printable(reply.waiting))
         if reply.lacks_frozen:
             raise FrozenWeightsMissing
+        if reply.lacks_part:
+            raise PartMissing(reply.lacks_part)
         if reply.ceiling:
             self.ceilings[name] = reply.ceiling
         for what in map(_printable, reply.withheld):
@@ -204,15 +270,6 @@ class SiteRequests:
                     why = f"It took more than {self._timeout:g} s." if name in slow else "It is offline."
                     warn(f"{name} is absent, and the run goes on without it. {refusals.get(name, why)}")
                 self._away.add(name)
-
-
-def _encoded(request: SiteRequest) -> list[bytes]:
-    pieces = wire.encode(request)
-    if sum(map(len, pieces)) > wire.LARGEST:
-        raise FeduqError(
-            f"A message to a site may have {wire.LARGEST:,} bytes. Use fewer members or samples, or a smaller model."
-        )
-    return pieces
 
 
 def _refused(refusals: dict[str, str]) -> str:

@@ -1,7 +1,7 @@
 """One job's run on the SuperLink. The job's own process takes the part of Flower's ServerApp."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,15 +22,17 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from feduq.deploy.coordinator.superlink_control import Control, Presence, reached
-from feduq.deploy.flower_messages import BUNDLE, Incoming, Lost, Outgoing, connect
+from feduq.deploy.flower_messages import BUNDLE, Batch, Incoming, Lost, Outgoing, connect
 from feduq.deploy.folders import FederationFolder
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.locks import exclusive
 
+_ENCLOSED = 2**20  # bytes in a request's envelope. The link stores larger pieces once for all sites.
+
 
 @dataclass
 class PendingRequest:
-    """A request that was sent to a site, and whose reply has not fully arrived."""
+    """A message that was sent to a site, and whose reply has not fully arrived."""
 
     id: str
     presence: Presence  # of the site, when it was sent
@@ -52,32 +54,41 @@ class Link:
             token = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
         self._client = connect(RuntimeHttpClient, control.address, ca, RuntimeTokenHttpInterceptor(token))
         self._client.PullTaskInput(PullTaskInputRequest())
+        self._read_enclosed: set[Presence] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def sites(self) -> dict[str, Presence]:
         return self._control.sites()
 
-    def send(self, pieces: Sequence[bytes], presence: Presence, max_bytes: int) -> PendingRequest:
-        """Send an encoded request to a site, without waiting for its reply."""
-        outgoing = Outgoing(pieces, self._run, SUPERLINK_NODE_ID, presence.node)
-        request = PushAppMessagesRequest(messages_list=[outgoing.envelope], message_object_trees=[outgoing.tree])
-        outgoing.push(self._client, self._client.PushMessages(request))
-        return PendingRequest(outgoing.id, presence, max_bytes)
+    def send(
+        self, batches: Mapping[str, Batch], sites: Mapping[str, Presence], max_bytes: int
+    ) -> dict[str, PendingRequest]:
+        """Send each named site its encoded requests, without waiting for the replies."""
+        outgoing, sent = Outgoing(self._run, SUPERLINK_NODE_ID), {}
+        for name, batch in batches.items():
+            room = _ENCLOSED if sites[name] in self._read_enclosed else None
+            sent[name] = PendingRequest(outgoing.add(batch, sites[name].node, room), sites[name], max_bytes)
+        if sent:
+            request = PushAppMessagesRequest(messages_list=outgoing.envelopes, message_object_trees=outgoing.trees)
+            outgoing.push(self._client, self._client.PushMessages(request))
+        return sent
 
-    def collect(self, requests: Mapping[str, PendingRequest]) -> dict[str, list[bytes] | Refusal | None]:
-        """Return, by site, the outcome of each pending request that has ended. It never waits.
+    def collect(self, requests: Mapping[str, PendingRequest]) -> dict[str, Batch | Refusal | None]:
+        """Return, by site, the outcome of each pending request that has ended. The link waits briefly for them all.
 
-        An outcome is the reply's pieces, a `Refusal` if the reply cannot be accepted, or None if a message was lost.
+        An outcome is the encoded replies, a `Refusal` if they cannot be accepted, or None if a message was lost.
         """
         names = {sent.id: name for name, sent in requests.items() if sent.reply is None}
-        ended: dict[str, list[bytes] | Refusal | None] = {}
+        ended: dict[str, Batch | Refusal | None] = {}
         found = self._client.PullMessages(PullAppMessagesRequest(message_ids=names))
         for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
             name = names.get(envelope.metadata.reply_to_message_id)
-            reply = Incoming(envelope.metadata, tree, requests[name].max_bytes if name else 0)
+            reply = Incoming(envelope, tree, requests[name].max_bytes if name else 0)
             if name and not envelope.HasField("error"):
                 requests[name].reply = reply
+                if reply.reads_enclosed:
+                    self._read_enclosed.add(requests[name].presence)
                 continue
             reply.discard(self._client)
             if name and envelope.metadata.src_node_id == SUPERLINK_NODE_ID:
@@ -86,8 +97,8 @@ class Link:
                 ended[name] = Refusal("It does not run feduq deploy worker.")
         for name, sent in requests.items():
             try:
-                if sent.reply and (pieces := sent.reply.pull(self._client)) is not None:
-                    ended[name] = pieces
+                if sent.reply and (batch := sent.reply.pull(self._client)) is not None:
+                    ended[name] = batch
             except Lost:
                 ended[name] = None
             except Refusal as refusal:

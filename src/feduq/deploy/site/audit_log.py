@@ -2,9 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from hashlib import sha256
 from pathlib import Path
 
 from torch import Tensor
@@ -20,7 +18,7 @@ class AuditLog:
     def __init__(self, path: Path) -> None:
         self._path, self._setup = path, None
 
-    def record(self, request: SiteRequest | None, reply: SiteReply, pieces: Sequence[bytes]) -> None:
+    def record(self, request: SiteRequest | None, reply: SiteReply, pieces: wire.Pieces) -> None:
         """Append one entry and flush it to the disk. `request` is None if it could not be decoded.
 
         `pieces` is the encoded reply, whose size and hash are recorded. A set-up that repeats is logged "as before".
@@ -34,7 +32,7 @@ class AuditLog:
             logged["masking"] |= {"roster": request.masking.roster.fingerprint, "keys": sorted(request.masking.keys)}
         entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": logged}
         entry |= {"left": wire.as_json(reply, _shape), "bytes": sum(map(len, pieces))}
-        entry["sha256"] = sha256(b"".join(pieces)).hexdigest()
+        entry["sha256"] = wire.checksum(pieces).hex()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")
             file.flush()

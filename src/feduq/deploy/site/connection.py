@@ -1,11 +1,12 @@
 """A site's connection to the coordinator. It speaks Flower's Fleet API itself, in place of a SuperNode.
 
-So the site is one process that listens on no port, polls as fast as a job needs, and has no way to fetch or run an app.
+So the site is one process that listens on no port, gets a request as soon as there is one, and has no way to fetch or
+run an app.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -22,16 +23,17 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from feduq.atomic_write import write_whole
 from feduq.deploy import wire
-from feduq.deploy.flower_messages import BUNDLE_HASH, Incoming, Lost, Outgoing, connect
+from feduq.deploy.flower_messages import BUNDLE_HASH, Batch, Incoming, Lost, Outgoing, connect
 from feduq.deploy.folders import SiteFolder
 from feduq.deploy.site.proxies import proxy_for
 from feduq.errors import Refusal, cause
 from feduq.progress import log
 
-Respond = Callable[[list[bytes] | Refusal], list[bytes]]
+Respond = Callable[[wire.Pieces | Refusal], wire.Pieces]
 
 _RETRY = 2.0  # seconds
 _UPLOAD = 600.0  # seconds for which a request's objects may be under way
+_ENCLOSED = 9 * 2**19  # bytes in a reply's envelope, which nginx limits to 5 MiB
 
 
 class Connection:
@@ -97,43 +99,43 @@ class Connection:
                 )
 
     def _poll(self, node: Node) -> None:
-        busy = time.monotonic()
         while True:
+            asked = time.monotonic()
             found = self._client.PullMessages(PullMessagesRequest(node=node))
             for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
                 try:
-                    self._reply_to(node, Incoming(envelope.metadata, tree, wire.LARGEST))
+                    self._reply_to(node, Incoming(envelope, tree, wire.LARGEST))
                 except httpx.HTTPStatusError as error:
                     if error.response.status_code != httpx.codes.FORBIDDEN:  # its job has ended meanwhile
                         raise
-                busy = time.monotonic()
-            # The next round follows a reply closely. An idle site polls once a second.
-            time.sleep(min(1.0, 0.05 + (time.monotonic() - busy) / 4))
+            if not found.messages_list:  # the link holds a poll for some seconds, but only while the site is online
+                time.sleep(max(0.0, asked + 1 - time.monotonic()))
 
     def _reply_to(self, node: Node, message: Incoming) -> None:
-        request: list[bytes] | Refusal
+        requests: Sequence[wire.Pieces | Refusal]
         try:
-            request = self._received(node, message)
+            requests = self._received(node, message)
         except Refusal as refusal:
-            request = refusal
-        run = message.metadata.run_id
-        outgoing = Outgoing(self._respond(request), run, node.node_id, SUPERLINK_NODE_ID, message.metadata)
-        push = PushMessagesRequest(node=node, messages_list=[outgoing.envelope], message_object_trees=[outgoing.tree])
-        if not outgoing.push(self._client, self._client.PushMessages(push)):
+            requests = [refusal]
+        replies = [self._respond(request) for request in requests]
+        reply = Outgoing(message.metadata.run_id, node.node_id)
+        reply.add(replies, SUPERLINK_NODE_ID, _ENCLOSED if message.reads_enclosed else None, message.metadata)
+        push = PushMessagesRequest(node=node, messages_list=reply.envelopes, message_object_trees=reply.trees)
+        if not reply.push(self._client, self._client.PushMessages(push)):
             raise Lost
 
-    def _received(self, node: Node, message: Incoming) -> list[bytes]:
-        """Wait for all pieces of a request. One from a run that is not feduq's is refused."""
+    def _received(self, node: Node, message: Incoming) -> Batch:
+        """Wait for all pieces of a message. One from a run that is not feduq's is refused."""
         if (run := message.metadata.run_id) != self._known_run:
             if self._client.GetRun(GetRunRequest(node=node, run_id=run)).run.fab_hash != BUNDLE_HASH:
                 raise Refusal("The request belongs to a foreign app bundle. This site runs only its installed feduq.")
             self._known_run = run
         began = time.monotonic()
-        while (pieces := message.pull(self._client)) is None:
+        while (batch := message.pull(self._client)) is None:
             if (waited := time.monotonic() - began) > _UPLOAD:
                 raise Lost
             time.sleep(min(1.0, 0.02 + waited / 4))
-        return pieces
+        return batch
 
     def _explained(self, error: Any) -> str:
         """Say in one sentence, for the site's log, what a failure of the connection means."""

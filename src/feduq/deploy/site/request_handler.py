@@ -6,6 +6,7 @@ from functools import partial
 from feduq.deploy import wire
 from feduq.deploy.folders import SiteFolder
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
+from feduq.deploy.large_tensors import PartMissing
 from feduq.deploy.site import received_models
 from feduq.deploy.site.approvals import Approvals, NotApproved
 from feduq.deploy.site.audit_log import AuditLog
@@ -35,7 +36,7 @@ class Site:
         if policy.roster and not policy.settings.target:
             log.info("If the rows are a table, pass --target. Without it, row counts can tell how full a column is.")
 
-    def respond(self, received: list[bytes] | Refusal) -> list[bytes]:
+    def respond(self, received: wire.Pieces | Refusal) -> wire.Pieces:
         """Return the encoded reply to an encoded request, or to the `Refusal` with which receiving it failed.
 
         Any error becomes a refusal in the reply. No result leaves unless the audit log has recorded it.
@@ -48,6 +49,8 @@ class Site:
             reply = self._reply_to(request)
         except FrozenWeightsMissing:
             reply = SiteReply(lacks_frozen=True)
+        except PartMissing as missing:
+            reply = SiteReply(lacks_part=missing.name)
         except NotApproved as job:
             reply = SiteReply(waiting=str(job))
         except Exception as error:  # its text may quote a cell, so it stays here
@@ -91,6 +94,7 @@ class Site:
     def _take_model(self, request: SiteRequest, part: wire.ModelPart) -> None:
         if not self._kept.has_begun(request.job):
             raise Refusal("It took no part in that job.")
+        self._work.drop_tensors()
         received_models.receive(part, stage := self._kept.home(request.job) / "model")
         if part.last:
             received_models.keep(stage, self._folder / "models", request.site, self._work.training_rows(request))

@@ -3,7 +3,7 @@
 import hmac
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -16,6 +16,7 @@ from feduq.data.named_datasets import is_named
 from feduq.data.rows import Rows
 from feduq.deploy import wire
 from feduq.deploy.frozen_weights import map_states, with_frozen_weights
+from feduq.deploy.large_tensors import HeldTensors
 from feduq.deploy.site.approvals import check_columns
 from feduq.deploy.site.data_access import SiteData, read_site_data
 from feduq.deploy.site.epsilon_ceiling import Ceiling
@@ -39,12 +40,17 @@ from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
-from feduq.statistics.category_counts import CategoryNames
-from feduq.statistics.data_profile import DataProfile, Profile
-from feduq.statistics.input_format import PublicFacts
-from feduq.statistics.private_release import PrivateRelease
-from feduq.statistics.subgroup_counts import SubgroupValues
+from feduq.statistics.data_profile import Profile
 from feduq.worker.site_worker import SiteWorker
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """A site's rows, and the workers that compute on them what leaves in the clear and what leaves under masks."""
+
+    data: SiteData
+    clear: SiteWorker
+    masked: SiteWorker
 
 
 class SiteWork:
@@ -59,23 +65,23 @@ class SiteWork:
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
         self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
-        self._opened: tuple[object, SiteData, SiteWorker] | None = None
+        self._opened: tuple[object, _Opened] | None = None
         self._built: tuple[Setup, Network] | None = None
         self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
+        self._held = HeldTensors()
         if policy.settings.target:
             self.read({})
 
     def unmasked(self, request: SiteRequest) -> SiteReply:
         """Return the site's own updates or statistic, without what stands for too few rows."""
-        operation = _operation(request)
+        operation = self._operation(request)
         if (opened := self._open(request, operation)) is None:
             return SiteReply(withheld=["its figures, since its worker has no --test"])
-        data, worker = opened
-        worker.min_rows = self._policy.settings.min_rows
+        data, worker = opened.data, opened.clear
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
         operation = self._checked(request, operation, data, worker)
-        if self._policy.roster and isinstance(operation, CategoryNames | SubgroupValues):
+        if self._policy.roster and isinstance(operation, Query) and operation.has_min_rows:
             operation = replace(operation, min_rows=Settings().min_rows)  # rising thresholds would count each name
         worker.withheld.clear()
         if isinstance(operation, TrainRequest):
@@ -95,7 +101,7 @@ class SiteWork:
 
     def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
         """Check a masked request, and return an example of the reply and the function that computes it."""
-        operation = _operation(request)
+        operation = self._operation(request)
         if (
             not isinstance(operation, TrainRequest | Statistic)
             or request.public
@@ -104,9 +110,7 @@ class SiteWork:
             raise Refusal("That query is no sum.")
         if (opened := self._open(request, operation)) is None:
             raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
-        data, worker = opened
-        # The other sites of a roster that it has not pinned may be the coordinator's own.
-        worker.min_rows = 1 if self._policy.roster else self._policy.settings.min_rows
+        data, worker = opened.data, opened.masked
         operation, setup = self._checked(request, operation, data, worker), request.setup
         if isinstance(operation, TrainRequest):
             zero = UpdateSums.zero(operation, self._network(operation.setup))
@@ -131,11 +135,22 @@ class SiteWork:
     def training_rows(self, request: SiteRequest) -> Rows | None:
         """Return the rows that the request's job has trained on, if they are still open. Nothing is read for it."""
         opened = self._opened
-        return opened[1].rows if opened and opened[0] == (request.job, request.site, request.reading) else None
+        return opened[1].data.rows if opened and opened[0] == (request.job, request.site, request.reading) else None
+
+    def drop_tensors(self) -> None:
+        """Free the large tensors that queries have brought."""
+        self._held.clear()
 
     def close(self) -> None:
-        """Free the rows and the network of a job that is done."""
+        """Free the rows, the network and the tensors of a job that is done."""
         self._opened = self._built = None
+        self.drop_tensors()
+
+    def _operation(self, request: SiteRequest) -> TrainRequest | Query[Any]:
+        if request.train:
+            return request.train
+        assert request.measure
+        return decode_query(self._held.completed(request.measure, request.part))
 
     def _checked(self, request: SiteRequest, operation: Any, data: SiteData, worker: SiteWorker) -> Any:
         """Refuse what the request may not ask for. Return the operation with its weights complete."""
@@ -145,7 +160,7 @@ class SiteWork:
             columns: tuple[str, ...] = ()
         else:
             data.check_open(columns := tuple(operation.reads_columns))
-            if setup and setup.private and operation.row_set != "test" and not isinstance(operation, PrivateRelease):
+            if setup and setup.private and operation.row_set != "test" and not operation.noisy:
                 raise Refusal("A private run measures nothing without noise.")
         if self._policy.approve:
             check_columns(request, (*columns, *(setup.schema.encoder.columns if setup else ())))
@@ -207,32 +222,38 @@ class SiteWork:
             for row, own in enumerate(reply.assignments)
         }
 
-    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> tuple[SiteData, SiteWorker] | None:
-        """Return the rows that a request is about and a worker on them, or None for test rows that the site lacks.
+    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> _Opened | None:
+        """Return the rows that a request is about with their workers, or None for test rows that the site lacks.
 
         Each job reads the rows anew.
         """
         if isinstance(operation, Query) and operation.row_set == "test":
-            return self._worker(request, self._policy.test) if self._policy.test else None
-        key, anew = (request.job, request.site, request.reading), isinstance(operation, DataProfile | PublicFacts)
+            return self._opened_from(request, self._policy.test) if self._policy.test else None
+        key, anew = (request.job, request.site, request.reading), isinstance(operation, Query) and operation.begins_job
         if self._opened is None or self._opened[0] != key or anew:
             self._opened = None
             # Otherwise the next check would tell whether two ways of reading give the same rows.
             if not self._kept.is_unchanged(request.job, "reading", json.dumps(request.reading, sort_keys=True)):
                 raise Refusal("The job has changed how it reads the rows. Start it again.")
-            data, worker = self._worker(request, self._policy.train)
-            if not self._kept.is_unchanged(request.job, "rows", data.digest):
+            opened = self._opened_from(request, self._policy.train)
+            if not self._kept.is_unchanged(request.job, "rows", opened.data.digest):
                 raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
-            self._opened = key, data, worker
-        return self._opened[1:]
+            self._opened = key, opened
+        return self._opened[1]
 
-    def _worker(self, request: SiteRequest, source: str) -> tuple[SiteData, SiteWorker]:
+    def _opened_from(self, request: SiteRequest, source: str) -> _Opened:
         data = self.read(request.reading, source)
-        worker = SiteWorker(request.site, data.rows, self._network, self._policy.settings.min_rows, data.closed)
         # The same after a restart, and another for anything that could move a row to the other side of a secret split.
         split_by = json.dumps(["split", request.job, request.site, request.reading, data.digest], sort_keys=True)
-        worker.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
-        return data, worker
+
+        def worker(min_rows: int) -> SiteWorker:
+            made = SiteWorker(request.site, data.rows, self._network, min_rows, data.closed)
+            made.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
+            return made
+
+        clear = worker(self._policy.settings.min_rows)
+        # The other sites of a roster that it has not pinned may be the coordinator's own.
+        return _Opened(data, clear, worker(1) if self._policy.roster else clear)
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
@@ -246,10 +267,3 @@ class SiteWork:
 def _split_name(worker: SiteWorker, setup: Setup) -> str:
     """Return a name for the set-up's choice of held-out rows, which does not give them away."""
     return sha256(worker.split_key(setup.holdout).encode()).hexdigest()[:16]
-
-
-def _operation(request: SiteRequest) -> TrainRequest | Query[Any]:
-    if request.train:
-        return request.train
-    assert request.measure
-    return decode_query(request.measure)

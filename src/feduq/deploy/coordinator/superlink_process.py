@@ -1,0 +1,99 @@
+"""The SuperLink's process: Flower's own, with one middleware that holds a poll until there is something to fetch.
+
+A call takes the SuperLink about 10 ms, whether or not it finds anything, so polls that come too early would take most
+of its time. The middleware only delays a call. Flower still authenticates it and answers it.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from flwr.proto.fleet_pb2 import PullMessagesRequest
+from flwr.proto.message_pb2 import PullObjectRequest
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.superlink import extensions
+from flwr.superlink.cli import flower_superlink
+from google.protobuf.message import DecodeError
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_SITE_WAIT = 5.0  # seconds
+_JOB_WAIT = 0.25  # seconds; between its polls, the job sees to sites that have left or come back
+_POLLS: dict[str, Any] = {
+    "/v1/fleet/pull-messages": PullMessagesRequest,
+    "/v1/fleet/pull-object": PullObjectRequest,
+    "/v1/runtime/pull-messages": PullAppMessagesRequest,
+}
+
+
+class HeldPolls:
+    """An ASGI middleware that passes a poll on once it would find something, or has waited for a while."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._changed = app, asyncio.Condition()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] not in _POLLS:
+            await self._app(scope, receive, send)
+            async with self._changed:
+                self._changed.notify_all()
+            return
+        try:
+            body = await Request(scope, receive).body()
+        except ClientDisconnect:
+            return
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        current = True
+        with suppress(DecodeError):  # Flower refuses it
+            current = await self._hold(
+                _POLLS[scope["path"]].FromString(body), scope["app"].state.linkstate_factory.state()
+            )
+        await (self._app if current else Response(status_code=409))(scope, again, send)
+
+    async def _hold(self, poll: Any, state: Any) -> bool:
+        """Wait until the poll would find something in Flower's state.
+
+        Return False if its site has connected anew meanwhile, since the old poll would take the new one's request.
+        """
+        if isinstance(poll, PullAppMessagesRequest):
+            await self._until(lambda: all(_has_reply(state, name) for name in poll.message_ids), _JOB_WAIT)
+            return True
+        if (node := state.nodes.get(poll.node.node_id)) is None:
+            return True
+        since = node.last_activated_at
+
+        def is_due() -> bool:
+            if node.status != "online" or node.last_activated_at != since:
+                return True
+            if isinstance(poll, PullObjectRequest):
+                return bool(state.object_store.get(poll.object_id) != b"")
+            return _has_request(state, node.node_id)
+
+        await self._until(is_due, _SITE_WAIT)
+        return bool(node.last_activated_at == since)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds), self._changed:
+                await self._changed.wait_for(condition)
+
+
+def _has_request(state: Any, node: int) -> bool:
+    waiting = list(state.message_ins_store.values())  # other threads add to it
+    return any(own.metadata.dst_node_id == node and not own.metadata.delivered_at for own in waiting)
+
+
+def _has_reply(state: Any, request: str) -> bool:
+    return request in state.message_ins_id_to_message_res_id or request not in state.message_ins_store
+
+
+if __name__ == "__main__":
+    extensions.get_middleware = lambda: (Middleware(HeldPolls),)
+    flower_superlink()
