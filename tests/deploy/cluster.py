@@ -3,12 +3,14 @@
 Importing torch takes seconds, so the processes are forked from one that has done it, and then run the command line.
 """
 
+import io
 import multiprocessing
 import os
 import signal
 import socket
 import sys
 import time
+from contextlib import redirect_stdout
 
 from feduq.cli.main import main, run
 
@@ -47,7 +49,8 @@ class Cluster:
         self.deploy("init", self.fed, "--host", "127.0.0.1", "--port", self.port)
 
     def deploy(self, *arguments):
-        assert run(["deploy", *map(str, arguments)]) == 0
+        with redirect_stdout(io.StringIO()):
+            assert run(["deploy", *map(str, arguments)]) == 0
 
     def join(self, name, enroll=True):
         self.deploy("key", self.home / name, "--invitation", self.fed / "invitation.toml")

@@ -1,3 +1,4 @@
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ class Nearby:
     def __init__(self, home):
         self.home, self.members, self.sent = home, {}, b""
         self.policies, self.messages = {}, 0  # to all sites at once
+        self.restarts = Counter()
         self.off = set()  # the sites that are offline
         self.tamper = lambda name, request, reply: reply  # None for a site that stays silent
         FederationFolder.create(home / "fed", "localhost", 1, False)
@@ -30,6 +32,7 @@ class Nearby:
         self.members[name] = Site(folder, self.policies[name])
 
     def restart(self, name, **changes):
+        self.restarts[name] += 1
         self.policies[name] = replace(self.policies[name], **changes)
         self.members[name] = Site(SiteFolder(self.home / name), self.policies[name])
 
@@ -41,7 +44,10 @@ class Nearby:
         return roster
 
     def sites(self):
-        return {name: Presence(node, name not in self.off, "") for node, name in enumerate(self.members)}
+        return {
+            name: Presence(node, name not in self.off, str(self.restarts[name]))
+            for node, name in enumerate(self.members)
+        }
 
     def send(self, batches, sites, most):
         self.messages += bool(batches)

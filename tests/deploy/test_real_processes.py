@@ -32,7 +32,7 @@ pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not insta
 NAMES = ("north", "south", "west")
 MARKER = "Zq7marker"
 SAME = {"target": "outcome", "engine": "loop", "precision": "float32", "hidden": 8, "keep_momentum": True}
-BROKEN = {"rounds": 8, "calibration_share": 0}  # of the jobs in which something is killed
+BROKEN = {"rounds": 7, "calibration_share": 0, "numbers": "standard"}  # of the jobs in which something is killed
 LONG = [f"--{name.replace('_', '-')}={value}" for name, value in (SAME | BROKEN).items()]
 
 
@@ -97,7 +97,7 @@ def test_real_sites_give_the_model_of_the_simulation(cluster, method):
 
 
 def test_weights_that_no_envelope_holds_arrive_too(cluster):
-    wide = SAME | {"hidden": (1200, 1200, 8), "rounds": 2, "local_steps": 1, "calibration_share": 0}
+    wide = SAME | BROKEN | {"hidden": (1200, 1200, 8), "rounds": 2, "local_steps": 1, "keep_momentum": False}
     real = feduq.fit("mlp", federation=cluster.fed, **wide).state_dicts()[0]
     assert sum(weights.nbytes for weights in real.values()) > 5 * 2**20
     assert_same_weights(
@@ -108,7 +108,10 @@ def test_weights_that_no_envelope_holds_arrive_too(cluster):
 def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker(cluster, cli, tmp_path):
     patients(80, 9).to_csv("test.csv", index=False)
     train = [f"--train={cluster.home / name}.csv" for name in NAMES]
-    assert cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[:-2], "--rounds=2")[0] == 0
+    assert (
+        cli("compare --test test.csv --methods global,pooled --out tried", *train, *LONG[: len(SAME)], "--rounds=2")[0]
+        == 0
+    )
     status, _, said = cli(f"compare --config tried/config.toml --federation {cluster.fed} --out real")
     assert status == 0, said
     assert "pooled is skipped" in said
@@ -302,9 +305,10 @@ def test_ten_sites_train_and_stopping_leaves_no_process(cluster):
     for name in more:
         cluster.join(name)
         cluster.worker(name, cluster.home / "west.csv", "--min-rows", 1)
-    real = feduq.fit("mlp", federation=cluster.fed, rounds=2, **SAME)
+    settings = SAME | BROKEN | {"rounds": 2}
+    real = feduq.fit("mlp", federation=cluster.fed, **settings)
     data = {name: cluster.home / f"{name if name in NAMES else 'west'}.csv" for name in (*NAMES, *more)}
-    assert_same_weights(real.state_dicts()[0], feduq.fit("mlp", data, rounds=2, **SAME).state_dicts()[0])
+    assert_same_weights(real.state_dicts()[0], feduq.fit("mlp", data, **settings).state_dicts()[0])
     names = [*data, "coordinator"]
     children = [child for name in names for child in psutil.Process(cluster.processes[name].pid).children(True)]
     for name in data:

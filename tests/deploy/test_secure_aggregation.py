@@ -51,11 +51,11 @@ def ask(nearby, name, request):
 @pytest.fixture
 def first_round(nearby):
     """The request of a job's first round, which the sites have answered, and their replies."""
-    tables(nearby, min_rows=5)
+    tables(nearby, lambda frame: frame[["age", "outcome"]], min_rows=5)
     nearby.agree_on_roster()
     seen = recorded(nearby, lambda request: request.train)
     with pytest.raises(Stop):
-        fit(nearby)
+        fit(nearby, numbers="standard")
     return seen[-1][1], [reply.content for _, _, reply in seen[-3:]]
 
 
@@ -113,10 +113,14 @@ def test_a_site_with_a_roster_refuses_every_unmasked_request_for_more(nearby, fi
         assert "only masked sums" in ask(nearby, "a", each).refusal
 
 
-@pytest.mark.parametrize("reading", [{"ood_classes": ["ill"]}, {"missing": ["ill"]}, {"missing": ["outcome:ill"]}])
-def test_the_row_count_cannot_be_made_to_count_a_class(nearby, first_round, reading):
-    request = SiteRequest("job", "a", {"target": "outcome"} | reading, measure=QueryRequest("column_names", {}, None))
-    assert "must not count" in ask(nearby, "a", request).refusal
+def test_the_row_count_cannot_be_made_to_count_a_class(nearby):
+    tables(nearby)
+    nearby.agree_on_roster()
+    for job, reading in enumerate([{"ood_classes": ["ill"]}, {"missing": ["ill"]}, {"missing": ["outcome:ill"]}]):
+        request = SiteRequest(
+            str(job), "a", {"target": "outcome"} | reading, measure=QueryRequest("column_names", {}, None)
+        )
+        assert "must not count" in ask(nearby, "a", request).refusal
 
 
 def test_a_swapped_an_added_and_a_missing_key_are_refused(nearby, first_round):
@@ -235,7 +239,10 @@ def test_secure_needs_a_roster_and_a_site_needs_its_own_key_in_it(nearby):
         nearby.restart("a", roster=strangers)
 
 
-def test_no_public_query_can_be_made_to_count_a_value(nearby, first_round):
+def test_no_public_query_can_be_made_to_count_a_value(nearby):
+    tables(nearby, min_rows=5)
+    nearby.agree_on_roster()
+
     def reply(job, statistic, arguments, **reading):
         query = QueryRequest(statistic, arguments, None)
         return ask(nearby, "a", SiteRequest(job, "a", {"target": "outcome"} | reading, measure=query))

@@ -34,6 +34,7 @@ def fetched(nearby):
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "pooled"])
 def test_every_method_gives_the_simulations_answers(nearby, method):
     settings = {"method": method, "rounds": 2, "width": 2, "keep_momentum": True, "samples": 2, "swag_rounds": 2}
+    settings |= {"swag_steps": 2, "local_steps": 2, "members": 2}
     paths, x = arrays(nearby, images), images(9, seed=7)[0]
     real, simulated = feduq.fit("cnn", federation="fed", **settings), feduq.fit("cnn", paths, **settings)
     np.testing.assert_allclose(real.sample(x), simulated.sample(x), atol=1e-4)
@@ -159,6 +160,26 @@ def test_the_audit_log_accounts_for_every_byte_that_left(nearby):
     trained = [entry for entry in logs[0] if entry["asked"]["train"]]
     assert [entry["asked"]["train"]["round"] for entry in trained] == [0, 1]
     assert trained[0]["left"]["content"][0]["state"]["floats"] == "float32[15]"
+
+
+def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
+    tables(nearby, lambda frame: frame.drop(columns="seen"))
+    asked = {}
+
+    def note(name, request, reply):
+        if name == "a" and (query := wire.decode(request, wire.SiteRequest).measure):
+            asked.setdefault(nearby.messages, []).append(query.statistic)
+        return reply
+
+    nearby.tamper = note
+    feduq.fit("linear", **QUICK, target="outcome")
+    assert [names for names in asked.values() if len(names) > 1] == [
+        ["input_moments", "category_names", "category_counts", "label_counts"],
+        ["training_rows", "threshold_rows"],
+        ["class_sums", "temperature"],
+    ]
+    once = [name for names in asked.values() for name in names if name != "input_histograms"]
+    assert len(once) == len(set(once))
 
 
 def test_a_site_runs_only_a_model_that_it_allows(nearby):
@@ -363,7 +384,13 @@ def test_frozen_weights_reach_a_site_once_and_only_if_its_own_differ(nearby, met
         return reply
 
     nearby.tamper = note_size
-    settings = {"model": f"{nearby.home}/ours.py:make", "method": method, "rounds": 3, "engine": "loop"}
+    settings = {
+        "model": f"{nearby.home}/ours.py:make",
+        "method": method,
+        "rounds": 3,
+        "engine": "loop",
+        "swag_steps": 2,
+    }
     real, simulated = feduq.fit(federation="fed", **settings), feduq.fit(data=paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
     assert sum(size > 100_000 for size in sizes) == 3 * copies

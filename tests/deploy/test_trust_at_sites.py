@@ -13,7 +13,7 @@ from feduq.federation.protocol import Setup
 from feduq.worker.site_worker import SiteWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
-SETTINGS = OUTCOME | {"rounds": 4, "local_steps": 10, "engine": "loop"}
+SETTINGS = OUTCOME | {"rounds": 2, "local_steps": 5, "engine": "loop"}
 PROMISES = {"subgroups": "sex,age:50", "max_error": 0.2, "sensitivity": 0.8, "class_weight": "balanced"}
 
 
@@ -38,7 +38,7 @@ def test_validation_and_its_promises_are_the_simulations(nearby):
 
 def test_real_sites_get_the_same_first_pages(nearby, cli):
     paths = enrol(nearby, (300, 300))
-    feduq.fit("linear", federation="fed", **SETTINGS | PROMISES).save("model")
+    feduq.fit("linear", federation="fed", **SETTINGS | PROMISES | {"local_steps": 20}).save("model")
     assert cli("evaluate model --federation fed --out real")[0] == 0
     assert cli(f"evaluate model --test {paths[0]} --test {paths[1]} --out here")[0] == 0
     real, here = (

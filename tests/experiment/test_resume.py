@@ -106,6 +106,54 @@ def test_changed_settings_data_and_layers_are_refused_by_name(tmp_path):
         fit({"a": a, "b": b}, hidden=5)
 
 
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"method": "swag"}, {"method": "swag", "samples": 3, "coverage": 0.8, "members": 2}),
+        ({}, {"method": "swag", "swag_steps": 3, "swag_lr": 0.01}),
+    ],
+)
+def test_settings_that_training_did_not_depend_on_may_change(tmp_path, first, then):
+    def fit(**settings):
+        return feduq.fit(net, DATA, rounds=2, calibration_share=0.25, **settings)
+
+    fit(**first, resume=tmp_path)
+    trained = (tmp_path / "0-run-global.safetensors").read_bytes()
+    resumed, unbroken = fit(**then, resume=tmp_path), fit(**then)
+    assert (tmp_path / "0-run-global.safetensors").read_bytes() == trained
+    np.testing.assert_equal(vars(resumed.predict(X)), vars(unbroken.predict(X)))
+    with pytest.raises(feduq.FeduqError, match=r"swag_steps was .* and is now 4"):
+        fit(**then | {"swag_steps": 4}, resume=tmp_path)
+
+
+def test_a_promise_may_change_only_while_the_same_rows_are_held_out(tmp_path):
+    def fit(**settings):
+        return feduq.fit("linear", blobs(20_000), workers=2, rounds=1, local_steps=1, resume=tmp_path, **settings)
+
+    fit()
+    fit(coverage_by="overall")
+    with pytest.raises(feduq.FeduqError, match=r"max_error was .* which holds out 0\.25 of the rows"):
+        fit(max_error=0.001)
+    fit()
+
+
+def test_a_comparison_judges_its_methods_again_after_a_change(tmp_path):
+    def nll(**settings):
+        return feduq.compare(net, DATA, methods="swag", rounds=2, **settings).runs[0]["nll"]
+
+    assert nll(samples=5, resume=tmp_path) != nll(samples=2, resume=tmp_path) == nll(samples=2)
+
+
+@pytest.mark.parametrize(
+    ("first", "change"),
+    [({"epsilon": 8}, {"samples": 3}), ({"method": "global-ensemble"}, {"members": 2}), ({}, {"method": "one-round"})],
+)
+def test_settings_that_training_depended_on_may_not_change(tmp_path, first, change):
+    feduq.fit(net, DATA, rounds=1, resume=tmp_path, **first)
+    with pytest.raises(feduq.FeduqError, match=f"{min(change)} was the default"):
+        feduq.fit(net, DATA, rounds=1, resume=tmp_path, **first, **change)
+
+
 def test_augmentation_goes_on_with_the_same_moves(tmp_path, rounds):
     def fit(**resume):
         return feduq.fit("linear", images(60), workers=2, rounds=4, augment="crop,flip,cutout", **resume)
