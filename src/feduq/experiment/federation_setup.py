@@ -45,12 +45,14 @@ def set_up(
     settings: Settings,
     worker_rows: Mapping[str, Rows] | Workers,
     checkpoints: Checkpoints | None = None,
+    build: Callable[[Setup], Network] | None = None,
 ) -> Federation:
-    """Find the schema, build the network and resolve the settings. `worker_rows` may be the real sites instead."""
-    build, own_optimizer = (
-        builder(arguments.factory, settings, arguments.variant.link if arguments.variant else None),
-        arguments.user_code.optimizer,
-    )
+    """Find the schema, build the network and resolve the settings. `worker_rows` may be the real sites instead.
+
+    `build` is the function with which those make their network, so that the job holds only one.
+    """
+    build = build or builder(arguments.factory, settings, arguments.variant.link if arguments.variant else None)
+    own_optimizer = arguments.user_code.optimizer
     workers = (
         simulated(worker_rows, build, arguments.user_code, settings, checkpoints)
         if isinstance(worker_rows, Mapping)

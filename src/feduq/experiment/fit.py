@@ -24,7 +24,8 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
     checkpoints = open_checkpoints(arguments, datasets, "fit")
     build = builder(arguments.factory, settings)
     with real_sites(arguments.federation, "fit", settings, build, checkpoints) as sites:
-        federation = set_up(arguments, settings, sites or split_rows(datasets, settings, False)[0], checkpoints)
+        workers = sites or split_rows(datasets, settings, False)[0]
+        federation = set_up(arguments, settings, workers, checkpoints, build if sites else None)
         applicable(arguments.methods[method], federation.coordinator, [method])
         log_startup(federation)
         model = unwrap(federation.for_methods([method]).fit(method))

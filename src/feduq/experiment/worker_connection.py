@@ -14,6 +14,7 @@ from feduq.federation.protocol import Setup, Workers
 from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
 from feduq.models.user_link import Link
+from feduq.models.vmap_check import for_prediction
 from feduq.progress import log
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
@@ -77,13 +78,18 @@ def real_sites(
     from feduq.deploy.site.data_access import ASKED
     from feduq.deploy.wire import Terms
 
+    def tried(setup: Setup) -> Network:
+        """The trial takes several copies of the weights, so it runs before a posterior's draws fill the memory."""
+        for_prediction(network := build(setup))
+        return network
+
     roster = Roster.of_federation(path) if settings.secure else None
     with linked(path) as link:
         exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
         names = list(roster.sites) if roster else None
-        sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), build, checkpoints, names)
-        yield MaskedWorkers(sites, roster, build, settings.weighting == "size") if roster else sites
+        sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), tried, checkpoints, names)
+        yield MaskedWorkers(sites, roster, tried, settings.weighting == "size") if roster else sites
         sites.release()
         if exchanges.absent:
             log.info(f"Exchanges that sites missed: {listing(f'{k} {n:,}' for k, n in exchanges.absent.items())}.")

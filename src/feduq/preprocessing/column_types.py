@@ -31,7 +31,8 @@ def infer_table_encoder(
     categorical = tuple(column.name for column in columns if column.kind == "category")
     names, counted = CategoryNames(categorical, settings.min_rows), CategoryCounts(categorical)
     of_numbers: list[Query[Any]] = [number_moments(numeric, binned)] if numeric else []
-    workers.ask_ahead([*of_numbers, *([names, counted] if categorical else []), of_targets])
+    of_categories: list[Query[Any]] = [names, counted] if categorical else []
+    workers.ask_ahead([*of_numbers, *of_categories, of_targets])
     # A column's feature, or why it says nothing.
     learnt, wild = infer_numbers(workers, numeric, rows, settings, binned) if numeric else ({}, [])
     if categorical:

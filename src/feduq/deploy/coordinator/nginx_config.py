@@ -45,6 +45,9 @@ http {{
             proxy_set_header Connection "";
             proxy_request_buffering off;
             proxy_buffering off;
+            proxy_buffer_size 128k;
+            proxy_buffers 4 128k;
+            client_body_buffer_size 128k;
         }}
         location / {{ return 403; }}
     }}

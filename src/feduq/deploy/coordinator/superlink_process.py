@@ -14,7 +14,7 @@ from flwr.proto.message_pb2 import PullObjectRequest
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.superlink import extensions
 from flwr.superlink.cli import flower_superlink
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -36,11 +36,10 @@ class HeldPolls:
         self._app, self._changed = app, asyncio.Condition()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] not in _POLLS:
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
-            async with self._changed:
-                self._changed.notify_all()
             return
+        # Each of Flower's middlewares starts tasks for each chunk of a body, so they get it as one.
         try:
             body = await Request(scope, receive).body()
         except ClientDisconnect:
@@ -50,6 +49,11 @@ class HeldPolls:
         async def again() -> Message:
             return unread.pop() if unread else await receive()
 
+        if scope["path"] not in _POLLS:
+            await self._app(scope, again, send)
+            async with self._changed:
+                self._changed.notify_all()
+            return
         current = True
         with suppress(DecodeError):  # Flower refuses it
             current = await self._hold(

@@ -74,14 +74,14 @@ class SiteWork:
 
     def unmasked(self, request: SiteRequest) -> SiteReply:
         """Return the site's own updates or statistic, without what stands for too few rows."""
-        operation = self._operation(request)
+        operation: Any = self._operation(request)
         if (opened := self._open(request, operation)) is None:
             return SiteReply(withheld=["its figures, since its worker has no --test"])
         data, worker = opened.data, opened.clear
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
         operation = self._checked(request, operation, data, worker)
-        if self._policy.roster and isinstance(operation, Query) and operation.has_min_rows:
+        if self._policy.roster and request.measure and operation.has_min_rows:
             operation = replace(operation, min_rows=Settings().min_rows)  # rising thresholds would count each name
         worker.withheld.clear()
         if isinstance(operation, TrainRequest):
