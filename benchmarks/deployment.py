@@ -19,13 +19,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from flwr.supercore.protobuf.client import ProtobufClient
 
 import feduq
+import feduq.deploy  # turns Flower's telemetry off
 
 ROOT = Path(__file__).absolute().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-from deploy.cluster import Cluster  # noqa: E402
+from deploy.cluster import FORKS, PRELOADED, Cluster  # noqa: E402
+from flwr.supercore.protobuf.client import ProtobufClient  # noqa: E402
 
 HOSPITALS = ("cleveland", "hungarian", "va")
 SAME = {"target": "disease", "engine": "loop", "precision": "float32"}
@@ -133,6 +134,7 @@ def cost(data):
 
 
 def ten(data):
+    FORKS.set_forkserver_preload([*PRELOADED, "feduq.deploy.site.worker"])  # the release's name for a site's module
     with federation(hospitals(data) | copies(data, 7)) as cluster:
         print(json.dumps(job(cluster, SMALL)))
 

@@ -10,12 +10,13 @@ import signal
 import socket
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 
 from feduq.cli.main import main, run
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["feduq.api", "feduq.cli.main", "feduq.deploy.site.request_handler", "torch._dynamo"])
+PRELOADED = ["feduq.api", "feduq.cli.main", "feduq.deploy.site.request_handler", "torch._dynamo"]
+FORKS.set_forkserver_preload(PRELOADED)
 
 
 def until(condition, seconds=180):
@@ -49,8 +50,8 @@ class Cluster:
         self.deploy("init", self.fed, "--host", "127.0.0.1", "--port", self.port)
 
     def deploy(self, *arguments):
-        with redirect_stdout(io.StringIO()):
-            assert run(["deploy", *map(str, arguments)]) == 0
+        with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
+            assert run(["deploy", *map(str, arguments)]) == 0, said.getvalue()
 
     def join(self, name, enroll=True):
         self.deploy("key", self.home / name, "--invitation", self.fed / "invitation.toml")
