@@ -41,13 +41,13 @@ def test_draws_that_no_message_holds_travel_once_and_again_after_a_restart(nearb
         nearby.agree_on_roster()
 
     def restart_once(name, request, reply):
+        assert sum(map(len, request)) < 200_000
         part = wire.decode(request, SiteRequest).part
         if name == "b" and part and part.name.offset and not restarted:
             restarted.append(nearby.restart("b"))
         return reply
 
     nearby.tamper = restart_once
-    monkeypatch.setattr(wire, "LARGEST", 500_000)
     monkeypatch.setattr("feduq.deploy.coordinator.remote_workers._MODEL_PART", 100_000)
     real, simulated = (
         feduq.fit("mlp", secure=secure, **JOB, **own) for own in ({"federation": nearby.home / "fed"}, {"data": paths})
