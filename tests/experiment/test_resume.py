@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from samples import TRAINING_METHODS, blobs, images, net, normed, patients, sites
+from torch import nn
 
 import feduq
 from feduq.experiment import run_checkpoints
@@ -146,12 +147,45 @@ def test_a_comparison_judges_its_methods_again_after_a_change(tmp_path):
 
 @pytest.mark.parametrize(
     ("first", "change"),
-    [({"epsilon": 8}, {"samples": 3}), ({"method": "global-ensemble"}, {"members": 2}), ({}, {"method": "one-round"})],
+    [
+        ({"epsilon": 8}, {"samples": 3}),
+        ({"method": "global-ensemble"}, {"members": 2}),
+        ({}, {"method": "one-round"}),
+        ({"method": "swag-rounds"}, {"swag_steps": 2}),
+    ],
 )
 def test_settings_that_training_depended_on_may_not_change(tmp_path, first, change):
     feduq.fit(net, DATA, rounds=1, resume=tmp_path, **first)
     with pytest.raises(feduq.FeduqError, match=f"{min(change)} was the default"):
         feduq.fit(net, DATA, rounds=1, resume=tmp_path, **first, **change)
+
+
+def test_a_changed_job_that_is_refused_leaves_the_checkpoint_as_it_was(tmp_path):
+    def compare(width, **settings):
+        def layers():
+            return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3))
+
+        feduq.compare(layers, DATA, methods="global", rounds=1, resume=tmp_path, **settings)
+
+    compare(5)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(feduq.FeduqError, match="layers"):
+        compare(6, samples=3)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_further_method_may_not_change_the_scale_of_the_target(tmp_path):
+    x = np.random.default_rng(0).normal(size=(1500, 2)).astype(np.float32)
+    job = {"data": (x, np.exp(1.5 * x[:, 0])), "workers": 2, "rounds": 1, "resume": tmp_path}
+    assert feduq.compare("mlp", methods="global", **job).config["target_scale"] == "log"
+    with pytest.raises(feduq.FeduqError, match="trained on the log scale"):
+        feduq.compare("mlp", methods="global,one-round", **job)
+
+
+def test_nothing_may_change_under_the_stored_run_of_a_users_method(tmp_path):
+    feduq.compare(net, DATA, methods=[feduq.Method("mine", "swag", lr=0.01)], rounds=1, resume=tmp_path)
+    with pytest.raises(feduq.FeduqError, match="swag_lr was the default"):
+        feduq.compare(net, DATA, methods="global", rounds=1, swag_lr=0.1, resume=tmp_path)
 
 
 def test_augmentation_goes_on_with_the_same_moves(tmp_path, rounds):

@@ -19,7 +19,7 @@ from feduq.experiment.calibration_split import choose_holdout, private_holdout, 
 from feduq.experiment.default_optimizers import SKEWED, choose_optimizers
 from feduq.experiment.defaults import choose_model, choose_training, model_spec
 from feduq.experiment.method_fitting import Federation
-from feduq.experiment.resume_check import check_held_out_share
+from feduq.experiment.resume_check import check_choices
 from feduq.experiment.run_checkpoints import RunCheckpoints
 from feduq.experiment.schema_choice import find_schema, may_take_cnn1d, with_encoding
 from feduq.experiment.start_from import start_weights
@@ -65,10 +65,10 @@ def set_up(
         holdout = private_holdout(arguments, settings, summary, promises, began)
     else:
         holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
-    if checkpoints and not arguments.variant:
-        check_held_out_share(checkpoints, holdout.share)
     skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
     settings, setup = _choose_setup(arguments, settings, summary, holdout, began, skew)
+    if checkpoints:
+        check_choices(checkpoints, settings, _prefix(arguments))
     network = build(setup)
     if network.head is None and not setup.private:
         warn(
@@ -142,8 +142,7 @@ def _how_to_run(
     arguments: Arguments, settings: ResolvedSettings, network: Network, workers: int, checkpoints: Checkpoints | None
 ) -> tuple[ResolvedSettings, str]:
     """Choose the engine and the precision, or keep those that a checkpoint began with. Also say why, in words."""
-    prefix = f"{arguments.variant.identity} " if arguments.variant else ""
-    chosen = checkpoints.chosen if checkpoints else {}
+    prefix, chosen = _prefix(arguments), checkpoints.chosen if checkpoints else {}
     if resumed := f"{prefix}engine" in chosen:
         settings = replace(settings, engine=chosen[f"{prefix}engine"], precision=chosen[f"{prefix}precision"])
     engine, why_engine = choose_engine(settings, network, arguments.user_code, workers)
@@ -156,6 +155,11 @@ def _how_to_run(
     chosen |= {f"{prefix}engine": engine, f"{prefix}precision": precision}
     running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
     return replace(settings, engine=engine, precision=precision), running
+
+
+def _prefix(arguments: Arguments) -> str:
+    """Return what tells a variant's choices in a checkpoint from those of the job."""
+    return f"{arguments.variant.identity} " if arguments.variant else ""
 
 
 def _plan(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalTraining:

@@ -1,8 +1,10 @@
 """Checking that a job has the settings and the data of the checkpoint that it goes on from."""
 
-import json
+from collections.abc import Mapping
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +14,14 @@ from feduq.data.checksums import rows_checksum
 from feduq.errors import JobError, listing, warn
 from feduq.experiment.arguments import Arguments
 from feduq.experiment.dataset_loading import Datasets
-from feduq.experiment.run_checkpoints import RESULT_FILES, stored_runs
+from feduq.experiment.run_checkpoints import stored_runs
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
+from feduq.methods.registry import METHODS
 from feduq.models.weight_layout import State
 from feduq.progress import log
 
-_SHARE = "calibration share"  # its key among a checkpoint's choices
+_SHARE, _SCALE = "calibration share", "target scale"  # their keys among a checkpoint's choices
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -41,10 +44,10 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
     # Defaults are left out, so that a setting which a later release adds is no change. A job may change how it runs.
     # Methods do not depend on each other, unless they spend privacy.
-    free = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
+    ignored = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
     defaults = as_config(Settings())
     settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
-    settings = {name: value for name, value in settings.items() if name not in free and defaults.get(name) != value}
+    settings = {name: value for name, value in settings.items() if name not in ignored and defaults.get(name) != value}
     settings = {"the command": command} | settings
     settings |= {"federation": "given"} if arguments.federation else {}
     if arguments.settings.epsilon:
@@ -54,52 +57,56 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         arguments.checkpoints,
         settings | arguments.own | {f"the score {name}": "given" for name in arguments.scores},
         digests,
-        _unused_in_training(arguments, arguments.checkpoints) if resumed else (),
+        partial(_unused_in_training, arguments, arguments.checkpoints),
     )
     if resumed:
         _warn_of_own_code(arguments)
     return checkpoints
 
 
-def check_held_out_share(checkpoints: Checkpoints, share: float) -> None:
-    """Refuse changed settings that would hold out another share of the rows than training did, or else take them."""
-    before = float(checkpoints.chosen.setdefault(_SHARE, repr(float(share))))
-    if not checkpoints.changed:
-        return
-    changes = listing(checkpoints.changed, 4)
-    if before != share:
+def check_choices(checkpoints: Checkpoints, settings: Settings, prefix: str) -> None:
+    """Refuse a job whose changed settings lead to other held-out rows, or another scale, than training had.
+
+    `settings` holds those choices, and `prefix` tells a variant's from the job's.
+    """
+    share, scale = settings.calibration_share or 0.0, settings.target_scale
+    cannot, changes = f"Cannot resume from {checkpoints.folder}", listing(checkpoints.changed, 4)
+    if scale and (trained := checkpoints.chosen.setdefault(prefix + _SCALE, scale)) != scale:
         raise JobError(
-            f"Cannot resume from {checkpoints.folder}: {changes}, which holds out {share:g} of the rows, and training "
-            f"held out {before:g}. Undo that, or remove the folder."
+            f"{cannot}: it trained on the {trained} scale of the target, and these methods take the {scale} scale. "
+            "Undo that, or remove the folder."
         )
-    checkpoints.take_changes(RESULT_FILES)
-    log.info(f"{changes}. The training so far did not depend on that, and is kept.")
+    before = float(checkpoints.chosen.setdefault(prefix + _SHARE, repr(float(share))))
+    if changes and before != share:
+        raise JobError(
+            f"{cannot}: {changes}, which holds out {share:g} of the rows, and training held out {before:g}. "
+            "Undo that, or remove the folder."
+        )
+    if changes:
+        log.info(f"{changes}. The training so far did not depend on that, and is kept.")
 
 
-def _unused_in_training(arguments: Arguments, folder: Path) -> set[str]:
+def _unused_in_training(
+    arguments: Arguments, folder: Path, before: Mapping[str, Any], chosen: Mapping[str, str]
+) -> set[str]:
     """Return the settings on which none of the checkpoint's training runs depends.
 
-    A private job has none, since its noise was chosen for all that it planned. Nor has a job with a method of the
-    user's, which may read any of them.
+    A private job has none, since its noise was chosen for all that it planned. Nor has a job that has or had a method
+    of the user's, which may read any of them.
     """
     settings, runs = arguments.settings, stored_runs(folder)
-    if settings.epsilon or any(method.definition for method in arguments.methods.values()):
-        return set()
-    try:
-        manifest = json.loads((folder / "checkpoint.json").read_bytes())
-        method, knows_share = manifest["settings"].get("method"), _SHARE in manifest["chosen"]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # opening it says what is damaged
+    if settings.epsilon or runs - METHODS.keys() or any(method.definition for method in arguments.methods.values()):
         return set()
     unused = {"samples", "fgsm", "repeats"}
-    if "one-round" not in (method, settings.method):  # for which another model and scale are chosen
+    if "one-round" not in (before.get("method"), settings.method):  # for which another model and scale are chosen
         unused.add("method")
     if runs <= {"global", "swag", "swag-rounds"}:
         unused.add("members")
-    for run, setting in (("swag", "swag_steps"), ("swag-rounds", "swag_rounds")):
-        unused |= set() if run in runs else {setting}
-    if not runs & {"swag", "swag-rounds"}:
-        unused.add("swag_lr")
-    if knows_share or settings.calibration_share is not None:  # these reach training only through that share
+    if "swag-rounds" not in runs:
+        unused.add("swag_rounds")
+    if not runs & {"swag", "swag-rounds"}:  # the default swag_lr of both follows from swag_steps
+        unused |= {"swag_lr", "swag_steps"}
+    if _SHARE in chosen or settings.calibration_share is not None:  # these reach training only through that share
         unused |= set(DECISIONS)
     return unused
 

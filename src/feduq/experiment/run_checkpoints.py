@@ -18,7 +18,7 @@ from feduq.calibration.private_calibration import SHARES, PrivateSums
 from feduq.calibration.statuses import STATUSES
 from feduq.errors import JobError
 from feduq.evaluation.local_evaluation import MethodResult
-from feduq.federation.checkpoint_folder import Checkpoints
+from feduq.federation.checkpoint_folder import RESULT, Checkpoints
 from feduq.federation.protocol import Noise, Workers
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
@@ -29,7 +29,6 @@ from feduq.privacy.budget import Ledger
 from feduq.tasks.prediction import Prediction
 
 SHARED_BUDGET = "all methods"  # the name of the one budget that a job has at real sites
-RESULT_FILES = "*-trial-*.safetensors"  # those of the methods that a comparison has judged
 _INTERVAL = 2.0  # seconds between checkpoints, at least
 _PATIENCE = 50  # times as long as the last one took to write
 
@@ -125,11 +124,11 @@ class RunCheckpoints:
             kept = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray)}
             tensors |= {f"{number}/{name}": torch.from_numpy(array) for name, array in kept.items()}
         facts = {"run": result.run, "ood": list(result.ood), "scores": list(result.test.scores), "model": self._model}
-        self._checkpoints.write(f"{self._seed}-trial-{_file_name(method)}", tensors, facts)
+        self._checkpoints.write(f"{self._seed}{RESULT}{_file_name(method)}", tensors, facts)
 
     def recall_result(self, method: str) -> MethodResult | None:
         """Read a finished method's figures and predictions. Return None if they were never recorded."""
-        if (found := self._checkpoints.read(f"{self._seed}-trial-{_file_name(method)}", torch.device("cpu"))) is None:
+        if (found := self._checkpoints.read(f"{self._seed}{RESULT}{_file_name(method)}", torch.device("cpu"))) is None:
             return None
         tensors, facts = found
         self._check_layers(facts)
@@ -156,8 +155,11 @@ class RunCheckpoints:
 
 
 def stored_runs(folder: Path) -> set[str]:
-    """Return the names of the training runs in a checkpoint folder, finished or not, as its files have them."""
-    return {path.stem.partition("-run-")[2] for path in folder.glob("*-run-*.safetensors")}
+    """Return the names of the training runs in a checkpoint folder, finished or not, as its files have them.
+
+    The run of a budget or of a variant begins with that one's name.
+    """
+    return {path.stem.partition("-")[2].removeprefix("run-") for path in folder.glob("*-run-*.safetensors")}
 
 
 def _file_name(name: str) -> str:

@@ -6,7 +6,7 @@ workers' kept state, and one for each method that a comparison has judged. Each 
 
 import json
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,25 @@ from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
 FORMAT = 3  # a job goes on with the choices of the format that it began in, which `set_up` makes
+RESULT = "-trial-"  # in the name of the file of a method that a comparison has judged
+# From a checkpoint's settings and choices to the names of the settings on which its training does not depend.
+UnusedSettings = Callable[[Mapping[str, Any], Mapping[str, str]], Collection[str]]
 
 
 class Checkpoints:
     """A job's checkpoint folder, whose files each hold tensors, facts in JSON and a checksum."""
 
     def __init__(
-        self, folder: Path, settings: Mapping[str, Any], digests: Mapping[str, str], free: Collection[str] = ()
+        self,
+        folder: Path,
+        settings: Mapping[str, Any],
+        digests: Mapping[str, str],
+        unused: UnusedSettings | None = None,
     ) -> None:
         """Open the folder, and refuse one that belongs to other settings or data.
 
-        The settings in `free` may differ. Those that do are in `changed` until `take_changes` is called.
+        The `unused` settings may differ. The folder's results are then outdated, and the first write removes them.
+        Until then the folder stays as it was, so a job that is still refused loses nothing.
         """
         self.folder, self._manifest = folder, {"settings": settings, "data": digests}
         self.chosen: dict[str, str] = {}  # what `auto` picked
@@ -60,6 +68,7 @@ class Checkpoints:
             for name in before | dict(settings)
             if before.get(name) != settings.get(name)
         }
+        free = unused(before, self.chosen) if unused else ()
         self.changed = [change for name, change in differing.items() if name in free]
         changes = [change for name, change in differing.items() if name not in free]
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
@@ -67,23 +76,13 @@ class Checkpoints:
             raise JobError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
         log.info(f"Resuming from {folder}.")
 
-    def take_changes(self, outdated: str) -> None:
-        """Make the changed settings the folder's own, after removing the files that match the pattern `outdated`."""
-        try:
-            for path in self.folder.glob(outdated):
-                path.unlink()
-            self._write_manifest()
-        except OSError as error:
-            raise JobError(f"Cannot write the checkpoint {self.folder}: {error.strerror}.") from error
-        self.changed = []
-
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
         """Replace the file of that name atomically. A failure is a warning, unless the file is `vital`."""
         own = {
             key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
         try:
-            if not (self.folder / "checkpoint.json").exists() or self.chosen != self._written:
+            if self.changed or not (self.folder / "checkpoint.json").exists() or self.chosen != self._written:
                 self._write_manifest()
             text = json.dumps(facts)
             write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
@@ -96,7 +95,7 @@ class Checkpoints:
     def read(self, name: str, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """Return a file's tensors on the device and its facts, or None if it does not exist. Damage is an error."""
         path = self.folder / f"{name}.safetensors"
-        if not path.exists():
+        if not path.exists() or (self.changed and RESULT in name):
             return None
         try:
             with safe_open(path, "pt") as file:
@@ -109,9 +108,11 @@ class Checkpoints:
         return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
 
     def _write_manifest(self) -> None:
+        for path in self.folder.glob(f"*{RESULT}*.safetensors") if self.changed else ():
+            path.unlink()
         content = self._manifest | {"format": self.format, "chosen": self.chosen}
         write_whole(self.folder / "checkpoint.json", json.dumps(content).encode())
-        self._written = dict(self.chosen)
+        self._written, self.changed = dict(self.chosen), []
 
 
 def format_of(folder: str | PathLike[str] | None) -> int:
