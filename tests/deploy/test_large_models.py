@@ -26,12 +26,12 @@ X = blobs(9)[0]
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(large_tensors, "PART", 100_000)
-    monkeypatch.setattr("feduq.calibration.mahalanobis._WIDEST", 16)
+    monkeypatch.setattr("feduq.calibration.projection.WIDEST", 16)  # so that the distance is small
 
 
-def parts_at(nearby, name):
+def parts_at(nearby, name, size=100_000):
     asked = (json.loads(line)["asked"] for line in (nearby.home / name / "audit.jsonl").open())
-    return [request["part"]["name"]["offset"] // 100_000 for request in asked if request["part"]]
+    return [request["part"]["name"]["offset"] // size for request in asked if request["part"]]
 
 
 @pytest.mark.parametrize("secure", [False, True])
@@ -56,6 +56,21 @@ def test_draws_that_no_message_holds_travel_once_and_again_after_a_restart(nearb
     assert parts_at(nearby, "a") == [*range(6)]
     assert parts_at(nearby, "b") == [0, 1, *range(6)]
     np.testing.assert_array_equal(feduq.load(next(nearby.home.glob("b/models/*"))).sample(X), real.sample(X))
+
+
+def test_a_site_that_reconnects_goes_on_with_the_parts_that_it_has(nearby, monkeypatch):
+    def reconnect_once(name, request, reply):
+        part = wire.decode(request, SiteRequest).part
+        if name == "b" and part and part.name.offset:
+            nearby.restarts["b"] = 1
+        return reply
+
+    arrays(nearby)
+    nearby.tamper = reconnect_once
+    monkeypatch.setattr(large_tensors, "PART", 10_000)  # so that one member travels in parts, and then both
+    feduq.fit("mlp", federation=nearby.home / "fed", **JOB | {"method": "global-ensemble", "members": 2})
+    assert nearby.restarts["b"]
+    assert parts_at(nearby, "b", 10_000) == parts_at(nearby, "a", 10_000) == [*range(4), *range(7)]
 
 
 @pytest.mark.parametrize(("offset", "refusal"), [(0, "does not take the parts"), (7, "request does not name")])

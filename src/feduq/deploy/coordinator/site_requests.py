@@ -59,7 +59,8 @@ class _Progress:
             self.presence, self.parts = presence, []
         rest = asks[len(self.contents) :]
         if not (self.lacks_frozen or self.parts):
-            return [ask.request_for(name) for ask in rest]
+            # A site holds the large tensors of one request, so the next would drop the parts that it has of this one.
+            return [ask.request_for(name) for ask in (rest[:1] if rest[0].large else rest)]
         part = part_of(rest[0].large, self.parts[-1]) if self.parts else None
         return [replace(rest[0].request_for(name), frozen=rest[0].frozen if self.lacks_frozen else [], part=part)]
 

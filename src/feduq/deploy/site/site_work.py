@@ -148,6 +148,7 @@ class SiteWork:
 
     def _operation(self, request: SiteRequest) -> TrainRequest | Query[Any]:
         if request.train:
+            self.drop_tensors()
             return request.train
         assert request.measure
         return decode_query(self._held.completed(request.measure, request.part))
