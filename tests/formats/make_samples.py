@@ -43,6 +43,12 @@ def dated(rows):
     return frame.assign(amount=np.exp(np.tan(1.3 * frame["size"]) + np.sin(5 * frame.index)))
 
 
+def many_levels(rows):
+    """With a category so wide that the distance only counts its levels."""
+    frame = table(40 * rows).drop(columns="amount")
+    return frame.assign(code=[f"c{n**2 % 1103}" for n in frame.index])
+
+
 def images(rows):
     return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
 
@@ -76,6 +82,7 @@ SINCE_FORMAT_3 = {
     "promises": ("linear", table, {"target": "label", "ignore": "amount", "calibration_share": 0.8, **PROMISES}),
     "recalibrated": ("linear", table, {"target": "amount"}),
     "bins": ("mlp", dated, {"target": "amount", "hidden": 4, "target_scale": "log"}),
+    "counted": ("mlp", many_levels, {"target": "label", "hidden": 4}),
     "window": ("cnn1d", log, {"target": "label", "window": 8, "worker_column": "device", "width": 2}),
     "fields": (TokensAndSize, tensors, {}),
     "text": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "method": "one-round"}),

@@ -77,7 +77,10 @@ UNPROJECTED = Projection()
 
 
 def _folded(values: Tensor, width: int) -> Tensor:
-    """Return values [N, D] in float64 on the CPU. Rows wider than `width` are cut into pieces that are added up."""
+    """Return values [N, D] in float64 on the CPU. Wider rows are folded: value i is added to entry i mod `width`.
+
+    That is feature hashing without signs.
+    """
     values = values.cpu().double()
     if values.shape[1] <= width:
         return values
