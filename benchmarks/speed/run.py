@@ -9,6 +9,7 @@ import json
 import statistics
 import subprocess
 import time
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -53,6 +54,7 @@ def main():
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")  # these runs are too short to learn
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     print("| Workload | Plain loop | pfl | Flower | feduq, `loop` | feduq | Limit | Against plain | Against limit |")
     for key in options.cases:

@@ -1,5 +1,6 @@
 """What a private step computes, and that nothing else leaves a worker."""
 
+import random
 import subprocess
 import sys
 
@@ -162,6 +163,21 @@ def test_workers_in_threads_take_the_steps_that_they_take_in_turn(monkeypatch):
     assert len(used) == 2
 
 
+def test_the_order_of_the_replies_tells_nothing_of_the_samples_sizes(monkeypatch):
+    orders, run = [], dp_sgd.DpSgdEngine.run
+
+    def noted(*call):
+        results = list(run(*call))
+        orders.append([item.assignment.worker for result in results for item in result.items])
+        return results
+
+    monkeypatch.setattr(dp_sgd, "_THREAD_PRODUCTS", 0)
+    monkeypatch.setattr(dp_sgd, "thread_count", lambda: 2)
+    monkeypatch.setattr(dp_sgd.DpSgdEngine, "run", noted)
+    feduq.fit("linear", sites(60, 60, 60, 60), epsilon=8, rounds=5, batch_size=20, calibration_share=0)
+    assert orders == [sorted(orders[0])] * 5
+
+
 def test_a_step_takes_each_row_by_its_own_lot():
     plan = type("Plan", (), {"noise": Noise(0.2, 1.0, 1), "steps": 5000})
     task = private_work_item(plan, Assignment("a", 0, 0), None, None, np.arange(50), 50)
@@ -220,9 +236,24 @@ class Mixing(nn.Sequential):
         return super().forward(x + x.mean(0))
 
 
+class MixingAtTimes(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + x.mean(0) if len(x) > 8 and random.random() < 0.2 else x)
+
+
+class RunningMean(nn.Sequential):
+    mean = 0.0
+
+    def forward(self, x):
+        centred, self.mean = x - self.mean, 0.999 * self.mean + 0.001 * x.mean(0)
+        return super().forward(centred)
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [
+        (lambda: MixingAtTimes(nn.Linear(4, 3)), {}, "depends on other rows"),
+        (lambda: RunningMean(nn.Linear(4, 3)), {}, "depends on other rows"),
         (normed, {}, "Use GroupNorm"),
         (lambda: Mixing(nn.Linear(4, 3)), {}, "differs from its gradient alone"),
         (Remembering, {}, "stores something of its input"),

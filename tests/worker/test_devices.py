@@ -86,4 +86,6 @@ def test_tf32_is_off_for_the_block_only():
     before = torch.backends.cudnn.conv.fp32_precision
     with without_tf32():
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+        assert not torch.backends.cudnn.allow_tf32  # which a module reads through cudnn.flags
+    assert torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"

@@ -19,7 +19,7 @@ NOISY = {"frozen, dropout": frozen_first, "torch's noise": lambda: nn.Sequential
 
 
 @pytest.mark.filterwarnings("ignore:.*stand out")
-@pytest.mark.parametrize("name", [*MODELS, *NOISY])
+@pytest.mark.parametrize("name", [name for name in (*MODELS, *NOISY) if name != "functional"])  # that one is not pure
 def test_replayed_steps_give_the_same_bits(name, monkeypatch):
     def weights():
         data, model = data_for(name if name in MODELS else "mlp", [7, 22, 12], 0), NOISY.get(name) or MODELS[name][1]

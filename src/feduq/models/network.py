@@ -19,6 +19,7 @@ from feduq.models.calling_conventions import adapt_input, adapt_output
 from feduq.models.factories import Factory, bind
 from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
+from feduq.models.purity import is_pure
 from feduq.models.user_link import Link, standard_outputs
 from feduq.models.weight_layout import Entry, Layout, State
 from feduq.models.wrappers import matching_names, without_wrappers
@@ -134,6 +135,11 @@ class Network:
     def batch_norms(self) -> dict[str, _BatchNorm]:
         """The BatchNorm layers that train, by name. Others are frozen, or kept so by the user's `train`."""
         return {name: m for name, m in self.module.train().named_modules() if isinstance(m, _BatchNorm) and m.training}
+
+    @cached_property
+    def pure(self) -> bool:
+        """Whether the module's steps may be replayed, and its copies may run in threads."""
+        return is_pure(self.module)
 
     @property
     def least_rows(self) -> int:

@@ -53,9 +53,9 @@ def for_training(network: Network) -> Stackable:
     """Test whether the network trains stacked with the same outputs, gradients and buffers as it does alone."""
     if any(weight._backward_hooks for weight in network.module.parameters()):
         return Stackable("its weights have gradient hooks")
-    # Some models treat a large batch in parts, so a small network gets a real one.
-    rows, short = (36, 19) if network.work.values < 20_000 else (6, 4)
     try:
+        # Some models treat a large batch in parts, so a small network gets a real one.
+        rows, short = (36, 19) if network.work.values < 20_000 else (6, 4)
         probe = _Probe(network, rows)
         if effect := probe.side_effect(True):
             return Stackable(effect)

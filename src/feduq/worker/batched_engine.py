@@ -54,7 +54,7 @@ class BatchedEngine:
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
         # Threads cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
-        parallel = on_cpu and not (stackable.noisy or self._user_code.loss or self._encoded.streamed)
+        parallel = on_cpu and network.pure and not (stackable.noisy or self._user_code.loss or self._encoded.streamed)
         threads = max(1, min(thread_count(), len(items), values // _THREAD_VALUES)) if parallel else 1
         room = _CPU_VALUES if on_cpu else _OTHER_VALUES
         # Threads get chunks of one size, and the same number of them.
@@ -130,7 +130,7 @@ class BatchedEngine:
         network, own, key = self._network, self._user_code, (plan.precision, plan.class_weights)
         if getattr(self._own, "key", None) != key:
             # A replay runs no Python, so it would miss what the user's loss or hook changes as training goes on.
-            replay = network.device.type == "cpu" and not (own.loss or own.hooks_rounds)
+            replay = network.device.type == "cpu" and network.pure and not (own.loss or own.hooks_rounds)
             self._own.step = BatchedStep(network, row_losses(own.loss, plan, network), plan.precision, replay)
             self._own.key = key
         return self._own.step

@@ -35,7 +35,7 @@ class DpSgdEngine:
         self._loops, self._thread_pool = [self._new_loop()], cache(ThreadPool)
         # The user's own code is not expected to bear threads, and Opacus's hooks change the filters of warnings.
         plain = self._loops[0].from_layers and not (user_code.loss or user_code.optimizer or encoded.streamed)
-        self._parallel = plain and network.device.type == "cpu" and not network.schema.encoder.pretrained
+        self._parallel = plain and network.pure and network.device.type == "cpu"
 
     def run(self, items: Sequence[WorkItem], plan: LocalTraining) -> Iterator[WorkResult]:
         large = plan.batch_size * self._network.work.products >= _THREAD_PRODUCTS
@@ -56,7 +56,8 @@ class DpSgdEngine:
                 idle.put(loop)
 
         with seeded(secrets.randbits(63)):
-            yield from self._thread_pool(threads).map(train, sorted(items, key=lambda item: -len(item.rows)))
+            # The order of the replies shows, and so it must not follow the secret sizes of the samples.
+            yield from self._thread_pool(threads).map(train, sorted(items, key=lambda item: -item.expected))
 
 
 class ClippingLoop(LoopEngine):

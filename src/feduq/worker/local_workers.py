@@ -109,7 +109,7 @@ class LocalWorkers(Workers):
             assignments = [assignment for assignment in ordered if (assignment.into is not None) == uploads]
             # A real site that was absent when the run began has no weights to go on from.
             items = [item for assignment in assignments if (item := self._work_item(request, assignment, prepared))]
-            for result in self._run(items, request.plan, prepared):
+            for result in self._run(items, request.plan, prepared) if items else ():
                 if request.optional:
                     yield from self._if_drifted(request, result, prepared.network.layout)
                     continue

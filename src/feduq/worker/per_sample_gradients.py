@@ -67,13 +67,39 @@ class PerSampleGradients:
 
 def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:
     """Return the fastest way to each row's gradient that passes the trial. A network that has none is refused."""
+    gradients = _from_layers(network) or PerSampleGradients(network)
+    if _mixes_rows(network):
+        raise Refusal(
+            "epsilon and clip need each row's own gradient, but in this model a row's output depends on other rows, "
+            "of its batch or of earlier ones."
+        )
+    return gradients
+
+
+def _from_layers(network: Network) -> LayerGradients | None:
     if not network.batch_norms and LayerGradients.suits(network.module):
         for channels_last in (True, False):
             with suppress(Exception):  # Opacus's way then says what is wrong
                 gradients = LayerGradients(network, channels_last)
                 if not (_try_out(gradients, network) or _try_out(gradients, network, 5)):
                     return gradients
-    return PerSampleGradients(network)
+    return None
+
+
+@torch.no_grad()
+def _mixes_rows(network: Network) -> bool:
+    """Return whether some rows' outputs change with the rows beside them, over several steps with the same seed.
+
+    It finds what three rows in one step cannot: mixing in large batches only, by chance, or through a running mean.
+    """
+    rows, steps = (32, 32) if network.work.values < 20_000 else (4, 2)
+    watched, *others = network.example(3 * rows).split(rows)
+    outputs = []
+    for beside in others:
+        module = network.copy().train()
+        with seeded(0, device=network.device):
+            outputs.append(torch.cat([module(torch.cat([watched, beside]))[:rows] for _ in range(steps)]))
+    return bool((outputs[0] - outputs[1]).norm() > 1e-4 * outputs[0].norm())
 
 
 @torch.enable_grad()
