@@ -3,13 +3,9 @@
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import pairwise
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from feduq.data.rows import Index
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
 from feduq.models.dropout_streams import DropoutStreams
@@ -18,11 +14,11 @@ from feduq.models.vmap_check import for_training
 from feduq.models.vmap_forward import quietly
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
-from feduq.worker.augmentation import augmented
 from feduq.worker.batched_optimizer import BatchedOptimizer
 from feduq.worker.batched_step import BatchedStep
 from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
 from feduq.worker.running_moments import Welford
+from feduq.worker.step_batches import StepBatches
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
 # Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
@@ -103,27 +99,22 @@ class BatchedEngine:
 
     def _train(self, items: list[WorkItem], plan: LocalTraining) -> WorkResult:
         """Take all steps of one chunk, whose items are in falling order of their number of steps."""
-        layout, device = self._network.layout, self._network.device
+        layout, batches = self._network.layout, StepBatches(items, self._network, self._encoded, plan.augment)
         step, stack = self._step(plan), BatchedOptimizer(layout, items, plan)
         masks = DropoutStreams([item.seed for item in items])
         moments = Welford(stack.trainable()) if plan.moments else None
-        totals = active = torch.zeros(len(items), device=device)
-        places = np.concatenate([item.rows for item in items])
-        moves = np.concatenate([item.moves() for item in items]) if plan.augment else None
-        for rows, real, share in _steps(items, device):
-            if len(rows) < active.shape[0]:
-                stack.narrow(len(rows))
-                active = totals[: len(rows)]
-            x, y = self._encoded.batch(places[rows].ravel())
-            x = x if moves is None else augmented(x, moves[rows.ravel()], plan.augment)
-            stack.step(step(masks, stack.state, (x, y), share, real, active))
+        losses = []
+        for batch in batches:
+            stack.narrow(batch.workers)
+            loss, gradients = step(masks, stack.state, batch)
+            stack.step(gradients)
+            losses.append(loss)
             if moments:
                 moments.add(stack.trainable())
         state, kept = stack.finish()
         if moments:
             state.floats[:, : layout.trainable] = moments.mean
-        totals /= totals.new_tensor([max(1, len(item.rows)) for item in items])
-        return WorkResult(items, totals, state, moments.variance if moments else None, kept)
+        return WorkResult(items, batches.mean_losses(losses), state, moments.variance if moments else None, kept)
 
     def _step(self, plan: LocalTraining) -> BatchedStep:
         """Return this thread's own step for the plan, since a module can run only one pass at a time."""
@@ -134,25 +125,3 @@ class BatchedEngine:
             self._own.step = BatchedStep(network, row_losses(own.loss, plan, network), plan.precision, replay)
             self._own.key = key
         return self._own.step
-
-
-def _steps(items: list[WorkItem], device: torch.device) -> Iterator[tuple[Index, Tensor | None, Tensor]]:
-    """Yield each step's batches: three arrays [active workers, width].
-
-    The arrays give each row's index among the items' rows laid end to end, whether it is real, and its share of its
-    worker's mean loss. A short batch is padded by repeating its last row. Without padding, the second is None.
-    """
-    batch_sizes = np.concatenate([item.batch_sizes for item in items])
-    if not len(batch_sizes):
-        return
-    step = np.concatenate([np.arange(len(item.batch_sizes)) for item in items])
-    order = np.argsort(step, kind="stable")
-    firsts, batch_sizes = (np.cumsum(batch_sizes) - batch_sizes)[order, None], batch_sizes[order, None]
-    columns = np.arange(batch_sizes.max())
-    rows = firsts + np.minimum(columns, batch_sizes - 1)
-    real = torch.from_numpy(columns < batch_sizes).to(device, torch.float32)
-    share = real / real.sum(1, keepdim=True)
-    edges = np.concatenate([[0], np.cumsum(np.bincount(step))])
-    widths, least = (end.reduceat(batch_sizes[:, 0], edges[:-1]).tolist() for end in (np.maximum, np.minimum))
-    for (low, high), width, shortest in zip(pairwise(edges.tolist()), widths, least, strict=True):
-        yield rows[low:high, :width], real[low:high, :width] if shortest < width else None, share[low:high, :width]

@@ -43,13 +43,14 @@ class BatchedOptimizer:
         self._steps_before = [momentum["steps"].tolist() if momentum else [0] * len(self._weights) for momentum in kept]
         self._steps: list[list[int]] = [[]] * workers  # this round's, written as a worker finishes
         self._taken = [0] * len(self._weights)
-        self._active = workers
-        self.narrow(workers)
+        self._active, self._front, self._front_slots = workers, self._weights, self._slots
+        self.state = self._weights + list(self._others.values())
 
     def narrow(self, workers: int) -> None:
         """Let only the first `workers` of the chunk take steps from now on."""
-        for finished in range(workers, self._active):
-            self._steps[finished] = list(self._taken)
+        if workers == self._active:
+            return
+        self._steps[workers : self._active] = [list(self._taken)] * (self._active - workers)
         self._active = workers
         self._front = [weight[:workers] for weight in self._weights]
         self._front_slots = [[slot[:workers] for slot in slots] for slots in self._slots]

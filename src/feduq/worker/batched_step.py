@@ -11,6 +11,7 @@ from feduq.models.vmap_forward import Stacked, Step
 from feduq.worker.batched_optimizer import in_memory_order, in_module_order
 from feduq.worker.engine import Loss
 from feduq.worker.replay import Draw, Replayed
+from feduq.worker.step_batches import Batch
 
 _REPLAYED_VALUES = 2**21  # of activations; in a larger step, Python's share of the time is small
 
@@ -26,34 +27,26 @@ class BatchedStep:
         self._replayed = Replayed(self._gradients)
         self._replayed_rows = _REPLAYED_VALUES // network.work.values if replay else 0
 
-    def __call__(
-        self,
-        masks: Draw,
-        state: Sequence[Tensor],
-        batch: tuple[Tensor, Tensor],
-        share: Tensor,
-        real: Tensor | None,
-        totals: Tensor,
-    ) -> Sequence[Tensor | None]:
-        """Return each trainable weight's gradient, and add each worker's losses to `totals` [workers].
+    def __call__(self, masks: Draw, state: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """Return each row's loss, and each trainable weight's gradient.
 
         `state` holds the tensors of the layout's entries, each [workers, ...], and the trainable ones in their order in
-        memory. `batch` holds the inputs and targets of all workers end to end. `share` [workers, rows] is each row's
-        share of its worker's loss, and `real` is 0 for padding, or None where there is none.
+        memory.
         """
+        _, x, y, share, real = batch
         function = self._replayed if share.numel() <= self._replayed_rows else self._gradients
-        return function(masks, *batch, share, totals, *state, *([] if real is None else [real]))
+        loss, *gradients = function(masks, x, y, share, *state, *([] if real is None else [real]))
+        assert loss is not None
+        return loss, gradients
 
     @torch.enable_grad()
-    def _gradients(
-        self, masks: Draw, x: Tensor, y: Tensor, share: Tensor, totals: Tensor, *state: Tensor
-    ) -> list[Tensor | None]:
-        real = state[-1] if len(state) > len(self._names) else None
+    def _gradients(self, masks: Draw, x: Tensor, y: Tensor, share: Tensor, *state: Tensor) -> list[Tensor | None]:
+        workers = len(state[0])
+        real = state[-1].view(workers, -1) if len(state) > len(self._names) else None
         leaves = [in_module_order(weight).detach().requires_grad_() for weight in state[: self._learnt]]
         tensors = dict(zip(self._names, (*leaves, *state[self._learnt :]), strict=False))
         with self._autocast:
-            outputs = self._stacked(tensors, x.unflatten(0, share.shape), Step(real, masks))
-        loss = self._losses(outputs.float().reshape(len(y), -1), y).view(share.shape)
+            outputs = self._stacked(tensors, x.unflatten(0, (workers, -1)), Step(real, masks))
+        loss = self._losses(outputs.float().reshape(len(y), -1), y)
         gradients = torch.autograd.grad(loss, leaves, share, allow_unused=True)
-        totals.add_((loss.detach() if real is None else loss.detach() * real).sum(1))
-        return [None if gradient is None else in_memory_order(gradient).contiguous() for gradient in gradients]
+        return [loss.detach(), *(None if own is None else in_memory_order(own).contiguous() for own in gradients)]

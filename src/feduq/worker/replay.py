@@ -4,14 +4,14 @@ A small training step spends most of its time in the module's Python, in vmap an
 these. It calls the same kernels in the same order, and so gives the same numbers.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 Draw = Callable[..., Tensor]
 Function = Callable[..., Sequence[Tensor | None]]  # takes a `Draw`, and then tensors
@@ -47,16 +47,17 @@ class Replayed:
 class _Recorder(TorchDispatchMode):
     """A torch mode that writes each kernel's call as a line of Python.
 
-    Views get no line. A tensor is known by its memory, and is found again as one strided view of the tensor that
-    brought that memory. Memory that neither came in nor was made by a kernel holds a constant.
+    A tensor is known by its memory, and is found again as one strided view of the tensor that brought that memory. So a
+    chain of views takes one line at most. Memory that neither came in nor was made by a kernel holds a constant.
     """
 
     def __init__(self, draw: Draw, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._draw, self._replayable = draw, True
         self._lines: list[str] = []
-        self._constants: dict[str, Any] = {}
+        self._constants: dict[str, Any] = {"without_autograd": torch._C._AutoDispatchBelowADInplaceOrView}
         self._owners: dict[int, tuple[str, Tensor]] = {}  # by memory; holding the tensor keeps that from being reused
+        self._views: dict[tuple[Any, ...], str] = {}
         self._count = 0
         self._inputs = [self._new_name(tensor) for tensor in inputs]
 
@@ -75,31 +76,32 @@ class _Recorder(TorchDispatchMode):
         """Call the caller's `draw`, as every replay will."""
         replayable, self._replayable = self._replayable, False  # its own kernels get no lines
         result, self._replayable = self._draw(*args), replayable
-        self._lines.append(f"{self._new_name(result)} = draw(*{self._expression(args)})")
+        arguments = self._expression(args)
+        self._lines.append(f"{self._new_name(result)} = draw(*{arguments})")
         return result
 
     def finish(self, results: Sequence[Tensor | None]) -> Function | None:
         """Return a function that replays the lines and gives those results, or None if they cannot be replayed."""
         if not self._replayable:
             return None
-        lines = [f"def replay(draw, {', '.join(self._inputs)}):", *self._lines, f"return {self._expression(results)}"]
-        exec(_compiled("\n    ".join(lines)), self._constants)
+        returned = self._expression(results)
+        lines = (*self._lines, f"return {returned}")
+        exec(_compiled(", ".join(self._inputs), lines), self._constants)
         return self._constants["replay"] if self._replayable else None
 
     def _record(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
         """Write the line for one call, and return whether it can be replayed."""
         several = isinstance(result, tuple | list)
         outputs = list(result) if several else [result]
-        inputs = [value for value in tree_leaves([args, kwargs]) if isinstance(value, Tensor)]
+        inputs = list(_tensors([*args, *kwargs.values()]))
         made = [output for output in outputs if output is not None]
         if not all(isinstance(t, Tensor) and t.layout == torch.strided for t in made + inputs):
             return False
         by_position = kernel is torch.ops.aten.index.Tensor and all(t.element_size() > 1 for t in inputs[1:])
-        if _UNREPLAYABLE.intersection(kernel.tags) and not by_position:
+        if _is_unreplayable(kernel) and not by_position:
             return False
-        given = dict(zip((own.name for own in kernel._schema.arguments), args, strict=False)) | kwargs
-        written = tree_leaves([given.get(own.name) for own in kernel._schema.arguments if own.is_write])
-        if any(tensor is not None and _memory(tensor) not in self._owners for tensor in written):
+        written = list(_tensors(args[at] if at < len(args) else kwargs.get(name) for at, name in _written(kernel)))
+        if any(_memory(tensor) not in self._owners for tensor in written):
             return False
         if made and not written and set(map(_memory, made)) <= set(map(_memory, inputs)):
             return True
@@ -128,15 +130,46 @@ class _Recorder(TorchDispatchMode):
         shift = int(value.storage_offset() - owner.storage_offset())
         if (value.shape, value.stride(), shift) == (owner.shape, owner.stride(), 0):
             return name
-        offset = f", {name}.storage_offset() + {shift}" if shift else ""
-        return f"{name}.as_strided(*{self._expression((tuple(value.shape), value.stride()))}{offset})"
+        if (view := (name, tuple(value.shape), value.stride(), shift)) not in self._views:
+            self._views[view] = self._new_name(None)
+            offset = f", {name}.storage_offset() + {shift}" if shift else ""
+            self._lines.append(f"{self._views[view]} = {name}.as_strided(*{self._expression(view[1:3])}{offset})")
+        return self._views[view]
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among a kernel's arguments, some of which are lists."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+@cache
+def _is_unreplayable(kernel: Any) -> bool:
+    return bool(_UNREPLAYABLE.intersection(kernel.tags))
+
+
+@cache
+def _written(kernel: Any) -> list[tuple[int, str]]:
+    """Return the place and the name of each argument that the kernel changes."""
+    return [(at, own.name) for at, own in enumerate(kernel._schema.arguments) if own.is_write]
+
+
 @lru_cache(64)
-def _compiled(source: str) -> Any:
-    """Compile a recording. Its numbers are among the constants, so recordings of other shapes share the source."""
-    return compile(source, "<replay>", "exec")
+def _compiled(inputs: str, lines: tuple[str, ...]) -> Any:
+    """Compile a recording. Its numbers are among the constants, so recordings of other shapes share the source.
+
+    Each tensor is dropped after its last use, so that the next finds its memory still in the cache.
+    """
+    last_uses = {name: at for at, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+    dropped: list[list[str]] = [[] for _ in lines]
+    for name, at in last_uses.items():
+        dropped[at].append(name)
+    body = (f"{line}; del {', '.join(names)}" if names else line for line, names in zip(lines, dropped, strict=True))
+    return compile("\n  ".join([f"def replay(draw, {inputs}):\n with without_autograd():", *body]), "<replay>", "exec")
