@@ -21,6 +21,7 @@ from feduq.models.architectures import BUILT_IN, ModelSpec
 
 WORKERS, ROWS, SHAPE, CLIP, LR = 20, 3000, (1, 28, 28), 1.0, 0.1
 STEPS = {"mlp": (150, 8), "cnn": (300, 2)}  # the batch size, and the steps in a round
+ROUNDS = {"mlp": 8, "cnn": 2}  # of feduq that are timed at a go
 MODES = ("hooks", "ghost", "ew", "functorch")
 
 
@@ -70,11 +71,13 @@ def opacus_round(name, data, mode):
     return time.perf_counter() - began
 
 
-def feduq_round(name, data, rounds=3):
-    batch, steps = STEPS[name]
+def feduq_round(name, data):
+    """The first round also encodes the rows, so its time is taken off, as Opacus's set-up is left out."""
+    (batch, steps), more = STEPS[name], ROUNDS[name]
     private = {"epsilon": 8, "clip": CLIP, "batch_size": batch, "local_steps": steps, "calibration_share": 0}
-    predictor = feduq.fit(name, data, rounds=rounds, device="cpu", **private)
-    return feduq.evaluate(predictor, data[0])["train_seconds"] / rounds
+    fits = (feduq.fit(name, data, rounds=rounds, device="cpu", **private) for rounds in (1, 1 + more))
+    one, several = (feduq.evaluate(predictor, data[0])["train_seconds"] for predictor in fits)
+    return (several - one) / more
 
 
 def difference(name, x, y, mode):
@@ -82,7 +85,8 @@ def difference(name, x, y, mode):
     module = network(name, dropout=0)
     start = {key: own.clone() for key, own in module.state_dict().items()}
     one_step = {"rounds": 1, "batch_size": len(x), "lr": LR, "lr_schedule": "constant", "weight_decay": 0}
-    ours = feduq.fit(lambda: network(name, 0), [(x, y)], clip=CLIP, start_from=start, calibration_share=0, **one_step)
+    alike = [(x, y)] * 2  # two workers, so that the engine is the one that is timed
+    ours = feduq.fit(lambda: network(name, 0), alike, clip=CLIP, start_from=start, calibration_share=0, **one_step)
     opacus_steps(module, mode, 0.0, len(x))(x, y)
     before, got, wanted = (
         torch.cat([own[key].flatten() for key in start]) for own in (start, ours.state_dicts()[0], module.state_dict())
@@ -93,7 +97,7 @@ def difference(name, x, y, mode):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(STEPS))
-    parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--passes", type=int, default=5)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.empty(31 * 2**20, dtype=torch.uint8)  # as feduq does, so that Opacus too is spared page faults

@@ -1,8 +1,6 @@
 """Random streams that depend on what they are for, and never on what ran before them."""
 
-import math
 import random
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b, shake_128
@@ -10,8 +8,6 @@ from hashlib import blake2b, shake_128
 import numpy as np
 import torch
 from numpy.typing import NDArray
-
-_MOST_BYTES = 2**30  # OpenSSL takes a length as a C int
 
 
 def derive(*parts: int | str) -> int:
@@ -32,29 +28,6 @@ def shuffled(count: int, *parts: int | str) -> NDArray[np.int64]:
     if count <= 256:
         return np.frombuffer(shake_128(repr(parts).encode()).digest(8 * count), "<u8").argsort()
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive(*parts))).numpy()
-
-
-def secret_uniform(count: int) -> NDArray[np.float64]:
-    """Draw `count` uniform numbers in (0, 1), of 52 bits each, that no seed gives again.
-
-    They come from OpenSSL's cryptographic generator, which the operating system seeds, and which is much the faster.
-    """
-    sizes = [min(8 * count - start, _MOST_BYTES) for start in range(0, 8 * count, _MOST_BYTES)]
-    words = np.frombuffer(b"".join(map(ssl.RAND_bytes, sizes)), np.uint64) >> 12
-    words |= np.float64(1).view(np.uint64)  # with the exponent of 1, the bits are a number in [1, 2)
-    numbers = words.view(np.float64)
-    numbers -= 1 - 2**-53
-    return numbers
-
-
-def secret_normal(count: int) -> torch.Tensor:
-    """Draw `count` standard normal numbers in float64 from a cryptographic generator, by the Box-Muller transform."""
-    numbers = torch.from_numpy(secret_uniform(count + count % 2))
-    first, second = numbers.view(2, -1)
-    radius, angle = first.log().mul_(-2).sqrt_(), second.mul_(2 * math.pi)
-    torch.sin(angle, out=first).mul_(radius)
-    angle.cos_().mul_(radius)
-    return numbers[:count]
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from torch import nn
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.federation.protocol import Assignment, Noise
-from feduq.seeds import secret_normal
+from feduq.secret_random import secret_normal
 from feduq.statistics.input_format import InputFormat
-from feduq.worker import dp_sgd
+from feduq.worker import batched_engine, dp_sgd
 from feduq.worker.batch_sampling import private_work_item
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.local_workers import LocalWorkers
@@ -27,6 +27,7 @@ from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 from feduq.worker.row_gradients import RowGradients, clipped_sum
 
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
+BOTH_ENGINES = pytest.mark.parametrize("engine", ["loop", "batched"])
 
 
 def clipped(parts, clip):
@@ -104,10 +105,11 @@ def test_a_layer_that_also_runs_on_a_constant_is_not_clipped_from_its_calls():
         gradients(gradients.module(torch.ones(5, 4)).sum(1))
 
 
-def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarantees_nothing():
+@BOTH_ENGINES
+def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarantees_nothing(engine):
     (x, y), make = blobs(9), fixed(lambda: net(0))
     with pytest.warns(FeduqWarning, match="guarantees nothing"):
-        predictor = feduq.fit(make, [(x, y)], clip=2.0, **ONE_STEP)
+        predictor = feduq.fit(make, [(x, y)], clip=2.0, engine=engine, **ONE_STEP)
     module, norms = make(), []
     expected = {name: weight.detach().clone() for name, weight in module.named_parameters()}
     for row, label in zip(torch.from_numpy(x), torch.from_numpy(y), strict=True):
@@ -120,7 +122,8 @@ def test_clip_alone_steps_by_the_mean_clipped_gradient_and_says_that_it_guarante
     assert "epsilon" not in feduq.evaluate(predictor, (x, y))
 
 
-def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_seed():
+@BOTH_ENGINES
+def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_seed(engine):
     def make():
         layer = nn.Linear(5000, 2)
         nn.init.zeros_(layer.weight)
@@ -128,7 +131,9 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
         return layer
 
     data = np.zeros((40, 5000), "f"), np.arange(40) % 2  # no gradient, so the step is the noise alone
-    first, second = (feduq.fit(make, [data], epsilon=2, clip=3.0, batch_size=8, **ONE_STEP) for _ in range(2))
+    first, second = (
+        feduq.fit(make, [data], epsilon=2, clip=3.0, batch_size=8, engine=engine, **ONE_STEP) for _ in range(2)
+    )
     (noise,), weights = feduq.evaluate(first, data)["noise"], first.state_dicts()[0]
     assert float(weights["weight"].std()) == pytest.approx(noise["multiplier"] * 3 / 8, rel=0.05)
     assert weights["bias"].tolist() == [0.25, 0.25]
@@ -137,9 +142,11 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
 
 
 def test_secret_noise_is_normal_out_to_its_tails():
-    drawn = secret_normal(400_000).numpy()
+    drawn = secret_normal(6 * 2**16).numpy()
     assert stats.kstest(drawn, "norm").pvalue > 1e-9
-    assert abs(np.corrcoef(drawn.reshape(2, -1) ** 2)[0, 1]) < 0.015  # the two numbers of a pair
+    assert (
+        abs(np.corrcoef(drawn.reshape(6, 2, -1).swapaxes(0, 1).reshape(2, -1) ** 2)[0, 1]) < 0.015
+    )  # the two numbers of a pair
     assert (np.abs(drawn) > 3).mean() == pytest.approx(2 * stats.norm.sf(3), rel=0.2)
 
 
@@ -151,10 +158,10 @@ def test_secret_noise_is_finite_for_any_bits(monkeypatch, byte):
 
 def test_workers_in_threads_take_the_steps_that_they_take_in_turn(monkeypatch):
     def weights():
-        settings = {"epsilon": 8, "rounds": 2, "batch_size": 30, "dropout": 0, "calibration_share": 0}
+        settings = {"epsilon": 8, "rounds": 2, "batch_size": 30, "dropout": 0, "calibration_share": 0, "engine": "loop"}
         return feduq.fit("mlp", [blobs(30, seed=seed) for seed in range(5)], **settings).state_dicts()[0]
 
-    monkeypatch.setattr(dp_sgd, "secret_normal", lambda count: torch.ones(count, dtype=torch.float64))
+    monkeypatch.setattr(dp_sgd, "add_secret_noise", torch.Tensor.add_)
     in_turn, used, run = weights(), [], dp_sgd.ThreadPool.map
     monkeypatch.setattr(dp_sgd, "_THREAD_PRODUCTS", 0)
     monkeypatch.setattr(dp_sgd, "thread_count", lambda: 3)
@@ -163,19 +170,21 @@ def test_workers_in_threads_take_the_steps_that_they_take_in_turn(monkeypatch):
     assert len(used) == 2
 
 
-def test_the_order_of_the_replies_tells_nothing_of_the_samples_sizes(monkeypatch):
-    orders, run = [], dp_sgd.DpSgdEngine.run
+@BOTH_ENGINES
+def test_the_order_and_the_grouping_of_the_replies_tell_nothing_of_the_samples_sizes(monkeypatch, engine):
+    replies, train = [], LocalWorkers.train
 
     def noted(*call):
-        results = list(run(*call))
-        orders.append([item.assignment.worker for result in results for item in result.items])
-        return results
+        replies.append([reply.assignments for reply in train(*call)])
+        return train(*call)
 
     monkeypatch.setattr(dp_sgd, "_THREAD_PRODUCTS", 0)
     monkeypatch.setattr(dp_sgd, "thread_count", lambda: 2)
-    monkeypatch.setattr(dp_sgd.DpSgdEngine, "run", noted)
-    feduq.fit("linear", sites(60, 60, 60, 60), epsilon=8, rounds=5, batch_size=20, calibration_share=0)
-    assert orders == [sorted(orders[0])] * 5
+    monkeypatch.setattr(batched_engine, "_CPU_VALUES", 2 * (20 * 7 + 3 * 15))  # two workers of the average size
+    monkeypatch.setattr(LocalWorkers, "train", noted)
+    feduq.fit("linear", sites(*[60] * 6), epsilon=8, rounds=5, batch_size=20, calibration_share=0, engine=engine)
+    assert len(replies[0]) > 1
+    assert replies == [replies[0]] * 5
 
 
 def test_a_step_takes_each_row_by_its_own_lot():
@@ -260,7 +269,8 @@ class RunningMean(nn.Sequential):
         (net, {"loss": lambda outputs, y: outputs.softmax(0)[:, 0]}, "cannot be clipped"),
         (net, {"method": "laplace"}, "without noise"),
         (net, {"class_weight": "balanced"}, "classes' counts"),
-        (net, {"engine": "batched"}, "gradient is clipped"),
+        (lambda: nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 3)), {"engine": "batched"}, "model of linear layers"),
+        (lambda: nn.Sequential(*[nn.Linear(4, 4)] * 2, nn.Linear(4, 3)), {"engine": "batched"}, "run once on each row"),
         (net, {"task": "regression"}, "--schema"),
         (net, {"epsilon": None, "delta": 1e-6}, "Pass epsilon too"),
     ],

@@ -20,7 +20,7 @@ from feduq.federation.protocol import Noise
 from feduq.federation.queries import WorkerData, add
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
-from feduq.seeds import secret_normal
+from feduq.secret_random import secret_normal
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from feduq.data.rows import Index
 from feduq.federation.protocol import Assignment, LocalTraining, TrainRequest
 from feduq.models.weight_layout import State
-from feduq.seeds import derive, secret_uniform, shuffled
+from feduq.secret_random import secret_uniform
+from feduq.seeds import derive, shuffled
 from feduq.worker.engine import Momentum, WorkItem
 
 
@@ -45,7 +46,7 @@ def private_work_item(
     `expected` stands in for the number of `rows`, which is a secret.
     """
     assert plan.noise is not None
-    steps = [rows[secret_uniform(len(rows)) < plan.noise.rate] for _ in range(plan.steps or 0)]
+    steps = [rows[secret_uniform(len(rows)).numpy() < plan.noise.rate] for _ in range(plan.steps or 0)]
     batch_sizes = np.array([len(step) for step in steps], np.int64)
     places = np.concatenate([rows[:0], *steps])
     return WorkItem(assignment, start, momentum, places, batch_sizes, secrets.randbits(63), plan.noise.rate * expected)

@@ -1,10 +1,12 @@
 """The fast engine: many workers, of any members, take each step in the same kernels."""
 
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
+from torch import Tensor
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
@@ -17,13 +19,17 @@ from feduq.seeds import seeded
 from feduq.worker.batched_optimizer import BatchedOptimizer
 from feduq.worker.batched_step import BatchedStep
 from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.replay import Draw
 from feduq.worker.running_moments import Welford
-from feduq.worker.step_batches import StepBatches
+from feduq.worker.step_batches import Batch, StepBatches
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
 # Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
 _CPU_VALUES, _OTHER_VALUES = 12 * 2**20, 2**28
 _THREAD_VALUES = 2**21  # with fewer, a thread would mostly run Python
+
+# From the dropout masks, the chunk's tensors and a batch to each row's loss and each trainable weight's gradient.
+ChunkStep = Callable[[Draw, Sequence[Tensor], Batch], tuple[Tensor, Sequence[Tensor | None]]]
 
 
 class BatchedEngine:
@@ -42,11 +48,8 @@ class BatchedEngine:
         # Noise from the shared generator must not make a member's weights depend on which others train with it.
         apart = stackable.noisy and len({item.assignment.worker for item in items}) < len(items)
         # Longest first, so that those who still have steps to take are always the front of their chunk.
-        items = sorted(
-            items, key=lambda item: (apart and item.assignment.member, -len(item.batch_sizes), -len(item.rows))
-        )
-        # Two short batches never follow each other, so the first two steps show the widest.
-        widths = [max(item.batch_sizes[:2].tolist(), default=0) for item in items]
+        items = sorted(items, key=lambda item: (apart and item.assignment.member, -len(item.batch_sizes), -_rows(item)))
+        widths = list(map(_width, items))
         values = sum(widths) * network.work.values + len(items) * 3 * network.layout.trainable
         # Threads cannot share the global generators, which the user's own loss or Dataset may draw from.
         on_cpu = network.device.type == "cpu"
@@ -100,7 +103,7 @@ class BatchedEngine:
     def _train(self, items: list[WorkItem], plan: LocalTraining) -> WorkResult:
         """Take all steps of one chunk, whose items are in falling order of their number of steps."""
         layout, batches = self._network.layout, StepBatches(items, self._network, self._encoded, plan.augment)
-        step, stack = self._step(plan), BatchedOptimizer(layout, items, plan)
+        step, stack = self._step(items, plan), BatchedOptimizer(layout, items, plan)
         masks = DropoutStreams([item.seed for item in items])
         moments = Welford(stack.trainable()) if plan.moments else None
         losses = []
@@ -116,7 +119,7 @@ class BatchedEngine:
             state.floats[:, : layout.trainable] = moments.mean
         return WorkResult(items, batches.mean_losses(losses), state, moments.variance if moments else None, kept)
 
-    def _step(self, plan: LocalTraining) -> BatchedStep:
+    def _step(self, items: Sequence[WorkItem], plan: LocalTraining) -> ChunkStep:
         """Return this thread's own step for the plan, since a module can run only one pass at a time."""
         network, own, key = self._network, self._user_code, (plan.precision, plan.class_weights)
         if getattr(self._own, "key", None) != key:
@@ -125,3 +128,16 @@ class BatchedEngine:
             self._own.step = BatchedStep(network, row_losses(own.loss, plan, network), plan.precision, replay)
             self._own.key = key
         return self._own.step
+
+
+def _rows(item: WorkItem) -> float:
+    """Return a measure of an item's rows. The replies follow the chunks, so a private item's must tell no secret."""
+    return item.expected or len(item.rows)
+
+
+def _width(item: WorkItem) -> int:
+    """Return the rows in an item's largest batch, or in a private item's average one.
+
+    Two short batches never follow each other, so the first two steps show the widest.
+    """
+    return math.ceil(item.expected) or max(item.batch_sizes[:2].tolist(), default=0)

@@ -12,12 +12,13 @@ from feduq.federation.protocol import LocalTraining
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
-from feduq.seeds import secret_normal, seeded
+from feduq.secret_random import add_secret_noise
+from feduq.seeds import seeded
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.loop_engine import LoopEngine
 from feduq.worker.per_sample_gradients import row_gradients
-from feduq.worker.row_gradients import clipped_sum
+from feduq.worker.row_gradients import clipped_sum, ignoring_unknown_labels
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
@@ -77,14 +78,7 @@ class ClippingLoop(LoopEngine):
         return State(torch.cat([*learnt, item.start.floats[self._network.layout.trainable :]]), item.start.integers)
 
     def _losses(self, plan: LocalTraining) -> Loss:
-        """Return the loss function, under which a row whose label is no class has a gradient of zero.
-
-        Such a row still takes the same path as the others.
-        """
-        losses = super()._losses(plan)
-        if not self._network.schema.classes:
-            return losses
-        return lambda outputs, y: losses(outputs, y.clamp(min=0)) * (y >= 0)
+        return ignoring_unknown_labels(super()._losses(plan), self._network.schema)
 
     def _backward(
         self, step: range, losses_of: Callable[[range], Tensor], total: Tensor, item: WorkItem, plan: LocalTraining
@@ -100,6 +94,6 @@ class ClippingLoop(LoopEngine):
         if sums is None:
             sums = total.new_zeros(self._network.layout.trainable)
         if plan.noise:
-            sums.copy_(secret_normal(len(sums)).mul_(plan.noise.multiplier * plan.clip).add_(sums.cpu()))
+            add_secret_noise(sums, plan.noise.multiplier * plan.clip)
         parts = sums.div_(item.expected if plan.noise else len(step)).split([own.numel() for own in self._weights])
         return [part.view(weight.shape) for weight, part in zip(self._weights, parts, strict=True)]

@@ -6,6 +6,7 @@ from feduq.config.settings import Settings
 from feduq.errors import FeduqError, warn
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training, trains_in_bfloat16
+from feduq.worker.batched_dp_sgd import clipping_obstacle
 from feduq.worker.engine import Loss, UserCode
 from feduq.worker.per_sample_gradients import row_gradients
 
@@ -20,16 +21,14 @@ def choose_engine(settings: Settings, network: Network, user_code: UserCode, wor
             raise FeduqError("Your loss for a row depends on the other rows of the batch, so it cannot be clipped.")
     if settings.engine == "loop":
         return "loop", "as asked"
-    if settings.clip:
-        obstacle: str | None = "each row's gradient is clipped"
-    elif settings.lora:
-        obstacle = "the backbone runs one worker's adapters at a time"
+    if settings.lora:
+        obstacle: str | None = "the backbone runs one worker's adapters at a time"
     elif user_code.optimizer:
         obstacle = "your own optimiser steps one worker at a time"
     elif user_code.loss and not _is_rowwise(user_code.loss, network):
         obstacle = "your loss for a row depends on the other rows of the batch"
     else:
-        obstacle = for_training(network).obstacle
+        obstacle = clipping_obstacle(network) if settings.clip else for_training(network).obstacle
     if settings.engine == "batched":
         if obstacle:
             raise FeduqError(f"The batched engine cannot be used: {obstacle}. Use the engine auto or loop.")

@@ -28,13 +28,13 @@ class LayerGradients:
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
         self.weights = network.layout.learnt_weights(self.module)
         self._calls: list[tuple[nn.Module, Tensor, Tensor]] = []
-        for layer in _learning_layers(self.module):
+        for layer in learning_layers(self.module):
             layer.register_forward_hook(self._record, prepend=True)
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
         """Return whether every trainable weight is that of one plain layer of a kind that is known here."""
-        layers = list(_learning_layers(module))
+        layers = list(learning_layers(module))
         weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
         return len(set(map(id, weights))) == len(weights) and all(map(_is_known, layers))
 
@@ -56,7 +56,8 @@ class LayerGradients:
             self._calls.append((layer, inputs[0].detach(), output))
 
 
-def _learning_layers(module: nn.Module) -> Iterator[nn.Module]:
+def learning_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers that have trainable weights of their own."""
     return (own for own in module.modules() if any(weight.requires_grad for weight in own.parameters(recurse=False)))
 
 

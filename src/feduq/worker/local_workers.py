@@ -31,12 +31,18 @@ from feduq.models.weight_layout import Layout, State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import derive
 from feduq.worker.batch_sampling import make_work_item, private_work_item
+from feduq.worker.batched_dp_sgd import BatchedDpSgdEngine
 from feduq.worker.batched_engine import BatchedEngine
 from feduq.worker.dp_sgd import DpSgdEngine
 from feduq.worker.engine import Engine, Momentum, UserCode, WorkItem, WorkResult
 from feduq.worker.loop_engine import LoopEngine
 
-_ENGINES: dict[str, Callable[..., Engine]] = {"loop": LoopEngine, "batched": BatchedEngine, "dp_sgd": DpSgdEngine}
+_ENGINES: dict[str, Callable[..., Engine]] = {
+    "loop": LoopEngine,
+    "batched": BatchedEngine,
+    "clipped loop": DpSgdEngine,
+    "clipped batched": BatchedDpSgdEngine,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +178,7 @@ class LocalWorkers(Workers):
         return [state for state, _ in kept]
 
     def _run(self, items: Sequence[WorkItem], plan: LocalTraining, prepared: Prepared) -> Iterator[WorkResult]:
-        name = "dp_sgd" if plan.clip else plan.engine
+        name = f"clipped {plan.engine}" if plan.clip else plan.engine
         if name not in prepared.engines:
             prepared.engines[name] = _ENGINES[name](prepared.network, prepared.encoded, self._user_code)
         return prepared.engines[name].run(items, plan)
