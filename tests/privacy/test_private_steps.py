@@ -144,9 +144,8 @@ def test_the_noise_has_the_reported_size_spares_frozen_weights_and_ignores_the_s
 def test_secret_noise_is_normal_out_to_its_tails():
     drawn = secret_normal(6 * 2**16).numpy()
     assert stats.kstest(drawn, "norm").pvalue > 1e-9
-    assert (
-        abs(np.corrcoef(drawn.reshape(6, 2, -1).swapaxes(0, 1).reshape(2, -1) ** 2)[0, 1]) < 0.015
-    )  # the two numbers of a pair
+    pairs = drawn.reshape(6, 2, -1).swapaxes(0, 1).reshape(2, -1)  # each has one radius
+    assert abs(np.corrcoef(pairs**2)[0, 1]) < 0.015
     assert (np.abs(drawn) > 3).mean() == pytest.approx(2 * stats.norm.sf(3), rel=0.2)
 
 

@@ -56,6 +56,12 @@ class Classification(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets, reduction="none")
 
+    def bulk_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if outputs.shape[1] >= 16:
+            return self.loss(outputs, targets)
+        # So few classes do not fill a CPU's vector register. With the classes first, the softmax runs across rows.
+        return F.cross_entropy(outputs.T[None], targets[None], reduction="none").view(-1)
+
     def link(self, outputs: Tensor) -> Tensor:
         return outputs.double().softmax(-1)
 

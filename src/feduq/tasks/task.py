@@ -66,6 +66,10 @@ class Task(ABC):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return each row's training loss, [N], from outputs [N, K]."""
 
+    def bulk_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the same as `loss`, in the way that is fastest for the rows of many workers at once."""
+        return self.loss(outputs, targets)
+
     @abstractmethod
     def link(self, outputs: Tensor) -> Tensor:
         """Convert outputs [..., K] to the parameters of predictive distributions, in float64. These are the samples."""

@@ -125,7 +125,8 @@ class BatchedEngine:
         if getattr(self._own, "key", None) != key:
             # A replay runs no Python, so it would miss what the user's loss or hook changes as training goes on.
             replay = network.device.type == "cpu" and network.pure and not (own.loss or own.hooks_rounds)
-            self._own.step = BatchedStep(network, row_losses(own.loss, plan, network), plan.precision, replay)
+            losses = row_losses(own.loss or network.schema.task.bulk_loss, plan, network)
+            self._own.step = BatchedStep(network, losses, plan.precision, replay)
             self._own.key = key
         return self._own.step
 
