@@ -9,9 +9,8 @@ from feduq.errors import listing
 _FACTOR = 2.5
 _LEAST = 3  # updates in a round, for one of them to be typical
 
-UpdateNorms = dict[
-    str, list[float]
-]  # by worker: the sum of the log of its update's size over the median's, and their number
+# By worker: the sum of the log of its update's size over the median's, and their number.
+UpdateNorms = dict[str, list[float]]
 
 
 def record_norms(totals: UpdateNorms, norms: Iterable[tuple[str, float]]) -> None:

@@ -35,7 +35,8 @@ def make_work_item(
         order = shuffled(len(rows), *key, "order", epoch)[:used]
         orders.append(order[max(0, first - epoch * steps_per_epoch) * size : (end - epoch * steps_per_epoch) * size])
     batch_sizes = _batch_sizes(used, size, first % steps_per_epoch, steps)
-    return WorkItem(assignment, start, momentum, rows[np.concatenate(orders)], batch_sizes, seed)
+    order = orders[0] if len(orders) == 1 else np.concatenate(orders)
+    return WorkItem(assignment, start, momentum, rows[order], batch_sizes, seed)
 
 
 def private_work_item(

@@ -9,6 +9,7 @@ from torch import Tensor
 from feduq.federation.protocol import LocalTraining
 from feduq.models.weight_layout import Layout, State
 from feduq.worker.engine import Momentum, WorkItem
+from feduq.worker.fused_updates import adamw_step, sgd_step
 
 # The order in memory that the kernels read and write without copying: linear weights transposed, and
 # convolutions channels-last. By number of dimensions, the workers' included.
@@ -59,8 +60,7 @@ class BatchedOptimizer:
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         """Update the active workers' weights, given the gradient of each, in its order in memory.
 
-        As torch's optimisers do, it leaves a weight without a gradient alone. The fused kernels make one pass over
-        memory, and read all their tensors as contiguous.
+        As torch's optimisers do, it leaves a weight without a gradient alone.
         """
         plan = self._plan
         grads = {i: g for i, g in enumerate(gradients) if g is not None}
@@ -75,18 +75,8 @@ class BatchedOptimizer:
         if plan.optimizer == "adamw":
             self._adamw(grads)
             return
-        torch._fused_sgd_(
-            [self._front[i] for i in grads],
-            list(grads.values()),
-            [self._front_slots[0][i] for i in grads] if self._slots else [],
-            weight_decay=plan.weight_decay,
-            momentum=plan.momentum,
-            lr=plan.lr * plan.lr_factor,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-            is_first_step=first,
-        )
+        momenta = [self._front_slots[0][i] for i in grads] if self._slots else []
+        sgd_step(plan, [self._front[i] for i in grads], list(grads.values()), momenta, first=first)
 
     def trainable(self) -> Tensor:
         """Return the current trainable weights as a matrix [active workers, trainable]."""
@@ -128,21 +118,7 @@ class BatchedOptimizer:
                 step = grad.new_full((), before[i] + self._taken[i])
                 slices.append((self._front[i][part], grad[part], mean[i][part], square[i][part], step))
         weights, gradients, means, squares, steps = zip(*slices, strict=True)
-        torch._fused_adamw_(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            lr=plan.lr * plan.lr_factor,
-            beta1=plan.momentum,
-            beta2=0.999,
-            weight_decay=plan.weight_decay,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
+        adamw_step(plan, weights, gradients, means, squares, steps)
 
 
 def _named(slots: list[list[Tensor]]) -> list[tuple[str, Tensor]]:

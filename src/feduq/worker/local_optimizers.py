@@ -6,12 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
 from feduq.errors import FeduqError
 from feduq.federation.protocol import LocalTraining
 from feduq.worker.engine import Momentum, OptimizerFactory
+from feduq.worker.fused_updates import adamw_step, sgd_step
 
 
 class LocalOptimizer(Protocol):
@@ -25,7 +24,7 @@ class LocalOptimizer(Protocol):
 
 
 class FusedOptimizer:
-    """Takes the steps of torch's SGD or AdamW through their functions, and keeps its state under their names.
+    """Takes the steps of torch's SGD or AdamW through their kernels, and keeps its state under their names.
 
     For a small model, making torch's optimiser object and calling it costs more than the update itself.
     """
@@ -43,20 +42,19 @@ class FusedOptimizer:
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        plan = self._plan
         for rate, places in self._by_rate.items():
-            moved = [at for at in places if gradients[at] is not None]
+            if not (moved := [at for at in places if gradients[at] is not None]):
+                continue
             weights = [self._weights[at] for at in moved]
             # The fused kernels read a weight and its gradient in one order.
             grads = [_like(gradients[at], self._weights[at]) for at in moved]
-            common: Any = {"lr": rate * plan.lr * plan.lr_factor, "weight_decay": plan.weight_decay, "maximize": False}
-            if plan.optimizer == "adamw":
+            if self._plan.optimizer == "adamw":
                 means, squares, steps = (self._slots(moved, name) for name in ("exp_avg", "exp_avg_sq", "step"))
-                common |= {"beta1": plan.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-                adamw(weights, grads, means, squares, [], steps, fused=True, **common)
+                torch._foreach_add_(steps, 1)
+                adamw_step(self._plan, weights, grads, means, squares, steps, rate)
             else:
-                buffers: Any = self._slots(moved, "momentum_buffer") if plan.momentum else [None] * len(moved)
-                sgd(weights, grads, buffers, fused=True, momentum=plan.momentum, dampening=0, nesterov=False, **common)
+                buffers = self._slots(moved, "momentum_buffer") if self._plan.momentum else []
+                sgd_step(self._plan, weights, grads, buffers, rate)
 
     def momentum(self) -> Momentum:
         return {key: value.contiguous() for key, value in self._state.items()}

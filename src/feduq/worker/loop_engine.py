@@ -98,9 +98,9 @@ class LoopEngine:
         """Return each weight's gradient for the batch `step` of the item's rows, and add its losses to `total`."""
         for weight in self._weights:
             weight.grad = None
-        loss = losses_of(step).mean()
-        loss.backward()
-        total.add_(loss.detach(), alpha=len(step))
+        losses = losses_of(step)
+        losses.backward(torch.full_like(losses, 1 / len(step)))  # that of their mean, with one kernel less each way
+        total.add_(losses.detach().sum())
         return [weight.grad for weight in self._weights]
 
     def _state(self, item: WorkItem) -> State:
