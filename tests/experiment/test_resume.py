@@ -165,12 +165,12 @@ def test_a_changed_job_that_is_refused_leaves_the_checkpoint_as_it_was(tmp_path)
         def layers():
             return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3))
 
-        feduq.compare(layers, DATA, methods="global", rounds=1, resume=tmp_path, **settings)
+        feduq.compare(layers, DATA, rounds=1, resume=tmp_path, **settings)
 
-    compare(5)
+    compare(5, methods="local-ensemble")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(feduq.FeduqError, match="layers"):
-        compare(6, samples=3)
+        compare(6, samples=3, methods="global,local-ensemble")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

@@ -87,6 +87,8 @@ def set_up(
     # A site keeps its state for a few rounds only, and a private round that is lost stays charged.
     every_round = bool(arguments.federation) or setup.private
     store = RunCheckpoints(checkpoints, settings.seed, workers, network, every_round) if checkpoints else None
+    if store:
+        store.check_model(_prefix(arguments))
     store = store.of(arguments.variant.identity) if store and arguments.variant else store
     coordinator = Coordinator(
         workers,

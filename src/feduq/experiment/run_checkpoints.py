@@ -52,6 +52,13 @@ class RunCheckpoints:
         store._account += f"{_file_name(account)}-"
         return store
 
+    def check_model(self, prefix: str) -> None:
+        """Refuse other layers than the folder's before anything is written. `prefix` names a variant's model."""
+        chosen, key = self._checkpoints.chosen, f"{prefix}model {self._seed}"  # a repeat's split may give other inputs
+        if not any(self._checkpoints.folder.glob(f"{self._seed}-*run-*.safetensors")):
+            chosen[key] = self._model
+        self._check_layers({"model": chosen.get(key, self._model)})
+
     def record_ledger(self, ledger: Ledger) -> None:
         """Write a budget's ledger. If that fails the job stops, so that no step goes uncharged."""
         facts = {"ledger": [[asdict(noise), steps] for noise, steps in ledger]}
