@@ -39,13 +39,24 @@ class Residual(nn.Linear):
         super().__init__(4, 4)
         self.sizes, self.unread = (2, 2), []
 
+    def init_weights(self):
+        self.weight.data = torch.eye(4)
+
     def forward(self, x):
+        if x.ndim != 2:
+            raise ValueError("it takes rows")
         parts = [swish(part) for part in x.split(self.sizes, 1)]
         return x + F.relu(super().forward(torch.cat(parts, 1))) * FACTOR / math.sqrt(len(parts))
 
 
 def test_modules_of_layers_constants_and_functions_are_pure():
+    def scaled(asked):
+        if asked:
+            factor = 2.0
+        return with_forward(lambda self, x: x * factor if asked else x)
+
     assert is_pure(Residual())
+    assert is_pure(scaled(False))
     assert is_pure(nn.TransformerEncoderLayer(4, 2))
     assert all(coordinator(name, [images(20)]).network.pure for name in ("linear", "kernel", "mlp", "cnn", "resnet9"))
 
@@ -53,7 +64,11 @@ def test_modules_of_layers_constants_and_functions_are_pure():
 def test_a_module_that_can_reach_state_is_not():
     hooked, shared = nn.Linear(4, 4), nn.Linear(4, 4)
     hooked.register_forward_hook(lambda *_: SEEN.append(1))
+    own_function = type("Own", (torch.autograd.Function,), {"__module__": __name__}).apply
     modules = [
+        with_forward(lambda self, x: own_function(x)),
+        with_forward(lambda self, x: self.__dict__.update(last=x)),
+        with_forward(lambda self, x: torch.rand(1, generator=self.source), source=torch.Generator()),
         hooked,
         with_forward(counting, calls=0),
         with_forward(lambda self, x: x * self.state["step"], state={"step": 0}),

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import coordinator, fixed, sites
+from samples import PLAIN_SGD, coordinator, fixed, sites
 from torch import nn
 
 from feduq.federation.protocol import Assignment, Noise
@@ -58,3 +58,13 @@ def test_any_samples_give_the_weights_of_the_loop(job, samples):
         for module in (dp_sgd, batched_dp_sgd):
             patch.setattr(module, "add_secret_noise", torch.Tensor.add_)
         torch.testing.assert_close(weights("batched"), weights("loop"))
+
+
+def test_workers_in_one_chunk_get_noise_of_their_own():
+    made = coordinator("linear", [(np.ones((4, 2000), "f"), np.arange(4) % 2)] * 2, clip=2.0, lr=1.0, **PLAIN_SGD)
+    plan, start, none = replace(made.plan, noise=Noise(0.1, 1.5, 1)), made.starts([0])[0], np.zeros(1, int)
+    items = [WorkItem(Assignment(str(rows), 0, 0), start, None, none[:0], none, 0, rows) for rows in (3, 1)]
+    (result,) = made.workers._run(items, plan, made.workers._prepared_for(made.setup))
+    moves = result.state.floats - start.floats
+    assert moves.std(1).tolist() == pytest.approx([1, 3], rel=0.08)
+    assert abs(moves.corrcoef()[0, 1]) < 0.1

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -151,7 +152,11 @@ def test_secret_noise_is_normal_out_to_its_tails():
 
 @pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
 def test_secret_noise_is_finite_for_any_bits(monkeypatch, byte):
-    monkeypatch.setattr("ssl.RAND_bytes", lambda count: byte * count)
+    def key_stream(zeros, into):
+        into[: len(zeros)] = byte * len(zeros)
+
+    cipher = SimpleNamespace(encryptor=lambda: SimpleNamespace(update_into=key_stream))
+    monkeypatch.setattr("feduq.secret_random.Cipher", lambda *_: cipher)
     assert 0 < abs(float(secret_normal(1))) < 8.6
 
 

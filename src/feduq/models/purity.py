@@ -7,7 +7,7 @@ that, since a counter may matter only after a thousand steps. So the user's code
 import builtins
 import dis
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -26,10 +26,10 @@ def is_pure(module: nn.Module) -> bool:
     for layer in module.modules():
         if isinstance(layer, torch.jit.ScriptModule):
             return False
-        classes = [vars(own) for own in type(layer).__mro__[:-1] if not _is_known(own)]
-        for name, value in (item for holder in (vars(layer), *classes) for item in holder.items()):
+        classes = [own for own in type(layer).__mro__[:-1] if not _is_known(own)]
+        for name, value in (item for holder in (layer, *classes) for item in vars(holder).items()):
             attributes.setdefault(name, []).append(value)
-            if callable(value) and name != "__init__":
+            if callable(value) and (name in vars(layer) or _is_called_by_torch(name, layer)):
                 pending.append(value)
         for hooks in (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks):
             pending += hooks.values()
@@ -49,23 +49,32 @@ def is_pure(module: nn.Module) -> bool:
     return True
 
 
+def _is_called_by_torch(method: str, layer: nn.Module) -> bool:
+    """Return whether a pass may call the user's method of that name, even if none of the user's code does."""
+    overrides = any(method in vars(base) for base in type(layer).__mro__ if _is_known(base))
+    return method == "forward" or (overrides and method.startswith("_") and method != "__init__")
+
+
 def _is_known(value: Any) -> bool:
     """Return whether a function, class or Python module belongs to a package whose code keeps no such state."""
+    if not isinstance(value, FunctionType | BuiltinFunctionType | type | ModuleType):
+        return False
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     return str(name).partition(".")[0] in _KNOWN_PACKAGES
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, nn.Module):  # one that is no part of the network, and that all its copies share
-        return False
-    is_layer_class = isinstance(value, type) and issubclass(value, nn.Module)  # as `super()` needs it
-    return isinstance(value, _CONSTANTS) or is_layer_class or _is_known(value) or any(value is own for own in _BUILTINS)
+    if isinstance(value, type) and issubclass(value, nn.Module | Exception):  # as `super()` and `raise` need them
+        return True
+    return isinstance(value, _CONSTANTS) or _is_known(value) or any(value is own for own in _BUILTINS)
 
 
 def _assigns_outside(function: FunctionType) -> bool:
     """Return whether the function assigns to an attribute, a global, or a variable of an enclosing function."""
     return any(
-        step.opname in _WRITES or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
+        step.opname in _WRITES
+        or step.argval in ("__dict__", "__setattr__")
+        or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
         for step in _instructions(function.__code__)
     )
 
@@ -73,7 +82,7 @@ def _assigns_outside(function: FunctionType) -> bool:
 def _reached(function: FunctionType, attributes: dict[str, list[Any]]) -> Iterator[Any]:
     """Yield the values that the function can name: its defaults, closure and globals, and the layers' attributes."""
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    yield from (cell.cell_contents for cell in function.__closure__ or ())
+    yield from (cell.cell_contents for cell in function.__closure__ or () if cell != CellType())  # or never assigned
     for step in _instructions(function.__code__):
         if step.opname == "LOAD_GLOBAL":
             yield function.__globals__.get(step.argval, getattr(builtins, step.argval, None))

@@ -100,10 +100,13 @@ class ClippedSums:
         if not sound.all():
             inputs, gradients = ([own.where(sound[..., None], 0) for own in kind] for kind in (inputs, gradients))
         factors = (clip / norms.clamp(min=clip)).where(sound & (batch.share > 0).view(norms.shape), 0)
-        sums: dict[int | None, Tensor] = {}
+        sums: dict[int, Tensor] = {}
         for (weight, bias), x, gradient in zip(self._called, inputs, gradients, strict=True):
             scaled = gradient * factors[..., None]
-            sums |= {bias: scaled.sum(1)} | ({} if weight is None else {weight: x.mT @ scaled})
+            if weight is not None:
+                sums[weight] = x.mT @ scaled
+            if bias is not None:
+                sums[bias] = scaled.sum(1)
         return loss, [sums[at] if at in sums else torch.zeros_like(state[at]) for at in range(self._learnt)]
 
     @torch.enable_grad()
@@ -117,11 +120,12 @@ class ClippedSums:
         x = batch.x.unflatten(0, (batch.workers, -1))
         outputs = self._stacked(tensors, x, Step(masks=masks), self._taps)
         taps, self._taps = self._taps, []
+        given, results = taps[::2], taps[1::2]
         if len(set(self._called)) < len(self._called) or any(own.shape[:-1] != x.shape[:2] for own in taps):
             raise ValueError("a layer does not run once on each row")
         loss = losses(outputs.reshape(len(batch.y), -1), batch.y)
-        gradients = torch.autograd.grad(loss.sum(), taps[1::2], materialize_grads=True)
-        return loss.detach(), [own.detach() for own in taps[::2]], gradients
+        gradients = torch.autograd.grad(loss.sum(), results, materialize_grads=True)
+        return loss.detach(), [own.detach() for own in given], gradients
 
     def _record(
         self, places: tuple[int | None, int | None], _: nn.Module, inputs: tuple[Tensor], output: Tensor
@@ -133,8 +137,10 @@ class ClippedSums:
 def clipping_obstacle(network: Network) -> str | None:
     """Return why the network's gradients cannot be clipped side by side, or None if they can."""
     linear = all(type(layer) is nn.Linear for layer in learning_layers(network.module))
-    if not (linear and network.pure and isinstance(row_gradients(network), LayerGradients)):
+    if not (linear and isinstance(row_gradients(network), LayerGradients)):
         return "only a plain model of linear layers is clipped side by side"
+    if not network.pure:
+        return "the model's code may keep state of its own, and so is not clipped side by side"
     if (stackable := for_training(network)).obstacle or not stackable.pads:
         return stackable.obstacle or "the model's batches cannot be padded"
     layout, x = network.layout, network.example(6)

@@ -68,7 +68,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self._replayable and not (func.is_view or self._record(func, args, kwargs, result)):
+        if self._replayable and not self._record(func, args, kwargs, result):
             self._replayable = False
         return result
 

@@ -50,13 +50,15 @@ class StepBatches:
         widths = np.maximum.reduceat(sizes, edges).clip(min=1)
         self._workers, self._lengths = workers.tolist(), workers * widths
         self._padded = (np.minimum.reduceat(sizes, edges) < widths).tolist()
+        padded_sizes = np.repeat(widths, workers)
+        self._firsts, self._owners = np.cumsum(padded_sizes) - padded_sizes, owners
         # From here on each has one entry for each row, padding included.
-        widths = np.repeat(widths, workers)
-        self._firsts, sizes = np.cumsum(widths) - widths, np.repeat(sizes, widths)
-        columns = np.arange(len(sizes)) - np.repeat(self._firsts, widths)
-        self._rows, self._owners = np.repeat(firsts, widths) + np.minimum(columns, sizes - 1), owners
-        self._real = (columns < sizes).astype(np.float32)
-        self._share = self._real / np.maximum(sizes, 1, dtype=np.float32)
+        batch_size = np.repeat(sizes, padded_sizes)
+        columns = np.arange(len(batch_size)) - np.repeat(self._firsts, padded_sizes)
+        # An empty batch takes the row before its place. That may be -1, for which `__iter__` appends a row.
+        self._rows = np.repeat(firsts, padded_sizes) + np.minimum(columns, batch_size - 1)
+        self._real = (columns < batch_size).astype(np.float32)
+        self._share = self._real / np.maximum(batch_size, 1, dtype=np.float32)
 
     def __iter__(self) -> Iterator[Batch]:
         network, lengths = self._network, self._lengths.tolist()
