@@ -17,6 +17,7 @@ from torch import nn
 
 import feduq
 from feduq import FeduqError, FeduqWarning
+from feduq.evaluation.weaknesses import advice_on_errors
 from feduq.federation.protocol import Assignment, Noise
 from feduq.secret_random import secret_normal
 from feduq.statistics.input_format import InputFormat
@@ -282,3 +283,11 @@ class RunningMean(nn.Sequential):
 def test_what_would_break_the_guarantee_is_refused(model, settings, message):
     with pytest.raises(FeduqError, match=message):
         feduq.fit(model, sites(30, 30), **{"epsilon": 1} | settings)
+
+
+def test_advice_fits_a_private_job(tmp_path):
+    job = {"epsilon": 8, "rounds": 1, "resume": tmp_path}
+    model = feduq.fit("linear", sites(60, 60), **job)
+    assert "max_error" not in advice_on_errors(feduq.evaluate(model, blobs(50)))
+    with pytest.raises(FeduqError, match="a new one spends ε again"):
+        feduq.fit("linear", sites(60, 60), samples=5, **job)

@@ -23,7 +23,9 @@ def check_together(settings: "Settings", whole: bool) -> None:
         raise FeduqError("sync_threshold skips averaging, so it needs the server_optimizer sgd at a server_lr of 1.")
     if promised := [name for name in ("subgroups", "max_error", "sensitivity") if getattr(settings, name)]:
         if settings.epsilon:
-            raise FeduqError(f"{promised[0]} needs more of the held-out rows than a run with epsilon sends.")
+            raise FeduqError(
+                f"{promised[0]} does not work with epsilon: it needs sums that a private run does not send."
+            )
         if settings.calibration_share == 0:
             raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
     for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):

@@ -117,10 +117,15 @@ def wrong_when_ok(run: Figures, config: Mapping[str, Any], rows: str) -> str | N
         high = [f"{1 - ok['accuracy']:.0%} in all"]
     if not high:
         return None
-    advice = f"That is above the max_error of {cap:.0%}." if cap else "To cap that, set max_error."
+    advice = f"That is above the max_error of {cap:.0%}." if cap else advice_on_errors(run)
     return f"Answers marked ok are often wrong on the {rows}: {listing(high, 4)}. {advice}"
 
 
 def _right(own: Figures) -> int:
     """Return the number of a class's rows that were found."""
     return round((own["recall"] or 0) * own["rows"])
+
+
+def advice_on_errors(run: Figures) -> str:
+    """Say how to have fewer wrong answers among those marked ok. A private run cannot take `max_error`."""
+    return "For fewer, raise coverage." if "epsilon" in run else "To cap that, set max_error."

@@ -73,7 +73,10 @@ class Checkpoints:
         changes = [change for name, change in differing.items() if name not in free]
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
         if changes:
-            raise JobError(f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.")
+            private = " A private job keeps all its settings, and a new one spends ε again." * ("epsilon" in before)
+            raise JobError(
+                f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.{private}"
+            )
         log.info(f"Resuming from {folder}.")
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:

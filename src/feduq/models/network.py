@@ -245,4 +245,6 @@ def choose_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).add(1).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise FeduqError(f'The device "{name}" cannot be used ({cause(error)}).') from error
+        raise FeduqError(
+            f'The device "{name}" cannot be used ({cause(error)}). Set device to cpu, or install a torch that has it.'
+        ) from error

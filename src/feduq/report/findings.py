@@ -13,6 +13,7 @@ from feduq.errors import listing
 from feduq.evaluation.confidence_intervals import Z
 from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import (
+    advice_on_errors,
     against_baseline,
     clearly_above,
     describe_ok,
@@ -174,8 +175,8 @@ def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]
     if short:
         text += f" That promise fails for {listing(short, _MOST_NAMED)}."
     else:
-        kinds = ["class"] * ("rmse" not in run) + ([" or ".join(_kinds(parts))] if parts else [])
-        text += f" No {', '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
+        kinds = ["class"] * ("rmse" not in run) + (list(_kinds(parts)) if parts else [])
+        text += f" No {' or '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
     return Finding("Coverage", "bad" if short or doubt else "good", text)
 
 
@@ -195,7 +196,7 @@ def _ok(run: dict[str, Any], config: dict[str, Any], rows: str, parts: Sequence[
     """Say how often ok answers are wrong, and where that is clearly more often than `max_error` or than elsewhere."""
     text, cap, ok = describe_ok(run, rows) or "", config.get("max_error"), run["status"]["ok"]
     if too_often:
-        text += f" That is above the max_error of {cap:.0%}." if cap else " Nothing caps that: set max_error."
+        text += f" That is above the max_error of {cap:.0%}." if cap else f" {advice_on_errors(run)}"
     elif cap:
         text += f" The max_error is {cap:.0%}."
     if "accuracy" not in ok or not ok["share"]:
