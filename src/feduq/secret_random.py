@@ -13,16 +13,30 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
 _BLOCK = 2**16  # numbers that are drawn at a time, so that they stay in the cache
+_ZEROS = memoryview(bytes(8 * _BLOCK))
+_BELOW_ONE = 1 - 2**-53
+
+
+class _KeyStream:
+    """Draws blocks of numbers under one fresh key."""
+
+    def __init__(self) -> None:
+        self._cipher = Cipher(algorithms.AES(secrets.token_bytes(32)), modes.CTR(bytes(16))).encryptor()
+        self._words = np.empty(_BLOCK + 2, np.int64)  # the cipher wants room to spare
+
+    def draw(self, count: int) -> Tensor:
+        """Return up to `_BLOCK` uniform numbers in [1, 2), of 52 bits each. The next draw overwrites them."""
+        self._cipher.update_into(_ZEROS[: 8 * count], self._words.view(np.uint8).data)
+        fractions = torch.from_numpy(self._words[:count]).bitwise_and_(2**52 - 1)
+        return fractions.bitwise_or_(1023 << 52).view(torch.float64)  # with the exponent of 1
 
 
 def secret_uniform(count: int) -> Tensor:
     """Draw `count` uniform numbers in (0, 1), of 52 bits each, in float64."""
-    words = np.empty(count + 2, np.int64)  # the cipher wants a block to spare
-    cipher = Cipher(algorithms.AES(secrets.token_bytes(32)), modes.CTR(bytes(16)))
-    cipher.encryptor().update_into(bytes(8 * count), words.view(np.uint8).data)
-    # With the exponent of 1, the bits are a number in [1, 2).
-    bits = torch.from_numpy(words[:count]).bitwise_and_(2**52 - 1).bitwise_or_(1023 << 52)
-    return bits.view(torch.float64).sub_(1 - 2**-53)
+    stream, numbers = _KeyStream(), torch.empty(count, dtype=torch.float64)
+    for part in numbers.split(_BLOCK):
+        torch.sub(stream.draw(len(part)), _BELOW_ONE, out=part)
+    return numbers
 
 
 def add_secret_noise(values: Tensor, deviation: float) -> Tensor:
@@ -30,10 +44,11 @@ def add_secret_noise(values: Tensor, deviation: float) -> Tensor:
 
     The noise is drawn by the Box-Muller transform and added in float64. Only the sum is rounded.
     """
+    stream = _KeyStream()
     for part in values.view(-1).split(_BLOCK):
         half = -(-len(part) // 2)
-        first, second = secret_uniform(2 * half).view(2, half)
-        radius, angle = first.log_().neg_().sqrt_(), second.mul_(2 * math.pi)
+        first, second = stream.draw(2 * half).view(2, half)
+        radius, angle = first.sub_(_BELOW_ONE).log_().neg_().sqrt_(), second.mul_(2 * math.pi)
         sums, rest, scale = part.cpu().double(), len(part) - half, deviation * math.sqrt(2)
         sums[:half].addcmul_(radius, angle.sin(), value=scale)
         sums[half:].addcmul_(radius[:rest], angle[:rest].cos_(), value=scale)

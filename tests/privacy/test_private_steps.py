@@ -148,6 +148,7 @@ def test_secret_noise_is_normal_out_to_its_tails():
     assert stats.kstest(drawn, "norm").pvalue > 1e-9
     pairs = drawn.reshape(6, 2, -1).swapaxes(0, 1).reshape(2, -1)  # each has one radius
     assert abs(np.corrcoef(pairs**2)[0, 1]) < 0.015
+    assert len(np.unique(drawn)) == len(drawn)  # no block repeats another
     assert (np.abs(drawn) > 3).mean() == pytest.approx(2 * stats.norm.sf(3), rel=0.2)
 
 
