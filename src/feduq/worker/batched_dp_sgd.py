@@ -22,10 +22,10 @@ from feduq.schema.encoded_rows import EncodedRows
 from feduq.secret_random import add_secret_noise
 from feduq.seeds import seeded
 from feduq.worker.batched_engine import BatchedEngine, ChunkStep
-from feduq.worker.batched_optimizer import in_memory_order, in_module_order
+from feduq.worker.batched_optimizer import differentiable, in_memory_order
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult, row_losses
 from feduq.worker.layer_gradients import LayerGradients, learning_layers
-from feduq.worker.per_sample_gradients import row_gradients
+from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 from feduq.worker.replay import Draw
 from feduq.worker.row_gradients import ignoring_unknown_labels, without_in_place
 from feduq.worker.step_batches import Batch
@@ -35,7 +35,8 @@ class BatchedDpSgdEngine(BatchedEngine):
     """A batched engine that clips each row's gradient to `plan.clip`, and adds noise if the plan has `noise`."""
 
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
-        if obstacle := clipping_obstacle(network):  # a real site does not rely on the coordinator's trial
+        # A real site does not rely on the coordinator's trial.
+        if obstacle := clipping_obstacle(network, row_gradients(network)):
             raise Refusal(f"The batched engine cannot be used: {obstacle}.")
         super().__init__(network, encoded, user_code)
 
@@ -74,7 +75,7 @@ class ClippedSums:
 
     def __init__(self, network: Network) -> None:
         module, layout = without_in_place(network.copy().train()), network.layout
-        self._stacked, self._names, self._learnt = Stacked(module, layout), list(layout.entries), len(layout.learnt)
+        self._stacked, self._layout = Stacked(module, layout), layout
         self._taps: list[Tensor] = []  # each call's input and output
         self._called: list[tuple[int | None, int | None]] = []  # the places of its weight and bias, if they learn
         places = {id(weight): place for place, weight in enumerate(layout.learnt_weights(module))}
@@ -107,7 +108,8 @@ class ClippedSums:
                 sums[weight] = x.mT @ scaled
             if bias is not None:
                 sums[bias] = scaled.sum(1)
-        return loss, [sums[at] if at in sums else torch.zeros_like(state[at]) for at in range(self._learnt)]
+        weights = state[: len(self._layout.learnt)]
+        return loss, [sums[at] if at in sums else torch.zeros_like(weight) for at, weight in enumerate(weights)]
 
     @torch.enable_grad()
     def _backward(
@@ -115,8 +117,7 @@ class ClippedSums:
     ) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
         """Return each row's loss, and each call's input and the gradient of its output, [workers, rows, size]."""
         self._taps, self._called = [], []
-        leaves = [in_module_order(weight).detach().requires_grad_() for weight in state[: self._learnt]]
-        tensors = dict(zip(self._names, (*leaves, *state[self._learnt :]), strict=True))
+        tensors, _ = differentiable(self._layout, state)
         x = batch.x.unflatten(0, (batch.workers, -1))
         outputs = self._stacked(tensors, x, Step(masks=masks), self._taps)
         taps, self._taps = self._taps, []
@@ -134,10 +135,10 @@ class ClippedSums:
         self._taps += [inputs[0], output]
 
 
-def clipping_obstacle(network: Network) -> str | None:
-    """Return why the network's gradients cannot be clipped side by side, or None if they can."""
+def clipping_obstacle(network: Network, gradients: LayerGradients | PerSampleGradients) -> str | None:
+    """Return why the network cannot be clipped side by side, or None. `gradients` is what `row_gradients` gave."""
     linear = all(type(layer) is nn.Linear for layer in learning_layers(network.module))
-    if not (linear and isinstance(row_gradients(network), LayerGradients)):
+    if not (linear and isinstance(gradients, LayerGradients)):
         return "only a plain model of linear layers is clipped side by side"
     if not network.pure:
         return "the model's code may keep state of its own, and so is not clipped side by side"

@@ -134,3 +134,9 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 def in_module_order(tensor: Tensor) -> Tensor:
     """Permute a weight from its order in memory back to the module's order of dimensions."""
     return tensor.permute(_BACK[tensor.ndim]) if tensor.ndim in _BACK else tensor
+
+
+def differentiable(layout: Layout, state: Sequence[Tensor]) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Return a chunk's `state` by name as the module takes it, and the trainable ones among those, for autograd."""
+    leaves = [in_module_order(weight).detach().requires_grad_() for weight in state[: len(layout.learnt)]]
+    return dict(zip(layout.entries, (*leaves, *state[len(leaves) :]), strict=True)), leaves

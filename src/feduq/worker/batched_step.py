@@ -8,7 +8,7 @@ from torch import Tensor
 
 from feduq.models.network import Network
 from feduq.models.vmap_forward import Stacked, Step
-from feduq.worker.batched_optimizer import in_memory_order, in_module_order
+from feduq.worker.batched_optimizer import differentiable, in_memory_order
 from feduq.worker.engine import Loss
 from feduq.worker.replay import Draw, Replayed
 from feduq.worker.step_batches import Batch
@@ -22,7 +22,7 @@ class BatchedStep:
     def __init__(self, network: Network, losses: Loss, precision: str, replay: bool) -> None:
         layout, device = network.layout, network.device
         self._stacked, self._losses = Stacked(network.copy().train(), layout), losses
-        self._names, self._learnt = list(layout.entries), len(layout.learnt)
+        self._layout = layout
         self._autocast = torch.autocast(device.type, torch.bfloat16) if precision == "bfloat16" else nullcontext()
         self._replayed = Replayed(self._gradients)
         self._replayed_rows = _REPLAYED_VALUES // network.work.values if replay else 0
@@ -41,10 +41,9 @@ class BatchedStep:
 
     @torch.enable_grad()
     def _gradients(self, masks: Draw, x: Tensor, y: Tensor, share: Tensor, *state: Tensor) -> list[Tensor | None]:
-        workers = len(state[0])
-        real = state[-1].view(workers, -1) if len(state) > len(self._names) else None
-        leaves = [in_module_order(weight).detach().requires_grad_() for weight in state[: self._learnt]]
-        tensors = dict(zip(self._names, (*leaves, *state[self._learnt :]), strict=False))
+        workers, entries = len(state[0]), len(self._layout.entries)
+        real = state[entries].view(workers, -1) if len(state) > entries else None
+        tensors, leaves = differentiable(self._layout, state[:entries])
         with self._autocast:
             outputs = self._stacked(tensors, x.unflatten(0, (workers, -1)), Step(real, masks))
         loss = self._losses(outputs.float().reshape(len(y), -1), y)

@@ -15,10 +15,10 @@ _BFLOAT16_PRODUCTS = 10_000_000  # for a row; below it, the casts cost more than
 
 def choose_engine(settings: Settings, network: Network, user_code: UserCode, workers: int) -> tuple[str, str]:
     """Return the name of the engine to use and the reason, for the log. An engine that cannot work is refused."""
-    if settings.clip:
-        row_gradients(network)  # refuses a model that has none, before any budget is spent
-        if user_code.loss and not _is_rowwise(user_code.loss, network):
-            raise FeduqError("Your loss for a row depends on the other rows of the batch, so it cannot be clipped.")
+    # This refuses a model whose rows have no gradients of their own, before any budget is spent.
+    gradients = row_gradients(network) if settings.clip else None
+    if gradients and user_code.loss and not _is_rowwise(user_code.loss, network):
+        raise FeduqError("Your loss for a row depends on the other rows of the batch, so it cannot be clipped.")
     if settings.engine == "loop":
         return "loop", "as asked"
     if settings.lora:
@@ -28,7 +28,7 @@ def choose_engine(settings: Settings, network: Network, user_code: UserCode, wor
     elif user_code.loss and not _is_rowwise(user_code.loss, network):
         obstacle = "your loss for a row depends on the other rows of the batch"
     else:
-        obstacle = clipping_obstacle(network) if settings.clip else for_training(network).obstacle
+        obstacle = clipping_obstacle(network, gradients) if gradients else for_training(network).obstacle
     if settings.engine == "batched":
         if obstacle:
             raise FeduqError(f"The batched engine cannot be used: {obstacle}. Use the engine auto or loop.")
