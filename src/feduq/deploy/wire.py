@@ -19,7 +19,7 @@ from feduq.config.settings import Settings
 from feduq.deploy.masks import SignedKey
 from feduq.deploy.roster import Roster
 from feduq.errors import Refusal
-from feduq.federation.protocol import LARGEST_MESSAGE, Assignment, Setup, TrainRequest
+from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.factories import function_name
 from feduq.models.weight_layout import State
 from feduq.privacy.renyi_filter import RenyiFilter
@@ -30,7 +30,6 @@ T = TypeVar("T")
 Pieces = Sequence[bytes | memoryview]  # an encoded message
 
 VERSION = version("feduq")
-LARGEST = LARGEST_MESSAGE
 STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
 _PIECE = 2**22
 _MARK = "\0tensor"  # no column has this name

@@ -175,7 +175,7 @@ def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]
     if short:
         text += f" That promise fails for {listing(short, _MOST_NAMED)}."
     else:
-        kinds = ["class"] * ("rmse" not in run) + (list(_kinds(parts)) if parts else [])
+        kinds = ["class"] * ("rmse" not in run) + _kinds(parts)
         text += f" No {' or '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
     return Finding("Coverage", "bad" if short or doubt else "good", text)
 

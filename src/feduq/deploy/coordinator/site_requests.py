@@ -17,6 +17,7 @@ from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.large_tensors import PartMissing, part_of
 from feduq.deploy.wire import PartName, SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.federation.protocol import LARGEST_MESSAGE
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.progress import log
 
@@ -196,9 +197,9 @@ class SiteRequests:
     ) -> dict[str, PendingRequest]:
         encoded = iter(wire.encode_all(request for own in requests.values() for request in own))
         batches = {name: [next(encoded) for _ in own] for name, own in requests.items()}
-        if any(sum(len(piece) for pieces in batch for piece in pieces) > wire.LARGEST for batch in batches.values()):
+        if any(sum(len(piece) for pieces in batch for piece in pieces) > LARGEST_MESSAGE for batch in batches.values()):
             raise FeduqError(
-                f"A message to a site may have {wire.LARGEST:,} bytes. Use fewer members, or a smaller model."
+                f"A message to a site may have {LARGEST_MESSAGE:,} bytes. Use fewer members, or a smaller model."
             )
         return self._link.send(batches, sites, max_bytes)
 

@@ -27,6 +27,7 @@ from feduq.deploy.flower_messages import BUNDLE_HASH, Batch, Incoming, Lost, Out
 from feduq.deploy.folders import SiteFolder
 from feduq.deploy.site.proxies import proxy_for
 from feduq.errors import Refusal, cause
+from feduq.federation.protocol import LARGEST_MESSAGE
 from feduq.progress import log
 
 Respond = Callable[[wire.Pieces | Refusal], wire.Pieces]
@@ -104,7 +105,7 @@ class Connection:
             found = self._client.PullMessages(PullMessagesRequest(node=node))
             for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True):
                 try:
-                    self._reply_to(node, Incoming(envelope, tree, wire.LARGEST))
+                    self._reply_to(node, Incoming(envelope, tree, LARGEST_MESSAGE))
                 except httpx.HTTPStatusError as error:
                     if error.response.status_code != httpx.codes.FORBIDDEN:  # its job has ended meanwhile
                         raise

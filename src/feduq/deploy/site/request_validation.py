@@ -11,7 +11,7 @@ from feduq.data.limits import LIMITS
 from feduq.deploy import wire
 from feduq.deploy.wire import QueryRequest, SiteRequest
 from feduq.errors import FeduqError, Refusal
-from feduq.federation.protocol import LocalTraining, Noise, Setup, TrainRequest
+from feduq.federation.protocol import LARGEST_MESSAGE, LocalTraining, Noise, Setup, TrainRequest
 from feduq.federation.queries import Query
 from feduq.models.architectures import BUILT_IN
 from feduq.models.factories import Factory, function_name
@@ -22,7 +22,7 @@ from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.validation_sums import ValidationSums
 
-_MOST_WEIGHTS = wire.LARGEST // 4
+_MOST_WEIGHTS = LARGEST_MESSAGE // 4
 _MOST_MEMBERS = 1000
 _MOST_STEPS = 10**7
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
 from feduq.data.rows import Rows
-from feduq.deploy import wire
 from feduq.deploy.frozen_weights import map_states, with_frozen_weights
 from feduq.deploy.large_tensors import HeldTensors
 from feduq.deploy.site.approvals import check_columns
@@ -32,7 +31,7 @@ from feduq.deploy.site.request_validation import (
 from feduq.deploy.wire import SiteReply, SiteRequest, Upload
 from feduq.errors import FeduqError, Refusal, listing
 from feduq.federation.fixed_point import word_count
-from feduq.federation.protocol import Setup, TrainReply, TrainRequest
+from feduq.federation.protocol import LARGEST_MESSAGE, Setup, TrainReply, TrainRequest
 from feduq.federation.queries import Query, Statistic
 from feduq.federation.summed_workers import UpdateSums, member_key
 from feduq.models.factories import Factory, function_name, own_factory
@@ -119,8 +118,8 @@ class SiteWork:
         else:
             like = operation.zero(setup and self._network(setup))
             compute = partial(self._measure, request, operation, data, worker)
-        if word_count(like) > wire.LARGEST // 8:
-            raise Refusal(f"Its masked reply would have more than {wire.LARGEST:,} bytes.")
+        if word_count(like) > LARGEST_MESSAGE // 8:
+            raise Refusal(f"Its masked reply would have more than {LARGEST_MESSAGE:,} bytes.")
         return like, compute if len(data.rows) >= worker.min_rows else lambda: like
 
     def read(self, reading: Mapping[str, Any], source: str | None = None) -> SiteData:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.projection import WIDEST
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
 from feduq.encoders.table import Feature, TableEncoder, shown
@@ -15,7 +16,6 @@ from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
 
 _MOST_NAMED = 12  # values of a column
-_MOST_INPUTS = 2048  # the distance adds further inputs onto these, and so has no means of single ones
 
 
 def prediction_section(record: Record, distance: Distance | None) -> list[str]:
@@ -52,7 +52,8 @@ def _category_shares(record: Record, distance: Distance | None) -> dict[Feature,
     encoder, counts = schema.encoder, [count for count in record.class_counts if count] if schema.classes else [1]
     if distance is None or record.setup.private or not isinstance(encoder, TableEncoder):
         return {}
-    if not 0 < (inputs := encoder.distance_inputs) <= _MOST_INPUTS or len(counts) != len(distance.means):
+    # The distance adds further inputs onto the first `WIDEST`, and then has no means of single ones.
+    if not 0 < (inputs := encoder.distance_inputs) <= WIDEST or len(counts) != len(distance.means):
         return {}
     overall = distance.means.new_tensor(counts) @ distance.means / sum(counts)
     means = replace(distance, means=overall[None]).mean_inputs(inputs).numpy()
