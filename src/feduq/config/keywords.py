@@ -61,7 +61,7 @@ class MethodKeywords(TypedDict, total=False):
     sync_threshold: float | None
     """A worker uploads only when its squared distance from the last full average passes this."""
     secure: bool | None
-    """Secure aggregation: the coordinator gets only masked sums over all workers."""
+    """The coordinator gets only masked sums. Default: on across three or more real sites, where the job allows it."""
     members: int | None
     """Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3."""
     samples: int | None
@@ -106,7 +106,7 @@ class Keywords(MethodKeywords, total=False):
     stride: int | None
     """Rows from one window to the next. Default: half of window."""
     min_rows: int | None
-    """Categories with fewer rows than this are merged into one."""
+    """The fewest rows that a category, a mean or a covariance in the model may stand for."""
     image_size: int | None
     """The side of the square that image files are resized to. Default: their own size, or 64 if larger."""
     ood_classes: Words | None

@@ -76,7 +76,7 @@ class DataSettings:
     stride: int | None = _setting(None, integer(1),
         "Rows from one window to the next. Default: half of window.")
     min_rows: int = _setting(5, integer(1),
-        "Categories with fewer rows than this are merged into one.")
+        "The fewest rows that a category, a mean or a covariance in the model may stand for.")
     image_size: int | None = _setting(None, integer(1, 1024),
         "The side of the square that image files are resized to. Default: their own size, or 64 if larger.")
     ood_classes: tuple[str, ...] = _setting((), words,
@@ -177,8 +177,8 @@ class AveragingSettings:
         "The constant rate of the server optimiser. Default: 1 for sgd, 0.3 for momentum, 0.01 for adam, 3 for muon.")
     sync_threshold: float | None = _setting(None, number("[0, inf)"),
         "A worker uploads only when its squared distance from the last full average passes this.")
-    secure: bool = _setting(False, switch,
-        "Secure aggregation: the coordinator gets only masked sums over all workers.")
+    secure: bool | None = _setting(None, switch,
+        "The coordinator gets only masked sums. Default: on across three or more real sites, where the job allows it.")
 
 
 @dataclass(frozen=True)

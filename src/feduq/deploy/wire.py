@@ -72,7 +72,7 @@ class Terms:
         """Return the terms of a job with these settings."""
         methods = settings.methods or () if command == "compare" else (settings.method,)
         model, budget = function_name(settings.model), (settings.epsilon, settings.delta)
-        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, settings.secure)
+        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, bool(settings.secure))
 
 
 @dataclass(frozen=True)
