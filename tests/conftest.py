@@ -1,12 +1,18 @@
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from samples import blobs
 
 from feduq.cli.main import run
 
 settings.register_profile(
-    "seeded", derandomize=True, max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    max_examples=30,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # many examples fit a model, and shrinking one would take minutes
 )
 settings.load_profile("seeded")
 

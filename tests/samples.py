@@ -74,7 +74,7 @@ def fixed(factory, seed=0):
 
 
 def coordinator(model, data, **settings):
-    arguments = check_arguments(model, data, {"calibration_share": 0, **settings})
+    arguments = check_arguments("fit", model, data, {"calibration_share": 0, **settings})
     worker_rows, _ = split_rows(
         read_datasets(data, None, None, arguments.settings), arguments.settings, needs_test_rows=False
     )

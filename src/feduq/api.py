@@ -140,7 +140,9 @@ def fit(
         raise FeduqError("fit trains one method: pass method=, or call compare.")
     named = {"method": method, "start_from": start_from, "loss": loss, "scores": scores, "on_round": on_round}
     with seeded(0):
-        arguments = check_arguments(model, data, {**settings, **named, "resume": resume, "federation": federation})
+        arguments = check_arguments(
+            "fit", model, data, {**settings, **named, "resume": resume, "federation": federation}
+        )
         with sole_use(arguments.checkpoints):
             return fit_one(arguments, data)
 
@@ -180,7 +182,7 @@ def compare(
     named = {"methods": methods, "start_from": start_from, "loss": loss, "scores": scores, "on_round": on_round}
     keywords = {**settings, **named, "resume": resume, "federation": federation}
     with seeded(0):
-        arguments = check_arguments(model, data, keywords, test=test, ood=ood)
+        arguments = check_arguments("compare", model, data, keywords, test=test, ood=ood)
         with sole_use(arguments.checkpoints):
             return Comparison(compare_all(arguments, data, test, ood, others or {}))
 
@@ -210,7 +212,7 @@ def validate(
         )
     named = {"method": method, "start_from": start_from, "loss": loss, "federation": federation}
     with seeded(0):
-        return Validation(validate_all(check_arguments(model, data, {**settings, **named}), data))
+        return Validation(validate_all(check_arguments("validate", model, data, {**settings, **named}), data))
 
 
 def calibrate(predictor: Predictor, data: Any, **settings: Unpack[CalibrateKeywords]) -> Predictor:

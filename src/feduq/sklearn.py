@@ -114,7 +114,7 @@ class _FederatedEstimator(BaseEstimator):
             data = {name: (x[mask], labels[mask]) for name, mask in _masks(workers, len(y)).items()}
             settings |= {"workers": None, "partition": None}
         with seeded(0):  # as in `feduq.fit`, whose own `positive` would turn the labels into 0 and 1
-            arguments = check_arguments(self.model, data, settings | {"task": task})
+            arguments = check_arguments("fit", self.model, data, settings | {"task": task})
             self.predictor_ = fit_one(replace(arguments, positive=positive), data)
 
     def _input(self, X: Any, reset: bool) -> Any:

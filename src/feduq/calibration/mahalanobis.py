@@ -37,6 +37,7 @@ class Distance:
     projection: Projection = UNPROJECTED
     level_counts: Tensor | None = None  # [levels] of the counted columns
     rows: int = 0  # that it was fitted on
+    class_rows: Tensor | None = None  # of each mean, or in proportion to them
 
     def __post_init__(self) -> None:
         """Raise ValueError for blocks that are not the factor's, so that a site rejects a request with them."""
@@ -85,8 +86,9 @@ class Distance:
         return result
 
     def mean_inputs(self, inputs: int) -> Tensor:
-        """Return the mean of the classes' mean inputs, [inputs]. A counted level has its share of all rows."""
-        result = self._of_inputs(self._unwhitened(self.means.mean(0, keepdim=True)), inputs)[0]
+        """Return each input's mean over all rows, [inputs]. Without `class_rows` all classes count the same."""
+        weights = torch.ones(len(self.means)).double() if self.class_rows is None else self.class_rows.double()
+        result = self._of_inputs(self._unwhitened((weights / weights.sum())[None] @ self.means), inputs)[0]
         if self.level_counts is not None:
             result[self.projection.is_counted(inputs)] = self.level_counts.double() / self.rows
         return result
@@ -163,7 +165,8 @@ def fit_distance(
         mean = sums[:, :cut].sum(0) / rows
         overall = packed([_whitening(gram[:cut, :cut] / rows - torch.outer(mean, mean), rows)]).float()
     whitened = F.pad(means, (0, counted)) @ triangular(factor, sizes)
-    return Distance(factor, whitened, overall, mean, sizes, projection, level_counts if counted else None, rows)
+    levels = level_counts if counted else None
+    return Distance(factor, whitened, overall, mean, sizes, projection, levels, rows, counts)
 
 
 def _whitening(covariance: Tensor, rows: int) -> Tensor:

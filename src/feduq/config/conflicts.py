@@ -13,8 +13,8 @@ _EVERY_SITE = "two sums over different workers would give away their difference"
 
 def check_together(settings: "Settings", whole: bool) -> None:
     """Refuse settings that conflict. If they are the `whole` of a job's, also refuse one that lacks another."""
-    if settings.secure:
-        _check_secure(settings)
+    if settings.secure and (need := needs_parts(settings)):
+        raise FeduqError(f"secure {need}. Leave that out, or pass --no-secure.")
     if settings.sync_threshold is not None and (settings.aggregator != "mean" or settings.participation < 1):
         raise FeduqError("sync_threshold chooses whom to average, so it needs the aggregator mean and participation 1.")
     if settings.sync_threshold is not None and (
@@ -41,12 +41,13 @@ def check_together(settings: "Settings", whole: bool) -> None:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
 
 
-def _check_secure(settings: "Settings") -> None:
-    """Refuse what needs one worker's update, or a sum over only some workers."""
+def needs_parts(settings: "Settings") -> str | None:
+    """Say which setting needs one worker's update or a sum over only some workers, as what secure cannot do."""
     if settings.aggregator != "mean":
-        raise FeduqError(f"secure takes only the aggregator mean: {settings.aggregator} needs each worker's update.")
+        return f"takes only the aggregator mean: {settings.aggregator} needs each worker's update"
     if settings.participation < 1:
-        raise FeduqError(f"secure needs a participation of 1, since {_EVERY_SITE}.")
+        return f"needs a participation of 1: {_EVERY_SITE}"
     for name in ("sync_threshold", "round_timeout", "min_workers"):
         if getattr(settings, name) is not None:
-            raise FeduqError(f"secure waits for every worker and takes no {name}, since {_EVERY_SITE}.")
+            return f"waits for every worker and takes no {name}: {_EVERY_SITE}"
+    return None

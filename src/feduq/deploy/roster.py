@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
 from feduq.deploy import keys
-from feduq.deploy.folders import FORMAT, read_values
+from feduq.deploy.folders import FORMAT, FederationFolder, read_values
 from feduq.errors import FeduqError
 from feduq.federation.summed_workers import LEAST_WORKERS
 
@@ -48,11 +48,12 @@ class Roster:
             raise FeduqError(f"{path} is no valid roster: {error}.") from error
 
     @staticmethod
-    def of_federation(folder: Path) -> "Roster":
-        """Read the roster in a coordinator's folder."""
-        if folder.is_dir() and not (folder / FILE).exists():
-            raise FeduqError(f"secure needs a roster of the sites. Make it with: feduq deploy roster {folder}")
-        return Roster.read(folder / FILE)
+    def keys_of_federation(folder: Path) -> dict[str, EllipticCurvePublicKey]:
+        """Return the key of each site in a coordinator's roster, or without one of each site that is enrolled."""
+        if not (folder / FILE).exists():
+            return FederationFolder(folder).enrolled()
+        roster = Roster.read(folder / FILE)
+        return {name: roster.key(name) for name in roster.sites}
 
     def text(self) -> bytes:
         """Return the content of the roster's file."""

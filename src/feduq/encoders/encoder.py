@@ -156,6 +156,15 @@ class Encoder(ABC):
         return self.shape[0] if len(self.shape) == 1 and self.mean else 0
 
     @property
+    def input_scales(self) -> list[float]:
+        """The size of a step of 1 in each of the `distance_inputs`, in its column's own unit."""
+        return np.resize(self.std, self.distance_inputs).tolist()
+
+    def columns_at(self, inputs: Sequence[int]) -> list[str]:
+        """Return the names of the columns that have these of the `distance_inputs`."""
+        return [f"x[{at}]" for at in inputs]
+
+    @property
     def category_spans(self) -> list[tuple[int, int]]:
         """The start and the end of each one-hot column in the network's input."""
         return []

@@ -191,6 +191,15 @@ class TableEncoder(Encoder):
         return self.shape[0]
 
     @property
+    def input_scales(self) -> list[float]:
+        return [self._numbers[at].std if at in self._numbers else 1.0 for at in range(self.distance_inputs)]
+
+    def columns_at(self, inputs: Sequence[int]) -> list[str]:
+        return [
+            own.name for own, place in self.inputs_of.items() if any(place.start <= at < place.stop for at in inputs)
+        ]
+
+    @property
     def category_spans(self) -> list[tuple[int, int]]:
         return [(place.start, place.stop) for own, place in self.inputs_of.items() if own.kind == "category"]
 

@@ -120,10 +120,10 @@ def _input_moments(model: TrainedModel, rows: float) -> Array | None:
     schema's scale, which may be declared or come from an earlier model, these are always the rows' own.
     """
     distance, inputs = model.calibrated.distance, model.schema.encoder.distance_inputs
-    counts = [count for count in model.record.class_counts if count] if model.schema.classes else [1]
-    if distance is None or not 0 < inputs <= _MOST_INPUTS or len(counts) != len(distance.means):
+    if distance is None or not 0 < inputs <= _MOST_INPUTS or distance.class_rows is None:
         return None
-    means = torch.stack([replace(distance, means=own[None]).mean_inputs(inputs) for own in distance.means]).numpy()
+    of_classes = (replace(distance, means=own[None], class_rows=None) for own in distance.means)
+    means, counts = torch.stack([own.mean_inputs(inputs) for own in of_classes]).numpy(), distance.class_rows.numpy()
     within = distance.input_variances(inputs, rows).numpy()
     return np.stack([np.average(means, 0, counts), within + np.average(means**2, 0, counts)])
 

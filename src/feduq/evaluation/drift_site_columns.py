@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feduq.data.rows import Array, Rows
+from feduq.data.unusual_values import Bounds
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.table import FARTHEST, Feature
 from feduq.evaluation.drift_reference import column_places
@@ -44,6 +45,7 @@ def _number(feature: Feature, values: Array, min_rows: int) -> dict[str, Any]:
     figures: dict[str, Any] = {"gaps": 1 - len(filled) / len(values)}
     if feature.kind != "number" or len(filled) < 2 * min_rows:
         return figures
+    filled = Bounds.of(filled[:, None], min_rows).coarsened(filled[:, None])[:, 0]
     filled = filled.clip(feature.mean - FARTHEST * feature.std, feature.mean + FARTHEST * feature.std)
     for _ in range(_PASSES):
         mean, std = float(filled.mean()), max(float(filled.std()), _LEAST_SPREAD * float(feature.std))

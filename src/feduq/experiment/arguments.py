@@ -12,6 +12,7 @@ from feduq.data import sources
 from feduq.data.labels import Label
 from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, check_known, warn
+from feduq.experiment.masking_choice import with_masks_chosen
 from feduq.experiment.privacy_budgets import private_settings
 from feduq.experiment.round_info import RoundInfo
 from feduq.experiment.start_from import ARCHITECTURE, inherit_settings, open_start
@@ -63,17 +64,21 @@ class Arguments:
         return {name: OWN for name, function in vars(self.user_code).items() if function}
 
 
-def check_arguments(model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
+def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, Any], **others: Any) -> Arguments:
     """Check all that can be checked before any data is read, and return the job's arguments.
 
     `others` are the test and unfamiliar sets.
     """
     given = {name: value for name, value in keywords.items() if value is not None}
     own = _own_methods(given)
+    if "federation" not in given and given.get("secure") is False:  # its config must not turn real sites' masks off
+        del given["secure"]
     if own and "federation" in given:
         raise FeduqError("A feduq.Method runs only in a simulation. Across real sites, name a built-in method.")
     methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
     arguments, variants = replace(_check(model, data, given, methods, others), methods=methods), {}
+    began = format_of(arguments.checkpoints)
+    arguments = replace(arguments, settings=with_masks_chosen(arguments.settings, arguments.federation, command, began))
     for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
         if changes or spec.link or spec.schedule:
             replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()

@@ -17,7 +17,9 @@ from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import weaknesses
 from feduq.experiment.calibration_split import warn_of_doubt
 from feduq.experiment.dataset_loading import read_evaluation_sets
+from feduq.experiment.masking_choice import with_masks_chosen
 from feduq.experiment.worker_connection import real_sites
+from feduq.federation.checkpoint_folder import FORMAT
 from feduq.federation.protocol import EVERYONE
 from feduq.federation.queries import add
 from feduq.inference.trained_model import Record, TrainedModel
@@ -50,14 +52,16 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     `given` holds settings for reading and for waiting. The unfamiliar sets are the coordinator's own.
     """
     schema, record = model.schema, model.record
-    trained = {name: record.config.get(name) for name in ("secure", "subgroups")}
+    trained = {"subgroups": record.config.get("subgroups")}
     settings = model.reading(trained | {name: value for name, value in given.items() if value is not None})
     settings = replace(settings, method=record.method, model=record.setup.model.name)
     if model.network.own_link:
         raise FeduqError("This model's link is your own code, and a site never runs code that it is sent. Pass test.")
     if settings.fgsm:
         raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
-    config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood")}
+    settings = with_masks_chosen(settings, federation, "evaluate", FORMAT)
+    config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood", "secure")}
+    config |= {} if settings.secure is None else {"secure": settings.secure}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
     with collect_warnings() as said:
         sets, strange = read_evaluation_sets(None, ood, settings, schema.encoder.columns, {}), {}

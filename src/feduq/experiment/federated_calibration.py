@@ -15,7 +15,7 @@ from feduq.calibration.sample_size import warn_of_unkept
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.calibration.temperature import best_temperature
-from feduq.errors import Diverged, FeduqError, listing
+from feduq.errors import Diverged, listing, warn_on_card
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query
@@ -24,11 +24,11 @@ from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.statistics.answer_counts import AnswerCounts
-from feduq.statistics.feature_sums import FeatureSums, projection_for
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.score_histograms import ScoreHistograms
 from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
+from feduq.statistics.vector_sums import FeatureSums, projection_for
 
 
 class Calibrator:
@@ -92,7 +92,7 @@ class Calibrator:
         """The number of exchanges that each real site has missed so far."""
         return Counter(self._coordinator.workers.remarks.get("absent", {}))
 
-    def _distance(self, member: State, following: list[Query[Any]]) -> tuple[Distance, Cost]:
+    def _distance(self, member: State, following: list[Query[Any]]) -> tuple[Distance | None, Cost]:
         """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights.
 
         The `following` queries do not depend on it, and travel with its own.
@@ -104,7 +104,12 @@ class Calibrator:
         self._coordinator.workers.ask_ahead([statistic, *following], self._coordinator.setup)
         sums, cost = self._coordinator.total(statistic)
         if not sums.counts.any():
-            raise FeduqError("Every site withheld the sums that distance needs: none has enough rows of any class.")
+            warn_on_card(
+                "shortfall",
+                "The training rows are too few for a distance that gives none of them away, so unfamiliar rests on "
+                "how unsure the model is.",
+            )
+            return None, cost
         if not sums.gram.isfinite().all():
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         encoder = self._coordinator.setup.schema.encoder

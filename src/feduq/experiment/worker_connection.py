@@ -1,5 +1,6 @@
 """Connecting a job to its workers, which are in this process or at real sites."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -49,6 +50,7 @@ def simulated(
     if settings.poisoned_workers:
         workers = PoisonedWorkers(worker_rows, build, user_code, settings)
         log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
+    workers.hide_among(settings.min_rows, exact_scales=bool(checkpoints and checkpoints.format < 4))
     if checkpoints and settings.epsilon:  # the held-out rows must stay the same for the whole job
         workers.secret = bytes.fromhex(checkpoints.chosen.setdefault("split secret", workers.secret.hex()))
     return SimulatedSums(workers, build, settings.weighting == "size") if settings.secure else workers
@@ -83,7 +85,14 @@ def real_sites(
         for_prediction(network := build(setup))
         return network
 
-    roster = Roster.of_federation(path) if settings.secure else None
+    roster = None
+    if settings.secure:
+        keys = Roster.keys_of_federation(path)
+        if checkpoints:  # a site that has been enrolled since cannot join the job
+            began_with = json.loads(checkpoints.chosen.setdefault("roster", json.dumps(list(keys))))
+            keys = {name: key for name, key in keys.items() if name in began_with}
+        roster = Roster.of(keys)
+        log.info(f"The job is masked: the coordinator gets only sums over {listing(roster.sites)}.")
     with linked(path) as link:
         exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}

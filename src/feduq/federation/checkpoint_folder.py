@@ -21,7 +21,7 @@ from feduq.config.settings import PLAIN_TRAINING
 from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
-FORMAT = 3  # a job goes on with the choices of the format that it began in, which `set_up` makes
+FORMAT = 4  # a job goes on with the choices of the format that it began in, which `set_up` makes
 RESULT = "-trial-"  # in the name of the file of a method that a comparison has judged
 # From a checkpoint's settings and choices to the names of the settings on which its training does not depend.
 UnusedSettings = Callable[[Mapping[str, Any], Mapping[str, str]], Collection[str]]
@@ -63,6 +63,8 @@ class Checkpoints:
             settings = {name: value for name, value in settings.items() if PLAIN_TRAINING.get(name) != value}
             settings |= {"calibration_share": 0.0} if "epsilon" in settings else {}  # whatever the user gave
             self._manifest["settings"] = settings
+        if self.format < 4 and not settings.get("secure"):  # masks were off unless they were asked for
+            settings = self._manifest["settings"] = {k: v for k, v in settings.items() if k != "secure"}
         differing = {
             name: f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
-from feduq.data.rows import Index, Rows
+import numpy as np
+
+from feduq.data.rows import Array, Index, Rows
+from feduq.data.unusual_values import Bounds, sample_step
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import State
@@ -26,6 +29,34 @@ _USES = {
 
 
 @dataclass(frozen=True)
+class Crowd:
+    """All rows of one process, among which an unusual row must not stand out: a real site's, or a simulation's."""
+
+    rows: Mapping[str, Rows]  # by worker
+    min_rows: int
+    exact_scales: bool = False  # for a job that began in format 3 or earlier, whose weights are made for those
+    _bounds: dict[object, Bounds] = field(default_factory=dict)
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.rows))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+    def bounds(self, name: object, width: int, values: Callable[[Rows], Array]) -> Bounds:
+        """Return the bounds of the `values` [N, width] of all rows. They are found once for each name."""
+        if name not in self._bounds:
+            step = sample_step(self.size, width)
+            parts = [values(own if step == 1 else own.take(np.arange(0, len(own), step))) for own in self.rows.values()]
+            self._bounds[name] = Bounds.of(
+                np.concatenate(parts, dtype=float), 1 if self.exact_scales else self.min_rows
+            )
+        return self._bounds[name]
+
+
+@dataclass(frozen=True)
 class WorkerData:
     """One worker's rows while it answers one query. The network and the encoded rows are made when first used."""
 
@@ -41,6 +72,8 @@ class WorkerData:
     # Trains a network on each of several selections of the encoded rows. It starts from the state, or afresh.
     # The weights stay with the worker.
     train_alone: Callable[["AloneTraining", Sequence[Index], State | None], list[State]]
+    crowd: Crowd
+    zero: Callable[["Statistic[Any]"], Any]  # a statistic's, which all workers of the process share
 
     @cached_property
     def places(self) -> Index:
@@ -56,8 +89,12 @@ class WorkerData:
     def may_share(self, rows: int, what: str) -> bool:
         """Return whether a value over that many rows may leave. If not, `what` is noted as withheld."""
         if too_few := 0 < rows < self.min_rows:
-            self.withheld.append(f"{what}, over fewer than {self.min_rows} rows")
+            self.withhold(what, self.min_rows)
         return not too_few
+
+    def withhold(self, what: str, min_rows: int) -> None:
+        """Note that `what` was withheld."""
+        self.withheld.append(f"{what}, over fewer than {min_rows} rows")
 
 
 class Query(ABC, Generic[Reply]):

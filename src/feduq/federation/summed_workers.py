@@ -74,6 +74,7 @@ class SummedWorkers(Workers):
             )
         self._workers, self.roster, self._build = workers, tuple(roster), build
         self._trainers = set(roster)
+        self._of_rows: dict[Query[Any], Any] = {}  # the sums from before there was a schema, which need no asking twice
 
     @abstractmethod
     def _sum_updates(self, request: TrainRequest, like: dict[str, UpdateSums]) -> Tensor:
@@ -117,9 +118,14 @@ class SummedWorkers(Workers):
             return iter(replies.items())
         if not isinstance(query, Statistic):
             raise RuntimeError(f"{type(query).__name__} is no sum.")
+        if setup is None and query in self._of_rows:
+            return iter([(EVERYONE, self._of_rows[query])])
         statistic = query.dense(self._workers.by_worker)
         like = statistic.zero(setup and self._build(setup))
-        return iter([(EVERYONE, _total(self._sum_statistic(statistic, setup, like), like))])
+        total = _total(self._sum_statistic(statistic, setup, like), like)
+        if setup is None:
+            self._of_rows[query] = total
+        return iter([(EVERYONE, total)])
 
     @property
     def remarks(self) -> dict[str, Any]:

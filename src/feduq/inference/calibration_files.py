@@ -15,7 +15,7 @@ Tensors = dict[str, Tensor]
 
 # The fields of a `Distance`, by their names in the file.
 _DISTANCE = {"whitening": "factor", "overall_whitening": "overall_factor"}
-_DISTANCE |= {name: name for name in ("means", "overall_mean", "level_counts")}
+_DISTANCE |= {name: name for name in ("means", "overall_mean", "level_counts", "class_rows")}
 
 
 def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:

@@ -16,11 +16,11 @@ from feduq.models.architectures import ModelSpec
 from feduq.schema.schema import Schema
 
 # Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
-# thresholds, and no checksum of model.json. The same code reads them.
-FORMAT = 3
+# thresholds, and no checksum of model.json. The same code reads them. Before format 4, sums could stand for few rows.
+FORMAT = 4
 _CHECKSUM = "description_sha256"
 _OPTIONAL: tuple[str, ...] = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
-_OPTIONAL += ("promise_warnings", "site_columns", "target_name")
+_OPTIONAL += ("promise_warnings", "site_columns", "target_name", "exposed")
 
 
 def described(record: Record) -> dict[str, Any]:

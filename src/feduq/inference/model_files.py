@@ -18,6 +18,7 @@ from feduq.config.config_file import write_config
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.inference.calibration_files import restored, stored
+from feduq.inference.exposed_rows import exposed_by
 from feduq.inference.model_card.card import write_card
 from feduq.inference.model_description import FORMAT, described, read_description, record_of, write_description
 from feduq.inference.private_paths import with_paths, without_paths
@@ -125,6 +126,8 @@ def read_model(path: Path) -> Saved:
         tensors = load(weights)
         parts = _part(tensors, "calibration"), _part(tensors, "distance")
         calibrated = restored(description.get("calibration"), *parts, description["calibration_bytes"])
+        if description["format"] < 4:
+            record, calibrated = _from_format_3(record, calibrated)
         return Saved(
             path, record, calibrated, description["weights_sha256"], tensors=tensors, **description["posterior"]
         )
@@ -169,6 +172,11 @@ def load_model(
             else f'{path} was trained with "{name}", whose link is your own code. In Python, pass that Method again: '
             "feduq.load(path, method=...)."
         )
+    if saved.record.exposed:
+        warn(
+            f"{path} may give single training rows away, since few rows moved {listing(saved.record.exposed)}. "
+            "Fit it again, without start_from, before you share or export it."
+        )
     old, new = function_name(setup.model.name), getattr(factory, "__name__", "")
     if old != new and old.isidentifier() and new.isidentifier():
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
@@ -180,6 +188,14 @@ def load_model(
     if link and not network.link(example["given"].to(network.device)).allclose(example["result"], atol=1e-6):
         raise FeduqError(f'The link is not the one that {path} was trained with, as "{saved.record.method}".')
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
+
+
+def _from_format_3(record: Record, calibrated: Calibrated) -> tuple[Record, Calibrated]:
+    """Add what format 4 began to store: the rows of the distance's classes, and what may give rows away."""
+    counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
+    if (distance := calibrated.distance) and len(counts) == len(distance.means):
+        distance = replace(distance, class_rows=torch.tensor(counts))
+    return replace(record, exposed=exposed_by(record, distance)), replace(calibrated, distance=distance)
 
 
 def open_backbone_of(schema: Schema, name: str | None, device: str) -> None:

@@ -43,6 +43,7 @@ class Record:
     data_warnings: list[str] = field(default_factory=list)  # of `fit`, without paths or cells, for the card
     promise_warnings: dict[str, list[str]] = field(default_factory=dict)  # of the last calibration, by `Topic`
     site_columns: dict[str, Any] = field(default_factory=dict)  # figures on the rows of `calibrate`, for `monitor`
+    exposed: list[str] = field(default_factory=list)  # the columns and classes through which rows may show
     target_name: str | None = None  # of the Series that held the labels
 
     @property

@@ -23,7 +23,7 @@ def laplace_posterior(fitted: Fitted) -> Posterior:
     draws = State.stack([member[0]] * fitted.coordinator.settings.samples)
     views = [entry.view(draws) for entry in network.head_entries]  # the weight, and the bias if there is one
     (a, inputs), (b, outputs) = torch.linalg.eigh(factors.inputs), torch.linalg.eigh(factors.outputs)
-    curvature = torch.outer(b, a).clamp(min=0) / factors.rows  # [outputs, inputs], along the eigenvectors
+    curvature = torch.outer(b, a).clamp(min=0) / max(1, factors.rows)  # [outputs, inputs], along the eigenvectors
     prior = _prior_precision(curvature, sum(float(view[0].square().sum()) for view in views))
     # Draws come in opposite pairs, so that a few of them do not shift the mean.
     noise = fitted.normal("laplace", curvature.numel()).cpu().double().unflatten(1, curvature.shape)

@@ -19,6 +19,7 @@ def round_obstacle(coordinator: Coordinator, members: int = 1, moments: bool = F
     if coordinator.simulated or size + _SPARE <= LARGEST_MESSAGE:
         return None
     advice = "fewer members, or a smaller model" if members > 1 else "a smaller model"
+    advice += ", or pass --no-secure, which halves it" * bool(coordinator.settings.secure)
     return f"a site would upload {_gib(size)} in a round, and a message may have {_gib(LARGEST_MESSAGE)}; use {advice}"
 
 

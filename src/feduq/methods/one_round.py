@@ -14,8 +14,7 @@ from feduq.federation.coordinator import Coordinator
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
-from feduq.statistics.head_sums import HeadSums
-from feduq.statistics.vector_sums import ClassSums
+from feduq.statistics.vector_sums import ClassSums, HeadSums
 
 _WIDEST = 4096  # features; the Gram matrix has their square
 _LEAST_SHRINKAGE = 1e-4
@@ -29,7 +28,7 @@ def solve_head(coordinator: Coordinator) -> Fitted:
         warn("one-round trains only the last layer, so the others stay random. Use the model linear, or freeze them.")
     sums, cost = coordinator.total(HeadSums(Posterior(members)))
     if not sums.counts.any():
-        raise FeduqError("Every site withheld the sums that one-round needs: none has enough rows of any class.")
+        raise FeduqError("one-round needs min_rows training rows of a class in one place, or its sums would tell them.")
     if not sums.gram.isfinite().all():
         raise Diverged("The features that one-round sums are not finite.")
     weights = coordinator.plan.class_weights

@@ -27,7 +27,9 @@ from feduq.methods.swag_rounds import swag_rounds_posterior
 
 def _needs_parts(coordinator: Coordinator) -> str | None:
     """The obstacle of a method in which not every worker trains every member."""
-    return "it needs more than sums over all workers, which secure forbids" if coordinator.settings.secure else None
+    if coordinator.settings.secure:
+        return "it needs more than sums over all workers, which secure forbids; pass --no-secure"
+    return None
 
 
 def _all_members_fit(coordinator: Coordinator) -> str | None:
@@ -69,6 +71,11 @@ METHODS = {
         MethodSpec("pooled", train=train_pooled, obstacles=(_needs_parts, pooled_obstacle)),
     )
 }
+
+
+def needs_parts_of_workers(method: str) -> bool:
+    """Whether a built-in method cannot run under masks."""
+    return _needs_parts in METHODS[method].obstacles
 
 
 def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:

@@ -75,7 +75,7 @@ def _standardised(column: Feature, count: int, mean: float, std: float, rows: in
     """Return the feature for a column of numbers or dates, or the reason to drop it."""
     varies = std > 1e-12 * abs(mean)
     if not count or not (varies or count < rows):
-        return "the same in every row" if count else "withheld by every site"
+        return "the same in every row" if count else "too few values"
     return replace(column, missing=count < rows, mean=mean, std=std if varies else 1.0, lone_gap=count == rows - 1)
 
 

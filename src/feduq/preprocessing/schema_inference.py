@@ -100,8 +100,11 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if workers.roster:  # no worker can be told from another
         worker_classes = {}
         if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):
-            warn_of_data(f"{unnamed:,} rows have a label of which no site has its --min-rows, and do not train.")
-    elif typed_by_hand and settings.partition is None:
+            warn_of_data(
+                f"{unnamed:,} rows have a label of which their site has fewer than its --min-rows. They train only if "
+                "another site has enough of it."
+            )
+    if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
     text = text_feature(profiles, settings.text) if settings.text and encoder.kind == "table" else None
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}

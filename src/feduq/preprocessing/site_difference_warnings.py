@@ -1,115 +1,104 @@
 """Warnings about a site whose rows do not look like the others'."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import chain
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
 
 from feduq.config.settings import DataSettings
-from feduq.data.labels import Label
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import listing, warn_of_data
 from feduq.federation.protocol import Workers
+from feduq.federation.queries import Statistic
 from feduq.schema.schema import Schema
-from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
-from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments
+from feduq.statistics.category_counts import CategoryCounts, CategoryNames
+from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.moments import InputMoments, TargetMoments
+from feduq.statistics.site_comparison import (
+    TARGET,
+    Findings,
+    OwnDifferences,
+    number_names,
+    odd_categories,
+    odd_labels,
+    odd_units,
+)
 from feduq.tasks.regression import Regression
 
 _MOST_SITES = 4  # that get a warning of one kind
-_ENOUGH = 10  # rows, before a site's values say anything
 
 
 def warn_of_differences(
     workers: Workers, schema: Schema, class_counts: Mapping[str, list[int]], settings: DataSettings, inferred: bool
 ) -> None:
     """Compare the workers' labels and, if the schema was `inferred` from them, their columns."""
-    if class_counts:
-        _warn_of_labels(schema.classes, class_counts)
     features = schema.features if inferred else ()
-    if categorical := tuple(feature.name for feature in features if feature.kind == "category"):
-        names = workers.by_worker(CategoryNames(categorical, settings.min_rows))
-        _warn_of_categories(workers.by_worker(CategoryCounts(categorical)), names)
+    categorical = tuple(feature.name for feature in features if feature.kind == "category")
     # As the schema's own query had them, whose replies real sites then need not send again.
-    if numeric := [Feature(f.name, f.kind, nonnegative=f.nonnegative) for f in features if f.kind != "category"]:
-        moments = workers.by_worker(InputMoments(TableEncoder.with_features(numeric)))
-        _warn_of_units([feature.name if feature.kind == "number" else None for feature in numeric], moments)
+    numbers = TableEncoder.with_features(
+        [Feature(f.name, f.kind, nonnegative=f.nonnegative) for f in features if f.kind != "category"]
+    )
     # A worker that is one patient or one machine is expected to have its own level of the target.
-    if isinstance(schema.task, Regression) and settings.worker_column is None:
-        _warn_of_units([settings.target], workers.by_worker(TargetMoments()))
+    by_level = isinstance(schema.task, Regression) and settings.worker_column is None
+    if workers.roster:
+        units, labels, categories = _as_sites_find(workers, numbers, by_level, bool(schema.classes), categorical)
+    else:
+        labels = odd_labels({site: dict(zip(schema.classes, own, strict=True)) for site, own in class_counts.items()})
+        units, categories = Findings(), Findings()
+        if categorical:
+            names = workers.by_worker(CategoryNames(categorical, settings.min_rows))
+            categories = odd_categories(workers.by_worker(CategoryCounts(categorical)), names)
+        if numbers.features:
+            units = odd_units(number_names(numbers), workers.by_worker(InputMoments(numbers)))
+        for site, found in odd_units([TARGET], workers.by_worker(TargetMoments())).items() if by_level else ():
+            units.setdefault(site, {}).update(found)
+    _warn(units, labels, categories, settings.target or "y")
 
 
-def _warn_of_units(names: Sequence[str | None], moments: Mapping[str, MomentSums]) -> None:
-    """Warn of a site whose numbers seem to be in another unit. A column whose name is None is no number."""
-    count, mean, std = np.stack([(own.count, *own.mean_and_std()) for own in moments.values()], 1)  # [sites, columns]
-    sites = list(moments)
-    odd: dict[str, dict[str, str]] = {}  # by site and column
-    for at, name in enumerate(names):
-        known = np.flatnonzero(count[:, at] >= _ENOUGH)
-        means, stds = np.abs(mean[known, at]), std[known, at]
-        # The variance of values that are all 0 or 1, or all 1 or 2, follows from their mean.
-        low, high = (np.isclose(stds**2, (means - first) * (first + 1 - means)) for first in (0, 1))
-        if name is None or len(known) < 2 or low.all():
-            continue
-        if (low | high).all() and (low & ~high).any():
-            for site in known[~low]:
-                odd.setdefault(sites[site], {})[name] = f'"{name}" is coded 1 and 2, but elsewhere 0 and 1'
-            continue
-        usual = np.lexsort((count[known, at], -np.abs(means - np.median(means)).round(9)))[-1]
-        for site, own_mean, own_std in zip(known, means, stds, strict=True):
-            apart = abs(own_mean - means[usual]) > own_std + stds[usual] and _ratio(own_mean, means[usual]) > 1.8
-            scaled = min(_ratio(own_mean, means[usual]), _ratio(own_std, stds[usual])) > 7 and own_std * stds[usual] > 0
-            # Among many sites that all differ, such as one for each patient, one must stand out from those.
-            crowd = len(known) > 4 and abs(own_mean - means[usual]) < 12 * np.median(np.abs(means - means[usual]))
-            if scaled or (apart and not crowd):
-                shown = f'"{name}" averages {mean[site, at]:.4g}, against {mean[known[usual], at]:.4g}'
-                odd.setdefault(sites[site], {})[name] = f"{shown} at {sites[known[usual]]}"
-    advice = "Is that another unit, or a code for missing (see --missing)?"
-    columns = listing(dict.fromkeys(f'"{name}"' for found in odd.values() for name in found))
-    _warn_of_some(
-        {site: f"At {site}, {'; '.join([*found.values()][:3])}. {advice}" for site, found in odd.items()},
-        f"The unit or the coding of {columns} may differ",
+def _as_sites_find(
+    workers: Workers, numbers: TableEncoder, by_level: bool, by_label: bool, categorical: tuple[str, ...]
+) -> tuple[Findings, Findings, Findings]:
+    """Let each site compare itself with the totals. It names only the columns, and under a roster not even those."""
+
+    def total(statistic: Statistic[Any], needed: object) -> Any:
+        return workers.total(statistic) if needed else None
+
+    query = OwnDifferences(
+        numbers,
+        total(InputMoments(numbers), numbers.features),
+        total(TargetMoments(), by_level),
+        total(LabelCounts(), by_label) or {},
+        total(CategoryCounts(categorical), categorical) or {},
+    )
+    told, known = workers.by_worker(query), [TARGET, *query.reads_columns]
+
+    def findings(kind: str, words: str) -> Findings:
+        found = {site: {name: words for name in known if name in getattr(own, kind)} for site, own in told.items()}
+        return {site: own for site, own in found.items() if own}
+
+    return (
+        findings("units", "lies far from its values at the other sites"),
+        findings("labels", "it has one that they lack, or only one"),
+        findings("categories", "has only values that no other site has"),
     )
 
 
-def _warn_of_labels(classes: Sequence[Label], counts: Mapping[str, list[int]]) -> None:
-    """Warn of a site that has a label which no other has, or that has only one label."""
-    held = np.array(list(counts.values())) > 0
-    if len(held) < 2:
-        return
-    odd = {}
-    for site, has in zip(counts, held, strict=True):
-        others = held.sum(0) > has
-        own, lacking = (
-            np.array([f'"{label}"' for label in classes])[marks] for marks in (has & ~others, ~has & others)
-        )
-        if (len(own) or has.sum() == 1) and sum(counts[site]) >= _ENOUGH:
-            said = [f"it alone has {listing(own, 4)}"] if len(own) else []
-            if len(lacking):
-                said.append(f"it lacks {listing(lacking, 4)}")
-            odd[site] = f"The labels of {site} differ from the others': {', and '.join(said)}. Are they spelt alike?"
-    _warn_of_some(odd, "The labels differ from the other sites'")
+def _warn(units: Findings, labels: Findings, categories: Findings, target: str) -> None:
+    def clauses(found: Mapping[str, str]) -> str:
+        return "; ".join([f'"{name or target}" {what}' for name, what in found.items()][:3])
 
-
-def _warn_of_categories(
-    counts: Mapping[str, dict[str, dict[str, int]]], names: Mapping[str, dict[str, list[str]]]
-) -> None:
-    """Warn of a site that writes M and F where the others write male and female."""
-    odd = {}
-    for column in next(iter(counts.values())):
-        held = {site: own[column].keys() - {WITHHELD} for site, own in counts.items()}
-        holders = Counter(chain(*held.values()))
-        for site, own in held.items():
-            words = names[site].get(column, [])
-            if all(holders[entry] == 1 for entry in own) and len(own) < len(holders) and len(words) > 1:
-                odd[site] = (
-                    f'At {site}, "{column}" has {listing(words, 4)}, which no other site has. Are they spelt alike?'
-                )
-    _warn_of_some(odd, "A column's categories may be spelt differently")
-
-
-def _ratio(a: float, b: float) -> float:
-    return max(a, b) / max(min(a, b), 1e-300)
+    alike, unit = "Are they spelt alike?", "Is that another unit, or a code for missing (see --missing)?"
+    _warn_of_some(
+        {site: f"The labels of {site} differ from the others': {own[TARGET]}. {alike}" for site, own in labels.items()},
+        "The labels differ from the other sites'",
+    )
+    _warn_of_some(
+        {site: f"At {site}, {clauses(found)}. {alike}" for site, found in categories.items()},
+        "A column's categories may be spelt differently",
+    )
+    columns = listing(dict.fromkeys(f'"{name or target}"' for found in units.values() for name in found))
+    _warn_of_some(
+        {site: f"At {site}, {clauses(found)}. {unit}" for site, found in units.items()},
+        f"The unit or the coding of {columns} may differ",
+    )
 
 
 def _warn_of_some(messages: Mapping[str, str], problem: str) -> None:

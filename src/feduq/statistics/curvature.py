@@ -9,6 +9,7 @@ from torch import Tensor
 from feduq.federation.queries import Statistic, WorkerData, add
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
+from feduq.statistics.common_rows import CommonRows
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,9 @@ class Curvature(Statistic[KroneckerFactors]):
         return KroneckerFactors(0, *(torch.zeros(side, side, dtype=torch.float64) for side in (inputs, outputs)))
 
     def compute(self, worker: WorkerData) -> KroneckerFactors:
-        network, sampler = worker.get_network(), worker.sampler(self.member)
-        total = self.zero(network)
-        for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
-            outputs, features = (part.cpu().double() for part in sampler.with_features(x))
-            features = F.pad(features, (0, len(network.head_entries) - 1), value=1.0)  # a bias's input is 1
-            fisher = network.schema.task.fisher_information(outputs[0])
-            total = add(total, KroneckerFactors(len(x), features.T @ features, fisher))
+        network, total = worker.get_network(), worker.zero(self)
+        for block in CommonRows.of(worker, worker.sampler(self.member)).blocks():
+            features = F.pad(block.features.double(), (0, len(network.head_entries) - 1), value=1.0)  # a bias's input
+            fisher = network.schema.task.fisher_information(block.outputs.double())
+            total = add(total, KroneckerFactors(len(features), features.T @ features, fisher))
         return total

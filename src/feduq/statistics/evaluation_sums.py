@@ -17,6 +17,7 @@ from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
+from feduq.statistics.moments import shareable_targets
 from feduq.tasks.task import Task
 
 
@@ -57,7 +58,9 @@ class HeldOutSums(CalibratedStatistic[Summary]):
 
     def compute(self, worker: WorkerData) -> Summary:
         outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
-        return part_summary(worker.get_network().schema.task, outputs, worker.chosen_rows.labels, self.calibrated)
+        task, rows = worker.get_network().schema.task, worker.chosen_rows
+        labels = rows.labels if task.classes else shareable_targets(worker, rows)[:, 0]  # or the error would tell one
+        return part_summary(task, outputs, labels, self.calibrated)
 
 
 def part_summary(

@@ -1,6 +1,6 @@
 """Counts, sums and sums of squares, from which inputs and targets are standardised."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import compress
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Rows
+from feduq.data.unusual_values import Bounds
 from feduq.encoders.registry import AnyEncoder
 from feduq.errors import Refusal, listing
 from feduq.federation.protocol import Workers
@@ -51,7 +52,7 @@ class TargetMoments(Statistic[MomentSums]):
         return MomentSums.of(np.zeros((0, 1)), ())
 
     def compute(self, worker: WorkerData) -> MomentSums:
-        return MomentSums.of(worker.rows.labels.astype(float)[:, None], self.centre)
+        return MomentSums.of(shareable_targets(worker, worker.rows), self.centre)
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,39 @@ class InputMoments(Statistic[MomentSums]):
         return MomentSums.of(np.zeros((0, self.encoder.channels)), ())
 
     def compute(self, worker: WorkerData) -> MomentSums:
-        encoder, x = self.encoder, worker.rows.x
-        if not encoder.accepts(x):
-            raise Refusal(f"It does not hold {encoder}.")
-        sums = reduce(add, (MomentSums.of(encoder.numbers(part), self.centre) for part in encoder.chunks(x)))
-        few = (sums.count > 0) & (sums.count < worker.min_rows)
-        if few.any():
-            worker.may_share(1, f"the mean and spread of {listing(compress(encoder.channel_names, few.tolist()))}")
-        return MomentSums(*(part.masked_fill(few, 0) for part in vars(sums).values()))
+        return reduce(add, (MomentSums.of(part, self.centre) for part in shareable_numbers(worker, self.encoder)))
+
+
+def shareable_numbers(worker: WorkerData, encoder: AnyEncoder) -> Iterator[Array]:
+    """Yield the encoder's `numbers` in chunks, with the values coarsened that would show through their sums."""
+    if not encoder.accepts(x := worker.rows.x):
+        raise Refusal(f"It does not hold {encoder}.")
+    chunks = map(encoder.numbers, encoder.chunks(x))
+    if len(encoder.shape) > 1:  # a row of an image or a signal has many values in each channel
+        return chunks
+    bounds = worker.crowd.bounds(encoder, encoder.channels, lambda rows: encoder.numbers(rows.x))
+    return _coarsened(worker, bounds, chunks, encoder.channel_names or encoder.columns_at(range(encoder.channels)))
+
+
+def shareable_targets(worker: WorkerData, rows: Rows) -> Array:
+    """Return the numeric targets of some of the worker's rows, [N, 1], coarsened as `shareable_numbers` are."""
+
+    def targets(own: Rows) -> Array:
+        return own.labels.astype(float)[:, None]
+
+    bounds = replace(worker.crowd.bounds("target", 1, targets), sparse=np.zeros(1, bool))
+    return np.concatenate([*_coarsened(worker, bounds, [targets(rows)], ["the target"])])
+
+
+def _coarsened(worker: WorkerData, bounds: Bounds, chunks: Iterable[Array], names: Sequence[str]) -> Iterator[Array]:
+    changed = np.zeros(len(names), bool)
+    for chunk in chunks:
+        yield (values := bounds.coarsened(chunk))
+        if values is not chunk:
+            changed |= (~np.isclose(values, chunk, 1e-12, 0, equal_nan=True)).any(0)
+    for columns, what in ((changed & bounds.sparse, "the values"), (changed & ~bounds.sparse, "unusual values")):
+        if columns.any():
+            worker.withhold(f"{what} of {listing(compress(names, columns))}", worker.crowd.min_rows)
 
 
 def pooled_moments(workers: Workers, statistic: InputMoments | TargetMoments) -> tuple[Array, Array, Array]:

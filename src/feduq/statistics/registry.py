@@ -10,14 +10,13 @@ from feduq.statistics.curvature import Curvature
 from feduq.statistics.data_profile import DataProfile
 from feduq.statistics.error_histogram import ErrorHistogram
 from feduq.statistics.evaluation_sums import EvaluationSums, HeldOutSums
-from feduq.statistics.feature_sums import FeatureSums
-from feduq.statistics.head_sums import HeadSums
 from feduq.statistics.input_format import PublicFacts
 from feduq.statistics.label_counts import LabelCounts, LabelNames
 from feduq.statistics.log_loss_derivatives import LogLossDerivatives
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.score_histograms import ScoreHistograms
+from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 from feduq.statistics.standardised_errors import StandardisedErrors
 from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
@@ -26,6 +25,7 @@ from feduq.statistics.target_spread import TargetSpread
 from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.statistics.value_histograms import InputHistograms, TargetHistogram
+from feduq.statistics.vector_sums import FeatureSums, HeadSums
 
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,
@@ -37,6 +37,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "category_names": CategoryNames,
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,
+    "own_differences": OwnDifferences,
     "target_moments": TargetMoments,
     "input_moments": InputMoments,
     "target_histogram": TargetHistogram,

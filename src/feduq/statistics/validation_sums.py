@@ -28,8 +28,9 @@ from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.seeds import derive
 from feduq.statistics.calibrated_statistic import CalibratedStatistic
+from feduq.statistics.common_rows import CommonRows
 from feduq.statistics.evaluation_sums import EvaluationSums, part_summary
-from feduq.statistics.feature_sums import FeatureSums, projection_for
+from feduq.statistics.vector_sums import FeatureSums, projection_for
 
 PARTS = 5
 FEWEST_ROWS = 25  # of a worker, for the two comparisons
@@ -90,7 +91,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
         for part, places, state in zip(split.parts, training, states, strict=True):
             member = Posterior(state[None])
             statistic = FeatureSums(member, projection_for(worker.get_network()))
-            sums = statistic.of_rows(worker, places)
+            sums = statistic.of_rows(worker, CommonRows(worker.sampler(member), worker.get_encoded(), places, 1))
             if not (len(places) and sums.gram.isfinite().all()):
                 raise FeduqError("Training alone failed.")
             distance = statistic.distance(worker.get_network(), sums)

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import torch
 from torch import Tensor
 
 from feduq.data.rows import Array
 from feduq.encoders.table import TableEncoder
-from feduq.errors import Refusal, listing
 from feduq.federation.queries import Statistic, WorkerData
+from feduq.statistics.moments import shareable_numbers, shareable_targets
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ValueHistograms(Statistic[Tensor]):
     """Counts each column's values between rising edges. A value that equals an edge counts above it."""
 
@@ -36,15 +35,15 @@ class ValueHistograms(Statistic[Tensor]):
         return counts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TargetHistogram(ValueHistograms):
     """Counts the values of a numeric target, as one column."""
 
     def compute(self, worker: WorkerData) -> Tensor:
-        return self.count([worker.rows.labels.astype(float)[:, None]])
+        return self.count([shareable_targets(worker, worker.rows)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InputHistograms(ValueHistograms):
     """Counts the values of each number and date that the encoder reads."""
 
@@ -55,11 +54,4 @@ class InputHistograms(ValueHistograms):
         return self.encoder.columns
 
     def compute(self, worker: WorkerData) -> Tensor:
-        encoder, x = self.encoder, worker.rows.x
-        if not encoder.accepts(x):
-            raise Refusal(f"It does not hold {encoder}.")
-        counts = self.count(map(encoder.numbers, encoder.chunks(x)))
-        few = counts.any(1) & (counts.sum(1) < worker.min_rows)
-        if few.any():
-            worker.may_share(1, f"the histogram of {listing(compress(encoder.channel_names, few.tolist()))}")
-        return counts.masked_fill_(few[:, None], 0)
+        return self.count(shareable_numbers(worker, self.encoder))

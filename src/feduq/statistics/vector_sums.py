@@ -1,20 +1,21 @@
-"""The class sums and the Gram matrix of one vector for each training row."""
+"""The class sums and the Gram matrix of one vector for each training row: for `distance`, and for `one-round`."""
 
-from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.triangles import packed
-from feduq.data.rows import Index
+from feduq.calibration.mahalanobis import Distance, fit_distance
+from feduq.calibration.projection import Projection
+from feduq.calibration.triangles import packed, symmetric
 from feduq.federation.queries import Statistic, WorkerData, add
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
+from feduq.statistics.common_rows import CommonRows
 
-_GRAM_ROWS = 2048  # for each product: with fewer, adding up the matrices costs more than making them
+_GRAM_ROWS = 8192  # for each product, which holds them in float64
+_FARTHEST = 10.0  # standard deviations of a numeric target, so that a wild one cannot decide a fit by least squares
 
 
 @dataclass(frozen=True)
@@ -29,55 +30,101 @@ class ClassSums:
     gram: Tensor  # its diagonal blocks, `packed`
     level_counts: Tensor  # [levels] of the columns that are counted
 
+    @staticmethod
+    def of(vectors: Tensor, classes: Tensor, count: int, blocks: list[int], levels: Tensor) -> "ClassSums":
+        """Sum vectors [N, D] of that many classes. `blocks` are the sizes of the Gram matrix's diagonal blocks."""
+        sums = vectors.new_zeros(count, vectors.shape[1]).index_add_(0, classes, vectors)
+        gram = packed(part.T @ part for part in vectors.split(blocks, 1))
+        return ClassSums(classes.bincount(minlength=count), sums, gram, levels)
+
 
 @dataclass(frozen=True)
-class VectorSums(Statistic[ClassSums]):
-    """Sums one member's vectors over the training rows. A real site leaves out classes with too few rows."""
+class HeadSums(Statistic[ClassSums]):
+    """Sums the features as the last layer gets them. In regression, the encoded target is one more entry at the end."""
 
     row_set = "training"
 
     member: Posterior  # of one member
 
-    @abstractmethod
-    def vectors(self, sampler: Sampler, x: Tensor, y: Tensor) -> Tensor:
-        """Return the vectors [N, D] that are summed for a batch of inputs and targets."""
-
-    def blocks(self, network: Network, width: int) -> list[int]:
-        """Return the sizes of the diagonal blocks of the Gram matrix that are needed."""
-        return [width]
-
-    def level_counts(self, x: Tensor) -> Tensor:
-        """Return the counts of levels in a batch of inputs."""
-        return torch.zeros(0, dtype=torch.int64)
-
     def zero(self, network: Network) -> ClassSums:
-        x = network.example(2)
-        vectors = self.vectors(Sampler(network, self.member), x, torch.zeros(2))[:0]
-        return self._sums(network, vectors, torch.zeros(0, dtype=torch.int64), self.level_counts(x[:0]))
+        return self._of(network, _no_features(network, self.member), torch.zeros(0), torch.zeros(0, dtype=torch.int64))
 
     def compute(self, worker: WorkerData) -> ClassSums:
-        classes = worker.get_network().schema.task.class_of(worker.get_encoded().targets(worker.places))
-        common = [worker.may_share(rows, "the feature sums of classes") for rows in classes.bincount().tolist()]
-        return self.of_rows(worker, worker.places[np.array(common, bool)[classes.numpy()]])
-
-    def of_rows(self, worker: WorkerData, places: Index) -> ClassSums:
-        """Return the sums over those of the worker's encoded rows, with nothing withheld."""
-        network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.member)
-
-        def sums(at: Index) -> ClassSums:
-            batches = encoded.batches(at, sampler.rows_at_once)
-            vectors, levels = zip(
-                *((self.vectors(sampler, x, y), self.level_counts(x)) for x, y in batches), strict=True
+        network, rows = worker.get_network(), CommonRows.of(worker, worker.sampler(self.member), small_classes=False)
+        parts = (
+            self._of(network, *part)
+            for own in rows.blocks()
+            for part in zip(
+                *(whole.split(_GRAM_ROWS) for whole in (own.features, own.targets, own.classes)), strict=True
             )
-            classes = network.schema.task.class_of(encoded.targets(at))
-            return self._sums(network, torch.cat(vectors), classes, reduce(add, levels))
+        )
+        return reduce(add, parts, worker.zero(self))
 
-        if not len(places):
-            return self.zero(network)
-        return reduce(add, map(sums, np.split(places, range(_GRAM_ROWS, len(places), _GRAM_ROWS))))
+    def _of(self, network: Network, features: Tensor, targets: Tensor, classes: Tensor) -> ClassSums:
+        vectors, count = features.double(), len(network.schema.classes)
+        if not count:
+            vectors = torch.column_stack([vectors, targets.double().clamp(-_FARTHEST, _FARTHEST)])
+        return ClassSums.of(vectors, classes, count or 1, [vectors.shape[1]], classes[:0])
 
-    def _sums(self, network: Network, vectors: Tensor, classes: Tensor, levels: Tensor) -> ClassSums:
-        count, width = len(network.schema.classes) or 1, vectors.shape[1]
-        sums = vectors.new_zeros(count, width).index_add_(0, classes, vectors)
-        gram = packed(part.T @ part for part in vectors.split(self.blocks(network, width), 1))
-        return ClassSums(classes.bincount(minlength=count), sums, gram, levels)
+
+@dataclass(frozen=True)
+class FeatureSums(Statistic[ClassSums]):
+    """Sums the vectors that distances are taken on. Features and inputs are whitened apart, in a block each.
+
+    The last class stands for all those that have too few rows.
+    """
+
+    row_set = "training"
+
+    member: Posterior  # of one member
+    projection: Projection
+
+    def zero(self, network: Network) -> ClassSums:
+        x, nothing = network.example(2)[:0].cpu(), torch.zeros(0, dtype=torch.int64)
+        return self._of(network, _no_features(network, self.member), x, x, nothing, torch.zeros(()))
+
+    def compute(self, worker: WorkerData) -> ClassSums:
+        return self.of_rows(worker, CommonRows.of(worker, worker.sampler(self.member)))
+
+    def of_rows(self, worker: WorkerData, rows: CommonRows) -> ClassSums:
+        """Return the sums over those rows."""
+        network, total, (shift, squares) = worker.get_network(), worker.zero(self), rows.lost_moments()
+        for own in rows.blocks():
+            split = (whole.split(_GRAM_ROWS) for whole in (own.features, own.x, own.read, own.classes))
+            for features, x, read, classes in zip(*split, strict=True):
+                total = add(total, self._of(network, features, x, read, classes, shift))
+        if not squares.any():
+            return total
+        diagonal = self.projection.vectors(_no_features(network, self.member).sum(0)[None], squares[None], len(squares))
+        lost = packed(map(torch.diag, diagonal[0].split(self._blocks(network, diagonal.shape[1]))))
+        return replace(total, gram=total.gram + lost)
+
+    def distance(self, network: Network, total: ClassSums, relative: bool = False) -> Distance:
+        """Fit the distance from the sum of the replies."""
+        gram = symmetric(total.gram, self._blocks(network, total.sums.shape[1]))
+        inputs = network.schema.encoder.distance_inputs
+        return fit_distance(total.counts, total.sums, gram, inputs, relative, self.projection, total.level_counts)
+
+    def _of(
+        self, network: Network, features: Tensor, x: Tensor, read: Tensor, classes: Tensor, shift: Tensor
+    ) -> ClassSums:
+        encoder, count = network.schema.encoder, (len(network.schema.classes) or 1) + 1
+        inputs = encoder.distance_inputs
+        vectors = self.projection.vectors(features, encoder.winsorised(x) + shift if inputs else x, inputs)
+        blocks = self._blocks(network, vectors.shape[1])
+        return ClassSums.of(vectors, classes, count, blocks, self.projection.level_counts(read))
+
+    def _blocks(self, network: Network, width: int) -> list[int]:
+        entries = self.projection.input_entries(network.schema.encoder.distance_inputs)
+        return [width - entries, entries]
+
+
+def projection_for(network: Network) -> Projection:
+    """Return the projection that a new model with this network gets."""
+    encoder, weights = network.schema.encoder, network.layout.trainable
+    return Projection.choose(encoder.distance_inputs, encoder.category_spans, weights, encoder.pretrained is not None)
+
+
+def _no_features(network: Network, member: Posterior) -> Tensor:
+    """Return the features of no rows, [0, D]."""
+    return Sampler(network, member).with_features(network.example(2))[1][:0].cpu()

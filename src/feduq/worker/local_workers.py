@@ -24,7 +24,7 @@ from feduq.federation.protocol import (
     TrainRequest,
     Workers,
 )
-from feduq.federation.queries import Query, Reply, WorkerData
+from feduq.federation.queries import Crowd, Query, Reply, Statistic, WorkerData
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import Layout, State
@@ -82,6 +82,7 @@ class LocalWorkers(Workers):
 
     def __init__(self, worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode) -> None:
         self._worker_rows = dict(sorted(worker_rows.items()))
+        self.crowd = Crowd(self._worker_rows, 1)
         self._build, self._user_code = build, user_code
         self._prepared: Prepared | None = None
         self.secret = secrets.token_bytes(32)  # a job that may resume puts in one that lasts
@@ -93,6 +94,10 @@ class LocalWorkers(Workers):
     def names(self) -> list[str]:
         """The workers' names, sorted."""
         return list(self._worker_rows)
+
+    def hide_among(self, min_rows: int, exact_scales: bool = False) -> None:
+        """Let no mean, spread or covariance over all these rows stand for fewer than that many."""
+        self.crowd = Crowd(self._worker_rows, min_rows, exact_scales)
 
     def split_key(self, holdout: Holdout) -> str:
         """Return the key from which a secret split is drawn. Another share or seed gives an independent split."""
@@ -133,10 +138,17 @@ class LocalWorkers(Workers):
             """All workers share one, since making it tries the network out."""
             return samplers.get(id(posterior)) or samplers.setdefault(id(posterior), Sampler(network(), posterior))
 
+        zeros: list[tuple[Statistic[Any], Any]] = []
+
+        def zero(statistic: Statistic[Any]) -> Any:
+            if not zeros or zeros[0][0] is not statistic:
+                zeros[:] = [(statistic, statistic.zero(network()))]
+            return zeros[0][1]
+
         for name, rows in self._worker_rows.items():
             shared = network, encoded, sampler, self.min_rows, self.withheld, self.closed
             train_alone = partial(self._train_alone, name, setup)
-            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared, train_alone))
+            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared, train_alone, self.crowd, zero))
 
     def kept(self, run: str) -> dict[str, Tensor]:
         return {

@@ -27,6 +27,7 @@ class SiteWorker(LocalWorkers):
     ) -> None:
         super().__init__({name: rows}, build, UserCode())
         self._name, self._rows, self.min_rows, self.closed = name, rows, min_rows, closed
+        self.hide_among(min_rows)
 
     def _prepare(self, setup: Setup) -> Prepared:
         setup.schema.check(self._rows)

@@ -1,7 +1,6 @@
 """The model card's section on what the model predicts, and from which input."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -48,15 +47,13 @@ def prediction_section(record: Record, distance: Distance | None) -> list[str]:
 
 def _category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
     """Return the shares of each column's categories among the training rows, where the distance holds them."""
-    schema = record.setup.schema
-    encoder, counts = schema.encoder, [count for count in record.class_counts if count] if schema.classes else [1]
+    encoder = record.setup.schema.encoder
     if distance is None or record.setup.private or not isinstance(encoder, TableEncoder):
         return {}
     # The distance adds further inputs onto the first `WIDEST`, and then has no means of single ones.
-    if not 0 < (inputs := encoder.distance_inputs) <= WIDEST or len(counts) != len(distance.means):
+    if not 0 < (inputs := encoder.distance_inputs) <= WIDEST or distance.class_rows is None:
         return {}
-    overall = distance.means.new_tensor(counts) @ distance.means / sum(counts)
-    means = replace(distance, means=overall[None]).mean_inputs(inputs).numpy()
+    means = distance.mean_inputs(inputs).numpy()
     return {own: means[place] for own, place in encoder.inputs_of.items() if own.kind == "category"}
 
 

@@ -1,0 +1,200 @@
+"""Choosing and evening out the training rows that enter a second moment, so that no part of it stands for few rows.
+
+If one row alone moves some column, that column's products with all others are that row. The same holds for a class of
+one row, and for the one row that breaks a relation between columns, such as two that are always empty together.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feduq.calibration.projection import Projection
+from feduq.data.rows import Array, Index
+from feduq.data.unusual_values import Bounds, roughly, sample_step
+from feduq.errors import listing
+from feduq.federation.queries import WorkerData
+from feduq.models.posterior import Sampler
+from feduq.schema.encoded_rows import EncodedRows
+
+_BATCH, _BLOCK = 2**21, 2**24  # values of input at a time, and of features that are evened out together
+_RIDGE = 1e-11  # above what float32's rounding leaves of an exact relation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """Some of the common rows, on the CPU, with what the first member makes of them."""
+
+    read: Tensor  # the input's columns as they were, of which only counts may be taken
+    x: Tensor  # the same, evened out
+    targets: Tensor
+    classes: Tensor
+    outputs: Tensor
+    features: Tensor
+
+
+class CommonRows:
+    """Training rows with their unusual inputs evened out: a number is cut off, and a rare level becomes the commonest.
+
+    Classes of too few rows are joined into one more class. With a `min_rows` of 1, the rows stay as they are.
+    """
+
+    def __init__(self, sampler: Sampler, encoded: EncodedRows, places: Index, min_rows: int) -> None:
+        self._sampler, self._encoded, self.places, self._min_rows = sampler, encoded, places, min_rows
+        schema = sampler.network.schema
+        self._encoder, self._inputs = schema.encoder, schema.encoder.distance_inputs
+        self._evens = bool(self._inputs and len(places) and min_rows > 1)
+        self._targets = encoded.targets(places).cpu()
+        classes = schema.task.class_of(self._targets)
+        self._small = (classes.bincount()[classes] < min_rows).numpy()
+        self._classes = classes.masked_fill(torch.from_numpy(self._small), len(schema.classes) or 1)
+        if self._targets.is_floating_point():
+            self._targets = _cut_off(self._targets[:, None], min_rows)[:, 0]
+
+    @staticmethod
+    def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True) -> "CommonRows":
+        """Return the rows that a worker sums, and note what it withholds. `small_classes` keeps the joined class.
+
+        Rows hide among all those of their process. So a simulation's first worker sums everyone's, and the others none.
+        """
+        encoded, crowd = worker.get_encoded(), worker.crowd
+        places = encoded.all_training[: None if worker.name == crowd.first else 0]
+        rows = CommonRows(sampler, encoded, places, least := crowd.min_rows)
+        while len(rows.places):
+            if rows._small.any():
+                worker.withhold("the feature sums of classes", least)
+            leaving = rows._small & (not small_classes or rows._small.sum() < least)
+            if rows._evens and not leaving.any() and (leaving := rows._stand_alone()).any():
+                worker.withhold("the feature sums of rows unlike its others", least)
+            # Other statistics sum all rows, and the difference must not stand for few either.
+            if 0 < (absent := crowd.size - len(rows.places) + leaving.sum()) < least:
+                leaving[np.flatnonzero(~leaving)[: least - absent]] = True
+            if not leaving.any():
+                break
+            rows = CommonRows(sampler, encoded, rows.places[~leaving], least)
+        if changed := rows._encoder.columns_at(np.flatnonzero(rows._losses[2]).tolist()):
+            worker.withhold(f"the covariances of unusual values of {listing(changed)}", least)
+        return rows
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the rows in large blocks. A hidden unit may respond to few rows, so features are evened out too."""
+        sampler, inputs = self._sampler, self._inputs
+        count = -(-len(self.places) * max(self._example[1].shape[1], inputs) // _BLOCK) if len(self.places) else 0
+        for part in np.array_split(np.arange(len(self.places)), count) if count else ():
+            batches = []
+            for read, _ in self._encoded.batches(self.places[part], sampler.rows_at_once):
+                outputs, features = sampler.with_features(x := self._evened(read))
+                batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), outputs[0], features))
+            read, x, outputs, features = (torch.cat(own).cpu() for own in zip(*batches, strict=True))
+            features = features if self._is_linear else _cut_off(features, self._min_rows)
+            yield Block(
+                read=read,
+                x=x,
+                targets=self._targets[part],
+                classes=self._classes[part],
+                outputs=outputs,
+                features=features,
+            )
+
+    def lost_moments(self) -> tuple[Tensor, Tensor]:
+        """Return roughly the mean and the sum of squares that were lost of each input which few rows move.
+
+        With them a rare level or flag is still scored by its count. They say nothing of its rows' other values.
+        """
+        sums, squares, _ = torch.from_numpy(self._losses)
+        return (mean := sums / max(1, len(self.places))), squares - mean * sums
+
+    @cached_property
+    def _losses(self) -> Array:
+        """For each input, the sum and the sum of squares that it has lost, and the rows in which it has changed."""
+        losses, scales = np.zeros((3, self._inputs)), np.array(self._encoder.input_scales)
+        for x in self._read() if self._evens else ():
+            lost = (x - self._evened(x))[:, : self._inputs].cpu().numpy()
+            lost = lost[lost.any(1)].astype(float)
+            rough = roughly(lost * scales) / scales * ((self._bounds.reach == 0) | self._is_level)
+            losses += np.sum([rough, rough**2, lost != 0], 1)
+        for start, end in self._encoder.category_spans if self._evens else ():
+            if len(rare := start + np.flatnonzero(self._level_counts[start:end] < self._min_rows)):
+                losses[:2, rare] = losses[0, rare].mean()  # which of the rare levels it has is not told
+        return losses
+
+    def _evened(self, x: Tensor) -> Tensor:
+        if not self._evens:
+            return x
+        values = x[:, : self._inputs].cpu().numpy()
+        result = np.where(self._is_level, values, self._bounds.cut_off(values))
+        for start, end in self._encoder.category_spans:
+            levels, counts = result[:, start:end], self._level_counts[start:end]
+            levels[levels[:, counts < self._min_rows].any(1)] = np.arange(end - start) == counts.argmax()
+        return torch.cat([torch.from_numpy(result).to(x), x[:, self._inputs :]], 1)
+
+    def _stand_alone(self) -> Array:
+        """Return a mask of the rows that some combination of the columns and the target singles out.
+
+        Such a row has a leverage of 1, and each of a pair at least a half. The fewer rows there are beyond the number
+        of columns, the nearer to 1 any row may come by chance.
+        """
+        medians = next(self._columns()).median(0).values
+        gram, movers = reduce(
+            lambda a, b: (a[0] + b[0], a[1] + b[1]), ((own.T @ own, (own != medians).sum(0)) for own in self._columns())
+        )
+        factor = torch.linalg.cholesky(gram + torch.diag(_RIDGE * gram.diagonal().clamp(min=1e-30)), upper=True)
+        rare = (movers < self._min_rows) & self._is_linear  # such as a bin of a number
+        rests, moves_rare = [], []
+        for own in self._columns():
+            rests.append(1 - torch.linalg.solve_triangular(factor, own, upper=True, left=False).square().sum(1))
+            moves_rare.append((own[:, rare] != medians[rare]).any(1))
+        rest = torch.cat(rests)
+        return ((rest < min(0.55, float(rest.sum()) / 120) * rest.mean() - 1e-4) | torch.cat(moves_rare)).numpy()
+
+    def _columns(self) -> Iterator[Tensor]:
+        """Yield, in batches, the class or the target, and the inputs that enter a second moment as they are."""
+        encoder, done, classes = self._encoder, 0, self._classes.unique(return_inverse=True)[1]
+        counted = Projection.choose(self._inputs, encoder.category_spans, 0, False).is_counted(self._inputs)
+        for read in self._read():
+            own, x = slice(done, done := done + len(read)), self._evened(read)
+            x = (encoder.expand(x) if self._is_linear else encoder.winsorised(x)[:, : self._inputs]).cpu()
+            parts = [
+                x[:, ~F.pad(counted, (0, x.shape[1] - self._inputs))],
+                F.one_hot(classes[own], int(classes.max()) + 1),
+            ]
+            parts += [self._targets[own, None]] * self._targets.is_floating_point()
+            yield torch.cat([part.double() for part in parts], 1)
+
+    def _read(self) -> Iterator[Tensor]:
+        step = max(1, _BATCH // (self._encoder.module_shape[0] + self._sampler.network.schema.task.outputs))
+        return (x for x, _ in self._encoded.batches(self.places, step))
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        x, _ = self._encoded.batch(self.places[:: sample_step(len(self.places), self._inputs)].copy())
+        return Bounds.of(x[:, : self._inputs].cpu().numpy(), self._min_rows)
+
+    @cached_property
+    def _level_counts(self) -> Array:
+        return np.asarray(sum(x[:, : self._inputs].sum(0).cpu().double() for x in self._read()))
+
+    @cached_property
+    def _is_level(self) -> Array:
+        return Projection(counted=tuple(self._encoder.category_spans)).is_counted(self._inputs).numpy()
+
+    @cached_property
+    def _example(self) -> tuple[Tensor, Tensor]:
+        """Made-up input, and its features."""
+        return (x := self._sampler.network.example(2)), self._sampler.with_features(x)[1]
+
+    @cached_property
+    def _is_linear(self) -> bool:
+        """Whether the features are the columns themselves, between which cutting some off would break a relation."""
+        return bool(self._inputs) and self._example[1].equal(self._encoder.expand(self._example[0]))
+
+
+def _cut_off(values: Tensor, min_rows: int) -> Tensor:
+    if min_rows == 1 or not len(values) or not values.isfinite().all():
+        return values
+    numbers = values.float().numpy()
+    return torch.from_numpy(Bounds.of(numbers, min_rows).cut_off(numbers))
