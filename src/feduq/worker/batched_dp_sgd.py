@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
 from feduq.errors import Refusal
 from feduq.federation.protocol import LocalTraining
@@ -27,7 +26,7 @@ from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult, row_losses
 from feduq.worker.layer_gradients import LayerGradients, learning_layers
 from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 from feduq.worker.replay import Draw
-from feduq.worker.row_gradients import ignoring_unknown_labels, without_in_place
+from feduq.worker.row_gradients import ignoring_unknown_labels, squared_norms, without_in_place
 from feduq.worker.step_batches import Batch
 
 
@@ -88,15 +87,15 @@ class ClippedSums:
     ) -> tuple[Tensor, list[Tensor]]:
         """Return each row's loss, and for each trainable weight the workers' sums, laid out as `state` is.
 
-        Padding, and a row whose gradient is not finite, count as zero.
+        Padding, and a row whose squared norm is not finite, count as zero.
         """
         loss, inputs, gradients = self._backward(masks, state, batch, losses)
         parts = []
         for (weight, bias), x, gradient in zip(self._called, inputs, gradients, strict=True):
-            of_bias = vector_norm(gradient, dim=2)
-            parts += [] if weight is None else [of_bias * vector_norm(x, dim=2)]
+            of_bias = squared_norms(gradient)
+            parts += [] if weight is None else [of_bias * squared_norms(x)]
             parts += [] if bias is None else [of_bias]
-        norms = vector_norm(torch.stack(parts), dim=0)
+        norms = torch.stack(parts).sum(0).sqrt_()
         sound = norms.isfinite()
         if not sound.all():
             inputs, gradients = ([own.where(sound[..., None], 0) for own in kind] for kind in (inputs, gradients))

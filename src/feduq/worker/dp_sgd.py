@@ -17,7 +17,7 @@ from feduq.seeds import seeded
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.loop_engine import LoopEngine
-from feduq.worker.per_sample_gradients import row_gradients
+from feduq.worker.per_sample_gradients import paddings, row_gradients
 from feduq.worker.row_gradients import clipped_sum, ignoring_unknown_labels
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
@@ -67,6 +67,7 @@ class ClippingLoop(LoopEngine):
     def __init__(self, network: Network, encoded: EncodedRows, user_code: UserCode) -> None:
         self._gradients = row_gradients(network)
         super().__init__(network, encoded, user_code, self._gradients.module)
+        self._paddings = paddings(self._module, self._weights)
         self.from_layers, stored = isinstance(self._gradients, LayerGradients), network.layout.trainable
         if self.from_layers and network.work.products <= stored:
             stored = 0  # each weight is used once for a row, so the layers are linear and store no gradients
@@ -96,4 +97,6 @@ class ClippingLoop(LoopEngine):
         if plan.noise:
             add_secret_noise(sums, plan.noise.multiplier * plan.clip)
         parts = sums.div_(item.expected if plan.noise else len(step)).split([own.numel() for own in self._weights])
+        for place, entry in self._paddings:  # no row moves them, so they hold noise alone
+            parts[place].view(self._weights[place].shape)[entry] = 0
         return [part.view(weight.shape) for weight, part in zip(self._weights, parts, strict=True)]

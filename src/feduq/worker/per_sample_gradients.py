@@ -1,5 +1,6 @@
 """Finding each row's own gradient for DP-SGD: from the layers where they allow it, or else with Opacus's hooks."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -36,8 +37,7 @@ class PerSampleGradients:
             )
         self.module = without_in_place(network.copy().train())
         self.weights = network.layout.learnt_weights(self.module)
-        embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding)]
-        self._padded = [layer for layer in embeddings if layer.padding_idx is not None and layer.weight.requires_grad]
+        self._paddings = paddings(self.module, self.weights)
         try:
             self._hooks = GradSampleModule(self.module, loss_reduction="sum", strict=False)
             problem = _try_out(self, network)
@@ -54,15 +54,26 @@ class PerSampleGradients:
         """Backpropagate the losses [rows], and return the rows' gradients for each of `weights`."""
         with quietly(*_HARMLESS):
             losses.sum().backward()
-        for layer in self._padded:  # Opacus lets the padding's entry learn
-            if layer.weight.grad_sample is not None:  # type: ignore[attr-defined]
-                layer.weight.grad_sample[:, layer.padding_idx] = 0  # type: ignore[attr-defined]
         rows = [getattr(weight, "grad_sample", None) for weight in self.weights]
+        for place, entry in self._paddings:  # Opacus lets them learn
+            if (gradient := rows[place]) is not None:
+                gradient[:, entry] = 0
         self._hooks.zero_grad(set_to_none=True)
         return [
             RowGradients(weight.new_zeros(len(losses), weight.numel()) if own is None else own.reshape(len(losses), -1))
             for weight, own in zip(self.weights, rows, strict=True)
         ]
+
+
+def paddings(module: nn.Module, weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Return the embeddings' entries for padding, which never learn: the place in `weights`, and the index there."""
+    places = {id(weight): place for place, weight in enumerate(weights)}
+    return [
+        (places[id(layer.weight)], layer.padding_idx)
+        for layer in module.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        if layer.padding_idx is not None and id(layer.weight) in places
+    ]
 
 
 def row_gradients(network: Network) -> LayerGradients | PerSampleGradients:

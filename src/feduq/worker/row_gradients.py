@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from feduq.schema.schema import Schema
 from feduq.worker.engine import Loss
 
+_RUN = 2**16  # squares that are added in one go, since a long sum in float32 loses its small terms
+
 
 class RowGradients(NamedTuple):
     """One weight's gradient for each row: `left` [rows, size], or the outer product of `left` and `right`."""
@@ -16,9 +18,9 @@ class RowGradients(NamedTuple):
     left: Tensor
     right: Tensor | None = None
 
-    def norms(self) -> Tensor:
-        norms = torch.linalg.vector_norm(self.left, dim=1)
-        return norms if self.right is None else norms * torch.linalg.vector_norm(self.right, dim=1)
+    def squares(self) -> Tensor:
+        squares = squared_norms(self.left)
+        return squares if self.right is None else squares * squared_norms(self.right)
 
     def of(self, rows: Tensor) -> "RowGradients":
         return RowGradients(self.left[rows], None if self.right is None else self.right[rows])
@@ -27,12 +29,23 @@ class RowGradients(NamedTuple):
         return factors @ self.left if self.right is None else ((self.left.T * factors) @ self.right).flatten()
 
 
+def squared_norms(values: Tensor) -> Tensor:
+    """Return the squared norms along the last dimension, which underflow cannot make too small.
+
+    A square below the smallest normal float may be lost, and yet count once a huge factor multiplies it. So each is
+    taken to be that much larger. A norm past 1e19 gives infinity, which keeps the clipping factors from underflowing.
+    """
+    if (size := values.shape[-1]) > _RUN:
+        return torch.stack([*map(squared_norms, values.split(_RUN, -1))]).sum(0)
+    return torch.linalg.vector_norm(values, dim=-1).square_().add_(size * torch.finfo(values.dtype).tiny)
+
+
 def clipped_sum(gradients: Sequence[RowGradients], clip: float) -> Tensor:
     """Clip each row's gradient to the norm `clip`, and return their sum as one vector [trainable].
 
-    A row's norm is over all weights. A row that is not finite counts as zero.
+    A row's norm is over all weights. A row whose squared norm is not finite counts as zero.
     """
-    norms = torch.stack([part.norms() for part in gradients]).norm(dim=0)
+    norms = torch.stack([part.squares() for part in gradients]).sum(0).sqrt_()
     if not (sound := norms.isfinite()).all():
         gradients, norms = [part.of(sound) for part in gradients], norms[sound]
     factors = clip / norms.clamp(min=clip)
