@@ -3,13 +3,18 @@
 import json
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from deploy.site_files import arrays, tables
 from samples import SCHEMA, blobs, reference_epsilon, renyi_epsilon
 
 import feduq
 from feduq import FeduqError
+from feduq.config.settings import parse_settings
 from feduq.deploy import wire
+from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.window import WindowEncoder
 from feduq.privacy.renyi_filter import RenyiFilter
 
 PRIVATE = {"keep_momentum": False, "federation": "fed", "epsilon": 2, "rounds": 3, "swag_steps": 2}
@@ -107,6 +112,30 @@ def test_a_site_does_not_take_the_coordinators_word(asked, change, refusal):
     ask = wire.decode(request, wire.SiteRequest)
     answer = wire.decode(site.respond(wire.encode(replace(ask, train=change(ask.train)))), wire.SiteReply)
     assert refusal in answer.refusal
+
+
+@pytest.mark.parametrize("in_schema", [True, False])
+@pytest.mark.parametrize("own", [{"epsilon": 9}, {}], ids=["ceiling", "approved"])
+def test_a_window_is_refused_wherever_a_request_brings_it(tmp_path, asked, own, in_schema):
+    ask, ceiling = wire.decode(asked[1], wire.SiteRequest), Ceiling(tmp_path, parse_settings(own))
+    ceiling.check_private(ask, approved=not own)
+    windows = WindowEncoder.over(TableEncoder.with_features([Feature("x", "number")]), 8, ())
+    setup = replace(ask.setup, schema=replace(ask.setup.schema, encoder=windows))
+    change = {"train": replace(ask.train, setup=setup)} if in_schema else {"reading": {"window": 8}}
+    with pytest.raises(FeduqError, match="takes no window"):
+        ceiling.check_private(replace(ask, **change), approved=not own)
+
+
+@pytest.mark.parametrize("own", [{"epsilon": 9}, {}], ids=["ceiling", "none"])
+def test_a_site_lets_no_row_choose_the_order_of_dates_in_a_private_job(nearby, own):
+    (nearby.home / "schema.toml").write_text("classes = [0, 1]\n[columns]\nseen = [2020-01-01, 2020-12-31]\n")
+    settings = PRIVATE | {"target": "y", "schema": nearby.home / "schema.toml", "calibration_share": 0}
+    frame = pd.DataFrame({"seen": [f"{day}/1/2020" for day in range(1, 21)], "y": [0, 1] * 10})
+    tables(nearby, lambda _: frame, target="y", **own)
+    with pytest.raises(FeduqError, match="other rows may not decide"):
+        feduq.fit("linear", **settings)
+    tables(nearby, lambda _: frame, target="y", date_order="dmy", **own)
+    assert feduq.fit("linear", **settings).classes == [0, 1]
 
 
 def test_nothing_leaves_if_the_spending_cannot_be_written(nearby):

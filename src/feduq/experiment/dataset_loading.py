@@ -75,7 +75,7 @@ def read_evaluation_sets(
 
     `unfamiliar` holds the training rows of `ood_classes`, which serve if the test sets have none.
     """
-    reading = replace(settings, group=None, worker_column=None)
+    reading = replace(settings, group=None, worker_column=None, epsilon=None)
     tests, strange = (
         {name: windowed(rows, settings, split=False) for name, rows in sets.items()}
         for sets in (_read_sets(test, "test", reading, True), _read_sets(ood, "ood", reading, False, features))

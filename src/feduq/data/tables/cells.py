@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feduq.config.settings import DataSettings
+from feduq.config.settings import DataSettings, PrivacySettings
 from feduq.data.labels import Label, plain
 from feduq.data.rows import Index
 from feduq.data.tables.column_names import key, tidy
@@ -77,6 +77,15 @@ class Cells:
         return {
             name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
         }
+
+
+def is_private(settings: DataSettings) -> bool:
+    """Whether the rows are read for a job with epsilon.
+
+    ε bounds what one row adds to a sum, so that row must not change how others are read. Where feduq would guess from
+    the rows, it then goes by the settings or by a fixed rule, or refuses the file.
+    """
+    return isinstance(settings, PrivacySettings) and settings.epsilon is not None
 
 
 def no_column(origin: str, name: str, names: Sequence[str]) -> Refusal:
@@ -164,6 +173,8 @@ class Column:
             values = self._reading(quantity)
             if quantity == "date":
                 values = np.where(np.isnan(values), dates_of_numbers(self._numbers.readings[0]), values)
+            elif is_private(self._cells.settings):  # a mix of 97% and 97 is refused here too
+                values = np.where(np.isnan(self._parse_numbers(rowwise=False).readings[0]), np.nan, values)
             values = np.where(self.blank, np.nan, values)
             self._values[quantity] = values, np.isnan(values) & ~self.void
         values, stray = self._values[quantity]
@@ -237,12 +248,16 @@ class Column:
 
     @cached_property
     def _numbers(self) -> Parsed:
+        return self._parse_numbers(is_private(self._cells.settings))
+
+    def _parse_numbers(self, rowwise: bool) -> Parsed:
         if self._typed:
             values = self.raw.to_numpy(zero_copy_only=False).astype(float)
             values[np.isinf(values)] = np.nan
             return Parsed((values, values))
         floats = cast_floats(self._text) if self._floats is None else self._floats
-        return plain_numbers(self._text, floats) or parse_numbers(self._distinct[0]).take(self._distinct[1])
+        quick = None if self._cells.settings.decimal == "comma" else plain_numbers(self._text, floats)
+        return quick or parse_numbers(self._distinct[0], rowwise).take(self._distinct[1])
 
     @cached_property
     def _dates(self) -> Parsed:
@@ -267,6 +282,7 @@ class Column:
         """Return the values [rows] by the one convention that applies, or refuse if that cannot be told.
 
         An ambiguous value follows what its column proves, or else the user's setting, or else what its file proves.
+        With epsilon it follows the setting alone, and without one only a decimal point is taken.
         """
         cells, parsed = self._cells, self.parsed(quantity)
         first, second = parsed.readings
@@ -276,16 +292,23 @@ class Column:
         if not doubtful.any():
             return first
         setting, options = _CONVENTIONS[quantity]
-        chosen, proven = getattr(cells.settings, setting), parsed.proven
-        proof = {} if proven else cells.proven(quantity)
-        proven = proven or proof.get(key(self.name), frozenset())
-        if len(proven) != 1 and chosen is not None:
-            return parsed.readings[options.index(chosen)]
-        if len(proven := proven or frozenset().union(*proof.values())) == 1:
-            return parsed.readings[min(proven)]
-        if quantity == "number" and cells.separator != ";" and are_decimals(self._text):
+        flag, private = f"--{setting.replace('_', '-')}", is_private(cells.settings)
+        proof = {} if parsed.proven else cells.proven(quantity)
+        proven = parsed.proven or proof.get(key(self.name), frozenset())
+        if (chosen := getattr(cells.settings, setting)) is not None:
+            used = options.index(chosen)
+            if proven == {1 - used}:
+                other, used = options[1 - used], used if private else 1 - used
+                warn(
+                    f'{cells.origin}: {flag} is {chosen}, but "{self.name}" has cells that only fit {other}, and none '
+                    f"that only fit {chosen}. Those that fit both are read as {options[used]}. Check that column."
+                )
+            return parsed.readings[used]
+        proven = proven or frozenset().union(*proof.values())
+        if len(proven) != 1 and quantity == "number" and cells.separator != ";" and are_decimals(self._text):
             return first
-        flag = f"--{setting.replace('_', '-')}"
-        advice = f"Pass {flag} {options[0]} or {flag} {options[1]}."
-        problem = f"can be read in two ways, and the file does not show which is meant. {advice}"
+        if len(proven) == 1 and (not private or options[min(proven)] == "point"):
+            return parsed.readings[min(proven)]
+        why = "with epsilon other rows may not decide" if private else "the file does not show"
+        problem = f"can be read in two ways, and {why} which is meant. Pass {flag} {options[0]} or {flag} {options[1]}."
         raise Refusal(f"{self.cell(int(doubtful.argmax()))} {problem}", f'Its column "{self.name}" {problem}')

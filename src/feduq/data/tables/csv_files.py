@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
-from feduq.data.tables.cells import Cells
+from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_blocks import split_block
 from feduq.data.tables.header_detection import HEAD, Header, Line, find_header, no_header
@@ -40,9 +40,12 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
                 f"{path} is an ARFF file, which feduq does not read. Save it as CSV: keep the lines after @data, and "
                 "put the attributes' names above them."
             )
+        if is_private(settings) and match.encoding == "cp1252":
+            _check_one_encoding(path)
         csv.field_size_limit(max(_LONGEST_CELL, csv.field_size_limit()))
         heads = {separator: _head(path, match.encoding, separator) for separator in _SEPARATORS}
         found = {mark: header for mark, head in heads.items() if (header := find_header(head, wanted, settings))}
+        candidates = dict(found)
         if " " in found and _splits_only_words(heads[" "], found):
             del found[" "]
         if not found:
@@ -50,6 +53,8 @@ def read_delimited(path: Path, wanted: Sequence[str], settings: DataSettings) ->
             raise no_header(str(path), heads[mark], wanted, settings)
         separator = max(found, key=lambda mark: found[mark].fit)
         header = found[separator]
+        if is_private(settings):
+            _check_one_separator(path, separator, candidates, heads[" "])
         places = {key(name): at for at, name in enumerate(header.names)}
         text = places.get(key(settings.text)) if settings.text else None
         with _open_text(path, match.encoding) as file:
@@ -70,6 +75,32 @@ def _splits_only_words(head: list[Line], found: dict[str, Header]) -> bool:
         widths != {len(spaced.names)} or len(header.names) > 1 or header.last_line + 1 == spaced.last_line
         for header in others
     )
+
+
+def _check_one_encoding(path: Path) -> None:
+    """Refuse a file in Windows-1252 with a line in UTF-8, which only other lines keep from being read as that."""
+    with _open_text(path, "latin_1") as file:
+        for number, line in enumerate(file, 1):
+            if not line.isascii() and (raw := line.encode("latin_1")).decode(errors="ignore").encode() == raw:
+                raise FeduqError(
+                    f"{path}, line {number} is in UTF-8, but another is not. With epsilon, one row may not decide the "
+                    "encoding of others. Save the whole file in UTF-8."
+                )
+
+
+def _check_one_separator(path: Path, separator: str, found: dict[str, Header], spaced: list[Line]) -> None:
+    """Refuse a file whose rows decide the separator: another one gives an earlier header, or fits `columns` too.
+
+    `found` holds the header under each separator that has one, and `spaced` the first lines as spaces split them.
+    """
+    header, padded = found[separator], any(cell.endswith(separator) for _, cells in spaced[:1] for cell in cells[:-1])
+    for mark, other in found.items():
+        tied = mark != separator and not (header.fit[0] or other.fit[0] or (mark == " " and padded))
+        if len(other.names) > 1 and (tied or (other.fit[0] and other.last_line < header.last_line)):
+            raise FeduqError(
+                f"{path} can be split at {separator!r} or at {mark!r}, and with epsilon its rows may not decide that. "
+                "Make the columns' names its first line."
+            )
 
 
 def _open(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Reading Excel workbooks (.xlsx and .xlsm)."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -10,7 +11,7 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from feduq.config.settings import DataSettings
-from feduq.data.tables.cells import Cells
+from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.header_detection import HEAD, Line, find_header, no_header
 from feduq.data.tables.row_chunks import read_chunks
 from feduq.errors import FeduqError, cause, listing, warn
@@ -25,14 +26,14 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> 
             book = load_workbook(path, read_only=True, data_only=True)
         with closing(book):
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            heads = {sheet: list(islice(_lines(sheet), HEAD)) for sheet in visible}
+            heads = {sheet: list(islice(_lines(sheet, settings), HEAD)) for sheet in visible}
             found = {sheet: header for sheet, head in heads.items() if (header := find_header(head, wanted, settings))}
             if not found:
                 raise no_header(str(path), max(heads.values(), key=len, default=[]), wanted, settings)
             sheet = max(found, key=lambda sheet: found[sheet].fit)
             if others := [s.title for s in found if s is not sheet]:
                 warn(f'{path}: only the sheet "{sheet.title}" is read, and not {listing(others)}.')
-            yield from read_chunks(str(path), _lines(sheet), found[sheet], settings, None)
+            yield from read_chunks(str(path), _lines(sheet, settings), found[sheet], settings, None)
     except (OSError, BadZipFile, KeyError, ParseError) as error:
         raise FeduqError(f"{path} is damaged, locked with a password, or no .xlsx file ({cause(error)}).") from error
     except FeduqError:
@@ -44,7 +45,13 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> 
         ) from error
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
+def _lines(sheet: Any, settings: DataSettings) -> Iterator[Line]:
+    spelt = _unambiguous if is_private(settings) and settings.decimal == "comma" else str
     sheet.reset_dimensions()  # some programs record a wrong size, which would cut the table short
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield number, ["" if value is None else str(value) for value in values]
+        yield number, ["" if value is None else spelt(value) for value in values]
+
+
+def _unambiguous(value: object) -> str:
+    """Return a cell as text. The number 1.234 becomes 1.2340, whose point cannot be one between thousands."""
+    return re.sub(r"\.\d{3}(?!\d)", r"\g<0>0", str(value)) if isinstance(value, float) else str(value)

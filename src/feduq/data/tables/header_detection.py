@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from feduq.config.settings import DataSettings
-from feduq.data.tables.cells import check_one_target, no_column
+from feduq.data.tables.cells import check_one_target, is_private, no_column
 from feduq.data.tables.column_names import key, tidy
 from feduq.errors import FeduqError, Refusal, listing
 
@@ -30,7 +30,8 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSetti
     """Return the header among a file's first lines, or None if there is none.
 
     It is the line with most of the `wanted` names. If no line has them, the names that the user gave in
-    `settings.columns` are used, provided that their number fits the lines.
+    `settings.columns` are used, provided that their number fits the lines. With epsilon no row may take the header's
+    place or pass for a title. So the first line of several cells with those names counts, and `columns` skips no line.
     """
     keys, best = {key(name) for name in (*wanted, *settings.columns)}, None
     for number, cells in head:
@@ -39,6 +40,8 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSetti
         if fit[0] > len(settings.columns) // 2 and (best is None or (fit > best.fit and not _is_data(cells))):
             plain = not _is_data(cells) and all(_is_title(above) for at, above in head if at < number)
             best = Header(cells[: filled_width(cells)], number, fit, plain)
+            if is_private(settings) and len(best.names) > 1:
+                break
     if best:
         # R leaves the column of row numbers out of the header.
         below = [cells for number, cells in head if number > best.last_line][:3]
@@ -52,7 +55,7 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSetti
         if full and max(filled_width(cells) for _, cells in head) == len(names):
             titles = [number for number, cells in head if number < full[0] and filled_width(cells) == 1]
             plain = all(_is_data(cells) for number, cells in head if number == full[0])
-            return Header(names, max(titles, default=0), (0, len(names)), plain)
+            return Header(names, 0 if is_private(settings) else max(titles, default=0), (0, len(names)), plain)
     return None
 
 

@@ -60,16 +60,18 @@ def plain_numbers(text: pa.Array, values: Floats | None) -> Parsed | None:
     return None if pc.any(pc.match_substring(text, ".")).as_py() else Parsed((values, values))
 
 
-def parse_numbers(text: pa.Array) -> Parsed:
-    """Parse numbers that may have separators of thousands, a currency sign or a per cent sign."""
+def parse_numbers(text: pa.Array, rowwise: bool = False) -> Parsed:
+    """Parse numbers that may have separators of thousands, a currency sign or a per cent sign.
+
+    Beside 97%, a bare 97 could mean either. So the rarer spelling is no number, unless cells are read `rowwise`.
+    """
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
     text = pc.replace_substring_regex(text, r"^([+-]?)[$€£¥][\s\x{a0}]?|[\s\x{a0}]?[$€£¥]$", r"\1")
     percent = pc.ends_with(text, "%").to_numpy(zero_copy_only=False)
     text = pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]?%$", "")
     readings = [_numbers(text, *marks) / np.where(percent, 100, 1) for marks in (".,", ",.")]
-    # Beside 97%, a bare 97 could mean either, so the rarer spelling is no number.
-    usual = percent == (2 * percent.sum() > np.isfinite(np.fmax(*readings)).sum())
+    usual = rowwise | (percent == (2 * percent.sum() > np.isfinite(np.fmax(*readings)).sum()))
     readings = [np.where(usual | (values == 0), values, np.nan) for values in readings]
     return Parsed.of(*readings)
 

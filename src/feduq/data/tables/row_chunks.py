@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.rows import Index
-from feduq.data.tables.cells import Cells
+from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.column_names import key
 from feduq.data.tables.header_detection import Header, Line, filled_width
 from feduq.errors import FeduqError, warn
@@ -59,7 +59,8 @@ def read_chunks(
         return cells
 
     waiting: list[Block] = []
-    for block in _as_blocks(origin, _without_notes(origin, _data(lines, header), width), width, size, separator):
+    rows = _without_notes(origin, _data(lines, header), width, is_private(settings))
+    for block in _as_blocks(origin, rows, width, size, separator):
         while len(block.numbers) > (room := size - sum(len(own.numbers) for own in waiting)):
             yield chunk(_joined([*waiting, block.cut(slice(room))]))
             waiting, block = [], block.cut(slice(room, None))
@@ -127,8 +128,11 @@ def _data(lines: Iterable[Line | Block], header: Header) -> Iterator[Line | Bloc
             yield from line.cut(slice(-_TAIL, None)).lines()
 
 
-def _without_notes(origin: str, lines: Iterable[Line | Block], width: int) -> Iterator[Line | Block]:
-    """Yield the lines without those at the end that look like a note or a total, and warn of each of those."""
+def _without_notes(origin: str, lines: Iterable[Line | Block], width: int, private: bool) -> Iterator[Line | Block]:
+    """Yield the lines without those at the end that look like a note or a total, and warn of each of those.
+
+    A `private` job refuses such a line, since one more row below it would make it a row.
+    """
     tail: deque[Line] = deque()
     ordinary: set[str] = set()  # "average" can be a category
     for line in lines:
@@ -149,6 +153,11 @@ def _without_notes(origin: str, lines: Iterable[Line | Block], width: int) -> It
         total = _TOTAL.fullmatch(word) and word not in ordinary and sum(_first(c) == word for _, c in tail) == 1
         if not total and not (width > 2 and filled_width(cells) == 1 and " " in word):
             break
+        if private:
+            raise FeduqError(
+                f'{origin}, row {number} looks like a note or a total: "{word:.40}". With epsilon, feduq does not '
+                "guess. Delete it, or move it up if it is a row."
+            )
         warn(f'{origin}, row {number} is left out, since it looks like a note or a total: "{word:.40}".')
         tail.pop()
     yield from tail

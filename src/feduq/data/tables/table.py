@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from feduq.config.settings import DataSettings
 from feduq.data.rows import Array, Index, Rows, RowSelection
-from feduq.data.tables.cells import Cells, Column, Quantity, check_one_target
+from feduq.data.tables.cells import Cells, Column, Quantity, check_one_target, is_private
 from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_files import read_delimited
 from feduq.data.tables.registry import READERS
-from feduq.errors import Refusal, listing, warn
+from feduq.errors import FeduqError, Refusal, listing, warn
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,10 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         raise Refusal("text and target name the same column.")
     as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
     numeric = settings.task == "regression" or (target.mostly("number") and not as_words)
+    if numeric and is_private(settings) and settings.task != "regression" and target.fits("number").sum() == 1:
+        problem = "is the target's only number. With epsilon, one row may not make the target a column of numbers."
+        cell = target.cell(int(target.fits("number").argmax()))
+        raise Refusal(f"{cell} {problem} Correct it, or pass --missing for it.", "It cannot tell its target's kind.")
     absent = target.void if numeric else target.blank
     if absent.any():
         rows = listing(cells.row_numbers[absent], 5)
@@ -105,6 +109,7 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
         )
         y = target.values("number", table.rows, advice)
     else:
+        _check_booleans(target, settings)
         y = _words(target, table.rows)
     return with_labels(table, y)
 
@@ -121,12 +126,23 @@ def _keys(cells: Cells, name: str | None, rows: Index) -> Array | None:
     if name is None:
         return None
     column = cells.column(name)
+    _check_booleans(column, cells.settings)
     if column.blank[rows].any():
         raise Refusal(
             f"{column.cell(int(rows[column.blank[rows].argmax()]))} is missing, but every row needs one.",
             f'Its column "{column.name}" has an empty cell, but every row needs one.',
         )
     return _words(column, rows)
+
+
+def _check_booleans(column: Column, settings: DataSettings) -> None:
+    """With epsilon, refuse a column with both true and 1. They are one value, which the first row would name."""
+    if is_private(settings):
+        equal = {(word, isinstance(word, bool)) for word in column.words[0] if word in (0, 1)}
+        if len(equal) > len(dict(equal)):
+            raise FeduqError(
+                f'"{column.name}" has both true and 1, or false and 0. With epsilon, write each value in one way.'
+            )
 
 
 def _words(column: Column, rows: Index) -> Array:

@@ -76,12 +76,18 @@ def asked_settings(asked: Mapping[str, Any]) -> Settings:
 
 
 def read_site_data(
-    source: str, asked: Mapping[str, Any], own: Settings, training: bool = True, guarded: bool = False
+    source: str,
+    asked: Mapping[str, Any],
+    own: Settings,
+    training: bool = True,
+    guarded: bool = False,
+    epsilon: float | None = None,
 ) -> SiteData:
     """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow.
 
     A `guarded` site has a ceiling or a roster. Its number of rows is public, so the coordinator may not choose which
-    lines are rows: the number would then count any label.
+    lines are rows: the number would then count any label. With the job's `epsilon` or the site's own, no training row
+    decides how another is read.
     """
     settings = asked_settings(asked)
     if own.target and key(settings.target or own.target) != key(own.target):
@@ -97,6 +103,7 @@ def read_site_data(
         settings = _own_rows(settings, own)
     single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
     settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
+    settings = replace(settings, epsilon=(own.epsilon or epsilon) if training else None)
     rows = sources.read(source, "the site's data", settings, labelled=True)
     if settings.group is not None and rows.groups is None:
         raise Refusal(f'Its data has no "{settings.group}".')

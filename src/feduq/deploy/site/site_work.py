@@ -122,11 +122,11 @@ class SiteWork:
             raise Refusal(f"Its masked reply would have more than {LARGEST_MESSAGE:,} bytes.")
         return like, compute if len(data.rows) >= worker.min_rows else lambda: like
 
-    def read(self, reading: Mapping[str, Any], source: str | None = None) -> SiteData:
+    def read(self, reading: Mapping[str, Any], source: str | None = None, epsilon: float | None = None) -> SiteData:
         """Read the training rows, or those of `source`, as far as the policy lets the coordinator say how."""
         policy, source = self._policy, source or self._policy.train
         guarded = bool(policy.roster or policy.settings.epsilon)
-        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded)
+        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded, epsilon)
         closed = listing((f"{name} ({reason})" for name, reason in data.closed.items()), 40)
         log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
         return data
@@ -242,7 +242,7 @@ class SiteWork:
         return self._opened[1]
 
     def _opened_from(self, request: SiteRequest, source: str) -> _Opened:
-        data = self.read(request.reading, source)
+        data = self.read(request.reading, source, request.terms.epsilon)
         # The same after a restart, and another for anything that could move a row to the other side of a secret split.
         split_by = json.dumps(["split", request.job, request.site, request.reading, data.digest], sort_keys=True)
 
