@@ -18,8 +18,11 @@ TAKE_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_imp
 
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    has_float64 = True
 
     def __new__(cls, held):
+        if held.dtype == torch.float64 and not cls.has_float64:
+            raise TypeError("this device has no float64")
         geometry = {"strides": held.stride(), "storage_offset": held.storage_offset()}
         tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=META, **geometry)
         tensor.held = held
@@ -82,7 +85,8 @@ class Lists(TorchFunctionMode):
 
 
 @contextmanager
-def other_device():
-    """Inside the block, the device meta computes."""
-    with Lists(), Kernels(), patch("torch.autocast", lambda *_, **__: nullcontext()):  # meta has no autocast
+def other_device(float64=True):
+    """Inside the block, the device meta computes. Without `float64`, it lacks that type, as Apple's MPS does."""
+    autocast = patch("torch.autocast", lambda *_, **__: nullcontext())  # meta has none
+    with Lists(), Kernels(), autocast, patch.object(Elsewhere, "has_float64", float64):
         yield "meta"

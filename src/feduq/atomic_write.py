@@ -1,15 +1,21 @@
 """Writing files and folders whole or not at all, and checking beforehand that they can be written."""
 
+import errno
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from feduq.errors import FeduqError, warn
 
 CARD = "README.md"
 CARD_MARK = "<!-- feduq wrote this model card, and replaces it together with the model. -->"
+_SCRATCH = ".feduq-"  # begins the name of a folder in which output is staged
 
 
 def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
@@ -19,7 +25,7 @@ def check_free(path: Path, overwrite: bool, folder: bool = True) -> None:
             _refuse_special(path)
             if path.is_dir() != folder:
                 raise FeduqError(f"{path} exists and is not a {'folder' if folder else 'file'}. Choose another.")
-            if not overwrite and (not folder or any(path.iterdir())):
+            if not overwrite and (not folder or any(not own.name.startswith(_SCRATCH) for own in path.iterdir())):
                 raise FeduqError(f"{path} exists already. Choose another place, or pass --overwrite.")
         home = _home(path)
     if not home.is_dir() or not os.access(home, os.W_OK):
@@ -42,23 +48,53 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds.
 
     In a folder that exists, only the files written here are replaced: the user's own stay. A symbolic link stays too,
-    and what it points to is written.
+    and what it points to is written. What killed commands have staged in the same place is removed.
     """
     check_free(path, overwrite, folder)
-    with _explaining_failure(path), tempfile.TemporaryDirectory(dir=_home(path), prefix=".feduq-") as scratch:
-        stage, target = Path(scratch, "output"), Path(os.path.realpath(path))
+    with _explaining_failure(path), _scratch(_home(path)) as scratch:
+        stage, target = scratch / "output", Path(os.path.realpath(path))
         if folder:
             stage.mkdir()
+        else:
+            stage.touch()
         yield stage
         for file in filter(Path.is_file, stage.rglob("*") if folder else [stage]):
             with file.open("rb+") as written:  # some file systems report a full disk only now
-                os.fsync(written.fileno())
+                sync(written.fileno())
+        check_free(path, overwrite, folder)  # another command may have written there meanwhile
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
             _spare_own_readme(stage, target)
-            _replace_files(stage, target, Path(scratch, "earlier"))
+            _replace_files(stage, target, scratch / "earlier")
+            _remove_abandoned(target, replaced=True)
         else:
             stage.replace(target)
+
+
+@contextmanager
+def _scratch(home: Path) -> Iterator[Path]:
+    """Yield a hidden folder in `home`. Its lock shows that it is in use, since the system frees that after a kill."""
+    _remove_abandoned(home)
+    _remove_abandoned(home.parent)  # from when `home` did not exist yet
+    with tempfile.TemporaryDirectory(dir=home, prefix=_SCRATCH) as scratch, ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # on a file system without locks, nothing is removed either
+            held.enter_context(FileLock(Path(scratch, "lock"), blocking=False))
+        yield Path(scratch)
+
+
+def _remove_abandoned(home: Path, replaced: bool = False) -> None:
+    """Remove the scratch folders in `home` that hold output, and that no running command has locked.
+
+    One whose command was killed while it replaced files holds the earlier ones. It stays until `home` is `replaced`.
+    """
+    for scratch in home.glob(f"{_SCRATCH}*"):
+        with suppress(OSError, NotImplementedError):  # it is locked, or has just gone
+            own = os.name != "posix" or scratch.lstat().st_uid == os.geteuid()
+            # A command takes its lock before it makes "output", so a folder that has just been made is passed over.
+            if own and not scratch.is_symlink() and (scratch / "output").exists():
+                FileLock(scratch / "lock", blocking=False).acquire().lock.release()
+                if replaced or not (scratch / "earlier").exists():
+                    shutil.rmtree(scratch)
 
 
 @contextmanager
@@ -112,21 +148,36 @@ def _replace_files(stage: Path, folder: Path, earlier: Path) -> None:
         raise
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Write a file atomically: after a crash or a power cut, it holds either what it held or all of `content`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".part")
-    with partial.open("wb") as file:
+    partial.unlink(missing_ok=True)  # one that a crash left would keep its own permissions
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
     partial.replace(path)
     if os.name == "posix":  # the new name lasts only once its folder is on the disk
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            sync(folder)
         finally:
             os.close(folder)
+
+
+def sync(descriptor: int) -> None:
+    """Return once what was written to an open file or folder would outlast a power cut."""
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as on a network drive
+                raise
+    os.fsync(descriptor)
 
 
 def _home(path: Path) -> Path:

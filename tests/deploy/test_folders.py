@@ -1,3 +1,4 @@
+import os
 import stat
 from pathlib import Path
 
@@ -58,3 +59,33 @@ def test_a_mistake_gets_one_message_and_changes_nothing(made, command, message):
     assert (status, said.count("\n")) == (2, 1)
     assert message in said
     assert files() == before
+
+
+def test_a_folder_that_was_open_to_others_is_closed_and_the_users_files_stay_as_they_are(made):
+    Path("fed/notes.txt").touch()
+    for path in (Path("fed"), *Path("fed").rglob("*")):
+        path.chmod(0o777 if path.is_dir() else 0o666)
+    assert "north  offline" in made("deploy status fed")[1]
+    modes = {".": 0o755, "sites": 0o700, "link.key": 0o600, "invitation.toml": 0o644, "notes.txt": 0o666}
+    assert {name: stat.S_IMODE(Path("fed", name).stat().st_mode) for name in modes} == modes
+
+
+@pytest.mark.parametrize("line", ["enroll fed b/key.pub --name south", "status fed", "init fed --host a --port 1"])
+def test_only_the_folders_owner_may_use_it(made, monkeypatch, line):
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    assert "belongs to another account" in made(f"deploy {line}")[2]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another account")
+def test_a_key_that_another_account_has_put_into_the_folder_is_refused(made):
+    Path("fed/sites/south.pub").write_bytes(Path("b/key.pub").read_bytes())
+    os.chown("fed/sites/south.pub", 4242, -1)
+    assert "south.pub belongs to another account" in made("deploy status fed")[2]
+
+
+def test_a_folder_that_accounts_share_is_no_place_for_a_coordinator(cli):
+    Path("common").mkdir()
+    Path("common").chmod(0o1777)
+    assert "needs one of its own" in cli("deploy init common --host localhost --port 1")[2]
+    assert (stat.S_IMODE(Path("common").stat().st_mode), list(Path("common").iterdir())) == (0o1777, [])

@@ -21,6 +21,7 @@ from samples import assert_same_weights, patients
 import feduq
 from feduq.deploy import flower_messages, masks, wire
 from feduq.deploy.coordinator.service import find_nginx
+from feduq.deploy.coordinator.superlink_access import HEADER, Access
 from feduq.deploy.coordinator.superlink_control import reached
 from feduq.deploy.coordinator.superlink_run import Link
 from feduq.deploy.folders import FederationFolder
@@ -236,12 +237,12 @@ def test_a_site_does_not_talk_to_a_coordinator_of_another_ca(cluster, tmp_path):
     cluster.stop("misled")
 
 
-def status_of(cluster, method, path, tls=True):
+def status_of(cluster, method, path, tls=True, port=None, headers=()):
     trust = ssl.create_default_context(cadata=tomllib.loads((cluster.fed / "invitation.toml").read_text())["ca"])
     kind, options = (http.client.HTTPSConnection, {"context": trust}) if tls else (http.client.HTTPConnection, {})
-    connection = kind("127.0.0.1", cluster.port, timeout=30, **options)
+    connection = kind("127.0.0.1", port or cluster.port, timeout=30, **options)
     try:
-        connection.request(method, path, b"", {"content-type": "application/protobuf"})
+        connection.request(method, path, b"", {"content-type": "application/protobuf", **dict(headers)})
         return connection.getresponse().status
     finally:
         connection.close()
@@ -264,6 +265,25 @@ def test_the_public_port_forbids_all_but_the_sites_calls(cluster, path):
 def test_a_sites_call_needs_tls_and_a_signature(cluster):
     assert status_of(cluster, "POST", "/v1/fleet/pull-messages", tls=False) == 403
     assert status_of(cluster, "POST", "/v1/fleet/pull-messages") == 401
+
+
+@pytest.mark.parametrize(
+    "path", ["/health", "/v1/control/register-node", "/v1/runtime/acquire-task", "/v1/fleet/push-object"]
+)
+def test_the_links_own_port_answers_nothing_without_the_password(cluster, path):
+    access = Access.read(cluster.fed)
+    given = [{}, {HEADER: ""}, {HEADER: access.password[:-1]}, {HEADER: access.password}]
+    refused = [status_of(cluster, "POST", path, port=access.port, headers=own) == 403 for own in given]
+    assert refused == [True, True, True, False]
+
+
+def test_only_the_folders_owner_can_read_the_password(cluster):
+    password = Access.read(cluster.fed).password
+    holding = [own for own in cluster.home.rglob("*") if own.is_file() and password.encode() in own.read_bytes()]
+    assert {own.name: own.stat().st_mode & 0o777 for own in holding} == {"link.json": 0o600, "nginx.conf": 0o600}
+    children = psutil.Process(cluster.processes["coordinator"].pid).children()
+    assert password not in str([child.cmdline() for child in children])
+    assert [sum(own.status == psutil.CONN_LISTEN for own in child.net_connections()) for child in children] == [1, 1]
 
 
 def test_a_site_refuses_a_foreign_app_bundle(cluster):

@@ -68,7 +68,7 @@ def test_a_second_run_computes_no_features_and_a_damaged_cache_loses_nothing(fit
     first = fit(method="one-round").predict(TEST).probabilities
     assert sum(computed) == 1 + len({*TRAIN["message"], *TEST["message"]})  # one row tries the backbone out
     computed.clear()
-    fit(TRAIN[::-1], method="one-round", workers=7).predict(TEST)
+    fit(TRAIN[::-1], method="one-round", workers=7).predict(TRAIN)
     assert computed == [1]
     (file,) = platformdirs.user_cache_path("feduq").iterdir()
     file.write_bytes(b"not a database" * 99)

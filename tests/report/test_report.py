@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
     labels = np.array(["<script>alert(1)</script>", "=1+1 $\\bad$ 猫"])[y]
     data = {"<b>site": (x[:40], labels[:40]), "other": (x[40:], labels[40:])}
     others = {"=mine": lambda x: np.full((1, len(x), 2), 0.5)}
-    comparison = feduq.compare("mlp", data, ood={"<i>": 255 - x}, rounds=2, repeats=2, others=others)
+    comparison = feduq.compare("mlp", data, ood={"<i>": 255 - x}, rounds=2, repeats=2, others=others, show_images=True)
     comparison.save(path := tmp_path_factory.mktemp("report") / "out")
     return path
 

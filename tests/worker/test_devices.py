@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from other_device import other_device
-from samples import sites
+from samples import blobs, sites
 
 import feduq
 from feduq.methods.registry import METHODS
@@ -89,3 +89,13 @@ def test_tf32_is_off_for_the_block_only():
         assert not torch.backends.cudnn.allow_tf32  # which a module reads through cudnn.flags
     assert torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
+
+
+@pytest.mark.parametrize("method", ["global", "swag"])
+def test_masked_sums_need_no_float64_on_the_device(method):
+    settings = {"method": method, "workers": 3, "rounds": 2, "swag_steps": 2, "secure": True, "engine": "loop"}
+    x, y = blobs(150)
+    expected = feduq.fit("linear", (x, y), device="cpu", dropout=0, **settings).state_dicts()
+    with other_device(float64=False) as device:
+        found = feduq.fit("linear", (x, y), device=device, dropout=0, **settings).state_dicts()
+        torch.testing.assert_close(found, expected, check_device=False)

@@ -42,6 +42,8 @@ def _cleaned_up(out: Path, resume: bool, overwrite: bool) -> Iterator[Path]:
                 log.info("The same command with --resume goes on from here.")
             raise
     shutil.rmtree(folder, ignore_errors=True)
+    if Path(f"{folder}.old", "checkpoint.json").exists():  # set aside by a command that was killed
+        shutil.rmtree(f"{folder}.old", ignore_errors=True)
 
 
 @contextmanager

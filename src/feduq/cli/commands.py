@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     ValidateFlags = Any
     CalibrateFlags = Any
 else:
-    _COMPARING = ("methods", "repeats", "test_share", "fgsm")
+    _COMPARING = ("methods", "repeats", "test_share", "fgsm", "show_images")
     FitFlags, CompareFlags = flags(*_COMPARING, "folds"), flags("method", "folds")
     ValidateFlags, CalibrateFlags = flags(*_COMPARING, "epsilon", "delta"), flags(only=CALIBRATE_SETTINGS)
     _READ = ("columns", "missing", "decimal", "date_order")
     ReadingFlags, EvaluateFlags = (
         flags(only=_READ),
-        flags(only=(*_READ, "fgsm", "min_workers", "round_timeout", "secure")),
+        flags(only=(*_READ, "fgsm", "show_images", "min_workers", "round_timeout", "secure")),
     )
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
@@ -48,7 +48,7 @@ DEMO = {"ood_classes": [8, 9], "workers": 8, "partition": "dirichlet:1", "test_s
 
 def demo(*, out: Results = Path("feduq-demo"), overwrite: Overwrite = False) -> None:
     """Compare all methods on scikit-learn's digits, with 8 and 9 as unfamiliar input."""
-    _compare({"train": ["digits"], **DEMO}, out, overwrite)
+    _compare({"train": ["digits"], "show_images": True, **DEMO}, out, overwrite)
 
 
 def compare(
@@ -208,7 +208,7 @@ def evaluate(
 
     trained, reading = (
         load_model(saved, model, device, {}, backbone=backbone),
-        {name: values.get(name) for name in (*READING, "fgsm")},
+        {name: values.get(name) for name in (*READING, "fgsm", "show_images")},
     )
     if federation:
         waiting = {name: values.get(name) for name in ("min_workers", "round_timeout", "secure")}

@@ -10,6 +10,7 @@ from cyclopts import App
 
 from feduq.cli.flags import basic, merged
 from feduq.cli.printing import say
+from feduq.cli.stop_signals import raising
 from feduq.config.settings import parse_settings
 from feduq.errors import FeduqError
 
@@ -198,24 +199,9 @@ def _changed(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def _until_stopped() -> Iterator[None]:
-    """Run a service until a signal stops it. That is how a service ends, so it is no failure.
-
-    A second signal is ignored, since it must not cut the tidying short.
-    """
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
-        signals.append(signal.SIGHUP)
-
-    def stop(*_: Any) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    before = [signal.signal(number, stop) for number in signals]
-    try:
-        yield
-    except KeyboardInterrupt:
-        say("Stopped.")
-    finally:
-        for number, handler in zip(signals, before, strict=True):
-            signal.signal(number, handler)
+    """Run a service until a signal stops it. That is how a service ends, so it is no failure."""
+    with raising(KeyboardInterrupt, signal.SIGINT):
+        try:
+            yield
+        except KeyboardInterrupt:
+            say("Stopped.")

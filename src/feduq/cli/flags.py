@@ -95,6 +95,8 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
                 values.pop(name, None)
     if "epsilon" in changed and "epsilon" in values:  # these followed from its noise
         values = {name: value for name, value in values.items() if name not in ("lr", "swag_lr")}
+    if values.keys() & changed & {"train", "test", "ood"}:  # it allowed only its own images to be shown
+        values.pop("show_images", None)
     if train:
         values.pop("federation", None)
     if "workers" in chosen and 1 < chosen["workers"] < values.get("members", 0):

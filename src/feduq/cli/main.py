@@ -14,6 +14,7 @@ from cyclopts import App, CycloptsError, UnusedCliTokensError
 from feduq.cli import commands, deploy_commands
 from feduq.cli.monitor_command import monitor
 from feduq.cli.printing import say, talking
+from feduq.cli.stop_signals import raising
 from feduq.errors import FeduqError
 
 app = App(
@@ -57,4 +58,5 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         # A terminal may lack a label's letters. Anything else gets UTF-8, since it may be the answers of `predict`.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    with raising(lambda number: SystemExit(128 + number)):
+        sys.exit(run(sys.argv[1:]))

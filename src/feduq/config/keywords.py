@@ -169,6 +169,8 @@ class Keywords(MethodKeywords, total=False):
     """Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half."""
     round_timeout: float | None
     """Seconds after which a round goes on without slow sites, once min_workers have answered."""
+    show_images: bool | None
+    """Put test images into the report, where all who get it can see them. Default: only in the demo."""
 
 
 class CalibrateKeywords(TypedDict, total=False):

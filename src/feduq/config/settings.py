@@ -251,6 +251,8 @@ class RuntimeSettings:
         "Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half.")
     round_timeout: float | None = _setting(None, number("(0, inf)"),
         "Seconds after which a round goes on without slow sites, once min_workers have answered.")
+    show_images: bool | None = _setting(None, switch,
+        "Put test images into the report, where all who get it can see them. Default: only in the demo.")
 
 
 @dataclass(frozen=True)

@@ -68,12 +68,18 @@ BUNDLE_HASH = sha256(BUNDLE).hexdigest()
 
 
 def connect(
-    kind: type[Client], address: str, ca: str, *interceptors: Any, proxy: str | None = None, timeout: float = 120
+    kind: type[Client],
+    address: str,
+    ca: str,
+    *interceptors: Any,
+    proxy: str | None = None,
+    timeout: float = 120,
+    headers: Mapping[str, str] | None = None,
 ) -> Client:
     """Make a Flower client of that kind, which trusts only the certificate authority `ca`.
 
     Unlike Flower's own, this client follows no redirect and uses no proxy but `proxy`, so it talks to that address
-    alone. `timeout` is the longest silence in a call, in seconds.
+    alone. `timeout` is the longest silence in a call, in seconds. Every call carries the `headers`.
     """
     trust = ssl.create_default_context(cadata=ca)
     with _without_proxies():
@@ -81,7 +87,9 @@ def connect(
     client.close()
     limits = httpx.Limits(keepalive_expiry=2)  # before the server closes an idle connection under a new call
     waits = httpx.Timeout(timeout, connect=min(10, timeout))
-    client._client = httpx.Client(verify=trust, timeout=waits, limits=limits, trust_env=False, proxy=proxy)
+    client._client = httpx.Client(
+        verify=trust, timeout=waits, limits=limits, trust_env=False, proxy=proxy, headers=headers
+    )
     return client
 
 

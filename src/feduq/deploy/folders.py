@@ -1,7 +1,10 @@
 """Creating and reading the coordinator's folder and a site's folder. Both carry the same format number."""
 
+import os
 import re
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,9 @@ from feduq.errors import FeduqError, nearest
 FORMAT = 1
 _HOST = re.compile(r"(?=.{1,253}$)([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?", re.I | re.A)
 _NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
+# What belongs to a coordinator's folder, which may also hold the user's files. Others may change none of it.
+_PUBLIC = ("federation.toml", "invitation.toml", "roster.toml", "ca.pem", "server.pem", "link.pem")
+_PRIVATE = ("server.key", "link.key", "nginx.conf", "coordinator.lock", "job.lock", "sites", "revoked", "run")
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class FederationFolder:
     """The coordinator's folder, which holds its certificates, its address and the public keys of the sites."""
 
     def __init__(self, path: Path) -> None:
+        _keep_others_out(path)
         if not (path / "federation.toml").is_file():
             raise FeduqError(f"{path} is not a federation's folder. Make one with feduq deploy init.")
         values = read_values(path / "federation.toml", listen=str, port=int)
@@ -73,6 +80,7 @@ class FederationFolder:
         files = keys.certificates(host)
         files["invitation.toml"] = Invitation(host, port, files["ca.pem"].decode()).text()
         files["federation.toml"] = tomli_w.dumps({"format": FORMAT, "listen": listen, "port": port}).encode()
+        _check_owner(path)
         _create(path, files, overwrite, "site.toml")
         return FederationFolder(path)
 
@@ -91,15 +99,20 @@ class FederationFolder:
                 raise FeduqError(f"{other} is enrolled already. Revoke it first, or choose another name.")
         if self._revoked(key).exists():
             raise FeduqError("This key was revoked. The site makes a new one with feduq deploy key --overwrite.")
-        write_whole(self.path / "sites" / f"{name}.pub", keys.public_text(key))
+        self._store(self.path / "sites" / f"{name}.pub", key)
 
     def revoke(self, name: str) -> None:
         """Remove a site, and remember its key so that it cannot be enrolled again."""
         enrolled = self.enrolled()
         if name not in enrolled:
             raise FeduqError(f'No site "{name}" is enrolled. {nearest(name, enrolled) if enrolled else ""}'.strip())
-        write_whole(self._revoked(enrolled[name]), keys.public_text(enrolled[name]))
+        self._store(self._revoked(enrolled[name]), enrolled[name])
         (self.path / "sites" / f"{name}.pub").unlink()
+
+    def _store(self, file: Path, key: EllipticCurvePublicKey) -> None:
+        file.parent.mkdir(0o700, exist_ok=True)
+        write_whole(file, keys.public_text(key), 0o644)
+        give_to_owner(self.path, file.parent)
 
     def _revoked(self, key: EllipticCurvePublicKey) -> Path:
         return self.path / "revoked" / f"{keys.fingerprint(key)}.pub"
@@ -134,6 +147,48 @@ def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: st
         for name, content in files.items():
             (stage / name).touch(0o600 if name.endswith(".key") else 0o644)
             (stage / name).write_bytes(content)
+
+
+def give_to_owner(folder: Path, *paths: Path) -> None:
+    """Give what root has made in a coordinator's folder to the folder's owner, who could not read it otherwise."""
+    for path in paths if os.name == "posix" and os.geteuid() == 0 else ():
+        os.chown(path, folder.stat().st_uid, -1, follow_symlinks=False)
+
+
+def _check_owner(path: Path) -> None:
+    """Refuse, as a coordinator's folder, one of another account, and one that is meant for all, such as /tmp."""
+    if os.name != "posix" or not os.path.isdir(path):
+        return
+    if os.geteuid() not in (0, path.stat().st_uid):
+        raise FeduqError(f"{path} belongs to another account. Only its owner may run a federation from it.")
+    if path.stat().st_mode & stat.S_ISVTX:
+        raise FeduqError(f"{path} is a folder that accounts share. The coordinator needs one of its own.")
+
+
+def _keep_others_out(path: Path) -> None:
+    """Take from other accounts the right to change a coordinator's folder, and refuse what one has put there."""
+    try:
+        _check_owner(path)
+        if os.name != "posix" or not (path / "federation.toml").is_file():
+            return
+        closed = {path: 0o022} | {path / name: 0o022 for name in _PUBLIC} | {path / name: 0o077 for name in _PRIVATE}
+        for own, rights in closed.items():
+            if own.exists() and (mode := own.stat().st_mode) & rights and os.geteuid() in (0, own.stat().st_uid):
+                _check_maker(own, path)
+                own.chmod(stat.S_IMODE(mode) & ~rights)
+        for own in (*closed, *path.glob("sites/*"), *path.glob("run/link.*")):
+            _check_maker(own, path)
+    except OSError as error:
+        raise FeduqError(f"Cannot close {error.filename or path} to other accounts: {error.strerror}.") from error
+
+
+def _check_maker(own: Path, folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        if own.lstat().st_uid not in (0, folder.stat().st_uid):
+            raise FeduqError(
+                f"{own} belongs to another account than {folder} does, and that account may have put it there. "
+                "Remove it, or if you know it, make it yours with chown."
+            )
 
 
 def _check_address(host: str, port: int) -> None:

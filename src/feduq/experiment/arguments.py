@@ -18,7 +18,7 @@ from feduq.experiment.start_from import ARCHITECTURE, inherit_settings, open_sta
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.aggregators.user_function import UserAggregator
-from feduq.federation.checkpoint_folder import format_of
+from feduq.federation.checkpoint_folder import FORMAT, format_of
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.inference.model_files import open_backbone_of, read_model
 from feduq.inference.trained_model import TrainedModel
@@ -29,6 +29,7 @@ from feduq.methods.user_method import Method, parts_of
 from feduq.models.factories import Factory, own_factory
 from feduq.models.network import choose_device
 from feduq.pretrained.backbone import Backbone, open_backbone
+from feduq.pretrained.text_reading import TextReading
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration, read_declaration
 from feduq.tasks.registry import TASKS
@@ -166,6 +167,8 @@ def _check(
         open_backbone_of(schema, settings.backbone, settings.device)
     elif settings.backbone:
         backbone = open_backbone(settings.backbone, str(choose_device(settings.device)))
+        if format_of(resume) < FORMAT:  # its weights were trained on features that were read so
+            backbone = replace(backbone, reading=TextReading())
         settings = replace(settings, backbone=backbone.name)
     return Arguments(settings, *own, start, schema, files, checkpoints, federation, backbone=backbone)
 

@@ -15,9 +15,11 @@ from feduq.experiment.repeats import Repeats
 from feduq.experiment.resume_check import open_checkpoints
 from feduq.experiment.worker_connection import builder, real_sites
 from feduq.inference.trained_model import TrainedModel
+from feduq.pretrained.feature_cache import keeping_features
 from feduq.privacy.accounting import spent_on_splits
 
 
+@keeping_features()  # every method reads the test rows
 def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Mapping[str, ExternalMethod]) -> Results:
     """Run every repeat and return the results. A method that fails loses only its own run, unless no run is left."""
     with ExitStack() as stack:

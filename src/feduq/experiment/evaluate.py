@@ -28,7 +28,7 @@ from feduq.statistics.evaluation_sums import EvaluationSums
 def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str, Any]) -> Results:
     """Judge a model on test rows in this process. `reading` overrides the settings that it reads files with."""
     schema, record = model.schema, model.record
-    config = {key: value for key, value in record.config.items() if key not in ("test", "ood")}
+    config = {key: value for key, value in record.config.items() if key not in ("test", "ood", "show_images")}
     config |= {name: value for name, value in reading.items() if value is not None}
     config |= {key: files for key, given in (("test", test), ("ood", ood)) if (files := sources.recorded(given))}
     with collect_warnings() as said:

@@ -44,7 +44,8 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
     # Defaults are left out, so that a setting which a later release adds is no change. A job may change how it runs.
     # Methods do not depend on each other, unless they spend privacy.
-    ignored = ("device", "min_workers", "round_timeout", *(() if arguments.settings.epsilon else ("methods",)))
+    ignored = ["device", "min_workers", "round_timeout", "show_images"]
+    ignored += [] if arguments.settings.epsilon else ["methods"]
     defaults = as_config(Settings())
     settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
     settings = {name: value for name, value in settings.items() if name not in ignored and defaults.get(name) != value}

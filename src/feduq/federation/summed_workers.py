@@ -23,7 +23,10 @@ LEAST_WORKERS = 3  # of two, each would find the other's part in the sum
 
 @dataclass(frozen=True)
 class UpdateSums:
-    """The sums over the workers for one member, where w is each worker's weight in the average."""
+    """The sums over the workers for one member, where w is each worker's weight in the average.
+
+    They are on the CPU, since not every device has float64.
+    """
 
     weight: int  # Σ w
     loss: Tensor  # Σ w × loss
@@ -35,31 +38,33 @@ class UpdateSums:
     def zero(request: TrainRequest, network: Network) -> "UpdateSums":
         """Return the sums of no workers, which show the shapes and how finely each is written."""
         state = network.sample_state
-        double = state.floats.new_zeros((), dtype=torch.float64)
+        double = torch.zeros((), dtype=torch.float64)
         variance = double.expand(network.layout.trainable) if request.plan.moments else None
-        return UpdateSums(0, double, torch.zeros_like(state.floats), torch.zeros_like(state.integers), variance)
+        delta, counted = (torch.zeros_like(own, device="cpu") for own in (state.floats, state.integers))
+        return UpdateSums(0, double, delta, counted, variance)
 
     @staticmethod
     def of(reply: TrainReply, row: int, start: State, weight: int) -> "UpdateSums":
         """Return one worker's terms, from that row of its reply."""
         assert reply.update is not None
-        update, variance = reply.update[row], None if reply.variance is None else reply.variance[row].double()
+        update, variance = reply.update[row], None if reply.variance is None else reply.variance[row].cpu().double()
         return UpdateSums(
             weight,
-            weight * reply.loss[row].double(),
-            weight * update.floats.double(),
-            weight * (update.integers - start.integers),
+            weight * reply.loss[row].cpu().double(),
+            weight * update.floats.cpu().double(),
+            weight * (update.integers - start.integers).cpu(),
             None if variance is None else weight**2 * variance,
         )
 
     def mean(self, member: int, start: State) -> TrainReply:
-        """Return the weighted mean as one worker's reply."""
+        """Return the weighted mean as one worker's reply, on the device of `start`."""
         if self.weight <= 0:
             raise FeduqError("No worker has rows to train on.")
-        counted = self.counted.div(self.weight, rounding_mode="floor")
-        update = State(self.delta / self.weight, start.integers + counted)
-        variance = None if self.variance is None else (self.variance / self.weight**2).float()[None]
-        loss = (self.loss / self.weight).float()[None]
+        device = start.floats.device
+        counted = self.counted.div(self.weight, rounding_mode="floor").to(device)
+        update = State((self.delta / self.weight).to(device), start.integers + counted)
+        variance = None if self.variance is None else (self.variance / self.weight**2).float()[None].to(device)
+        loss = (self.loss / self.weight).float()[None].to(device)
         return TrainReply((Assignment(EVERYONE, member, member),), loss, update[None], variance)
 
 

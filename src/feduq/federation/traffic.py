@@ -38,7 +38,7 @@ class Metered(Workers):
         nbytes = cache(lambda member: request.starts[member].nbytes)
         for reply in self._workers.train(request):
             down = sum(nbytes(assignment.member) for assignment in reply.assignments if not assignment.from_kept)
-            variance = reply.variance.double() if self.roster and reply.variance is not None else reply.variance
+            variance = reply.variance.cpu().double() if self.roster and reply.variance is not None else reply.variance
             self._count(down, {"update": reply.update, "variance": variance}, bool(self.roster))
             yield reply
 

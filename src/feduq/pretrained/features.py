@@ -35,7 +35,7 @@ def text_features(backbone: Backbone, texts: Sequence[str]) -> Tensor:
 
 def warn_of_long_texts(model: TextModel, texts: Sequence[str], most: int, origin: str) -> None:
     """Warn if any text has more than `most` tokens."""
-    if cut := model.tokens([text for text in texts if len(text.encode()) > most - 4], most)[1]:
+    if cut := model.tokens([text for text in texts if len((model.reading.prefix + text).encode()) > most - 4], most)[1]:
         warn(f"{origin}: {cut:,} of the texts are longer than {most} tokens, and only their beginning is read.")
 
 

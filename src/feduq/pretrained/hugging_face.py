@@ -3,14 +3,16 @@
 What is done here to a row belongs to the saved-model format.
 """
 
+import copy
 import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from feduq.errors import FeduqError, cause, listing, need_extra
+from feduq.pretrained.text_reading import TextReading
 
 _MOST_TOKENS = 512
 # What a config can change in the features while the weights stay the same.
@@ -29,8 +32,17 @@ Inputs = dict[str, Tensor]
 class PretrainedModel(ABC):
     """A frozen encoder in evaluation mode, with its preprocessing."""
 
+    reading = TextReading()  # a model that is trained on it stores this, so the checksum leaves it out
+    revision: str | None = None  # its commit, if it is from the hub
+
     def __init__(self, module: Any) -> None:
         self.module = module.eval().requires_grad_(False)
+
+    def with_reading(self, reading: TextReading) -> Self:
+        """Return an encoder with the same weights that reads texts in that way."""
+        other = copy.copy(self)
+        other.reading = reading
+        return other
 
     @abstractmethod
     def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
@@ -68,20 +80,25 @@ class PretrainedModel(ABC):
 
 
 class TextModel(PretrainedModel):
-    """A text encoder. A text's features are the mean of its tokens' last hidden states."""
+    """A text encoder. A text's features are pooled from its tokens' last hidden states."""
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
         super().__init__(module)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes such a one up where it finds no files
             raise ValueError("it has no tokenizer")
         self._tokenizer, positions = tokenizer, getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
-        self.most_tokens = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+        self._capacity: int = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self._capacity, self.reading.tokens or self._capacity)
 
     def tokens(self, texts: Sequence[str], most: int) -> tuple[list[list[int]], int]:
-        """Return the token ids of each text, cut to `most`, and how many texts were cut."""
+        """Return the token ids of each text after the prefix, cut to `most`, and how many texts were cut."""
         if not texts:
             return [], 0
-        ids = self._tokenizer(list(texts), truncation=True, max_length=most + 1)["input_ids"]
+        texts = [self.reading.prefix + text for text in texts]
+        ids = self._tokenizer(texts, truncation=True, max_length=most + 1)["input_ids"]
         cut = [at for at, own in enumerate(ids) if len(own) > most]
         for at in cut:
             ids[at] = self._tokenizer(texts[at], truncation=True, max_length=most)["input_ids"]
@@ -96,13 +113,18 @@ class TextModel(PretrainedModel):
         }
 
     def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        return (hidden * inputs["attention_mask"][..., None]).sum(1)  # the mean, but for its length
+        mask = inputs["attention_mask"]
+        if self.reading.prefix and not self.reading.pools_prefix:
+            ids = self._tokenizer(self.reading.prefix)["input_ids"]
+            mask = mask * (mask.cumsum(1) > len(ids) - (ids[-1] in self._tokenizer.all_special_ids))
+        return self.reading.pool(hidden, mask)
 
     def example(self) -> Inputs:
         return self.inputs(padded(self.tokens(["a b"], self.most_tokens)[0]))
 
     def preprocessing(self) -> object:
-        return self._tokenizer.get_vocab(), self.tokens(["Éa B, c"], self.most_tokens), self.most_tokens
+        plain = self.with_reading(TextReading())
+        return self._tokenizer.get_vocab(), plain.tokens(["Éa B, c"], self._capacity), self._capacity
 
 
 class ImageModel(PretrainedModel):
@@ -148,14 +170,19 @@ def padded(ids: Sequence[Sequence[int]], length: int | None = None) -> Tensor:
     return torch.from_numpy(result)
 
 
-def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
-    """Load the encoder in a folder or of that name on the hub. Its own code is never run, and no pickle is read."""
+def load_pretrained(name: str, device: str, download: bool, revision: str | None = None) -> PretrainedModel:
+    """Load the encoder in a folder or of that name on the hub. Its own code is never run, and no pickle is read.
+
+    Without `download`, or from a folder, the hub is not called at all.
+    """
     need_extra("pretrained", "transformers", "backbone needs")
     import transformers
 
-    safe: Mapping[str, Any] = {"trust_remote_code": False, "local_files_only": not download}
+    offline = not download or Path(name).is_dir()
+    source: Mapping[str, Any] = {"local_files_only": offline, "revision": revision or "main"}
+    safe: Mapping[str, Any] = {"trust_remote_code": False, **source}
     try:
-        with _quiet(transformers.logging), _no_pickles():
+        with _quiet(transformers.logging), _no_pickles(), _offline(offline):
             # A config can have kernels fetched from the hub, by its quantisation or by naming an implementation.
             if getattr(transformers.AutoConfig.from_pretrained(name, **safe), "quantization_config", None):
                 raise ValueError("its weights are quantised")
@@ -169,6 +196,9 @@ def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
                 model = ImageModel(module, transformers.AutoImageProcessor.from_pretrained(name, **safe))
             else:
                 model = TextModel(module, transformers.AutoTokenizer.from_pretrained(name, **safe))
+                model.reading = TextReading.from_files(partial(_json_file, name, source))
+            if not Path(name).is_dir():  # the cache names a snapshot's folder after its commit
+                model.revision = Path(transformers.utils.cached_file(name, "config.json", **source) or "").parent.name
             _ = model.width  # tries the model out
     except Exception as error:  # of many libraries
         where = "a folder or a model on the Hugging Face hub" if download else "a folder or in the Hugging Face cache"
@@ -179,6 +209,15 @@ def load_pretrained(name: str, device: str, download: bool) -> PretrainedModel:
     return model
 
 
+def _json_file(name: str, source: Mapping[str, Any], file: str) -> dict[str, Any]:
+    """Return the values in one of an encoder's JSON files, or none if it has no such file."""
+    from transformers.utils import cached_file
+
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = cached_file(name, file, **optional, **source)
+    return dict(json.loads(Path(path).read_bytes())) if path else {}
+
+
 def _encoder_alone(module: Any, missing: Sequence[str]) -> nn.Module:
     """Return the module without a decoder or a learnt pooler, and refuse one whose other weights would be random."""
     if lacking := sorted(name for name in missing if not name.startswith(("pooler.", "decoder."))):
@@ -186,6 +225,18 @@ def _encoder_alone(module: Any, missing: Sequence[str]) -> nn.Module:
     if getattr(module, "pooler", None) is not None and list(module.pooler.parameters()):
         module.pooler = None
     return module.get_encoder() if module.config.is_encoder_decoder else module
+
+
+@contextmanager
+def _offline(offline: bool) -> Iterator[None]:
+    """Put the hub's client into offline mode, if asked. With `local_files_only` alone, it still makes calls."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE or offline
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 @contextmanager

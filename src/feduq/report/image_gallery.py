@@ -25,8 +25,8 @@ class Tile:
 
 
 def gallery(results: Results) -> dict[str, list[Tile]]:
-    """Return the first method's strips of images, by their heading. It is empty unless the rows are images."""
-    if results.schema.encoder.kind != "image" or not results.by_method:
+    """Return the first method's strips of images, by their heading. It is empty without `show_images`."""
+    if not results.config.get("show_images") or results.schema.encoder.kind != "image" or not results.by_method:
         return {}
     result, sets = next(iter(results.by_method.values())), results.sets
     wrong = results.schema.task.mistakes(result.test, sets.truth(results.schema.task))

@@ -13,6 +13,7 @@ from feduq.data.image_files import ImageFiles
 from feduq.data.labels import distinct
 from feduq.data.rows import Index, Rows
 from feduq.data.torch_datasets import DatasetRows
+from feduq.pretrained.feature_cache import keeping_features
 from feduq.schema.schema import Schema
 
 _CACHED_BYTES = 2**30  # of decoded image files; more than this are read again for every batch
@@ -27,6 +28,7 @@ class EncodedRows:
     a Dataset, and image files too large to cache, are encoded for each batch.
     """
 
+    @keeping_features()
     def __init__(self, worker_rows: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
         self._schema, self._device = schema, device
         sets = list(worker_rows.values())
@@ -84,7 +86,8 @@ class EncodedRows:
         """Return the network's input [N, *shape] and the targets [N] of these rows."""
         index = torch.from_numpy(places).to(self._device)
         if self._x is None:
-            x = self._schema.store(self._source[places]).to(self._device)
+            with keeping_features():
+                x = self._schema.store(self._source[places]).to(self._device)
         else:
             x = self._x.index_select(0, index)
         return self._schema.encoder.feed(x), self._y.index_select(0, index)

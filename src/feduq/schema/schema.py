@@ -66,7 +66,7 @@ class Schema:
         """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
         values = _with_tuples(values | {"features": [*map(_feature, values["features"])]})
         values["fields"] = tuple(Field(**_with_tuples(own)) for own in values.get("fields", ()))
-        for name, part in (("text", _feature), ("backbone", lambda own: Backbone(**own))):
+        for name, part in (("text", _feature), ("backbone", Backbone.from_json)):
             values |= {name: part(values[name])} if name in values else {}
         values["name"] = values.get("task") or ("classification" if values["classes"] else "regression")
         parts: Any = ENCODERS[values["kind"]], TASKS[values["name"]]
@@ -77,7 +77,7 @@ class Schema:
     def __repr__(self) -> str:
         """Return the schema as text. A checkpoint holds a hash of this text, so its form must stay."""
         values = _BLANK | vars(self.encoder) | vars(self.task)
-        backbone = self.encoder.pretrained.checksum if self.encoder.pretrained else ""
+        backbone = self.encoder.pretrained.identity if self.encoder.pretrained else ""
         return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)}){backbone}"
 
 

@@ -1,8 +1,9 @@
 """The configuration of nginx, which stands between the sites and the SuperLink.
 
-The SuperLink's control API has no authentication, so only the calls that sites need may reach it.
+nginx adds the SuperLink's password, which also opens its control API, so only the calls that sites need may pass.
 """
 
+from feduq.deploy.coordinator.superlink_access import HEADER, Access
 from feduq.deploy.folders import FederationFolder
 
 # Not among them: registering a key, and fetching an app bundle.
@@ -29,7 +30,7 @@ http {{
     fastcgi_temp_path run/body;
     uwsgi_temp_path run/body;
     scgi_temp_path run/body;
-    upstream link {{ server 127.0.0.1:{link}; keepalive 64; keepalive_timeout 2s; }}
+    upstream link {{ server 127.0.0.1:{link.port}; keepalive 64; keepalive_timeout 2s; }}
     server {{
         listen {listen} ssl;
         ssl_certificate server.pem;
@@ -41,7 +42,11 @@ http {{
         location /v1/fleet/ {{
             proxy_pass https://link;
             proxy_ssl_protocols TLSv1.3;
+            proxy_ssl_verify on;
+            proxy_ssl_trusted_certificate ca.pem;
+            proxy_ssl_name "feduq link";
             proxy_http_version 1.1;
+            proxy_set_header {header} {link.password};
             proxy_set_header Connection "";
             proxy_request_buffering off;
             proxy_buffering off;
@@ -55,7 +60,7 @@ http {{
 """
 
 
-def nginx_config(folder: FederationFolder, link_port: int) -> str:
-    """Return the text of nginx.conf, for a SuperLink that listens on `link_port` of the loopback address."""
+def nginx_config(folder: FederationFolder, link: Access) -> str:
+    """Return the text of nginx.conf. It holds the SuperLink's password."""
     host = f"[{folder.listen}]" if ":" in folder.listen else folder.listen
-    return _TEMPLATE.format(link=link_port, listen=f"{host}:{folder.port}", calls="|".join(_CALLS))
+    return _TEMPLATE.format(link=link, header=HEADER, listen=f"{host}:{folder.port}", calls="|".join(_CALLS))

@@ -1,8 +1,8 @@
 """The service that sites connect to: Flower's SuperLink on loopback, and nginx in front of it."""
 
 import ctypes
-import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -17,7 +17,8 @@ import httpx
 
 from feduq.atomic_write import write_whole
 from feduq.deploy.coordinator.nginx_config import nginx_config
-from feduq.deploy.coordinator.superlink_control import RUNNING, Control
+from feduq.deploy.coordinator.superlink_access import Access
+from feduq.deploy.coordinator.superlink_control import Control
 from feduq.deploy.folders import FederationFolder
 from feduq.errors import FeduqError, cause
 from feduq.locks import exclusive
@@ -44,11 +45,11 @@ def serve(folder: FederationFolder) -> None:
     home = folder.path.absolute()
     with exclusive(home / "coordinator.lock", f"The coordinator of {folder.path} runs already."):
         _claim(folder.listen, folder.port)
-        port = _claim("127.0.0.1", 0)
-        write_whole(home / RUNNING, json.dumps({"port": port}).encode())
-        write_whole(home / "nginx.conf", nginx_config(folder, port).encode())
-        control = Control(folder, port)
-        with control.client, _child("superlink", [*_SUPERLINK, "--port", str(port)], home) as check_link:
+        access = Access(_claim("127.0.0.1", 0), secrets.token_hex(32))
+        access.write(home)
+        write_whole(home / "nginx.conf", nginx_config(folder, access).encode(), 0o600)
+        control = Control(folder, access)
+        with control.client, _child("superlink", [*_SUPERLINK, "--port", str(access.port)], home) as check_link:
             while not _admitted(control):
                 check_link()
             (home / "run/nginx.pid").unlink(missing_ok=True)

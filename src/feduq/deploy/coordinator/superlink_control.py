@@ -1,19 +1,18 @@
 """A client of the running SuperLink's control API, which says which sites may connect and which are online."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from feduq.deploy.flower_messages import connect
+from feduq.deploy.coordinator.superlink_access import HEADER, Access
+from feduq.deploy.flower_messages import Client, connect
 from feduq.deploy.folders import FederationFolder
-
-RUNNING = "run/link.json"  # in the federation's folder: where the link listens
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,16 @@ class Presence:
 
 
 class Control:
-    """A connection to the control API of the SuperLink that listens on this port of the loopback address."""
+    """A connection to the control API of the folder's SuperLink."""
 
-    def __init__(self, folder: FederationFolder, port: int) -> None:
-        self.folder, self.address = folder, f"127.0.0.1:{port}"
-        self.client = connect(ControlHttpClient, self.address, folder.invitation.ca)
+    def __init__(self, folder: FederationFolder, access: Access) -> None:
+        self.folder, self._access = folder, access
+        self.client = self.connect(ControlHttpClient)
+
+    def connect(self, kind: type[Client], *interceptors: Any) -> Client:
+        """Make a client of that kind for the same SuperLink."""
+        address, headers = f"127.0.0.1:{self._access.port}", {HEADER: self._access.password}
+        return connect(kind, address, self.folder.invitation.ca, *interceptors, headers=headers)
 
     def sites(self) -> dict[str, Presence]:
         """Return the presence of each site that may connect, by name."""
@@ -66,7 +70,7 @@ def reached(folder: FederationFolder) -> Iterator[Control | None]:
     The certificate tells the SuperLink from whatever else may have taken its old port.
     """
     try:
-        control = Control(folder, json.loads((folder.path / RUNNING).read_text(encoding="utf-8"))["port"])
+        control = Control(folder, Access.read(folder.path))
     except FileNotFoundError:
         yield None
         return

@@ -1,12 +1,14 @@
-"""The SuperLink's process: Flower's own, with one middleware that holds a poll until there is something to fetch.
+"""The SuperLink's process: Flower's own, behind a password, and with polls held until there is something to fetch.
 
 A call takes the SuperLink about 10 ms, whether or not it finds anything, so polls that come too early would take most
-of its time. The middleware only delays a call. Flower still authenticates it and answers it.
+of its time. Holding only delays a call. Flower still authenticates it and answers it.
 """
 
 import asyncio
+import hmac
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from flwr.proto.fleet_pb2 import PullMessagesRequest
@@ -20,6 +22,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from feduq.deploy.coordinator.superlink_access import HEADER, Access
+
 _SITE_WAIT = 5.0  # seconds
 _JOB_WAIT = 0.25  # seconds; between its polls, the job sees to sites that have left or come back
 _POLLS: dict[str, Any] = {
@@ -27,6 +31,20 @@ _POLLS: dict[str, Any] = {
     "/v1/fleet/pull-object": PullObjectRequest,
     "/v1/runtime/pull-messages": PullAppMessagesRequest,
 }
+
+
+class PasswordCheck:
+    """An ASGI middleware that refuses every call without the password, before any of its body is read."""
+
+    def __init__(self, app: ASGIApp, password: str) -> None:
+        self._app, self._password = app, password.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope.get("headers", ())).get(HEADER.encode(), b"")
+        if scope["type"] == "lifespan" or hmac.compare_digest(given, self._password):
+            await self._app(scope, receive, send)
+        else:
+            await Response(status_code=403, headers={"connection": "close"})(scope, receive, send)
 
 
 class HeldPolls:
@@ -99,5 +117,5 @@ def _has_reply(state: Any, request: str) -> bool:
 
 
 if __name__ == "__main__":
-    extensions.get_middleware = lambda: (Middleware(HeldPolls),)
+    extensions.get_middleware = lambda: (Middleware(PasswordCheck, Access.read(Path()).password), Middleware(HeldPolls))
     flower_superlink()

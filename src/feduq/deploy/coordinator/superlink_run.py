@@ -22,7 +22,7 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from feduq.deploy.coordinator.superlink_control import Control, Presence, reached
-from feduq.deploy.flower_messages import BUNDLE, Batch, Incoming, Lost, Outgoing, connect
+from feduq.deploy.flower_messages import BUNDLE, Batch, Incoming, Lost, Outgoing
 from feduq.deploy.folders import FederationFolder
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.locks import exclusive
@@ -47,12 +47,12 @@ class Link:
     """
 
     def __init__(self, control: Control, bundle: bytes = BUNDLE) -> None:
-        self._control, ca = control, control.folder.invitation.ca
+        self._control = control
         self._stop_runs()  # a job that was killed leaves its own
         self._run = control.client.StartRun(StartRunRequest(fab=Fab(content=bundle))).run_id
-        with connect(RuntimeHttpClient, control.address, ca) as client:
+        with control.connect(RuntimeHttpClient) as client:
             token = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
-        self._client = connect(RuntimeHttpClient, control.address, ca, RuntimeTokenHttpInterceptor(token))
+        self._client = control.connect(RuntimeHttpClient, RuntimeTokenHttpInterceptor(token))
         self._client.PullTaskInput(PullTaskInputRequest())
         self._read_enclosed: set[Presence] = set()
         self._closed = threading.Event()

@@ -1,12 +1,12 @@
 """A site's audit log, which records every request that came and every reply that left."""
 
 import json
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 
 from torch import Tensor
 
+from feduq.atomic_write import sync
 from feduq.deploy import wire
 from feduq.deploy.folders import FORMAT
 from feduq.deploy.wire import SiteReply, SiteRequest
@@ -36,7 +36,7 @@ class AuditLog:
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         self._setup = setup  # only now does the file hold it
 
 

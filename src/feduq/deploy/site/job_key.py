@@ -4,14 +4,13 @@ A mask must never cover two values, or their difference would show. So a request
 and is refused if that is gone. Key and record share one file, so the key cannot outlast its record.
 """
 
-import os
 from pathlib import Path
 
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from torch import Tensor
 
-from feduq.atomic_write import write_whole
+from feduq.atomic_write import sync, write_whole
 from feduq.errors import Refusal
 
 _KEY = 32  # bytes
@@ -44,4 +43,4 @@ class JobKey:
         with self._path.open("ab") as file:
             file.write(digest)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())

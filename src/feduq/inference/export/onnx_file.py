@@ -53,6 +53,7 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
         log.info(
             f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
             f"{encoder.backbone.name}, padded on the right and cut to {text_model(encoder).most_tokens} tokens."
+            + (f" Put {prefix!r} before each text." if (prefix := encoder.backbone.reading.prefix) else "")
         )
 
 
@@ -82,4 +83,5 @@ def _metadata(model: TrainedModel) -> dict[str, str]:
         metadata["dates"] = json.dumps(dates, ensure_ascii=False)
     if isinstance(encoder := model.schema.encoder, TextEncoder):
         metadata["max_length"] = str(text_model(encoder).most_tokens)
+        metadata |= {"prefix": prefix} if (prefix := encoder.backbone.reading.prefix) else {}
     return metadata
