@@ -37,7 +37,8 @@ class Backbone:
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "Backbone":
-        return Backbone(**values | {"reading": TextReading(**values.get("reading", {}))})
+        values = values | {"reading": TextReading(**values.get("reading", {}))}
+        return Backbone(**values)
 
     @property
     def identity(self) -> str:

@@ -32,9 +32,9 @@ class TextReading:
         """Return what an encoder's files say. `read` gives a JSON file's values, or none if there is no such file."""
         pool, prompts = read("1_Pooling/config.json"), read("config_sentence_transformers.json")
         modes = pool.get("pooling_mode") or [mode for key, mode in _SWITCHES.items() if pool.get(f"pooling_mode_{key}")]
-        first, *others = [modes] if isinstance(modes, str) else modes or ["mean"]
+        mode: Any = modes[0] if len(modes) == 1 else modes
         return TextReading(
-            first if first in get_args(Pooling) and not others else "mean",
+            mode if mode in get_args(Pooling) else "mean",
             read("sentence_bert_config.json").get("max_seq_length"),
             (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or "",
             bool(pool.get("include_prompt", True)),
