@@ -47,9 +47,9 @@ def agreement(data):
     files = {name: data / f"{name}.csv" for name in HOSPITALS}
     rows, answers = pd.concat(map(pd.read_csv, files.values())), []
     with federation(files) as cluster:
-        for options in (("--min-rows", 1), ("--roster", cluster.fed / "roster.toml")):
-            start(cluster, files, *options)
-            job = {"target": "disease", "method": "swag", "secure": "--roster" in options}
+        start(cluster, files, "--min-rows", 1)  # sites that pin the roster would draw a split of their own
+        for secure in (False, True):
+            job = {"target": "disease", "method": "swag", "secure": secure}
             answers.append(feduq.fit("auto", federation=cluster.fed, **job).predict(rows))
     plain, masked = answers
     gap, same = np.abs(plain.probabilities - masked.probabilities).max(), (plain.status == masked.status).sum()

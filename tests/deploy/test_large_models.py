@@ -38,7 +38,7 @@ def parts_at(nearby, name, size=100_000):
 def test_draws_that_no_message_holds_travel_once_and_again_after_a_restart(nearby, monkeypatch, secure):
     paths, restarted = arrays(nearby), []
     if secure:
-        nearby.agree_on_roster()
+        nearby.agree_on_roster(pin=False)
 
     def restart_once(name, request, reply):
         assert sum(map(len, request)) < 200_000

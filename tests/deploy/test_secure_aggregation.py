@@ -67,10 +67,9 @@ def with_start(request, change):
     return replace(request, train=replace(request.train, starts={0: change(request.train.starts[0])}))
 
 
-@pytest.mark.parametrize("pin", [True, False])
-def test_masked_sites_give_the_simulations_model_and_figures(nearby, pin):
-    paths = tables(nearby, min_rows=5 if pin else 1)
-    nearby.agree_on_roster(pin)
+def test_masked_sites_that_pin_no_roster_give_the_simulations_model_and_figures(nearby):
+    paths = tables(nearby)
+    nearby.agree_on_roster(pin=False)
     more = {"method": "swag", "swag_steps": 4, "engine": "loop"}
     real, simulated = fit(nearby, **more), feduq.fit("mlp", paths, secure=True, **JOB | more)
     assert_same_weights(real.state_dicts()[0], simulated.state_dicts()[0], rtol=0, atol=0)
@@ -247,10 +246,10 @@ def test_no_public_query_can_be_made_to_count_a_value(nearby):
         query = QueryRequest(statistic, arguments, None)
         return ask(nearby, "a", SiteRequest(job, "a", {"target": "outcome"} | reading, measure=query))
 
+    assert "would count the values" in reply("windows", "column_names", {}, window=5, group="smoker").refusal
     for statistic in ("category_names", "subgroup_values"):
         low, high = (reply("job", statistic, {"columns": ["smoker"], "min_rows": rows}).content for rows in (1, 99))
         assert low == high == {"smoker": ["daily", "früher", "never"]}
-    assert "would count the values" in reply("windows", "column_names", {}, window=5, group="smoker").refusal
     absent = [reply(label, "column_names", {}, positive=["ill", label]).content["fingerprint"] for label in "xy"]
     assert absent[0] != absent[1]
     assert "changed how it reads" in reply("x", "column_names", {}, positive=["ill", "y"]).refusal

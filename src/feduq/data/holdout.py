@@ -1,14 +1,17 @@
 """Choosing the rows that are held out of training for calibration."""
 
+import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 
 from feduq.data.labels import group_keys
-from feduq.data.rows import Array, Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.seeds import derive
 
 THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
+SHARE_STEP = 0.05  # of the shares that a site with a roster takes
 
 
 @dataclass(frozen=True)
@@ -37,3 +40,28 @@ def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
         return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
     keys, codes = group_keys(rows.groups)
     return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]
+
+
+def on_grid(share: float) -> float:
+    """Round a held-out share up to a multiple of `SHARE_STEP`, but to less than all rows."""
+    return round(min(math.ceil(round(share / SHARE_STEP, 6)) * SHARE_STEP, 1 - SHARE_STEP), 6)
+
+
+def bundled(lots: Array, classes: Index, least: int, seed: int) -> Array:
+    """Return the lots [N] such that each is shared by at least `least` rows of a class, or by all that it has.
+
+    Two ranges of lots then never differ by fewer rows. A bundle is a run of neighbours in the order of the lots, and
+    takes the lot of one of its rows at random, so that any range keeps its expected number of rows. A group stays
+    whole, and counts for the class of its first row.
+    """
+    drawn, first, unit, sizes = np.unique(lots, return_index=True, return_inverse=True, return_counts=True)
+    order, result = np.argsort(classes[first], kind="stable"), drawn.copy()
+    for units in np.split(order, np.flatnonzero(np.diff(classes[first][order])) + 1):
+        before, start = [0, *sizes[units].cumsum().tolist()], 0  # the rows before each unit
+        while start < len(units):
+            stop = bisect_left(before, before[start] + least)
+            if stop >= len(units) or before[-1] - before[stop] < least:
+                stop = len(units)
+            row = before[start] + derive(seed, "bundle", int(first[units[start]])) % (before[stop] - before[start])
+            result[units[start:stop]], start = drawn[units[bisect_right(before, row) - 1]], stop
+    return result[unit]

@@ -66,13 +66,15 @@ class Terms:
     epsilon: float | None = None
     delta: float | None = None
     secure: bool = False
+    repeats: int = 1
 
     @staticmethod
     def of(command: str, settings: Settings) -> "Terms":
         """Return the terms of a job with these settings."""
         methods = settings.methods or () if command == "compare" else (settings.method,)
         model, budget = function_name(settings.model), (settings.epsilon, settings.delta)
-        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, bool(settings.secure))
+        secure, repeats = bool(settings.secure), settings.repeats if command == "compare" else 1
+        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, secure, repeats)
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,7 @@ class SiteReply:
     waiting: str | None = None  # the name under which the job waits for the approval of the site's operator
     ceiling: RenyiFilter | None = None  # the site's own, told with the public facts
     lacks_part: PartName | None = None
+    pinned: bool = False  # it has a roster of its own, told with the public facts
 
 
 def encode(message: Any) -> Pieces:

@@ -8,13 +8,14 @@ from feduq.calibration.private_calibration import private_share, rows_for_a_thre
 from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import DELTA, Settings
-from feduq.data.holdout import Holdout
+from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
 from feduq.errors import warn_on_card
 from feduq.experiment.arguments import Arguments
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.privacy.budget import release_noise
+from feduq.progress import log
 from feduq.statistics.subgroup_counts import SubgroupCounts
 
 
@@ -27,7 +28,9 @@ def share_for(promises: Promises, workers: Workers, settings: Settings, summary:
     return needed_share(settings, sum(summary.row_counts.values()), counts, positives)
 
 
-def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummary, needed: float) -> Holdout:
+def choose_holdout(
+    arguments: Arguments, settings: Settings, summary: DataSummary, needed: float, pinned: bool
+) -> Holdout:
     """Choose the share and the seed of the held-out rows. `needed` is the share that the promises call for.
 
     A finished model's own split is kept where it still applies. Otherwise the result says why the rows are in doubt.
@@ -36,6 +39,7 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
         share = (before and before.setup.holdout.share) or needed
+    share = _for_pinned_sites(share) if pinned else share
     if start is None:
         return Holdout(share, settings.seed, top_up=True)
     split = Holdout(share, settings.seed, top_up=True)
@@ -57,7 +61,7 @@ def choose_holdout(arguments: Arguments, settings: Settings, summary: DataSummar
 
 
 def private_holdout(
-    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, began: int
+    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, began: int, pinned: bool
 ) -> Holdout:
     """Choose the held-out share of a job with epsilon, from public facts. Each worker draws the rows in secret."""
     share = settings.calibration_share if began >= 3 else 0.0
@@ -66,6 +70,7 @@ def private_holdout(
         needed = rows_for_a_threshold(promises, noise.multiplier, len(summary.row_counts))
         rows, classes = sum(summary.row_counts.values()), len(summary.schema.classes)
         share = share or private_share(needed, promises, rows, classes)
+        share = _for_pinned_sites(share) if pinned else share
         if (held := share * rows / promises.shape(classes)[1]) < needed / 2:
             outcome = "few answers will be ok" if classes else "intervals will be wide"
             warn_on_card(
@@ -78,6 +83,13 @@ def private_holdout(
     doubt = "" if arguments.start is None else "with epsilon the held-out rows are drawn anew"
     warn_of_doubt(holdout := Holdout(share, settings.seed, doubt, secret=share > 0))
     return holdout
+
+
+def _for_pinned_sites(share: float) -> float:
+    """Return the share on the grid of a site with a roster. It holds for all sites, so that every row counts alike."""
+    if (taken := on_grid(share)) != share:
+        log.info(f"A share of {taken:g} is held out, since sites with a roster take only multiples of {SHARE_STEP}.")
+    return taken
 
 
 def warn_of_doubt(holdout: Holdout) -> None:

@@ -61,10 +61,11 @@ def set_up(
     began = checkpoints.format if checkpoints else FORMAT  # a resumed job keeps the choices of its format
     summary = find_schema(arguments, settings, workers, worker_rows if isinstance(worker_rows, Mapping) else {}, began)
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
+    pinned = "pinned" in workers.remarks
     if settings.epsilon:
-        holdout = private_holdout(arguments, settings, summary, promises, began)
+        holdout = private_holdout(arguments, settings, summary, promises, began, pinned)
     else:
-        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary))
+        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
     skew = cache(lambda: target_skew(workers, summary) if began >= 3 else 0.0)
     settings, setup = _choose_setup(arguments, settings, summary, holdout, began, skew)
     if checkpoints:

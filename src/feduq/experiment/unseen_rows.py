@@ -1,7 +1,8 @@
 """Finding, among a site's rows, those that a model did not train on.
 
 A model knows each worker's name and number of rows and, from a simulation, one hash of all its rows together. Where
-the rows are a worker's, the rule that held some out gives the same ones again.
+the rows are a worker's, the rule that held some out gives the same ones again. A site with a roster draws them in
+secret, and finds them in its own copy of the model.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from feduq.experiment.dataset_loading import Datasets, by_owner, split_rows
 from feduq.inference.trained_model import Record
 from feduq.progress import log
 from feduq.schema.fingerprint import encoded_fingerprint
+from feduq.schema.sealed_split import unsealed
 
 
 def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> list[Rows]:
@@ -42,6 +44,14 @@ def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> li
             raise FeduqError(
                 f"These are the rows of {worker}, and with epsilon it is a secret which trained. Pass new rows."
             )
+        elif worker in record.remarks.get("pinned", ()):
+            if (held_out := unsealed(record.setup.schema, own, record.sealed_split)) is None:
+                raise FeduqError(
+                    f"These are the rows of {worker}, which has a roster and keeps it a secret which trained. Pass "
+                    "new rows, or the copy of the model that is under models/ in that site's folder."
+                )
+            result.append(own.take(held_out))
+            trained.append(worker)
         elif settings.group and own.groups is None:
             raise FeduqError(
                 f'These are the rows of {worker}. To find the held-out ones, they need "{settings.group}".'
@@ -90,6 +100,8 @@ def _worker_of(record: Record, name: str, rows: Rows) -> str | None:
             "held-out rows cannot be found. Pass its rows as they were, or only new ones."
         )
     likely = [name] if name in as_many else [worker for worker in as_many if worker not in record.worker_fingerprints]
+    if likely and (record.setup.holdout.secret or set(likely) <= set(record.remarks.get("pinned", ()))):
+        return likely[0]  # whichever of them it is, its held-out rows cannot be found
     if likely != [name] and (len(likely) != 1 or rows.owners is not None or "partition" in record.config):
         return None
     warn_on_card(

@@ -20,7 +20,7 @@ from feduq.schema.schema import Schema
 FORMAT = 3
 _CHECKSUM = "description_sha256"
 _OPTIONAL: tuple[str, ...] = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
-_OPTIONAL += ("promise_warnings", "site_columns", "target_name")
+_OPTIONAL += ("promise_warnings", "site_columns", "target_name", "sealed_split")
 
 
 def described(record: Record) -> dict[str, Any]:

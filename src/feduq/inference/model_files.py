@@ -15,7 +15,7 @@ from torch import Tensor
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.inference.calibration_files import restored, stored
 from feduq.inference.model_card.card import write_card
@@ -33,6 +33,7 @@ from feduq.models.weight_layout import State
 from feduq.models.wrappers import matching_names
 from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
+from feduq.schema.sealed_split import sealed
 from feduq.seeds import seeded
 from feduq.tensor_stream import safetensors_stream
 
@@ -134,10 +135,15 @@ def read_model(path: Path) -> Saved:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
 
 
-def know_worker(saved: Saved, worker: str, rows: Rows) -> None:
-    """Add the hash of a worker's rows to its own copy of a model, so that `calibrate` finds its held-out rows."""
-    if fingerprint := encoded_fingerprint(saved.record.setup.schema, rows):
-        write_description(saved.path, read_description(saved.path) | {"worker_fingerprints": {worker: fingerprint}})
+def know_worker(saved: Saved, worker: str, rows: Rows, held_out: Array | None) -> None:
+    """Add the hash of a worker's rows to its own copy of a model, so that `calibrate` finds its held-out rows.
+
+    Where those follow from a secret, `held_out` [N] marks them.
+    """
+    if fingerprint := encoded_fingerprint(schema := saved.record.setup.schema, rows):
+        split = "" if held_out is None else sealed(schema, rows, held_out)
+        known = {"worker_fingerprints": {worker: fingerprint}, "sealed_split": split}
+        write_description(saved.path, read_description(saved.path) | known)
 
 
 def load_model(

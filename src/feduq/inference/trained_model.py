@@ -44,6 +44,7 @@ class Record:
     promise_warnings: dict[str, list[str]] = field(default_factory=dict)  # of the last calibration, by `Topic`
     site_columns: dict[str, Any] = field(default_factory=dict)  # figures on the rows of `calibrate`, for `monitor`
     target_name: str | None = None  # of the Series that held the labels
+    sealed_split: str = ""  # in a pinned site's own copy: its held-out rows, which only its rows open
 
     @property
     def target(self) -> str | None:

@@ -73,7 +73,7 @@ class WorkerTargets:
 
     @cached_property
     def _counts(self) -> Counter[Label]:
-        return decode_labels(self.workers.total(LabelCounts()))
+        return +decode_labels(self.workers.total(LabelCounts()))  # a site with a roster may name a label of no rows
 
 
 def _in_order(worker: str, counts: Counter[Label], classes: Sequence[Label]) -> list[int]:

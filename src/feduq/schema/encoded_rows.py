@@ -1,7 +1,7 @@
 """The encoded rows of all workers in one process, joined so that one lookup gathers a step's batches."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
 from feduq.data.image_files import ImageFiles
-from feduq.data.labels import distinct
-from feduq.data.rows import Index, Rows
+from feduq.data.labels import distinct, group_keys
+from feduq.data.rows import Array, Index, Rows
 from feduq.data.torch_datasets import DatasetRows
 from feduq.schema.schema import Schema
 
@@ -27,7 +27,14 @@ class EncodedRows:
     a Dataset, and image files too large to cache, are encoded for each batch.
     """
 
-    def __init__(self, worker_rows: Mapping[str, Rows], schema: Schema, holdout: Holdout, device: torch.device) -> None:
+    def __init__(
+        self,
+        worker_rows: Mapping[str, Rows],
+        schema: Schema,
+        holdout: Holdout,
+        device: torch.device,
+        draw: Callable[[str, Rows, Holdout], Array] = draw_lots,
+    ) -> None:
         self._schema, self._device = schema, device
         sets = list(worker_rows.values())
         everything = Rows.join("", sets)
@@ -43,14 +50,16 @@ class EncodedRows:
         }
         self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
         for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True):
-            places, lots = np.arange(end - len(rows), end), draw_lots(name, rows, holdout)
+            places, lots = np.arange(end - len(rows), end), draw(name, rows, holdout)
             held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
             self.training[name], self.temperature[name] = places[~held], places[first]
             self.held_out[name] = places[held]
             chosen = held & ~first
             self.thresholds[name] = self.independent[name] = places[chosen]
             if rows.groups is not None:
-                kinds_of_row = np.column_stack([lots[chosen], distinct(rows.labels)[1][chosen] * bool(schema.classes)])
+                keys, codes = group_keys(rows.groups)
+                group = np.unique(keys, return_inverse=True)[1][codes]
+                kinds_of_row = np.column_stack([group, distinct(rows.labels)[1] * bool(schema.classes)])[chosen]
                 self.independent[name] = places[chosen][np.unique(kinds_of_row, axis=0, return_index=True)[1]]
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None

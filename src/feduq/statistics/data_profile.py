@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from feduq.data.checksums import fingerprint
 from feduq.data.labels import distinct
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Rows
 from feduq.data.tables.cells import QUANTITIES, Cells, Column
 from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
@@ -68,6 +68,13 @@ class DataProfile(Query[Profile]):
             declared_categorical=categorical,
             columns=columns,
         )
+
+
+def are_classes(rows: Rows) -> bool:
+    """Whether the labels are words, or numbers that do not look like a quantity. No setting has a say in it."""
+    labels = distinct(rows.labels)[0]
+    many = isinstance(rows.x, Table) and len(labels) > _MOST_NUMBERED_CLASSES
+    return rows.labels.dtype == object or not (many or any(isinstance(label, float) for label in labels))
 
 
 def _has_many_targets(cells: Cells, own: int) -> bool:

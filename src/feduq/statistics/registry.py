@@ -62,3 +62,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "validation": ValidationSums,
 }
 NAMES = {query: name for name, query in QUERIES.items()}
+
+# How often a job asks for a statistic to find its schema, or to finish one model, where that is more than once.
+# A site with a roster holds it to that.
+MOST_ASKED = {"input_moments": 2, "target_moments": 2, "input_histograms": 3, "target_histogram": 3, "log_loss": 41}

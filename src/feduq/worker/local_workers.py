@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from feduq.data.holdout import Holdout
-from feduq.data.rows import Index, Rows
+from feduq.data.holdout import Holdout, draw_lots
+from feduq.data.rows import Array, Index, Rows
 from feduq.federation.dynamic_averaging import has_drifted
 from feduq.federation.protocol import (
     EVERYONE,
@@ -210,7 +210,12 @@ class LocalWorkers(Workers):
         holdout = setup.holdout
         if holdout.secret:
             holdout = replace(holdout, seed=derive(holdout.seed, self.split_key(holdout)))
-        return Prepared(setup, network, EncodedRows(self._worker_rows, setup.schema, holdout, network.device), {})
+        encoded = EncodedRows(self._worker_rows, setup.schema, holdout, network.device, self._draw_lots(setup))
+        return Prepared(setup, network, encoded, {})
+
+    def _draw_lots(self, setup: Setup) -> Callable[[str, Rows, Holdout], Array]:
+        """Return the function that gives a worker's rows their lots."""
+        return draw_lots
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         """Make an assignment's work item. Return None if it goes on from kept weights that the worker lacks."""

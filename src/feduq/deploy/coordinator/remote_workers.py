@@ -87,7 +87,8 @@ class RemoteWorkers(Workers):
     @property
     def remarks(self) -> dict[str, Any]:
         withheld = {name: list(what) for name, what in self._exchanges.withheld.items()}
-        return {"absent": dict(self._exchanges.absent), "withheld": withheld}
+        pinned = {"pinned": sorted(self._exchanges.pinned)} if self._exchanges.pinned else {}
+        return {"absent": dict(self._exchanges.absent), "withheld": withheld} | pinned
 
     @property
     def ceilings(self) -> set[tuple[float, float]]:

@@ -85,6 +85,7 @@ class SiteRequests:
         self.withheld: dict[str, list[str]] = {}
         self._pending_requests: dict[str, PendingRequest] = {}
         self.ceilings: dict[str, RenyiFilter] = {}
+        self.pinned: set[str] = set()  # the sites that have a roster of their own
         self._away: set[str] = set()
         self._awaited: set[str] = set()
         self._first = True
@@ -249,6 +250,8 @@ class SiteRequests:
             raise FrozenWeightsMissing
         if reply.lacks_part:
             raise PartMissing(reply.lacks_part)
+        if reply.pinned:
+            self.pinned.add(name)
         if reply.ceiling:
             self.ceilings[name] = reply.ceiling
         for what in map(_printable, reply.withheld):

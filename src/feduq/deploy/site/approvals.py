@@ -102,6 +102,7 @@ def _described(name: str, request: SiteRequest, columns: str, spent: str, pinned
         "Columns": f"at most {columns}",
         "Subgroups": ", ".join(terms.subgroups),
         "Method": ", ".join(terms.methods) or "all that apply",
+        "Repeats": terms.repeats > 1 and terms.repeats,
         "Model": terms.model + (f" on {terms.backbone}" if terms.backbone else ""),
         "Budget": budget,
         "Spent": spent,

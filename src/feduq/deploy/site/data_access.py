@@ -32,6 +32,7 @@ class SiteData:
 
     rows: Rows
     closed: dict[str, str]  # by key, the columns of which only the name leaves, with the reason
+    own: Rows  # the same rows, before `positive` has joined their labels
 
     def check_open(self, names: Iterable[str | None]) -> None:
         """Raise a `Refusal` if any of the named columns is closed."""
@@ -108,8 +109,8 @@ def read_site_data(
             f'Its number of windows would count the values of "{series}". If that column names the series, the site '
             "closes it with --ignore."
         )
-    rows = windowed(rows, settings, split=training)
-    data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {})
+    rows = relabelled({"": windowed(rows, settings, split=training)}, replace(settings, positive=()))[0][""]
+    data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
     data.check_open([settings.target])
     data.check_text(settings.text)
     return replace(data, rows=relabelled({"": rows}, settings)[0][""])
@@ -127,7 +128,9 @@ def _own_rows(settings: Settings, own: Settings) -> Settings:
                 "Its number of rows must not count a label, so only the site says what is missing in the target. "
                 "Write missing as column:word, or let the site pass the same --missing."
             )
-    return replace(settings, task=None, categorical=tuple(n for n in settings.categorical if key(n) != target))
+    categorical = [name for name in settings.categorical if key(name) != target]
+    categorical += [name for name in own.categorical if key(name) == target]
+    return replace(settings, task=None, categorical=tuple(categorical))
 
 
 def _closed(cells: Cells, own: Settings) -> dict[str, str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Rows
 from feduq.deploy.wire import ModelPart
 from feduq.errors import Refusal, cause
 from feduq.inference.model_card.card import write_card
@@ -30,10 +30,10 @@ def receive(part: ModelPart, stage: Path) -> None:
         file.write(content.numpy().tobytes())
 
 
-def keep(stage: Path, models: Path, site: str, rows: Rows | None) -> None:
+def keep(stage: Path, models: Path, site: str, rows: Rows | None, held_out: Array | None) -> None:
     """Check the received model, write its card, and move it into `models`.
 
-    `site` and `rows` are the name and rows that trained it.
+    `site` and `rows` are the name and rows that trained it. `held_out` marks those that a secret split held out.
     """
     try:
         saved = read_model(stage)
@@ -42,7 +42,7 @@ def keep(stage: Path, models: Path, site: str, rows: Rows | None) -> None:
         raise Refusal(str(error), "The model that it received does not open.") from error
     try:
         if rows is not None and saved.record.workers.get(site) == len(rows):
-            know_worker(saved, site, rows)
+            know_worker(saved, site, rows, held_out)
     except Exception as error:  # the reply must not depend on the rows
         log.info(f"The model's schema does not fit this site's rows ({cause(error)}).")
     models.mkdir(exist_ok=True)

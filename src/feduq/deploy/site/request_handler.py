@@ -15,6 +15,7 @@ from feduq.deploy.site.data_access import asked_settings
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.site.kept_state import KeptState
 from feduq.deploy.site.masked_replies import Masker
+from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.deploy.site.policy import Policy
 from feduq.deploy.site.site_work import SiteWork
 from feduq.deploy.wire import SiteReply, SiteRequest
@@ -32,7 +33,8 @@ class Site:
         self._masker = Masker(folder.key, policy.roster, self._kept)
         self._approvals = Approvals(folder.path, policy.roster is not None) if policy.approve else None
         secret = folder.key.private_numbers().private_value.to_bytes(66)
-        self._work = SiteWork(policy, secret, self._kept, self._ceiling)
+        self._split = PinnedSplit(folder.path, secret, policy.settings) if policy.roster else None
+        self._work = SiteWork(policy, secret, self._kept, self._ceiling, self._split)
         if policy.roster and not policy.settings.target:
             log.info("If the rows are a table, pass --target. Without it, row counts can tell how full a column is.")
 
@@ -82,7 +84,7 @@ class Site:
         if replayed := self._ceiling.replayed(request):
             return wire.decode([replayed], SiteReply)
         self._ceiling.remember(request, reply := self._work.unmasked(request))
-        return replace(reply, ceiling=self._ceiling.filter) if request.public else reply
+        return replace(reply, ceiling=self._ceiling.filter, pinned=bool(self._split)) if request.public else reply
 
     def _columns(self, request: SiteRequest) -> str:
         """Word the columns that a job would read, for the operator. Why it cannot is not told before approval."""
@@ -97,7 +99,7 @@ class Site:
         self._work.drop_tensors()
         received_models.receive(part, stage := self._kept.home(request.job) / "model")
         if part.last:
-            received_models.keep(stage, self._folder / "models", request.site, self._work.training_rows(request))
+            received_models.keep(stage, self._folder / "models", request.site, *self._work.trained_on(request))
 
     def _end(self, job: str) -> None:
         self._kept.drop(job)

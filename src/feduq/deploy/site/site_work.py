@@ -13,13 +13,15 @@ from torch import Tensor
 
 from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Rows
 from feduq.deploy.frozen_weights import map_states, with_frozen_weights
 from feduq.deploy.large_tensors import HeldTensors
 from feduq.deploy.site.approvals import check_columns
-from feduq.deploy.site.data_access import SiteData, read_site_data
+from feduq.deploy.site.data_access import SiteData, asked_settings, read_site_data
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.site.kept_state import KeptState
+from feduq.deploy.site.pinned_limits import check_job, open_reply
+from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.deploy.site.policy import Policy
 from feduq.deploy.site.request_validation import (
     allowed_factory,
@@ -40,6 +42,7 @@ from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
 from feduq.statistics.data_profile import Profile
+from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
 
 
@@ -50,17 +53,20 @@ class _Opened:
     data: SiteData
     clear: SiteWorker
     masked: SiteWorker
+    name: str  # changes with the rows and with a secret split of them, and never leaves
 
 
 class SiteWork:
     """Carries out requests on a site's rows. What it returns has not left the site yet."""
 
-    def __init__(self, policy: Policy, secret: bytes, kept: KeptState, ceiling: Ceiling) -> None:
+    def __init__(
+        self, policy: Policy, secret: bytes, kept: KeptState, ceiling: Ceiling, split: PinnedSplit | None
+    ) -> None:
         for source in filter(None, (policy.train, policy.test)):
             if not is_named(source) and not Path(source).exists():
                 raise FeduqError(f"{source} does not exist.")
         self._policy, self._device = policy, choose_device(policy.settings.device)
-        self._secret, self._kept, self._ceiling = secret, kept, ceiling
+        self._secret, self._kept, self._ceiling, self._split = secret, kept, ceiling, split
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
         self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
@@ -95,7 +101,9 @@ class SiteWork:
                 for place, assignment in enumerate(reply.assignments)
             ] or None
         else:
-            content = self._measure(request, operation, data, worker)
+            content = self._measure(request, operation, opened, worker)
+            if self._split:
+                content = open_reply(operation, content, data.rows, asked_settings(request.reading))
         return SiteReply(content, list(dict.fromkeys(worker.withheld)))
 
     def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
@@ -117,9 +125,11 @@ class SiteWork:
             compute = partial(self._weighted_updates, request, operation, worker, like, digest)
         else:
             like = operation.zero(setup and self._network(setup))
-            compute = partial(self._measure, request, operation, data, worker)
+            compute = partial(self._measure, request, operation, opened, worker)
         if word_count(like) > LARGEST_MESSAGE // 8:
             raise Refusal(f"Its masked reply would have more than {LARGEST_MESSAGE:,} bytes.")
+        if self._split:
+            check_job(request, self._kept, len(data.rows), self._policy.settings)
         return like, compute if len(data.rows) >= worker.min_rows else lambda: like
 
     def read(self, reading: Mapping[str, Any], source: str | None = None) -> SiteData:
@@ -131,10 +141,18 @@ class SiteWork:
         log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
         return data
 
-    def training_rows(self, request: SiteRequest) -> Rows | None:
-        """Return the rows that the request's job has trained on, if they are still open. Nothing is read for it."""
-        opened = self._opened
-        return opened[1].data.rows if opened and opened[0] == (request.job, request.site, request.reading) else None
+    def trained_on(self, request: SiteRequest) -> tuple[Rows | None, Array | None]:
+        """Return the rows of the request's job, and a mask of the held-out ones if they follow from the site's secret.
+
+        It gives no rows if they are no longer open, and none for a private job, since a hash of them has no noise.
+        """
+        if not (self._opened and self._built and self._opened[0] == (request.job, request.site, request.reading)):
+            return None, None
+        opened, setup = self._opened[1], self._built[0]
+        if setup.private or request.terms.epsilon or self._policy.settings.epsilon:
+            return None, None
+        worker = opened.masked
+        return opened.data.rows, worker.lots < setup.holdout.share if isinstance(worker, PinnedWorker) else None
 
     def drop_tensors(self) -> None:
         """Free the large tensors that queries have brought."""
@@ -181,17 +199,17 @@ class SiteWork:
 
         return map_states(operation, accept)
 
-    def _measure(self, request: SiteRequest, query: Query[Any], data: SiteData, worker: SiteWorker) -> Any:
+    def _measure(self, request: SiteRequest, query: Query[Any], opened: _Opened, worker: SiteWorker) -> Any:
         setup = request.setup
         if setup and query.row_set == "test":
-            setup.schema.check(data.rows)
+            setup.schema.check(opened.data.rows)
         (reply,) = worker.by_worker(query, setup).values()
         if setup:
             self._ceiling.charge(request, _split_name(worker, setup))
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
             # Two hashes that are equal would also tell that no row has the labels in which `positive` differs.
             positive = request.reading.get("positive") if self._policy.roster else None
-            hashed = hmac.new(self._secret, f"{data.digest}{positive or ''}".encode(), "sha256")
+            hashed = hmac.new(self._secret, f"{opened.name}{positive or ''}".encode(), "sha256")
             return replace(reply, fingerprint=hashed.hexdigest()[:16])
         return reply
 
@@ -228,32 +246,41 @@ class SiteWork:
         Each job reads the rows anew.
         """
         if isinstance(operation, Query) and operation.row_set == "test":
-            return self._opened_from(request, self._policy.test) if self._policy.test else None
+            return self._opened_from(request, self._policy.test, False) if self._policy.test else None
         key, anew = (request.job, request.site, request.reading), isinstance(operation, Query) and operation.begins_job
         if self._opened is None or self._opened[0] != key or anew:
             self._opened = None
             # Otherwise the next check would tell whether two ways of reading give the same rows.
             if not self._kept.is_unchanged(request.job, "reading", json.dumps(request.reading, sort_keys=True)):
                 raise Refusal("The job has changed how it reads the rows. Start it again.")
-            opened = self._opened_from(request, self._policy.train)
-            if not self._kept.is_unchanged(request.job, "rows", opened.data.digest):
-                raise Refusal("Its rows have changed since the job began. Undo that, or start the job again.")
+            opened = self._opened_from(request, self._policy.train, True)
+            if not self._kept.is_unchanged(request.job, "rows", opened.name):
+                raise Refusal(
+                    "Its rows have changed since the job began, or its roster or split.json has. Undo that, or start "
+                    "the job again."
+                )
             self._opened = key, opened
         return self._opened[1]
 
-    def _opened_from(self, request: SiteRequest, source: str) -> _Opened:
-        data = self.read(request.reading, source)
+    def _opened_from(self, request: SiteRequest, source: str, training: bool) -> _Opened:
+        reading, own, site = request.reading, self._policy.settings, request.site
+        if self._split:
+            self._split.check(reading, training)
+        data = self.read(reading, source)
         # The same after a restart, and another for anything that could move a row to the other side of a secret split.
-        split_by = json.dumps(["split", request.job, request.site, request.reading, data.digest], sort_keys=True)
-
-        def worker(min_rows: int) -> SiteWorker:
-            made = SiteWorker(request.site, data.rows, self._network, min_rows, data.closed)
-            made.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
-            return made
-
-        clear = worker(self._policy.settings.min_rows)
-        # The other sites of a roster that it has not pinned may be the coordinator's own.
-        return _Opened(data, clear, worker(1) if self._policy.roster else clear)
+        split_by = json.dumps(["split", request.job, site, reading, data.digest], sort_keys=True)
+        if self._split is None:  # the other sites of a roster that it has not pinned may be the coordinator's own
+            clear = masked = SiteWorker(site, data.rows, self._network, own.min_rows, data.closed)
+            name = data.digest
+        else:
+            secret = self._split.pin(reading, training)
+            masked = PinnedWorker(site, data.rows, self._network, data.closed, data.own, own.min_rows, secret)
+            # A job's words for missing choose which cells count, so an open reply would test for any value.
+            plain = self.read({**reading, "missing": ()}, source) if reading.get("missing") else data
+            clear = SiteWorker(site, plain.rows, self._network, own.min_rows, data.closed)
+            name = sha256(f"{data.digest}{secret}".encode()).hexdigest()
+        masked.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
+        return _Opened(data, clear, masked, name)
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:

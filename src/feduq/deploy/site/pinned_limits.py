@@ -1,0 +1,88 @@
+"""What a site with a roster lets one job ask for under masks, and what it says in the clear."""
+
+import shutil
+from dataclasses import replace
+from typing import Any
+
+from feduq.config.settings import Settings
+from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
+from feduq.data.rows import Rows
+from feduq.data.tables.column_names import category, key
+from feduq.data.tables.table import Table
+from feduq.deploy import wire
+from feduq.deploy.site.kept_state import KeptState
+from feduq.deploy.wire import SiteRequest
+from feduq.errors import Refusal
+from feduq.federation.queries import Query
+from feduq.methods.registry import METHODS
+from feduq.statistics.input_format import PublicFacts
+from feduq.statistics.label_counts import LabelNames
+from feduq.statistics.registry import MOST_ASKED, QUERIES
+from feduq.statistics.subgroup_counts import SubgroupValues
+
+_SPARE_MODELS = 3  # for `on_round`, and for resuming with other settings of calibration
+_LEAST_NOISE = 0.5  # times clip, for a private step over fewer than min_rows rows
+
+
+def check_job(request: SiteRequest, kept: KeptState, rows: int, own: Settings) -> None:
+    """Refuse a masked request that an honest job would not make, and count one that it would.
+
+    `rows` is the site's public number of rows, so that a refusal tells nothing new.
+    """
+    job, setup = request.job.partition("/")[0], request.setup  # one approval covers all that follows the slash
+    on_test_rows = request.measure and QUERIES[request.measure.statistic].row_set == "test"
+    if setup and not on_test_rows and setup.holdout.share != on_grid(setup.holdout.share):
+        raise Refusal(f"It has a roster, and so takes only a calibration_share that is a multiple of {SHARE_STEP}.")
+    if setup and request.train and (noise := request.train.plan.noise) and not own.epsilon:
+        expected = rows * (1 - setup.holdout.share) * noise.rate
+        if expected < own.min_rows and noise.multiplier < _LEAST_NOISE:
+            raise Refusal(
+                f"A step would have fewer than {own.min_rows} of its rows, and hardly any noise. Raise batch_size, "
+                "or lower epsilon."
+            )
+    # The repeats of a comparison differ in their seed.
+    if setup and not kept.is_unchanged(job, "set-up", _digest(replace(setup, holdout=Holdout(setup.holdout.share, 0)))):
+        raise Refusal("The job has changed its schema, its model or its held-out share. Start it again.")
+    _count(request, kept, job)
+
+
+def _count(request: SiteRequest, kept: KeptState, job: str) -> None:
+    """Note the arguments of a statistic, and refuse new ones past its allowance. The same ones tell nothing new.
+
+    A round makes a new model, which `on_round` may calibrate. So it renews the allowance of statistics with a set-up.
+    """
+    folder = kept.home(job) / "asked" / ("of a model" if request.setup else "of the rows")
+    if (query := request.measure) is None:
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    terms, note = request.terms, folder / query.statistic / _digest(query.arguments)
+    methods = len(terms.methods) or (len(METHODS) if terms.command == "compare" else 1)
+    most = MOST_ASKED.get(query.statistic, 1) * (methods * terms.repeats * bool(query.setup) + _SPARE_MODELS)
+    note.parent.mkdir(parents=True, exist_ok=True)
+    if not note.exists() and len(list(note.parent.iterdir())) >= most:
+        raise Refusal(f"The job has asked for {query.statistic} more often than a job needs to. Start it again.")
+    note.touch()
+
+
+def _digest(value: Any) -> str:
+    return wire.checksum(wire.encode(value)).hex()
+
+
+def open_reply(query: Query[Any], reply: Any, rows: Rows, asked: Settings) -> Any:
+    """Adapt a public reply to the job's `positive` and `missing`, without another look at the cells.
+
+    Which of the joined labels have enough rows would tell of a rare label among them, so both are always named.
+    """
+    if asked.positive and isinstance(query, LabelNames):
+        return ["0", "1"]
+    if asked.positive and isinstance(query, PublicFacts) and query.classes and not isinstance(rows.x, Table):
+        return reply[0], [0, 1]
+    if isinstance(query, SubgroupValues):
+        marks = {
+            (key(entry[:at]), category(entry[at + 1 :].strip()))
+            for entry in asked.missing
+            for at, letter in enumerate(entry)
+            if letter == ":"
+        }
+        return {name: [word for word in reply[name] if (key(name), category(word)) not in marks] for name in reply}
+    return reply

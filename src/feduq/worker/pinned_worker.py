@@ -1,0 +1,75 @@
+"""The worker of a site with a pinned roster, at which a secret chooses the rows of every sum."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from feduq.data.holdout import Holdout, bundled, draw_lots
+from feduq.data.labels import distinct
+from feduq.data.rows import Array, Rows
+from feduq.federation.protocol import Setup, TrainReply, TrainRequest
+from feduq.federation.queries import Query, Reply
+from feduq.models.network import Network
+from feduq.seeds import derive
+from feduq.statistics.batch_norm_sums import BatchNormSums
+from feduq.statistics.data_profile import are_classes
+from feduq.worker.local_workers import Prepared
+from feduq.worker.site_worker import SiteWorker
+
+
+class PinnedWorker(SiteWorker):
+    """Computes a pinned site's terms of masked sums. The coordinator's seed chooses no row.
+
+    `own` is `rows` with the labels of the site's file, which `positive` has not joined. Rows change sides only in
+    bundles of `least`, and a step has as many. Nothing else is withheld, since it leaves only in a sum over all sites.
+    A private job draws its own split and batches, as its accounting assumes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: Rows,
+        build: Callable[[Setup], Network],
+        closed: dict[str, str],
+        own: Rows,
+        least: int,
+        split_secret: str,
+    ) -> None:
+        super().__init__(name, rows, build, 1, closed)
+        self._own, self._least, self._seed = own, least, derive(split_secret, "split")
+        self._order_seed = derive(split_secret, "order")
+
+    @cached_property
+    def lots(self) -> Array:
+        """Each row's lot, [N], which is the same in every job. The rows below a job's share are held out."""
+        rows = self._own
+        classes = distinct(rows.labels)[1] if are_classes(rows) else np.zeros(len(rows), np.int64)
+        return bundled(draw_lots("", rows, Holdout(1.0, self._seed)), classes, self._least, self._seed)
+
+    def train(self, request: TrainRequest) -> Iterator[TrainReply]:
+        if request.setup.private:
+            return super().train(request)
+        rows, least = self.weight(self._name, request.setup), self._least
+        # To leave a short last batch out would let a step on all rows differ from another by those few.
+        size = next(size for size in count(max(request.plan.batch_size, least)) if not 0 < rows % size < least)
+        # In one order, a batch that is larger by one would add one row.
+        seed = derive(self._order_seed, request.seed, rows, size)
+        return super().train(replace(request, plan=replace(request.plan, batch_size=size), seed=seed))
+
+    def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
+        whole: Any = replace(query, share=1.0, seed=self._order_seed) if isinstance(query, BatchNormSums) else query
+        return super().replies(whole, setup)
+
+    def _draw_lots(self, setup: Setup) -> Callable[[str, Rows, Holdout], Array]:
+        return draw_lots if setup.private else lambda *_: self.lots
+
+    def _prepare(self, setup: Setup) -> Prepared:
+        prepared = super()._prepare(setup)
+        training = prepared.encoded.training
+        if len(training[self._name]) < self._least and not setup.private:
+            training[self._name] = training[self._name][:0]
+        return prepared
