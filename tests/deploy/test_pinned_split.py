@@ -19,9 +19,10 @@ from feduq.deploy import masks, wire
 from feduq.deploy.wire import Masking, QueryRequest, SiteReply, SiteRequest
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.experiment import calibrate
-from feduq.federation.fixed_point import from_words, word_count
+from feduq.federation.fixed_point import from_words
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, Setup, TrainRequest
 from feduq.inference.predictor import unwrap
+from feduq.methods.method_spec import Fitted
 from feduq.models.architectures import ModelSpec
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
@@ -217,20 +218,13 @@ def test_a_private_step_of_one_row_with_hardly_any_noise_is_refused(coordinator)
 
 def test_batch_norm_is_measured_on_all_training_rows(nearby, monkeypatch):
     monkeypatch.setattr("feduq.methods.posterior_draws._ROWS", 6)
-    arrays(nearby, lambda rows, seed: (np.full((rows, 1, 16, 16), seed, np.uint8), np.arange(rows) % 2), min_rows=5)
+    arrays(nearby, lambda rows, seed: (np.full((rows, 16, 16, 1), seed, np.uint8), np.arange(rows) % 2), min_rows=5)
     nearby.agree_on_roster()
-    sums = []
-
-    def record(name, request, reply):
-        if (query := wire.decode(request, SiteRequest).measure) and query.statistic == "batch_norm":
-            sums.append(wire.decode(reply, SiteReply).content)
-        return reply
-
-    nearby.tamper = record
+    sums, total = [], Fitted.total
+    monkeypatch.setattr(Fitted, "total", lambda *a: sums.append(total(*a)) or sums[-1])
     fit(nearby, "cnn", target=None, method="swag", norm="batch", width=2, samples=2, swag_steps=2, calibration_share=0)
-    like = {"count": torch.zeros(1, dtype=torch.float64)}
-    first = from_words(masks.unmasked_sum(sums)[: word_count(like)], like)["count"]
-    assert first == (70 + 71 + 72) * 16 * 16
+    first_layer = next(iter(sums[0].values()))
+    assert (first_layer[:, 0] == (70 + 71 + 72) * 16 * 16).all()
 
 
 def open_replies(nearby, frames, reading, statistic, **arguments):

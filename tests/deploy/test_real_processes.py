@@ -191,6 +191,18 @@ def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unb
         assert_same_weights(feduq.load(folder).state_dicts()[0], unbroken, rtol=0, atol=0)
 
 
+def test_a_worker_that_is_started_with_the_roster_pins_its_split(cluster):
+    cluster.deploy("roster", cluster.fed)
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west", "--roster", cluster.fed / "roster.toml")
+    cluster.hear("west", "Fingerprint of the roster")
+    model = feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, calibration_share=0.22, **SAME)
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west")
+    assert model.config["calibration_share"] == 0.25
+    assert (cluster.home / "west/split.json").exists()
+
+
 def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(cluster, monkeypatch):
     cluster.deploy("roster", cluster.fed)
     received, decode, parts = [], wire.decode, []

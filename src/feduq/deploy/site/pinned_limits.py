@@ -1,11 +1,11 @@
 """What a site with a roster lets one job ask for under masks, and what it says in the clear."""
 
 import shutil
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from feduq.config.settings import Settings
-from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
+from feduq.data.holdout import SHARE_STEP, on_grid
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.table import Table
@@ -20,7 +20,7 @@ from feduq.statistics.label_counts import LabelNames
 from feduq.statistics.registry import MOST_ASKED, QUERIES
 from feduq.statistics.subgroup_counts import SubgroupValues
 
-_SPARE_MODELS = 3  # for `on_round`, and for resuming with other settings of calibration
+_SPARE = 3  # times, for `on_round`, and for resuming with other settings of calibration
 _LEAST_NOISE = 0.5  # times clip, for a private step over fewer than min_rows rows
 
 
@@ -40,32 +40,37 @@ def check_job(request: SiteRequest, kept: KeptState, rows: int, own: Settings) -
                 f"A step would have fewer than {own.min_rows} of its rows, and hardly any noise. Raise batch_size, "
                 "or lower epsilon."
             )
-    # The repeats of a comparison differ in their seed.
-    if setup and not kept.is_unchanged(job, "set-up", _digest(replace(setup, holdout=Holdout(setup.holdout.share, 0)))):
+    asked = kept.home(job) / "asked"
+    if setup and not (
+        _fits(asked / "shares", setup.holdout.share, 1)
+        and _fits(asked / "set-ups", [setup.schema, setup.model, setup.private], request.terms.repeats)
+    ):
         raise Refusal("The job has changed its schema, its model or its held-out share. Start it again.")
-    _count(request, kept, job)
+    _count(request, asked / ("of a model" if setup else "of the rows"))
 
 
-def _count(request: SiteRequest, kept: KeptState, job: str) -> None:
+def _count(request: SiteRequest, folder: Path) -> None:
     """Note the arguments of a statistic, and refuse new ones past its allowance. The same ones tell nothing new.
 
     A round makes a new model, which `on_round` may calibrate. So it renews the allowance of statistics with a set-up.
     """
-    folder = kept.home(job) / "asked" / ("of a model" if request.setup else "of the rows")
     if (query := request.measure) is None:
         shutil.rmtree(folder, ignore_errors=True)
         return
-    terms, note = request.terms, folder / query.statistic / _digest(query.arguments)
+    terms = request.terms
     methods = len(terms.methods) or (len(METHODS) if terms.command == "compare" else 1)
-    most = MOST_ASKED.get(query.statistic, 1) * (methods * terms.repeats * bool(query.setup) + _SPARE_MODELS)
-    note.parent.mkdir(parents=True, exist_ok=True)
-    if not note.exists() and len(list(note.parent.iterdir())) >= most:
+    models = methods * terms.repeats if query.setup else 0
+    if not _fits(folder / query.statistic, query.arguments, MOST_ASKED.get(query.statistic, 1) * (models + _SPARE)):
         raise Refusal(f"The job has asked for {query.statistic} more often than a job needs to. Start it again.")
-    note.touch()
 
 
-def _digest(value: Any) -> str:
-    return wire.checksum(wire.encode(value)).hex()
+def _fits(folder: Path, value: Any, most: int) -> bool:
+    """Note the value's hash in the folder, and return True, unless the folder has `most` others."""
+    folder.mkdir(parents=True, exist_ok=True)
+    note = folder / wire.checksum(wire.encode(value)).hex()
+    if fits := note.exists() or len(list(folder.iterdir())) < most:
+        note.touch()
+    return fits
 
 
 def open_reply(query: Query[Any], reply: Any, rows: Rows, asked: Settings) -> Any:
