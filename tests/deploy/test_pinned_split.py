@@ -224,7 +224,7 @@ def test_batch_norm_is_measured_on_all_training_rows(nearby, monkeypatch):
     monkeypatch.setattr(Fitted, "total", lambda *a: sums.append(total(*a)) or sums[-1])
     fit(nearby, "cnn", target=None, method="swag", norm="batch", width=2, samples=2, swag_steps=2, calibration_share=0)
     first_layer = next(iter(sums[0].values()))
-    assert (first_layer[:, 0] == (70 + 71 + 72) * 16 * 16).all()
+    assert (first_layer[:, 0] == (70 + 71 + 72) * 8 * 8).all()  # the images are halved before it
 
 
 def open_replies(nearby, frames, reading, statistic, **arguments):
