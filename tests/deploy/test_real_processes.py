@@ -181,8 +181,7 @@ def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unb
     cluster.deploy("roster", cluster.fed)
     fit_until_round(cluster, tmp_path / "model", [2, 5], "--secure")
     cluster.stop("west", signal.SIGKILL)
-    start_site(cluster, "west", "--roster", cluster.fed / "roster.toml")
-    cluster.hear("west", "Fingerprint of the roster")
+    start_site(cluster, "west")
     cluster.send("job", signal.SIGCONT)
     await_pause(cluster, 5)
     cluster.stop("job", signal.SIGKILL)
@@ -191,6 +190,18 @@ def test_a_masked_job_outlives_a_killed_site_and_a_killed_job_and_ends_as_an_unb
     unbroken = simulated(cluster, **BROKEN, secure=True).state_dicts()[0]
     for folder in (tmp_path / "model", max((cluster.home / "west/models").iterdir(), key=os.path.getmtime)):
         assert_same_weights(feduq.load(folder).state_dicts()[0], unbroken, rtol=0, atol=0)
+
+
+def test_a_worker_that_is_started_with_the_roster_pins_its_split(cluster):
+    cluster.deploy("roster", cluster.fed)
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west", "--roster", cluster.fed / "roster.toml")
+    cluster.hear("west", "Fingerprint of the roster")
+    model = feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, calibration_share=0.22, **SAME)
+    cluster.stop("west", signal.SIGKILL)
+    start_site(cluster, "west")
+    assert model.config["calibration_share"] == 0.25
+    assert (cluster.home / "west/split.json").exists()
 
 
 def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(cluster, monkeypatch):

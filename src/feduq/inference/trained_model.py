@@ -45,6 +45,7 @@ class Record:
     site_columns: dict[str, Any] = field(default_factory=dict)  # figures on the rows of `calibrate`, for `monitor`
     exposed: list[str] = field(default_factory=list)  # the columns and classes through which rows may show
     target_name: str | None = None  # of the Series that held the labels
+    sealed_split: str = ""  # in a pinned site's own copy: its held-out rows, which only its rows open
 
     @property
     def target(self) -> str | None:
