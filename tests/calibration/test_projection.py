@@ -49,7 +49,7 @@ def with_many_levels(share):
 @pytest.mark.parametrize("secure", [False, True])
 def test_wide_features_are_folded(secure):
     x, y = blobs(200)
-    predictor = feduq.fit(wide, (x, y), secure=secure, **PLAIN)
+    predictor = feduq.fit(wide, (x, y), secure=secure, min_rows=1, **PLAIN)
     vectors = normalised(predictor, x)
     vectors[:, :116] += vectors[:, 384:]
     expected = squared_distances(vectors[:, :384], y).min(1) ** 0.5
@@ -67,7 +67,7 @@ def test_one_triangle_goes_up_in_float64_and_one_comes_down_in_float32():
 def test_a_checkpoint_of_an_older_format_keeps_the_features_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("feduq.federation.checkpoint_folder.FORMAT", 2)
     x, y = blobs(200)
-    predictor = feduq.fit(wide, (x, y), resume=tmp_path / "c", **PLAIN)
+    predictor = feduq.fit(wide, (x, y), resume=tmp_path / "c", min_rows=1, **PLAIN)
     expected = squared_distances(normalised(predictor, x), y).min(1) ** 0.5
     np.testing.assert_allclose(predictor.predict(x).scores["distance"], expected, rtol=1e-4)
 
@@ -96,7 +96,7 @@ def test_the_inputs_moments_are_recovered_beside_a_counted_category():
     distance, inputs = model.calibrated.distance, model.schema.encoder.distance_inputs
     (x,), y = model.sampler.batches(model.read(TABLE).x), TABLE["y"].to_numpy()
     x, counted = pd.DataFrame(x.double().numpy()), distance.projection.is_counted(inputs).numpy()
-    means = np.where(counted, x.mean(), x.groupby(y).mean().mean())
+    means = x.mean()
     variances = np.where(counted, 0, (x - x.groupby(y).transform("mean")).var(ddof=0))
     np.testing.assert_allclose(distance.mean_inputs(inputs), means, atol=1e-6)
     np.testing.assert_allclose(distance.input_variances(inputs, 1500), variances, atol=1e-5)

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from deploy.site_files import arrays, tables
+from feduq.statistics.head_sums import HeadSums
 from samples import assert_same_weights, blobs, patients
 
 import feduq
@@ -28,7 +29,6 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
-from feduq.statistics.head_sums import HeadSums
 from feduq.tasks.classification import Classification
 from feduq.worker import local_workers
 

@@ -118,9 +118,14 @@ def test_a_simulations_config_runs_across_the_sites_and_nothing_holds_the_marker
     assert "pooled is skipped" in said
     tried, real = (json.loads((tmp_path / out / "results.json").read_text())["runs"][0] for out in ("tried", "real"))
     assert real["nll"] == pytest.approx(tried["nll"], abs=1e-5)
-    assert (real["bytes_up"], real["absent"]) == (tried["bytes_up"], {})
+    assert (real["bytes_up"], real["absent"]) == (2 * tried["bytes_up"], {})  # a masked weight has eight bytes
+    assert "secure" not in (tmp_path / "tried/config.toml").read_text()
+    assert "secure = true" in (tmp_path / "real/config.toml").read_text()
     assert cli("fit --config real/config.toml --out model")[0] == 0
-    assert cli(f"evaluate model --federation {cluster.fed} --out judged")[0] == 0
+    assert cli(f"evaluate model --federation {cluster.fed} --out masked")[0] == 0
+    assert not json.loads((tmp_path / "masked/results.json").read_text())["runs"][0]["workers"]
+    status, _, said = cli(f"evaluate model --federation {cluster.fed} --no-secure --out judged")
+    assert (status, "The coordinator sees of each site" in " ".join(said.split())) == (0, True)
     assert set(json.loads((tmp_path / "judged/results.json").read_text())["runs"][0]["workers"]) == set(NAMES)
     status, _, said = cli(f"fit --federation {cluster.fed} --target notes --out no")
     assert status == 2
@@ -209,8 +214,8 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     received, decode, parts = [], wire.decode, []
     monkeypatch.setattr(wire, "decode", lambda pieces, kind: received.append(b"".join(pieces)) or decode(pieces, kind))
     monkeypatch.setattr(simulated_sums, "to_words", lambda *a: parts.append(to_words(*a)) or parts[-1])
-    feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, **SAME)
-    simulated(cluster, rounds=2, secure=True)  # which gives each site's updates, moments and histograms
+    feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, min_rows=1, **SAME)
+    simulated(cluster, rounds=2, secure=True, min_rows=1)  # which gives each site's updates, moments and histograms
     contents = (decode([reply], wire.SiteReply).content for reply in received)
     masked = [content[masks.HEADER :] for content in contents if isinstance(content, torch.Tensor)]
     assert list(map(len, masked)) == list(map(len, parts))
@@ -337,6 +342,7 @@ def test_ten_sites_train_and_stopping_leaves_no_process(cluster):
         cluster.join(name)
         cluster.worker(name, cluster.home / "west.csv", "--min-rows", 1)
     settings = SAME | BROKEN | {"rounds": 2}
+    (cluster.fed / "roster.toml").unlink(missing_ok=True)
     real = feduq.fit("mlp", federation=cluster.fed, **settings)
     data = {name: cluster.home / f"{name if name in NAMES else 'west'}.csv" for name in (*NAMES, *more)}
     assert_same_weights(real.state_dicts()[0], feduq.fit("mlp", data, **settings).state_dicts()[0])

@@ -224,14 +224,14 @@ def test_an_overflow_stops_the_job_and_only_the_sites_log_names_it(nearby, caplo
 def test_rows_whose_label_no_site_may_name_are_counted_in_a_warning(nearby):
     tables(nearby, lambda frame: frame.assign(outcome=["maybe", *frame["outcome"][1:]]), min_rows=5)
     nearby.agree_on_roster()
-    with pytest.warns(feduq.FeduqWarning, match="3 rows have a label of which no site"):
+    with pytest.warns(feduq.FeduqWarning, match="3 rows have a label of which their site has fewer"):
         assert "maybe" not in fit(nearby).classes
     assert b"maybe" not in nearby.sent
 
 
-def test_secure_needs_a_roster_and_a_site_needs_its_own_key_in_it(nearby):
+def test_secure_needs_three_keys_and_a_site_needs_its_own_key_in_it(nearby):
     tables(nearby)
-    with pytest.raises(FeduqError, match="feduq deploy roster"):
+    with pytest.raises(FeduqError, match="at least 3 sites"):
         fit(nearby)
     strangers = Roster.of({name: ec.generate_private_key(ec.SECP384R1()).public_key() for name in "abc"})
     with pytest.raises(FeduqError, match="does not have this site's key"):

@@ -81,7 +81,7 @@ def test_a_saved_model_reads_as_it_was_trained_whatever_the_files_say_now(folder
 def test_a_checkpoint_of_format_3_goes_on_with_the_plain_mean(folder, monkeypatch):
     plain = fit(folder).features(TEST)
     describe(folder, {"pooling_mode": "cls"})
-    monkeypatch.setattr(arguments, "format_of", lambda _: min(3, arguments.FORMAT - 1))
+    monkeypatch.setattr(arguments, "format_of", lambda _: 3)
     np.testing.assert_allclose(fit(folder).features(TEST), plain, atol=1e-4)
 
 

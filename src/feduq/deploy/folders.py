@@ -86,7 +86,7 @@ class FederationFolder:
 
     def enrolled(self) -> dict[str, EllipticCurvePublicKey]:
         """Read the public key of each enrolled site, in name order."""
-        return dict(sorted((file.stem, keys.read_public(file)) for file in (self.path / "sites").glob("*.pub")))
+        return enrolled_keys(self.path)
 
     def enroll(self, key: EllipticCurvePublicKey, name: str) -> None:
         """Store a site's key under its name. A key or name that is in use is refused, and so is a revoked key."""
@@ -133,6 +133,11 @@ class SiteFolder:
         files = {"site.toml": Invitation.read(invitation).text(), **keys.site_keys()}
         _create(path, files, overwrite, "federation.toml")
         return SiteFolder(path)
+
+
+def enrolled_keys(federation: Path) -> dict[str, EllipticCurvePublicKey]:
+    """Read the public key of each site that is enrolled in a coordinator's folder, in name order."""
+    return dict(sorted((file.stem, keys.read_public(file)) for file in (federation / "sites").glob("*.pub")))
 
 
 def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str) -> None:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
 from feduq.deploy import keys
-from feduq.deploy.folders import FORMAT, FederationFolder, read_values
+from feduq.deploy.folders import FORMAT, enrolled_keys, read_values
 from feduq.errors import FeduqError
 from feduq.federation.summed_workers import LEAST_WORKERS
 
@@ -51,7 +51,7 @@ class Roster:
     def keys_of_federation(folder: Path) -> dict[str, EllipticCurvePublicKey]:
         """Return the key of each site in a coordinator's roster, or without one of each site that is enrolled."""
         if not (folder / FILE).exists():
-            return FederationFolder(folder).enrolled()
+            return enrolled_keys(folder)
         roster = Roster.read(folder / FILE)
         return {name: roster.key(name) for name in roster.sites}
 

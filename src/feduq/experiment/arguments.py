@@ -19,7 +19,7 @@ from feduq.experiment.start_from import ARCHITECTURE, inherit_settings, open_sta
 from feduq.federation.aggregators.aggregator import Aggregator
 from feduq.federation.aggregators.registry import AGGREGATORS
 from feduq.federation.aggregators.user_function import UserAggregator
-from feduq.federation.checkpoint_folder import FORMAT, format_of
+from feduq.federation.checkpoint_folder import format_of
 from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
 from feduq.inference.model_files import open_backbone_of, read_model
 from feduq.inference.trained_model import TrainedModel
@@ -172,7 +172,7 @@ def _check(
         open_backbone_of(schema, settings.backbone, settings.device)
     elif settings.backbone:
         backbone = open_backbone(settings.backbone, str(choose_device(settings.device)))
-        if format_of(resume) < FORMAT:  # its weights were trained on features that were read so
+        if format_of(resume) < 4:  # its weights were trained on features that were read so
             backbone = replace(backbone, reading=TextReading())
         settings = replace(settings, backbone=backbone.name)
     return Arguments(settings, *own, start, schema, files, checkpoints, federation, backbone=backbone)

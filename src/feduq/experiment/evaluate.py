@@ -11,7 +11,7 @@ from feduq.data import sources
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
 from feduq.evaluation.fgsm import check_attack
 from feduq.evaluation.local_evaluation import as_run, evaluate_model
-from feduq.evaluation.metric_sums import part_figures
+from feduq.evaluation.metric_sums import part_figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import weaknesses
@@ -79,6 +79,8 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
                 cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
             summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
             absence = sites.remarks
+            if not any(row_count(own.overall) for own in summaries.values()):
+                raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
     context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
     by_site = {name: part_figures(own.overall, context) for name, own in summaries.items() if name != EVERYONE}
     run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence

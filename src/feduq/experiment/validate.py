@@ -119,9 +119,7 @@ def _check(arguments: Arguments) -> None:
     if arguments.settings.epsilon:
         raise FeduqError("validate sends figures of the workers' own rows without noise, which epsilon does not allow.")
     if arguments.settings.secure:
-        raise FeduqError(
-            "validate needs each worker's own figures and sums without it, which secure does not allow. Pass --no-secure."
-        )
+        raise FeduqError("validate needs each worker's own figures, which secure does not allow. Pass --no-secure.")
     if arguments.settings.repeats > 1:
         raise FeduqError("validate runs once, and gives intervals over the rows. Leave repeats out.")
     if isinstance(arguments.start, TrainedModel):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from feduq.config.settings import RuntimeSettings, Settings, as_config
 from feduq.data.rows import Rows
 from feduq.errors import listing
+from feduq.experiment.masking_choice import warn_of_no_masks
 from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Setup, Workers
 from feduq.models.factories import Factory
@@ -92,8 +93,11 @@ def real_sites(
             began_with = json.loads(checkpoints.chosen.setdefault("roster", json.dumps(list(keys))))
             keys = {name: key for name, key in keys.items() if name in began_with}
         roster = Roster.of(keys)
-        log.info(f"The job is masked: the coordinator gets only sums over {listing(roster.sites)}.")
     with linked(path) as link:
+        if roster:
+            log.info(f"The job is masked: the coordinator gets only sums over {listing(roster.sites)}.")
+        else:
+            warn_of_no_masks(settings, path, command)
         exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
         names = list(roster.sites) if roster else None

@@ -25,7 +25,7 @@ class PinnedWorker(SiteWorker):
     """Computes a pinned site's terms of masked sums. The coordinator's seed chooses no row.
 
     `own` is `rows` with the labels of the site's file, which `positive` has not joined. Rows change sides only in
-    bundles of `least`, and a step has as many. Nothing else is withheld, since it leaves only in a sum over all sites.
+    bundles of `least`, and a step has as many. Counts are not withheld, since they leave only in a sum over all sites.
     A private job draws its own split and batches, as its accounting assumes.
     """
 
@@ -42,6 +42,7 @@ class PinnedWorker(SiteWorker):
         super().__init__(name, rows, build, 1, closed)
         self._own, self._least, self._seed = own, least, derive(split_secret, "split")
         self._order_seed = derive(split_secret, "order")
+        self.hide_among(least)  # a column may be as rare at all other sites
 
     @cached_property
     def lots(self) -> Array:

@@ -65,7 +65,7 @@ class RemoteWorkers(Workers):
         if strangers := sorted(set(self._sites) - set(exchanges.enrolled)):
             raise FeduqError(f"The roster has {listing(strangers)}, which is not enrolled. Agree on a new roster.")
         if others := sorted(set(exchanges.enrolled) - set(self._sites)):
-            warn(f"{listing(others)} is enrolled but not in the roster, and so takes no part.")
+            warn(f"{listing(others)} is enrolled but not in the roster, and so takes no part. See feduq deploy roster.")
         self._sites_with_rows: int | None = None  # how many sites have rows to train on
         self._of_all = 0  # the number of sites that these were chosen from, if they were
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up

@@ -80,7 +80,7 @@ class Site:
             self._take_model(request, request.model)
             return SiteReply()
         if request.masking:
-            return SiteReply(self._masker.reply(request, self._work.terms_of_sum))
+            return SiteReply(self._masker.reply(request, self._work.terms_of_sum), self._work.withheld_from_sum())
         if replayed := self._ceiling.replayed(request):
             return wire.decode([replayed], SiteReply)
         self._ceiling.remember(request, reply := self._work.unmasked(request))

@@ -42,8 +42,11 @@ from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
 from feduq.statistics.data_profile import Profile
+from feduq.statistics.site_comparison import Differences
 from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
+
+_NO_TEST = "its figures, since its worker has no --test"
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class SiteWork:
         self._opened: tuple[object, _Opened] | None = None
         self._built: tuple[Setup, Network] | None = None
         self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
-        self._held = HeldTensors()
+        self._held, self._withheld, self._logged = HeldTensors(), list[str](), set[str]()
         if policy.settings.target:
             self.read({})
 
@@ -81,7 +84,7 @@ class SiteWork:
         """Return the site's own updates or statistic, without what stands for too few rows."""
         operation: Any = self._operation(request)
         if (opened := self._open(request, operation)) is None:
-            return SiteReply(withheld=["its figures, since its worker has no --test"])
+            return SiteReply(withheld=[_NO_TEST])
         data, worker = opened.data, opened.clear
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
@@ -104,7 +107,7 @@ class SiteWork:
             content = self._measure(request, operation, opened, worker)
             if self._split:
                 content = open_reply(operation, content, data.rows, asked_settings(request.reading))
-        return SiteReply(content, list(dict.fromkeys(worker.withheld)))
+        return SiteReply(content, [] if self._split else list(dict.fromkeys(worker.withheld)))
 
     def terms_of_sum(self, request: SiteRequest, digest: bytes) -> tuple[Any, Callable[[], Any]]:
         """Check a masked request, and return an example of the reply and the function that computes it."""
@@ -116,8 +119,14 @@ class SiteWork:
         ):
             raise Refusal("That query is no sum.")
         if (opened := self._open(request, operation)) is None:
-            raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
+            if self._split or request.setup is None:
+                raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
+            network = self._network(request.setup)
+            nothing, self._withheld = self._with_weights(operation, network, request.frozen).zero(network), [_NO_TEST]
+            return nothing, lambda: nothing
         data, worker = opened.data, opened.masked
+        self._withheld = worker.withheld
+        worker.withheld.clear()
         operation, setup = self._checked(request, operation, data, worker), request.setup
         if isinstance(operation, TrainRequest):
             zero = UpdateSums.zero(operation, self._network(operation.setup))
@@ -131,6 +140,15 @@ class SiteWork:
         if self._split:
             check_job(request, self._kept, len(data.rows), self._policy.settings)
         return like, compute if len(data.rows) >= worker.min_rows else lambda: like
+
+    def withheld_from_sum(self) -> list[str]:
+        """Return what the last masked reply has withheld. A site with a roster says so only in its own log."""
+        withheld, self._withheld = list(dict.fromkeys(self._withheld)), []
+        for what in withheld if self._split else ():
+            if what not in self._logged:
+                self._logged.add(what)
+                log.info(f"Withheld {what}.")
+        return [] if self._split else withheld
 
     def read(self, reading: Mapping[str, Any], source: str | None = None, epsilon: float | None = None) -> SiteData:
         """Read the training rows, or those of `source`, as far as the policy lets the coordinator say how."""
@@ -161,6 +179,7 @@ class SiteWork:
     def close(self) -> None:
         """Free the rows, the network and the tensors of a job that is done."""
         self._opened = self._built = None
+        self._logged.clear()
         self.drop_tensors()
 
     def _operation(self, request: SiteRequest) -> TrainRequest | Query[Any]:
@@ -206,6 +225,13 @@ class SiteWork:
         (reply,) = worker.by_worker(query, setup).values()
         if setup:
             self._ceiling.charge(request, _split_name(worker, setup))
+        if isinstance(reply, Differences):
+            for found in vars(reply).values():
+                for name, what in found.items():
+                    log.info(
+                        f"This site differs from the others in {f'the column {name}' if name else 'the target'}: {what}."
+                    )
+            return Differences({}, {}, {}) if self._split else reply.without_figures()
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
             # Two hashes that are equal would also tell that no row has the labels in which `positive` differs.
             positive = request.reading.get("positive") if self._policy.roster else None
