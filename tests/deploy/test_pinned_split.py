@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import torch
 from deploy.site_files import arrays, tables
-from feduq.statistics.head_sums import HeadSums
 from samples import assert_same_weights, blobs, patients
 
 import feduq
@@ -29,6 +28,7 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
+from feduq.statistics.vector_sums import HeadSums
 from feduq.tasks.classification import Classification
 from feduq.worker import local_workers
 
@@ -97,7 +97,8 @@ class Coordinator:
 
 
 @pytest.fixture
-def coordinator(nearby):
+def coordinator(nearby, monkeypatch):
+    monkeypatch.setattr(local_workers.LocalWorkers, "hide_among", lambda *_: None)  # or no such column would be summed
     return Coordinator(nearby)
 
 

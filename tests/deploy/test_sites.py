@@ -133,7 +133,7 @@ def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
     said = " ".join(str(warning.message) for warning in caught)
     for what in (
         "a withheld labels",
-        "a withheld the mean and spread of marker",
+        "a withheld the values of marker",
         "b withheld categories of smoker",
         "c withheld everything",
     ):

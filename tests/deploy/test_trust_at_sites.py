@@ -126,6 +126,7 @@ def test_sites_agree_on_the_simulations_bins_log_scale_and_optimiser(nearby):
         "rounds": 3,
         "engine": "loop",
         "calibration_share": 0.1,
+        "min_rows": 1,
     }
     real, simulated = feduq.fit("auto", federation="fed", **settings), feduq.fit("auto", paths, **settings)
     assert [real.config[name] for name in ("numbers", "target_scale", "optimizer")] == [

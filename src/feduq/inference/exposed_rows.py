@@ -3,6 +3,8 @@
 Those formats summed every row into the scales and the covariance, also where few rows alone moved a column.
 """
 
+import math
+
 import numpy as np
 
 from feduq.calibration.mahalanobis import Distance
@@ -55,6 +57,9 @@ def _few_move(feature: Feature, rows: int, few: float) -> bool:
     if feature.usual:
         # The usual range of a normal distribution spans 3.9 standard deviations. With a limit, no wild value counted.
         return feature.limit == FARTHEST and feature.usual[1] - feature.usual[0] < 1.5 * feature.std
-    # m rows that differ alike from a constant move the mean by √(m / rows) standard deviations.
-    constants = {0, round(feature.mean)} if feature.std < 0.5 else {0}
-    return any(0.9 < rows * ((feature.mean - usual) / feature.std) ** 2 < few for usual in constants)
+    if feature.nonnegative and feature.std > 2.5 * feature.mean:
+        is_flag = math.isclose(feature.std**2, feature.mean * (1 - feature.mean))
+        return not is_flag or rows * feature.mean < few
+    # If m rows differ alike from a constant, the mean lies √(m / (rows − m)) standard deviations from it.
+    squares = [((feature.mean - constant) / feature.std) ** 2 for constant in (0, round(feature.mean))]
+    return any(math.isclose(own * (rows - m), m, rel_tol=1e-6) for own in squares for m in range(1, math.ceil(few)))

@@ -180,7 +180,7 @@ class CommonRows:
 
     @cached_property
     def _is_level(self) -> Array:
-        return Projection(counted=tuple(self._encoder.category_spans)).is_counted(self._inputs).numpy()
+        return np.isin(range(self._inputs), [at for span in self._encoder.category_spans for at in range(*span)])
 
     @cached_property
     def _example(self) -> tuple[Tensor, Tensor]:
