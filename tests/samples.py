@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from feduq.experiment.arguments import check_arguments
-from feduq.experiment.dataset_loading import read_datasets, split_rows
-from feduq.experiment.federation_setup import set_up
+from feduq.jobs.setup import set_up
 from feduq.methods.registry import METHODS
+from feduq.planning.arguments import check_arguments
+from feduq.planning.datasets import read_datasets, split_rows
 
 TRAINING_METHODS = [name for name in METHODS if name != "one-round"]  # those that have rounds
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "lr_schedule": "constant", "calibration_share": 0}

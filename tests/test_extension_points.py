@@ -20,13 +20,11 @@ from feduq.data.tables.registry import READERS
 from feduq.encoders.array import ArrayEncoder
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.registry import ENCODERS
+from feduq.evaluation.metric_sums import METRICS
 from feduq.evaluation.metrics.metric import Metric
-from feduq.evaluation.metrics.registry import METRICS
-from feduq.federation.aggregators.mean import Mean
-from feduq.federation.aggregators.registry import AGGREGATORS
+from feduq.federation.aggregators import AGGREGATORS, Mean
 from feduq.federation.queries import Statistic
-from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS
-from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer
+from feduq.federation.server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
 from feduq.methods.method_spec import MethodSpec
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior

@@ -20,24 +20,22 @@ from feduq.data.splits import deal
 from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external
-from feduq.experiment.arguments import check_arguments, check_functions
-from feduq.experiment.calibrate import calibrate_at_site
-from feduq.experiment.compare import compare_all
-from feduq.experiment.dataset_loading import read_evaluation_sets
-from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
-from feduq.experiment.fit import fit_one
-from feduq.experiment.monitor import monitor_rows
-from feduq.experiment.round_info import RoundInfo
-from feduq.experiment.validate import validate_all
 from feduq.federation.schedules import Participants
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.user_scores import Score, check_scores, with_predictor
+from feduq.jobs.calibrate import calibrate_at_site
+from feduq.jobs.compare import compare_all
+from feduq.jobs.evaluate import evaluate_at_sites, evaluate_here
+from feduq.jobs.fit import fit_one
+from feduq.jobs.validate import validate_all
 from feduq.locks import sole_use
 from feduq.methods.user_method import Method, parts_of
 from feduq.methods.user_posterior import TrainedMembers
-from feduq.report.comparison import Comparison
-from feduq.report.validation import Validation
+from feduq.monitoring.monitor import monitor_rows
+from feduq.planning.arguments import RoundInfo, check_arguments, check_functions
+from feduq.planning.datasets import read_evaluation_sets
+from feduq.report.comparison import Comparison, Validation
 from feduq.seeds import seeded, stream
 from feduq.tasks.prediction import Prediction
 

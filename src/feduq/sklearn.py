@@ -20,11 +20,11 @@ from feduq.data.arrays import one_each
 from feduq.data.labels import Label, distinct, places, plain, positions
 from feduq.data.rows import Array
 from feduq.errors import FeduqError, listing, nearest
-from feduq.experiment.arguments import check_arguments
-from feduq.experiment.fit import fit_one
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
+from feduq.jobs.fit import fit_one
 from feduq.models.architectures import BUILT_IN
+from feduq.planning.arguments import check_arguments
 from feduq.seeds import seeded
 from feduq.tasks.prediction import Prediction, present
 

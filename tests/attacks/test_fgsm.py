@@ -7,7 +7,7 @@ from samples import blobs, images, net, patients, sites
 
 import feduq
 from feduq import FeduqError
-from feduq.evaluation.fgsm import fgsm_attack
+from feduq.evaluation.local_evaluation import fgsm_attack
 
 
 def moved(predictor, rows, size):

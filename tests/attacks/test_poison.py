@@ -8,7 +8,7 @@ from scipy.stats import trim_mean
 
 import feduq
 from feduq import FeduqError
-from feduq.federation.aggregators.registry import AGGREGATORS
+from feduq.federation.aggregators import AGGREGATORS
 from feduq.federation.protocol import Assignment, TrainReply
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.models.weight_layout import State

@@ -10,10 +10,10 @@ from sklearn.covariance import shrunk_covariance
 from torch import nn
 
 import feduq
-from feduq.calibration.temperature import best_temperature, derivatives
+from feduq.calibration.scaling import best_temperature, derivatives
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior
-from feduq.statistics.curvature import Curvature
+from feduq.statistics.second_moments import Curvature
 
 DATA = sites(150, 400, 60, spread=2)
 X, Y = map(np.concatenate, zip(*DATA, strict=True))

@@ -8,10 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feduq.calibration.conformal import exact, label_scores, thresholds
-from feduq.calibration.histogram import EDGES, Histogram
+from feduq.calibration.conformal import EDGES, Histogram, exact, label_scores, thresholds
 from feduq.calibration.scaling import Scaling
-from feduq.calibration.statuses import Calibration
+from feduq.calibration.statuses import Thresholds
 from feduq.federation.queries import add
 
 
@@ -55,5 +54,5 @@ def test_scores_of_near_certain_labels_do_not_tie():
 
 @pytest.mark.parametrize(("held", "clear"), [([1, 0], True), ([0, 1], False), ([1, 1], False), ([0, 0], False)])
 def test_an_answer_is_clear_if_its_set_holds_just_the_predicted_label(held, clear):
-    calibration = Calibration(Scaling(), torch.zeros(1, 2), torch.zeros(()))
+    calibration = Thresholds(Scaling(), torch.zeros(1, 2), torch.zeros(()))
     assert calibration.is_clear(np.array([held], bool), np.array([[0.7, 0.3]]), np.array([0])) == clear

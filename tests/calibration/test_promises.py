@@ -16,11 +16,9 @@ from scipy.special import expit, log_softmax
 
 import feduq
 from feduq import FeduqError, FeduqWarning
-from feduq.calibration import error_bound
-from feduq.calibration.conformal import tolerance_bound
-from feduq.calibration.histogram import EDGES
-from feduq.calibration.recalibration import log_loss, recalibrate_probabilities
-from feduq.calibration.scaling import Scaling
+from feduq.calibration import promises as error_bound
+from feduq.calibration.conformal import EDGES, tolerance_bound
+from feduq.calibration.scaling import Scaling, log_loss, recalibrate_probabilities
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 TRAIN, TEST = risks(12_000), risks(20_000, 1)

@@ -4,8 +4,7 @@ import pytest
 
 from feduq import FeduqError
 from feduq.deploy.folders import FederationFolder, Invitation, SiteFolder
-from feduq.deploy.site.connection import Connection
-from feduq.deploy.site.proxies import proxy_for
+from feduq.deploy.site.connection import Connection, proxy_for
 
 
 @pytest.fixture

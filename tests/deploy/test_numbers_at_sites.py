@@ -9,9 +9,8 @@ from feduq.data import sources
 from feduq.deploy import wire
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import Refusal
-from feduq.statistics.standardised_errors import ErrorSums
-from feduq.statistics.target_spread import SpreadSums
-from feduq.statistics.value_histograms import InputHistograms
+from feduq.statistics.held_out import ErrorSums
+from feduq.statistics.moments import InputHistograms, SpreadSums
 from feduq.worker.site_worker import SiteWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")

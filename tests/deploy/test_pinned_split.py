@@ -18,17 +18,17 @@ from feduq.data.holdout import Holdout
 from feduq.deploy import masks, wire
 from feduq.deploy.wire import Masking, QueryRequest, SiteReply, SiteRequest
 from feduq.encoders.table import Feature, TableEncoder
-from feduq.experiment import calibrate
 from feduq.federation.fixed_point import from_words
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, Setup, TrainRequest
 from feduq.inference.predictor import unwrap
+from feduq.jobs import calibrate
 from feduq.methods.method_spec import Fitted
 from feduq.models.architectures import ModelSpec
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.schema.schema import Schema
-from feduq.statistics.vector_sums import HeadSums
+from feduq.statistics.second_moments import HeadSums
 from feduq.tasks.classification import Classification
 from feduq.worker import local_workers
 

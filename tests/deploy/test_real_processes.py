@@ -23,7 +23,7 @@ from feduq.deploy import flower_messages, masks, wire
 from feduq.deploy.coordinator.service import find_nginx
 from feduq.deploy.coordinator.superlink_access import HEADER, Access
 from feduq.deploy.coordinator.superlink_control import reached
-from feduq.deploy.coordinator.superlink_run import Link
+from feduq.deploy.coordinator.superlink_run import FlowerRun
 from feduq.deploy.folders import FederationFolder
 from feduq.federation.fixed_point import to_words
 from feduq.worker import simulated_sums
@@ -304,7 +304,7 @@ def test_only_the_folders_owner_can_read_the_password(cluster):
 
 def test_a_site_refuses_a_foreign_app_bundle(cluster):
     with reached(FederationFolder(cluster.fed)) as control:
-        link = Link(control, flower_messages.BUNDLE + b"another")
+        link = FlowerRun(control, flower_messages.BUNDLE + b"another")
         requests = link.send({"north": [wire.encode(wire.SiteRequest("job", "north", {}))]}, link.sites(), 2**16)
         answer = wire.decode(until(lambda: link.collect(requests))["north"][0], wire.SiteReply)
         link.close()
@@ -313,7 +313,7 @@ def test_a_site_refuses_a_foreign_app_bundle(cluster):
 
 
 def test_a_site_that_restarts_during_a_held_poll_gets_the_next_request(cluster):
-    with reached(FederationFolder(cluster.fed)) as control, closing(Link(control)) as link:
+    with reached(FederationFolder(cluster.fed)) as control, closing(FlowerRun(control)) as link:
         for _ in range(2):  # the second restart follows a reply closely, and so comes early in a poll
             cluster.stop("south", signal.SIGKILL)
             start_site(cluster, "south")

@@ -75,8 +75,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalWorkers, "train", dying)
-        patch.setattr("feduq.experiment.run_checkpoints._INTERVAL", 0)
-        patch.setattr("feduq.experiment.run_checkpoints._PATIENCE", 0)
+        patch.setattr("feduq.checkpoints.runs._INTERVAL", 0)
+        patch.setattr("feduq.checkpoints.runs._PATIENCE", 0)
         with pytest.raises(KeyboardInterrupt):
             feduq.fit(normed, sites(30, 40, 90, 60), resume=tmp_path, **settings)
     resumed, whole = (feduq.fit(normed, sites(30, 40, 90, 60), resume=at, **settings) for at in (tmp_path, None))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feduq.calibration.histogram import Histogram
+from feduq.calibration.conformal import Histogram
 from feduq.federation.fixed_point import Overflow, from_words, to_words, word_count
 
 

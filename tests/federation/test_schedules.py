@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feduq.federation.lr_schedule import rate_factor
-from feduq.federation.schedules import Participants, alone, fixed_groups, independent, random_groups, rotating
+from feduq.federation.schedules import (
+    Participants,
+    alone,
+    fixed_groups,
+    independent,
+    random_groups,
+    rate_factor,
+    rotating,
+)
 
 
 def participants(workers, participation=1.0, seed=0, members=3):

@@ -9,10 +9,10 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, fixed, net, normed, s
 from scipy.linalg import polar
 
 import feduq
-from feduq.federation.aggregators.mean import Mean
+from feduq.federation.aggregators import Mean
 from feduq.federation.protocol import Assignment, TrainReply
 from feduq.federation.round_average import Averaging, RoundAverage
-from feduq.federation.server_optimizers.muon import SERVER_MUON
+from feduq.federation.server_optimizers import SERVER_MUON
 from feduq.models.weight_layout import State
 from feduq.worker.local_workers import LocalWorkers
 

@@ -14,12 +14,12 @@ from formats.open_defaults import JOBS, with_open_defaults
 from formats.own_model import TokensAndSize, X, frozen_ensemble
 
 import feduq
+from feduq.checkpoints import folder as checkpoint_folder
+from feduq.checkpoints import runs as run_checkpoints
 from feduq.config.settings import Settings
 from feduq.deploy import folders
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.wire import SiteRequest
-from feduq.experiment import run_checkpoints
-from feduq.federation import checkpoint_folder
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, TrainRequest
 from feduq.inference import model_description
 from feduq.worker.local_workers import LocalWorkers

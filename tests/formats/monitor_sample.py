@@ -8,8 +8,8 @@ import json
 from formats.make_samples import HERE, table
 
 import feduq
-from feduq.experiment import monitor
 from feduq.inference.predictor import unwrap
+from feduq.monitoring import monitor
 
 RECORDED = {"predictions": {"rows": 75, "mean": 1.0, "std": 5.0}}  # in the form that fit stores
 

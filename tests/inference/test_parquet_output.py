@@ -11,7 +11,7 @@ import pytest
 
 import feduq
 from feduq.data.tables import row_chunks
-from feduq.inference import parquet_output
+from feduq.inference import answer_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 X = np.random.default_rng(0).normal(size=(300, 2))
@@ -31,7 +31,7 @@ def saved(folder, y, **settings):
 def test_the_answers_are_typed_and_come_in_row_groups(cli, tmp_path, monkeypatch, labels, kind):
     predictor = saved(tmp_path, np.resize(labels, 300), coverage=0.7)
     monkeypatch.setattr(row_chunks, "_CHUNK", 300)
-    monkeypatch.setattr(parquet_output, "_ROW_GROUP", 1)
+    monkeypatch.setattr(answer_tables, "_ROW_GROUP", 1)
     assert cli("predict model new.csv --keep id --out p.parquet")[0] == 0
     table, expected = pq.read_table(tmp_path / "p.parquet"), predictor.predict(FRAME)
     assert pq.read_metadata(tmp_path / "p.parquet").num_row_groups == 3

@@ -11,8 +11,8 @@ from samples import assert_same_weights, blobs, net, normed, sites
 
 import feduq
 from feduq import FeduqError, Method
-from feduq.experiment.privacy_budgets import Budgets
 from feduq.inference.predictor import unwrap
+from feduq.jobs.privacy_budgets import Budgets
 from feduq.worker.local_workers import LocalWorkers
 
 DATA, TEST = sites(60, 90, 70, 50, spread=2), blobs(60, seed=8, spread=2)

@@ -17,10 +17,9 @@ from feduq import FeduqError, FeduqWarning
 from feduq.data.rows import Rows
 from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.preprocessing.distributions import pooled_distributions
-from feduq.preprocessing.schema_inference import DataSummary
-from feduq.preprocessing.skew import target_skew
+from feduq.preprocessing.schema_inference import DataSummary, target_skew
 from feduq.schema.schema import Schema
-from feduq.statistics.value_histograms import TargetHistogram
+from feduq.statistics.moments import TargetHistogram
 from feduq.tasks.classification import Classification
 from feduq.tasks.regression import Regression
 from feduq.worker.engine import UserCode

@@ -11,7 +11,7 @@ from tiny_backbones import messages
 from transformers import AutoModel, AutoTokenizer
 
 import feduq
-from feduq.experiment import arguments
+from feduq.planning import arguments
 from feduq.pretrained import backbone
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")

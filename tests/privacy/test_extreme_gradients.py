@@ -11,7 +11,7 @@ from samples import PLAIN_SGD, coordinator, sites
 from torch import nn
 
 import feduq
-from feduq.models.dropout_streams import DropoutStreams
+from feduq.models.fixed_dropout import DropoutStreams
 from feduq.models.weight_layout import State
 from feduq.worker.batched_dp_sgd import ClippedSums
 from feduq.worker.batched_optimizer import in_memory_order

@@ -20,7 +20,7 @@ from feduq import FeduqError, FeduqWarning
 from feduq.evaluation.weaknesses import advice_on_errors
 from feduq.federation.protocol import Assignment, Noise
 from feduq.secret_random import secret_normal
-from feduq.statistics.input_format import InputFormat
+from feduq.statistics.profiles import InputFormat
 from feduq.worker import batched_engine, dp_sgd
 from feduq.worker.batch_sampling import private_work_item
 from feduq.worker.layer_gradients import LayerGradients

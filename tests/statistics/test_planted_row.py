@@ -12,15 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feduq
-from feduq.calibration.triangles import symmetric
+from feduq.calibration.projection import symmetric
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
-from feduq.statistics.curvature import Curvature
-from feduq.statistics.moments import InputMoments, TargetMoments
-from feduq.statistics.value_histograms import InputHistograms
-from feduq.statistics.vector_sums import FeatureSums, HeadSums, projection_for
+from feduq.statistics.moments import InputHistograms, InputMoments, TargetMoments
+from feduq.statistics.second_moments import Curvature, FeatureSums, HeadSums, projection_for
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.site_worker import SiteWorker

@@ -12,7 +12,7 @@ from samples import patients
 from torch import nn
 
 import feduq
-from feduq.calibration.histogram import Histogram
+from feduq.calibration.conformal import Histogram
 from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Promises
 from feduq.config.settings import parse_settings
@@ -24,18 +24,20 @@ from feduq.evaluation.run_sums import RunSums
 from feduq.federation.queries import Statistic, add
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
-from feduq.statistics.answer_counts import AnswerCounts
-from feduq.statistics.label_counts import decode_labels
-from feduq.statistics.log_loss_derivatives import LogLossDerivatives
-from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments, pooled_moments
+from feduq.statistics.counts import decode_labels
+from feduq.statistics.held_out import AnswerCounts, LogLossDerivatives, StandardisedErrors, TemperatureDerivatives
+from feduq.statistics.moments import (
+    InputMoments,
+    MomentSums,
+    TargetHistogram,
+    TargetMoments,
+    TargetSpread,
+    pooled_moments,
+)
 from feduq.statistics.private_release import PrivateRelease
+from feduq.statistics.profiles import ProfileCounts
 from feduq.statistics.registry import QUERIES
-from feduq.statistics.standardised_errors import StandardisedErrors
-from feduq.statistics.summed_profile import ProfileCounts
-from feduq.statistics.target_spread import TargetSpread
-from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
-from feduq.statistics.value_histograms import TargetHistogram
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 

@@ -1,4 +1,6 @@
-"""Split conformal thresholds (Vovk et al.) from the workers' summed histograms.
+"""Histograms of scores on one fixed grid, and split conformal thresholds (Vovk et al.) from their sums.
+
+Split conformal thresholds (Vovk et al.) from the workers' summed histograms.
 
 Among N held-out scores the threshold is that of rank ⌈level × (N + 1)⌉. The upper edge of its bin stands in
 for it, which can only add coverage. Averaging the workers' own quantiles would not do: on skewed workers it
@@ -6,15 +8,44 @@ covers far too little.
 """
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from feduq.calibration.error_bound import RISK
-from feduq.calibration.histogram import EDGES, Histogram
-from feduq.calibration.temperature import logs
+from feduq.calibration.scaling import logs
 from feduq.data.rows import Array
+
+RISK = 0.1  # the chance that the held-out rows mislead: promises hold with 90% confidence
+# Scores are logarithms. The bins are 0.002 wide near 0 and widen in step with the score, out to float64's range.
+EDGES = torch.cat([torch.linspace(-7.3, 7.3, 8191, dtype=torch.float64).sinh(), torch.tensor([math.inf])])
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A sparse histogram for each of several groups, such as the classes."""
+
+    filled: Tensor  # [2, bins that hold a score]: group × len(EDGES) + bin, in rising order, and the count
+    groups: int = 1
+
+    @staticmethod
+    def of(scores: Tensor, group: Tensor | int = 0, groups: int = 1) -> "Histogram":
+        """Count the scores [N]. `group` gives each score's group."""
+        bins = torch.searchsorted(EDGES, scores.nan_to_num(math.inf).contiguous()).clamp(max=len(EDGES) - 1)
+        return Histogram(torch.stack((bins + group * len(EDGES)).unique(return_counts=True)), groups)
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        bins, counts = torch.cat([self.filled, other.filled], 1)
+        bins, place = bins.unique(return_inverse=True)
+        return Histogram(torch.stack([bins, torch.zeros_like(bins).index_add_(0, place, counts)]), self.groups)
+
+    def by_group(self) -> list[Array]:
+        """Return, for each group, the bin of each of its scores in rising order."""
+        bins = np.repeat(*self.filled.numpy())
+        return np.split(bins % len(EDGES), np.searchsorted(bins, np.arange(1, self.groups) * len(EDGES)))
 
 
 def label_scores(probabilities: Tensor) -> Tensor:

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.calibration.projection import UNPROJECTED, WIDEST, Projection
-from feduq.calibration.triangles import packed, triangular
+from feduq.calibration.projection import UNPROJECTED, WIDEST, Projection, packed, triangular
 
 _LEAST_SHRINKAGE = 1e-3
 LARGEST_LOG = 700.0

@@ -1,7 +1,10 @@
-"""The vectors that the Mahalanobis distance is taken on. Its cost grows with the square of their width."""
+"""The vectors that the Mahalanobis distance is taken on, and the packing of their matrices.
+
+Its cost grows with the square of their width.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -85,3 +88,24 @@ def _folded(values: Tensor, width: int) -> Tensor:
     if values.shape[1] <= width:
         return values
     return F.pad(values, (0, -values.shape[1] % width)).unflatten(1, (-1, width)).sum(1)
+
+
+def packed(blocks: Iterable[Tensor]) -> Tensor:
+    """Return the lower triangles of square matrices, row by row and end to end."""
+    return torch.cat([block.masked_select(_lower(len(block))) for block in blocks])
+
+
+def triangular(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return the lower triangular matrix, in float64, whose diagonal blocks of these sizes were `packed`."""
+    mask = torch.block_diag(*map(_lower, sizes))
+    return torch.zeros(mask.shape, dtype=torch.float64).masked_scatter_(mask, values.double())
+
+
+def symmetric(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return the symmetric matrix, in float64, whose diagonal blocks of these sizes were `packed`."""
+    lower = triangular(values, sizes)
+    return lower + lower.tril(-1).T
+
+
+def _lower(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool).tril_()

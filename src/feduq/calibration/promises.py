@@ -1,4 +1,11 @@
-"""What calibration is asked to promise, and the thresholds that keep those promises, from summed histograms."""
+"""What calibration is asked to promise, and the thresholds that keep those promises, from summed counts.
+
+A cap on the error of `ok` answers, by Learn then Test (Angelopoulos et al. 2021).
+
+For each predicted class and each confidence threshold of a fixed grid, an exact binomial test asks whether the error
+of the answers above the threshold exceeds the cap. The lowest threshold at which that is rejected is taken, with
+Bonferroni's correction for the grid. Workers send only counts.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,15 +13,48 @@ from fractions import Fraction
 
 import numpy as np
 import torch
+from scipy.stats import binom
 from torch import Tensor
 
-from feduq.calibration.conformal import exact, threshold, thresholds, tolerance_bound
-from feduq.calibration.error_bound import least_log_odds
-from feduq.calibration.histogram import EDGES, Histogram
+from feduq.calibration.conformal import EDGES, RISK, Histogram, exact, threshold, thresholds, tolerance_bound
 from feduq.calibration.scaling import Scaling
-from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.statuses import Calibrated, Thresholds
 from feduq.calibration.subgroups import Subgrouping, subgroup_count
 from feduq.config.settings import parse_settings
+
+_OFFSETS = torch.linspace(-3.5, 2.5, 19, dtype=torch.float64)
+THRESHOLDS = 1 + len(_OFFSETS)
+
+
+def grid(max_error: float) -> Tensor:
+    """Return the thresholds on the log-odds of the predicted class, [THRESHOLDS]. The first lets every answer pass.
+
+    The others lie around the confidence at which a calibrated answer is wrong as often as the cap allows.
+    """
+    return torch.cat([_OFFSETS.new_tensor([-math.inf]), _OFFSETS + math.log((1 - max_error) / max_error)])
+
+
+def count_answers(log_odds: Tensor, labels: Tensor, wrong: Tensor, classes: int, max_error: float) -> Tensor:
+    """Count the answers that reach each threshold, and the wrong ones among them: [2, classes, THRESHOLDS].
+
+    `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them.
+    """
+    reached = (log_odds[:, None] >= grid(max_error)).long()
+    zeros = reached.new_zeros(classes, THRESHOLDS)
+    return torch.stack([zeros.index_add(0, labels, part) for part in (reached, reached * wrong[:, None])])
+
+
+def least_log_odds(counts: Tensor, max_error: float) -> Tensor:
+    """Return the lowest threshold that passes for each class, [classes], or infinity where none does."""
+    answers, wrong = counts.numpy()
+    passes = torch.from_numpy(binom.cdf(wrong, answers, max_error) <= RISK / THRESHOLDS)
+    return torch.where(passes, grid(max_error), math.inf).amin(1)
+
+
+def fewest_answers(max_error: float) -> int:
+    """Return the smallest number of answers of a class that can pass, which they do if none is wrong."""
+    return math.ceil(math.log(RISK / THRESHOLDS) / math.log1p(-max_error))
+
 
 _ALWAYS = 1e4  # log-odds that no probability has
 
@@ -64,7 +104,7 @@ def set_thresholds(
     """
     sets = thresholds(found.scores, exact(promises.coverage)).view(subgroup_count(promises.subgroups), -1)
     familiar, flags_novel = _alarm_threshold(found.distances, exact(promises.false_alarms), unseen)
-    calibrated = replace(calibrated, calibration=Calibration(scaling, sets, familiar, promises.subgroups, flags_novel))
+    calibrated = replace(calibrated, calibration=Thresholds(scaling, sets, familiar, promises.subgroups, flags_novel))
     if promises.sensitivity is None:
         return calibrated
     shift = min(_ALWAYS, tolerance_bound(found.positives.by_group()[0], promises.sensitivity))

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feduq.calibration.conformal import exact, fewest_scores
-from feduq.calibration.error_bound import RISK, fewest_answers
-from feduq.calibration.promises import Histograms, Promises
+from feduq.calibration.conformal import RISK, exact, fewest_scores
+from feduq.calibration.promises import Histograms, Promises, fewest_answers
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
 from feduq.config.settings import Settings

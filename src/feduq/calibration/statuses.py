@@ -10,16 +10,15 @@ from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
 from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.scaling import Scaling
+from feduq.calibration.scaling import Scaling, logs
 from feduq.calibration.subgroups import Subgrouping
-from feduq.calibration.temperature import logs
 from feduq.data.rows import Array, Index
 
 STATUSES = ("ok", "ambiguous", "unfamiliar")
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Thresholds:
     """The thresholds that were set on held-out rows, from which sets, intervals and statuses follow."""
 
     scaling: Scaling  # of the answers that conformal scores are taken on
@@ -59,7 +58,7 @@ class Calibrated:
     """All that calibration adds to a trained model, and the traffic that it took."""
 
     distance: Distance | None = None  # None in a private job, unless the schema declares a table
-    calibration: Calibration | None = None  # None where no rows are held out
+    calibration: Thresholds | None = None  # None where no rows are held out
     bytes: int = 0  # up and down
     scaling: Scaling = Scaling()  # noqa: RUF009  # of the answers that are given out
     decision: tuple[float, ...] = ()  # added to the calibrated logits to choose the label; empty for the likeliest

@@ -159,10 +159,9 @@ def predict(
         if out.suffix.lower() in (".xlsx", ".xls", ".npz", ".gz"):
             raise FeduqError(f"predict writes plain CSV or Parquet. End the name {out} in .csv or .parquet.")
         check_free(out, overwrite, folder=False)
-    from feduq.inference.answer_tables import answer_tables
+    from feduq.inference.answer_tables import answer_tables, write_parquet
     from feduq.inference.csv_output import write_csv
     from feduq.inference.model_files import load_model
-    from feduq.inference.parquet_output import write_parquet
 
     trained = load_model(saved, model, device, {}, backbone=backbone)
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
@@ -203,8 +202,8 @@ def evaluate(
         raise FeduqError("There is nothing to judge the model on. Pass --test or --federation.")
     check_folder(out, overwrite, "model.json")
     from feduq import api
-    from feduq.experiment.evaluate import evaluate_at_sites, evaluate_here
     from feduq.inference.model_files import load_model
+    from feduq.jobs.evaluate import evaluate_at_sites, evaluate_here
 
     trained, reading = (
         load_model(saved, model, device, {}, backbone=backbone),

@@ -7,8 +7,7 @@ from typing import Annotated, Any, get_args
 
 from cyclopts import Group, Parameter, Token
 
-from feduq.config.config_file import read_config
-from feduq.config.dependent_settings import unfit_optimizers
+from feduq.config.config_file import read_config, unfit_optimizers
 from feduq.config.parsers import augmentation, subgroups, words
 from feduq.config.settings import FIELDS, GROUPS
 

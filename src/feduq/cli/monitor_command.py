@@ -28,10 +28,10 @@ def monitor(
 ) -> int:
     """Say whether new rows have drifted from the model's own, write a report, and exit with 3 if they have."""
     check_folder(out, overwrite, "results.json", "model.json")
-    from feduq.experiment.monitor import monitor_rows
     from feduq.inference.model_files import load_model
-    from feduq.report.drift_files import write_drift_report
-    from feduq.report.drift_findings import drift_findings, headline, subject
+    from feduq.monitoring.findings import drift_findings, headline, subject
+    from feduq.monitoring.monitor import monitor_rows
+    from feduq.monitoring.report import write_drift_report
 
     trained = load_model(saved, model, device, {}, backbone=backbone)
     result = monitor_rows(trained, source, by, trained.reading(merged(None, settings)))

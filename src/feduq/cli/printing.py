@@ -19,8 +19,7 @@ from feduq.progress import log
 
 if TYPE_CHECKING:
     from feduq.evaluation.results import Results
-    from feduq.report.comparison import Comparison
-    from feduq.report.validation import Validation
+    from feduq.report.comparison import Comparison, Validation
 
 
 def say(message: str) -> None:

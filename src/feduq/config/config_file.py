@@ -1,4 +1,4 @@
-"""Reading and writing settings in TOML files."""
+"""Reading and writing settings in TOML files, and finding the recorded ones that a change rules out."""
 
 import tomllib
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from feduq.config.settings import FIELDS
+from feduq.config.settings import FIELDS, PLAIN_TRAINING
 from feduq.errors import FeduqError, nearest
 
 SOURCE_KEYS = ("train", "test", "ood")
@@ -44,3 +44,22 @@ def read_config(path: Path) -> dict[str, Any]:
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
     """Write the config into the folder as config.toml."""
     (folder / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+
+
+MUON_STEPS = 16  # the most in a round for which feduq chooses muon
+ADAMW: dict[str, Any] = {"optimizer": "adamw", "keep_momentum": True}  # as feduq chooses it
+
+_AGAINST_BOTH = {"model", "optimizer", "epsilon"}
+_AGAINST_MUON = {*_AGAINST_BOTH, "server_optimizer", "aggregator", "local_epochs", "sync_threshold", "clip"}
+_AGAINST_ADAMW = {*_AGAINST_BOTH, "numbers", "schema", "partition"}
+
+
+def unfit_optimizers(recorded: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the recorded settings that are feduq's choice of optimiser, if the changes would rule that out."""
+    if recorded.get("server_optimizer") == "muon" and (
+        _AGAINST_MUON & changes.keys() or int(changes.get("local_steps", 0)) > MUON_STEPS
+    ):
+        return "server_optimizer", "server_lr", "lr", "swag_lr"
+    if recorded.get("numbers") == "bins" and ADAMW.items() <= recorded.items() and _AGAINST_ADAMW & changes.keys():
+        return *PLAIN_TRAINING, "server_lr", "lr", "swag_lr", "rounds", "local_steps", "batch_size"
+    return ()

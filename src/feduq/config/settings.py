@@ -266,7 +266,7 @@ class Settings(
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedSettings(Settings):
-    """The settings of a job that is ready to train: `experiment/defaults.py` has made every open choice."""
+    """The settings of a job that is ready to train: `planning/defaults.py` has made every open choice."""
 
     rounds: int = field()
     batch_size: int = field()

@@ -1,4 +1,4 @@
-"""Judging a model on test rows and unfamiliar sets that are in this process."""
+"""Judging a model on test rows, on unfamiliar sets and under attack, all in this process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,21 +6,52 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import memberships
 from feduq.data.rows import Rows
-from feduq.evaluation.column_importance import Losses, shuffled_losses
+from feduq.errors import FeduqError
 from feduq.evaluation.evaluation_sets import EvaluationSets
-from feduq.evaluation.fgsm import FGSM_SET, fgsm_attack
-from feduq.evaluation.metric_sums import part_figures, summarise
+from feduq.evaluation.metric_sums import OF_A_PART, part_figures, summarise
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.evaluation.metrics.registry import OF_A_PART
-from feduq.evaluation.run_sums import RunSums
+from feduq.evaluation.run_sums import Losses, RunSums, shuffled_losses
 from feduq.federation.queries import add
+from feduq.inference.batch_prediction import Attack
 from feduq.inference.trained_model import TrainedModel
+from feduq.models.posterior import Sampler
+from feduq.schema.schema import Schema
 from feduq.tasks.prediction import Prediction, joined, subset
 from feduq.tasks.task import Task
+
+FGSM_SET = "fgsm"
+
+
+def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
+    """Refuse an attack whose step is too large, whose name is taken, or that could move no input."""
+    if schema.encoder.kind == "image" and size > 1:
+        raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
+    if FGSM_SET in sets.ood:
+        raise FeduqError(f'The attacked rows are the unfamiliar set "{FGSM_SET}". Give yours another name.')
+    if schema.encoder.pretrained:
+        raise FeduqError("fgsm does not reach through a backbone.")
+    if not schema.encoder.attack_step().any():
+        raise FeduqError("fgsm moves pixels, floats or a table's numbers, and these rows have none.")
+
+
+def fgsm_attack(sampler: Sampler, targets: Tensor, size: float) -> Attack:
+    """Return an attack: one step on the network's input that makes the true answer less likely, or the error larger."""
+    task, encoder = sampler.network.schema.task, sampler.network.schema.encoder
+
+    def attack(x: Tensor, rows: slice) -> Tensor:
+        slopes = task.attack_gradient(sampler.network.standard(sampler(x)).double(), targets[rows].to(x.device)).to(
+            x.dtype
+        )
+        direction = sampler.gradient(x, slopes).nan_to_num().sign()
+        return encoder.clamp(x + size * encoder.attack_step().to(x.device) * direction)
+
+    return attack
+
 
 _MOST_IN_FULL = 200  # workers; more get only the task's own figures, since all would take longer than training
 

@@ -1,4 +1,4 @@
-"""The one path from predictions to figures: a summary of the rows, which adds up over sites."""
+"""All metrics, and the one path from predictions to figures: a summary of the rows, which adds up over sites."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,11 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.histogram import Histogram
+from feduq.calibration.conformal import Histogram
 from feduq.data.rows import Array
+from feduq.evaluation.metrics.by_class import BY_CLASS, CONFUSION
+from feduq.evaluation.metrics.calibration_curves import REGRESSION_CALIBRATION, RISK_CALIBRATION
+from feduq.evaluation.metrics.detection import DETECTION
 from feduq.evaluation.metrics.metric import ExactScores, MetricContext
-from feduq.evaluation.metrics.registry import METRICS, OF_A_PART
+from feduq.evaluation.metrics.overall import BY_STATUS, QUALITY, RISK_COVERAGE, UNCALIBRATED_ECE
 from feduq.tasks.prediction import Prediction
+
+METRICS = {
+    "quality": QUALITY,
+    "detection": DETECTION,
+    "by_status": BY_STATUS,
+    "by_class": BY_CLASS,
+    "uncalibrated_ece": UNCALIBRATED_ECE,
+    "risk_calibration": RISK_CALIBRATION,
+    "regression_calibration": REGRESSION_CALIBRATION,
+    "confusion": CONFUSION,
+    "risk_coverage": RISK_COVERAGE,
+}
+# Those that are also given for each worker and test set.
+OF_A_PART = ("quality", "by_status", "by_class", "risk_calibration", "regression_calibration")
+
 
 Summary = dict[str, dict[str, Tensor | Histogram | ExactScores]]  # each metric's sums
 

@@ -6,15 +6,13 @@ from typing import Protocol
 
 from feduq.config.settings import ResolvedSettings
 from feduq.errors import FeduqError, warn
-from feduq.federation.aggregators.aggregator import Aggregator
-from feduq.federation.aggregators.mean import Mean
-from feduq.federation.lr_schedule import rate_factor
+from feduq.federation.aggregators import Aggregator, Mean
 from feduq.federation.protocol import LocalTraining, Setup, Workers
 from feduq.federation.queries import Reply, Statistic
 from feduq.federation.round_average import Averaging
 from feduq.federation.rounds import RoundHook, Run, RunSpec, Watcher, run_rounds
-from feduq.federation.schedules import Participants, Schedule
-from feduq.federation.server_optimizers.registry import SERVER_OPTIMIZERS, extrapolation
+from feduq.federation.schedules import Participants, Schedule, rate_factor
+from feduq.federation.server_optimizers import SERVER_OPTIMIZERS, extrapolation
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.network import Network
 from feduq.models.weight_layout import State

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from feduq.calibration.histogram import EDGES, Histogram
+from feduq.calibration.conformal import EDGES, Histogram
 from feduq.errors import FeduqError
 
 T = TypeVar("T")

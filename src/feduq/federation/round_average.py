@@ -8,11 +8,9 @@ from statistics import fmean, median
 import torch
 from torch import Tensor
 
-from feduq.federation.aggregators.aggregator import Aggregator
-from feduq.federation.aggregators.mean import Mean
+from feduq.federation.aggregators import Aggregator, Mean
 from feduq.federation.protocol import EVERYONE, TrainReply
-from feduq.federation.server_optimizers.server_optimizer import ServerOptimizer, Shapes
-from feduq.federation.server_optimizers.sgd import SERVER_SGD
+from feduq.federation.server_optimizers import SERVER_SGD, ServerOptimizer, Shapes
 from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
 from feduq.models.weight_layout import State
 

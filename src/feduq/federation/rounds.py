@@ -9,12 +9,12 @@ from torch import Tensor
 
 from feduq.errors import Diverged, FeduqError, listing, warn
 from feduq.federation.dynamic_averaging import DynamicRound
-from feduq.federation.outlier_updates import UpdateNorms, describe_outliers, find_outliers, record_norms
 from feduq.federation.protocol import Assignment, LocalTraining, Setup, TrainRequest, Workers
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.schedules import Schedule
-from feduq.federation.server_optimizers.sgd import SERVER_SGD
+from feduq.federation.server_optimizers import SERVER_SGD
 from feduq.federation.traffic import Cost, Metered
+from feduq.federation.update_transforms import UpdateNorms, describe_outliers, find_outliers, record_norms
 from feduq.models.weight_layout import State
 from feduq.progress import bar
 

@@ -1,9 +1,11 @@
-"""The schedules, which say who trains which member in each round, and which member the result is averaged into."""
+"""The schedules: who trains which member in each round, and at what share of the learning rate."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from feduq.config.settings import TrainingSettings
 from feduq.federation.protocol import Assignment
 from feduq.seeds import stream
 
@@ -87,3 +89,27 @@ def rotating(participants: Participants) -> Schedule:
             present = set(participants.present(participants.workers, turn, shift))
             owners = {worker: (g + shift) % members for g, group in enumerate(groups) for worker in group}
             yield [Assignment(worker, member, member) for worker, member in owners.items() if worker in present]
+
+
+def rate_factor(round_: int, rounds: int, schedule: str, warmup: float) -> float:
+    """Return the share of the peak rate in a round, counted from 0. It is never 0, so no round is wasted."""
+    rising = min(rounds, round(warmup * rounds if warmup < 1 else warmup))
+    if round_ < rising:
+        return (round_ + 1) / (rising + 1)
+    done = (round_ - rising) / (rounds - rising)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
+
+
+def momentum_gain(momentum: float, steps: float) -> float:
+    """Return how much further a steady gradient carries SGD in a step, on average, if its momentum starts at zero."""
+    return (1 - momentum * (1 - momentum**steps) / (steps * (1 - momentum))) / (1 - momentum)
+
+
+def momentum_factor(settings: TrainingSettings, steps: int) -> float:
+    """Return the factor by which momentum lengthens a step, in a round of that many steps."""
+    return 1 / (1 - settings.momentum) if settings.keep_momentum else momentum_gain(settings.momentum, steps)
+
+
+def rounded(rate: float) -> float:
+    """Round a rate to two significant digits."""
+    return float(f"{rate:.2g}")

@@ -1,11 +1,13 @@
-"""The first link of the chain that updates pass: transforms, then an aggregator, then a server optimiser."""
+"""What is done with the workers' updates before they are combined, and the finding of those that stand out."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import median
 
 import torch
 
+from feduq.errors import listing
 from feduq.federation.protocol import Assignment, TrainReply
 from feduq.models.weight_layout import State
 
@@ -47,3 +49,33 @@ class DropNonFinite:
         self.norms.update((reply.assignments[row], norms[row]) for row in sound)
         self.dropped.extend(assignment for assignment in reply.assignments if assignment not in self.norms)
         return reply.select(sound)
+
+
+_FACTOR = 2.5
+_LEAST = 3  # updates in a round, for one of them to be typical
+
+# By worker: the sum of the log of its update's size over the median's, and their number.
+UpdateNorms = dict[str, list[float]]
+
+
+def record_norms(totals: UpdateNorms, norms: Iterable[tuple[str, float]]) -> None:
+    """Add one round's updates, each a worker and a norm, to the run's totals."""
+    if len(pairs := [pair for pair in norms if pair[1] > 0]) >= _LEAST:
+        typical = median(norm for _, norm in pairs)
+        for worker, norm in pairs:
+            sums = totals.setdefault(worker, [0.0, 0])
+            sums[0] += math.log(norm / typical)
+            sums[1] += 1
+
+
+def find_outliers(norms: UpdateNorms) -> dict[str, float]:
+    """Return the workers that stand out, each with the geometric mean of its updates' norms over the median norm."""
+    factors = {worker: math.exp(total / count) for worker, (total, count) in sorted(norms.items())}
+    return {worker: factor for worker, factor in factors.items() if factor > _FACTOR}
+
+
+def describe_outliers(factors: Mapping[str, float]) -> str:
+    """Return a sentence that names the workers that stand out, and says by how much."""
+    low, high = (f"{end(factors.values()):.1f}" for end in (min, max))
+    span = low if low == high else f"{low} to {high}"
+    return f"The updates of {listing(factors, 20)} stand out: they are {span} times as large as the typical one."

@@ -1,7 +1,8 @@
-"""The columns that `feduq predict` writes, as one Arrow table for each batch of rows."""
+"""The answers as tables, and their writing as Parquet."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.image_files import ImageFiles
 from feduq.data.rows import Rows
+from feduq.data.tables.binary_files import parquet_library
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import predict_batches
@@ -86,3 +88,20 @@ def _columns(part: Prediction, task: Task, labels: pa.Array) -> dict[str, Any]:
         **part.scores,
         **{f"p_{label}": p for label, p in zip(task.classes, part.probabilities.T, strict=True)},
     }
+
+
+_ROW_GROUP = 2**24  # bytes in memory
+
+
+def write_parquet(tables: Iterator[pa.Table], path: Path) -> None:
+    """Write the tables of answers, of which there is at least one, into one file."""
+    library, group = parquet_library(), [next(tables)]
+    size, schema = group[0].nbytes, group[0].schema
+    with path.open("wb") as file, library.ParquetWriter(file, schema) as writer:
+        for table in tables:
+            if size >= _ROW_GROUP:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+            group.append(table)
+            size += table.nbytes
+        writer.write_table(pa.concat_tables(group))

@@ -8,7 +8,7 @@ from torch import Tensor
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import Projection
 from feduq.calibration.scaling import Scaling
-from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.statuses import Calibrated, Thresholds
 from feduq.calibration.subgroups import Subgrouping
 
 Tensors = dict[str, Tensor]
@@ -41,7 +41,7 @@ def restored(entry: dict[str, Any] | None, thresholds: Tensors, distance: Tensor
         thresholds = {name: tensor[None] if name == "thresholds" else tensor for name, tensor in thresholds.items()}
     calibration = None
     if thresholds:
-        calibration = Calibration(
+        calibration = Thresholds(
             _scaling(entry["score_scaling"]),
             subgroups=tuple(Subgrouping(s["column"], tuple(s["cuts"]), tuple(s["values"])) for s in entry["subgroups"]),
             flags_novel=tuple(entry["flags_novel"]),

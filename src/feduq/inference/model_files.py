@@ -25,16 +25,15 @@ from feduq.inference.private_paths import with_paths, without_paths
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
 from feduq.models.architectures import BUILT_IN
+from feduq.models.calling_conventions import Link
 from feduq.models.factories import function_name, own_factory
 from feduq.models.last_layer import tapped
+from feduq.models.module_changes import matching_names
 from feduq.models.network import Network, choose_device
 from feduq.models.posterior import Posterior
-from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
-from feduq.models.wrappers import matching_names
-from feduq.schema.fingerprint import encoded_fingerprint
+from feduq.schema.fingerprint import encoded_fingerprint, sealed
 from feduq.schema.schema import Schema
-from feduq.schema.sealed_split import sealed
 from feduq.seeds import seeded
 from feduq.tensor_stream import safetensors_stream
 

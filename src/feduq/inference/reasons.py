@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.statuses import Calibration
+from feduq.calibration.statuses import Thresholds
 from feduq.data.rows import Array, parts_of
 from feduq.data.tables.column_names import category, tidy
 from feduq.data.tables.table import Table
@@ -32,7 +32,7 @@ _USUAL_SHARE = 0.1  # of the rows, for a category
 class Reasons:
     """Words the reasons for one model's unfamiliar rows."""
 
-    def __init__(self, encoder: Encoder, calibration: Calibration, distance: Distance | None) -> None:
+    def __init__(self, encoder: Encoder, calibration: Thresholds, distance: Distance | None) -> None:
         self._encoder, self._calibration, self._distance = encoder, calibration, distance
         self._usual_range = cache(_usual_range)
 

@@ -11,7 +11,7 @@ from feduq.federation.coordinator import Coordinator
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
-from feduq.statistics.curvature import Curvature
+from feduq.statistics.second_moments import Curvature
 
 _WIDEST = 4096  # inputs or outputs of the layer; its factors are their square
 

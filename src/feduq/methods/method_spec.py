@@ -15,8 +15,8 @@ from feduq.federation.queries import Reply, Statistic
 from feduq.federation.rounds import Run, RunSpec, Watcher
 from feduq.federation.schedules import Participants, Schedule, independent
 from feduq.federation.traffic import Cost
+from feduq.models.calling_conventions import Link
 from feduq.models.posterior import Posterior
-from feduq.models.user_link import Link
 from feduq.models.weight_layout import State
 from feduq.seeds import stream
 

@@ -8,13 +8,13 @@ import math
 import torch
 from torch import Tensor
 
-from feduq.calibration.triangles import symmetric
+from feduq.calibration.projection import symmetric
 from feduq.errors import Diverged, FeduqError, warn
 from feduq.federation.coordinator import Coordinator
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
-from feduq.statistics.vector_sums import ClassSums, HeadSums
+from feduq.statistics.second_moments import ClassSums, HeadSums
 
 _WIDEST = 4096  # features; the Gram matrix has their square
 _LEAST_SHRINKAGE = 1e-4

@@ -4,9 +4,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.lr_schedule import momentum_gain
 from feduq.federation.protocol import EVERYONE, LocalTraining
-from feduq.federation.schedules import independent
+from feduq.federation.schedules import independent, momentum_gain
 from feduq.federation.traffic import Cost
 from feduq.methods.method_spec import Fitted
 

@@ -1,14 +1,17 @@
-"""Turning draws of the trainable weights into whole networks."""
+"""Posteriors from one member: dropout samples, and draws of the trainable weights as whole networks."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from feduq.federation.coordinator import Coordinator
 from feduq.methods.method_spec import Fitted
+from feduq.models.fixed_dropout import FixedDropout
+from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.seeds import stream
-from feduq.statistics.batch_norm_sums import BatchNormSums
+from feduq.statistics.second_moments import BatchNormSums
 
 _ROWS = 4096  # over all workers: enough for BatchNorm's statistics, at a small share of an epoch's cost
 
@@ -54,3 +57,16 @@ def refresh_batch_norm(fitted: Fitted, draws: State) -> None:
         if f"{prefix}running_mean" in views and count.min() > 1:
             views[f"{prefix}running_mean"].copy_(first / count)
             views[f"{prefix}running_var"].copy_(((second - first**2 / count) / (count - 1)).clamp(min=0))
+
+
+def dropout_posterior(fitted: Fitted) -> Posterior:
+    """Return the first member as a posterior that predicts under `samples` dropout masks."""
+    settings = fitted.coordinator.settings
+    return Posterior(fitted.members[:1], dropout_samples=settings.samples, seed=settings.seed)
+
+
+def dropout_obstacle(coordinator: Coordinator) -> str | None:
+    """Return why dropout cannot give differing samples of this model, or None."""
+    if FixedDropout(coordinator.network).exists:
+        return None
+    return "the model has no dropout with a rate above 0, so all its samples would be the same"

@@ -16,13 +16,12 @@ from feduq.methods.ensembles import (
     train_random_groups,
 )
 from feduq.methods.laplace import laplace_obstacle, laplace_posterior
-from feduq.methods.mc_dropout import dropout_obstacle, dropout_posterior
 from feduq.methods.message_sizes import draws_obstacle, members_obstacle, posterior_obstacle, round_obstacle
 from feduq.methods.method_spec import MethodSpec
 from feduq.methods.one_round import features_are_fixed, one_round_obstacle, solve_head
 from feduq.methods.pooled import pooled_obstacle, train_pooled
-from feduq.methods.swag import swag_posterior
-from feduq.methods.swag_rounds import swag_rounds_posterior
+from feduq.methods.posterior_draws import dropout_obstacle, dropout_posterior
+from feduq.methods.swag import swag_posterior, swag_rounds_posterior
 
 
 def _needs_parts(coordinator: Coordinator) -> str | None:

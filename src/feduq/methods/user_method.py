@@ -12,8 +12,8 @@ from feduq.config.settings import METHOD_SETTINGS, OWN, Settings, as_config, par
 from feduq.errors import FeduqError, check_known
 from feduq.methods.ensembles import coordinators_obstacle, local_obstacle, moving_obstacle
 from feduq.methods.laplace import laplace_obstacle
-from feduq.methods.mc_dropout import dropout_obstacle
 from feduq.methods.method_spec import MethodSpec
+from feduq.methods.posterior_draws import dropout_obstacle
 from feduq.methods.registry import METHODS
 from feduq.methods.user_posterior import TrainedMembers, user_posterior
 from feduq.methods.user_schedule import UserSchedule, checked_schedule

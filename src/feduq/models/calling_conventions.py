@@ -1,17 +1,22 @@
-"""Hooks by which any module takes the network's input and gives a tensor of logits.
+"""Adapting a module's input and outputs to what feduq gives and reads, also through a link of the user's.
+
+Hooks by which any module takes the network's input and gives a tensor of logits.
 
 A hook leaves the names of the module's weights as they are.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from feduq.calibration.scaling import logs
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.fields import FieldsEncoder
-from feduq.errors import FeduqError
+from feduq.errors import FeduqError, calling_user_code
+from feduq.tasks.task import Task
 
 
 def adapt_input(module: nn.Module, encoder: Encoder) -> None:
@@ -55,3 +60,30 @@ def adapt_output(module: nn.Module, output: Any, rows: int, classes: int) -> boo
 
 def _logits(output: Any) -> Any:
     return output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
+
+
+Link = Callable[[Tensor], Tensor]  # from outputs [N, K] to probabilities, or in regression a mean and a spread
+
+
+def standard_outputs(link: Link, outputs: Tensor, task: Task) -> Tensor:
+    """The outputs [..., K] that give under the task's link what `outputs` give under the user's, in float64.
+
+    They are log-probabilities, or a mean and a log-variance. So all that follows, from temperature scaling to an
+    attack's gradient, needs to know of no other link.
+    """
+    # An exported graph cannot branch on its values, and onnxruntime has many functions only in float32.
+    checked = not torch.compiler.is_exporting()
+    rows = (outputs.double() if checked else outputs).flatten(0, -2)
+    with calling_user_code(f"The link failed on a tensor {list(rows.shape)}"):
+        linked = link(rows.clone())
+    if not isinstance(linked, Tensor) or linked.shape != rows.shape:
+        given = list(linked.shape) if isinstance(linked, Tensor) else type(linked).__name__
+        raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}, not {given}.")
+    linked = linked.double().reshape(outputs.shape)
+    if not task.classes:
+        if checked and (linked[..., 1] <= 0).any():
+            raise FeduqError("In regression the link must give a mean, and a standard deviation above 0.")
+        return torch.stack([linked[..., 0], 2 * linked[..., 1].log()], -1)
+    if checked and ((linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any()):
+        raise FeduqError("The link must give probabilities: no value below 0, and a sum of 1 in each row.")
+    return logs(linked)

@@ -15,14 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from feduq.errors import FeduqError, calling_user_code, cause, listing, warn
 from feduq.models.architectures import ModelSpec
-from feduq.models.calling_conventions import adapt_input, adapt_output
+from feduq.models.calling_conventions import Link, adapt_input, adapt_output, standard_outputs
 from feduq.models.factories import Factory, bind
-from feduq.models.frozen_batch_norm import pin_frozen_batch_norms
 from feduq.models.last_layer import find_head
+from feduq.models.module_changes import matching_names, pin_frozen_batch_norms, without_wrappers
 from feduq.models.purity import is_pure
-from feduq.models.user_link import Link, standard_outputs
 from feduq.models.weight_layout import Entry, Layout, State
-from feduq.models.wrappers import matching_names, without_wrappers
 from feduq.schema.schema import Schema
 from feduq.seeds import seeded
 

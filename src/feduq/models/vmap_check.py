@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from feduq.errors import cause
-from feduq.models.dropout_streams import DropoutStreams
-from feduq.models.fixed_dropout import without_dropout
+from feduq.models.fixed_dropout import DropoutStreams, without_dropout
 from feduq.models.network import Network
 from feduq.models.tf32 import without_tf32
 from feduq.models.vmap_forward import Stacked, Step, quietly

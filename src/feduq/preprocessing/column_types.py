@@ -14,8 +14,8 @@ from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query
 from feduq.preprocessing.number_encoding import infer_numbers, number_moments
 from feduq.preprocessing.wild_values import WildValues
-from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
-from feduq.statistics.data_profile import ColumnProfile, Profile
+from feduq.statistics.counts import WITHHELD, CategoryCounts, CategoryNames
+from feduq.statistics.profiles import ColumnProfile, Profile
 
 
 def infer_table_encoder(

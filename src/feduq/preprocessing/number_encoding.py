@@ -11,8 +11,7 @@ from feduq.encoders.table import DatePart, Feature, TableEncoder
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.preprocessing.wild_values import WildValues
-from feduq.statistics.moments import InputMoments, pooled_moments
-from feduq.statistics.value_histograms import InputHistograms
+from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
 
 _MOST_BINS, _BINS_IN_ALL = 64, 2048
 LARGE_TABLE = 2000  # rows; with fewer, a bend in a column's effect is mostly chance

@@ -12,7 +12,7 @@ from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
-from feduq.statistics.subgroup_counts import SubgroupValues
+from feduq.statistics.counts import SubgroupValues
 
 _MOST_SUBGROUPS = 200
 

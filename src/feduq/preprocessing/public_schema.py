@@ -13,7 +13,7 @@ from feduq.federation.protocol import Workers
 from feduq.preprocessing.schema_inference import DataSummary, shared_encoder
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
-from feduq.statistics.input_format import InputFormat, PublicFacts
+from feduq.statistics.profiles import InputFormat, PublicFacts
 from feduq.tasks.classification import Classification
 from feduq.tasks.regression import Regression
 

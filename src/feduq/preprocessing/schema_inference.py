@@ -18,11 +18,9 @@ from feduq.preprocessing.target_scale import target_distribution, with_scale, wi
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
-from feduq.statistics.data_profile import DataProfile
-from feduq.statistics.input_format import InputFormat
-from feduq.statistics.label_counts import LabelCounts
-from feduq.statistics.moments import InputMoments, TargetMoments, pooled_moments
-from feduq.statistics.summed_profile import summed_profiles
+from feduq.statistics.counts import LabelCounts
+from feduq.statistics.moments import InputMoments, TargetMoments, TargetSpread, pooled_moments
+from feduq.statistics.profiles import DataProfile, InputFormat, summed_profiles
 from feduq.tasks.regression import Regression
 
 
@@ -134,3 +132,16 @@ def shared_encoder(formats: Mapping[str, InputFormat], settings: Settings) -> An
     if any(own.kind == "float" for own in formats.values()):
         return make_encoder("float", shape, "float32")
     return make_encoder(model.kind, shape, np.result_type(*{own.dtype for own in formats.values()}).name, model.fields)
+
+
+def target_skew(workers: Workers, summary: DataSummary) -> float:
+    """Return the share of the targets' variance that lies between the workers, from 0 to 1.
+
+    For classes this is Goodman and Kruskal's tau, and for a quantity the correlation ratio, both without the part that
+    chance gives small workers. With ten classes, two for each worker give 0.44, and Dirichlet 0.3 about 0.2.
+    """
+    sums, counts = workers.total(TargetSpread(summary.schema.task)), np.array(summary.class_counts)
+    variance = (
+        1 - np.square(counts / counts.sum()).sum() if counts.any() else sums.moments.mean_and_std()[1].item() ** 2
+    )
+    return max(0.0, 1 - float(sums.within) / sums.freedom / variance) if sums.freedom and variance > 0 else 0.0

@@ -9,8 +9,7 @@ from feduq.errors import listing, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Statistic
 from feduq.schema.schema import Schema
-from feduq.statistics.category_counts import CategoryCounts, CategoryNames
-from feduq.statistics.label_counts import LabelCounts
+from feduq.statistics.counts import CategoryCounts, CategoryNames, LabelCounts
 from feduq.statistics.moments import InputMoments, TargetMoments
 from feduq.statistics.site_comparison import (
     TARGET,

@@ -8,7 +8,7 @@ from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.preprocessing.wild_values import WildValues
-from feduq.statistics.value_histograms import TargetHistogram
+from feduq.statistics.moments import TargetHistogram
 from feduq.tasks.regression import Regression
 
 _LONG_TAIL = 6  # interquartile ranges beyond the median; a normal distribution has 1.9, and an exponential one 4.2

@@ -13,9 +13,9 @@ from feduq.data.limits import check_limit
 from feduq.errors import FeduqError, listing, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
-from feduq.statistics.data_profile import Profile
-from feduq.statistics.label_counts import LabelCounts, decode_labels
+from feduq.statistics.counts import LabelCounts, decode_labels
 from feduq.statistics.moments import TargetMoments, pooled_moments
+from feduq.statistics.profiles import Profile
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import TASKS, AnyTask
 from feduq.tasks.regression import Regression

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from feduq.federation.aggregators.mean import Mean
+from feduq.federation.aggregators import Mean
 from feduq.federation.coordinator import Coordinator, RunStore
 from feduq.federation.protocol import Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.rounds import Run

@@ -3,17 +3,25 @@
 from itertools import groupby
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
 from feduq.evaluation.results import Results
 from feduq.report import coverage_plots, outcome_plots, score_plots, training_plots
 from feduq.report.findings import findings
 from feduq.report.forest_plot import forest
 from feduq.report.image_gallery import gallery
-from feduq.report.method_notes import method_notes
 from feduq.report.part_tables import part_tables
 from feduq.report.plot_style import styled
-from feduq.report.tables import Table, detail_tables, gain_table, main_table
-from feduq.report.templates import template
+from feduq.report.tables import Table, detail_tables, gain_table, main_table, method_notes
 from feduq.report.text_summary import verdict
+
+_ENVIRONMENT = Environment(loader=PackageLoader("feduq.report", "."), autoescape=True, undefined=StrictUndefined)
+
+
+def template(name: str) -> Template:
+    """Return the template in the file of that name."""
+    return _ENVIRONMENT.get_template(name)
+
 
 _OF_THE_OUTCOME = (
     outcome_plots.predicted_against_observed,

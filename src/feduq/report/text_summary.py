@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from feduq.errors import listing
-from feduq.federation.outlier_updates import describe_outliers
+from feduq.federation.update_transforms import describe_outliers
 from feduq.report.repeat_statistics import Spread, methods, spreads, winner
 from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
 

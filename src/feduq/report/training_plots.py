@@ -7,8 +7,8 @@ import matplotlib
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from feduq.evaluation.learning_curves import ROWS
 from feduq.evaluation.results import Results
+from feduq.evaluation.training_progress import ROWS
 from feduq.report.plot_style import Plot, colours, panels, plot, short
 from feduq.report.repeat_statistics import spreads
 from feduq.report.tables import headline, targets

@@ -1,11 +1,11 @@
-"""A hash of all rows of one worker together, by which a model knows them again in any file format."""
+"""How a model knows a worker's rows again: by a hash of them all, and by a split that only those rows open."""
 
-from hashlib import sha256
+from hashlib import sha256, shake_256
 
 import numpy as np
 
 from feduq.data.checksums import fingerprint
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.schema.schema import Schema
 
 _FEWEST_ROWS = 20  # the hash of fewer would confirm a guess at them
@@ -20,3 +20,26 @@ def encoded_fingerprint(schema: Schema, rows: Rows) -> str | None:
         return fingerprint(rows)  # its features differ in their last digits each time that they are computed
     inputs = schema.store(rows.x[np.linspace(0, len(rows) - 1, _INPUTS).astype(np.int64)])
     return sha256(schema.task.encode(rows.labels).numpy().tobytes() + inputs.numpy().tobytes()).hexdigest()[:16]
+
+
+_CHECK = 8  # bytes of zeros in front, which show that the key was right
+
+
+def sealed(schema: Schema, rows: Rows, held_out: Array) -> str:
+    """Encrypt the mask `held_out` [N] under a hash of the rows. Rows that are too few for a hash give no text."""
+    return _xor(schema, rows, bytes(_CHECK) + np.packbits(held_out).tobytes()).hex()
+
+
+def unsealed(schema: Schema, rows: Rows, text: str) -> Index | None:
+    """Return the indices of the held-out rows, or None if the text was not sealed with these rows."""
+    content = _xor(schema, rows, bytes.fromhex(text))
+    if not content.startswith(bytes(_CHECK)):
+        return None
+    return np.flatnonzero(np.unpackbits(np.frombuffer(content[_CHECK:], np.uint8)))
+
+
+def _xor(schema: Schema, rows: Rows, content: bytes) -> bytes:
+    # The model shows the hash of the rows in their own order, so the key is that of the reverse order.
+    if (key := encoded_fingerprint(schema, rows.take(np.arange(len(rows))[::-1]))) is None:
+        return b""
+    return bytes(a ^ b for a, b in zip(content, shake_256(key.encode()).digest(len(content)), strict=True))

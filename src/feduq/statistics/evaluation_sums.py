@@ -4,19 +4,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from feduq.calibration.conformal import Histogram
+from feduq.calibration.scaling import logs
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
-from feduq.evaluation.column_importance import shuffled_losses
-from feduq.evaluation.metric_sums import Summary, summarise
+from feduq.evaluation.metric_sums import METRICS, OF_A_PART, Summary, summarise
 from feduq.evaluation.metrics.metric import MetricContext
-from feduq.evaluation.metrics.registry import METRICS, OF_A_PART
-from feduq.evaluation.run_sums import RunSums
+from feduq.evaluation.run_sums import RunSums, shuffled_losses
 from feduq.federation.queries import WorkerData
 from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
-from feduq.statistics.calibrated_statistic import CalibratedStatistic
+from feduq.statistics.held_out import CalibratedStatistic
 from feduq.statistics.moments import shareable_targets
 from feduq.tasks.task import Task
 
@@ -69,3 +70,20 @@ def part_summary(
     """Return the sums of the metrics that are given for a part of the rows, such as one worker's."""
     context = MetricContext(task, calibrated, 0.0, exact=False, by_rank=by_rank)
     return summarise(outputs.answers(task, calibrated), task.truth(labels), context, OF_A_PART)
+
+
+@dataclass(frozen=True)
+class ErrorHistogram(CalibratedStatistic[Histogram]):
+    """Counts the logarithms of a model's errors on the test rows in a histogram."""
+
+    row_set = "test"
+
+    def zero(self, network: Network) -> Histogram:
+        return Histogram.of(torch.zeros(0))
+
+    def compute(self, worker: WorkerData) -> Histogram:
+        schema, rows = worker.get_network().schema, worker.rows
+        prediction = schema.task.predict(
+            all_outputs(worker.sampler(self.posterior), None, (), rows).samples, self.calibrated
+        )
+        return Histogram.of(logs(torch.from_numpy(schema.task.errors(prediction, schema.task.truth(rows.labels)))))

@@ -1,4 +1,4 @@
-"""Counts, sums and sums of squares, from which inputs and targets are standardised."""
+"""Moments and histograms of the columns and the target, from which they are scaled and binned."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +12,11 @@ from torch import Tensor
 from feduq.data.rows import Array, Rows
 from feduq.data.unusual_values import Bounds
 from feduq.encoders.registry import AnyEncoder
+from feduq.encoders.table import TableEncoder
 from feduq.errors import Refusal, listing
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Statistic, WorkerData, add
+from feduq.tasks.registry import AnyTask
 
 
 @dataclass(frozen=True)
@@ -117,3 +119,92 @@ def pooled_moments(workers: Workers, statistic: InputMoments | TargetMoments) ->
         rest, std = workers.total(replace(statistic, centre=tuple(mean.tolist()))).mean_and_std()
         mean = mean + rest
     return sums.count.numpy(), mean, std
+
+
+@dataclass(frozen=True, eq=False)
+class ValueHistograms(Statistic[Tensor]):
+    """Counts each column's values between rising edges. A value that equals an edge counts above it."""
+
+    edges: Tensor  # [columns, E] in float64; the reply is [columns, E + 1]
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for edges that no job makes, so that a site rejects a request with them."""
+        if self.edges.ndim != 2 or self.edges.dtype != torch.float64 or not (self.edges.diff() >= 0).all():
+            raise ValueError("the edges are no matrix of rising numbers")
+
+    def zero(self, network: None) -> Tensor:
+        return torch.zeros(len(self.edges), self.edges.shape[1] + 1, dtype=torch.int64)
+
+    def count(self, chunks: Iterable[Array]) -> Tensor:
+        """Count values that come in chunks of [N, columns]. NaN is a missing value."""
+        counts = self.zero(None)
+        for chunk in chunks:
+            values = torch.tensor(chunk.T, dtype=torch.float64).contiguous()
+            counts.scatter_add_(1, torch.searchsorted(self.edges, values, right=True), (~values.isnan()).long())
+        return counts
+
+
+@dataclass(frozen=True, eq=False)
+class TargetHistogram(ValueHistograms):
+    """Counts the values of a numeric target, as one column."""
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        return self.count([shareable_targets(worker, worker.rows)])
+
+
+@dataclass(frozen=True, eq=False)
+class InputHistograms(ValueHistograms):
+    """Counts the values of each number and date that the encoder reads."""
+
+    encoder: TableEncoder
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.encoder.columns
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        return self.count(shareable_numbers(worker, self.encoder))
+
+
+_FARTHEST = 4.0  # standard deviations of a numeric target, so that a wild one cannot make the sum
+
+
+@dataclass(frozen=True)
+class SpreadSums:
+    """The sums from which the variance within the workers follows, and for a quantity also that of all rows."""
+
+    within: Tensor  # the squared offsets from each worker's own mean
+    freedom: int
+    moments: MomentSums  # of a quantity
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for sums that no rows can have, so that a site's reply is rejected."""
+        if (self.within < 0).any() or self.freedom < 0:
+            raise ValueError("a sum of squares or a count is negative")
+
+
+@dataclass(frozen=True)
+class TargetSpread(Statistic[SpreadSums]):
+    """Sums the spread of the encoded targets within each worker. A class counts as its one-hot vector.
+
+    Unlike other statistics, the sum depends on who holds which rows.
+    """
+
+    task: AnyTask
+
+    def zero(self, network: None) -> SpreadSums:
+        return SpreadSums(torch.zeros((), dtype=torch.float64), 0, MomentSums.of(np.zeros((0, 1)), ()))
+
+    def compute(self, worker: WorkerData) -> SpreadSums:
+        targets, nothing = self.task.encode(worker.rows.labels).numpy(), self.zero(None)
+        if not len(targets):
+            return nothing
+        if self.task.classes:
+            variance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
+            moments = nothing.moments
+        else:
+            values = targets.astype(float).clip(-_FARTHEST, _FARTHEST)
+            variance, moments = values.var(), MomentSums.of(values[:, None], ())
+        return SpreadSums(
+            torch.tensor(len(targets) * max(0.0, variance), dtype=torch.float64), len(targets) - 1, moments
+        )

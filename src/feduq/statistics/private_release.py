@@ -14,14 +14,13 @@ from feduq.calibration.private_calibration import (
     confidence_gaps,
     noise_of,
 )
-from feduq.calibration.scaling import Scaling
-from feduq.calibration.temperature import logs
+from feduq.calibration.scaling import Scaling, logs
 from feduq.federation.protocol import Noise
 from feduq.federation.queries import WorkerData, add
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.secret_random import secret_normal
-from feduq.statistics.calibrated_statistic import CalibratedStatistic
+from feduq.statistics.held_out import CalibratedStatistic
 
 
 @dataclass(frozen=True)

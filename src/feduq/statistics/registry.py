@@ -3,29 +3,31 @@
 from typing import Any
 
 from feduq.federation.queries import Query
-from feduq.statistics.answer_counts import AnswerCounts
-from feduq.statistics.batch_norm_sums import BatchNormSums
-from feduq.statistics.category_counts import CategoryCounts, CategoryDigests, CategoryNames
-from feduq.statistics.curvature import Curvature
-from feduq.statistics.data_profile import DataProfile
-from feduq.statistics.error_histogram import ErrorHistogram
-from feduq.statistics.evaluation_sums import EvaluationSums, HeldOutSums
-from feduq.statistics.input_format import PublicFacts
-from feduq.statistics.label_counts import LabelCounts, LabelNames
-from feduq.statistics.log_loss_derivatives import LogLossDerivatives
-from feduq.statistics.moments import InputMoments, TargetMoments
+from feduq.statistics.counts import (
+    CategoryCounts,
+    CategoryDigests,
+    CategoryNames,
+    LabelCounts,
+    LabelNames,
+    SubgroupCounts,
+    SubgroupValues,
+    ThresholdRows,
+    TrainingRows,
+)
+from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums
+from feduq.statistics.held_out import (
+    AnswerCounts,
+    LogLossDerivatives,
+    ScoreHistograms,
+    StandardisedErrors,
+    TemperatureDerivatives,
+)
+from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram, TargetMoments, TargetSpread
 from feduq.statistics.private_release import PrivateRelease
-from feduq.statistics.score_histograms import ScoreHistograms
+from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
+from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, HeadSums
 from feduq.statistics.site_comparison import OwnDifferences
-from feduq.statistics.split_counts import ThresholdRows, TrainingRows
-from feduq.statistics.standardised_errors import StandardisedErrors
-from feduq.statistics.subgroup_counts import SubgroupCounts, SubgroupValues
-from feduq.statistics.summed_profile import ColumnNames, ProfileCounts
-from feduq.statistics.target_spread import TargetSpread
-from feduq.statistics.temperature_derivatives import TemperatureDerivatives
 from feduq.statistics.validation_sums import ValidationSums
-from feduq.statistics.value_histograms import InputHistograms, TargetHistogram
-from feduq.statistics.vector_sums import FeatureSums, HeadSums
 
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,

@@ -15,8 +15,7 @@ import torch
 from feduq.encoders.table import TableEncoder
 from feduq.errors import listing
 from feduq.federation.queries import Query, WorkerData
-from feduq.statistics.category_counts import WITHHELD, CategoryCounts, CategoryNames
-from feduq.statistics.label_counts import LabelCounts, decode_labels
+from feduq.statistics.counts import WITHHELD, CategoryCounts, CategoryNames, LabelCounts, decode_labels
 from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments
 
 TARGET = ""  # in place of a column's name

@@ -15,8 +15,7 @@ from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.data.holdout import Holdout, draw_lots
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
-from feduq.evaluation.metric_sums import Summary
-from feduq.evaluation.metrics.registry import METRICS
+from feduq.evaluation.metric_sums import METRICS, Summary
 from feduq.evaluation.run_sums import RunSums
 from feduq.federation.protocol import AloneTraining
 from feduq.federation.queries import WorkerData, add
@@ -27,10 +26,10 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.seeds import derive
-from feduq.statistics.calibrated_statistic import CalibratedStatistic
 from feduq.statistics.common_rows import CommonRows
 from feduq.statistics.evaluation_sums import EvaluationSums, part_summary
-from feduq.statistics.vector_sums import FeatureSums, projection_for
+from feduq.statistics.held_out import CalibratedStatistic
+from feduq.statistics.second_moments import FeatureSums, projection_for
 
 PARTS = 5
 FEWEST_ROWS = 25  # of a worker, for the two comparisons

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
-from feduq.calibration.recalibration import log_loss, recalibrate_probabilities
-from feduq.calibration.scaling import Scaling
+from feduq.calibration.scaling import Scaling, log_loss, recalibrate_probabilities
 from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated, log_odds
 from feduq.data.labels import positions
 from feduq.data.rows import Array

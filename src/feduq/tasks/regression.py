@@ -10,10 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.calibration.recalibration import recalibrate_gaussians
-from feduq.calibration.scaling import Scaling
+from feduq.calibration.scaling import Scaling, logs, recalibrate_gaussians
 from feduq.calibration.statuses import UNCALIBRATED, Calibrated
-from feduq.calibration.temperature import logs
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.tasks.prediction import Prediction, present

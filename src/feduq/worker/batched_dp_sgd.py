@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from feduq.errors import Refusal
 from feduq.federation.protocol import LocalTraining
-from feduq.models.dropout_streams import DropoutStreams
+from feduq.models.fixed_dropout import DropoutStreams
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training
 from feduq.models.vmap_forward import Stacked, Step, quietly

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feduq.errors import FeduqError, cause
 from feduq.federation.protocol import LocalTraining
-from feduq.models.dropout_streams import DropoutStreams
+from feduq.models.fixed_dropout import DropoutStreams
 from feduq.models.network import Network
 from feduq.models.vmap_check import for_training
 from feduq.models.vmap_forward import quietly

@@ -15,8 +15,8 @@ from feduq.federation.protocol import Setup, TrainReply, TrainRequest
 from feduq.federation.queries import Query, Reply
 from feduq.models.network import Network
 from feduq.seeds import derive
-from feduq.statistics.batch_norm_sums import BatchNormSums
-from feduq.statistics.data_profile import are_classes
+from feduq.statistics.profiles import are_classes
+from feduq.statistics.second_moments import BatchNormSums
 from feduq.worker.local_workers import Prepared
 from feduq.worker.site_worker import SiteWorker
 

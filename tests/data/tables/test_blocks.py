@@ -16,7 +16,7 @@ from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.tables import csv_files, row_chunks
 from feduq.data.tables.cells import Cells
-from feduq.data.tables.csv_blocks import split_block
+from feduq.data.tables.csv_files import split_block
 from feduq.errors import FeduqError
 
 CELLS = ["1", "", " 2", "x y ", '"p,q"', '""', '"a""b"', '" s"', ' "t"', "5'1\"", '"u"v', '"w\nz"', "\ufeffa", "é\0"]

@@ -1,7 +1,6 @@
 """The readers of table files, by suffix. A file with any other suffix is read as delimited text."""
 
-from feduq.data.tables.excel_files import read_workbook
-from feduq.data.tables.parquet_files import read_parquet
+from feduq.data.tables.binary_files import read_parquet, read_workbook
 
 # A reader takes a path, the column names to look for and the data settings. It yields at least one chunk of `Cells`.
 READERS = {

@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 import numpy as np
 import torch
 
+from feduq.checkpoints.folder import Checkpoints
 from feduq.deploy import wire
 from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
 from feduq.deploy.coordinator.site_requests import Ask, SiteRequests
@@ -19,14 +20,13 @@ from feduq.deploy.frozen_weights import FrozenWeightsSender
 from feduq.deploy.large_tensors import by_parts
 from feduq.deploy.wire import Masking, ModelPart, QueryRequest, SiteReply, SiteRequest, Terms, Upload
 from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
-from feduq.federation.checkpoint_folder import Checkpoints
 from feduq.federation.protocol import Assignment, Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply, Statistic
 from feduq.inference.model_files import SHARED_FILES
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
+from feduq.statistics.counts import ThresholdRows, TrainingRows
 from feduq.statistics.registry import NAMES
-from feduq.statistics.split_counts import ThresholdRows, TrainingRows
 
 _TEXT_BYTES, _NAME_BYTES = 2**16, 2**26  # that a reply may have beside its tensors, without and with lists of names
 _MODEL_PART = 2**25  # bytes

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feduq.calibration.histogram import EDGES, Histogram
+from feduq.calibration.conformal import EDGES, Histogram
 from feduq.data.limits import LIMITS
 from feduq.errors import Refusal
 from feduq.evaluation.metric_sums import row_count

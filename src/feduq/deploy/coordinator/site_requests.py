@@ -11,7 +11,7 @@ from torch import Tensor
 
 from feduq.deploy import wire
 from feduq.deploy.coordinator.superlink_control import Presence
-from feduq.deploy.coordinator.superlink_run import Link, PendingRequest
+from feduq.deploy.coordinator.superlink_run import FlowerRun, PendingRequest
 from feduq.deploy.flower_messages import Batch
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.large_tensors import PartMissing, part_of
@@ -75,7 +75,7 @@ class SiteRequests:
     A site has one message at a time. One that it lost, by a restart for example, is sent again.
     """
 
-    def __init__(self, link: Link, min_workers: int | None, timeout: float | None) -> None:
+    def __init__(self, link: FlowerRun, min_workers: int | None, timeout: float | None) -> None:
         self._link, self._timeout = link, timeout or math.inf
         self.enrolled = sorted(link.sites())
         if not self.enrolled:

@@ -40,7 +40,7 @@ class PendingRequest:
     reply: Incoming | None = None
 
 
-class Link:
+class FlowerRun:
     """A Flower run on the SuperLink, through which a job sends requests to sites and collects their replies.
 
     A thread sends heartbeats until `close` is called.
@@ -123,8 +123,8 @@ class Link:
 
 
 @contextmanager
-def linked(path: Path) -> Iterator[Link]:
-    """Yield a `Link` for one job of the federation whose folder is `path`. Only one job may run at a time."""
+def linked(path: Path) -> Iterator[FlowerRun]:
+    """Yield a `FlowerRun` for one job of the federation whose folder is `path`. Only one job may run at a time."""
     folder = FederationFolder(path)
     start = f"Start it with: feduq deploy coordinator {path}"
     with exclusive(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):
@@ -133,7 +133,7 @@ def linked(path: Path) -> Iterator[Link]:
                 if control is None:
                     raise FeduqError(f"The coordinator of {path} is not running. {start}")
                 control.admit()
-                with closing(Link(control)) as link:
+                with closing(FlowerRun(control)) as link:
                     yield link
         except httpx.HTTPError as error:
             lost = f"The coordinator of {path} has stopped or dropped the job ({cause(error):.80})."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, SUPERLINK_NODE_ID
@@ -22,13 +23,31 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from feduq.atomic_write import write_whole
-from feduq.deploy import wire
+from feduq.deploy import keys, wire
 from feduq.deploy.flower_messages import BUNDLE_HASH, Batch, Incoming, Lost, Outgoing, connect
-from feduq.deploy.folders import SiteFolder
-from feduq.deploy.site.proxies import proxy_for
-from feduq.errors import Refusal, cause
+from feduq.deploy.folders import Invitation, SiteFolder
+from feduq.errors import FeduqError, Refusal, cause
 from feduq.federation.protocol import LARGEST_MESSAGE
 from feduq.progress import log
+
+
+def proxy_for(coordinator: Invitation) -> str | None:
+    """Return the URL of the proxy, or None. A proxy would take a loopback address for its own, so that gets none."""
+    proxies, number = getproxies(), keys.as_number(coordinator.host)
+    local = number.is_loopback if number else coordinator.host.lower() == "localhost"
+    proxy = proxies.get("https") or proxies.get("all")
+    if not proxy or local or proxy_bypass(coordinator.address) or proxy_bypass(coordinator.host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        httpx.Proxy(proxy)
+    except (ValueError, httpx.InvalidURL):  # their text would show the proxy's password
+        raise FeduqError(
+            "HTTPS_PROXY or ALL_PROXY names no http, https or socks5 proxy. Correct it, or add "
+            f"{coordinator.host} to NO_PROXY."
+        ) from None
+    return proxy
+
 
 Respond = Callable[[wire.Pieces | Refusal], wire.Pieces]
 

@@ -15,10 +15,9 @@ from feduq.deploy.wire import SiteRequest
 from feduq.errors import Refusal
 from feduq.federation.queries import Query
 from feduq.methods.registry import METHODS
-from feduq.statistics.input_format import PublicFacts
-from feduq.statistics.label_counts import LabelNames
+from feduq.statistics.counts import LabelNames, SubgroupValues
+from feduq.statistics.profiles import PublicFacts
 from feduq.statistics.registry import MOST_ASKED, QUERIES
-from feduq.statistics.subgroup_counts import SubgroupValues
 
 _SPARE = 3  # times, for `on_round`, and for resuming with other settings of calibration
 _LEAST_NOISE = 0.5  # times clip, for a private step over fewer than min_rows rows

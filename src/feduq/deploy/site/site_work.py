@@ -41,7 +41,7 @@ from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
-from feduq.statistics.data_profile import Profile
+from feduq.statistics.profiles import Profile
 from feduq.statistics.site_comparison import Differences
 from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker

@@ -1,4 +1,4 @@
-"""Recall, precision, AUROC, coverage and ok answers for each class, the outcome's AUROC, and the baseline."""
+"""The figures for each class, the outcome's AUROC, the baseline and the confusion matrix."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from feduq.tasks.prediction import Prediction
 from feduq.tasks.task import ratio
 
 
-def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+def _class_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
     """Count each class's rows, answers, right answers and covered rows, [K] each, and rank its probabilities."""
     if (p := prediction.probabilities) is None:
         return {}
@@ -29,7 +29,7 @@ def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[
     return sums | {"covered": (real & prediction.sets).sum(0), "ok": ok.sum(0), "ok_wrong": (ok & ~real).sum(0)}
 
 
-def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
+def _class_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
     ranks, rows, right, total = sums["probabilities"].by_group(), sums["rows"], sums["right"], int(sums["said"].sum())
     aurocs = [auroc_and_variance(ranks[2 * k], ranks[2 * k + 1]) for k in range(len(rows))]
     classes = {}
@@ -54,4 +54,21 @@ def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
     }
 
 
-BY_CLASS = Metric(_sums, _figures)
+BY_CLASS = Metric(_class_sums, _class_figures)
+
+
+_MOST_CLASSES = 30  # a larger matrix cannot be read
+
+
+def _confusion_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    if not 0 < (classes := len(context.task.classes)) <= _MOST_CLASSES:
+        return {}
+    cells = (truth * classes + context.task.predicted_classes(prediction))[truth >= 0]
+    return {"counts": np.bincount(cells, minlength=classes**2).reshape(classes, classes)}
+
+
+def _confusion_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
+    return {"confusion": sums["counts"].tolist()}
+
+
+CONFUSION = Metric(_confusion_sums, _confusion_figures)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from feduq.calibration.temperature import logs
+from feduq.calibration.scaling import logs
 from feduq.data.rows import Array
 from feduq.errors import warn
 from feduq.evaluation.metrics.metric import Metric, MetricContext

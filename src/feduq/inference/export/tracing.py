@@ -16,7 +16,7 @@ from torch.export import Dim
 
 from feduq.errors import FeduqError, cause
 from feduq.inference.export.graph import OPSET, Graph, Value, names_read, subgraphs
-from feduq.models.user_link import Link
+from feduq.models.calling_conventions import Link
 
 Tensors = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from feduq.atomic_write import CARD, CARD_MARK
 from feduq.calibration.statuses import Calibrated
 from feduq.errors import listing
-from feduq.federation.outlier_updates import describe_outliers
+from feduq.federation.update_transforms import describe_outliers
 from feduq.inference.model_card.figures import figures_section
 from feduq.inference.model_card.inputs import prediction_section
 from feduq.inference.model_card.markdown import bullets, quoted, table, text

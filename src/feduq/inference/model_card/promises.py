@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from feduq.calibration.error_bound import RISK
-from feduq.calibration.statuses import Calibrated, Calibration
+from feduq.calibration.conformal import RISK
+from feduq.calibration.statuses import Calibrated, Thresholds
 from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import bullets, percent, quoted, table, text
@@ -133,7 +133,7 @@ def _warnings(sentences: Iterable[str]) -> list[str]:
     return [f"**Warning.** {text(sentence)}" for sentence in sentences if sentence]
 
 
-def _empty_promises(record: Record, calibration: Calibration) -> list[str]:
+def _empty_promises(record: Record, calibration: Thresholds) -> list[str]:
     """Return a paragraph on the promises that too few held-out rows keep only by giving no clear answer."""
     classes, sentences = record.setup.schema.classes, []
     subgroups = subgroup_names(calibration.subgroups) or [("", "")]

@@ -1,0 +1,1 @@
+"""The ways to calibrate a posterior from the workers' sums."""

@@ -1,0 +1,135 @@
+"""Calibrating any method's posterior, from the workers' sums alone."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.projection import UNPROJECTED
+from feduq.calibration.promises import Promises, cap_errors, set_thresholds
+from feduq.calibration.sample_size import warn_of_unkept
+from feduq.calibration.scaling import Scaling, best_temperature, recalibrate_probabilities, stretched
+from feduq.calibration.statuses import Calibrated, with_true_risks
+from feduq.errors import Diverged, listing, warn_on_card
+from feduq.federation.coordinator import Coordinator
+from feduq.federation.protocol import Workers
+from feduq.federation.queries import Query
+from feduq.federation.traffic import Cost, Metered
+from feduq.models.posterior import Posterior
+from feduq.models.weight_layout import State
+from feduq.preprocessing.schema_inference import DataSummary
+from feduq.statistics.held_out import (
+    AnswerCounts,
+    LogLossDerivatives,
+    ScoreHistograms,
+    StandardisedErrors,
+    TemperatureDerivatives,
+)
+from feduq.statistics.second_moments import FeatureSums, projection_for
+
+
+class Calibrator:
+    """Fits the distance, the scaling and the thresholds for one posterior after another."""
+
+    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises, began: int) -> None:
+        """`began` is the format of the job's checkpoint. Before 3, no `std` is stretched and no vector is narrowed."""
+        self._coordinator, self._summary, self._promises, self._stretch = coordinator, summary, promises, began >= 3
+        self._projection = projection_for(coordinator.network) if began >= 3 else UNPROJECTED
+        self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
+
+    def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
+        """Return the posterior's calibration, and why its guarantee does not hold, if it does not.
+
+        A private job gets none here, since these sums have no noise. A job that holds no rows out gets no thresholds.
+        """
+        coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
+        if setup.private:
+            return Calibrated(), None
+        scaling = with_true_risks(None, coordinator.plan.class_weights).scaling
+        temperatures, spreads = TemperatureDerivatives(posterior, scaling), StandardisedErrors(posterior)
+        following: list[Query[Any]] = [temperatures] if setup.schema.classes else [spreads] if self._stretch else []
+        distance, cost = self._distance(posterior.members[:1], following if setup.holdout.share else [])
+        calibrated, doubt = with_true_risks(distance, coordinator.plan.class_weights), None
+        if setup.holdout.share:
+            workers = Metered(coordinator.workers)
+            if setup.schema.classes:
+                scaling = scaling.then(1 / best_temperature(workers.total(temperatures, setup)))
+            elif self._stretch:
+                errors = workers.total(spreads, setup)
+                scaling = stretched(errors.rows, float(errors.squares))
+            risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
+            calibrated, absent = replace(calibrated, scaling=risks), self._absent
+            found = workers.total(ScoreHistograms(posterior, calibrated, scaling, promises), setup)
+            calibrated = set_thresholds(calibrated, scaling, found, promises, self._summary.unseen_shares)
+            if promises.max_error:
+                counts = workers.total(AnswerCounts(posterior, calibrated, promises.max_error), setup)
+                calibrated = cap_errors(calibrated, counts, promises.max_error)
+            warn_of_unkept(promises, calibrated, found, setup.schema.classes, setup.holdout.share)
+            doubt = _no_guarantee(found.withheld, list(self._absent - absent))
+            cost += workers.cost
+        return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt
+
+    def _true_risks(self, workers: Workers, posterior: Posterior, scaling: Scaling) -> Scaling:
+        """Return the scaling under which a model that trained with class weights gives the observed risks.
+
+        A network takes the weights in only in part, so dividing by them is not enough. The held-out rows are weighted
+        to the class shares of all rows, which takes most of the chance out of the mean risk.
+        """
+        setup, counts = self._coordinator.setup, torch.tensor(self._summary.class_counts, dtype=torch.float64)
+        weights: tuple[float, ...] = ()
+        if counts.sum() == sum(self._summary.row_counts.values()):  # no site has withheld a count
+            held = workers.total(LogLossDerivatives(posterior, scaling), setup).counts
+            weights = tuple((counts / counts.sum() * held.sum() / held.clamp(min=1)).tolist())
+        return recalibrate_probabilities(
+            lambda own: workers.total(LogLossDerivatives(posterior, own, weights), setup), scaling, len(counts)
+        )
+
+    @property
+    def _absent(self) -> Counter[str]:
+        """The number of exchanges that each real site has missed so far."""
+        return Counter(self._coordinator.workers.remarks.get("absent", {}))
+
+    def _distance(self, member: State, following: list[Query[Any]]) -> tuple[Distance | None, Cost]:
+        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights.
+
+        The `following` queries do not depend on it, and travel with its own.
+        """
+        for known, distance, cost in self._distances:
+            if known.equal(member.floats):
+                return distance, cost
+        statistic = FeatureSums(Posterior(member), self._projection)
+        self._coordinator.workers.ask_ahead([statistic, *following], self._coordinator.setup)
+        sums, cost = self._coordinator.total(statistic)
+        if not sums.counts.any():
+            warn_on_card(
+                "shortfall",
+                "The training rows are too few for a distance that gives none of them away, so unfamiliar rests on "
+                "how unsure the model is.",
+            )
+            return None, cost
+        if not sums.gram.isfinite().all():
+            raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
+        encoder = self._coordinator.setup.schema.encoder
+        relative = encoder.suits_relative_distance(int(sums.counts.count_nonzero()))
+        distance = statistic.distance(self._coordinator.network, sums, relative)
+        self._distances.append((member.floats.clone(), distance, cost))
+        return distance, cost
+
+
+def _no_guarantee(withheld: int, absent: list[str]) -> str | None:
+    """Return why the thresholds do not stand for all workers' rows, or None if they do."""
+    if withheld:
+        return (
+            f"This model has no coverage guarantee: sites withheld {withheld:,} of the rows that set its thresholds, "
+            "since those, or their subgroup, were fewer than a site's --min-rows. Raise calibration_share, use larger "
+            "subgroups, or let those sites run feduq calibrate."
+        )
+    if absent:
+        return (
+            f"This model has no coverage guarantee for rows like those of {listing(absent)}, which did not answer when "
+            "its thresholds were set. Such a site can run feduq calibrate."
+        )
+    return None

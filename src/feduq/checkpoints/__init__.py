@@ -1,0 +1,1 @@
+"""The folder from which a killed job goes on."""

@@ -1,0 +1,1 @@
+"""One file for each command, with the set-up and the fitting that they share."""

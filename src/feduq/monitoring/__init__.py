@@ -1,0 +1,1 @@
+"""Comparing new rows with those that a model knows, and reporting their drift."""

@@ -1,0 +1,142 @@
+"""Finding a job's schema: learnt from the rows with the encoding that suits its model, or taken as it is given."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from feduq.config.settings import Settings
+from feduq.data.rows import Rows
+from feduq.data.tables.column_names import key
+from feduq.data.tables.windows import series_columns
+from feduq.encoders.table import TableEncoder
+from feduq.encoders.text import TextEncoder
+from feduq.encoders.window import WindowEncoder
+from feduq.errors import FeduqError, warn
+from feduq.federation.protocol import Workers
+from feduq.planning.arguments import Arguments
+from feduq.planning.protection import check_labels
+from feduq.preprocessing.derived_encoders import derived_encoder
+from feduq.preprocessing.public_schema import public_schema
+from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
+from feduq.preprocessing.wild_values import warn_of_wild_values
+from feduq.schema.fingerprint import encoded_fingerprint
+from feduq.schema.schema import Schema
+from feduq.schema.schema_file import Declaration
+from feduq.tasks.regression import Regression
+
+_MOST_HASHED = 200  # workers; hashing more would slow the set-up down
+
+
+def find_schema(
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
+) -> DataSummary:
+    """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
+    encoding, given = _encoding(arguments, settings, began), arguments.schema
+    if isinstance(given, Schema):
+        given = _for_this_job(given, settings)
+    if settings.epsilon or settings.schema:
+        summary = public_schema(workers, settings, encoding.standardise, given)
+        given = summary.schema
+    if settings.epsilon:
+        check_labels(worker_rows, summary.schema)
+    else:
+        assert not isinstance(given, Declaration)
+        summary = infer_schema(workers, settings, encoding, given)
+        warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
+    if not isinstance(arguments.schema, Schema):
+        encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
+        summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
+    if isinstance(arguments.start, Mapping):
+        summary = replace(summary, schema=_as_weights_had_it(summary.schema, arguments.start, settings))
+    for rows in worker_rows.values():
+        summary.schema.check(rows)
+    # A hash has no noise, and made-up workers have no rows of their own.
+    if settings.epsilon or settings.partition or len(worker_rows) > _MOST_HASHED:
+        return summary
+    hashes = {name: encoded_fingerprint(summary.schema, rows) for name, rows in worker_rows.items()}
+    return replace(summary, worker_fingerprints={name: own for name, own in hashes.items() if own})
+
+
+def with_encoding(settings: Settings, schema: Schema) -> Settings:
+    """Return the settings with `task`, `numbers` and `target_scale` as the schema has them, and refuse others."""
+    encoder, task = schema.encoder, schema.task
+    found: dict[str, Any] = {
+        "numbers": ("bins" if encoder.binned else "standard") if isinstance(encoder, TableEncoder) else None,
+        "target_scale": ("log" if task.log_ceiling else "linear") if isinstance(task, Regression) else None,
+    }
+    if settings.numbers == "bins" and not found["numbers"]:
+        raise FeduqError(f"numbers is for the columns of a table, but the data is {encoder}.")
+    if settings.target_scale == "log" and not found["target_scale"]:
+        raise FeduqError("target_scale is for a quantity, but the target has classes. Pass task regression.")
+    for name, value in found.items():
+        if value and getattr(settings, name) not in (None, value):
+            raise FeduqError(
+                f"{name} is {getattr(settings, name)}, but the schema or the model to start from has {value}. Leave "
+                f"{name} out, or train a new model without those."
+            )
+    return replace(settings, task=task.name, **found)
+
+
+def may_take_cnn1d(arguments: Arguments, settings: Settings, began: int) -> bool:
+    """Whether signals would go to `cnn1d`. An older checkpoint, and the weights of an `mlp`, keep the `mlp`."""
+    weights = arguments.start.values() if isinstance(arguments.start, Mapping) else None
+    fits = weights is None or any(len(getattr(own, "shape", ())) > 2 for own in weights)
+    return settings.model == "cnn1d" or (settings.model == "auto" and not settings.hidden and began >= 3 and fits)
+
+
+def _for_this_job(schema: Schema, settings: Settings) -> Schema:
+    """Return a saved model's schema with its windows ending at this job's groups and workers.
+
+    The settings decide how rows are cut and trained on, so those that differ from the schema's are refused.
+    """
+    encoder = schema.encoder
+    saved = {
+        "text": encoder.text.name if isinstance(encoder, TextEncoder) else None,
+        "window": encoder.shape[1] if isinstance(encoder, WindowEncoder) else None,
+        "lora": encoder.pretrained and encoder.pretrained.lora,
+    }
+    for name, value in saved.items():
+        if key(str(getattr(settings, name) or "")) != key(str(value or "")):
+            advice = f"Set {name} to {value}" if value else f"Leave {name} out"
+            raise FeduqError(f"{name} must be as in the model that gives the schema. {advice}.")
+    if isinstance(encoder, WindowEncoder):
+        return replace(schema, encoder=replace(encoder, series=series_columns(settings)))
+    return schema
+
+
+def _fits_a_line(settings: Settings) -> bool:
+    """Whether the job has `one-round`, or may have it, which fits a straight line."""
+    return "one-round" in (settings.method, *(settings.methods or ())) or bool(settings.backbone)
+
+
+def _encoding(arguments: Arguments, settings: Settings, began: int) -> Encoding:
+    """Return the choices of encoding for the job's model. A checkpoint before format 3 keeps the plain ones."""
+    built_in, current = arguments.factory is None, began >= 3
+    # A kernel's widths are made for standardised numbers.
+    binned = settings.numbers == "bins" or (
+        not settings.numbers and built_in and current and settings.model != "kernel" and not settings.window
+    )
+    own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
+    # On the log scale, a linear model would no longer fit a straight line.
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or _fits_a_line(settings) else None
+    standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
+    return Encoding(
+        standardise,
+        may_take_cnn1d(arguments, settings, began),
+        binned,
+        current,
+        current,
+        settings.target_scale or scale,
+    )
+
+
+def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:
+    """Return the schema without bins or a log scale, where the state_dict in `start_from` shows no sign of them."""
+    encoder, task = schema.encoder, schema.task
+    width = next((own.shape[1] for own in weights.values() if len(getattr(own, "shape", ())) == 2), None)
+    if isinstance(encoder, TableEncoder) and not settings.numbers and encoder.module_shape != (width,):
+        encoder = encoder.without_bins() if encoder.binned else encoder
+    if isinstance(task, Regression) and task.log_ceiling and not settings.target_scale:
+        warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
+        task = replace(task, log_ceiling=0.0)
+    return Schema(encoder, task)

@@ -1,0 +1,99 @@
+"""Choosing the rows that are held out for calibration, also where training goes on from a finished model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from feduq.calibration.private_calibration import private_share, rows_for_a_threshold
+from feduq.calibration.promises import Promises
+from feduq.calibration.sample_size import needed_share
+from feduq.config.settings import DELTA, Settings
+from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
+from feduq.errors import warn_on_card
+from feduq.federation.protocol import Workers
+from feduq.inference.trained_model import TrainedModel
+from feduq.planning.arguments import Arguments
+from feduq.preprocessing.schema_inference import DataSummary
+from feduq.privacy.budget import release_noise
+from feduq.progress import log
+from feduq.statistics.counts import SubgroupCounts
+
+
+def share_for(promises: Promises, workers: Workers, settings: Settings, summary: DataSummary) -> float:
+    """Return the share of the rows that must be held out to keep the promises well."""
+    counts = np.array([summary.class_counts], np.int64)
+    if promises.subgroups:
+        counts = workers.total(SubgroupCounts(promises.subgroups, summary.schema.classes)).numpy()
+    positives = summary.class_counts[promises.positive] if promises.sensitivity else 0
+    return needed_share(settings, sum(summary.row_counts.values()), counts, positives)
+
+
+def choose_holdout(
+    arguments: Arguments, settings: Settings, summary: DataSummary, needed: float, pinned: bool
+) -> Holdout:
+    """Choose the share and the seed of the held-out rows. `needed` is the share that the promises call for.
+
+    A finished model's own split is kept where it still applies. Otherwise the result says why the rows are in doubt.
+    """
+    start, share = arguments.start, settings.calibration_share
+    before = start.record if isinstance(start, TrainedModel) else None
+    if share is None:
+        share = (before and before.setup.holdout.share) or needed
+    share = _for_pinned_sites(share) if pinned else share
+    if start is None:
+        return Holdout(share, settings.seed, top_up=True)
+    split = Holdout(share, settings.seed, top_up=True)
+    if before is None:
+        doubt = "feduq cannot know what the first weights were trained on"
+    elif not before.setup.holdout.share:
+        doubt = "it held no rows out"
+    elif before.setup.holdout.secret:
+        doubt = "it held its rows out in secret"
+    elif before.fingerprint != summary.fingerprint:
+        doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
+    elif share > before.setup.holdout.share:
+        doubt = f"it held out a share of only {before.setup.holdout.share:g} and trained on the rest"
+    else:
+        split, doubt = before.setup.holdout, before.setup.holdout.doubt
+    holdout = replace(split, share=share, doubt=doubt)
+    warn_of_doubt(holdout)
+    return holdout
+
+
+def private_holdout(
+    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, began: int, pinned: bool
+) -> Holdout:
+    """Choose the held-out share of a job with epsilon, from public facts. Each worker draws the rows in secret."""
+    share = settings.calibration_share if began >= 3 else 0.0
+    if share is None or share > 0:
+        noise = release_noise(1, settings.epsilon or 0.0, settings.delta or DELTA)
+        needed = rows_for_a_threshold(promises, noise.multiplier, len(summary.row_counts))
+        rows, classes = sum(summary.row_counts.values()), len(summary.schema.classes)
+        share = share or private_share(needed, promises, rows, classes)
+        share = _for_pinned_sites(share) if pinned else share
+        if (held := share * rows / promises.shape(classes)[1]) < needed / 2:
+            outcome = "few answers will be ok" if classes else "intervals will be wide"
+            warn_on_card(
+                "shortfall",
+                f"At this epsilon, each threshold needs about {needed:,.0f} held-out rows, and will have about "
+                f"{held:,.0f}. So {outcome}. Stop now to "
+                "raise epsilon, lower coverage, or set calibration_share to 0 and train on all rows.",
+                f"Beside the noise of epsilon, few rows were held out, so {outcome}.",
+            )
+    doubt = "" if arguments.start is None else "with epsilon the held-out rows are drawn anew"
+    warn_of_doubt(holdout := Holdout(share, settings.seed, doubt, secret=share > 0))
+    return holdout
+
+
+def _for_pinned_sites(share: float) -> float:
+    """Return the share on the grid of a site with a roster. It holds for all sites, so that every row counts alike."""
+    if (taken := on_grid(share)) != share:
+        log.info(f"A share of {taken:g} is held out, since sites with a roster take only multiples of {SHARE_STEP}.")
+    return taken
+
+
+def warn_of_doubt(holdout: Holdout) -> None:
+    """Warn if the model to start from may have trained on the held-out rows."""
+    if holdout.share and holdout.doubt:
+        need = "The coverage guarantee needs rows that the model to start from never saw"
+        warn_on_card("seen_rows", f"{need}, and {holdout.doubt}.")

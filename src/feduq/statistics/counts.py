@@ -1,0 +1,243 @@
+"""Counts of rows: by label, by category, by subgroup, and on each side of the split."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
+from feduq.data.labels import Label, distinct, plain, positions
+from feduq.data.limits import check_limit
+from feduq.data.tables.column_names import category, digest
+from feduq.data.tables.table import Table
+from feduq.errors import FeduqError, Refusal, listing
+from feduq.federation.queries import Query, Statistic, WorkerData
+from feduq.models.network import Network
+
+
+@dataclass(frozen=True)
+class LabelCounts(Statistic[dict[str, int]]):
+    """Counts the rows of each label. The reply's keys are the labels as JSON texts, which tell 1 from "1".
+
+    With `labels`, the reply has just those keys.
+    """
+
+    labels: tuple[str, ...] | None = None
+
+    def zero(self, network: None) -> dict[str, int]:
+        return dict.fromkeys(self.labels or (), 0)
+
+    def dense(self, ask: Callable[[Query[Any]], dict[str, Any]]) -> "LabelCounts":
+        return LabelCounts(tuple(sorted({label for own in ask(LabelNames()).values() for label in own})))
+
+    def compute(self, worker: WorkerData) -> dict[str, int]:
+        counts = {label: count for label, count in _count_labels(worker).items() if worker.may_share(count, "labels")}
+        return counts if self.labels is None else {label: counts.get(label, 0) for label in self.labels}
+
+
+@dataclass(frozen=True)
+class LabelNames(Query[list[str]]):
+    """Asks for the labels, as JSON texts, of which the worker has enough rows to share."""
+
+    public = True
+
+    def compute(self, worker: WorkerData) -> list[str]:
+        return sorted(label for label, count in _count_labels(worker).items() if count >= worker.min_rows)
+
+
+def _count_labels(worker: WorkerData) -> dict[str, int]:
+    labels, codes = distinct(worker.rows.labels)
+    return dict(zip(map(json.dumps, labels), np.bincount(codes).tolist(), strict=True))
+
+
+def decode_labels(counts: Mapping[str, int]) -> Counter[Label]:
+    """Turn the keys of a reply to `LabelCounts` back into labels."""
+    result = Counter[Label]()
+    for text, count in counts.items():
+        try:
+            label = json.loads(text)
+        except ValueError:
+            label = None
+        if not isinstance(label, Label) or (isinstance(label, float) and not math.isfinite(label)):
+            raise FeduqError("A site sent a label that is neither a text nor a finite number in JSON.")
+        result[plain(label)] += count
+    return result
+
+
+WITHHELD = ""  # in place of a digest: the rows of all categories that a real site holds too few of
+_MOST_NAMED = 20  # values of a column in a file, up to which their names may leave
+
+
+@dataclass(frozen=True)
+class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
+    """Counts the rows of each category in each column.
+
+    The reply is keyed by column, and then by the category's digest. With `digests` it has just those keys, and all
+    other categories count as withheld.
+    """
+
+    columns: tuple[str, ...]
+    digests: dict[str, list[str]] | None = None
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def zero(self, network: None) -> dict[str, dict[str, int]]:
+        if self.digests is None:
+            return {name: {} for name in self.columns}
+        return {name: dict.fromkeys([*self.digests.get(name, ()), WITHHELD], 0) for name in self.columns}
+
+    def dense(self, ask: Callable[[Query[Any]], dict[str, Any]]) -> "CategoryCounts":
+        told = ask(CategoryDigests(self.columns)).values()
+        found = {name: sorted({entry for own in told for entry in own.get(name, ())}) for name in self.columns}
+        return replace(self, digests=found)
+
+    def compute(self, worker: WorkerData) -> dict[str, dict[str, int]]:
+        result = self.zero(None)
+        for name, counts in result.items():
+            for word, count in _count_words(worker.rows.x, name).items():
+                entry = digest(word)
+                if count < worker.min_rows or not (self.digests is None or entry in counts):
+                    entry = WITHHELD
+                counts[entry] = counts.get(entry, 0) + count
+        if thinned := [name for name, counts in result.items() if counts.get(WITHHELD)]:
+            worker.may_share(1, f"categories of {listing(thinned)}")
+        return result
+
+
+@dataclass(frozen=True)
+class CategoryDigests(Query[dict[str, list[str]]]):
+    """Asks for the digests of each column's categories of which the worker has enough rows to share."""
+
+    public = True
+
+    columns: tuple[str, ...]
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def compute(self, worker: WorkerData) -> dict[str, list[str]]:
+        counts = {name: _count_words(worker.rows.x, name).items() for name in self.columns}
+        return {name: sorted(digest(word) for word, rows in counts[name] if rows >= worker.min_rows) for name in counts}
+
+
+@dataclass(frozen=True)
+class CategoryNames(Query[dict[str, list[str]]]):
+    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
+
+    public = has_min_rows = True
+
+    columns: tuple[str, ...]
+    min_rows: int
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def compute(self, worker: WorkerData) -> dict[str, list[str]]:
+        table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
+        for name in self.columns:
+            common = [word for word, count in _count_words(table, name).items() if count >= least]
+            check_limit("categories", len(common), f'{table.cells.origin}, column "{name}",', "Pass --ignore for it.")
+            # Many different words may be people who come often, whatever the column is called.
+            result[name] = sorted(common) if len(table.cells.column(name).words[0]) <= _MOST_NAMED else []
+        return result
+
+
+def _count_words(table: Table, name: str) -> Counter[str]:
+    words, codes = table.cells.column(name).words
+    codes, counts = codes[table.rows], Counter[str]()
+    for code, count in zip(*np.unique(codes[codes >= 0], return_counts=True), strict=True):
+        counts[category(words[code])] += int(count)
+    return counts
+
+
+_MOST_VALUES = 20  # at one worker. Many different values may be people who come often.
+
+
+@dataclass(frozen=True)
+class SubgroupValues(Query[dict[str, list[str]]]):
+    """Asks for each column's values of which the worker has at least `min_rows` rows, as its table spells them."""
+
+    public = has_min_rows = True
+
+    columns: tuple[str, ...]
+    min_rows: int
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return self.columns
+
+    def compute(self, worker: WorkerData) -> dict[str, list[str]]:
+        table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
+        for name in self.columns:
+            words, codes = table.cells.column(name).words
+            found = Counter(str(words[code]) for code in codes[table.rows].tolist() if code >= 0)
+            counts = Counter(category(word) for word in found.elements())
+            if len(counts) > _MOST_VALUES:
+                raise Refusal(
+                    f'subgroups names "{name}", which has more than {_MOST_VALUES} values at one worker. '
+                    f"For a number, give cut points, as in {name}:40:60."
+                )
+            result[name] = sorted(word for word in found if counts[category(word)] >= least)
+        return result
+
+
+@dataclass(frozen=True)
+class SubgroupCounts(Statistic[Tensor]):
+    """Counts the rows of each subgroup and class, [subgroups, classes or 1]. A real site gives 0 for too few."""
+
+    subgroups: tuple[Subgrouping, ...]
+    classes: tuple[Label, ...]
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return [own.column for own in self.subgroups]
+
+    def zero(self, network: None) -> Tensor:
+        return torch.zeros(subgroup_count(self.subgroups), len(self.classes) or 1, dtype=torch.int64)
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        rows, counts = worker.rows, self.zero(None).numpy()
+        classes = positions(rows.labels, self.classes) if self.classes else np.zeros(len(rows), np.int64)
+        np.add.at(counts, (memberships(self.subgroups, rows.x)[classes >= 0], classes[classes >= 0, None]), 1)
+        return torch.from_numpy(np.where(counts < worker.min_rows, 0, counts))
+
+
+@dataclass(frozen=True)
+class TrainingRows(Statistic[int]):
+    """Counts the rows that are not held out."""
+
+    row_set = "training"
+
+    def zero(self, network: Network) -> int:
+        return 0
+
+    def compute(self, worker: WorkerData) -> int:
+        return len(worker.places)
+
+
+@dataclass(frozen=True)
+class ThresholdRows(Statistic[Tensor]):
+    """Counts the rows that set the thresholds, [classes], or [1] in regression.
+
+    A group counts once in each class that it has.
+    """
+
+    row_set = "thresholds"
+
+    def zero(self, network: Network) -> Tensor:
+        return torch.zeros(len(network.schema.classes) or 1, dtype=torch.int64)
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        network, encoded = worker.get_network(), worker.get_encoded()
+        classes = network.schema.task.class_of(encoded.targets(encoded.independent[worker.name]))
+        return classes.bincount(minlength=len(self.zero(network)))

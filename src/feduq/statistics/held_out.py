@@ -1,0 +1,184 @@
+"""Sums over a model's answers on the held-out rows, from which it is calibrated."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.calibration.promises import THRESHOLDS, Histograms, Promises
+from feduq.calibration.scaling import GRID, LogLoss, Scaling, TemperatureSums, derivatives, log_loss
+from feduq.calibration.statuses import Calibrated
+from feduq.calibration.subgroups import Subgrouping, memberships
+from feduq.federation.queries import Reply, Statistic, WorkerData, add
+from feduq.inference.batch_prediction import no_outputs, output_batches
+from feduq.inference.local_calibration import answer_counts, score_histograms
+from feduq.inference.model_outputs import ModelOutputs
+from feduq.models.network import Network
+from feduq.models.posterior import Posterior, Sampler
+
+
+@dataclass(frozen=True)
+class CalibratedStatistic(Statistic[Reply]):
+    """A statistic of a posterior's outputs under a calibration, which may still lack its thresholds."""
+
+    posterior: Posterior
+    calibrated: Calibrated
+
+    @property
+    def subgroups(self) -> Sequence[Subgrouping]:
+        return self.calibrated.subgroups
+
+    @property
+    def reads_columns(self) -> Sequence[str]:
+        return [own.column for own in self.subgroups]
+
+    def no_outputs(self, network: Network) -> ModelOutputs:
+        """Return the outputs for no rows."""
+        return no_outputs(Sampler(network, self.posterior), self.calibrated.distance, self.subgroups)
+
+    def batches(self, worker: WorkerData) -> Iterator[tuple[ModelOutputs, Tensor]]:
+        """Yield the outputs and the targets of the rows that the statistic stands for, in at least one batch."""
+        targets, sampler = worker.get_encoded().targets(worker.places).cpu(), worker.sampler(self.posterior)
+        inputs = (x for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once))
+        for _, outputs in output_batches(
+            sampler, self.calibrated.distance, self.subgroups, worker.chosen_rows, inputs=inputs
+        ):
+            yield outputs, targets[: len(outputs.novel)]
+            targets = targets[len(outputs.novel) :]
+
+
+@dataclass(frozen=True)
+class TemperatureDerivatives(Statistic[TemperatureSums]):
+    """Sums the held-out loss's derivatives at each point of the grid, for a temperature on top of `scaling`."""
+
+    row_set = "temperature"
+
+    posterior: Posterior
+    scaling: Scaling
+
+    def zero(self, network: Network) -> TemperatureSums:
+        return TemperatureSums(GRID.new_zeros(2, len(GRID)), torch.zeros((), dtype=torch.float64), 0)
+
+    def compute(self, worker: WorkerData) -> TemperatureSums:
+        sampler = worker.sampler(self.posterior)
+        batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
+        parts = (
+            derivatives(self.scaling.logits(sampler.network.link(sampler(x)).mean(0)), y.cpu()) for x, y in batches
+        )
+        return reduce(add, parts, self.zero(sampler.network))
+
+
+_FARTHEST = 6.0  # predicted standard deviations, so that a mistyped target counts for little
+
+
+@dataclass(frozen=True)
+class ErrorSums:
+    """A number of rows, and the sum of their squared errors in units of the predicted variance."""
+
+    rows: int
+    squares: Tensor
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a sum that no rows can have, so that a site's reply is rejected."""
+        if not ((self.squares >= 0) & (self.squares <= _FARTHEST**2 * self.rows)).all():
+            raise ValueError("a sum of squared errors is out of range")
+
+
+@dataclass(frozen=True)
+class StandardisedErrors(Statistic[ErrorSums]):
+    """Sums the squared standardised errors of the held-out rows."""
+
+    row_set = "temperature"
+
+    posterior: Posterior
+
+    def zero(self, network: Network) -> ErrorSums:
+        return ErrorSums(0, torch.zeros((), dtype=torch.float64))
+
+    def compute(self, worker: WorkerData) -> ErrorSums:
+        sampler = worker.sampler(self.posterior)
+        network, sums = sampler.network, self.zero(sampler.network)
+        for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
+            errors = network.schema.task.conformal_scores(network.link(sampler(x)), y.cpu(), Scaling()).exp()
+            sums = add(sums, ErrorSums(len(y), errors.nan_to_num(_FARTHEST).clamp(max=_FARTHEST).square().sum()))
+        return sums
+
+
+@dataclass(frozen=True)
+class LogLossDerivatives(Statistic[LogLoss]):
+    """Sums the loss of all held-out rows under a scaling, for one step of Newton's method."""
+
+    row_set = "held_out"
+
+    posterior: Posterior
+    scaling: Scaling
+    weights: tuple[float, ...] = ()  # of each class's rows
+
+    def zero(self, network: Network) -> LogLoss:
+        return log_loss(torch.zeros(0, network.schema.task.outputs).double(), torch.zeros(0, dtype=torch.int64))
+
+    def compute(self, worker: WorkerData) -> LogLoss:
+        sampler = worker.sampler(self.posterior)
+        parts = (
+            log_loss(self.scaling.logits(sampler.network.link(sampler(x)).mean(0)), y.cpu(), self.weights)
+            for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once)
+        )
+        return reduce(add, parts, self.zero(sampler.network))
+
+
+@dataclass(frozen=True)
+class ScoreHistograms(CalibratedStatistic[Histograms]):
+    """Counts the conformal scores under `scaling`, and the log-distances, of the rows that set the thresholds."""
+
+    row_set = "thresholds"
+
+    scaling: Scaling
+    promises: Promises
+
+    @property
+    def subgroups(self) -> Sequence[Subgrouping]:
+        return self.promises.subgroups
+
+    def zero(self, network: Network) -> Histograms:
+        return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
+
+    def compute(self, worker: WorkerData) -> Histograms:
+        network, few = worker.get_network(), self._too_small(worker)
+        total = self.zero(network)
+        withheld = len(worker.get_encoded().thresholds[worker.name]) - len(worker.places)
+        for outputs, targets in self.batches(worker):
+            hidden = np.isin(outputs.subgroups, few)
+            total = add(
+                total, self._of(network, replace(outputs, subgroups=np.where(hidden, -1, outputs.subgroups)), targets)
+            )
+            withheld += int(hidden.any(1).sum())
+        return replace(total, withheld=withheld)
+
+    def _too_small(self, worker: WorkerData) -> list[int]:
+        """Return the subgroups that have too few of a site's rows. A score in one would all but name its row."""
+        if not self.subgroups or worker.min_rows == 1:
+            return []
+        counts = np.bincount(memberships(self.subgroups, worker.rows.x).ravel()).tolist()
+        return [number for number, rows in enumerate(counts) if not worker.may_share(rows, "the scores of subgroups")]
+
+    def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> Histograms:
+        return score_histograms(network.schema.task, outputs, targets, self.calibrated, self.scaling, self.promises)
+
+
+@dataclass(frozen=True)
+class AnswerCounts(CalibratedStatistic[Tensor]):
+    """Counts the familiar answers that reach each confidence, and the wrong ones: [2, classes, thresholds]."""
+
+    row_set = "thresholds"
+
+    max_error: float
+
+    def zero(self, network: Network) -> Tensor:
+        return torch.zeros(2, len(network.schema.classes), THRESHOLDS, dtype=torch.int64)
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        task = worker.get_network().schema.task
+        return reduce(add, (answer_counts(task, *own, self.calibrated, self.max_error) for own in self.batches(worker)))

@@ -1,0 +1,234 @@
+"""A worker's description of its data: its format, column names and kind of target, with no value from any row."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feduq.data.checksums import fingerprint
+from feduq.data.image_files import ImageFiles
+from feduq.data.labels import Label, distinct, shared_order
+from feduq.data.limits import LIMITS
+from feduq.data.rows import Array, Rows
+from feduq.data.tables.cells import QUANTITIES, Cells, Column
+from feduq.data.tables.column_names import key, non_input_keys
+from feduq.data.tables.identifiers import has_repeats, identifying
+from feduq.data.tables.table import Table
+from feduq.encoders.fields import Field, FieldsEncoder
+from feduq.encoders.registry import DERIVED_KINDS, ENCODERS, AnyEncoder, encoder_for, make_encoder
+from feduq.federation.protocol import Workers
+from feduq.federation.queries import Query, Statistic, WorkerData
+
+_DTYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """The number of a worker's rows, and the kind, shape and dtype of their encoder."""
+
+    rows: int
+    kind: str
+    shape: tuple[int, ...]
+    dtype: str
+    resizes: bool  # the rows are image files, which can take any shape
+    fields: tuple[Field, ...] = ()  # of a dict or a tuple
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a format that no worker's rows can have, so that a site's reply is rejected."""
+        shaped = self.kind == "table" or (
+            0 < len(self.shape) <= 8 and min(self.shape) > 0 and math.prod(self.shape) <= LIMITS["pixels"]
+        )
+        if (
+            not (self.rows > 0 and self.kind in ENCODERS and self.dtype in _DTYPES and shaped)
+            or self.kind in DERIVED_KINDS
+            or (self.kind == "fields") != bool(self.fields)
+        ):
+            raise ValueError("the rows are of no known kind, or too large")
+
+    @staticmethod
+    def of(rows: Rows) -> "InputFormat":
+        found = encoder_for(rows.x)
+        fields = found.fields if isinstance(found, FieldsEncoder) else ()
+        return InputFormat(len(rows), found.kind, found.shape, found.dtype, isinstance(rows.x, ImageFiles), fields)
+
+    @property
+    def encoder(self) -> AnyEncoder:
+        """An encoder for rows of this format, which has learnt nothing yet."""
+        return make_encoder(self.kind, self.shape, self.dtype, self.fields)
+
+
+@dataclass(frozen=True)
+class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
+    """Asks for the format of the rows and, if `classes` is set and the rows are no table, for the labels that occur."""
+
+    public = begins_job = True
+
+    classes: bool
+
+    def compute(self, worker: WorkerData) -> tuple[InputFormat, list[Label]]:
+        rows, labels = worker.rows, []
+        if self.classes and not isinstance(rows.x, Table):
+            found, codes = distinct(rows.labels)
+            if len(found) <= LIMITS["classes"] and not any(isinstance(label, float) for label in found):
+                # Sorted, since in the order of the rows they would tell the first row's.
+                labels = list(shared_order(compress(found, np.bincount(codes) >= worker.min_rows)))
+        return InputFormat.of(rows), labels
+
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    """A worker's description of one column.
+
+    The counts are of the worker's rows. What the column looks like is judged on its whole file.
+    """
+
+    name: str
+    is_input: bool = False  # False for the target, the group, the worker's column and ignored ones
+    filled: int = 0
+    numbers: int = 0
+    dates: int = 0
+    declared_categorical: bool = False  # by the file's format
+    identifying: str | None = None  # what it is, if it may identify a person
+    repeats: bool = False  # it is an identifier that several rows share
+    has_negatives: bool = False
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A worker's reply to `DataProfile`."""
+
+    format: InputFormat
+    fingerprint: str  # changes with the rows
+    labels: int  # the number of distinct labels
+    has_words: bool  # some label is text or a boolean
+    is_quantity: bool  # the labels have fractions, or are more whole numbers than a table's classes would be
+    declared_categorical: bool  # the target, by the user or the file's format
+    columns: dict[str, ColumnProfile]  # by key
+
+
+@dataclass(frozen=True)
+class DataProfile(Query[Profile]):
+    """Asks a worker for the description of its data from which the task and the columns are chosen."""
+
+    begins_job = True
+
+    def compute(self, worker: WorkerData) -> Profile:
+        rows, labels = worker.rows, distinct(worker.rows.labels)[0]
+        many, categorical, columns = False, False, {}
+        if isinstance(table := rows.x, Table):
+            many = _has_many_targets(table.cells, len(labels))
+            categorical = rows.labels.dtype == object and bool(table.cells.settings.target)
+            columns = {name: _column(table, name, worker) for name in table.cells.columns}
+        return Profile(
+            InputFormat.of(rows),
+            fingerprint(rows),
+            len(labels),
+            has_words=any(isinstance(label, str | bool) for label in labels),
+            is_quantity=many or any(isinstance(label, float) for label in labels),
+            declared_categorical=categorical,
+            columns=columns,
+        )
+
+
+def are_classes(rows: Rows) -> bool:
+    """Whether the labels are words, or numbers that do not look like a quantity. No setting has a say in it."""
+    labels = distinct(rows.labels)[0]
+    many = isinstance(rows.x, Table) and len(labels) > _MOST_NUMBERED_CLASSES
+    return rows.labels.dtype == object or not (many or any(isinstance(label, float) for label in labels))
+
+
+def _has_many_targets(cells: Cells, own: int) -> bool:
+    """Whether the target has more values than classes would. A small worker goes by its whole file."""
+    if cells.settings.target and not cells.settings.positive and own <= _MOST_NUMBERED_CLASSES:
+        own = len(cells.column(cells.settings.target).words[0])
+    return own > _MOST_NUMBERED_CLASSES
+
+
+def _column(table: Table, name: str, worker: WorkerData) -> ColumnProfile:
+    column, closed = table.cells.columns[name], worker.closed
+    if name == key(table.cells.settings.text or ""):
+        return ColumnProfile(column.name, filled=int((~column.blank[table.rows]).sum()))
+    if name in non_input_keys(table.cells.settings):
+        return ColumnProfile(column.name)
+    if name in closed:
+        filled, numbers, dates = len(table), 0, 0  # counts would confirm a guess at the rows
+    else:
+        filled = int((~column.void[table.rows]).sum())
+        numbers, dates = (int(column.fits(quantity, table.rows).sum()) for quantity in QUANTITIES)
+    reason = column.remembered(identifying)
+    repeats = reason == "an identifier" and column.remembered(has_repeats)
+    # Over too few cells, it would tell their sign.
+    negatives = numbers >= worker.min_rows and bool(column.remembered(_negatives)[table.rows].any())
+    counts, declared = (filled, numbers, dates), column.declared_categorical
+    return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives)
+
+
+def _negatives(column: Column) -> Array:
+    """Return a mask of the column's cells that hold a number below 0."""
+    return (column.parsed("number").readings[0] < 0) & ~column.blank
+
+
+@dataclass(frozen=True)
+class ColumnNames(DataProfile):
+    """Asks for a worker's profile without anything that it counts."""
+
+    public = True
+
+    def compute(self, worker: WorkerData) -> Profile:
+        profile = super().compute(worker)
+        columns = {
+            name: replace(column, filled=0, numbers=0, dates=0, repeats=False, has_negatives=False)
+            for name, column in profile.columns.items()
+        }
+        return replace(profile, labels=0, is_quantity=False, columns=columns)
+
+
+@dataclass(frozen=True)
+class ProfileSums:
+    """What `ColumnNames` leaves out."""
+
+    quantities: int  # workers whose labels look like a quantity
+    columns: Tensor  # [columns, 5]: filled cells, numbers, dates, and workers with repeats and with negatives
+
+
+@dataclass(frozen=True)
+class ProfileCounts(Statistic[ProfileSums]):
+    """Sums the counts of the workers' profiles for the columns with these keys."""
+
+    columns: tuple[str, ...]
+
+    def zero(self, network: None) -> ProfileSums:
+        return ProfileSums(0, torch.zeros(len(self.columns), 5, dtype=torch.int64))
+
+    def compute(self, worker: WorkerData) -> ProfileSums:
+        profile = DataProfile().compute(worker)
+        columns = (profile.columns.get(name, ColumnProfile(name)) for name in self.columns)
+        counts = [(own.filled, own.numbers, own.dates, own.repeats, own.has_negatives) for own in columns]
+        return ProfileSums(int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, 5))
+
+
+def shared_out(totals: Sequence[int], rows: Sequence[int]) -> Array:
+    """Return whole shares of each total, [workers, totals], which follow the workers' rows and add up to it."""
+    ends = np.cumsum([0, *rows])
+    return np.diff(np.outer(ends, totals) // ends[-1], axis=0)
+
+
+def summed_profiles(workers: Workers) -> dict[str, Profile]:
+    """Return a profile for each worker, in which each sum is shared out among the workers by their rows."""
+    profiles = workers.by_worker(ColumnNames())
+    names = tuple(sorted({name for profile in profiles.values() for name in profile.columns}))
+    sums = workers.total(ProfileCounts(names))
+    for name, (*counts, repeats, negatives) in zip(names, sums.columns.tolist(), strict=True):
+        holders = [profile for profile in profiles.values() if name in profile.columns]
+        shares = shared_out(counts, [profile.format.rows for profile in holders]).tolist()
+        for profile, (filled, numbers, dates) in zip(holders, shares, strict=True):
+            column = replace(profile.columns[name], repeats=repeats > 0, has_negatives=negatives > 0)
+            profile.columns[name] = replace(column, filled=filled, numbers=numbers, dates=dates)
+    return {name: replace(profile, is_quantity=sums.quantities > 0) for name, profile in profiles.items()}
