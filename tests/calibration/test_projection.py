@@ -65,7 +65,7 @@ def test_one_triangle_goes_up_in_float64_and_one_comes_down_in_float32():
 
 
 def test_a_checkpoint_of_an_older_format_keeps_the_features_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("feduq.checkpoints.folder.FORMAT", 2)
+    monkeypatch.setattr("feduq.checkpoints.migrations.FORMAT", 1)
     x, y = blobs(200)
     predictor = feduq.fit(wide, (x, y), resume=tmp_path / "c", min_rows=1, **PLAIN)
     expected = squared_distances(normalised(predictor, x), y).min(1) ** 0.5

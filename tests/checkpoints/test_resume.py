@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ import feduq
 from feduq.checkpoints import runs as run_checkpoints
 from feduq.checkpoints.folder import Checkpoints
 from feduq.inference.trained_model import TrainedModel
+from feduq.planning import defaults, encoding, holdout
+from feduq.preprocessing.schema_inference import Encoding
 from feduq.worker.local_workers import LocalWorkers
 
 DATA, X = sites(40, 70, 55), blobs(9, seed=5)[0]
@@ -133,9 +136,38 @@ def test_a_promise_may_change_only_while_the_same_rows_are_held_out(tmp_path):
 
     fit()
     fit(coverage_by="overall")
-    with pytest.raises(feduq.FeduqError, match=r"max_error was .* which holds out 0\.25 of the rows"):
+    with pytest.raises(feduq.FeduqError, match=r"calibration_share .* max_error leads to 0\.25"):
         fit(max_error=0.001)
     fit()
+
+
+@pytest.mark.parametrize("command", [feduq.fit, partial(feduq.compare, methods="global", repeats=2)])
+def test_a_resumed_job_keeps_its_plan_when_the_defaults_change(tmp_path, rounds, monkeypatch, command):
+    def run(**more):
+        result = command("auto", patients(300), target="outcome", workers=2, rounds=4, **more)
+        return result.config, [own["nll"] for own in result.runs] if command is not feduq.fit else answers(result)
+
+    def answers(predictor):
+        return vars(predictor.predict(patients(9, 1)))
+
+    unbroken = run()
+    rounds.stop = 2 * rounds.count - 2
+    with pytest.raises(KeyboardInterrupt):
+        run(samples=3, resume=tmp_path)
+    monkeypatch.setitem(defaults._TAKES, "mlp", {"hidden": (3,), "dropout": 0.0})
+    monkeypatch.setitem(defaults.PLAIN_TRAINING, "weight_decay", 0.5)
+    monkeypatch.setattr(holdout, "needed_share", lambda *_: 0.5)
+    monkeypatch.setattr(encoding, "_encoding", lambda _, settings: Encoding(binned=settings.numbers == "bins"))
+    np.testing.assert_equal(run(resume=tmp_path), unbroken)
+    assert run()[0]["calibration_share"] == 0.5
+
+
+def test_a_damaged_plan_is_named(tmp_path):
+    feduq.fit(net, DATA, rounds=1, resume=tmp_path)
+    manifest = tmp_path / "checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"stretch": true', '"stretch": []'))
+    with pytest.raises(feduq.FeduqError, match="is damaged"):
+        feduq.fit(net, DATA, rounds=1, resume=tmp_path)
 
 
 def test_a_comparison_judges_its_methods_again_after_a_change(tmp_path):
@@ -178,7 +210,7 @@ def test_a_further_method_may_not_change_the_scale_of_the_target(tmp_path):
     x = np.random.default_rng(0).normal(size=(1500, 2)).astype(np.float32)
     job = {"data": (x, np.exp(1.5 * x[:, 0])), "workers": 2, "rounds": 1, "resume": tmp_path}
     assert feduq.compare("mlp", methods="global", **job).config["target_scale"] == "log"
-    with pytest.raises(feduq.FeduqError, match="trained on the log scale"):
+    with pytest.raises(feduq.FeduqError, match="trained with target_scale log"):
         feduq.compare("mlp", methods="global,one-round", **job)
 
 

@@ -15,7 +15,7 @@ RECORDED = {"predictions": {"rows": 75, "mean": 1.0, "std": 5.0}}  # in the form
 
 
 def monitored():
-    predictor = feduq.load(HERE / "model-2/regression-dropout")
+    predictor = feduq.load(HERE / "model-1/regression-dropout")
     unwrap(predictor).record.held_out.update(RECORDED)
     return feduq.monitor(predictor, table(200).eval("size = size + 1"), by="label")
 

@@ -26,7 +26,7 @@ from feduq.worker.local_workers import LocalWorkers
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("number", "name"), [*product([1, 2, 3], MODELS), *product([3], SINCE_FORMAT_3)])
+@pytest.mark.parametrize(("number", "name"), [*product([1, 3], MODELS), *product([3], SINCE_FORMAT_3)])
 def test_a_saved_model_answers_as_it_did(number, name):
     folder = HERE / f"model-{number}"
     model, data, settings = (MODELS | SINCE_FORMAT_3)[name]
@@ -39,7 +39,7 @@ def test_a_saved_model_answers_as_it_did(number, name):
     assert parse_settings(read_config(folder / name / "config.toml")).method == predictor.method
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 3])
 def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     rounds, train = [], LocalWorkers.train
     monkeypatch.setattr(
@@ -52,7 +52,7 @@ def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 3])
 def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, monkeypatch):
     monkeypatch.delattr(LocalWorkers, "train")
     folder = shutil.copytree(HERE / f"checkpoint-{number}-compare", tmp_path / "c")
@@ -92,14 +92,14 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
     assert spent == pytest.approx(renyi_epsilon(steps, RenyiFilter(8, 1e-5).order), rel=0.01)
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 3])
 def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
     predictor = feduq.load(HERE / f"model-{number}/frozen", partly_frozen)
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
     np.testing.assert_allclose(predictor.sample(X[:6]), then, atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 3])
 def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number, tmp_path):
     resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())

@@ -182,8 +182,8 @@ def test_a_calibrated_model_is_held_to_its_predictions_on_the_sites_rows(target)
         (1, "table-swag", "The values of kind"),
         (1, "regression-dropout", "The mix of predictions"),
         (1, "cnn-private", "Unfamiliar rows"),
-        (2, "table-ensemble", "Unfamiliar rows"),
-        (2, "cnn-laplace", "Columns"),
+        (1, "table-ensemble", "Unfamiliar rows"),
+        (1, "cnn-laplace", "Columns"),
         (3, "bins", "The dates in seen"),
         (3, "window", "The gaps in gap"),
         (3, "fields", "Columns"),
@@ -229,7 +229,7 @@ def test_the_command_exits_with_3_on_drift_and_keeps_the_users_text_as_text(cli,
     assert (len(plots), "<b>" in page + plots[0], "&lt;b&gt;$x^$" in plots[0]) == (3, False, True)
     assert cli("monitor model fresh.csv --out out")[0] == cli("monitor model fresh.csv --out model --overwrite")[0] == 2
     assert Path("out/monitor.json").read_text() == written
-    assert cli("monitor --out out --overwrite", str(FORMATS / "model-2/cnn-laplace"), "images.npz")[0] == 0
+    assert cli("monitor --out out --overwrite", str(FORMATS / "model-1/cnn-laplace"), "images.npz")[0] == 0
 
 
 def test_a_calibrated_model_is_held_to_the_sites_columns_and_keeps_no_rare_value(tmp_path):

@@ -11,7 +11,6 @@ from tiny_backbones import messages
 from transformers import AutoModel, AutoTokenizer
 
 import feduq
-from feduq.planning import arguments
 from feduq.pretrained import backbone
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -81,7 +80,7 @@ def test_a_saved_model_reads_as_it_was_trained_whatever_the_files_say_now(folder
 def test_a_checkpoint_of_format_3_goes_on_with_the_plain_mean(folder, monkeypatch):
     plain = fit(folder).features(TEST)
     describe(folder, {"pooling_mode": "cls"})
-    monkeypatch.setattr(arguments, "format_of", lambda _: 3)
+    monkeypatch.setattr("feduq.checkpoints.migrations.FORMAT", 3)
     np.testing.assert_allclose(fit(folder).features(TEST), plain, atol=1e-4)
 
 

@@ -22,7 +22,7 @@ Span = tuple[int, int]  # the start and the end of a column's inputs
 
 @dataclass(frozen=True)
 class Projection:
-    """How a row's features and inputs become a vector. The defaults are those of saved formats 1 and 2."""
+    """How a row's features and inputs become a vector. The defaults are those of saved format 1."""
 
     width: int = WIDEST  # that the normalised features are folded onto
     counted: tuple[Span, ...] = ()  # one-hot columns that stay out of the vector, since their levels are only counted

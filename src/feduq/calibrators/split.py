@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.projection import UNPROJECTED
+from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Promises, cap_errors, set_thresholds
 from feduq.calibration.sample_size import warn_of_unkept
 from feduq.calibration.scaling import Scaling, best_temperature, recalibrate_probabilities, stretched
@@ -28,16 +28,17 @@ from feduq.statistics.held_out import (
     StandardisedErrors,
     TemperatureDerivatives,
 )
-from feduq.statistics.second_moments import FeatureSums, projection_for
+from feduq.statistics.second_moments import FeatureSums
 
 
 class Calibrator:
     """Fits the distance, the scaling and the thresholds for one posterior after another."""
 
-    def __init__(self, coordinator: Coordinator, summary: DataSummary, promises: Promises, began: int) -> None:
-        """`began` is the format of the job's checkpoint. Before 3, no `std` is stretched and no vector is narrowed."""
-        self._coordinator, self._summary, self._promises, self._stretch = coordinator, summary, promises, began >= 3
-        self._projection = projection_for(coordinator.network) if began >= 3 else UNPROJECTED
+    def __init__(
+        self, coordinator: Coordinator, summary: DataSummary, promises: Promises, stretch: bool, projection: Projection
+    ) -> None:
+        self._coordinator, self._summary, self._promises = coordinator, summary, promises
+        self._stretch, self._projection = stretch, projection
         self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
 
     def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:

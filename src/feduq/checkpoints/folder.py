@@ -1,13 +1,12 @@
 """A folder from which a killed job goes on, to end as an unbroken one would.
 
-checkpoint.json says what the job is. Beside it lies one safetensors file for each training run, with the
-workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
+checkpoint.json holds what was asked and the plans. Beside it lies one safetensors file for each training run, with
+the workers' kept state, and one for each method that a comparison has judged. Each file is replaced atomically.
 """
 
 import json
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,13 @@ from safetensors.torch import save
 from torch import Tensor
 
 from feduq.atomic_write import write_whole
-from feduq.config.settings import PLAIN_TRAINING
+from feduq.checkpoints.migrations import FORMAT, FORMATS, stored_plans
 from feduq.errors import JobError, cause, listing, warn
 from feduq.progress import log
 
-FORMAT = 4  # a job goes on with the choices of the format that it began in, which `set_up` makes
 RESULT = "-trial-"  # in the name of the file of a method that a comparison has judged
-# From a checkpoint's settings and choices to the names of the settings on which its training does not depend.
-UnusedSettings = Callable[[Mapping[str, Any], Mapping[str, str]], Collection[str]]
+# From a checkpoint's settings and plans to the names of the settings on which its training does not depend.
+UnusedSettings = Callable[[Mapping[str, Any], Mapping[str, Any]], Collection[str]]
 
 
 class Checkpoints:
@@ -42,35 +40,29 @@ class Checkpoints:
         The `unused` settings may differ. The folder's results are then outdated, and the first write removes them.
         Until then the folder stays as it was, so a job that is still refused loses nothing.
         """
-        self.folder, self._manifest = folder, {"settings": settings, "data": digests}
-        self.chosen: dict[str, str] = {}  # what `auto` picked
+        self.folder, self._manifest = folder, {"format": FORMAT, "settings": settings, "data": digests}
+        self.plans: dict[str, Any] = {}  # of each repeat and variant, as JSON
+        self.chosen: dict[str, str] = {}  # what else must stay for the whole job, such as the roster
         self.changed: list[str] = []  # in words
-        self.format, self._written = FORMAT, dict[str, str]()
+        self._written = dict[str, Any]()
         if not (folder / "checkpoint.json").exists():
             if folder.exists() and (not folder.is_dir() or any(not f.name.endswith(".part") for f in folder.iterdir())):
                 raise JobError(f"{folder} exists and holds no checkpoint. Choose another place.")
             return
         try:
             old = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
-            if old["format"] not in range(1, FORMAT + 1):
-                raise JobError(
-                    f"{folder} has format {old['format']}, and this feduq reads up to {FORMAT}. Upgrade feduq."
-                )
-            before, data, self.chosen, self.format = old["settings"], old["data"], old["chosen"], old["format"]
+            if (number := old["format"]) not in FORMATS:
+                raise JobError(f"{folder} has format {number}, and this feduq reads {listing(FORMATS)}. Upgrade feduq.")
+            before, data, self.chosen, self.plans = old["settings"], old["data"], old["chosen"], stored_plans(old)
+            self._manifest["format"] = number
         except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise JobError(f"The checkpoint {folder} is damaged ({cause(error)}). Remove it.") from error
-        if self.format < 3:  # these were defaults then, and so left out
-            settings = {name: value for name, value in settings.items() if PLAIN_TRAINING.get(name) != value}
-            settings |= {"calibration_share": 0.0} if "epsilon" in settings else {}  # whatever the user gave
-            self._manifest["settings"] = settings
-        if self.format < 4 and not settings.get("secure"):  # masks were off unless they were asked for
-            settings = self._manifest["settings"] = {k: v for k, v in settings.items() if k != "secure"}
         differing = {
             name: f"{name} was {before.get(name, 'the default')} and is now {settings.get(name, 'the default')}"
             for name in before | dict(settings)
             if before.get(name) != settings.get(name)
         }
-        free = unused(before, self.chosen) if unused else ()
+        free = unused(before, self.plans) if unused else ()
         self.changed = [change for name, change in differing.items() if name in free]
         changes = [change for name, change in differing.items() if name not in free]
         changes += [f"{name} has changed" for name in data | dict(digests) if data.get(name) != digests.get(name)]
@@ -79,7 +71,8 @@ class Checkpoints:
             raise JobError(
                 f"Cannot resume from {folder}: {listing(changes, 4)}. Undo that, or remove the folder.{private}"
             )
-        log.info(f"Resuming from {folder}.")
+        kept = f" {listing(self.changed, 4)}. The training so far is kept if it did not depend on that."
+        log.info(f"Resuming from {folder}.{kept if self.changed else ''}")
 
     def write(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any], vital: bool = False) -> None:
         """Replace the file of that name atomically. A failure is a warning, unless the file is `vital`."""
@@ -87,8 +80,7 @@ class Checkpoints:
             key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
         }
         try:
-            if self.changed or not (self.folder / "checkpoint.json").exists() or self.chosen != self._written:
-                self._write_manifest()
+            self._write_manifest()
             text = json.dumps(facts)
             write_whole(self.folder / f"{name}.safetensors", save(own, {"facts": text, "crc32": _checksum(own, text)}))
         except OSError as error:
@@ -113,19 +105,12 @@ class Checkpoints:
         return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, json.loads(header["facts"])
 
     def _write_manifest(self) -> None:
-        for path in self.folder.glob(f"*{RESULT}*.safetensors") if self.changed else ():
-            path.unlink()
-        content = self._manifest | {"format": self.format, "chosen": self.chosen}
-        write_whole(self.folder / "checkpoint.json", json.dumps(content).encode())
-        self._written, self.changed = dict(self.chosen), []
-
-
-def format_of(folder: str | PathLike[str] | None) -> int:
-    """Return the format of the checkpoint in that folder, or the newest if it has none. Damage shows on opening it."""
-    try:
-        return int(json.loads(Path(folder, "checkpoint.json").read_bytes())["format"]) if folder else FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
-        return FORMAT
+        content = self._manifest | {"chosen": dict(self.chosen), "plans": dict(self.plans)}
+        if content != self._written or not (self.folder / "checkpoint.json").exists():
+            for path in self.folder.glob(f"*{RESULT}*.safetensors") if self.changed else ():
+                path.unlink()
+            write_whole(self.folder / "checkpoint.json", json.dumps(content).encode())
+            self._written, self.changed = content, []
 
 
 def _checksum(tensors: Mapping[str, Tensor], facts: str) -> str:

@@ -5,7 +5,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from feduq.calibration.statuses import STATUSES
 from feduq.checkpoints.folder import RESULT, Checkpoints
 from feduq.errors import JobError
 from feduq.evaluation.local_evaluation import MethodResult
-from feduq.federation.protocol import Noise, Workers
+from feduq.federation.protocol import Noise, Setup, Workers
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.methods.registry import METHODS
@@ -37,19 +37,20 @@ class RunCheckpoints:
     """Writes and reads the checkpoints of one repeat, each as a file in the checkpoint folder."""
 
     def __init__(
-        self, checkpoints: Checkpoints, seed: int, workers: Workers, network: Network, every_round: bool
+        self, checkpoints: Checkpoints, seed: int, workers: Workers, network: Network, setup: Setup, real: bool
     ) -> None:
         self._checkpoints, self._seed, self._workers, self._device = checkpoints, seed, workers, network.device
         layers = re.sub("0x[0-9a-f]+", "", repr(network.module))  # without the addresses of functions
-        frozen = checksum(network.sample_state.frozen) if checkpoints.format > 1 else b""  # which it does not store
+        frozen = checksum(network.sample_state.frozen) if setup.model.frozen_base else b""  # which it does not store
         self._model = sha256(f"{layers} {network.layout.trainable}".encode() + frozen).hexdigest()
-        self._due, self._every_round = 0.0, every_round
-        self._account, self._task = "", network.schema.task
+        # A real site keeps its state for a few rounds only, and a private round that is lost stays charged.
+        self._due, self._every_round = 0.0, real or setup.private
+        self._prefix, self._task = f"{seed}-", network.schema.task
 
     def of(self, account: str) -> "RunCheckpoints":
         """Return the checkpoints of runs that share nothing with the others: those of one budget, or of a variant."""
         store = copy.copy(self)
-        store._account += f"{_file_name(account)}-"
+        store._prefix += f"{_file_name(account)}-"
         return store
 
     def check_model(self, prefix: str) -> None:
@@ -62,33 +63,33 @@ class RunCheckpoints:
     def record_ledger(self, ledger: Ledger) -> None:
         """Write a budget's ledger. If that fails the job stops, so that no step goes uncharged."""
         facts = {"ledger": [[asdict(noise), steps] for noise, steps in ledger]}
-        self._checkpoints.write(f"{self._seed}-{self._account}budget", {}, facts, vital=True)
+        self._checkpoints.write(f"{self._prefix}budget", {}, facts, vital=True)
 
     def recall_ledger(self) -> Ledger:
         """Read a budget's ledger, which is empty at first. Runs whose ledger is gone are refused."""
-        found = self._checkpoints.read(f"{self._seed}-{self._account}budget", self._device)
-        if found is None and any(self._checkpoints.folder.glob(f"{self._seed}-{self._account}run-*.safetensors")):
+        found = self._checkpoints.read(f"{self._prefix}budget", self._device)
+        if found is None and any(self._checkpoints.folder.glob(f"{self._prefix}run-*.safetensors")):
             raise JobError(f"Cannot resume from {self._checkpoints.folder}: the record of its budget is gone.")
         return [(Noise(**noise), Counter(steps)) for noise, steps in found[1]["ledger"]] if found else []
 
     def record_releases(self, charged: dict[str, Noise]) -> None:
         """Write the noise of each method's release on the held-out rows. If that fails the job stops."""
         facts = {"charged": {method: asdict(noise) for method, noise in charged.items()}}
-        self._checkpoints.write(f"{self._seed}-{self._account}releases", {}, facts, vital=True)
+        self._checkpoints.write(f"{self._prefix}releases", {}, facts, vital=True)
 
     def recall_releases(self) -> dict[str, Noise]:
         """Read what `record_releases` wrote."""
-        found = self._checkpoints.read(f"{self._seed}-{self._account}releases", self._device)
+        found = self._checkpoints.read(f"{self._prefix}releases", self._device)
         return {method: Noise(**noise) for method, noise in found[1]["charged"].items()} if found else {}
 
     def record_sums(self, method: str, sums: PrivateSums, traffic: int) -> None:
         """Write what a method's release gave, and its bytes."""
         tensors, facts = {part: getattr(sums, part) for part in SHARES}, {"workers": sums.workers, "bytes": traffic}
-        self._checkpoints.write(f"{self._seed}-{self._account}release-{_file_name(method)}", tensors, facts)
+        self._checkpoints.write(f"{self._prefix}release-{_file_name(method)}", tensors, facts)
 
     def recall_sums(self, method: str) -> tuple[PrivateSums, int] | None:
         """Read what `record_sums` wrote, or return None."""
-        found = self._checkpoints.read(f"{self._seed}-{self._account}release-{_file_name(method)}", torch.device("cpu"))
+        found = self._checkpoints.read(f"{self._prefix}release-{_file_name(method)}", torch.device("cpu"))
         return found and (PrivateSums(**found[0], workers=found[1]["workers"]), found[1]["bytes"])
 
     def record(self, run: Run) -> None:
@@ -103,21 +104,19 @@ class RunCheckpoints:
         facts: dict[str, Any] = {"cost": asdict(run.cost), "losses": run.losses, "curve": list(run.curve.items())}
         facts |= {"members": list(run.members), "updated": sorted(run.updated), "finished": run.finished}
         facts |= {"model": self._model, "sizes": run.norms}
-        self._checkpoints.write(f"{self._seed}-{self._account}run-{_file_name(run.name)}", tensors, facts)
+        self._checkpoints.write(f"{self._prefix}run-{_file_name(run.name)}", tensors, facts)
         self._due = time.monotonic() + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
 
     def recall(self, name: str) -> Run | None:
         """Read a run and give the workers their kept state back. Return None if it was never recorded."""
-        if (
-            found := self._checkpoints.read(f"{self._seed}-{self._account}run-{_file_name(name)}", self._device)
-        ) is None:
+        if (found := self._checkpoints.read(f"{self._prefix}run-{_file_name(name)}", self._device)) is None:
             return None
         tensors, facts = found
         self._check_layers(facts)
         self._workers.restore(name, _part(tensors, "kept/"))
         members = {m: State(tensors[f"floats/{m}"], tensors[f"integers/{m}"]) for m in facts["members"]}
-        progress = facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"), set(facts["updated"])
-        return Run(name, members, Cost(**facts["cost"]), *progress, facts["finished"], facts.get("sizes", {}))
+        run = Run(name, members, Cost(**facts["cost"]), facts["losses"], dict(facts["curve"]), _part(tensors, "notes/"))
+        return replace(run, updated=set(facts["updated"]), finished=facts["finished"], norms=facts.get("sizes", {}))
 
     def record_result(self, method: str, result: MethodResult) -> None:
         """Write a finished method's figures and predictions."""

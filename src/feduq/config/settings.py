@@ -312,7 +312,7 @@ METHOD_SETTINGS = (
     *("hidden", "width", "dropout", "engine", "precision"),
     *(setting.name for setting in _OF_A_METHOD if setting.name not in ("seed", "repeats")),
 )
-# How a job trains unless feduq knows better for its data. Checkpoints before format 3 always began with these.
+# How a job trains unless feduq knows better for its data.
 PLAIN_TRAINING: dict[str, Any] = {
     "optimizer": "sgd",
     "keep_momentum": False,

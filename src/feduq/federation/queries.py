@@ -34,7 +34,7 @@ class Crowd:
 
     rows: Mapping[str, Rows]  # by worker
     min_rows: int
-    exact_scales: bool = False  # for a job that began in format 3 or earlier, whose weights are made for those
+    exact_scales: bool = False  # for a job whose weights are made for those: see `Rules`
     _bounds: dict[object, Bounds] = field(default_factory=dict)
 
     @property

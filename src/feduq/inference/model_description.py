@@ -1,4 +1,4 @@
-"""model.json: the record of a model's training as JSON, with a checksum of its own content."""
+"""model.json: the record of a model's training and its calibration, with a checksum of its own content."""
 
 import hashlib
 import json
@@ -6,52 +6,67 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter
+from torch import Tensor
+
 from feduq.atomic_write import write_whole
-from feduq.data.holdout import Holdout
+from feduq.calibration.statuses import Calibrated
 from feduq.errors import FeduqError
-from feduq.federation.protocol import Setup
-from feduq.federation.traffic import Cost
 from feduq.inference.trained_model import Record
-from feduq.models.architectures import ModelSpec
 from feduq.schema.schema import Schema
 
-# Format 1 holds the frozen weights once for each member. Formats 1 and 2 have no calibration but a temperature and
-# thresholds, and no checksum of model.json. The same code reads them. Before format 4, sums could stand for few rows.
+# Format 1 holds the frozen weights once for each member, no calibration but a temperature and thresholds, and no
+# checksum of model.json. The same code reads it. Before format 4, sums could stand for few rows.
 FORMAT = 4
 _CHECKSUM = "description_sha256"
-_OPTIONAL: tuple[str, ...] = ("worker_fingerprints", "class_counts", "remarks", "held_out", "data_warnings")
-_OPTIONAL += ("promise_warnings", "site_columns", "target_name", "sealed_split", "exposed")
+Tensors = dict[str, Tensor]
+# The fields of a `Distance`, by their names in the file.
+_DISTANCE = {"whitening": "factor", "overall_whitening": "overall_factor"}
+_DISTANCE |= {name: name for name in ("means", "overall_mean", "level_counts", "class_rows")}
 
 
 def described(record: Record) -> dict[str, Any]:
     """Return the entries of model.json that hold the record."""
-    return {
-        "method": record.method,
-        "model": asdict(record.setup.model),
-        "schema": record.setup.schema.to_json(),
-        "holdout": asdict(record.setup.holdout),
-        "workers": record.workers,
-        "fingerprint": str(record.fingerprint),
-        "cost": asdict(record.cost),
-        **{name: getattr(record, name) for name in _OPTIONAL},
-        "config": record.config,
-        "omitted_paths": record.omitted_paths,
-    }
+    setup = {"schema": record.setup.schema.to_json(), "model": asdict(record.setup.model)}
+    setup |= {"holdout": asdict(record.setup.holdout)}
+    rest = {name: value for name, value in vars(record).items() if name != "setup"}
+    return rest | setup | {"fingerprint": str(record.fingerprint), "cost": asdict(record.cost)}
 
 
 def record_of(description: dict[str, Any]) -> Record:
     """Rebuild the record from what `described` gave, in this format or an earlier one."""
-    model = ModelSpec(**description["model"] | {"hidden": tuple(description["model"]["hidden"])})
-    return Record(
-        description["method"],
-        Setup(Schema.from_json(description["schema"]), model, Holdout(**description["holdout"])),
-        description["config"],
-        description["workers"],
-        int(description["fingerprint"]),
-        Cost(**description["cost"]),
-        omitted_paths=tuple(description.get("omitted_paths", ())),
-        **{name: description[name] for name in _OPTIONAL if name in description},
-    )
+    setup = description | {"schema": Schema.from_json(description["schema"])}
+    return TypeAdapter(Record).validate_python(description | {"setup": setup})
+
+
+def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
+    """Return the entry for model.json, the tensors of the thresholds, and those of the distance."""
+    entry: dict[str, Any] = {"scaling": asdict(calibrated.scaling), "decision": calibrated.decision}
+    if calibration := calibrated.calibration:
+        entry["score_scaling"], entry["flags_novel"] = asdict(calibration.scaling), calibration.flags_novel
+        entry["subgroups"] = list(map(asdict, calibration.subgroups))
+    thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
+    tensors = {}
+    if distance := calibrated.distance:
+        entry["distance"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
+        tensors = {name: own for name, part in _DISTANCE.items() if (own := getattr(distance, part)) is not None}
+    return entry, thresholds, tensors
+
+
+def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors) -> Calibrated:
+    """Rebuild what `stored` gave. Format 1 has no entry, and holds the temperature among the thresholds."""
+    if (entry := description.get("calibration")) is None:
+        scaling = {"temperature": float(thresholds.pop("temperature", 1.0))}
+        entry = {"scaling": scaling, "score_scaling": scaling}
+        thresholds = {name: tensor[None] if name == "thresholds" else tensor for name, tensor in thresholds.items()}
+    sizes, tensors = entry.get("distance", {}), {_DISTANCE[name]: tensor for name, tensor in distance.items()}
+    parts = {
+        "distance": sizes | {"projection": sizes} | tensors if distance else None,
+        "calibration": entry | {"scaling": entry["score_scaling"]} | thresholds if thresholds else None,
+        "bytes": description["calibration_bytes"],
+    }
+    adapter = TypeAdapter(list[Calibrated], config=ConfigDict(arbitrary_types_allowed=True))  # which needs the list
+    return adapter.validate_python([entry | parts])[0]
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:

@@ -17,10 +17,17 @@ from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError, cause, listing, warn
-from feduq.inference.calibration_files import restored, stored
 from feduq.inference.exposed_rows import exposed_by
 from feduq.inference.model_card.card import write_card
-from feduq.inference.model_description import FORMAT, described, read_description, record_of, write_description
+from feduq.inference.model_description import (
+    FORMAT,
+    described,
+    read_description,
+    record_of,
+    restored,
+    stored,
+    write_description,
+)
 from feduq.inference.private_paths import with_paths, without_paths
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
@@ -124,13 +131,11 @@ def read_model(path: Path) -> Saved:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
         record = with_paths(record_of(description), path)
         tensors = load(weights)
-        parts = _part(tensors, "calibration"), _part(tensors, "distance")
-        calibrated = restored(description.get("calibration"), *parts, description["calibration_bytes"])
+        calibrated = restored(description, _part(tensors, "calibration"), _part(tensors, "distance"))
         if description["format"] < 4:
             record, calibrated = _from_format_3(record, calibrated)
-        return Saved(
-            path, record, calibrated, description["weights_sha256"], tensors=tensors, **description["posterior"]
-        )
+        checksum, posterior = description["weights_sha256"], description["posterior"]
+        return Saved(path, record, calibrated, checksum, posterior["dropout_samples"], posterior["seed"], tensors)
     except FeduqError:
         raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

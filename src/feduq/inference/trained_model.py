@@ -23,7 +23,7 @@ from feduq.schema.schema import Schema
 from feduq.tasks.prediction import Prediction, joined
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Record:
     """The record of how a model was trained: its method, settings, workers and cost."""
 
@@ -36,9 +36,7 @@ class Record:
     remarks: dict[str, Any] = field(default_factory=dict)  # on the training, under their keys in results.json
     worker_fingerprints: dict[str, str] = field(default_factory=dict)  # each of all rows of a simulated worker
     class_counts: list[int] = field(default_factory=list)  # over all workers
-    held_out: dict[str, Any] = field(
-        default_factory=dict
-    )  # the figures on the held-out rows, for the card and `monitor`
+    held_out: dict[str, Any] = field(default_factory=dict)  # figures on the held-out rows, for the card and `monitor`
     omitted_paths: tuple[str, ...] = ()  # the settings whose paths a saved model.json left out
     data_warnings: list[str] = field(default_factory=list)  # of `fit`, without paths or cells, for the card
     promise_warnings: dict[str, list[str]] = field(default_factory=dict)  # of the last calibration, by `Topic`

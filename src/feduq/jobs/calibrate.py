@@ -135,7 +135,7 @@ def _allowing_negatives(model: TrainedModel, rows: Rows) -> TrainedModel:
 def _starting_point(model: TrainedModel, counts: Array) -> Calibrated:
     """Return the calibration that the new one is pulled toward. `counts` holds the site's rows of each class.
 
-    Models of formats 1 and 2 still have their class weights in their probabilities, and do not record them.
+    Models of format 1 still have their class weights in their probabilities, and do not record them.
     """
     calibrated = model.calibrated
     if not model.record.config.get("class_weight") or calibrated.decision:

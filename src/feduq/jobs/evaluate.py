@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from feduq.calibration.conformal import exact, thresholds
-from feduq.checkpoints.folder import FORMAT
 from feduq.data import sources
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
 from feduq.evaluation.local_evaluation import as_run, check_attack, evaluate_model
@@ -57,7 +56,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
         raise FeduqError("This model's link is your own code, and a site never runs code that it is sent. Pass test.")
     if settings.fgsm:
         raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
-    settings = with_masks_chosen(settings, federation, "evaluate", FORMAT)
+    settings = with_masks_chosen(settings, federation, "evaluate")
     config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood", "secure")}
     config |= {} if settings.secure is None else {"secure": settings.secure}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})

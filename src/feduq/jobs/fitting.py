@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from feduq.calibration.promises import Promises
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.calibrators.split import Calibrator
 from feduq.checkpoints.runs import RunCheckpoints
@@ -22,6 +21,7 @@ from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.planning.arguments import Arguments, RoundInfo, wants_to_stop
+from feduq.planning.plan import Plan
 from feduq.planning.protection import counts_classes
 from feduq.preprocessing.schema_inference import DataSummary
 
@@ -31,13 +31,12 @@ class Fitting:
     """The coordinator, data summary, checkpoints and budgets of one repeat, with which its methods are fitted."""
 
     arguments: Arguments
+    plan: Plan
     summary: DataSummary
     coordinator: Coordinator
     running: str  # the engine and the precision, and why, in words
-    promises: Promises
     threshold_rows: list[int]  # that set the conformal thresholds, by class
     store: RunCheckpoints | None
-    began: int  # the format of the checkpoint that the job began in, or else the newest
     budgets: Budgets | None = None  # in a private run
 
     def for_methods(self, methods: Sequence[str]) -> "Fitting":
@@ -63,7 +62,7 @@ class Fitting:
             self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
         if self.budgets and self.budgets.held_out:
-            calibrated, doubt = self.budgets.held_out.calibrate(method, posterior, self.promises), None
+            calibrated, doubt = self.budgets.held_out.calibrate(method, posterior, self.plan.promises), None
         else:
             calibrated, doubt = self._calibrator.calibrate(posterior)
         predictor = self._predictor(method, posterior, fitted, calibrated, doubt)
@@ -100,11 +99,19 @@ class Fitting:
         if doubt:
             remarks["no_guarantee"] = doubt
             warn(doubt)
-        known = summary.worker_fingerprints, summary.class_counts
-        who = summary.row_counts, summary.fingerprint
-        record = Record(method, coordinator.setup, self.config, *who, cost, remarks, *known)
-        own = self.arguments.factory, self.arguments.scores
-        return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, *own))
+        record = Record(
+            method=method,
+            setup=coordinator.setup,
+            config=self.config,
+            workers=summary.row_counts,
+            fingerprint=summary.fingerprint,
+            cost=cost,
+            remarks=remarks,
+            worker_fingerprints=summary.worker_fingerprints,
+            class_counts=summary.class_counts,
+        )
+        factory, scores = self.arguments.factory, self.arguments.scores
+        return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, factory, scores))
 
     def _remarks(self, method: str, fitted: Fitted) -> dict[str, Any]:
         """Return what a run in results.json says about the training, such as its losses and its ε."""
@@ -117,8 +124,8 @@ class Fitting:
             remarks["epsilon_excludes"] = ",".join(name for name in outside if outside[name])
         if outliers := find_outliers(next(filter(None, (run.norms for run in fitted.runs + fitted.further_runs)), {})):
             remarks["standing_out"] = outliers
-        if self.promises.sensitivity:
-            remarks["positive"] = str(self.summary.schema.classes[self.promises.positive])
+        if self.plan.promises.sensitivity:
+            remarks["positive"] = str(self.summary.schema.classes[self.plan.promises.positive])
         if definition := self.arguments.methods[method].definition:
             remarks["definition"] = definition
         losses = enumerate(fitted.losses, 1)
@@ -131,4 +138,4 @@ class Fitting:
         return self._new_calibrator()
 
     def _new_calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator, self.summary, self.promises, self.began)
+        return Calibrator(self.coordinator, self.summary, self.plan.promises, self.plan.stretch, self.plan.projection)

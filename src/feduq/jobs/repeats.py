@@ -73,8 +73,8 @@ class Repeats:
         for federation in {id(own): own for own in federations.values()}.values():
             self.private_steps += [federation.budgets.history] if federation.budgets else []
         config, summary = {name: value for name, value in main.config.items() if name != "method"}, main.summary
-        about_workers = summary.row_counts, summary.worker_classes, summary.dropped
-        return Results(config, runs, summary.schema, sets, by_method, *about_workers, followed)
+        made = Results(config, runs, summary.schema, sets, by_method, summary.row_counts)
+        return replace(made, class_counts=summary.worker_classes, dropped=summary.dropped, training=followed)
 
     def _settings(self, variant: str | None, seed: int) -> Settings:
         """Return a variant's settings, or with None the job's, under that seed. The first repeat's choices stay."""
@@ -93,7 +93,7 @@ class Repeats:
         schema = made[None].summary.schema
         sets.check(schema)
         for rows in (*sets.tests.values(), *sets.ood.values()):
-            memberships(made[None].promises.subgroups, rows.x)  # a set that lacks a column is refused before training
+            memberships(made[None].plan.promises.subgroups, rows.x)  # refuses a set that lacks a column
         if arguments.settings.fgsm:
             check_attack(schema, sets, arguments.settings.fgsm)
         for name, external in self.others.items():
@@ -141,10 +141,8 @@ class Repeats:
         Those who try their files out want to know what joining gains them. For workers that a split has made up it is
         not worth a run, and real sites upload models of their own only where that was asked for.
         """
-        coordinator, from_files = (
-            main.coordinator,
-            bool(main.summary.schema.features) or "train" in self.arguments.sources,
-        )
+        coordinator = main.coordinator
+        from_files = bool(main.summary.schema.features) or "train" in self.arguments.sources
         wanted = from_files and not (self.datasets.split or self.sites or main.budgets or coordinator.settings.secure)
         if not (wanted or "local-ensemble" in (coordinator.settings.methods or ())) or local_obstacle(coordinator):
             return
@@ -172,8 +170,7 @@ def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> MethodR
         result = evaluate_model(unwrap(federation.fit(method)), sets, federation.coordinator.settings.fgsm)
         if store:
             store.record_result(identity, result)
-    quality = f"accuracy {result.run['accuracy']:.2%}" if schema.classes else f"RMSE {result.run['rmse']:.4g}"
-    log.info(f"Seed {result.run['seed']}, {method}: {quality}")
+    log.info(f"Seed {result.run['seed']}, {method}: {schema.task.headline} {result.run[schema.task.headline]:.4g}")
     return result
 
 

@@ -1,6 +1,8 @@
 """Checking that a job has the settings and the data of the checkpoint that it goes on from."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -10,18 +12,17 @@ import torch
 from torch import Tensor
 
 from feduq.checkpoints.folder import Checkpoints
+from feduq.checkpoints.migrations import schema_text
 from feduq.checkpoints.runs import stored_runs
-from feduq.config.settings import DECISIONS, OWN, Settings, as_config
+from feduq.config.settings import DECISIONS, OWN
 from feduq.data.checksums import rows_checksum
-from feduq.errors import JobError, listing, warn
+from feduq.errors import listing, warn
 from feduq.inference.trained_model import TrainedModel
 from feduq.methods.registry import METHODS
 from feduq.models.weight_layout import State
 from feduq.planning.arguments import Arguments
 from feduq.planning.datasets import Datasets
-from feduq.progress import log
-
-_SHARE, _SCALE = "calibration share", "target scale"  # their keys among a checkpoint's choices
+from feduq.planning.plan import asked_for
 
 
 def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> Checkpoints | None:
@@ -40,15 +41,16 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
         tensors = [_all_floats(start.posterior.members)] if isinstance(start, TrainedModel) else start.values()
         content = (tensor.detach().cpu().double().numpy().tobytes() for tensor in tensors if hasattr(tensor, "numpy"))
         digests["start_from"] = sha256(b"".join(content)).hexdigest()
-    if arguments.settings.schema:
-        digests["schema"] = sha256(repr(arguments.schema).encode()).hexdigest()
-    # Defaults are left out, so that a setting which a later release adds is no change. A job may change how it runs.
-    # Methods do not depend on each other, unless they spend privacy.
+    if arguments.settings.schema and (schema := arguments.schema):
+        # Empty values are left out, so that a field which a later release adds is no change.
+        values = asdict(schema, dict_factory=lambda items: {k: v for k, v in items if v and not isinstance(v, Path)})
+        text = json.dumps(values, sort_keys=True) if arguments.rules.json_digest else schema_text(schema)
+        digests["schema"] = sha256(text.encode()).hexdigest()
+    # A job may change how it runs. Methods do not depend on each other, unless they spend privacy.
     ignored = ["device", "min_workers", "round_timeout", "show_images"]
     ignored += [] if arguments.settings.epsilon else ["methods"]
-    defaults = as_config(Settings())
-    settings = as_config(arguments.settings) | {"model": arguments.settings.model.rpartition("/")[2]}
-    settings = {name: value for name, value in settings.items() if name not in ignored and defaults.get(name) != value}
+    asked = replace(arguments.settings, model=arguments.settings.model.rpartition("/")[2])
+    settings = {name: value for name, value in asked_for(asked, arguments.rules).items() if name not in ignored}
     settings = {"the command": command} | settings
     settings |= {"federation": "given"} if arguments.federation else {}
     if arguments.settings.epsilon:
@@ -65,30 +67,8 @@ def open_checkpoints(arguments: Arguments, datasets: Datasets, command: str) -> 
     return checkpoints
 
 
-def check_choices(checkpoints: Checkpoints, settings: Settings, prefix: str) -> None:
-    """Refuse a job whose changed settings lead to other held-out rows, or another scale, than training had.
-
-    `settings` holds those choices, and `prefix` tells a variant's from the job's.
-    """
-    share, scale = settings.calibration_share or 0.0, settings.target_scale
-    cannot, changes = f"Cannot resume from {checkpoints.folder}", listing(checkpoints.changed, 4)
-    if scale and (trained := checkpoints.chosen.setdefault(prefix + _SCALE, scale)) != scale:
-        raise JobError(
-            f"{cannot}: it trained on the {trained} scale of the target, and these methods take the {scale} scale. "
-            "Undo that, or remove the folder."
-        )
-    before = float(checkpoints.chosen.setdefault(prefix + _SHARE, repr(float(share))))
-    if changes and before != share:
-        raise JobError(
-            f"{cannot}: {changes}, which holds out {share:g} of the rows, and training held out {before:g}. "
-            "Undo that, or remove the folder."
-        )
-    if changes:
-        log.info(f"{changes}. The training so far did not depend on that, and is kept.")
-
-
 def _unused_in_training(
-    arguments: Arguments, folder: Path, before: Mapping[str, Any], chosen: Mapping[str, str]
+    arguments: Arguments, folder: Path, before: Mapping[str, Any], plans: Mapping[str, Any]
 ) -> set[str]:
     """Return the settings on which none of the checkpoint's training runs depends.
 
@@ -107,8 +87,8 @@ def _unused_in_training(
         unused.add("swag_rounds")
     if not runs & {"swag", "swag-rounds"}:  # the default swag_lr of both follows from swag_steps
         unused |= {"swag_lr", "swag_steps"}
-    if _SHARE in chosen or settings.calibration_share is not None:  # these reach training only through that share
-        unused |= set(DECISIONS)
+    if settings.calibration_share is not None or any("calibration_share" in own["settings"] for own in plans.values()):
+        unused |= set(DECISIONS)  # they reach training only through that share, which `check_choices` compares
     return unused
 
 

@@ -44,10 +44,10 @@ def log_startup(federation: Fitting) -> None:
     if s.calibration_share and not s.epsilon:
         held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
         log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
-        for own in federation.promises.subgroups:
+        for own in federation.plan.promises.subgroups:
             log.info(f"Subgroups of {own.column}: {listing(own.values or own.names[:-1], 12)}.")
         if s.sensitivity:
-            positive = schema.classes[federation.promises.positive]
+            positive = schema.classes[federation.plan.promises.positive]
             log.info(f"The decision is to find {s.sensitivity:.0%} of the class {positive}.")
         warn_of_too_few(s, schema.classes, federation.threshold_rows)
     if s.epsilon and s.delta:

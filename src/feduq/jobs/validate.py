@@ -31,7 +31,6 @@ from feduq.jobs.worker_connection import builder, real_sites
 from feduq.methods.registry import applicable
 from feduq.planning.arguments import Arguments
 from feduq.planning.datasets import Datasets, read_job_datasets, split_rows, with_split
-from feduq.planning.default_optimizers import choose_optimizers
 from feduq.planning.defaults import choose_training
 from feduq.progress import log
 from feduq.statistics.counts import LabelCounts, decode_labels
@@ -156,7 +155,7 @@ def _run_fold(
         model = unwrap(federation.for_methods([settings.method]).fit(settings.method))
     alone = {name: _alone_training(federation, settings, row_counts[name]) for name in names}
     start = None if coordinator.start is None else coordinator.start[:1]
-    statistic = ValidationSums(model.posterior, model.calibrated, federation.promises, alone, start)
+    statistic = ValidationSums(model.posterior, model.calibrated, federation.plan.promises, alone, start)
     replies, errors = {}, {}
     with among(names) as judging:
         if isinstance(judging, Workers):
@@ -197,14 +196,10 @@ def _new_warnings_only(said: list[str], fold: int, workers: Collection[str]) -> 
 def _alone_training(federation: Fitting, asked: Settings, rows: int) -> AloneTraining:
     """Return how a worker of that many rows trains alone: with the settings that `fit` would choose for its size."""
     rows, own_optimizer = max(1, rows * (PARTS - 1) // PARTS), bool(federation.arguments.user_code.optimizer)
-    share, schema, plan = (
-        needed_share(asked, rows, np.zeros((1, 0))),
-        federation.summary.schema,
-        federation.coordinator.plan,
-    )
+    schema, plan = federation.summary.schema, federation.plan.training
+    share = needed_share(asked, rows, np.zeros((1, 0)))
     sizes, asked = [max(1, round(rows * (1 - share)))], replace(asked, model=federation.coordinator.settings.model)
-    chosen = asked if own_optimizer else choose_optimizers(asked, sizes, schema, lambda: 0.0)
-    own = choose_training(chosen, sizes, schema, own_optimizer, federation.began)
+    own = choose_training(asked, sizes, schema, own_optimizer, federation.arguments.rules, lambda: 0.0)
     plan = replace(
         plan,
         epochs=own.local_epochs,

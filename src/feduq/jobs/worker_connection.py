@@ -16,9 +16,9 @@ from feduq.models.calling_conventions import Link
 from feduq.models.factories import Factory
 from feduq.models.network import Network, choose_device
 from feduq.models.vmap_check import for_prediction
+from feduq.planning.arguments import Arguments
 from feduq.planning.protection import warn_of_no_masks
 from feduq.progress import log
-from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.poisoning import PoisonedWorkers
 from feduq.worker.simulated_sums import SimulatedSums
@@ -42,16 +42,16 @@ def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | Non
 def simulated(
     worker_rows: Mapping[str, Rows],
     build: Callable[[Setup], Network],
-    user_code: UserCode,
+    arguments: Arguments,
     settings: Settings,
     checkpoints: Checkpoints | None,
 ) -> Workers:
     """Return workers over rows in this process. With `poisoned_workers`, some of them are attackers."""
-    workers = LocalWorkers(worker_rows, build, user_code)
+    workers = LocalWorkers(worker_rows, build, arguments.user_code)
     if settings.poisoned_workers:
-        workers = PoisonedWorkers(worker_rows, build, user_code, settings)
+        workers = PoisonedWorkers(worker_rows, build, arguments.user_code, settings)
         log.info(f"Attackers, who poison their {settings.poison}: {listing(workers.poisoned, 20)}.")
-    workers.hide_among(settings.min_rows, exact_scales=bool(checkpoints and checkpoints.format < 4))
+    workers.hide_among(settings.min_rows, exact_scales=arguments.rules.exact_scales)
     if checkpoints and settings.epsilon:  # the held-out rows must stay the same for the whole job
         workers.secret = bytes.fromhex(checkpoints.chosen.setdefault("split secret", workers.secret.hex()))
     return SimulatedSums(workers, build, settings.weighting == "size") if settings.secure else workers

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from feduq.checkpoints.folder import format_of
+from feduq.checkpoints.migrations import Rules, rules_for
 from feduq.config.settings import OWN, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.labels import Label
-from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, check_known, warn
 from feduq.federation.aggregators import AGGREGATORS, Aggregator, UserAggregator
 from feduq.federation.server_optimizers import SERVER_OPTIMIZERS
@@ -27,6 +26,7 @@ from feduq.methods.registry import METHODS
 from feduq.methods.user_method import Method, parts_of
 from feduq.models.factories import Factory, own_factory
 from feduq.models.network import choose_device
+from feduq.planning.defaults import for_model
 from feduq.planning.protection import private_settings, with_masks_chosen
 from feduq.planning.start_from import ARCHITECTURE, inherit_settings, open_start
 from feduq.pretrained.backbone import Backbone, open_backbone
@@ -71,7 +71,7 @@ def wants_to_stop(answer: object) -> bool:
     return (isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool) and bool(answer)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Arguments:
     """The checked arguments of one call of `fit` or `compare`."""
 
@@ -85,6 +85,7 @@ class Arguments:
     schema: Schema | Declaration | None  # where it is not learnt from the rows
     sources: dict[str, Any]  # the files that were named, for the config
     checkpoints: Path | None
+    rules: Rules  # of the release that began the job
     federation: Path | None  # the coordinator's folder, where the workers are real sites
     methods: Mapping[str, MethodSpec] = field(default_factory=lambda: METHODS)  # the built-in ones, then the user's
     # The user's methods that have a schedule, or change settings, the loss or the link. They share no training.
@@ -112,8 +113,8 @@ def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, 
         raise FeduqError("A feduq.Method runs only in a simulation. Across real sites, name a built-in method.")
     methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
     arguments, variants = replace(_check(model, data, given, methods, others), methods=methods), {}
-    began = format_of(arguments.checkpoints)
-    arguments = replace(arguments, settings=with_masks_chosen(arguments.settings, arguments.federation, command, began))
+    if arguments.rules.masks:
+        arguments = replace(arguments, settings=with_masks_chosen(arguments.settings, arguments.federation, command))
     for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
         if changes or spec.link or spec.schedule:
             replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()
@@ -172,17 +173,16 @@ def _check(
     factory = own_factory(model)
     given["model"] = _name(model)
     asked = parse_settings(given)  # before anything slow
-    start = open_start(start_from, factory, given.get("device", "auto"), asked.backbone)
+    start, rules = open_start(start_from, factory, given.get("device", "auto"), asked.backbone), rules_for(resume)
     if isinstance(start, TrainedModel):
         factory = factory or start.factory
-        given = inherit_settings(
-            given, start, factory is not None, bool(federation) or sources.several(data), format_of(resume)
-        )
+        given = inherit_settings(given, start, factory is not None, bool(federation) or sources.several(data), rules)
         if optimizer:
             given.pop("lr", None)
     if factory is not None and (unused := [name for name in ARCHITECTURE if name in given]):
         raise FeduqError(f"{unused[0]} is a setting of the built-in models. Set it in your own model's code.")
-    settings = private_settings(parse_settings(given, whole=True), start, bool(federation))
+    settings = replace(parse_settings(given, whole=True), **rules.overrides(given))
+    settings = private_settings(settings, start, bool(federation))
     if settings.poison == "weights" and not settings.poisoned_workers:
         warn("poison does nothing without poisoned_workers.")
     for name in (settings.method, *(settings.methods or ())):
@@ -197,19 +197,29 @@ def _check(
     if isinstance(start_from, str | PathLike):
         files["start_from"] = str(Path(start_from).absolute())
     files["federation"] = federation and str(federation.absolute())
-    files = {use: paths for use, paths in files.items() if paths}
-    checkpoints = None if resume is None else Path(resume)
-    aggregator = partial(UserAggregator, function) if callable(function) else AGGREGATORS[settings.aggregator]
-    own = factory, UserCode(loss, optimizer, bool(factory and on_round)), aggregator, scores, on_round
     schema, backbone = _schema(settings, start, factory), None
     if isinstance(schema, Schema):
         open_backbone_of(schema, settings.backbone, settings.device)
     elif settings.backbone:
         backbone = open_backbone(settings.backbone, str(choose_device(settings.device)))
-        if format_of(resume) < 4:  # its weights were trained on features that were read so
+        if not rules.text_reading:
             backbone = replace(backbone, reading=TextReading())
         settings = replace(settings, backbone=backbone.name)
-    return Arguments(settings, *own, start, schema, files, checkpoints, federation, backbone=backbone)
+    return Arguments(
+        settings=settings,
+        factory=factory,
+        user_code=UserCode(loss, optimizer, bool(factory and on_round)),
+        aggregator=partial(UserAggregator, function) if callable(function) else AGGREGATORS[settings.aggregator],
+        scores=scores,
+        on_round=on_round,
+        start=start,
+        schema=schema,
+        sources={use: paths for use, paths in files.items() if paths},
+        checkpoints=None if resume is None else Path(resume),
+        rules=rules,
+        federation=federation,
+        backbone=backbone,
+    )
 
 
 def _schema(settings: Settings, start: object, factory: Factory | None) -> Schema | Declaration | None:
@@ -222,10 +232,7 @@ def _schema(settings: Settings, start: object, factory: Factory | None) -> Schem
         return None
     if not Path(settings.schema).is_dir():
         return read_declaration(Path(settings.schema))
-    schema = read_model(Path(settings.schema)).record.setup.schema
-    if isinstance(schema.encoder, TableEncoder) and (settings.numbers or ("standard" if factory else "bins")) != "bins":
-        return replace(schema, encoder=schema.encoder.without_bins())
-    return schema if factory is None else replace(schema, encoder=replace(schema.encoder, mean=(), std=()))
+    return for_model(read_model(Path(settings.schema)).record.setup.schema, settings, factory is None)
 
 
 def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None:

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from feduq.config.settings import Settings
+from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.windows import series_columns
 from feduq.encoders.table import TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
-from feduq.errors import FeduqError, warn
+from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.planning.arguments import Arguments
-from feduq.planning.protection import check_labels
 from feduq.preprocessing.derived_encoders import derived_encoder
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
@@ -28,17 +28,17 @@ _MOST_HASHED = 200  # workers; hashing more would slow the set-up down
 
 
 def find_schema(
-    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows], began: int
+    arguments: Arguments, settings: Settings, workers: Workers, worker_rows: Mapping[str, Rows]
 ) -> DataSummary:
-    """Infer the schema, or take it as declared, and check the rows that are in this process against it."""
-    encoding, given = _encoding(arguments, settings, began), arguments.schema
+    """Infer the schema, or take it as declared."""
+    encoding, given = _encoding(arguments, settings), arguments.schema
     if isinstance(given, Schema):
         given = _for_this_job(given, settings)
     if settings.epsilon or settings.schema:
         summary = public_schema(workers, settings, encoding.standardise, given)
         given = summary.schema
     if settings.epsilon:
-        check_labels(worker_rows, summary.schema)
+        _check_labels(worker_rows, summary.schema)
     else:
         assert not isinstance(given, Declaration)
         summary = infer_schema(workers, settings, encoding, given)
@@ -48,6 +48,11 @@ def find_schema(
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if isinstance(arguments.start, Mapping):
         summary = replace(summary, schema=_as_weights_had_it(summary.schema, arguments.start, settings))
+    return summary
+
+
+def with_rows_checked(summary: DataSummary, settings: Settings, worker_rows: Mapping[str, Rows]) -> DataSummary:
+    """Check the rows that are in this process against the schema, and return the summary with their hashes."""
     for rows in worker_rows.values():
         summary.schema.check(rows)
     # A hash has no noise, and made-up workers have no rows of their own.
@@ -68,6 +73,8 @@ def with_encoding(settings: Settings, schema: Schema) -> Settings:
         raise FeduqError(f"numbers is for the columns of a table, but the data is {encoder}.")
     if settings.target_scale == "log" and not found["target_scale"]:
         raise FeduqError("target_scale is for a quantity, but the target has classes. Pass task regression.")
+    if settings.class_weight and not schema.classes:
+        raise FeduqError("class_weight needs classes, but the target is a quantity.")
     for name, value in found.items():
         if value and getattr(settings, name) not in (None, value):
             raise FeduqError(
@@ -77,11 +84,11 @@ def with_encoding(settings: Settings, schema: Schema) -> Settings:
     return replace(settings, task=task.name, **found)
 
 
-def may_take_cnn1d(arguments: Arguments, settings: Settings, began: int) -> bool:
-    """Whether signals would go to `cnn1d`. An older checkpoint, and the weights of an `mlp`, keep the `mlp`."""
+def may_take_cnn1d(arguments: Arguments, settings: Settings) -> bool:
+    """Whether signals would go to `cnn1d`. The weights of an `mlp` keep the `mlp`."""
     weights = arguments.start.values() if isinstance(arguments.start, Mapping) else None
-    fits = weights is None or any(len(getattr(own, "shape", ())) > 2 for own in weights)
-    return settings.model == "cnn1d" or (settings.model == "auto" and not settings.hidden and began >= 3 and fits)
+    fits = arguments.rules.signals and (weights is None or any(len(getattr(own, "shape", ())) > 2 for own in weights))
+    return settings.model == "cnn1d" or (settings.model == "auto" and not settings.hidden and fits)
 
 
 def _for_this_job(schema: Schema, settings: Settings) -> Schema:
@@ -109,25 +116,19 @@ def _fits_a_line(settings: Settings) -> bool:
     return "one-round" in (settings.method, *(settings.methods or ())) or bool(settings.backbone)
 
 
-def _encoding(arguments: Arguments, settings: Settings, began: int) -> Encoding:
-    """Return the choices of encoding for the job's model. A checkpoint before format 3 keeps the plain ones."""
-    built_in, current = arguments.factory is None, began >= 3
+def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
+    """Return the choices of encoding for the job's model."""
+    built_in, robust = arguments.factory is None, arguments.rules.robust_encoding
     # A kernel's widths are made for standardised numbers.
     binned = settings.numbers == "bins" or (
-        not settings.numbers and built_in and current and settings.model != "kernel" and not settings.window
+        not settings.numbers and built_in and settings.model != "kernel" and not settings.window
     )
     own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
     # On the log scale, a linear model would no longer fit a straight line.
     scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or _fits_a_line(settings) else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
-    return Encoding(
-        standardise,
-        may_take_cnn1d(arguments, settings, began),
-        binned,
-        current,
-        current,
-        settings.target_scale or scale,
-    )
+    signals = may_take_cnn1d(arguments, settings)
+    return Encoding(standardise, signals, binned, robust, robust, settings.target_scale or scale)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:
@@ -140,3 +141,14 @@ def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Set
         warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
         task = replace(task, log_ceiling=0.0)
     return Schema(encoder, task)
+
+
+def _check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
+    """Refuse labels that the schema does not declare, in a simulation. A real site may not say, and skips them."""
+    for rows in worker_rows.values():
+        if not schema.classes and any(isinstance(label, str) for label in rows.labels):
+            raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
+        if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
+            labels = listing(sorted(set(map(str, strange))))
+            hint = "With positive, the classes are 0 and 1."
+            raise FeduqError(f"{rows.origin} has labels that the schema does not declare: {labels}. {hint}")

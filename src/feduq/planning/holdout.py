@@ -40,9 +40,9 @@ def choose_holdout(
     if share is None:
         share = (before and before.setup.holdout.share) or needed
     share = _for_pinned_sites(share) if pinned else share
+    split = Holdout(share, settings.seed, top_up=arguments.rules.top_up)
     if start is None:
-        return Holdout(share, settings.seed, top_up=True)
-    split = Holdout(share, settings.seed, top_up=True)
+        return split
     if before is None:
         doubt = "feduq cannot know what the first weights were trained on"
     elif not before.setup.holdout.share:
@@ -61,10 +61,10 @@ def choose_holdout(
 
 
 def private_holdout(
-    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, began: int, pinned: bool
+    arguments: Arguments, settings: Settings, summary: DataSummary, promises: Promises, pinned: bool
 ) -> Holdout:
     """Choose the held-out share of a job with epsilon, from public facts. Each worker draws the rows in secret."""
-    share = settings.calibration_share if began >= 3 else 0.0
+    share = settings.calibration_share
     if share is None or share > 0:
         noise = release_noise(1, settings.epsilon or 0.0, settings.delta or DELTA)
         needed = rows_for_a_threshold(promises, noise.multiplier, len(summary.row_counts))

@@ -1,26 +1,19 @@
 """Choosing what protects a job's rows: masks across real sites, and the settings of epsilon."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from feduq.config.conflicts import needs_parts
 from feduq.config.settings import CLIP, DELTA, Settings
-from feduq.data.labels import positions
-from feduq.data.rows import Rows
-from feduq.errors import FeduqError, listing, warn
+from feduq.errors import FeduqError, warn
 from feduq.federation.summed_workers import LEAST_WORKERS
 from feduq.methods.registry import needs_parts_of_workers
 from feduq.privacy.accounting import load_opacus
-from feduq.schema.schema import Schema
 
 
-def with_masks_chosen(settings: Settings, federation: Path | None, command: str, began: int) -> Settings:
-    """Return the settings with `secure` on wherever real sites allow it.
-
-    Elsewhere it stays unset, so that no config turns masks off unasked. `began` is the format of the job's checkpoint.
-    """
-    if federation is None or began < 4 or _obstacle(settings, federation, command):
+def with_masks_chosen(settings: Settings, federation: Path | None, command: str) -> Settings:
+    """Return the settings with `secure` on wherever real sites allow it, or else unset, so no config turns it off."""
+    if federation is None or _obstacle(settings, federation, command):
         return settings
     return replace(settings, secure=True)
 
@@ -75,14 +68,3 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
 def counts_classes(settings: Settings) -> bool:
     """Whether a simulation deals the rows by their labels, so that the workers' public sizes tell of them."""
     return bool(settings.partition and settings.partition != "iid")
-
-
-def check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
-    """Refuse labels that the schema does not declare, in a simulation. A real site may not say, and skips them."""
-    for rows in worker_rows.values():
-        if not schema.classes and any(isinstance(label, str) for label in rows.labels):
-            raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
-        if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
-            labels = listing(sorted(set(map(str, strange))))
-            hint = "With positive, the classes are 0 and 1."
-            raise FeduqError(f"{rows.origin} has labels that the schema does not declare: {labels}. {hint}")

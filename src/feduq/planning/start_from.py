@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load
 
+from feduq.checkpoints.migrations import Rules
 from feduq.config.config_file import unfit_optimizers
 from feduq.config.settings import DECISIONS, FIELDS, OWN, READING, SHAPING, parse_settings
 from feduq.data.tables.column_names import key
@@ -65,12 +66,11 @@ def open_start(
 
 
 def inherit_settings(
-    given: dict[str, Any], start: TrainedModel, own: bool, several: bool, began: int
+    given: dict[str, Any], start: TrainedModel, own: bool, several: bool, rules: Rules
 ) -> dict[str, Any]:
     """Return the keywords, completed by the start's settings. What would not fit its weights is refused.
 
     `own` says that the network is the user's, and `several` that the data is one set for each worker.
-    `began` is the format of the job's checkpoint, whose settings must come out as they did.
     """
     before = start.record.config
     inherited = [
@@ -87,7 +87,7 @@ def inherit_settings(
         if getattr(asked, name) not in (None, before.get(name)):
             raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name, 'none')}.")
     if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:
-        inherited += ["optimizer", "lr", *(["keep_momentum"] if began >= 3 else [])]
+        inherited += ["optimizer", "lr", *(["keep_momentum"] if rules.inherits_momentum else [])]
     if before.get("server_optimizer") == "muon":  # the rate is made for it, and it for short rounds
         inherited += ["server_optimizer", "server_lr", *([] if "local_epochs" in given else ["local_steps"])]
     changes = {

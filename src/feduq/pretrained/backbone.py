@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feduq.errors import FeduqError
 from feduq.pretrained.hugging_face import PretrainedModel, load_pretrained
@@ -34,11 +34,6 @@ class Backbone:
     lora: int = 0  # the rank of its adapters, or 0 if it is frozen
     revision: str | None = None  # its commit on the hub
     reading: TextReading = field(default_factory=TextReading)
-
-    @staticmethod
-    def from_json(values: dict[str, Any]) -> "Backbone":
-        values = values | {"reading": TextReading(**values.get("reading", {}))}
-        return Backbone(**values)
 
     @property
     def identity(self) -> str:

@@ -1,24 +1,19 @@
 """The schema: the encoder of the inputs and the task, which all workers share."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from feduq.data.labels import Label
 from feduq.data.rows import Array, Chain, Rows
-from feduq.encoders.fields import Field
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import Refusal
-from feduq.pretrained.backbone import Backbone
 from feduq.tasks.registry import TASKS, AnyTask
-
-# model.json has these keys whatever the input and the task, in this order.
-_BLANK: dict[str, Any] = {"kind": "", "shape": (), "dtype": "", "classes": (), "mean": (), "std": (), "features": ()}
-_BLANK |= {"target_mean": 0.0, "target_std": 1.0}
 
 
 @dataclass(frozen=True)
@@ -58,32 +53,12 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields of the encoder and of the task in one flat dict, as model.json holds them."""
-        values = _BLANK | asdict(self.encoder) | asdict(self.task)
+        values = asdict(self.encoder) | asdict(self.task)
         return {"task": values.pop("name")} | values
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Schema":
         """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
-        values = _with_tuples(values | {"features": [*map(_feature, values["features"])]})
-        values["fields"] = tuple(Field(**_with_tuples(own)) for own in values.get("fields", ()))
-        for name, part in (("text", _feature), ("backbone", Backbone.from_json)):
-            values |= {name: part(values[name])} if name in values else {}
-        values["name"] = values.get("task") or ("classification" if values["classes"] else "regression")
-        parts: Any = ENCODERS[values["kind"]], TASKS[values["name"]]
-        return cls(
-            *(part(**{own.name: values[own.name] for own in fields(part) if own.name in values}) for part in parts)
-        )
-
-    def __repr__(self) -> str:
-        """Return the schema as text. A checkpoint holds a hash of this text, so its form must stay."""
-        values = _BLANK | vars(self.encoder) | vars(self.task)
-        backbone = self.encoder.pretrained.identity if self.encoder.pretrained else ""
-        return f"Schema({', '.join(f'{name}={values[name]!r}' for name in _BLANK)}){backbone}"
-
-
-def _feature(values: dict[str, Any]) -> Feature:
-    return Feature(**_with_tuples(values | {"parts": [*map(_feature, values.get("parts", ()))]}))
-
-
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+        name = values.get("task") or ("classification" if values["classes"] else "regression")
+        encoder, task = TypeAdapter(ENCODERS[values["kind"]]), TypeAdapter(TASKS[name])
+        return cls(encoder.validate_python(values), task.validate_python(values | {"name": name}))
