@@ -15,6 +15,7 @@ import torch
 from samples import assert_same_weights, blobs, net, patients, sites
 
 import feduq
+from feduq.data.holdout import TRAINING
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.registry import READERS
 from feduq.encoders.array import ArrayEncoder
@@ -39,7 +40,7 @@ ROOT = Path(__file__).parents[1]
 def test_a_method_with_a_statistic_of_its_own(monkeypatch):
     @dataclass(frozen=True)
     class InputSum(Statistic[torch.Tensor]):
-        row_set = "training"
+        row_set = TRAINING
 
         def zero(self, network):
             return torch.zeros(network.schema.encoder.shape)

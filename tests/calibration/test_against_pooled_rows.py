@@ -11,6 +11,7 @@ from torch import nn
 
 import feduq
 from feduq.calibration.scaling import best_temperature, derivatives
+from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior
 from feduq.statistics.second_moments import Curvature
@@ -25,7 +26,7 @@ def rows():
     """The places in X of the rows that train, fit the temperature and set the thresholds."""
     federation = coordinator(net, DATA, **SETTINGS)
     pool = federation.workers._prepared.encoded
-    return [np.concatenate(list(part.values())) for part in (pool.training, pool.temperature, pool.thresholds)]
+    return [pool.places(None, use) for use in (TRAINING, SCALING, THRESHOLDS)]
 
 
 def test_the_three_parts_are_disjoint_and_of_the_right_size(rows):

@@ -9,6 +9,7 @@ from samples import blobs, coordinator, images, net, patients, sites
 from torch import nn
 
 import feduq
+from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
 from feduq.worker.local_workers import LocalWorkers
 
 
@@ -63,7 +64,7 @@ def test_a_group_is_held_out_whole_at_every_worker():
     pool = coordinator(
         "linear", frames, target="outcome", group="person", calibration_share=0.4
     ).workers._prepared.encoded
-    parts = [set(np.concatenate(list(p.values())) % 40) for p in (pool.training, pool.temperature, pool.thresholds)]
+    parts = [set(pool.places(None, use) % 40) for use in (TRAINING, SCALING, THRESHOLDS)]
     assert all(parts)
     assert sum(map(len, parts)) == 40
 

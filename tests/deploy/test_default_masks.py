@@ -111,6 +111,21 @@ def test_a_pinned_site_that_differs_says_so_only_in_its_log(nearby, kind, caplog
     assert any("This site differs" in line and column in line for line in caplog.messages)
 
 
+def test_a_site_is_not_named_for_the_mixed_units_of_the_rest(nearby):
+    paths = enrol(nearby, lambda frame: frame.assign(chol=frame.chol / 38.67))
+    hospital(2).assign(chol=lambda own: own.chol.mask(own.index < 50, 0)).to_csv(paths[2], index=False)
+    said = fit(nearby)[1]
+    assert ('At b, "chol"' in said, "At a" in said) == (True, False)
+
+
+def test_a_category_that_one_site_has_few_of_does_not_make_unseen_ones_familiar(nearby):
+    paths = enrol(nearby)
+    for seed, path in enumerate(paths):
+        wards = np.resize([*"pqrs"], 150) if seed else [*"rrrrssss", *np.resize([*"pq"], 142)]
+        hospital(seed).assign(ward=wards).to_csv(path, index=False)
+    assert set(fit(nearby, rounds=None)[0].predict(hospital(9).assign(ward="z")).status) == {"unfamiliar"}
+
+
 def one_gap(frame):
     return frame.assign(chol=frame.chol.mask(frame.index == 0))
 
@@ -127,8 +142,9 @@ def test_what_a_site_withholds_from_a_sum_is_told_unless_it_is_pinned(nearby, ca
 def test_evaluate_is_masked_whatever_the_model_says_and_does_without_a_site_that_has_no_test_rows(nearby):
     paths = enrol(nearby, tests="ab")
     predictor, _ = fit(nearby, secure=False)
-    with pytest.warns(feduq.FeduqWarning, match="c withheld its figures"):
+    with pytest.warns(feduq.FeduqWarning, match="c withheld its figures|masks have hidden little") as said:
         run = feduq.evaluate(predictor, federation=nearby.home / "fed")
+    assert len(said) == 2
     assert (run["rows"], run["workers"]) == (300, {})
     assert run["accuracy"] == pytest.approx(feduq.evaluate(predictor, paths[:2])["accuracy"])
 

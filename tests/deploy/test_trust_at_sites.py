@@ -8,7 +8,7 @@ import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.config.settings import parse_settings
 from feduq.data import sources
-from feduq.data.holdout import Holdout
+from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING, Holdout
 from feduq.federation.protocol import Setup
 from feduq.worker.site_worker import SiteWorker
 
@@ -76,7 +76,7 @@ def test_a_small_sites_rows_set_the_thresholds_as_often_as_any_but_never_fewer_t
     for seed in range(600):
         setup = Setup(model.schema, model.record.setup.model, Holdout(share, seed, top_up=True))
         encoded = worker._prepare(setup).encoded
-        parts = [use["small"] for use in (encoded.training, encoded.temperature, encoded.thresholds)]
+        parts = [encoded.places("small", use) for use in (TRAINING, SCALING, THRESHOLDS)]
         assert sorted(np.concatenate(parts)) == list(range(40))
         counts.append(len(parts[2]))
     assert not {1, 2, 3, 4} & set(counts)

@@ -13,6 +13,7 @@ from samples import SCHEMA, blobs, patients, reference_epsilon, sites
 import feduq
 from feduq import FeduqError
 from feduq.calibration.private_calibration import SCORE_BINS, SHARES, _temperature, confidence_gaps, noise_of
+from feduq.data.holdout import HELD_OUT, TRAINING
 from feduq.statistics.private_release import PrivateRelease
 from feduq.worker.local_workers import LocalWorkers
 
@@ -29,7 +30,7 @@ def releases(monkeypatch):
     seen, compute = [], PrivateRelease.compute
 
     def noting(self, worker):
-        seen.append((self, worker, worker.get_encoded().held_out[worker.name], reply := compute(self, worker)))
+        seen.append((self, worker, worker.get_encoded().places(worker.name, HELD_OUT), reply := compute(self, worker)))
         return reply
 
     monkeypatch.setattr(PrivateRelease, "compute", noting)
@@ -87,7 +88,7 @@ def test_the_seed_does_not_give_the_split_and_a_resumed_job_keeps_it(releases, m
     trained, train = [], LocalWorkers.train
 
     def stop_once(self, request):
-        trained.append(self._prepared_for(request.setup).encoded.training[self.names[0]])
+        trained.append(self._prepared_for(request.setup).encoded.places(self.names[0], TRAINING))
         if len(trained) == 3:
             raise KeyboardInterrupt
         return train(self, request)

@@ -15,6 +15,7 @@ import feduq
 from feduq.calibration.projection import symmetric
 from feduq.config.settings import parse_settings
 from feduq.data import sources
+from feduq.data.holdout import THRESHOLDS
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetMoments
@@ -201,11 +202,55 @@ def test_no_figure_of_a_regression_tells_a_wild_target():
     assert told[0] == told[1]
 
 
+def test_no_figure_of_a_calibrated_model_tells_a_wild_target():
+    predictor, told = feduq.fit("linear", ordinary(0).assign(y=lambda own: own.a), target="y", rounds=1), []
+    for wild in (6000, 8000):
+        site_rows = ordinary(1)[:200].assign(y=lambda own, wild=wild: own.a.mask(own.index == 3, wild))
+        told.append(unwrap(feduq.calibrate(predictor, site_rows)).record.held_out["rmse"])
+    assert told[0] == told[1] > 100
+
+
 def held_out_row(frame):
     model = fitted(frame, calibration_share=0.5, workers=1)
     (name,) = model.record.workers
     workers = LocalWorkers({name: rows_of(frame)}, lambda _: model.network, UserCode())
-    return workers._prepared_for(model.record.setup).encoded.thresholds[name][0]
+    return workers._prepared_for(model.record.setup).encoded.places(name, THRESHOLDS)[0]
+
+
+@pytest.mark.parametrize("group", ["y", "kind"])
+def test_no_sum_over_a_class_or_a_level_is_the_one_value_that_is_not_0_there(group):
+    frame = ordinary(0)
+    inside = frame[group] == frame[group][0]
+    frame = frame.assign(a=but_first(frame.a.mask(inside, 0), 23.7))
+    model = fitted(frame, "linear")
+    encoder, member = model.schema.encoder, Posterior(model.posterior.members)
+    places = {own.name: (own, place.start) for own, place in encoder.inputs_of.items()}
+    (a, at), (kind, levels) = places["a"], places["kind"]
+    for min_rows, told in ((1, 23.7), (5, 0)):
+        sums = site(model, frame, min_rows).total(HeadSums(member), model.record.setup)
+        gram, label, level = (
+            symmetric(sums.gram, sums.sums.shape[1:]),
+            int(frame.y[0] == "yes"),
+            levels + kind.places[frame.kind[0]],
+        )
+        total, rows = (
+            (sums.sums[label, at], sums.counts[label]) if group == "y" else (gram[level, at], gram[level, level])
+        )
+        assert float(total * a.std + rows * a.mean) == pytest.approx(told, abs=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 32)])
+def test_the_scale_of_an_array_of_several_axes_does_not_tell_a_wild_value(shape):
+    x, told = np.random.default_rng(0).standard_normal((ROWS, *shape)), []
+    for wild in (54_321, 65_432):
+        x[0, 0, 0] = wild
+        told.append(unwrap(feduq.fit("mlp", (x, x[:, 1, 1] > 0), rounds=1)).schema.encoder)
+    assert told[0] == told[1]
+
+
+def test_a_value_too_large_for_a_masked_sum_does_not_stop_the_job():
+    frame = KINDS["a wild value"](ordinary(0), 1e29)
+    assert {own.name: own for own in fitted(frame, secure=True).schema.features}["a"].mean == pytest.approx(50, abs=1)
 
 
 def test_a_hidden_unit_that_one_row_moves_is_not_summed():

@@ -23,11 +23,11 @@ from feduq.calibration.subgroups import Subgrouping, subgroup_count
 from feduq.config.settings import parse_settings
 
 _OFFSETS = torch.linspace(-3.5, 2.5, 19, dtype=torch.float64)
-THRESHOLDS = 1 + len(_OFFSETS)
+CONFIDENCES = 1 + len(_OFFSETS)
 
 
 def grid(max_error: float) -> Tensor:
-    """Return the thresholds on the log-odds of the predicted class, [THRESHOLDS]. The first lets every answer pass.
+    """Return the thresholds on the log-odds of the predicted class, [CONFIDENCES]. The first lets every answer pass.
 
     The others lie around the confidence at which a calibrated answer is wrong as often as the cap allows.
     """
@@ -35,25 +35,25 @@ def grid(max_error: float) -> Tensor:
 
 
 def count_answers(log_odds: Tensor, labels: Tensor, wrong: Tensor, classes: int, max_error: float) -> Tensor:
-    """Count the answers that reach each threshold, and the wrong ones among them: [2, classes, THRESHOLDS].
+    """Count the answers that reach each threshold, and the wrong ones among them: [2, classes, CONFIDENCES].
 
     `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them.
     """
     reached = (log_odds[:, None] >= grid(max_error)).long()
-    zeros = reached.new_zeros(classes, THRESHOLDS)
+    zeros = reached.new_zeros(classes, CONFIDENCES)
     return torch.stack([zeros.index_add(0, labels, part) for part in (reached, reached * wrong[:, None])])
 
 
 def least_log_odds(counts: Tensor, max_error: float) -> Tensor:
     """Return the lowest threshold that passes for each class, [classes], or infinity where none does."""
     answers, wrong = counts.numpy()
-    passes = torch.from_numpy(binom.cdf(wrong, answers, max_error) <= RISK / THRESHOLDS)
+    passes = torch.from_numpy(binom.cdf(wrong, answers, max_error) <= RISK / CONFIDENCES)
     return torch.where(passes, grid(max_error), math.inf).amin(1)
 
 
 def fewest_answers(max_error: float) -> int:
     """Return the smallest number of answers of a class that can pass, which they do if none is wrong."""
-    return math.ceil(math.log(RISK / THRESHOLDS) / math.log1p(-max_error))
+    return math.ceil(math.log(RISK / CONFIDENCES) / math.log1p(-max_error))
 
 
 _ALWAYS = 1e4  # log-odds that no probability has

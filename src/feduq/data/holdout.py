@@ -13,6 +13,30 @@ from feduq.seeds import derive
 THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
 
+Range = tuple[float, float]  # of lots, without its end
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """The rows of one use: a part of the range of lots that is held out, or all that lie outside it."""
+
+    use: str  # for messages
+    part: Range | None
+
+    def holds(self, lots: Array, held_out: Range) -> Array:
+        """Return a mask of the lots that belong to it. A row whose lot is NaN has no use."""
+        start, stop = held_out
+        if self.part is None:
+            return (lots < start) | (lots >= stop)
+        low, high = (start + (stop - start) * end if end < 1 else stop for end in self.part)
+        return (lots >= low) & (lots < high)
+
+
+TRAINING = RowSet("part in training", None)
+HELD_OUT = RowSet("figures on held-out rows", (0, 1))
+SCALING = RowSet("part in setting the temperature", (0, 1 - THRESHOLD_SHARE))
+THRESHOLDS = RowSet("part in setting the thresholds", (1 - THRESHOLD_SHARE, 1))
+
 
 @dataclass(frozen=True)
 class Holdout:
@@ -26,6 +50,10 @@ class Holdout:
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
     secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
+
+    @property
+    def range(self) -> Range:
+        return 0.0, self.share
 
 
 def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:

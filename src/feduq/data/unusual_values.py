@@ -11,6 +11,7 @@ from feduq.data.rows import Array
 
 _SAMPLE, _LEAST_SAMPLE = 2**24, 4096  # values, and rows, from which the bounds are found
 _BASE = 3.0
+_LARGEST = _BASE**40  # a masked sum holds its square
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Bounds:
         values = np.where(self.sparse, np.nan, values) if self.sparse.any() else values
         if not (unusual := self.is_unusual(values)).any():
             return values
-        rough = self.centre + roughly(np.where(unusual, values - self.centre, 0))
+        largest = np.maximum(_LARGEST, self.reach)
+        rough = self.centre + roughly(np.where(unusual, values - self.centre, 0)).clip(-largest, largest)
         return np.where(unusual, np.where(values < 0, np.minimum(rough, -1e-9), np.maximum(rough, 0)), values)
 
 

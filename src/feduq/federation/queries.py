@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
+from feduq.data.holdout import RowSet
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.unusual_values import Bounds, sample_step
 from feduq.models.network import Network
@@ -19,13 +20,8 @@ if TYPE_CHECKING:
     from feduq.federation.protocol import AloneTraining
 
 Reply = TypeVar("Reply")
-RowSet = Literal["all", "training", "temperature", "thresholds", "held_out", "left_out", "test"]
-_USES = {
-    "training": "part in training",
-    "temperature": "part in setting the temperature",
-    "thresholds": "part in setting the thresholds",
-    "held_out": "figures on held-out rows",
-}
+# Some of the encoded rows; or all rows before there is a schema, those of a worker that was left out, or its test rows.
+Source = RowSet | Literal["all", "left_out", "test"]
 
 
 @dataclass(frozen=True)
@@ -46,13 +42,12 @@ class Crowd:
         return sum(map(len, self.rows.values()))
 
     def bounds(self, name: object, width: int, values: Callable[[Rows], Array]) -> Bounds:
-        """Return the bounds of the `values` [N, width] of all rows. They are found once for each name."""
+        """Return the bounds of all rows' `values`, of which a row has `width`. They are found once for each name."""
         if name not in self._bounds:
             step = sample_step(self.size, width)
             parts = [values(own if step == 1 else own.take(np.arange(0, len(own), step))) for own in self.rows.values()]
-            self._bounds[name] = Bounds.of(
-                np.concatenate(parts, dtype=float), 1 if self.exact_scales else self.min_rows
-            )
+            few = (self.min_rows - 1) * max(1, width // parts[0].shape[1])  # a signal has many values in a channel
+            self._bounds[name] = Bounds.of(np.concatenate(parts, dtype=float), 1 if self.exact_scales else few + 1)
         return self._bounds[name]
 
 
@@ -62,7 +57,7 @@ class WorkerData:
 
     name: str
     rows: Rows  # as they were read
-    row_set: RowSet
+    row_set: Source
     get_network: Callable[[], Network]
     get_encoded: Callable[[], EncodedRows]
     sampler: Callable[[Posterior], Sampler]
@@ -78,8 +73,9 @@ class WorkerData:
     @cached_property
     def places(self) -> Index:
         """The places of the encoded rows that the query stands for, or none if they are too few to share."""
-        places: Index = getattr(self.get_encoded(), self.row_set)[self.name]
-        return places if self.may_share(len(places), f"its {_USES[self.row_set]}") else places[:0]
+        assert isinstance(self.row_set, RowSet)
+        places = self.get_encoded().places(self.name, self.row_set)
+        return places if self.may_share(len(places), f"its {self.row_set.use}") else places[:0]
 
     @property
     def chosen_rows(self) -> Rows:
@@ -103,7 +99,7 @@ class Query(ABC, Generic[Reply]):
     Arguments and replies are made of tensors, JSON values and dataclasses of those, so that they can travel.
     """
 
-    row_set: ClassVar[RowSet] = "all"  # the rows that a reply stands for
+    row_set: ClassVar[Source] = "all"  # the rows that a reply stands for
     public: ClassVar[bool] = False  # the reply holds only names and row counts, and so is never masked
     begins_job: ClassVar[bool] = False  # a site reads its rows anew for it, and the reply shows if they have changed
     noisy: ClassVar[bool] = False  # the reply is differentially private, and so a private job may ask for it

@@ -27,6 +27,7 @@ from feduq.data.rows import Array, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
+from feduq.data.unusual_values import Bounds
 from feduq.errors import FeduqError, collect_for_card, listing, note_for_card, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
@@ -69,6 +70,9 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) 
     if not (parts := [part for part in parts if len(part)]):
         raise FeduqError(f"{rows.origin} has no row that the model did not train on. Pass new rows.")
     joined = Rows.join(rows.origin, parts)
+    if task.encode(joined.labels[:0]).is_floating_point():  # a wild target would show in the figures that are saved
+        numbers = joined.labels.astype(float)[:, None]
+        joined = replace(joined, y=Bounds.of(numbers, min(settings.min_rows, len(numbers))).coarsened(numbers)[:, 0])
     targets = task.encode(joined.labels)
     counts = task.class_of(targets).bincount(minlength=len(task.classes)).numpy()
     site = LocalWorkers({name: rows}, lambda _: model.network, UserCode())

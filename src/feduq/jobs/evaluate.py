@@ -17,6 +17,7 @@ from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import weaknesses
 from feduq.federation.protocol import EVERYONE
 from feduq.federation.queries import add
+from feduq.federation.summed_workers import LEAST_WORKERS
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.jobs.worker_connection import real_sites
 from feduq.planning.datasets import read_evaluation_sets
@@ -77,6 +78,8 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
                 cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
             summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
             absence = sites.remarks
+            if 0 < len(sites.roster) < LEAST_WORKERS + len(_without_figures(absence)):
+                warn(f"Fewer than {LEAST_WORKERS} sites have test rows, so the masks have hidden little or nothing.")
             if not any(row_count(own.overall) for own in summaries.values()):
                 raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
     context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
@@ -84,6 +87,10 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence
     warn_of_weaknesses(run, config)
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)
+
+
+def _without_figures(remarks: Mapping[str, Any]) -> list[str]:
+    return [site for site, things in remarks["withheld"].items() if any("no --test" in what for what in things)]
 
 
 def warn_if_seen(files: Mapping[str, Any]) -> None:

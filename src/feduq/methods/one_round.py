@@ -28,7 +28,10 @@ def solve_head(coordinator: Coordinator) -> Fitted:
         warn("one-round trains only the last layer, so the others stay random. Use the model linear, or freeze them.")
     sums, cost = coordinator.total(HeadSums(Posterior(members)))
     if not sums.counts.any():
-        raise FeduqError("one-round needs min_rows training rows of a class in one place, or its sums would tell them.")
+        raise FeduqError(
+            "one-round needs min_rows training rows of a class in one place, or its sums would give them away. Add "
+            "rows, or lower min_rows (5 by default) and do not share the model."
+        )
     if not sums.gram.isfinite().all():
         raise Diverged("The features that one-round sums are not finite.")
     weights = coordinator.plan.class_weights

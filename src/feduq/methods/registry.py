@@ -67,7 +67,7 @@ METHODS = {
         ),
         MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle, draws_obstacle)),
         MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
-        MethodSpec("pooled", train=train_pooled, obstacles=(_needs_parts, pooled_obstacle)),
+        MethodSpec("pooled", train=train_pooled, obstacles=(pooled_obstacle, _needs_parts)),
     )
 }
 

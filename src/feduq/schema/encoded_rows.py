@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
+from feduq.data.holdout import Holdout, Range, RowSet, draw_lots
 from feduq.data.image_files import ImageFiles
-from feduq.data.labels import distinct, group_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.torch_datasets import DatasetRows
 from feduq.pretrained.feature_cache import keeping_features
@@ -23,9 +21,8 @@ _CHUNK = 2**22  # values that are encoded at a time
 class EncodedRows:
     """All workers' encoded inputs and targets, end to end on one device.
 
-    `places` are indices into these joined rows. `training`, `temperature` and `thresholds` give each worker's indices
-    for that use, and `held_out` those of the last two together. `first` gives the index of its first row. The inputs of
-    a Dataset, and image files too large to cache, are encoded for each batch.
+    Places are indices into these joined rows, and `first` gives that of each worker's first row. A row's lot decides
+    its use. The inputs of a Dataset, and image files too large to cache, are encoded for each batch.
     """
 
     @keeping_features()
@@ -42,27 +39,11 @@ class EncodedRows:
         everything = Rows.join("", sets)
         self._source, self._y = everything.x, schema.task.encode(everything.labels).to(device)
         ends = np.cumsum([len(rows) for rows in sets])
-        # Each worker's indices into the joined rows, by their use.
-        self.training: dict[str, Index] = {}
-        self.temperature: dict[str, Index] = {}
-        self.thresholds: dict[str, Index] = {}
-        self.held_out: dict[str, Index] = {}
         self.first = {
             name: end - len(rows) for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True)
         }
-        self.independent: dict[str, Index] = {}  # of the thresholds' rows, one for each group and class
-        for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True):
-            places, lots = np.arange(end - len(rows), end), draw(name, rows, holdout)
-            held, first = lots < holdout.share, lots < holdout.share * (1 - THRESHOLD_SHARE)
-            self.training[name], self.temperature[name] = places[~held], places[first]
-            self.held_out[name] = places[held]
-            chosen = held & ~first
-            self.thresholds[name] = self.independent[name] = places[chosen]
-            if rows.groups is not None:
-                keys, codes = group_keys(rows.groups)
-                group = np.unique(keys, return_inverse=True)[1][codes]
-                kinds_of_row = np.column_stack([group, distinct(rows.labels)[1] * bool(schema.classes)])[chosen]
-                self.independent[name] = places[chosen][np.unique(kinds_of_row, axis=0, return_index=True)[1]]
+        self.lots = {name: draw(name, rows, holdout) for name, rows in worker_rows.items()}
+        self._held_out, self._places = holdout.range, dict[tuple[str | None, RowSet, Range | None], Index]()
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None
         if DatasetRows not in kinds and (ImageFiles not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
@@ -78,10 +59,19 @@ class EncodedRows:
         """Whether inputs are read again for every batch, and not kept in memory."""
         return self._x is None
 
-    @cached_property
-    def all_training(self) -> Index:
-        """The indices of all workers' training rows."""
-        return np.concatenate(list(self.training.values()))
+    def places(self, worker: str | None, row_set: RowSet, held_out: Range | None = None) -> Index:
+        """Return the places of a worker's rows of one use, or with None of everyone's.
+
+        `held_out` is the range that a member leaves out, where that is not the set-up's.
+        """
+        if (key := (worker, row_set, held_out)) not in self._places:
+            self._places[key] = np.concatenate(
+                [
+                    self.first[name] + np.flatnonzero(row_set.holds(self.lots[name], held_out or self._held_out))
+                    for name in ([worker] if worker else self.lots)
+                ]
+            )
+        return self._places[key]
 
     def targets(self, places: Index) -> Tensor:
         """Return the encoded targets of these rows, [N]."""

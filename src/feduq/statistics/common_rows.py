@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.projection import Projection
+from feduq.data.holdout import TRAINING
 from feduq.data.rows import Array, Index
 from feduq.data.unusual_values import Bounds, roughly, sample_step
 from feduq.errors import listing
@@ -62,13 +63,13 @@ class CommonRows:
         Rows hide among all those of their process. So a simulation's first worker sums everyone's, and the others none.
         """
         encoded, crowd = worker.get_encoded(), worker.crowd
-        places = encoded.all_training[: None if worker.name == crowd.first else 0]
+        places = encoded.places(None, TRAINING)[: None if worker.name == crowd.first else 0]
         rows = CommonRows(sampler, encoded, places, least := crowd.min_rows)
         while len(rows.places):
             if rows._small.any():
                 worker.withhold("the feature sums of classes", least)
             leaving = rows._small & (not small_classes or rows._small.sum() < least)
-            if rows._evens and not leaving.any() and (leaving := rows._stand_alone()).any():
+            if rows._evens and not leaving.any() and (leaving := rows._stand_alone() | rows._alone_in_a_group()).any():
                 worker.withhold("the feature sums of rows unlike its others", least)
             # Other statistics sum all rows, and the difference must not stand for few either.
             if 0 < (absent := crowd.size - len(rows.places) + leaving.sum()) < least:
@@ -117,9 +118,10 @@ class CommonRows:
             lost = lost[lost.any(1)].astype(float)
             rough = roughly(lost * scales) / scales * ((self._bounds.reach == 0) | self._is_level)
             losses += np.sum([rough, rough**2, lost != 0], 1)
-        for start, end in self._encoder.category_spans if self._evens else ():
-            if len(rare := start + np.flatnonzero(self._level_counts[start:end] < self._min_rows)):
-                losses[:2, rare] = losses[0, rare].mean()  # which of the rare levels it has is not told
+        named = [len(own.categories) for own in self._sampler.network.schema.features if own.kind == "category"]
+        for (start, _), count in zip(self._encoder.category_spans, named, strict=True) if self._evens else ():
+            if len(rare := start + np.flatnonzero(self._level_counts[start : start + count] < self._min_rows)):
+                losses[:2, rare] = losses[0, rare].mean()  # which of the rare categories it has is not told
         return losses
 
     def _evened(self, x: Tensor) -> Tensor:
@@ -151,13 +153,33 @@ class CommonRows:
         rest = torch.cat(rests)
         return ((rest < min(0.55, float(rest.sum()) / 120) * rest.mean() - 1e-4) | torch.cat(moves_rare)).numpy()
 
-    def _columns(self) -> Iterator[Tensor]:
+    def _alone_in_a_group(self) -> Array:
+        """Return a mask of the few rows that move a number within a large class, level or other group.
+
+        If nearly all men have 0 weeks of pregnancy, the sum over the men is the one other value.
+        """
+        first = next(self._columns(bins=False))
+        modes, (low, high) = first.mode(0).values, first.aminmax(dim=0)
+        sparse = ((first != low) & (first != high)).any(0) & ((first == modes).sum(0) >= 3 * self._min_rows)
+        if not sparse.any():
+            return np.zeros(len(self.places), bool)
+
+        def marks() -> Iterator[tuple[Tensor, Tensor]]:
+            """Yield whether each row is in each group, and whether it moves each of those numbers."""
+            for own in self._columns(bins=False):
+                yield torch.cat([moves := own != modes, ~moves], 1).float(), moves[:, sparse].float()
+
+        counts = torch.as_tensor(sum(groups.T @ F.pad(moves, (0, 1), value=1) for groups, moves in marks()))
+        few = ((counts[:, :-1] < self._min_rows) & (counts[:, -1:] >= 4 * self._min_rows)).float()
+        return torch.cat([((groups @ few) * moves).any(1) for groups, moves in marks()]).numpy()
+
+    def _columns(self, bins: bool = True) -> Iterator[Tensor]:
         """Yield, in batches, the class or the target, and the inputs that enter a second moment as they are."""
         encoder, done, classes = self._encoder, 0, self._classes.unique(return_inverse=True)[1]
         counted = Projection.choose(self._inputs, encoder.category_spans, 0, False).is_counted(self._inputs)
         for read in self._read():
             own, x = slice(done, done := done + len(read)), self._evened(read)
-            x = (encoder.expand(x) if self._is_linear else encoder.winsorised(x)[:, : self._inputs]).cpu()
+            x = (encoder.expand(x) if bins and self._is_linear else encoder.winsorised(x)[:, : self._inputs]).cpu()
             parts = [
                 x[:, ~F.pad(counted, (0, x.shape[1] - self._inputs))],
                 F.one_hot(classes[own], int(classes.max()) + 1),

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
-from feduq.data.labels import Label, distinct, plain, positions
+from feduq.data.holdout import THRESHOLDS, TRAINING
+from feduq.data.labels import Label, distinct, group_keys, plain, positions
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
@@ -216,7 +217,7 @@ class SubgroupCounts(Statistic[Tensor]):
 class TrainingRows(Statistic[int]):
     """Counts the rows that are not held out."""
 
-    row_set = "training"
+    row_set = TRAINING
 
     def zero(self, network: Network) -> int:
         return 0
@@ -232,12 +233,17 @@ class ThresholdRows(Statistic[Tensor]):
     A group counts once in each class that it has.
     """
 
-    row_set = "thresholds"
+    row_set = THRESHOLDS
 
     def zero(self, network: Network) -> Tensor:
         return torch.zeros(len(network.schema.classes) or 1, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         network, encoded = worker.get_network(), worker.get_encoded()
-        classes = network.schema.task.class_of(encoded.targets(encoded.independent[worker.name]))
+        places = encoded.places(worker.name, THRESHOLDS)
+        classes = network.schema.task.class_of(encoded.targets(places))
+        if (groups := worker.rows.groups) is not None:
+            keys, codes = group_keys(groups[places - encoded.first[worker.name]])
+            units = torch.from_numpy(np.unique(keys, return_inverse=True)[1][codes])
+            classes = torch.stack([classes, units]).unique(dim=1)[0] if len(places) else classes
         return classes.bincount(minlength=len(self.zero(network)))

@@ -9,6 +9,7 @@ import torch
 from feduq.calibration.conformal import Histogram
 from feduq.calibration.scaling import logs
 from feduq.calibration.statuses import Calibrated
+from feduq.data.holdout import HELD_OUT
 from feduq.data.rows import Array
 from feduq.evaluation.metric_sums import METRICS, OF_A_PART, Summary, summarise
 from feduq.evaluation.metrics.metric import MetricContext
@@ -18,7 +19,7 @@ from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.statistics.held_out import CalibratedStatistic
-from feduq.statistics.moments import shareable_targets
+from feduq.statistics.moments import shareable_labels
 from feduq.tasks.task import Task
 
 
@@ -52,16 +53,14 @@ class EvaluationSums(CalibratedStatistic[RunSums]):
 class HeldOutSums(CalibratedStatistic[Summary]):
     """Summarises the answers on the held-out rows, by which `fit` tells a model's weaknesses."""
 
-    row_set = "held_out"
+    row_set = HELD_OUT
 
     def zero(self, network: Network) -> Summary:
         return part_summary(network.schema.task, self.no_outputs(network), np.zeros(0), self.calibrated)
 
     def compute(self, worker: WorkerData) -> Summary:
         outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
-        task, rows = worker.get_network().schema.task, worker.chosen_rows
-        labels = rows.labels if task.classes else shareable_targets(worker, rows)[:, 0]  # or the error would tell one
-        return part_summary(task, outputs, labels, self.calibrated)
+        return part_summary(worker.get_network().schema.task, outputs, shareable_labels(worker), self.calibrated)
 
 
 def part_summary(

@@ -8,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.promises import THRESHOLDS, Histograms, Promises
+from feduq.calibration.promises import CONFIDENCES, Histograms, Promises
 from feduq.calibration.scaling import GRID, LogLoss, Scaling, TemperatureSums, derivatives, log_loss
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
+from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
 from feduq.inference.batch_prediction import no_outputs, output_batches
 from feduq.inference.local_calibration import answer_counts, score_histograms
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
+from feduq.statistics.moments import shareable_labels
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ class CalibratedStatistic(Statistic[Reply]):
 
     def batches(self, worker: WorkerData) -> Iterator[tuple[ModelOutputs, Tensor]]:
         """Yield the outputs and the targets of the rows that the statistic stands for, in at least one batch."""
-        targets, sampler = worker.get_encoded().targets(worker.places).cpu(), worker.sampler(self.posterior)
+        targets, sampler = (
+            worker.get_network().schema.task.encode(shareable_labels(worker)),
+            worker.sampler(self.posterior),
+        )
         inputs = (x for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once))
         for _, outputs in output_batches(
             sampler, self.calibrated.distance, self.subgroups, worker.chosen_rows, inputs=inputs
@@ -54,7 +59,7 @@ class CalibratedStatistic(Statistic[Reply]):
 class TemperatureDerivatives(Statistic[TemperatureSums]):
     """Sums the held-out loss's derivatives at each point of the grid, for a temperature on top of `scaling`."""
 
-    row_set = "temperature"
+    row_set = SCALING
 
     posterior: Posterior
     scaling: Scaling
@@ -91,7 +96,7 @@ class ErrorSums:
 class StandardisedErrors(Statistic[ErrorSums]):
     """Sums the squared standardised errors of the held-out rows."""
 
-    row_set = "temperature"
+    row_set = SCALING
 
     posterior: Posterior
 
@@ -111,7 +116,7 @@ class StandardisedErrors(Statistic[ErrorSums]):
 class LogLossDerivatives(Statistic[LogLoss]):
     """Sums the loss of all held-out rows under a scaling, for one step of Newton's method."""
 
-    row_set = "held_out"
+    row_set = HELD_OUT
 
     posterior: Posterior
     scaling: Scaling
@@ -133,7 +138,7 @@ class LogLossDerivatives(Statistic[LogLoss]):
 class ScoreHistograms(CalibratedStatistic[Histograms]):
     """Counts the conformal scores under `scaling`, and the log-distances, of the rows that set the thresholds."""
 
-    row_set = "thresholds"
+    row_set = THRESHOLDS
 
     scaling: Scaling
     promises: Promises
@@ -148,7 +153,7 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
     def compute(self, worker: WorkerData) -> Histograms:
         network, few = worker.get_network(), self._too_small(worker)
         total = self.zero(network)
-        withheld = len(worker.get_encoded().thresholds[worker.name]) - len(worker.places)
+        withheld = len(worker.get_encoded().places(worker.name, THRESHOLDS)) - len(worker.places)
         for outputs, targets in self.batches(worker):
             hidden = np.isin(outputs.subgroups, few)
             total = add(
@@ -172,12 +177,12 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
 class AnswerCounts(CalibratedStatistic[Tensor]):
     """Counts the familiar answers that reach each confidence, and the wrong ones: [2, classes, thresholds]."""
 
-    row_set = "thresholds"
+    row_set = THRESHOLDS
 
     max_error: float
 
     def zero(self, network: Network) -> Tensor:
-        return torch.zeros(2, len(network.schema.classes), THRESHOLDS, dtype=torch.int64)
+        return torch.zeros(2, len(network.schema.classes), CONFIDENCES, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         task = worker.get_network().schema.task

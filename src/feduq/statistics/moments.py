@@ -1,5 +1,6 @@
 """Moments and histograms of the columns and the target, from which they are scaled and binned."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -80,9 +81,10 @@ def shareable_numbers(worker: WorkerData, encoder: AnyEncoder) -> Iterator[Array
     if not encoder.accepts(x := worker.rows.x):
         raise Refusal(f"It does not hold {encoder}.")
     chunks = map(encoder.numbers, encoder.chunks(x))
-    if len(encoder.shape) > 1:  # a row of an image or a signal has many values in each channel
+    if len(encoder.shape) > 1 and encoder.dtype in ("uint8", "uint16"):  # no pixel outweighs all others
         return chunks
-    bounds = worker.crowd.bounds(encoder, encoder.channels, lambda rows: encoder.numbers(rows.x))
+    width = math.prod(encoder.shape) if len(encoder.shape) > 1 else encoder.channels
+    bounds = worker.crowd.bounds(encoder, width, lambda rows: encoder.numbers(rows.x))
     return _coarsened(worker, bounds, chunks, encoder.channel_names or encoder.columns_at(range(encoder.channels)))
 
 
@@ -94,6 +96,13 @@ def shareable_targets(worker: WorkerData, rows: Rows) -> Array:
 
     bounds = replace(worker.crowd.bounds("target", 1, targets), sparse=np.zeros(1, bool))
     return np.concatenate([*_coarsened(worker, bounds, [targets(rows)], ["the target"])])
+
+
+def shareable_labels(worker: WorkerData) -> Array:
+    """Return the labels of the rows that a query stands for. A wild number would show in their errors."""
+    rows = worker.chosen_rows
+    is_number = worker.get_encoded().targets(worker.places[:0]).is_floating_point()
+    return shareable_targets(worker, rows)[:, 0] if is_number else rows.labels
 
 
 def _coarsened(worker: WorkerData, bounds: Bounds, chunks: Iterable[Array], names: Sequence[str]) -> Iterator[Array]:

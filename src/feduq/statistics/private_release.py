@@ -15,6 +15,7 @@ from feduq.calibration.private_calibration import (
     noise_of,
 )
 from feduq.calibration.scaling import Scaling, logs
+from feduq.data.holdout import HELD_OUT
 from feduq.federation.protocol import Noise
 from feduq.federation.queries import WorkerData, add
 from feduq.inference.model_outputs import ModelOutputs
@@ -27,7 +28,7 @@ from feduq.statistics.held_out import CalibratedStatistic
 class PrivateRelease(CalibratedStatistic[PrivateSums]):
     """Sums what calibration needs, as a Gaussian mechanism with the multiplier of `noise`."""
 
-    row_set = "held_out"
+    row_set = HELD_OUT
     noisy = True
 
     by_class: bool
@@ -40,7 +41,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         """Nothing is withheld and no output is refused, since either would tell of the rows without noise."""
         network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.posterior)
         total, distance = self.zero(network), self.calibrated.distance
-        for x, targets in encoded.batches(encoded.held_out[worker.name], sampler.rows_at_once):
+        for x, targets in encoded.batches(encoded.places(worker.name, HELD_OUT), sampler.rows_at_once):
             outputs, features = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
             distances = distance(distance.vectors(features, x, inputs)).numpy() if distance else None

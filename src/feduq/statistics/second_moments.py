@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from feduq.calibration.mahalanobis import Distance, fit_distance
 from feduq.calibration.projection import Projection, packed, symmetric
+from feduq.data.holdout import TRAINING
 from feduq.federation.queries import Statistic, WorkerData, add
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
@@ -45,7 +46,7 @@ class ClassSums:
 class HeadSums(Statistic[ClassSums]):
     """Sums the features as the last layer gets them. In regression, the encoded target is one more entry at the end."""
 
-    row_set = "training"
+    row_set = TRAINING
 
     member: Posterior  # of one member
 
@@ -77,7 +78,7 @@ class FeatureSums(Statistic[ClassSums]):
     The last class stands for all those that have too few rows.
     """
 
-    row_set = "training"
+    row_set = TRAINING
 
     member: Posterior  # of one member
     projection: Projection
@@ -146,7 +147,7 @@ class KroneckerFactors:
 class Curvature(Statistic[KroneckerFactors]):
     """Sums the Kronecker factors of one member's last layer over the training rows."""
 
-    row_set = "training"
+    row_set = TRAINING
 
     member: Posterior  # of one member
 
@@ -174,7 +175,7 @@ class BatchNormSums(Statistic[dict[str, Tensor]]):
     share a batch, and only the sums of the first layer are the same for every split of the rows.
     """
 
-    row_set = "training"
+    row_set = TRAINING
 
     states: State
     share: float  # of the rows, drawn at random

@@ -106,8 +106,13 @@ def odd_units(names: Sequence[str | None], moments: Mapping[str, MomentSums], ag
         for site, own_mean, own_std in zip(known, means, stds, strict=True):
             apart = abs(own_mean - means[usual]) > own_std + stds[usual] and _ratio(own_mean, means[usual]) > 1.8
             scaled = min(_ratio(own_mean, means[usual]), _ratio(own_std, stds[usual])) > 7 and own_std * stds[usual] > 0
-            # Another unit among the rest widens its spread more than its mean, and is not this site's fault.
-            mixed = against_rest and stds[usual] * own_mean > 2 * own_std * means[usual]
+            # The rest may hold another unit. Its spread is then as wide as its mean, or its large values are like these.
+            mixed = (
+                against_rest
+                and stds[usual] > 0.8 * means[usual]
+                and stds[usual] * own_mean > 2 * own_std * means[usual]
+            )
+            apart &= not (mixed and _ratio(own_mean, means[usual] + stds[usual] ** 2 / max(means[usual], 1e-300)) < 1.8)
             # Among many sites that all differ, such as one for each patient, one must stand out from those.
             crowd = len(known) > 4 and abs(own_mean - means[usual]) < 12 * np.median(np.abs(means - means[usual]))
             if (scaled and not mixed) or (apart and not crowd):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from feduq.data.holdout import Holdout, draw_lots
+from feduq.data.holdout import TRAINING, Holdout, draw_lots
 from feduq.data.rows import Array, Index, Rows
 from feduq.federation.dynamic_averaging import has_drifted
 from feduq.federation.protocol import (
@@ -105,7 +105,9 @@ class LocalWorkers(Workers):
 
     def weight(self, worker: str, setup: Setup) -> int:
         """Return a worker's weight by size: its training rows, or in a private job its public number of rows."""
-        return len(self._worker_rows[worker] if setup.private else self._prepared_for(setup).encoded.training[worker])
+        if setup.private:
+            return len(self._worker_rows[worker])
+        return len(self._prepared_for(setup).encoded.places(worker, TRAINING))
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         prepared = self._prepared_for(request.setup)
@@ -237,7 +239,7 @@ class LocalWorkers(Workers):
             if kept.state is None:
                 return None
             start = prepared.network.layout.completed(kept.state, start)
-        rows = encoded.all_training if assignment.worker == EVERYONE else encoded.training[assignment.worker]
+        rows = encoded.places(None if assignment.worker == EVERYONE else assignment.worker, TRAINING)
         if request.plan.noise:
             # How many rows are held out is a secret, so a step is divided by what the public count leads one to expect.
             names = self.names if assignment.worker == EVERYONE else [assignment.worker]

@@ -17,7 +17,6 @@ from feduq.models.network import Network
 from feduq.seeds import derive
 from feduq.statistics.profiles import are_classes
 from feduq.statistics.second_moments import BatchNormSums
-from feduq.worker.local_workers import Prepared
 from feduq.worker.site_worker import SiteWorker
 
 
@@ -67,10 +66,3 @@ class PinnedWorker(SiteWorker):
 
     def _draw_lots(self, setup: Setup) -> Callable[[str, Rows, Holdout], Array]:
         return draw_lots if setup.private else lambda *_: self.lots
-
-    def _prepare(self, setup: Setup) -> Prepared:
-        prepared = super()._prepare(setup)
-        training = prepared.encoded.training
-        if len(training[self._name]) < self._least and not setup.private:
-            training[self._name] = training[self._name][:0]
-        return prepared

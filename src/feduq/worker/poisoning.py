@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feduq.config.settings import Settings
+from feduq.data.holdout import TRAINING
 from feduq.data.rows import Rows
 from feduq.errors import FeduqError
 from feduq.federation.protocol import LocalTraining, Setup
@@ -43,7 +44,7 @@ class PoisonedWorkers(LocalWorkers):
         prepared = super()._prepare(setup)
         if self._poison == "labels":
             for name in self.poisoned:
-                rows = prepared.encoded.training[name]
+                rows = prepared.encoded.places(name, TRAINING)
                 prepared.encoded.relabel(rows, setup.schema.task.corrupt(prepared.encoded.targets(rows)))
         return prepared
 

@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from feduq.data.holdout import Holdout, draw_lots
-from feduq.data.labels import positions
-from feduq.data.rows import Index, Rows
+from feduq.data.holdout import THRESHOLDS, TRAINING, Holdout
+from feduq.data.rows import Array, Index, Rows
 from feduq.errors import warn
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.network import Network
-from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import derive
 from feduq.worker.engine import UserCode, WorkItem
 from feduq.worker.local_workers import LocalWorkers, Prepared
@@ -31,45 +29,34 @@ class SiteWorker(LocalWorkers):
 
     def _prepare(self, setup: Setup) -> Prepared:
         setup.schema.check(self._rows)
-        prepared, classes, name = super()._prepare(setup), setup.schema.classes, self._name
+        prepared, task, holdout = super()._prepare(setup), setup.schema.task, setup.holdout
+        unknown = (task.class_of(task.encode(self._rows.labels)) < 0).numpy()  # no site may name their label
         if setup.private:  # the noise protects, and to leave rows out would tell of them
-            if classes and (unknown := int((positions(self._rows.labels, classes) < 0).sum())):
-                warn(f"{unknown:,} rows have labels that the schema does not declare, and do not train.")
+            if unknown.any():
+                warn(f"{unknown.sum():,} rows have labels that the schema does not declare, and do not train.")
             return prepared
-        encoded = prepared.encoded
-        if classes:  # a label that every site withheld is no class
-            for use in (
-                encoded.training,
-                encoded.temperature,
-                encoded.thresholds,
-                encoded.independent,
-                encoded.held_out,
-            ):
-                use[name] = use[name][encoded.targets(use[name]).cpu().numpy() >= 0]
-        if setup.holdout.top_up and self._rows.groups is None:
-            self._top_up(encoded, setup.holdout)
-        encoded.training[name] = self._enough(encoded.training[name], "its training")
+        lots = prepared.encoded.lots[self._name] = np.where(unknown, np.nan, prepared.encoded.lots[self._name])
+        if holdout.top_up and self._rows.groups is None:
+            self._top_up(lots, holdout)
+        if (training := TRAINING.holds(lots, holdout.range)).sum() < self.crowd.min_rows:
+            self._enough(np.flatnonzero(training), "its training")
+            lots[training] = np.nan
         return prepared
 
-    def _top_up(self, encoded: EncodedRows, holdout: Holdout) -> None:
-        """Bring too few rows for the thresholds up to `min_rows`, or down to none, by chance.
+    def _top_up(self, lots: Array, holdout: Holdout) -> None:
+        """Change the lots so that too few rows for the thresholds become `min_rows`, or none, by chance.
 
         To withhold them would leave small sites out of the thresholds. With c rows the site goes up with the chance
         c / min_rows, so each of its rows is as likely to set the thresholds as a row of any other site.
         """
-        name, chosen = self._name, encoded.thresholds[self._name]
-        if not 0 < len(chosen) < self.min_rows:
+        chosen = THRESHOLDS.holds(lots, holdout.range)
+        if not 0 < (count := int(chosen.sum())) < self.min_rows:
             return
-        if derive(holdout.seed, name, "top up") / 2**63 < len(chosen) / self.min_rows:
-            others = np.concatenate([encoded.temperature[name], encoded.training[name]])
-            more = others[np.argsort(draw_lots(name, self._rows, holdout)[others])[: self.min_rows - len(chosen)]]
-            chosen = np.union1d(chosen, more)
+        if derive(holdout.seed, self._name, "top up") / 2**63 < count / self.min_rows:
+            others = np.flatnonzero(~chosen & ~np.isnan(lots))
+            lots[others[np.argsort(lots[others])[: self.min_rows - count]]] = lots[chosen][0]
         else:
-            chosen = chosen[:0]
-        encoded.thresholds[name] = encoded.independent[name] = chosen
-        encoded.training[name] = np.setdiff1d(encoded.training[name], chosen)
-        encoded.held_out[name] = np.union1d(encoded.held_out[name], chosen)
-        encoded.temperature[name] = np.setdiff1d(encoded.held_out[name], chosen)
+            lots[chosen] = 0
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         item = super()._work_item(request, assignment, prepared)
