@@ -106,7 +106,7 @@ def odd_units(names: Sequence[str | None], moments: Mapping[str, MomentSums], ag
         for site, own_mean, own_std in zip(known, means, stds, strict=True):
             apart = abs(own_mean - means[usual]) > own_std + stds[usual] and _ratio(own_mean, means[usual]) > 1.8
             scaled = min(_ratio(own_mean, means[usual]), _ratio(own_std, stds[usual])) > 7 and own_std * stds[usual] > 0
-            # The rest may hold another unit. Its spread is then as wide as its mean, or its large values are like these.
+            # The rest may hold another unit. Its spread is then as wide as its mean, or its large values are these.
             mixed = (
                 against_rest
                 and stds[usual] > 0.8 * means[usual]
