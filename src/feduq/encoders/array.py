@@ -63,6 +63,10 @@ class ArrayEncoder(Encoder):
     def channels(self) -> int:
         return self.shape[0] if self.by_channel else super().channels
 
+    @property
+    def suited_model(self) -> str | None:
+        return "cnn1d" if holds_signals(self) else None
+
 
 def holds_signals(encoder: Encoder) -> bool:
     """Whether the rows look like signals: floats of the shape C×T, over at least 16 points in time."""

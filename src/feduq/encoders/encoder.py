@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor
 
 from feduq.data.rows import Array
 from feduq.pretrained.backbone import Backbone
+
+if TYPE_CHECKING:
+    from feduq.encoders.table import Feature
 
 _CHUNK = 2**18  # values that are held in float64 at a time
 
@@ -30,6 +33,9 @@ class Encoder(ABC):
     dtype: str  # of the stored rows
     mean: tuple[float, ...] = ()  # of each channel or column of an array; empty where it is not standardised
     std: tuple[float, ...] = ()
+
+    reads_table: ClassVar[bool] = False  # its rows have named columns
+    gives_pixels: ClassVar[bool] = False  # the network's input is images, with their channels first
 
     @classmethod
     @abstractmethod
@@ -104,6 +110,43 @@ class Encoder(ABC):
         """Yield `x` in chunks whose `numbers` take little memory."""
         step = max(1, _CHUNK // max(1, self.channels, math.prod(self.shape)))
         return (x[start : start + step] for start in range(0, len(x), step))
+
+    def unpack(self, x: Tensor) -> dict[str, Tensor] | tuple[Tensor, ...]:
+        """Return the network's input as the dict or the tuple that `field_names` names."""
+        return (x,)
+
+    def without_bins(self) -> Self:
+        """Return the encoder that gives a module standardised numbers and categories alone."""
+        return self
+
+    def with_series(self, series: tuple[str, ...]) -> Self:
+        """Return the encoder whose windows, if it has any, end where one of these columns changes."""
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the settings `numbers`, `text` and `window` that its fields fix."""
+        return {}
+
+    @property
+    def suited_model(self) -> str | None:
+        """The built-in model that is made for this input, if one is."""
+        return None
+
+    @property
+    def field_names(self) -> list[str]:
+        """The keys or places of the tensors that a module gets, if it gets a dict or a tuple."""
+        return []
+
+    @property
+    def table_features(self) -> tuple["Feature", ...]:
+        """The numbers, dates and categories that it reads from a table."""
+        return ()
+
+    @cached_property
+    def inputs_of(self) -> dict["Feature", slice]:
+        """The place in the network's input of each column of a table."""
+        return {}
 
     @property
     def expands(self) -> bool:

@@ -65,13 +65,16 @@ class FieldsEncoder(Encoder):
         return self._of_floats.float()
 
     def unpack(self, x: Tensor) -> dict[str, Tensor] | tuple[Tensor, ...]:
-        """Return the network's input as the dict or the tuple that the user gave."""
         pieces = x.split([math.prod(own.shape) for own in self.fields], 1)
         parts = {
             own.name: piece.reshape(x.shape[0], *own.shape).to(getattr(torch, own.dtype))
             for own, piece in zip(self.fields, pieces, strict=True)
         }
         return tuple(parts.values()) if self.fields[0].name.isdecimal() else parts
+
+    @property
+    def field_names(self) -> list[str]:
+        return [own.name for own in self.fields]
 
     @property
     def _of_floats(self) -> Tensor:

@@ -22,6 +22,8 @@ class ImageEncoder(Encoder):
 
     kind: Literal["image"]
 
+    gives_pixels = True
+
     @classmethod
     def of(cls, x: Any) -> Self | None:
         if isinstance(x, ImageFiles):
@@ -61,3 +63,7 @@ class ImageEncoder(Encoder):
     def clamp(self, inputs: Tensor) -> Tensor:
         black, white = (inputs.new_full((1, 1, 1, self.channels), value, dtype=torch.uint8) for value in (0, 255))
         return inputs.clamp(self.feed(black), self.feed(white))
+
+    @property
+    def suited_model(self) -> str | None:
+        return "cnn" if min(self.shape[1:]) >= 16 else None

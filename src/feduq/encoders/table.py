@@ -77,6 +77,8 @@ class TableEncoder(Encoder):
     features: tuple[Feature, ...] = ()
     binned: bool = False
 
+    reads_table = True
+
     @classmethod
     def of(cls, x: Any) -> Self | None:
         return cls.with_features(()) if isinstance(x, Table) else None
@@ -88,7 +90,6 @@ class TableEncoder(Encoder):
         return cls("table", shape, "float32", features=tuple(features), binned=binned)
 
     def without_bins(self) -> Self:
-        """Return the encoder that gives a module these columns as standardised numbers and categories alone."""
         return self.with_features([replace(feature, edges=(), parts=()) for feature in self.features])
 
     def __str__(self) -> str:
@@ -167,6 +168,14 @@ class TableEncoder(Encoder):
                 warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return {"numbers": "bins" if self.binned else "standard"}
+
+    @property
+    def table_features(self) -> tuple[Feature, ...]:
+        return self.features
+
+    @property
     def expands(self) -> bool:
         return self.binned
 
@@ -205,7 +214,6 @@ class TableEncoder(Encoder):
 
     @cached_property
     def inputs_of(self) -> dict[Feature, slice]:
-        """Each column's place in the network's input."""
         ordered = self._numeric + self._categorical
         ends = np.cumsum([feature.width for feature in ordered]).tolist()
         return {feature: slice(end - feature.width, end) for feature, end in zip(ordered, ends, strict=True)}

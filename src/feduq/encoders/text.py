@@ -98,6 +98,10 @@ class TextEncoder(TableEncoder):
         return torch.cat([x[:, : -self._tail], features * math.sqrt(self.backbone.width)], 1)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"text": self.text.name}
+
+    @property
     def head_shape(self) -> tuple[int, ...]:
         return (self.module_shape[0] - self._tail + self.backbone.width,)
 

@@ -33,6 +33,9 @@ class WindowEncoder(TableEncoder):
     def without_bins(self) -> Self:
         return self
 
+    def with_series(self, series: tuple[str, ...]) -> Self:
+        return replace(self, series=series)
+
     def __str__(self) -> str:
         return f"windows of {self.shape[1]:,} rows of a table"
 
@@ -62,6 +65,14 @@ class WindowEncoder(TableEncoder):
 
     def attack_step(self) -> Tensor:
         return super().attack_step()[:, None]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"window": self.shape[1]}
+
+    @property
+    def suited_model(self) -> str:
+        return "cnn1d"
 
     @property
     def module_shape(self) -> tuple[int, ...]:

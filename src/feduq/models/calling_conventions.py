@@ -12,26 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from feduq.calibration.scaling import logs
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.fields import FieldsEncoder
 from feduq.errors import FeduqError, calling_user_code
 from feduq.tasks.task import Task
 
 
 def adapt_input(module: nn.Module, encoder: Encoder) -> None:
     """Let the module get its bins, or its dict or tuple, from the network's input."""
-    if not (encoder.expands or isinstance(encoder, FieldsEncoder)):
+    if not (encoder.expands or encoder.field_names):
         return
     if isinstance(module, torch.jit.ScriptModule):
         raise FeduqError("A TorchScript module cannot take bins, a dict or a tuple. Return it unscripted.")
-    if not isinstance(encoder, FieldsEncoder):
+    if not encoder.field_names:
         module.register_forward_pre_hook(lambda _, inputs: encoder.expand(*inputs), prepend=True)
         return
     parameters = list(inspect.signature(module.forward).parameters.values())
     # A forward with one parameter gets the dict or the tuple whole, unless that parameter is the dict's only key.
     whole = len(parameters) == 1 and parameters[0].kind is parameters[0].POSITIONAL_OR_KEYWORD
-    whole = whole and [own.name for own in encoder.fields] != [parameters[0].name]
+    whole = whole and encoder.field_names != [parameters[0].name]
 
     def unpack(layer: nn.Module, inputs: tuple[Tensor], keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         parts = encoder.unpack(*inputs)
@@ -79,11 +77,4 @@ def standard_outputs(link: Link, outputs: Tensor, task: Task) -> Tensor:
     if not isinstance(linked, Tensor) or linked.shape != rows.shape:
         given = list(linked.shape) if isinstance(linked, Tensor) else type(linked).__name__
         raise FeduqError(f"The link must give a tensor of the outputs' shape, {list(rows.shape)}, not {given}.")
-    linked = linked.double().reshape(outputs.shape)
-    if not task.classes:
-        if checked and (linked[..., 1] <= 0).any():
-            raise FeduqError("In regression the link must give a mean, and a standard deviation above 0.")
-        return torch.stack([linked[..., 0], 2 * linked[..., 1].log()], -1)
-    if checked and ((linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any()):
-        raise FeduqError("The link must give probabilities: no value below 0, and a sum of 1 in each row.")
-    return logs(linked)
+    return task.unlink(linked.double().reshape(outputs.shape), checked)

@@ -187,7 +187,7 @@ class Network:
                     output = module(schema.encoder.example(rows))
         except Exception as error:
             shape = "×".join(map(str, schema.encoder.head_shape))
-            how = "" if schema.encoder.kind == "fields" else f", which it gets as a tensor of shape N×{shape}"
+            how = "" if schema.encoder.field_names else f", which it gets as a tensor of shape N×{shape}"
             raise FeduqError(f"The model cannot take {schema.encoder}{how} ({cause(error)}).") from error
         if not isinstance(output, Tensor):
             raise FeduqError(

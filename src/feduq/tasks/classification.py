@@ -1,6 +1,6 @@
 """Classification: one logit for each class, cross-entropy, and prediction sets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
-from feduq.calibration.scaling import Scaling, log_loss, recalibrate_probabilities
+from feduq.calibration.scaling import Scaling, log_loss, logs, recalibrate_probabilities
 from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated, log_odds
 from feduq.data.labels import positions
 from feduq.data.rows import Array
+from feduq.errors import FeduqError, listing
 from feduq.metrics import brier, nll
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Targets, Task, ratio
@@ -34,6 +35,8 @@ class Classification(Task):
 
     output_meaning = "a logit for each class"
     headline, higher_is_better, statuses = "accuracy", True, STATUSES
+    target_dtype, scaling_fit, keeps_scores = torch.int64, "temperature", True
+    region, unbounded, mean_format = "set", "every set holds every label", ".1%"
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:
@@ -132,6 +135,42 @@ class Classification(Task):
             "brier": ratio(sums["brier"], sums["known"]),
             **{name: ratio(sums[name], rows) for name in ("coverage", "set_size") if name in sums},
         }
+
+    @property
+    def conformal_groups(self) -> int:
+        return len(self.classes)
+
+    def class_of(self, targets: Tensor) -> Tensor:
+        return targets.cpu()
+
+    def ignoring_unknown(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda outputs, y: loss(outputs, y.clamp(min=0)) * (y >= 0)
+
+    def unknown_labels(self, y: Array, origin: str) -> Array:
+        return y[self.truth(y) < 0]
+
+    def checked_samples(self, samples: Array, source: str) -> Array:
+        if samples.shape[2] != self.outputs:
+            raise FeduqError(f"{source} gives {samples.shape[2]} probabilities for {self.outputs} classes.")
+        if not (samples.min() >= 0 and np.allclose(samples.sum(2), 1, atol=0.02)):
+            raise FeduqError(f"{source} must give probabilities that sum to 1. Apply a softmax to logits.")
+        return samples / samples.sum(2, keepdims=True)
+
+    def unlink(self, linked: Tensor, checked: bool) -> Tensor:
+        if checked and ((linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any()):
+            raise FeduqError("The link must give probabilities: no value below 0, and a sum of 1 in each row.")
+        return logs(linked)
+
+    @property
+    def mean_name(self) -> str:
+        return f'risk of "{self.classes[1]}"' if len(self.classes) == 2 else "confidence"
+
+    def describe(self, target: str, counts: Sequence[int] | None) -> str:
+        counted = [f"{label} ({count:,})" for label, count in zip(self.classes, counts or (), strict=False)]
+        return f"Classes: {listing(counted or self.classes, 12)}."
+
+    def describe_quality(self, quality: float) -> str:
+        return f"accuracy {quality:.2%}"
 
 
 def confidence_gaps(probabilities: Array, truth: Array) -> Array:

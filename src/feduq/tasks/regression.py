@@ -1,8 +1,8 @@
 """Regression: a mean and a log-variance of the standardised target, and prediction intervals."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -42,7 +42,7 @@ class Regression(Task):
 
     output_meaning = "a mean and a log-variance"
     headline, higher_is_better, statuses = "rmse", False, ("ok", "unfamiliar")
-    outputs, wrong_quantile = 2, 0.9
+    outputs, wrong_quantile, scaling_fit = 2, 0.9, "stretch"
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:
@@ -149,6 +149,27 @@ class Regression(Task):
             width = None if sums["infinite"] else ratio(sums["width"], rows)
             result |= {"coverage": ratio(sums["coverage"], rows), "interval_width": width}
         return result
+
+    def admitting(self, y: Array) -> Self:
+        return replace(self, nonnegative=False) if self.truth(y).min() < 0 else self
+
+    def checked_samples(self, samples: Array, source: str) -> Array:
+        if samples.shape[2] != 2 or not (np.isfinite(samples).all() and samples[..., 1].min() > 0):
+            raise FeduqError(f"{source} must give [S, N, 2]: a mean, and a standard deviation above 0.")
+        return samples
+
+    def unlink(self, linked: Tensor, checked: bool) -> Tensor:
+        if checked and (linked[..., 1] <= 0).any():
+            raise FeduqError("In regression the link must give a mean, and a standard deviation above 0.")
+        return torch.stack([linked[..., 0], 2 * linked[..., 1].log()], -1)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"target_scale": "log" if self.log_ceiling else "linear"}
+
+    def describe(self, target: str, counts: Sequence[int] | None) -> str:
+        scale = "" if counts is None else f": mean {self.target_mean:.4g}, spread {self.target_std:.4g}"
+        return f"Regression of {target}{scale}."
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""

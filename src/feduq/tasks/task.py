@@ -1,9 +1,9 @@
 """The interface of a task. Below, N counts rows, S predictions for each row, and K a network's outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import UNCALIBRATED, Calibrated
-from feduq.data.labels import Label, positions
+from feduq.data.labels import Label, distinct, positions
 from feduq.data.rows import Array, Index
+from feduq.errors import FeduqError
 from feduq.tasks.prediction import Prediction, present
 
 
@@ -39,6 +40,15 @@ class Task(ABC):
     statuses: ClassVar[tuple[str, ...]]  # those that its answers can have
     # Where errors have a size, answers past this quantile of them count as wrong.
     wrong_quantile: ClassVar[float | None] = None
+    target_dtype: ClassVar[torch.dtype] = torch.float32  # of what `encode` gives
+    # What is fitted on held-out rows before the thresholds are set. With None, the answers stay as they are.
+    scaling_fit: ClassVar[Literal["temperature", "stretch"] | None] = None
+    # Whether a new scaling leaves the conformal scores as they were, so that the same rows can fit it and set the
+    # thresholds. Otherwise they are divided.
+    keeps_scores: ClassVar[bool] = False
+    region: ClassVar[str] = "interval"  # what holds the truth with the promised coverage
+    unbounded: ClassVar[str] = "every interval is infinite"  # what an infinite threshold leads to
+    mean_format: ClassVar[str] = ".4g"  # of the mean that `mean_name` names
 
     @classmethod
     @abstractmethod
@@ -126,9 +136,56 @@ class Task(ABC):
     def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
         """Return the task's metrics other than the headline, under their keys in results.json."""
 
+    @property
+    def conformal_groups(self) -> int:
+        """The number of groups of targets that can each have a threshold of their own."""
+        return 1
+
     def class_of(self, targets: Tensor) -> Tensor:
-        """Return each row's class, [N], on the CPU. Without classes, all rows are in class 0."""
-        return targets.cpu() if self.classes else torch.zeros(len(targets), dtype=torch.int64)
+        """Return each row's conformal group, [N], on the CPU. It is -1 for a target that the task does not know."""
+        return torch.zeros(len(targets), dtype=torch.int64)
+
+    def ignoring_unknown(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the loss under which a row with an unknown target takes the same path, and has no gradient."""
+        return loss
+
+    def unknown_labels(self, y: Array, origin: str) -> Array:
+        """Return those of the labels [N] that training never saw, and refuse labels of the wrong type."""
+        if any(isinstance(label, str) for label in distinct(y)[0]):
+            raise FeduqError(f"The model predicts a number, but the targets of {origin} are words.")
+        return y[:0]
+
+    def admitting(self, y: Array) -> Self:
+        """Return the task without any bound on its answers that these labels [N] lie beyond."""
+        return self
+
+    def checked_samples(self, samples: Array, source: str) -> Array:
+        """Return the samples [S, N, K] that a user's function gave, or refuse them. `source` names it."""
+        if samples.shape[2] != self.outputs or not np.isfinite(samples).all():
+            raise FeduqError(f"{source} must give [S, N, {self.outputs}] finite numbers.")
+        return samples
+
+    def unlink(self, linked: Tensor, checked: bool) -> Tensor:
+        """Return the outputs [..., K] that stand for what a user's own link gave. If `checked`, refuse bad values."""
+        raise FeduqError(f"The task {self.name} takes no link of your own. Leave link out.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that its fields fix, other than `task`."""
+        return {}
+
+    @property
+    def mean_name(self) -> str:
+        """What the mean prediction in the figures of `calibration` is a mean of."""
+        return "prediction"
+
+    def describe(self, target: str, counts: Sequence[int] | None) -> str:
+        """Return a sentence on the target. `counts` holds each class's rows, and is None for a declared target."""
+        return f"{self.name.capitalize()} of {target}."
+
+    def describe_quality(self, quality: float) -> str:
+        """Return the headline figure with its name."""
+        return f"{self.headline.upper()} {quality:.4g}"
 
     def predicted_classes(self, prediction: Prediction) -> Index:
         """Return each answer's index in `classes`, [N]. It need not be the likeliest class."""
