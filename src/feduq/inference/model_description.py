@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
 from feduq.atomic_write import write_whole
 from feduq.calibration.statuses import Calibrated
 from feduq.errors import FeduqError
+from feduq.inference.exposed_rows import exposed_by
 from feduq.inference.trained_model import Record
 from feduq.schema.schema import Schema
 
@@ -35,7 +37,8 @@ def described(record: Record) -> dict[str, Any]:
 
 def record_of(description: dict[str, Any]) -> Record:
     """Rebuild the record from what `described` gave, in this format or an earlier one."""
-    setup = description | {"schema": Schema.from_json(description["schema"])}
+    task = "classification" if description["schema"].get("classes") else "regression"  # format 1 names none
+    setup = description | {"schema": Schema.from_json({"task": task} | description["schema"])}
     return TypeAdapter(Record).validate_python(description | {"setup": setup})
 
 
@@ -67,6 +70,14 @@ def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors
     }
     adapter = TypeAdapter(list[Calibrated], config=ConfigDict(arbitrary_types_allowed=True))  # which needs the list
     return adapter.validate_python([entry | parts])[0]
+
+
+def from_format_3(record: Record, calibrated: Calibrated) -> tuple[Record, Calibrated]:
+    """Add what format 4 began to store: the rows of the distance's classes, and what may give rows away."""
+    counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
+    if (distance := calibrated.distance) and len(counts) == len(distance.means):
+        distance = replace(distance, class_rows=torch.tensor(counts))
+    return replace(record, exposed=exposed_by(record, distance)), replace(calibrated, distance=distance)
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:

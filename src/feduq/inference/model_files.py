@@ -17,11 +17,11 @@ from feduq.calibration.statuses import Calibrated
 from feduq.config.config_file import write_config
 from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError, cause, listing, warn
-from feduq.inference.exposed_rows import exposed_by
 from feduq.inference.model_card.card import write_card
 from feduq.inference.model_description import (
     FORMAT,
     described,
+    from_format_3,
     read_description,
     record_of,
     restored,
@@ -133,7 +133,7 @@ def read_model(path: Path) -> Saved:
         tensors = load(weights)
         calibrated = restored(description, _part(tensors, "calibration"), _part(tensors, "distance"))
         if description["format"] < 4:
-            record, calibrated = _from_format_3(record, calibrated)
+            record, calibrated = from_format_3(record, calibrated)
         checksum, posterior = description["weights_sha256"], description["posterior"]
         return Saved(path, record, calibrated, checksum, posterior["dropout_samples"], posterior["seed"], tensors)
     except FeduqError:
@@ -198,14 +198,6 @@ def load_model(
     if link and not network.link(example["given"].to(network.device)).allclose(example["result"], atol=1e-6):
         raise FeduqError(f'The link is not the one that {path} was trained with, as "{saved.record.method}".')
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)
-
-
-def _from_format_3(record: Record, calibrated: Calibrated) -> tuple[Record, Calibrated]:
-    """Add what format 4 began to store: the rows of the distance's classes, and what may give rows away."""
-    counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
-    if (distance := calibrated.distance) and len(counts) == len(distance.means):
-        distance = replace(distance, class_rows=torch.tensor(counts))
-    return replace(record, exposed=exposed_by(record, distance)), replace(calibrated, distance=distance)
 
 
 def open_backbone_of(schema: Schema, name: str | None, device: str) -> None:

@@ -11,7 +11,6 @@ from feduq.data import sources
 from feduq.data.arrays import as_input
 from feduq.data.rows import Rows
 from feduq.data.tensor_fields import has_fields
-from feduq.encoders.fields import FieldsEncoder
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
 from feduq.inference.batch_prediction import Attack, predict_batches
@@ -82,11 +81,7 @@ class TrainedModel:
 
     def read(self, x: Any) -> Rows:
         """Read and check the rows that the user wants answers for."""
-        if (
-            isinstance(encoder := self.schema.encoder, FieldsEncoder)
-            and has_fields(x)
-            and len(x) == len(encoder.fields)
-        ):
+        if (names := self.schema.encoder.field_names) and has_fields(x) and len(x) == len(names):
             x = as_input("The input", x)  # two tensors would pass for x and y
         rows = sources.read(x, "The input", self.reading({}), False, self.schema.encoder.columns)
         self.check(rows)

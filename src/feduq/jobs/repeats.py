@@ -163,14 +163,15 @@ class Repeats:
 
 def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> MethodResult:
     """Train and judge one method, or take its result from the checkpoint."""
-    store, identity, schema = federation.store, federation.arguments.methods[method].identity, federation.summary.schema
+    store, identity = federation.store, federation.arguments.methods[method].identity
     if store and (result := store.recall_result(identity)):
         log.info(f"{method} is taken from the checkpoint.")
     else:
         result = evaluate_model(unwrap(federation.fit(method)), sets, federation.coordinator.settings.fgsm)
         if store:
             store.record_result(identity, result)
-    log.info(f"Seed {result.run['seed']}, {method}: {schema.task.headline} {result.run[schema.task.headline]:.4g}")
+    task = federation.summary.schema.task
+    log.info(f"Seed {result.run['seed']}, {method}: {task.describe_quality(result.run[task.headline])}")
     return result
 
 

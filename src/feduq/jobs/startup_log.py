@@ -6,7 +6,6 @@ from feduq.errors import listing, warn, warn_of_data
 from feduq.jobs.fitting import Fitting
 from feduq.planning.protection import counts_classes
 from feduq.progress import log
-from feduq.tasks.regression import Regression
 
 
 def log_startup(federation: Fitting) -> None:
@@ -18,7 +17,7 @@ def log_startup(federation: Fitting) -> None:
         each = (
             " to ".join(f"{size:,}" for size in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
         )
-    form = "" if schema.encoder.kind == "table" else f" {schema.encoder}"
+    form = "" if schema.encoder.reads_table and not (s.window or s.text) else f" {schema.encoder}"
     log.info(f"Rows: {sum(row_counts.values()):,}{form}. Workers: {len(row_counts):,} ({each}).")
     for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
         if features := [_feature(feature) for feature in schema.features if feature.kind == kind]:
@@ -30,17 +29,9 @@ def log_startup(federation: Fitting) -> None:
         log.info(f"With missing cells: {listing(holed, 40)}.")
     if summary.dropped:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in summary.dropped.items()), 40)}.")
-    if not schema.classes and s.schema:
-        log.info(f"Regression of {s.target or 'y'}.")
-    elif isinstance(task := schema.task, Regression):
-        log.info(f"Regression of {s.target or 'y'}: mean {task.target_mean:.4g}, spread {task.target_std:.4g}.")
-    elif not summary.class_counts:
-        log.info(f"Classes: {listing(schema.classes, 12)}.")
-    else:
-        counts = zip(schema.classes, summary.class_counts, strict=True)
-        log.info(f"Classes: {listing((f'{label} ({count:,})' for label, count in counts), 12)}.")
-        if schema.encoder.kind == "table" and len(schema.classes) > 6 and not isinstance(schema.classes[0], str):
-            log.info("If the target is a quantity, pass --task regression.")
+    log.info(schema.task.describe(s.target or "y", summary.class_counts or (None if s.schema else ())))
+    if schema.encoder.reads_table and len(summary.class_counts) > 6 and not isinstance(schema.classes[0], str):
+        log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:
         held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
         log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")

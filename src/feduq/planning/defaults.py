@@ -11,7 +11,6 @@ from feduq.config.config_file import ADAMW, MUON_STEPS
 from feduq.config.settings import CLIP, DELTA, PLAIN_TRAINING, ResolvedSettings, Settings
 from feduq.encoders.array import holds_signals
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, warn
 from feduq.federation.schedules import momentum_factor, momentum_gain, rounded
 from feduq.federation.server_optimizers import SERVER_OPTIMIZERS, extrapolation
@@ -48,7 +47,7 @@ def choose_model(settings: Settings, schema: Schema, rows: int, signals: bool, n
     name = _suitable_model(settings, schema.encoder, rows, signals) if settings.model == "auto" else settings.model
     if name not in BUILT_IN:
         return settings
-    if schema.encoder.kind == "fields":
+    if schema.encoder.field_names:
         raise FeduqError(f"The built-in models take one tensor, and not {schema.encoder}. Pass a model of your own.")
     takes: dict[str, Any] = _TAKES[name] | ({"dropout": 0.1} if name == "linear" and schema.encoder.pretrained else {})
     values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout", "norm")}
@@ -68,25 +67,22 @@ def _suitable_model(settings: Settings, encoder: Encoder, rows: int, signals: bo
         return "mlp"
     if encoder.pretrained or set(settings.methods or [settings.method]) == {"one-round"}:
         return "linear"
-    if encoder.kind == "window" or holds_signals(encoder):
-        return "cnn1d"
-    if encoder.kind == "image" and min(encoder.shape[1:]) >= 16:
-        return "cnn"
-    return "linear" if settings.epsilon and rows < _FEW_PRIVATE_ROWS and not settings.dropout else "mlp"
+    few = settings.epsilon and rows < _FEW_PRIVATE_ROWS and not settings.dropout
+    return encoder.suited_model or ("linear" if few else "mlp")
 
 
 def model_spec(settings: Settings, encoder: Encoder, rules: Rules) -> ModelSpec:
     """Return the description from which workers build the network."""
     spec = ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0, settings.head)
     spec = replace(spec, rowwise=bool(settings.clip) or settings.norm == "group", frozen_base=rules.frozen_base)
-    return replace(spec, time_parts=2) if encoder.kind == "window" else spec
+    return replace(spec, time_parts=2) if "window" in encoder.settings else spec
 
 
 def for_model(schema: Schema, settings: Settings, built_in: bool) -> Schema:
     """Return a saved model's schema with only the bins and the scaling that this job's model takes."""
-    if isinstance(schema.encoder, TableEncoder) and (settings.numbers or ("bins" if built_in else None)) != "bins":
-        return replace(schema, encoder=schema.encoder.without_bins())
-    return schema if built_in else replace(schema, encoder=replace(schema.encoder, mean=(), std=()))
+    binned = settings.numbers == "bins" or (built_in and not settings.numbers)
+    encoder = schema.encoder if binned else schema.encoder.without_bins()
+    return replace(schema, encoder=encoder if built_in else replace(encoder, mean=(), std=()))
 
 
 def choose_training(
@@ -100,7 +96,7 @@ def choose_training(
     """Resolve the open settings of training, such as the rounds and the rates. `own` marks the user's optimiser."""
     settings = settings if own else choose_optimizers(settings, row_counts, schema, skew)
     settings = replace(settings, **{k: v for k, v in PLAIN_TRAINING.items() if getattr(settings, k) is None})
-    cheap = len(schema.encoder.shape) == 1 and schema.encoder.kind != "fields"
+    cheap = len(schema.encoder.shape) == 1 and not schema.encoder.field_names
     server = str(settings.server_optimizer)
     server_lr = settings.server_lr or SERVER_OPTIMIZERS[server].default_lr
     server_gain = extrapolation(server, server_lr)

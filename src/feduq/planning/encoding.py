@@ -5,13 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from feduq.config.settings import Settings
-from feduq.data.labels import positions
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.windows import series_columns
-from feduq.encoders.table import TableEncoder
-from feduq.encoders.text import TextEncoder
-from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.planning.arguments import Arguments
@@ -64,15 +60,12 @@ def with_rows_checked(summary: DataSummary, settings: Settings, worker_rows: Map
 
 def with_encoding(settings: Settings, schema: Schema) -> Settings:
     """Return the settings with `task`, `numbers` and `target_scale` as the schema has them, and refuse others."""
-    encoder, task = schema.encoder, schema.task
-    found: dict[str, Any] = {
-        "numbers": ("bins" if encoder.binned else "standard") if isinstance(encoder, TableEncoder) else None,
-        "target_scale": ("log" if task.log_ceiling else "linear") if isinstance(task, Regression) else None,
-    }
+    fixed = schema.encoder.settings | schema.task.settings
+    found: dict[str, Any] = {name: fixed.get(name) for name in ("numbers", "target_scale")}
     if settings.numbers == "bins" and not found["numbers"]:
-        raise FeduqError(f"numbers is for the columns of a table, but the data is {encoder}.")
+        raise FeduqError(f"numbers is for the columns of a table, but the data is {schema.encoder}.")
     if settings.target_scale == "log" and not found["target_scale"]:
-        raise FeduqError("target_scale is for a quantity, but the target has classes. Pass task regression.")
+        raise FeduqError(f"target_scale is for a quantity, but the task is {schema.task.name}. Pass task regression.")
     if settings.class_weight and not schema.classes:
         raise FeduqError("class_weight needs classes, but the target is a quantity.")
     for name, value in found.items():
@@ -81,7 +74,7 @@ def with_encoding(settings: Settings, schema: Schema) -> Settings:
                 f"{name} is {getattr(settings, name)}, but the schema or the model to start from has {value}. Leave "
                 f"{name} out, or train a new model without those."
             )
-    return replace(settings, task=task.name, **found)
+    return replace(settings, task=schema.task.name, **found)
 
 
 def may_take_cnn1d(arguments: Arguments, settings: Settings) -> bool:
@@ -97,18 +90,12 @@ def _for_this_job(schema: Schema, settings: Settings) -> Schema:
     The settings decide how rows are cut and trained on, so those that differ from the schema's are refused.
     """
     encoder = schema.encoder
-    saved = {
-        "text": encoder.text.name if isinstance(encoder, TextEncoder) else None,
-        "window": encoder.shape[1] if isinstance(encoder, WindowEncoder) else None,
-        "lora": encoder.pretrained and encoder.pretrained.lora,
-    }
-    for name, value in saved.items():
-        if key(str(getattr(settings, name) or "")) != key(str(value or "")):
+    saved = encoder.settings | {"lora": encoder.pretrained and encoder.pretrained.lora}
+    for name in ("text", "window", "lora"):
+        if key(str(getattr(settings, name) or "")) != key(str((value := saved.get(name)) or "")):
             advice = f"Set {name} to {value}" if value else f"Leave {name} out"
             raise FeduqError(f"{name} must be as in the model that gives the schema. {advice}.")
-    if isinstance(encoder, WindowEncoder):
-        return replace(schema, encoder=replace(encoder, series=series_columns(settings)))
-    return schema
+    return replace(schema, encoder=encoder.with_series(series_columns(settings)))
 
 
 def _fits_a_line(settings: Settings) -> bool:
@@ -135,8 +122,8 @@ def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Set
     """Return the schema without bins or a log scale, where the state_dict in `start_from` shows no sign of them."""
     encoder, task = schema.encoder, schema.task
     width = next((own.shape[1] for own in weights.values() if len(getattr(own, "shape", ())) == 2), None)
-    if isinstance(encoder, TableEncoder) and not settings.numbers and encoder.module_shape != (width,):
-        encoder = encoder.without_bins() if encoder.binned else encoder
+    if encoder.settings.get("numbers") == "bins" and not settings.numbers and encoder.module_shape != (width,):
+        encoder = encoder.without_bins()
     if isinstance(task, Regression) and task.log_ceiling and not settings.target_scale:
         warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
         task = replace(task, log_ceiling=0.0)
@@ -146,9 +133,7 @@ def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Set
 def _check_labels(worker_rows: Mapping[str, Rows], schema: Schema) -> None:
     """Refuse labels that the schema does not declare, in a simulation. A real site may not say, and skips them."""
     for rows in worker_rows.values():
-        if not schema.classes and any(isinstance(label, str) for label in rows.labels):
-            raise FeduqError(f"The schema declares a range, but the targets of {rows.origin} are words.")
-        if schema.classes and len(strange := rows.labels[positions(rows.labels, schema.classes) < 0]):
+        if len(strange := schema.task.unknown_labels(rows.labels, rows.origin)):
             labels = listing(sorted(set(map(str, strange))))
             hint = "With positive, the classes are 0 and 1."
             raise FeduqError(f"{rows.origin} has labels that the schema does not declare: {labels}. {hint}")

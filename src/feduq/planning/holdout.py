@@ -72,7 +72,9 @@ def private_holdout(
         share = share or private_share(needed, promises, rows, classes)
         share = _for_pinned_sites(share) if pinned else share
         if (held := share * rows / promises.shape(classes)[1]) < needed / 2:
-            outcome = "few answers will be ok" if classes else "intervals will be wide"
+            outcome = (
+                "few answers will be ok" if "ambiguous" in summary.schema.task.statuses else "intervals will be wide"
+            )
             warn_on_card(
                 "shortfall",
                 f"At this epsilon, each threshold needs about {needed:,.0f} held-out rows, and will have about "

@@ -11,7 +11,7 @@ from torch import Tensor
 from feduq.data.labels import Label
 from feduq.data.rows import Array, Chain, Rows
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.table import Feature
 from feduq.errors import Refusal
 from feduq.tasks.registry import TASKS, AnyTask
 
@@ -30,7 +30,7 @@ class Schema:
     @property
     def features(self) -> tuple[Feature, ...]:
         """The input columns of a table. Other kinds of input have none."""
-        return self.encoder.features if isinstance(self.encoder, TableEncoder) else ()
+        return self.encoder.table_features
 
     def check(self, rows: Rows) -> None:
         """Refuse rows that the encoder cannot take."""
@@ -38,7 +38,7 @@ class Schema:
             if not self.encoder.accepts(x):
                 found = encoder_for(x)
                 problem = f"holds {found}, but the model is for {self.encoder}."
-                wants_image = self.encoder.kind == "image" and found.kind != "image"
+                wants_image = self.encoder.gives_pixels and not found.gives_pixels
                 hint = " Images are uint8, and a single one needs x[None]." if wants_image else ""
                 raise Refusal(f"{rows.origin} {problem}{hint}", f"It {problem}")
             self.encoder.check_values(x)
@@ -58,7 +58,6 @@ class Schema:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Schema":
-        """Rebuild a schema from what `to_json` gave. Where no task is named, the classes tell it."""
-        name = values.get("task") or ("classification" if values["classes"] else "regression")
-        encoder, task = TypeAdapter(ENCODERS[values["kind"]]), TypeAdapter(TASKS[name])
-        return cls(encoder.validate_python(values), task.validate_python(values | {"name": name}))
+        """Rebuild a schema from what `to_json` gave."""
+        encoder, task = TypeAdapter(ENCODERS[values["kind"]]), TypeAdapter(TASKS[values["task"]])
+        return cls(encoder.validate_python(values), task.validate_python(values | {"name": values["task"]}))
