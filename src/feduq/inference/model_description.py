@@ -35,11 +35,19 @@ def described(record: Record) -> dict[str, Any]:
     return rest | setup | {"fingerprint": str(record.fingerprint), "cost": asdict(record.cost)}
 
 
-def record_of(description: dict[str, Any]) -> Record:
-    """Rebuild the record from what `described` gave, in this format or an earlier one."""
+def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors) -> tuple[Record, Calibrated]:
+    """Rebuild the record and the calibration, from this format or an earlier one."""
     task = "classification" if description["schema"].get("classes") else "regression"  # format 1 names none
     setup = description | {"schema": Schema.from_json({"task": task} | description["schema"])}
-    return TypeAdapter(Record).validate_python(description | {"setup": setup})
+    record = TypeAdapter(Record).validate_python(description | {"setup": setup})
+    calibrated = _calibrated(description, thresholds, distance)
+    if description["format"] >= 4:
+        return record, calibrated
+    # Earlier formats lack the rows of the distance's classes, and the list of what may give rows away.
+    counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
+    if (fitted := calibrated.distance) and len(counts) == len(fitted.means):
+        fitted = replace(fitted, class_rows=torch.tensor(counts))
+    return replace(record, exposed=exposed_by(record, fitted)), replace(calibrated, distance=fitted)
 
 
 def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
@@ -56,7 +64,7 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
     return entry, thresholds, tensors
 
 
-def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors) -> Calibrated:
+def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tensors) -> Calibrated:
     """Rebuild what `stored` gave. Format 1 has no entry, and holds the temperature among the thresholds."""
     if (entry := description.get("calibration")) is None:
         scaling = {"temperature": float(thresholds.pop("temperature", 1.0))}
@@ -70,14 +78,6 @@ def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors
     }
     adapter = TypeAdapter(list[Calibrated], config=ConfigDict(arbitrary_types_allowed=True))  # which needs the list
     return adapter.validate_python([entry | parts])[0]
-
-
-def from_format_3(record: Record, calibrated: Calibrated) -> tuple[Record, Calibrated]:
-    """Add what format 4 began to store: the rows of the distance's classes, and what may give rows away."""
-    counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
-    if (distance := calibrated.distance) and len(counts) == len(distance.means):
-        distance = replace(distance, class_rows=torch.tensor(counts))
-    return replace(record, exposed=exposed_by(record, distance)), replace(calibrated, distance=distance)
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:

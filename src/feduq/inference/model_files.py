@@ -18,16 +18,7 @@ from feduq.config.config_file import write_config
 from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError, cause, listing, warn
 from feduq.inference.model_card.card import write_card
-from feduq.inference.model_description import (
-    FORMAT,
-    described,
-    from_format_3,
-    read_description,
-    record_of,
-    restored,
-    stored,
-    write_description,
-)
+from feduq.inference.model_description import FORMAT, described, read_description, restored, stored, write_description
 from feduq.inference.private_paths import with_paths, without_paths
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.inference.user_scores import Score, check_scores
@@ -55,9 +46,9 @@ class Saved:
     record: Record
     calibrated: Calibrated
     weights_sha256: str
+    tensors: dict[str, Tensor]
     dropout_samples: int
     seed: int
-    tensors: dict[str, Tensor]
 
     def posterior(self, network: Network) -> Posterior:
         """Return the saved posterior on the network's device, and refuse weights that do not fit the network."""
@@ -129,13 +120,10 @@ def read_model(path: Path) -> Saved:
         weights = (path / "weights.safetensors").read_bytes()  # a mapped file would change with the one on the disk
         if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
             raise FeduqError(f"{path / 'weights.safetensors'} is truncated, damaged or from another model.")
-        record = with_paths(record_of(description), path)
         tensors = load(weights)
-        calibrated = restored(description, _part(tensors, "calibration"), _part(tensors, "distance"))
-        if description["format"] < 4:
-            record, calibrated = from_format_3(record, calibrated)
-        checksum, posterior = description["weights_sha256"], description["posterior"]
-        return Saved(path, record, calibrated, checksum, posterior["dropout_samples"], posterior["seed"], tensors)
+        record, calibrated = restored(description, _part(tensors, "calibration"), _part(tensors, "distance"))
+        posterior = description["posterior"]
+        return Saved(path, with_paths(record, path), calibrated, description["weights_sha256"], tensors, **posterior)
     except FeduqError:
         raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

@@ -12,8 +12,7 @@ from feduq.jobs.fitting import Fitting
 from feduq.jobs.worker_connection import builder, simulated
 from feduq.models.network import Network
 from feduq.planning.arguments import Arguments
-from feduq.planning.plan import Stored, asked_for
-from feduq.planning.resolution import prepare, resolve
+from feduq.planning.plan import Stored, asked_for, prepare, resolve
 from feduq.planning.start_from import start_weights
 
 

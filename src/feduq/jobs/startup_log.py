@@ -14,9 +14,7 @@ def log_startup(federation: Fitting) -> None:
     schema, row_counts = summary.schema, summary.row_counts
     each = listing(f"{name} {size:,}" for name, size in row_counts.items())
     if s.partition or len(row_counts) > 8:
-        each = (
-            " to ".join(f"{size:,}" for size in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
-        )
+        each = " to ".join(f"{n:,}" for n in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
     form = "" if schema.encoder.reads_table and not (s.window or s.text) else f" {schema.encoder}"
     log.info(f"Rows: {sum(row_counts.values()):,}{form}. Workers: {len(row_counts):,} ({each}).")
     for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):

@@ -59,13 +59,10 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
             assert not isinstance(sites, SummedWorkers)
             among, everyone = (sites.among, sites) if sites else _simulated(arguments, datasets, settings)
             row_counts = {name: own.format.rows for name, own in everyone.by_worker(DataProfile()).items()}
-            if (
-                settings.sensitivity and not settings.positive
-            ):  # the rarer class of one fold may not be that of the next
+            if settings.sensitivity and not settings.positive:  # one fold's rarer class may not be the next one's
                 counts = decode_labels(everyone.total(LabelCounts()))
-                arguments = replace(
-                    arguments, positive=min(reversed(shared_order(counts)), key=counts.__getitem__, default=None)
-                )
+                rarer = min(reversed(shared_order(counts)), key=counts.__getitem__, default=None)
+                arguments = replace(arguments, positive=rarer)
             folds, errors = [], dict[str, FeduqError]()
             for number, names in enumerate(groups := assign_folds(row_counts, settings.folds), 1):
                 log.info(f"Fold {number} of {len(groups)} leaves out {listing(names)}.")

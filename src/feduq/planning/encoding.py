@@ -98,11 +98,6 @@ def _for_this_job(schema: Schema, settings: Settings) -> Schema:
     return replace(schema, encoder=encoder.with_series(series_columns(settings)))
 
 
-def _fits_a_line(settings: Settings) -> bool:
-    """Whether the job has `one-round`, or may have it, which fits a straight line."""
-    return "one-round" in (settings.method, *(settings.methods or ())) or bool(settings.backbone)
-
-
 def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     """Return the choices of encoding for the job's model."""
     built_in, robust = arguments.factory is None, arguments.rules.robust_encoding
@@ -111,8 +106,9 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
         not settings.numbers and built_in and settings.model != "kernel" and not settings.window
     )
     own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
-    # On the log scale, a linear model would no longer fit a straight line.
-    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or _fits_a_line(settings) else None
+    # On the log scale, a linear model would no longer fit a straight line. A backbone's head may be `one-round`.
+    line = "one-round" in (settings.method, *(settings.methods or ())) or settings.backbone
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
     return Encoding(standardise, signals, binned, robust, robust, settings.target_scale or scale)

@@ -1,19 +1,41 @@
-"""The plan of a job, with every choice made, and what a resumed job keeps of the one that its checkpoint holds."""
+"""A job's plan, which a checkpoint stores. `prepare` asks the workers what it must know, and `resolve` chooses."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
-from feduq.calibration.projection import Projection
+from feduq.calibration.projection import UNPROJECTED, Projection
 from feduq.calibration.promises import Promises
 from feduq.checkpoints.migrations import Rules
-from feduq.config.settings import DECISIONS, ResolvedSettings, Settings, as_config
-from feduq.errors import JobError, cause, listing
-from feduq.federation.protocol import LocalTraining, Setup
+from feduq.config.settings import DECISIONS, FIELDS, OWN, ResolvedSettings, Settings, as_config
+from feduq.data.holdout import Holdout
+from feduq.data.rows import Rows
+from feduq.errors import FeduqError, JobError, cause, listing, warn
+from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
+from feduq.inference.model_files import open_backbone_of
+from feduq.inference.trained_model import TrainedModel
+from feduq.inference.user_scores import check_scores
+from feduq.models.network import Network
+from feduq.planning.arguments import Arguments
+from feduq.planning.defaults import SKEWED, choose_model, choose_training, model_spec
+from feduq.planning.encoding import find_schema, may_take_cnn1d, with_encoding, with_rows_checked
+from feduq.planning.holdout import choose_holdout, private_holdout, share_for
+from feduq.preprocessing.promise_inference import infer_promises
+from feduq.preprocessing.schema_inference import DataSummary, target_skew
 from feduq.schema.schema import Schema
+from feduq.statistics.counts import ThresholdRows, TrainingRows
+from feduq.statistics.profiles import shared_out
+from feduq.statistics.second_moments import projection_for
+from feduq.worker.augmentation import check_augment
+from feduq.worker.engine import OptimizerFactory
+from feduq.worker.engine_choice import choose_engine, choose_precision
 
 # The choices that training depends on, with the settings that may change and that they follow from.
 _FOLLOWS = {"target_scale": ("method", "methods"), "model": ("method", "methods"), "calibration_share": DECISIONS}
@@ -78,3 +100,150 @@ def asked_for(settings: Settings, rules: Rules) -> dict[str, Any]:
     """Return the settings without the defaults, so that one which a later release adds or changes is no change."""
     defaults = as_config(Settings(secure=False)) | dict(rules.defaults)
     return {name: value for name, value in as_config(settings).items() if defaults.get(name) != value}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What the workers told, with the set-up under which they counted their rows."""
+
+    settings: Settings  # with the choices of that set-up
+    setup: Setup
+    network: Network
+    summary: DataSummary
+    promises: Promises
+    row_counts: dict[str, int]  # of training, for the workers that are able to
+    threshold_rows: list[int]  # that set the conformal thresholds, by class
+    skew: Callable[[], float]  # the workers tell it once, and only if a choice depends on it
+
+
+def prepare(
+    arguments: Arguments,
+    settings: Settings,
+    workers: Workers,
+    worker_rows: Mapping[str, Rows],
+    build: Callable[[Setup], Network],
+    stored: Stored,
+) -> Prepared:
+    """Learn the schema and the promises, give the workers a set-up, and have them count their rows under it."""
+    summary, pinned = find_schema(arguments, settings, workers, worker_rows), "pinned" in workers.remarks
+    promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
+    if settings.epsilon:
+        holdout = private_holdout(arguments, settings, summary, promises, pinned)
+    else:
+        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
+    skew = cache(lambda: target_skew(workers, summary) if arguments.rules.skew else 0.0)
+    settings, setup = _choose_setup(arguments, settings, summary, holdout, skew)
+    stored.check_choices(settings, arguments.checkpoints)
+    if stored.plan:
+        setup, name = stored.plan.setup, stored.kept.get("model", settings.model)  # the user's file may have moved
+        setup = replace(setup, model=replace(setup.model, name=name))
+        open_backbone_of(setup.schema, settings.backbone, settings.device)
+    summary = with_rows_checked(replace(summary, schema=setup.schema), settings, worker_rows)
+    network = build(setup)
+    if network.head is None and not setup.private:
+        warn(
+            "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
+        )
+    if has_thresholds := bool(setup.holdout.share and not setup.private):
+        workers.ask_ahead([TrainingRows(), ThresholdRows()], setup)
+    row_counts = _training_rows(workers, setup, summary, network)
+    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if has_thresholds else []
+    return Prepared(settings, setup, network, summary, promises, row_counts, threshold_rows, skew)
+
+
+def resolve(arguments: Arguments, prepared: Prepared, stored: Stored) -> tuple[Plan, str]:
+    """Return the plan, with the choices that a checkpoint has stored, and say why it has its engine and precision."""
+    network, rules, own_optimizer = prepared.network, arguments.rules, arguments.user_code.optimizer
+    asked = replace(prepared.settings, lr=_own_rate(own_optimizer, network)) if own_optimizer else prepared.settings
+    sizes = list(prepared.row_counts.values())
+    settings = choose_training(asked, sizes, network.schema, bool(own_optimizer), rules, prepared.skew)
+    settings = replace(settings, **stored.kept)
+    engine, why_engine = choose_engine(settings, network, arguments.user_code, len(sizes))
+    if arguments.federation and settings.precision == "auto":
+        precision, why_precision = "float32", "since the sites' hardware may differ"
+    else:
+        precision, why_precision = choose_precision(settings, network, engine)
+    why_engine, why_precision = ["as before"] * 2 if stored.settings else [why_engine, why_precision]
+    running = f"Engine: {engine}, {why_engine}. Precision: {precision}, {why_precision}."
+    settings = replace(settings, engine=engine, precision=precision)
+    if plan := stored.plan:
+        promises = prepared.promises if stored.changed & set(DECISIONS) else plan.promises
+        return replace(plan, settings=settings, setup=prepared.setup, promises=promises), running
+    local = replace(settings, optimizer=OWN) if own_optimizer else settings
+    return Plan(
+        settings=settings,
+        setup=prepared.setup,
+        training=_local_training(local, prepared.summary, fmean(sizes)),
+        promises=prepared.promises,
+        stretch=rules.stretch,
+        projection=projection_for(network) if rules.projection else UNPROJECTED,
+    ), running
+
+
+def _choose_setup(
+    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, skew: Callable[[], float]
+) -> tuple[Settings, Setup]:
+    """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
+    schema = summary.schema
+    check_scores(arguments.scores, schema.task.outputs)
+    if settings.augment:
+        check_augment(settings.augment, schema)
+    settings, rows = with_encoding(settings, schema), sum(summary.row_counts.values())
+
+    def suitable_norm() -> str:
+        if isinstance(arguments.start, Mapping):
+            return "batch" if any(name.endswith("running_mean") for name in arguments.start) else "group"
+        return "group" if skew() >= SKEWED else "batch"  # BatchNorm would normalise by a worker's own few classes
+
+    settings = choose_model(settings, schema, rows, may_take_cnn1d(arguments, settings), suitable_norm)
+    spec = model_spec(settings, schema.encoder, arguments.rules)
+    if isinstance(arguments.start, TrainedModel):
+        spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
+        settings = replace(settings, norm=settings.norm and ("group" if spec.rowwise else "batch"))
+    return replace(settings, calibration_share=holdout.share), Setup(schema, spec, holdout, bool(settings.epsilon))
+
+
+def _local_training(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalTraining:
+    """Return the plan of a worker's local training. `mean_size` is the workers' mean number of training rows."""
+    rate = min(1.0, s.batch_size / mean_size)
+    steps = s.local_steps or (max(1, round((s.local_epochs or 0) / rate)) if s.epsilon else None)
+    class_weights = None
+    if s.class_weight:
+        counts = np.array(summary.class_counts)
+        class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
+    same: dict[str, Any] = {part.name: getattr(s, part.name) for part in fields(LocalTraining) if part.name in FIELDS}
+    noise = Noise(rate, math.inf, 0) if s.epsilon else None  # a budget puts its own in its place
+    same["sync_threshold"] = None  # a run that averages puts it in
+    epochs = None if s.epsilon else s.local_epochs
+    return LocalTraining(**same, epochs=epochs, steps=steps, class_weights=class_weights, noise=noise, lr_factor=1.0)
+
+
+def _training_rows(workers: Workers, setup: Setup, summary: DataSummary, network: Network) -> dict[str, int]:
+    """Return the training rows of each worker that has enough, as far as they may be known.
+
+    Under masks the total is shared out by the workers' sizes. That serves the defaults, and each weights itself.
+    """
+    counts, least = summary.row_counts, network.least_rows
+    if workers.roster and not setup.private:
+        shares = shared_out([workers.total(TrainingRows(), setup)], list(counts.values()))[:, 0]
+        counts = dict(zip(counts, shares.clip(min=least).tolist(), strict=True))
+    elif not setup.private:
+        counts = workers.by_worker(TrainingRows(), setup)
+    if not (able := {name: size for name, size in counts.items() if size >= least}):
+        lack = "fewer than the two rows that BatchNorm needs" if network.batch_norms else "no row that is not held out"
+        raise FeduqError(f"Every worker has {lack}. Use fewer workers, or a lower calibration_share.")
+    return able
+
+
+def _own_rate(factory: OptimizerFactory, network: Network) -> float:
+    """Try out the user's optimiser, and return its learning rate."""
+    weights = [weight for weight in network.module.parameters() if weight.requires_grad]
+    try:
+        groups = factory(weights).param_groups
+        if not {id(weight) for group in groups for weight in group["params"]} <= set(map(id, weights)):
+            raise ValueError("it steps other parameters than those that it is given")
+        return float(groups[0]["lr"])
+    except Exception as error:
+        raise FeduqError(
+            f"optimizer must be sgd, adamw, or a function from a list of parameters to an optimiser ({cause(error)})."
+        ) from error

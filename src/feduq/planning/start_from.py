@@ -73,10 +73,8 @@ def inherit_settings(
     `own` says that the network is the user's, and `several` that the data is one set for each worker.
     """
     before = start.record.config
-    inherited = [
-        *_INHERITED,
-        *([] if several or "worker_column" in given else ["workers", "partition", "worker_column"]),
-    ]
+    split = () if several or "worker_column" in given else ("workers", "partition", "worker_column")
+    inherited = [*_INHERITED, *split]
     asked, kinds = parse_settings(given), {key(feature.name): feature.kind for feature in start.schema.features}
     changed = [*asked.ignore, *(name for name in asked.categorical if kinds.get(key(name)) != "category")]
     if used := [name for name in changed if key(name) in kinds]:
@@ -99,12 +97,9 @@ def inherit_settings(
     if not own:
         inherited += ("hidden", "width", "dropout")
         before = before | {"norm": "group" if start.record.setup.model.rowwise else "batch"}
-        settings, old = (
-            parse_settings(given),
-            parse_settings({k: before.get(k) for k in ("model", *ARCHITECTURE)}),
-        )
+        old = parse_settings({k: before.get(k) for k in ("model", *ARCHITECTURE)})
         for name in ("model", "hidden", "width", "norm"):
-            if getattr(settings, name) not in (None, "auto", getattr(old, name)):
+            if getattr(asked, name) not in (None, "auto", getattr(old, name)):
                 raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name)}.")
     if ("epsilon" in given) != ("epsilon" in before):  # these are chosen otherwise with noise
         inherited = [name for name in inherited if name not in ("batch_size", "lr", "keep_momentum", "class_weight")]
