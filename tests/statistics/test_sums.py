@@ -85,7 +85,7 @@ def example(kind, model):
         "scaling": calibration.scaling,
         "promises": Promises(0.9, bool(classes), 0.05, calibration.subgroups, sensitivity=0.8 if classes else None),
         "subgroups": calibration.subgroups,
-        "classes": classes,
+        "task": model.schema.task,
         "weights": (0.5, 2.0),
         "max_error": 0.2,
         "calibrated": model.calibrated,

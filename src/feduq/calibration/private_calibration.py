@@ -105,16 +105,16 @@ def noise_of(part: str, multiplier: float, workers: int = 1) -> float:
 
 
 def from_private_sums(
-    sums: PrivateSums, multiplier: float, promises: Promises, distance: Distance | None, classes: int
+    sums: PrivateSums, multiplier: float, promises: Promises, distance: Distance | None, scaling_fit: str | None
 ) -> Calibrated:
-    """Return the calibration that the noisy sums give. `classes` is 0 in regression."""
+    """Return the calibration that the noisy sums give. `scaling_fit` is the task's."""
     noise = {part: noise_of(part, multiplier, sums.workers) for part in SHARES}
     sets = [SCORE_BINS.threshold(own, noise["scores"], promises.coverage) for own in sums.scores]
     familiar = STRANGENESS_BINS.threshold(sums.strangeness[0], noise["strangeness"], 1 - promises.false_alarms, True)
-    if classes:
-        # The scores were taken without the temperature, so that the same rows can serve both.
-        scaling, of_scores = Scaling(_temperature(sums.gaps, noise["gaps"])), Scaling()
-    else:
+    scaling = of_scores = Scaling()
+    if scaling_fit == "temperature":  # the scores were taken without it, so that the same rows can serve both
+        scaling = Scaling(_temperature(sums.gaps, noise["gaps"]))
+    elif scaling_fit == "stretch":
         stretch = SCORE_BINS.threshold(sums.scores[0], 0, _WITHIN_ONE_STD, True)
         stretch = stretch if math.isfinite(sets[0] + stretch) else 0.0
         scaling = of_scores = Scaling(bias=(0.0, stretch))

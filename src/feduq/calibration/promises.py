@@ -10,6 +10,7 @@ Bonferroni's correction for the grid. Workers send only counts.
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -90,6 +91,28 @@ class Histograms:
     withheld: int = 0  # rows that are not among them, since their site or subgroup has too few
 
 
+class HeldOut(Protocol):
+    """The rows that set the thresholds, wherever they are."""
+
+    def histograms(self, calibrated: Calibrated, scaling: Scaling, promises: Promises) -> Histograms:
+        """Count the conformal scores under `scaling`, and the distances."""
+
+    def answer_counts(self, calibrated: Calibrated, max_error: float) -> Tensor:
+        """Return the sum of `count_answers`."""
+
+
+def keep_promises(
+    rows: HeldOut, calibrated: Calibrated, scaling: Scaling, promises: Promises, unseen: tuple[float, float] = (0, 0)
+) -> tuple[Calibrated, Histograms]:
+    """Return the calibration with all its thresholds, and the histograms that they were set from."""
+    found = rows.histograms(calibrated, scaling, promises)
+    calibrated = set_thresholds(calibrated, scaling, found, promises, unseen)
+    if (cap := promises.max_error) and calibrated.calibration:
+        least = least_log_odds(rows.answer_counts(calibrated, cap), cap)
+        calibrated = replace(calibrated, calibration=replace(calibrated.calibration, least_log_odds=least))
+    return calibrated, found
+
+
 def set_thresholds(
     calibrated: Calibrated,
     scaling: Scaling,
@@ -109,13 +132,6 @@ def set_thresholds(
         return calibrated
     shift = min(_ALWAYS, tolerance_bound(found.positives.by_group()[0], promises.sensitivity))
     return replace(calibrated, decision=(0.0, shift) if promises.positive else (shift, 0.0))
-
-
-def cap_errors(calibrated: Calibrated, counts: Tensor, max_error: float) -> Calibrated:
-    """Return the calibration with the confidence that an ok answer needs, from the sum of `count_answers`."""
-    assert calibrated.calibration is not None
-    least = least_log_odds(counts, max_error)
-    return replace(calibrated, calibration=replace(calibrated.calibration, least_log_odds=least))
 
 
 def _alarm_threshold(

@@ -5,6 +5,7 @@ The model card finds an infinite threshold by itself. What it cannot find is rec
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -22,6 +23,16 @@ from feduq.progress import log
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
 _STEADY_ERRORS = 400  # wrong answers at the cap, with which an error a sixth below it can be shown
 _STEADY_POSITIVES = 250  # with which 90% confidence costs about three points of sensitivity
+
+
+class Wording(Protocol):
+    """What the warnings say of a task."""
+
+    @property
+    def classes(self) -> Sequence[Label]: ...
+
+    @property
+    def unbounded(self) -> str: ...
 
 
 def needed_share(settings: Settings, rows: int, counts: Array, positives: int = 0) -> float:
@@ -49,10 +60,10 @@ def fewest_positives(sensitivity: float) -> int:
     return math.ceil(math.log(RISK) / math.log(sensitivity))
 
 
-def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequence[int]) -> None:
+def warn_of_too_few(settings: Settings, task: Wording, counts: Sequence[int]) -> None:
     """Warn if too few rows or groups set the thresholds for the coverage or the false alarms that were asked for.
 
-    `counts` holds their number for each class, or in regression as one number.
+    `counts` holds their number for each of the task's conformal groups.
     """
     unit = "groups" if _grouped(settings) else "rows"
 
@@ -63,20 +74,20 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
     if _grouped(settings) and min(counts) < 2 * least:
         warn_on_card(
             "doubt",
-            f"Too few groups for a coverage of {settings.coverage}: {'each class' if classes else 'it'} "
+            f"Too few groups for a coverage of {settings.coverage}: {'each class' if len(counts) > 1 else 'it'} "
             f"{need(2 * least)}, but only {min(counts)} do{'es' * (min(counts) == 1)}. "
             "The true coverage may be far lower.",
         )
-    elif classes and settings.coverage_by == "class":
+    elif len(counts) > 1 and settings.coverage_by == "class":
         if short := [
-            f"class {label} has {count}" for label, count in zip(classes, counts, strict=True) if count < least
+            f"class {label} has {count}" for label, count in zip(task.classes, counts, strict=True) if count < least
         ]:
             warn(
                 f"Too few rows for a coverage of {settings.coverage}: each class {need(least)}, but {listing(short)}. "
                 "Such a class is in every set, so other answers are ambiguous. Add rows, or set coverage_by to overall."
             )
     elif total < least:
-        outcome = "Every set holds every label" if classes else "Every interval is infinite"
+        outcome = task.unbounded.capitalize()
         warn(f"Too few rows for a coverage of {settings.coverage}: it {need(least)}, but there are {total}. {outcome}.")
     if not _grouped(settings) and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
         warn(
@@ -86,13 +97,13 @@ def warn_of_too_few(settings: Settings, classes: Sequence[Label], counts: Sequen
 
 
 def warn_of_unkept(
-    promises: Promises, calibrated: Calibrated, found: Histograms, classes: Sequence[Label], share: float | None
+    promises: Promises, calibrated: Calibrated, found: Histograms, task: Wording, share: float | None
 ) -> None:
     """Warn of each subgroup, predicted class or sensitivity whose promise the rows keep only by giving no clear answer.
 
     `share` is the calibration_share, 1 where all rows are held out, or None where all rows set the thresholds.
     """
-    calibration = calibrated.calibration
+    calibration, classes = calibrated.calibration, task.classes
     assert calibration is not None
     counts = np.reshape([len(bins) for bins in found.scores.by_group()], calibration.thresholds.shape)
     least, short = fewest_scores(exact(promises.coverage)), []
@@ -101,11 +112,11 @@ def warn_of_unkept(
             of = [f" of class {label}" for label in classes] if promises.by_class else [""]
             short += [f"{column} {name} has {count}{of[k]}" for k, count in enumerate(own) if count < least]
             if name in (OTHER, MISSING) and own.min() < least:
-                outcome = "their sets may hold every label" if classes else "their intervals are infinite"
-                note_for_card("shortfall", f'Too few rows were held out where "{column}" is {name}, so {outcome}.')
+                where = f'where "{column}" is {name}'
+                note_for_card("shortfall", f"Too few rows were held out {where}, so it may be that {task.unbounded}.")
     if short:
         what = "each class in each subgroup" if promises.by_class else "each subgroup"
-        outcome = "There, such a class is in every set" if classes else "There, every interval is infinite"
+        outcome = "There, such a class is in every set" if promises.by_class else f"There, {task.unbounded}"
         warn(
             f"Too few rows for a coverage of {promises.coverage} in the subgroups: {what} "
             f"{_need(least, 'rows', share)}, but {listing(short)}. {outcome}. Add rows, or use fewer subgroups."

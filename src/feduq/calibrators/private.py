@@ -16,6 +16,7 @@ from feduq.models.posterior import Posterior, Sampler
 from feduq.privacy.accounting import merged
 from feduq.privacy.budget import release_noise
 from feduq.statistics.private_release import PrivateRelease
+from feduq.tasks.task import Task
 
 _MORE = "Raise epsilon or calibration_share, or use fewer workers"
 
@@ -58,34 +59,34 @@ class HeldOutBudget:
         else:
             warn(f"{method} has no statuses: the job stopped during its one release on the held-out rows.")
             return Calibrated()
-        classes = coordinator.setup.schema.classes
-        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, len(classes))
-        _warn_of_infinite(method, calibrated, [str(label) for label in classes], promises)
+        task = coordinator.setup.schema.task
+        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, task.scaling_fit)
+        _warn_of_infinite(method, calibrated, task, promises)
         return replace(calibrated, bytes=traffic)
 
     def _declared_distance(self, posterior: Posterior) -> Distance | None:
         """Return a table's distance from the middle of its declared ranges. Other rows have none that is public."""
         network = self._coordinator.network
         schema, x = network.schema, network.example(2)
-        if schema.encoder.kind != "table":
+        if not schema.features or schema.encoder.distance_inputs != math.prod(schema.encoder.shape):  # only columns
             return None
         inputs = schema.encoder.distance_inputs
         features = Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1]
         return distance_from_middle(UNPROJECTED.vectors(features, x, inputs).shape[1], inputs, len(schema.features))
 
 
-def _warn_of_infinite(method: str, calibrated: Calibrated, classes: list[str], promises: Promises) -> None:
+def _warn_of_infinite(method: str, calibrated: Calibrated, task: Task, promises: Promises) -> None:
     assert calibrated.calibration
     infinite = calibrated.calibration.thresholds[0].isinf().tolist()
     few = f"{method}: beside the noise of epsilon, too few rows are held out for"
     if promises.by_class and any(infinite):
-        names = listing(label for label, own in zip(classes, infinite, strict=True) if own)
+        names = listing(label for label, own in zip(task.classes, infinite, strict=True) if own)
         warn(
             f"{few} the coverage of {names}. Such a class is in every set, so other answers are ambiguous. "
             f"{_MORE}, or set coverage_by to overall."
         )
     elif any(infinite):
-        outcome = "Every set holds every label" if classes else "Every interval is infinite"
+        outcome = task.unbounded.capitalize()
         warn(f"{few} a coverage of {promises.coverage}. {outcome}. {_MORE}.")
     if math.isinf(calibrated.calibration.familiar):
         warn(f"{few} false_alarms of {promises.false_alarms}. No answer will be marked unfamiliar. {_MORE}.")

@@ -1,7 +1,7 @@
 """Calibrating any method's posterior, from the workers' sums alone."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import UNPROJECTED
-from feduq.calibration.promises import Promises, cap_errors, set_thresholds
+from feduq.calibration.promises import Histograms, Promises, keep_promises
 from feduq.calibration.sample_size import warn_of_unkept
 from feduq.calibration.scaling import Scaling, best_temperature, recalibrate_probabilities, stretched
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.errors import Diverged, listing, warn_on_card
 from feduq.federation.coordinator import Coordinator
-from feduq.federation.protocol import Workers
+from feduq.federation.protocol import Setup, Workers
 from feduq.federation.queries import Query
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.posterior import Posterior
@@ -29,6 +29,21 @@ from feduq.statistics.held_out import (
     TemperatureDerivatives,
 )
 from feduq.statistics.second_moments import FeatureSums, projection_for
+
+
+@dataclass(frozen=True)
+class _AtWorkers:
+    """A posterior's held-out rows, which stay at the workers."""
+
+    workers: Workers
+    setup: Setup
+    posterior: Posterior
+
+    def histograms(self, calibrated: Calibrated, scaling: Scaling, promises: Promises) -> Histograms:
+        return self.workers.total(ScoreHistograms(self.posterior, calibrated, scaling, promises), self.setup)
+
+    def answer_counts(self, calibrated: Calibrated, max_error: float) -> Tensor:
+        return self.workers.total(AnswerCounts(self.posterior, calibrated, max_error), self.setup)
 
 
 class Calibrator:
@@ -50,24 +65,22 @@ class Calibrator:
             return Calibrated(), None
         scaling = with_true_risks(None, coordinator.plan.class_weights).scaling
         temperatures, spreads = TemperatureDerivatives(posterior, scaling), StandardisedErrors(posterior)
-        following: list[Query[Any]] = [temperatures] if setup.schema.classes else [spreads] if self._stretch else []
+        fits: dict[str | None, list[Query[Any]]] = {"temperature": [temperatures], "stretch": [spreads] * self._stretch}
+        following = fits.get(setup.schema.task.scaling_fit, [])
         distance, cost = self._distance(posterior.members[:1], following if setup.holdout.share else [])
         calibrated, doubt = with_true_risks(distance, coordinator.plan.class_weights), None
         if setup.holdout.share:
             workers = Metered(coordinator.workers)
-            if setup.schema.classes:
+            if any(own is temperatures for own in following):
                 scaling = scaling.then(1 / best_temperature(workers.total(temperatures, setup)))
-            elif self._stretch:
+            elif following:
                 errors = workers.total(spreads, setup)
                 scaling = stretched(errors.rows, float(errors.squares))
             risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
-            found = workers.total(ScoreHistograms(posterior, calibrated, scaling, promises), setup)
-            calibrated = set_thresholds(calibrated, scaling, found, promises, self._summary.unseen_shares)
-            if promises.max_error:
-                counts = workers.total(AnswerCounts(posterior, calibrated, promises.max_error), setup)
-                calibrated = cap_errors(calibrated, counts, promises.max_error)
-            warn_of_unkept(promises, calibrated, found, setup.schema.classes, setup.holdout.share)
+            rows, unseen = _AtWorkers(workers, setup, posterior), self._summary.unseen_shares
+            calibrated, found = keep_promises(rows, calibrated, scaling, promises, unseen)
+            warn_of_unkept(promises, calibrated, found, setup.schema.task, setup.holdout.share)
             doubt = _no_guarantee(found.withheld, list(self._absent - absent))
             cost += workers.cost
         return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt

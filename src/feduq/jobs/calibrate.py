@@ -21,7 +21,7 @@ from feduq.config.settings import (
     parse_settings,
 )
 from feduq.data import sources
-from feduq.data.holdout import THRESHOLD_SHARE, Holdout, draw_lots
+from feduq.data.holdout import Holdout, draw_lots
 from feduq.data.relabelling import relabelled
 from feduq.data.rows import Array, Rows
 from feduq.data.tables.column_names import key
@@ -33,7 +33,7 @@ from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.metric_sums import figures
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.inference.batch_prediction import all_outputs
-from feduq.inference.local_calibration import calibrate_locally
+from feduq.inference.local_calibration import calibrate_locally, uses
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.inference.trained_model import TrainedModel
 from feduq.jobs.held_out_check import FEWEST_ROWS, kept_figures, tell_figures
@@ -43,7 +43,6 @@ from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
 from feduq.seeds import derive
 from feduq.statistics.evaluation_sums import part_summary
-from feduq.tasks.regression import Regression
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
@@ -70,7 +69,7 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) 
     if not (parts := [part for part in parts if len(part)]):
         raise FeduqError(f"{rows.origin} has no row that the model did not train on. Pass new rows.")
     joined = Rows.join(rows.origin, parts)
-    if task.encode(joined.labels[:0]).is_floating_point():  # a wild target would show in the figures that are saved
+    if task.target_dtype.is_floating_point:  # a wild target would show in the figures that are saved
         numbers = joined.labels.astype(float)[:, None]
         joined = replace(joined, y=Bounds.of(numbers, min(settings.min_rows, len(numbers))).coarsened(numbers)[:, 0])
     targets = task.encode(joined.labels)
@@ -127,11 +126,10 @@ def _read(model: TrainedModel, data: Any, settings: Settings) -> tuple[str, Rows
 
 def _allowing_negatives(model: TrainedModel, rows: Rows) -> TrainedModel:
     """Return the model without the floor of 0 on its answers, if the site has targets below it."""
-    task = model.schema.task
-    if not (isinstance(task, Regression) and task.nonnegative and task.truth(rows.labels).min() < 0):
+    if (task := model.schema.task.admitting(rows.labels)) == model.schema.task:
         return model
     network = copy.copy(model.network)
-    network.schema = replace(model.schema, task=replace(task, nonnegative=False))
+    network.schema = replace(model.schema, task=task)
     setup = replace(model.record.setup, schema=network.schema)
     return replace(model, network=network, record=replace(model.record, setup=setup))
 
@@ -157,9 +155,9 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
     )
     before = figures(part_summary(task, outputs, rows.labels, earlier), MetricContext(task, earlier, 0.0, exact=False))
     after = figures(summary, MetricContext(task, new.calibrated, 0.0, exact=False))
-    what = f'risk of "{task.classes[1]}"' if len(task.classes) == 2 else "confidence" if task.classes else "prediction"
+    what = task.mean_name
     means = before["calibration"]["predicted"], after["calibration"]["predicted"], after["calibration"]["observed"]
-    was, now, observed = (format(mean, ".1%" if task.classes else ".4g") for mean in means)
+    was, now, observed = (format(mean, task.mean_format) for mean in means)
     log.info(
         f"Calibrated on {len(rows):,} rows. Their mean {what} was {was} and is now {now}, against {observed} observed."
     )
@@ -193,8 +191,8 @@ def _warn_of_few(
 
     In regression, only some of the rows set the thresholds. The rows of a group share their lot.
     """
-    classes = model.schema.classes
-    share, setting = (None, lots >= 0) if classes else (1.0, lots >= 1 - THRESHOLD_SHARE)
-    counts = [len(np.unique(lots[setting & (labels == k)])) for k in range(len(classes) or 1)]
-    warn_of_too_few(replace(settings, calibration_share=share), classes, counts)
-    warn_of_unkept(promises, calibrated, found, classes, share)
+    task = model.schema.task
+    share, setting = None if task.keeps_scores else 1.0, uses(task, lots)[1]
+    counts = [len(np.unique(lots[setting & (labels == k)])) for k in range(task.conformal_groups)]
+    warn_of_too_few(replace(settings, calibration_share=share), task, counts)
+    warn_of_unkept(promises, calibrated, found, task, share)

@@ -49,7 +49,7 @@ def log_startup(federation: Fitting) -> None:
         if s.sensitivity:
             positive = schema.classes[federation.promises.positive]
             log.info(f"The decision is to find {s.sensitivity:.0%} of the class {positive}.")
-        warn_of_too_few(s, schema.classes, federation.threshold_rows)
+        warn_of_too_few(s, schema.task, federation.threshold_rows)
     if s.epsilon and s.delta:
         if s.calibration_share:
             log.info(

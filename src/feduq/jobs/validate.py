@@ -152,7 +152,7 @@ def _run_fold(
         if number == 1:
             log_startup(federation)
         elif federation.threshold_rows:
-            warn_of_too_few(coordinator.settings, federation.summary.schema.classes, federation.threshold_rows)
+            warn_of_too_few(coordinator.settings, federation.summary.schema.task, federation.threshold_rows)
         model = unwrap(federation.for_methods([settings.method]).fit(settings.method))
     alone = {name: _alone_training(federation, settings, row_counts[name]) for name in names}
     start = None if coordinator.start is None else coordinator.start[:1]

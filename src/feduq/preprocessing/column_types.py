@@ -14,7 +14,7 @@ from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query
 from feduq.preprocessing.number_encoding import infer_numbers, number_moments
 from feduq.preprocessing.wild_values import WildValues
-from feduq.statistics.counts import WITHHELD, CategoryCounts, CategoryNames
+from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames
 from feduq.statistics.profiles import ColumnProfile, Profile
 
 
@@ -37,7 +37,11 @@ def infer_table_encoder(
     learnt, wild = infer_numbers(workers, numeric, rows, settings, binned) if numeric else ({}, [])
     if categorical:
         named = workers.by_worker(names).values()
-        for name, counts in workers.total(counted).items():
+        totals = workers.total(counted)
+        if any(own.get(WITHHELD) and THIN not in own for own in totals.values()):  # they may be common elsewhere
+            known = {name: sorted(own.keys() - {WITHHELD}) for name, own in totals.items()}
+            totals = workers.total(CategoryCounts(categorical, known))
+        for name, counts in totals.items():
             words = {word for own in named for word in own.get(name, ())}
             learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}
@@ -143,13 +147,13 @@ def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: in
 
     `counts` holds the rows of each category by digest, and `words` the names that workers have told.
     """
-    common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry != WITHHELD)
+    common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry not in (WITHHELD, THIN))
     check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
     if not common:
         return f"no value has {min_rows} rows"
     names = {digest(word): word for word in words}
     categories = tuple(names.get(entry, entry) for entry in common)
-    gaps, rare = rows - sum(counts.values()), sum(counts.values()) - sum(counts[entry] for entry in common)
+    gaps, rare = rows - sum(counts.values()), sum(counts.values()) - sum(counts.get(own, 0) for own in (*common, THIN))
     feature = Feature(
         name, "category", gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
     )

@@ -52,7 +52,7 @@ class CommonRows:
         self._targets = encoded.targets(places).cpu()
         classes = schema.task.class_of(self._targets)
         self._small = (classes.bincount()[classes] < min_rows).numpy()
-        self._classes = classes.masked_fill(torch.from_numpy(self._small), len(schema.classes) or 1)
+        self._classes = classes.masked_fill(torch.from_numpy(self._small), schema.task.conformal_groups)
         if self._targets.is_floating_point():
             self._targets = _cut_off(self._targets[:, None], min_rows)[:, 0]
 

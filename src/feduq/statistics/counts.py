@@ -13,13 +13,14 @@ from torch import Tensor
 
 from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
 from feduq.data.holdout import THRESHOLDS, TRAINING
-from feduq.data.labels import Label, distinct, group_keys, plain, positions
+from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import category, digest
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal, listing
 from feduq.federation.queries import Query, Statistic, WorkerData
 from feduq.models.network import Network
+from feduq.tasks.registry import AnyTask
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def decode_labels(counts: Mapping[str, int]) -> Counter[Label]:
 
 
 WITHHELD = ""  # in place of a digest: the rows of all categories that a real site holds too few of
+THIN = "thin"  # the same for categories that other sites have named
 _MOST_NAMED = 20  # values of a column in a file, up to which their names may leave
 
 
@@ -79,8 +81,8 @@ _MOST_NAMED = 20  # values of a column in a file, up to which their names may le
 class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
     """Counts the rows of each category in each column.
 
-    The reply is keyed by column, and then by the category's digest. With `digests` it has just those keys, and all
-    other categories count as withheld.
+    The reply is keyed by column, and then by the category's digest. With `digests` it has just those keys and `THIN`,
+    and all other categories count as withheld.
     """
 
     columns: tuple[str, ...]
@@ -93,9 +95,11 @@ class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
     def zero(self, network: None) -> dict[str, dict[str, int]]:
         if self.digests is None:
             return {name: {} for name in self.columns}
-        return {name: dict.fromkeys([*self.digests.get(name, ()), WITHHELD], 0) for name in self.columns}
+        return {name: dict.fromkeys([*self.digests.get(name, ()), WITHHELD, THIN], 0) for name in self.columns}
 
     def dense(self, ask: Callable[[Query[Any]], dict[str, Any]]) -> "CategoryCounts":
+        if self.digests is not None:
+            return self
         told = ask(CategoryDigests(self.columns)).values()
         found = {name: sorted({entry for own in told for entry in own.get(name, ())}) for name in self.columns}
         return replace(self, digests=found)
@@ -105,10 +109,12 @@ class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
         for name, counts in result.items():
             for word, count in _count_words(worker.rows.x, name).items():
                 entry = digest(word)
-                if count < worker.min_rows or not (self.digests is None or entry in counts):
+                if self.digests is not None and entry in counts:
+                    entry = entry if count >= worker.min_rows else THIN
+                elif self.digests is not None or count < worker.min_rows:
                     entry = WITHHELD
                 counts[entry] = counts.get(entry, 0) + count
-        if thinned := [name for name, counts in result.items() if counts.get(WITHHELD)]:
+        if thinned := [name for name, counts in result.items() if counts.get(WITHHELD) or counts.get(THIN)]:
             worker.may_share(1, f"categories of {listing(thinned)}")
         return result
 
@@ -197,18 +203,18 @@ class SubgroupCounts(Statistic[Tensor]):
     """Counts the rows of each subgroup and class, [subgroups, classes or 1]. A real site gives 0 for too few."""
 
     subgroups: tuple[Subgrouping, ...]
-    classes: tuple[Label, ...]
+    task: AnyTask
 
     @property
     def reads_columns(self) -> Sequence[str]:
         return [own.column for own in self.subgroups]
 
     def zero(self, network: None) -> Tensor:
-        return torch.zeros(subgroup_count(self.subgroups), len(self.classes) or 1, dtype=torch.int64)
+        return torch.zeros(subgroup_count(self.subgroups), self.task.conformal_groups, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         rows, counts = worker.rows, self.zero(None).numpy()
-        classes = positions(rows.labels, self.classes) if self.classes else np.zeros(len(rows), np.int64)
+        classes = self.task.class_of(self.task.encode(rows.labels)).numpy()
         np.add.at(counts, (memberships(self.subgroups, rows.x)[classes >= 0], classes[classes >= 0, None]), 1)
         return torch.from_numpy(np.where(counts < worker.min_rows, 0, counts))
 
@@ -236,7 +242,7 @@ class ThresholdRows(Statistic[Tensor]):
     row_set = THRESHOLDS
 
     def zero(self, network: Network) -> Tensor:
-        return torch.zeros(len(network.schema.classes) or 1, dtype=torch.int64)
+        return torch.zeros(network.schema.task.conformal_groups, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         network, encoded = worker.get_network(), worker.get_encoded()

@@ -15,7 +15,7 @@ from feduq.calibration.subgroups import Subgrouping, memberships
 from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
 from feduq.inference.batch_prediction import no_outputs, output_batches
-from feduq.inference.local_calibration import answer_counts, score_histograms
+from feduq.inference.local_calibration import RowsAtHand
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
@@ -170,7 +170,9 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         return [number for number, rows in enumerate(counts) if not worker.may_share(rows, "the scores of subgroups")]
 
     def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> Histograms:
-        return score_histograms(network.schema.task, outputs, targets, self.calibrated, self.scaling, self.promises)
+        return RowsAtHand(network.schema.task, outputs, targets).histograms(
+            self.calibrated, self.scaling, self.promises
+        )
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,9 @@ class AnswerCounts(CalibratedStatistic[Tensor]):
     max_error: float
 
     def zero(self, network: Network) -> Tensor:
-        return torch.zeros(2, len(network.schema.classes), CONFIDENCES, dtype=torch.int64)
+        return torch.zeros(2, network.schema.task.conformal_groups, CONFIDENCES, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         task = worker.get_network().schema.task
-        return reduce(add, (answer_counts(task, *own, self.calibrated, self.max_error) for own in self.batches(worker)))
+        parts = (RowsAtHand(task, *own) for own in self.batches(worker))
+        return reduce(add, (part.answer_counts(self.calibrated, self.max_error) for part in parts))

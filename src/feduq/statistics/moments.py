@@ -101,7 +101,7 @@ def shareable_targets(worker: WorkerData, rows: Rows) -> Array:
 def shareable_labels(worker: WorkerData) -> Array:
     """Return the labels of the rows that a query stands for. A wild number would show in their errors."""
     rows = worker.chosen_rows
-    is_number = worker.get_encoded().targets(worker.places[:0]).is_floating_point()
+    is_number = worker.get_network().schema.task.target_dtype.is_floating_point
     return shareable_targets(worker, rows)[:, 0] if is_number else rows.labels
 
 
@@ -208,7 +208,7 @@ class TargetSpread(Statistic[SpreadSums]):
         targets, nothing = self.task.encode(worker.rows.labels).numpy(), self.zero(None)
         if not len(targets):
             return nothing
-        if self.task.classes:
+        if not self.task.target_dtype.is_floating_point:
             variance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
             moments = nothing.moments
         else:

@@ -47,7 +47,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
             distances = distance(distance.vectors(features, x, inputs)).numpy() if distance else None
             answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
-            sound = np.isfinite(samples).all((0, 2)) & ((targets >= 0).cpu().numpy() | (not network.schema.classes))
+            sound = np.isfinite(samples).all((0, 2)) & (network.schema.task.class_of(targets) >= 0).numpy()
             total = add(total, self._of(network, answers[sound], targets.cpu()[sound]))
         return PrivateSums(**{part: self._noised(part, getattr(total, part)) for part in SHARES}, workers=1)
 
@@ -56,12 +56,11 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         return sums + noise_of(part, self.noise.multiplier) * normal
 
     def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> PrivateSums:
-        task, classes = network.schema.task, len(network.schema.classes)
-        samples = torch.from_numpy(outputs.samples)
-        groups = (targets, classes) if self.by_class and classes else (0, 1)
+        task, samples = network.schema.task, torch.from_numpy(outputs.samples)
+        groups = (task.class_of(targets), task.conformal_groups) if self.by_class else (0, 1)
         return PrivateSums(
             SCORE_BINS.encode(task.conformal_scores(samples, targets, Scaling()), *groups),
             STRANGENESS_BINS.encode(logs(torch.from_numpy(outputs.strangeness(task)))),
-            confidence_gaps(samples.mean(0), targets) if classes else samples.new_zeros(0),
+            confidence_gaps(samples.mean(0), targets) if task.scaling_fit == "temperature" else samples.new_zeros(0),
             workers=0,
         )

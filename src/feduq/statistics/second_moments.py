@@ -65,10 +65,10 @@ class HeadSums(Statistic[ClassSums]):
         return reduce(add, parts, worker.zero(self))
 
     def _of(self, network: Network, features: Tensor, targets: Tensor, classes: Tensor) -> ClassSums:
-        vectors, count = features.double(), len(network.schema.classes)
-        if not count:
+        vectors, count = features.double(), network.schema.task.conformal_groups
+        if network.schema.task.target_dtype.is_floating_point:
             vectors = torch.column_stack([vectors, targets.double().clamp(-_FARTHEST, _FARTHEST)])
-        return ClassSums.of(vectors, classes, count or 1, [vectors.shape[1]], classes[:0])
+        return ClassSums.of(vectors, classes, count, [vectors.shape[1]], classes[:0])
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class FeatureSums(Statistic[ClassSums]):
     def _of(
         self, network: Network, features: Tensor, x: Tensor, read: Tensor, classes: Tensor, shift: Tensor
     ) -> ClassSums:
-        encoder, count = network.schema.encoder, (len(network.schema.classes) or 1) + 1
+        encoder, count = network.schema.encoder, network.schema.task.conformal_groups + 1
         inputs = encoder.distance_inputs
         vectors = self.projection.vectors(features, encoder.winsorised(x) + shift if inputs else x, inputs)
         blocks = self._blocks(network, vectors.shape[1])

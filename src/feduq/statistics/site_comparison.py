@@ -15,7 +15,7 @@ import torch
 from feduq.encoders.table import TableEncoder
 from feduq.errors import listing
 from feduq.federation.queries import Query, WorkerData
-from feduq.statistics.counts import WITHHELD, CategoryCounts, CategoryNames, LabelCounts, decode_labels
+from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames, LabelCounts, decode_labels
 from feduq.statistics.moments import InputMoments, MomentSums, TargetMoments
 
 TARGET = ""  # in place of a column's name
@@ -140,7 +140,7 @@ def odd_categories(
     """Find the sites that write M and F where the others write male and female."""
     odd = Findings()
     for column in next(iter(counts.values())):
-        held = {site: own[column].keys() - {WITHHELD} for site, own in counts.items()}
+        held = {site: own[column].keys() - {WITHHELD, THIN} for site, own in counts.items()}
         holders = Counter(chain(*held.values()))
         for site, own in held.items():
             words = names[site].get(column, [])

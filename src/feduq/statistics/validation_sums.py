@@ -107,10 +107,10 @@ class _Split:
         draws = PARTS * draw_lots(worker.name, worker.rows, Holdout(1.0, derive(seed, "cross-validation")))
         self._part, self.lots = np.divmod(draws, 1)  # the lots are as random again, for splits within a part
         self._targets = self._task.encode(self._labels)
-        classes = self._task.class_of(self._targets).numpy()
+        strata = self._task.class_of(self._targets).numpy()
         if worker.rows.groups is None:
-            self._part[np.lexsort((self.lots, classes))] = np.arange(len(classes)) % PARTS
-        self._known = classes >= 0
+            self._part[np.lexsort((self.lots, strata))] = np.arange(len(strata)) % PARTS
+        self._known = strata >= 0
         self.parts = np.unique(self._part).tolist()
         self.is_possible = self._known.sum() >= max(FEWEST_ROWS, PARTS * worker.min_rows) and len(self.parts) > 1
 
