@@ -17,31 +17,43 @@ validation:
 
 nav:
   - Home: index.md
-  - Getting started:
-      - Tutorial: tutorial.md
-      - Glossary: glossary.md
-  - Guides:
+  - Tutorial: tutorial.md
+  - From data to answers:
       - Data: data.md
+      - Pretrained models and text: pretrained.md
       - Decisions: decisions.md
       - Is it safe at our site?: validation.md
-      - Pretrained models and text: pretrained.md
-      - Python: python.md
-      - scikit-learn: scikit-learn.md
       - Export: export.md
       - Monitoring: monitoring.md
-      - Real sites: deployment.md
+  - Real sites:
+      - Set up real sites: deployment.md
+      - Run a site: site.md
+      - Threat model: threat-model.md
       - Secure aggregation: secure-aggregation.md
       - Privacy: privacy.md
+  - Your own ideas:
+      - Python: python.md
+      - scikit-learn: scikit-learn.md
       - Attacks: attacks.md
       - Traffic: traffic.md
   - Reference:
-      - Methods and figures: methods.md
-      - Commands and files: files.md
-      - Settings: settings.md
-      - API reference: api.md
-  - Measurements:
-      - Results: results.md
-      - CIFAR-10: cifar10.md
-      - Performance: performance.md
-  - Development:
+      - Glossary: reference/glossary.md
+      - Commands: reference/commands.md
+      - Settings: reference/settings.md
+      - API: reference/api.md
+      - Files: reference/files.md
+      - The ONNX file: reference/onnx.md
+      - Older formats: reference/older-formats.md
+      - How data is read: reference/reading.md
+      - Methods and figures: reference/methods.md
+      - Calibration: reference/calibration.md
+      - Validation and the report: reference/validation.md
+      - Drift checks: reference/monitoring.md
+      - Rules of real sites: reference/sites.md
+      - Masks and rosters: reference/masks.md
+      - Privacy accounting: reference/privacy.md
       - Design and development: design.md
+  - Measurements:
+      - Results: reference/results.md
+      - CIFAR-10: reference/cifar10.md
+      - Performance: reference/performance.md

@@ -63,7 +63,7 @@ def keywords():
 
 def settings_page():
     """The page with its tables made anew. The text before and after them is written by hand."""
-    page, tables = (ROOT / "docs/settings.md").read_text(encoding="utf-8"), ""
+    page, tables = (ROOT / "docs/reference/settings.md").read_text(encoding="utf-8"), ""
     for title, group in GROUPS.items():
         tables += f"## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
         for setting in fields(group):
@@ -114,14 +114,18 @@ def api_page():
     text = (
         "# API reference\n\n<!-- `make generate` writes this page from the docstrings. -->\n\n"
         "These names are public, and keep working in later releases. [Settings](settings.md) lists the other "
-        "keywords,\n[Data](data.md) says what a data set can be, and [Python](python.md) shows the names in use.\n\n"
+        "keywords,\n[Data](../data.md) says what a data set can be, and [Python](../python.md) shows them in use.\n\n"
     )
     for name in dict.fromkeys(first + sorted(feduq.__all__, key=lambda name: (name.startswith("Feduq"), name))):
         text += entry(f"feduq.{name}", getattr(feduq, name), 2)
     return text.rstrip() + "\n"
 
 
-FILES = {"src/feduq/config/keywords.py": keywords, "docs/settings.md": settings_page, "docs/api.md": api_page}
+FILES = {
+    "src/feduq/config/keywords.py": keywords,
+    "docs/reference/settings.md": settings_page,
+    "docs/reference/api.md": api_page,
+}
 
 if __name__ == "__main__":
     for path, make in FILES.items():

@@ -1,4 +1,4 @@
-"""Print the tables of docs/cifar10.md from the files in benchmarks/results."""
+"""Print the tables of docs/reference/cifar10.md from the files in benchmarks/results."""
 
 import json
 from pathlib import Path

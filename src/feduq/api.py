@@ -1,4 +1,4 @@
-"""The public functions. docs/api.md is made from their docstrings."""
+"""The public functions. docs/reference/api.md is made from their docstrings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

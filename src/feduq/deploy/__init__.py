@@ -1,4 +1,4 @@
-"""Training across real sites, with Flower as the transport. docs/deployment.md has the threat model."""
+"""Training across real sites, with Flower as the transport. docs/threat-model.md has the threat model."""
 
 import os
 
