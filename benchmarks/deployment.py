@@ -1,13 +1,12 @@
 """Real sites on loopback, each a process of its own: agreement with the simulation, and what a job costs.
 
-Usage: python benchmarks/deployment.py DATA_FOLDER [agreement] [cost] [release] [thirty] [large]
+Usage: python benchmarks/deployment.py DATA_FOLDER [agreement] [cost] [thirty] [large]
 The folder holds cleveland.csv, hungarian.csv and va.csv of the UCI heart data, with the target `disease`.
-It needs nginx and the extra dev. `release` needs the repository's history, and `large` about 16 GB of memory.
+It needs nginx and the extra dev. `large` needs about 16 GB of memory.
 """
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,12 +24,11 @@ import feduq.deploy  # turns Flower's telemetry off
 
 ROOT = Path(__file__).absolute().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-from deploy.cluster import FORKS, PRELOADED, Cluster  # noqa: E402
+from deploy.cluster import Cluster  # noqa: E402
 from flwr.supercore.protobuf.client import ProtobufClient  # noqa: E402
 
 HOSPITALS = ("cleveland", "hungarian", "va")
 SAME = {"target": "disease", "engine": "loop", "precision": "float32"}
-RELEASE = "9344158"  # feduq 0.1.0
 ROUNDS = 12
 SMALL, MEDIUM, LARGE = (128, 128), (4096, 256), (5470, 5470)  # hidden layers
 CALL = ProtobufClient._unary_unary
@@ -133,26 +131,6 @@ def cost(data):
         show("cost", job(cluster, MEDIUM))
 
 
-def ten(data):
-    FORKS.set_forkserver_preload([*PRELOADED, "feduq.deploy.site.worker"])  # the release's name for a site's module
-    with federation(hospitals(data) | copies(data, 7)) as cluster:
-        print(json.dumps(job(cluster, SMALL)))
-
-
-def release(data):
-    """Ten sites under the release and under this tree, one after the other."""
-    with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-        subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
-        found = {}
-        for name, tree in ((RELEASE, old), ("now", ROOT)):
-            command, environment = [sys.executable, __file__, data, "ten"], os.environ | {"PYTHONPATH": f"{tree}/src"}
-            said = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-            found[name] = json.loads(said.splitlines()[-1])
-            show(name, found[name])
-    show(f"now over {RELEASE}", {name: value / found[RELEASE][name] for name, value in found["now"].items()})
-
-
 def thirty(data):
     with federation(hospitals(data) | copies(data, 27)) as cluster:
         show("thirty", job(cluster, SMALL))
@@ -184,6 +162,6 @@ def peak_memory(pid):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)  # these jobs are too short to learn
-    parts = {part.__name__: part for part in (agreement, cost, ten, release, thirty, large)}
-    for part in sys.argv[2:] or ("agreement", "cost", "release", "thirty", "large"):
+    parts = {part.__name__: part for part in (agreement, cost, thirty, large)}
+    for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]).absolute())

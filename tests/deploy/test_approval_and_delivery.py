@@ -58,7 +58,7 @@ def test_an_approval_holds_only_for_the_terms_that_were_shown(nearby):
     tables(nearby, approve=True)
     counts = QueryRequest("category_counts", {"columns": ["age"]}, None)
     request = SiteRequest(
-        "job", "a", {"target": "outcome", "ignore": ["age"]}, measure=counts, terms=Terms("fit\nBudget: 1")
+        "job", "a", {"target": "outcome", "ignore": ["age"]}, measure=counts, terms=Terms(command="fit\nBudget: 1")
     )
     approvals = Approvals(nearby.home / "a")
     assert "\nBudget" not in approvals.approve(ask(nearby, request).waiting)

@@ -175,7 +175,7 @@ def test_a_release_under_another_split_is_added_to_the_training(nearby):
         assert "past its ceiling" in refusal(other)
     assert "malformed" in refusal(under(secret=False))
     assert refusal(release) is None
-    assert "past its ceiling" in refusal(replace(release, terms=wire.Terms("again")))
+    assert "past its ceiling" in refusal(replace(release, terms=wire.Terms(command="again")))
 
 
 def test_the_coordinator_cannot_choose_the_rows_through_task_or_categorical(nearby):

@@ -41,9 +41,8 @@ def sent(batch, room, most=10**6):
     return outgoing, Store(outgoing), received
 
 
-# With room for the texts, the weights take one push, and for each of the two sites a pull and a confirmation. In
-# Flower's whole tree, the three pieces and their dict take a push each, and each site's root one; each site pulls five.
-@pytest.mark.parametrize(("room", "calls"), [(2000, 0), (100, 1 + 2 * 2), (None, 4 + 2 + 2 * 6)])
+# With room for the texts, the weights take one push, and for each of the two sites a pull and a confirmation.
+@pytest.mark.parametrize(("room", "calls"), [(2000, 0), (100, 1 + 2 * 2)])
 def test_requests_arrive_whole_and_only_what_is_not_enclosed_takes_calls(room, calls):
     batch = [[b"first", memoryview(os.urandom(1000))], [b"second"]]
     outgoing, link, received = sent(batch, room)
@@ -60,7 +59,7 @@ def test_a_message_waits_for_its_objects_which_are_freed_once_all_have_them():
     assert not len(link.store)
 
 
-@pytest.mark.parametrize("room", [10**4, 0, None])
+@pytest.mark.parametrize("room", [10**4, 0])
 def test_a_message_that_is_too_large_is_refused_however_it_travels(room):
     outgoing, link, received = sent([[bytes(1000)] * 3], room, most=2500)
     outgoing.push(link, link.receipt)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from feduq.deploy.site import request_handler
+
 
 @pytest.fixture
 def made(cli):
@@ -68,6 +70,23 @@ def test_a_folder_that_was_open_to_others_is_closed_and_the_users_files_stay_as_
     assert "north  offline" in made("deploy status fed")[1]
     modes = {".": 0o755, "sites": 0o700, "link.key": 0o600, "invitation.toml": 0o644, "notes.txt": 0o666}
     assert {name: stat.S_IMODE(Path("fed", name).stat().st_mode) for name in modes} == modes
+
+
+def test_in_a_folder_that_others_may_enter_a_site_closes_what_it_has_written_and_what_it_writes(made, monkeypatch):
+    def serve(connection):
+        connection._respond([b"no message"])
+
+    monkeypatch.setattr(request_handler.Connection, "serve", serve)
+    umask = os.umask(0o022)
+    try:
+        Path("open/models").mkdir(parents=True)
+        Path("open/rows.csv").write_text("a,y\n" + "1,0\n2,1\n" * 20)
+        assert made("deploy key open --invitation fed/invitation.toml")[0] == 0
+        assert made("deploy worker open --train open/rows.csv")[0] == 0
+    finally:
+        os.umask(umask)
+    modes = {".": 0o755, "rows.csv": 0o644, "key.pub": 0o644, "models": 0o700, "audit.jsonl": 0o600}
+    assert {name: stat.S_IMODE(Path("open", name).stat().st_mode) for name in modes} == modes
 
 
 @pytest.mark.parametrize("line", ["enroll fed b/key.pub --name south", "status fed", "init fed --host a --port 1"])

@@ -21,10 +21,9 @@ from samples import assert_same_weights, patients
 import feduq
 from feduq.deploy import flower_messages, masks, wire
 from feduq.deploy.coordinator.service import find_nginx
-from feduq.deploy.coordinator.superlink_access import HEADER, Access
 from feduq.deploy.coordinator.superlink_control import reached
 from feduq.deploy.coordinator.superlink_run import FlowerRun
-from feduq.deploy.folders import FederationFolder
+from feduq.deploy.folders import HEADER, Access, FederationFolder
 from feduq.federation.fixed_point import to_words
 from feduq.worker import simulated_sums
 

@@ -9,7 +9,7 @@ from samples import blobs, sites
 
 import feduq
 from feduq.methods.registry import METHODS
-from feduq.models.tf32 import without_tf32
+from feduq.models.vmap_check import without_tf32
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 SHORT = {"rounds": 2, "local_steps": 2, "members": 2, "samples": 2, "swag_steps": 2, "swag_rounds": 2, "batch_size": 16}

@@ -11,7 +11,7 @@ from samples import PLAIN_SGD, assert_same_weights, blobs, coordinator, fixed, n
 import feduq
 from feduq.federation.protocol import Assignment, TrainRequest
 from feduq.worker.batch_sampling import make_work_item
-from feduq.worker.running_moments import Welford
+from feduq.worker.engine import Welford
 
 engines = pytest.mark.parametrize("engine", ["loop", "batched"])
 smooth = fixed(lambda: net(dropout=0))

@@ -2,8 +2,7 @@
 
 A Flower message is an envelope and a tree of objects, each of which takes a call to push and one to pull. "The link" is
 Flower's SuperLink, which stores them in between. To save calls, small pieces are enclosed in the envelope, and only the
-others travel as objects. Until the other side has shown that it reads such an envelope, it gets the whole tree, so that
-an earlier release can still say that its version differs.
+others travel as objects.
 """
 
 import io
@@ -20,21 +19,13 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 import httpx
-from flwr.app import ConfigRecord, Message, Metadata, RecordDict
-from flwr.app.message import make_message, remove_content_from_message
+from flwr.app import ConfigRecord, Metadata, RecordDict
+from flwr.app.message import make_message
 from flwr.app.message.arraychunk import ArrayChunk
 from flwr.common.serde import message_to_proto, recorddict_from_proto
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree, PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_object import (
-    InflatableObject,
-    get_all_nested_objects,
-    get_object_body,
-    get_object_tree,
-    iterate_object_tree,
-    no_object_id_recompute,
-)
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.inflatable.inflatable_object import get_object_body
 from flwr.supercore.protobuf.client import ProtobufClient
 
 from feduq.errors import Refusal
@@ -44,7 +35,6 @@ Batch = Sequence[Sequence[bytes | memoryview]]  # the pieces of requests that tr
 
 LIFETIME = 365 * 86_400.0  # seconds; the coordinator, and not Flower, decides how long a site may take
 _MOST_PIECES = 1000
-_READS_ENCLOSED = "feduq reads enclosed pieces"  # an envelope's group
 # Flower starts no run without an app bundle. This one holds no code, and no site ever fetches it.
 _APP = """\
 [project]
@@ -113,38 +103,30 @@ class Outgoing:
         """`source` is the sender's node id."""
         self._node, self._run = Node(node_id=source), run
         self.envelopes, self.trees = list[Any](), list[ObjectTree]()
-        self._objects: dict[str, InflatableObject] = {}
+        self._objects: dict[str, ArrayChunk] = {}
         self._names: dict[int, str] = {}  # of the objects, by their piece's identity
 
-    def add(self, batch: Batch, target: int, room: int | None, reply_to: Any = None) -> str:
+    def add(self, batch: Batch, target: int, room: int, reply_to: Any = None) -> str:
         """Add a message to the node `target`, and return its id.
 
-        Its envelope encloses up to `room` bytes. With None it travels as Flower's whole tree. `reply_to` is the
-        metadata of the message that it replies to.
+        Its envelope encloses up to `room` bytes. `reply_to` is the metadata of the message that it replies to.
         """
         now, asked = time.time(), reply_to.message_id if reply_to else ""
         lifetime = reply_to.created_at + reply_to.ttl - now - 1 if reply_to else LIFETIME
-        metadata = Metadata(self._run, "", self._node.node_id, target, asked, _READS_ENCLOSED, now, lifetime, "query")
+        metadata = Metadata(self._run, "", self._node.node_id, target, asked, "", now, lifetime, "query")
         metadata.delivered_at = ""
         records, left, apart = RecordDict(), room, list[str]()
         for place, piece in ((place, piece) for place, pieces in enumerate(batch) for piece in pieces):
-            if left is None or len(piece) <= left:
+            if len(piece) <= left:
                 records[str(len(records))] = ConfigRecord({"place": place, "bytes": bytes(piece)})
-                left = left and left - len(piece)
+                left -= len(piece)
             else:
                 apart.append(self._as_object(piece))
                 records[str(len(records))] = ConfigRecord({"place": place, "object": apart[-1]})
-        message = make_message(metadata, records)
-        if room is None:
-            with no_object_id_recompute():
-                tree = get_object_tree(message)
-                self._objects |= get_all_nested_objects(message)
-            message = remove_content_from_message(message)
-        else:  # the link wants a root, which is never pushed
-            children = [ObjectTree(object_id=name) for name in dict.fromkeys(apart)]
-            tree = ObjectTree(object_id=secrets.token_hex(32), children=children)
+        children = [ObjectTree(object_id=name) for name in dict.fromkeys(apart)]
+        tree = ObjectTree(object_id=secrets.token_hex(32), children=children)  # the link wants a root; none is pushed
         self.trees.append(tree)
-        self.envelopes.append(message_to_proto(message))
+        self.envelopes.append(message_to_proto(make_message(metadata, records)))
         self.envelopes[-1].metadata.message_id = tree.object_id
         return str(tree.object_id)
 
@@ -188,16 +170,10 @@ class Incoming:
     def metadata(self) -> Any:
         return self.envelope.metadata
 
-    @property
-    def reads_enclosed(self) -> bool:
-        """Whether its sender reads pieces that are enclosed in an envelope."""
-        return bool(self.metadata.group_id == _READS_ENCLOSED)
-
     def pull(self, client: Any) -> Batch | None:
         """Fetch what has arrived, and return the message's pieces, or None if some are yet to come."""
         node, run = Node(node_id=self.metadata.dst_node_id), self.metadata.run_id
-        enclosed = bool(self.envelope.content.items)
-        names = [part.object_id for part in (self.tree.children if enclosed else iterate_object_tree(self.tree))]
+        names = [part.object_id for part in self.tree.children]
         if max(len(names), len(self.envelope.content.items)) > _MOST_PIECES:
             raise Refusal(f"The message has more than {_MOST_PIECES:,} parts.")
         for name in names:
@@ -212,7 +188,7 @@ class Incoming:
         if names:  # otherwise the link holds only the root's name, until the job ends
             self.discard(client)
         try:
-            batch = self._batch(self._records(enclosed))
+            batch = self._batch(recorddict_from_proto(self.envelope.content).config_records)
         except Exception as error:  # whatever the other side sent
             raise Refusal("The message is not one of feduq's.") from error
         finally:
@@ -227,19 +203,12 @@ class Incoming:
             ConfirmMessageReceivedRequest(node=node, run_id=run, message_object_id=self.tree.object_id)
         )
 
-    def _records(self, enclosed: bool) -> Mapping[str, ConfigRecord]:
-        if enclosed:
-            return recorddict_from_proto(self.envelope.content).config_records
-        message = inflate_object_from_contents(self.tree.object_id, self._contents)
-        assert isinstance(message, Message)
-        return message.content.config_records
-
     def _batch(self, records: Mapping[str, ConfigRecord]) -> Batch:
         """Return the pieces that the records hold or name, grouped by the request that they belong to."""
         ordered: list[Any] = [records[str(at)] for at in range(len(records))]
         for name in {record["object"] for record in ordered if "object" in record}:
             self._contents[name] = get_object_body(self._contents[name], ArrayChunk)
-        groups = groupby(ordered, lambda record: record.get("place", 0))
+        groups = groupby(ordered, lambda record: record["place"])
         batch = [[own["bytes"] if "bytes" in own else self._contents[own["object"]] for own in g] for _, g in groups]
         if not (batch and all(isinstance(piece, bytes) for pieces in batch for piece in pieces)):
             raise TypeError("it holds no bytes")

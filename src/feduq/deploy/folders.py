@@ -1,11 +1,12 @@
 """Creating and reading the coordinator's folder and a site's folder. Both carry the same format number."""
 
+import json
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,15 @@ from feduq.deploy import keys
 from feduq.errors import FeduqError, nearest
 
 FORMAT = 1
+HEADER = "feduq-password"  # carries the password of `Access`
+_ACCESS = "run/link.json"
 _HOST = re.compile(r"(?=.{1,253}$)([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9-]{0,61}[a-z0-9])?", re.I | re.A)
 _NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 # What belongs to a coordinator's folder, which may also hold the user's files. Others may change none of it.
 _PUBLIC = ("federation.toml", "invitation.toml", "roster.toml", "ca.pem", "server.pem", "link.pem")
 _PRIVATE = ("server.key", "link.key", "nginx.conf", "coordinator.lock", "job.lock", "sites", "revoked", "run")
+# What a site writes into its folder. Others may read none of it, even where they may enter the folder.
+_SITE_PRIVATE = ("private.key", "audit.jsonl", "spent.json", "split.json", "node", "kept", "models", "jobs")
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,29 @@ class FederationFolder:
         return self.path / "revoked" / f"{keys.fingerprint(key)}.pub"
 
 
+@dataclass(frozen=True)
+class Access:
+    """The SuperLink's port on the loopback address, and the password that every call to it needs.
+
+    Flower's control and runtime APIs have no authentication, and every account on the machine can reach a loopback
+    port. So the coordinator makes a password at each start, and keeps it in a file that only the folder's owner reads.
+    """
+
+    port: int
+    password: str = field(default="", repr=False)
+
+    @staticmethod
+    def read(home: Path) -> "Access":
+        """Read what the last coordinator of the folder `home` has written."""
+        return Access(**json.loads((home / _ACCESS).read_bytes()))
+
+    def write(self, home: Path) -> None:
+        """Store it for the owner of the folder `home`, also where root runs the coordinator."""
+        (file := home / _ACCESS).parent.mkdir(0o700, exist_ok=True)
+        write_whole(file, json.dumps(asdict(self)).encode(), 0o600)
+        give_to_owner(home, file, file.parent)
+
+
 class SiteFolder:
     """A site's folder, which holds its private key and its copy of the invitation."""
 
@@ -126,6 +154,7 @@ class SiteFolder:
             raise FeduqError(f"{path} is not a site's folder. Make one with feduq deploy key.")
         self.path, self.invitation = path, Invitation.read(path / "site.toml")
         self.key = keys.read_private(path / "private.key")
+        _close({path / name: 0o077 for name in _SITE_PRIVATE})
 
     @staticmethod
     def create(path: Path, invitation: Path, overwrite: bool) -> "SiteFolder":
@@ -177,14 +206,22 @@ def _keep_others_out(path: Path) -> None:
         if os.name != "posix" or not (path / "federation.toml").is_file():
             return
         closed = {path: 0o022} | {path / name: 0o022 for name in _PUBLIC} | {path / name: 0o077 for name in _PRIVATE}
-        for own, rights in closed.items():
-            if own.exists() and (mode := own.stat().st_mode) & rights and os.geteuid() in (0, own.stat().st_uid):
-                _check_maker(own, path)
-                own.chmod(stat.S_IMODE(mode) & ~rights)
+        _close(closed, lambda own: _check_maker(own, path))
         for own in (*closed, *path.glob("sites/*"), *path.glob("run/link.*")):
             _check_maker(own, path)
     except OSError as error:
         raise FeduqError(f"Cannot close {error.filename or path} to other accounts: {error.strerror}.") from error
+
+
+def _close(closed: Mapping[Path, int], check: Callable[[Path], None] = lambda own: None) -> None:
+    """Take these rights from each path that has them, and that this account may change. `check` sees it first."""
+    for own, rights in closed.items() if os.name == "posix" else ():
+        if own.exists() and (mode := own.stat().st_mode) & rights and os.geteuid() in (0, own.stat().st_uid):
+            check(own)
+            try:
+                own.chmod(stat.S_IMODE(mode) & ~rights)
+            except OSError as error:
+                raise FeduqError(f"Cannot close {own} to other accounts: {error.strerror}.") from error
 
 
 def _check_maker(own: Path, folder: Path) -> None:

@@ -54,7 +54,7 @@ class Masking:
     by_size: bool = True  # a site weights its update by its rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Terms:
     """What a job says of itself, for a site's operator to approve."""
 
@@ -71,10 +71,17 @@ class Terms:
     @staticmethod
     def of(command: str, settings: Settings) -> "Terms":
         """Return the terms of a job with these settings."""
-        methods = settings.methods or () if command == "compare" else (settings.method,)
-        model, budget = function_name(settings.model), (settings.epsilon, settings.delta)
-        secure, repeats = bool(settings.secure), settings.repeats if command == "compare" else 1
-        return Terms(command, methods, model, settings.backbone, settings.subgroups, *budget, secure, repeats)
+        return Terms(
+            command=command,
+            methods=settings.methods or () if command == "compare" else (settings.method,),
+            model=function_name(settings.model),
+            backbone=settings.backbone,
+            subgroups=settings.subgroups,
+            epsilon=settings.epsilon,
+            delta=settings.delta,
+            secure=bool(settings.secure),
+            repeats=settings.repeats if command == "compare" else 1,
+        )
 
 
 @dataclass(frozen=True)

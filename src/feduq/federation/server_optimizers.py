@@ -78,12 +78,14 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
     """Return the matrix with its singular values made about equal, and with its Frobenius norm as it was."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
-    if not (wide := matrix.double()).any() or not wide.isfinite().all():
+    # Apple's MPS has no float64.
+    wide = (matrix.cpu() if matrix.is_mps else matrix).double()
+    if not wide.any() or not wide.isfinite().all():
         return matrix
     squares, vectors = torch.linalg.eigh(wide @ wide.T)
     values = squares.clamp(min=0).sqrt()
     result = (vectors / (values + _DAMPING * values[-1])) @ (vectors.T @ wide)
-    return (result * (wide.norm() / result.norm())).to(matrix)
+    return (result * (wide.norm() / result.norm())).to(matrix.dtype).to(matrix.device)
 
 
 SERVER_MUON = ServerOptimizer(_muon, default_lr=3.0, extrapolates=True)

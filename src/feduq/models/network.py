@@ -137,7 +137,7 @@ class Network:
     @cached_property
     def pure(self) -> bool:
         """Whether the module's steps may be replayed, and its copies may run in threads."""
-        return is_pure(self.module)
+        return is_pure(self.copy(), self.example(3))
 
     @property
     def least_rows(self) -> int:

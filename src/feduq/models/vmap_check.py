@@ -1,7 +1,8 @@
 """Testing whether a network can run stacked under vmap, by comparing the results with plain PyTorch's."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -9,11 +10,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda, cudnn
 
 from feduq.errors import cause
 from feduq.models.fixed_dropout import DropoutStreams, without_dropout
 from feduq.models.network import Network
-from feduq.models.tf32 import without_tf32
 from feduq.models.vmap_forward import Stacked, Step, quietly
 from feduq.models.weight_layout import State
 from feduq.seeds import seeded
@@ -43,6 +44,21 @@ def _once(check: Callable[[Network], T]) -> Callable[[Network], T]:
     """Cache a check's result for each network, without keeping the network alive."""
     results: WeakKeyDictionary[Network, T] = WeakKeyDictionary()
     return lambda network: results[network] if network in results else results.setdefault(network, check(network))
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute in full float32 for the block. With TF32, a GPU rounds a convolution's inputs to three digits."""
+    backends: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    with ExitStack() as undo:
+        # torch has an older switch too, and raises an error in a module that reads it while the two disagree.
+        if all(backend.fp32_precision == "tf32" for backend in backends[1:]):
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+        for backend in backends:
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
 
 
 @_once

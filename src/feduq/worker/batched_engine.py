@@ -18,9 +18,8 @@ from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.batched_optimizer import BatchedOptimizer
 from feduq.worker.batched_step import BatchedStep
-from feduq.worker.engine import UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.engine import UserCode, Welford, WorkItem, WorkResult, row_losses
 from feduq.worker.replay import Draw
-from feduq.worker.running_moments import Welford
 from feduq.worker.step_batches import Batch, StepBatches
 from feduq.worker.thread_pool import ThreadPool, thread_count
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from feduq.models.network import Network
+from feduq.models.purity import Bindings
 from feduq.models.vmap_forward import Stacked, Step
 from feduq.worker.batched_optimizer import differentiable, in_memory_order
 from feduq.worker.engine import Loss
@@ -20,9 +21,9 @@ class BatchedStep:
     """Finds the workers' gradients on a copy of the module. With `replay`, small steps are recorded and replayed."""
 
     def __init__(self, network: Network, losses: Loss, precision: str, replay: bool) -> None:
-        layout, device = network.layout, network.device
-        self._stacked, self._losses = Stacked(network.copy().train(), layout), losses
-        self._layout = layout
+        layout, device, module = network.layout, network.device, network.copy().train()
+        self._stacked, self._losses = Stacked(module, layout), losses
+        self._layout, self._bindings = layout, Bindings(module)
         self._autocast = torch.autocast(device.type, torch.bfloat16) if precision == "bfloat16" else nullcontext()
         self._replayed = Replayed(self._gradients)
         self._replayed_rows = _REPLAYED_VALUES // network.work.values if replay else 0
@@ -34,7 +35,8 @@ class BatchedStep:
         memory.
         """
         _, x, y, share, real = batch
-        function = self._replayed if share.numel() <= self._replayed_rows else self._gradients
+        replay = share.numel() <= self._replayed_rows and self._bindings.unchanged()
+        function = self._replayed if replay else self._gradients
         loss, *gradients = function(masks, x, y, share, *state, *([] if real is None else [real]))
         assert loss is not None
         return loss, gradients

@@ -1,4 +1,4 @@
-"""The interface of an engine, which does the local training of work items, and the loss that all engines use."""
+"""The interface of an engine, which trains work items, and the loss and running moments that all engines use."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -93,3 +93,22 @@ def row_losses(own: Loss | None, plan: LocalTraining, network: Network) -> Loss:
         return values if weights is None else values * weights[y]
 
     return losses
+
+
+class Welford:
+    """Keeps each worker's running mean and population variance, as [workers, weights], which SWAG needs."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.mean, self._deviation = start.clone(), torch.zeros_like(start)
+        self._count = start.new_zeros(len(start), 1)
+
+    def add(self, values: Tensor) -> None:
+        """Add one step's weights [active workers, weights]. The active workers are the first, and may become fewer."""
+        rows = len(values)
+        gap = values - self.mean[:rows]
+        self.mean[:rows].addcdiv_(gap, self._count[:rows].add_(1))
+        self._deviation[:rows].addcmul_(gap, values - self.mean[:rows])
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._deviation / self._count.clamp(min=1)).clamp_(min=0)

@@ -16,9 +16,8 @@ from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
 from feduq.worker.augmentation import augmented
-from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult, row_losses
+from feduq.worker.engine import Loss, UserCode, Welford, WorkItem, WorkResult, row_losses
 from feduq.worker.local_optimizers import FusedOptimizer, LocalOptimizer, UserOptimizer
-from feduq.worker.running_moments import Welford
 
 _RESULT_VALUES = 2**18  # of weights that are handed on together, since each result has a cost of its own
 

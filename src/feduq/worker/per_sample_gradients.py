@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from feduq.errors import Refusal, cause
 from feduq.models.fixed_dropout import without_dropout
 from feduq.models.network import Network
-from feduq.models.tf32 import without_tf32
-from feduq.models.vmap_check import probe_gradients
+from feduq.models.vmap_check import probe_gradients, without_tf32
 from feduq.models.vmap_forward import quietly
 from feduq.privacy.accounting import load_opacus
 from feduq.seeds import seeded

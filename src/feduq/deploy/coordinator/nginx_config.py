@@ -3,8 +3,7 @@
 nginx adds the SuperLink's password, which also opens its control API, so only the calls that sites need may pass.
 """
 
-from feduq.deploy.coordinator.superlink_access import HEADER, Access
-from feduq.deploy.folders import FederationFolder
+from feduq.deploy.folders import HEADER, Access, FederationFolder
 
 # Not among them: registering a key, and fetching an app bundle.
 _CALLS = (

@@ -17,9 +17,8 @@ import httpx
 
 from feduq.atomic_write import write_whole
 from feduq.deploy.coordinator.nginx_config import nginx_config
-from feduq.deploy.coordinator.superlink_access import Access
 from feduq.deploy.coordinator.superlink_control import Control
-from feduq.deploy.folders import FederationFolder
+from feduq.deploy.folders import Access, FederationFolder
 from feduq.errors import FeduqError, cause
 from feduq.locks import exclusive
 from feduq.progress import log

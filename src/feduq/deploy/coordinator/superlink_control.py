@@ -10,9 +10,8 @@ from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, Unregi
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from feduq.deploy.coordinator.superlink_access import HEADER, Access
 from feduq.deploy.flower_messages import Client, connect
-from feduq.deploy.folders import FederationFolder
+from feduq.deploy.folders import HEADER, Access, FederationFolder
 
 
 @dataclass(frozen=True)

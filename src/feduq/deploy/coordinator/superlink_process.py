@@ -22,7 +22,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from feduq.deploy.coordinator.superlink_access import HEADER, Access
+from feduq.deploy.folders import HEADER, Access
 
 _SITE_WAIT = 5.0  # seconds
 _JOB_WAIT = 0.25  # seconds; between its polls, the job sees to sites that have left or come back

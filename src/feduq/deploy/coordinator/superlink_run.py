@@ -54,7 +54,6 @@ class FlowerRun:
             token = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
         self._client = control.connect(RuntimeHttpClient, RuntimeTokenHttpInterceptor(token))
         self._client.PullTaskInput(PullTaskInputRequest())
-        self._read_enclosed: set[Presence] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -67,8 +66,7 @@ class FlowerRun:
         """Send each named site its encoded requests, without waiting for the replies."""
         outgoing, sent = Outgoing(self._run, SUPERLINK_NODE_ID), {}
         for name, batch in batches.items():
-            room = _ENCLOSED if sites[name] in self._read_enclosed else None
-            sent[name] = PendingRequest(outgoing.add(batch, sites[name].node, room), sites[name], max_bytes)
+            sent[name] = PendingRequest(outgoing.add(batch, sites[name].node, _ENCLOSED), sites[name], max_bytes)
         if sent:
             request = PushAppMessagesRequest(messages_list=outgoing.envelopes, message_object_trees=outgoing.trees)
             outgoing.push(self._client, self._client.PushMessages(request))
@@ -87,8 +85,6 @@ class FlowerRun:
             reply = Incoming(envelope, tree, requests[name].max_bytes if name else 0)
             if name and not envelope.HasField("error"):
                 requests[name].reply = reply
-                if reply.reads_enclosed:
-                    self._read_enclosed.add(requests[name].presence)
                 continue
             reply.discard(self._client)
             if name and envelope.metadata.src_node_id == SUPERLINK_NODE_ID:

@@ -139,7 +139,7 @@ class Connection:
             requests = [refusal]
         replies = [self._respond(request) for request in requests]
         reply = Outgoing(message.metadata.run_id, node.node_id)
-        reply.add(replies, SUPERLINK_NODE_ID, _ENCLOSED if message.reads_enclosed else None, message.metadata)
+        reply.add(replies, SUPERLINK_NODE_ID, _ENCLOSED, message.metadata)
         push = PushMessagesRequest(node=node, messages_list=reply.envelopes, message_object_trees=reply.trees)
         if not reply.push(self._client, self._client.PushMessages(push)):
             raise Lost

@@ -1,5 +1,6 @@
 """A site's handling of the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -112,5 +113,6 @@ class Site:
 
 def work(folder: SiteFolder, policy: Policy) -> None:
     """Connect to the coordinator and reply to its requests, until the process is interrupted."""
+    os.umask(0o077)  # the folder may be one that others can enter
     with exclusive(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
         Connection(folder, Site(folder, policy).respond).serve()
