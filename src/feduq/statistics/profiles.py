@@ -69,9 +69,12 @@ class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
 
     classes: bool
 
+    def asks_labels(self, rows: Rows) -> bool:
+        return self.classes and not isinstance(rows.x, Table)
+
     def compute(self, worker: WorkerData) -> tuple[InputFormat, list[Label]]:
         rows, labels = worker.rows, []
-        if self.classes and not isinstance(rows.x, Table):
+        if self.asks_labels(rows):
             found, codes = distinct(rows.labels)
             if len(found) <= LIMITS["classes"] and not any(isinstance(label, float) for label in found):
                 # Sorted, since in the order of the rows they would tell the first row's.

@@ -21,7 +21,7 @@ def check_augment(augment: Sequence[str], schema: Schema) -> None:
         )
     if len(shape) != 3:
         raise FeduqError("augment changes images: image files, uint8 arrays, or float arrays of the shape N×C×H×W.")
-    if schema.encoder.kind != "image" and shape[2] <= 4 < shape[0]:
+    if not schema.encoder.gives_pixels and shape[2] <= 4 < shape[0]:
         raise FeduqError(
             f"augment needs the channels of a float array first, but its rows have the shape {shape}. "
             "Pass x.transpose(0, 3, 1, 2), or the images as uint8."

@@ -26,7 +26,7 @@ from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult, row_losses
 from feduq.worker.layer_gradients import LayerGradients, learning_layers
 from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 from feduq.worker.replay import Draw
-from feduq.worker.row_gradients import ignoring_unknown_labels, squared_norms, without_in_place
+from feduq.worker.row_gradients import squared_norms, without_in_place
 from feduq.worker.step_batches import Batch
 
 
@@ -55,7 +55,7 @@ class BatchedDpSgdEngine(BatchedEngine):
         if not hasattr(self._own, "sums"):
             self._own.sums = ClippedSums(network)
         clipped, expected = self._own.sums, torch.tensor([item.expected for item in items], device=network.device)
-        losses = ignoring_unknown_labels(row_losses(self._user_code.loss, plan, network), network.schema)
+        losses = network.schema.task.ignoring_unknown(row_losses(self._user_code.loss, plan, network))
 
         def step(masks: Draw, state: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Sequence[Tensor | None]]:
             loss, sums = clipped(masks, state, batch, losses, clip)

@@ -18,7 +18,7 @@ from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.loop_engine import LoopEngine
 from feduq.worker.per_sample_gradients import paddings, row_gradients
-from feduq.worker.row_gradients import clipped_sum, ignoring_unknown_labels
+from feduq.worker.row_gradients import clipped_sum
 from feduq.worker.thread_pool import ThreadPool, thread_count
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
@@ -79,7 +79,7 @@ class ClippingLoop(LoopEngine):
         return State(torch.cat([*learnt, item.start.floats[self._network.layout.trainable :]]), item.start.integers)
 
     def _losses(self, plan: LocalTraining) -> Loss:
-        return ignoring_unknown_labels(super()._losses(plan), self._network.schema)
+        return self._network.schema.task.ignoring_unknown(super()._losses(plan))
 
     def _backward(
         self, step: range, losses_of: Callable[[range], Tensor], total: Tensor, item: WorkItem, plan: LocalTraining

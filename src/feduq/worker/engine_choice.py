@@ -70,8 +70,7 @@ def _is_rowwise(loss: Loss, network: Network) -> bool:
     """Test whether the loss gives each row the same value however the rows are batched."""
     schema, generator = network.schema, torch.Generator().manual_seed(0)
     outputs = torch.randn(7, schema.task.outputs, generator=generator).to(network.device)
-    y = torch.tensor([0, 1, 1, 0, 1, 1, 1], device=network.device)
-    y = y if schema.classes else y.float()
+    y = torch.tensor([0, 1, 1, 0, 1, 1, 1], dtype=schema.task.target_dtype, device=network.device)
     try:
         apart = torch.cat([loss(outputs[part], y[part]) for part in (slice(3), slice(3, None))])
         return torch.allclose(loss(outputs, y), apart, rtol=1e-4, atol=1e-6)

@@ -6,9 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from feduq.schema.schema import Schema
-from feduq.worker.engine import Loss
-
 _RUN = 2**16  # squares that are added in one go, since a long sum in float32 loses its small terms
 
 
@@ -50,14 +47,6 @@ def clipped_sum(gradients: Sequence[RowGradients], clip: float) -> Tensor:
         gradients, norms = [part.of(sound) for part in gradients], norms[sound]
     factors = clip / norms.clamp(min=clip)
     return torch.cat([part.weighted_sum(factors) for part in gradients])
-
-
-def ignoring_unknown_labels(losses: Loss, schema: Schema) -> Loss:
-    """Return a loss function under which a row whose label is no class has a gradient of zero.
-
-    Such a row still takes the same path as the others.
-    """
-    return (lambda outputs, y: losses(outputs, y.clamp(min=0)) * (y >= 0)) if schema.classes else losses
 
 
 def dense(gradients: RowGradients) -> Tensor:

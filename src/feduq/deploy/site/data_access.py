@@ -20,7 +20,6 @@ from feduq.data.tables.identifiers import identifying
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.text import TextEncoder
 from feduq.errors import FeduqError, Refusal
 
 ASKED = (*READING, *SHAPING, "group", "task")  # what a coordinator says about reading
@@ -50,7 +49,7 @@ class SiteData:
 
     def check_readable(self, encoder: Encoder) -> None:
         """Raise a `Refusal` if the encoder reads a closed column."""
-        text = encoder.text.name if isinstance(encoder, TextEncoder) else None
+        text = encoder.settings.get("text")
         self.check_open(encoder.columns[:-1] if text else encoder.columns)
         self.check_text(text)
 

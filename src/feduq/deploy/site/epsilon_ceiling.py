@@ -82,7 +82,7 @@ class Ceiling:
         if not (noise or (query and query.statistic == "public_facts" and query.setup is None)):
             raise Refusal(f"{why} takes part only in training with epsilon.")
         reading = asked_settings(request.reading)
-        if reading.window or (request.setup and request.setup.schema.encoder.kind == "window"):
+        if reading.window or (request.setup and "window" in request.setup.schema.encoder.settings):
             raise Refusal(f"{why} takes no window, of which a row may be in many.")
         if self.filter and not set(reading.missing) <= set(self._settings.missing):
             raise Refusal(f"{why} takes missing only from its own options.")

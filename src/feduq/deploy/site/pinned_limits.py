@@ -8,7 +8,6 @@ from feduq.config.settings import Settings
 from feduq.data.holdout import SHARE_STEP, on_grid
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import category, key
-from feduq.data.tables.table import Table
 from feduq.deploy import wire
 from feduq.deploy.site.kept_state import KeptState
 from feduq.deploy.wire import SiteRequest
@@ -79,7 +78,7 @@ def open_reply(query: Query[Any], reply: Any, rows: Rows, asked: Settings) -> An
     """
     if asked.positive and isinstance(query, LabelNames):
         return ["0", "1"]
-    if asked.positive and isinstance(query, PublicFacts) and query.classes and not isinstance(rows.x, Table):
+    if asked.positive and isinstance(query, PublicFacts) and query.asks_labels(rows):
         return reply[0], [0, 1]
     if isinstance(query, SubgroupValues):
         marks = {
