@@ -1,16 +1,21 @@
 """A site's handling of the coordinator's requests. Everything that leaves a site passes through `Site.respond`."""
 
+import json
 import os
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
+from torch import Tensor
+
+from feduq.atomic_write import sync
 from feduq.deploy import wire
-from feduq.deploy.folders import SiteFolder
+from feduq.deploy.folders import FORMAT, SiteFolder
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.large_tensors import PartMissing
 from feduq.deploy.site import received_models
 from feduq.deploy.site.approvals import Approvals, NotApproved
-from feduq.deploy.site.audit_log import AuditLog
 from feduq.deploy.site.connection import Connection
 from feduq.deploy.site.data_access import asked_settings
 from feduq.deploy.site.epsilon_ceiling import Ceiling
@@ -109,6 +114,38 @@ class Site:
             self._approvals.end(job)
         log.info("The job is done.")
         self._ceiling.report()
+
+
+class AuditLog:
+    """A file with one line of JSON for each request: all that it held and all that left, with tensors by shape."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._setup = path, None
+
+    def record(self, request: SiteRequest | None, reply: SiteReply, pieces: wire.Pieces) -> None:
+        """Append one entry and flush it to the disk. `request` is None if it could not be decoded.
+
+        `pieces` is the encoded reply, whose size and hash are recorded. A set-up that repeats is logged "as before".
+        """
+        logged = wire.as_json(request, _shape)
+        content = logged and (logged["train"] or logged["measure"])
+        setup = content["setup"] if content else self._setup
+        if content and setup and setup == self._setup:
+            content["setup"] = "as before"
+        if request and request.masking and request.masking.keys:  # the request for the keys has logged the roster
+            logged["masking"] |= {"roster": request.masking.roster.fingerprint, "keys": sorted(request.masking.keys)}
+        entry = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), "asked": logged}
+        entry |= {"left": wire.as_json(reply, _shape), "bytes": sum(map(len, pieces))}
+        entry["sha256"] = wire.checksum(pieces).hex()
+        with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(json.dumps(entry, ensure_ascii=False) + "\n")
+            file.flush()
+            sync(file.fileno())
+        self._setup = setup  # only now does the file hold it
+
+
+def _shape(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def work(folder: SiteFolder, policy: Policy) -> None:
