@@ -55,4 +55,4 @@ def test_scores_of_near_certain_labels_do_not_tie():
 @pytest.mark.parametrize(("held", "clear"), [([1, 0], True), ([0, 1], False), ([1, 1], False), ([0, 0], False)])
 def test_an_answer_is_clear_if_its_set_holds_just_the_predicted_label(held, clear):
     calibration = Thresholds(Scaling(), torch.zeros(1, 2), torch.zeros(()))
-    assert calibration.is_clear(np.array([held], bool), np.array([[0.7, 0.3]]), np.array([0])) == clear
+    assert calibration.is_clear(torch.tensor([held]).bool(), torch.tensor([[0.7, 0.3]]), torch.tensor([0])) == clear

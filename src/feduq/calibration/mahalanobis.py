@@ -46,12 +46,15 @@ class Distance:
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """The relative distance δ is a difference of squares, and is given as exp(δ / F) so that it is positive."""
-        nearest = torch.cdist(vectors @ self.whitening, self.means).amin(1)
+        whitened, means = vectors @ self.whitening, self.means
+        # The square is expanded, so that no [N, classes, D] is made. ONNX has no `cdist`.
+        beyond = (means.square().sum(1) - 2 * (whitened @ means.T)).amin(1)
+        squared = (whitened.square().sum(1) + beyond).clamp(min=0)
         if self.overall_whitening is None or self.overall_mean is None:
-            return nearest
+            return squared.sqrt()
         width = len(self.overall_mean)
         overall = ((vectors[:, :width] - self.overall_mean) @ self.overall_whitening).square().sum(1)
-        return ((nearest.square() - overall) / width).clamp(max=LARGEST_LOG).exp()
+        return ((squared - overall) / width).clamp(max=LARGEST_LOG).exp()
 
     @cached_property
     def whitening(self) -> Tensor:

@@ -21,6 +21,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def double(value: float | Sequence[float]) -> Tensor:
+    """Return a constant as a float64 tensor. Export to ONNX would round a Python float to float32."""
+    return torch.tensor(value, dtype=torch.float64)
+
+
+_TINY = double(torch.finfo(torch.float64).tiny)
+
+
 @dataclass(frozen=True)
 class Scaling:
     """A temperature T and a bias for each of the K outputs. An empty bias is zero.
@@ -34,7 +42,7 @@ class Scaling:
 
     def logits(self, probabilities: Tensor) -> Tensor:
         """Return the logits of the calibrated probabilities, [N, K], from the raw ones."""
-        return logs(probabilities) / self.temperature + self._bias
+        return logs(probabilities) / double(self.temperature) + self._bias
 
     def undone(self, probabilities: Tensor) -> Tensor:
         """Return the raw probabilities [N, K] that calibrated ones came from."""
@@ -48,11 +56,11 @@ class Scaling:
     def gaussian(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         """Return the calibrated means and standard deviations [N] of a regression."""
         shift, stretch = self._bias.expand(2)
-        return mean / self.temperature + shift, std * stretch.exp()
+        return mean / double(self.temperature) + shift, std * stretch.exp()
 
     @property
     def _bias(self) -> Tensor:
-        return torch.tensor(self.bias or (0.0,), dtype=torch.float64)
+        return double(self.bias or (0.0,))
 
 
 GRID = torch.logspace(-1.5, 1.5, 121, dtype=torch.float64)  # of β
@@ -69,7 +77,7 @@ class TemperatureSums:
 
 def logs(probabilities: Tensor) -> Tensor:
     """Return the logarithms. A value of 0 counts as the smallest float64, so that the result is finite."""
-    return probabilities.clamp(min=torch.finfo(torch.float64).tiny).log()
+    return probabilities.maximum(_TINY).log()
 
 
 def derivatives(logits: Tensor, y: Tensor) -> TemperatureSums:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,28 +29,30 @@ class Thresholds:
     flags_novel: tuple[bool, bool] = (True, True)
     least_log_odds: Tensor | None = None  # [classes] that an ok answer needs, under `max_error`
 
-    def thresholds_of(self, subgroups: Index) -> Tensor:
+    def thresholds_of(self, subgroups: Tensor) -> Tensor:
         """Return each row's thresholds, [N, classes or 1]: the most cautious of those of its subgroups [N, columns]."""
         return self.thresholds[subgroups].amax(1)
 
-    def is_unfamiliar(self, novel: Array, strangeness: Array) -> Array:
+    def is_unfamiliar(self, novel: Array | Tensor, strangeness: Array | Tensor) -> Tensor:
         """Return a mask [N] of the unfamiliar rows. `novel` [N, 2] marks unseen gaps and unseen categories."""
-        far = (logs(torch.from_numpy(strangeness)) > self.familiar).numpy()
-        return np.asarray((novel & self.flags_novel).any(1) | far)
+        unfamiliar = ~(logs(torch.as_tensor(strangeness)) <= self.familiar)  # NaN is not near
+        for kind in compress(range(2), self.flags_novel):
+            unfamiliar = unfamiliar | torch.as_tensor(novel)[:, kind]
+        return unfamiliar
 
-    def is_clear(self, sets: Array, probabilities: Array, labels: Index) -> Array:
+    def is_clear(self, sets: Tensor, probabilities: Tensor, labels: Tensor) -> Tensor:
         """Return a mask [N] of the answers that are ok if their row is familiar. `labels` are their classes.
 
         A set of one label is not enough, since it can hold just a rare class that is not the prediction.
         """
         if self.least_log_odds is None:
-            return (sets.sum(1) == 1) & (sets.argmax(1) == labels)
-        return (log_odds(probabilities, labels) >= self.least_log_odds[labels]).numpy()
+            return (sets.sum(1) == 1) & sets.gather(1, labels[:, None])[:, 0]
+        return log_odds(probabilities, labels) >= self.least_log_odds[labels]
 
 
-def log_odds(probabilities: Array, labels: Index) -> Tensor:
+def log_odds(probabilities: Array | Tensor, labels: Index | Tensor) -> Tensor:
     """Return the log-odds of one class in each row, [N]."""
-    return -label_scores(torch.from_numpy(probabilities))[np.arange(len(labels)), labels]
+    return -label_scores(torch.as_tensor(probabilities)).gather(1, torch.as_tensor(labels)[:, None])[:, 0]
 
 
 @dataclass(frozen=True)

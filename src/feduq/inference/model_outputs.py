@@ -1,11 +1,13 @@
 """A model's outputs for some rows before calibration, from which its answers under any calibration follow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from feduq.calibration.statuses import STATUSES, Calibrated
+from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array, Index
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Task
@@ -36,19 +38,26 @@ class ModelOutputs:
 
     def strangeness(self, task: Task) -> Array:
         """Return the score that `unfamiliar` rests on, [N]: the distance, or without one how unsure the model is."""
-        return task.spread(self.samples) if self.distances is None else self.distances
+        return task.spread(torch.from_numpy(self.samples)).numpy() if self.distances is None else self.distances
 
     def answers(self, task: Task, calibrated: Calibrated) -> Prediction:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
-        calibration = calibrated.calibration
-        thresholds = calibration.thresholds_of(self.subgroups) if calibration else None
-        prediction = task.predict(self.samples, calibrated, thresholds)
-        if self.distances is not None:
-            prediction.scores["distance"] = self.distances
-        if calibration is None:
-            return prediction
-        clear = prediction.sets is None or calibration.is_clear(
-            prediction.sets, present(prediction.probabilities), task.predicted_classes(prediction)
-        )
-        status = np.where(calibration.is_unfamiliar(self.novel, self.strangeness(task)), 2, np.logical_not(clear))
-        return replace(prediction, status=np.array(STATUSES)[status])
+        samples, novel, subgroups = map(torch.from_numpy, (self.samples, self.novel, self.subgroups))
+        distances = None if self.distances is None else torch.from_numpy(self.distances)
+        return task.prediction(whole_answer(task, calibrated, samples, distances, novel, subgroups))
+
+
+def whole_answer(
+    task: Task, calibrated: Calibrated, samples: Tensor, distances: Tensor | None, novel: Tensor, subgroups: Tensor
+) -> dict[str, Tensor]:
+    """Return the task's answer with the distance, and with the status as an index into `STATUSES`. Export traces it."""
+    calibration = calibrated.calibration
+    answer = task.answer(samples, calibrated, calibration.thresholds_of(subgroups) if calibration else None)
+    if distances is not None:
+        answer["distance"] = distances
+    if calibration:
+        unfamiliar = calibration.is_unfamiliar(novel, task.spread(samples) if distances is None else distances)
+        broken = samples.sum(0).sum(1).isnan()  # `predict` refuses such a row, but an exported file cannot
+        ambiguous = (~answer.pop("clear")).long() if "clear" in answer else 0
+        answer["status"] = torch.where(unfamiliar | broken, 2, ambiguous)
+    return answer

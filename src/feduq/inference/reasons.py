@@ -51,7 +51,7 @@ class Reasons:
         if self._distance and places:
             shares = self._distance.shares(vectors, encoder.distance_inputs).numpy()
             parts = np.add.reduceat(shares, [place.start for place in places.values()], 1)
-        far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances)
+        far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances).numpy()
         texts: list[str] = []
         for table in parts_of(x):
             own = slice(len(texts), len(texts) + len(table))

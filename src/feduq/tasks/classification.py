@@ -1,5 +1,6 @@
 """Classification: one logit for each class, cross-entropy, and prediction sets."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
-from feduq.calibration.scaling import Scaling, log_loss, recalibrate_probabilities
-from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated, log_odds
+from feduq.calibration.scaling import Scaling, double, log_loss, logs, recalibrate_probabilities
+from feduq.calibration.statuses import STATUSES, Calibrated, log_odds
 from feduq.data.labels import positions
 from feduq.data.rows import Array
 from feduq.metrics import brier, nll
@@ -76,29 +77,28 @@ class Classification(Task):
         others = (others - others.amax((0, 2), keepdim=True)).exp()
         return others - true * others.sum(2, keepdim=True)
 
-    def spread(self, samples: Array) -> Array:
+    def spread(self, samples: Tensor) -> Tensor:
         """It is the odds of the entropy against its largest value, after a high temperature (Liang et al. 2018)."""
         softened = samples.mean(0) ** (1 / SOFTENING)
-        entropy = _entropy(softened / softened.sum(1, keepdims=True))
-        return np.asarray(entropy / np.maximum(np.log(self.outputs) - entropy, 1e-12))
+        entropy = _entropy(softened / softened.sum(1, keepdim=True))
+        return entropy / (double(math.log(self.outputs)) - entropy).clamp(min=1e-12)
 
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         return label_scores(scaling.logits(samples.mean(0)).softmax(1)).gather(1, targets[:, None])[:, 0]
 
-    def predict(
-        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
-    ) -> Prediction:
+    def answer(self, samples: Tensor, calibrated: Calibrated, thresholds: Tensor | None) -> dict[str, Tensor]:
         mean = samples.mean(0)
-        scores = {"entropy": _entropy(mean)}
+        logits = calibrated.scaling.logits(mean)
+        labels = (logits + double(calibrated.decision or 0)).argmax(1)
+        probabilities = mean if calibrated.scaling == Scaling() else logits.softmax(1)
+        answer = {"labels": labels, "probabilities": probabilities, "entropy": _entropy(mean)}
         if len(samples) > 1:
-            scores["variance"] = samples.var(0).max(-1)
-            scores["mutual_information"] = np.maximum(scores["entropy"] - _entropy(samples).mean(0), 0)
-        raw, sets = torch.from_numpy(mean), None
-        logits = calibrated.scaling.logits(raw)
-        labels = np.array(self.classes)[(logits.numpy() + (calibrated.decision or 0)).argmax(1)]
-        if calibrated.calibration and thresholds is not None:
-            sets = (label_scores(calibrated.calibration.scaling.logits(raw).softmax(1)) <= thresholds).numpy()
-        return Prediction(mean if calibrated.scaling == Scaling() else logits.softmax(1).numpy(), labels, scores, sets)
+            answer["variance"] = (samples - mean).square().mean(0).amax(1)
+            answer["mutual_information"] = (answer["entropy"] - _entropy(samples).mean(0)).clamp(min=0)
+        if (calibration := calibrated.calibration) and thresholds is not None:
+            sets = label_scores(calibration.scaling.logits(mean).softmax(1)) <= thresholds
+            answer |= {"sets": sets, "clear": calibration.is_clear(sets, probabilities, labels)}
+        return answer
 
     def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
         mean, weights = samples.mean(0), (weight,) * self.outputs
@@ -144,5 +144,5 @@ def confidence_gaps(probabilities: Array, truth: Array) -> Array:
     return np.bincount(np.searchsorted(edges, confidence), gaps, _CONFIDENCE_BINS).astype(float)
 
 
-def _entropy(p: Array) -> Array:
-    return np.abs((p * np.log(np.maximum(p, np.finfo(float).tiny))).sum(-1))
+def _entropy(p: Tensor) -> Tensor:
+    return (p * logs(p)).sum(-1).abs()

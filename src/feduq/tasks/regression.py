@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feduq.calibration.scaling import Scaling, logs, recalibrate_gaussians
-from feduq.calibration.statuses import UNCALIBRATED, Calibrated
+from feduq.calibration.scaling import Scaling, double, logs, recalibrate_gaussians
+from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.tasks.prediction import Prediction, present
@@ -98,28 +98,30 @@ class Regression(Task):
         away = torch.where(outputs[..., 0].mean(0) >= targets, 1.0, -1.0).expand(len(outputs), -1)
         return torch.stack([away, torch.zeros_like(away)], 2)
 
-    def spread(self, samples: Array) -> Array:
-        return _mixture(torch.from_numpy(samples))[1].numpy() / self.target_std
+    def spread(self, samples: Tensor) -> Tensor:
+        return _mixture(samples)[1] / double(self.target_std)
 
     def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
         mean, std = scaling.gaussian(*_mixture(samples))
         return logs((self._decoded(targets) - mean).abs() / std)
 
-    def predict(
-        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
-    ) -> Prediction:
-        mean, std = (part.numpy() for part in _mixture(torch.from_numpy(samples)))
-        scores = {"entropy": np.log(std * np.sqrt(2 * np.pi * np.e))}  # of one Gaussian with the mixture's spread
+    def answer(self, samples: Tensor, calibrated: Calibrated, thresholds: Tensor | None) -> dict[str, Tensor]:
+        mean, std = _mixture(samples)
+        # The entropy is that of one Gaussian with the mixture's spread.
+        scores = {"entropy": (std * double(math.sqrt(2 * math.pi * math.e))).log()}
         if len(samples) > 1:
-            scores["variance"] = samples[..., 0].var(0)
-            scores["mutual_information"] = np.maximum(np.log(std) - np.log(samples[..., 1]).mean(0), 0)
-        mean, std = (part.numpy() for part in calibrated.scaling.gaussian(*map(torch.from_numpy, (mean, std))))
-        answers = {"mean": mean}
+            scores["variance"] = (samples[..., 0] - mean).square().mean(0)
+            scores["mutual_information"] = (std.log() - samples[..., 1].log().mean(0)).clamp(min=0)
+        mean, std = calibrated.scaling.gaussian(mean, std)
+        answer = {"mean": mean, "std": std}
         if thresholds is not None:
-            reach = thresholds[:, 0].exp().numpy() * std
-            answers |= {"lower": mean - reach, "upper": mean + reach}
-        least = 0 if self.nonnegative else -np.inf
-        return Prediction(scores=scores, std=std, **{name: np.maximum(own, least) for name, own in answers.items()})
+            reach = thresholds[:, 0].exp() * std
+            answer |= {"lower": mean - reach, "upper": mean + reach}
+        return {name: own.clamp(min=0) if self.nonnegative else own for name, own in answer.items()} | scores
+
+    def unit(self, name: str) -> tuple[float, float]:
+        units = dict.fromkeys(("mean", "lower", "upper"), (self.target_mean, self.target_std))
+        return (units | {"std": (0.0, self.target_std), "variance": (0.0, self.target_std**2)}).get(name, (0.0, 1.0))
 
     def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
         return recalibrate_gaussians(*_mixture(samples), self._decoded(targets), start, self.target_std, weight)
@@ -152,8 +154,7 @@ class Regression(Task):
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""
-        # These are tensors, since torch's ONNX exporter rounds a Python float to float32.
-        mean, std = (torch.tensor(own, dtype=torch.float64) for own in (self.target_mean, self.target_std))
+        mean, std = double(self.target_mean), double(self.target_std)
         return mean * targets.double().exp() if self.log_ceiling else mean + std * targets.double()
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
-from feduq.calibration.statuses import UNCALIBRATED, Calibrated
+from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated
 from feduq.data.labels import Label, positions
 from feduq.data.rows import Array, Index
 from feduq.tasks.prediction import Prediction, present
@@ -83,7 +83,7 @@ class Task(ABC):
         """Return the gradient of the mixture's loss in outputs [S, N, K], up to a positive factor for each row."""
 
     @abstractmethod
-    def spread(self, samples: Array) -> Array:
+    def spread(self, samples: Tensor) -> Tensor:
         """Return how unsure each uncalibrated answer is, [N], as a positive number without a unit."""
 
     @abstractmethod
@@ -91,12 +91,14 @@ class Task(ABC):
         """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
 
     @abstractmethod
-    def predict(
-        self, samples: Array, calibrated: Calibrated = UNCALIBRATED, thresholds: Tensor | None = None
-    ) -> Prediction:
-        """Return the calibrated mixture of the samples [S, N, K], with its scores.
+    def answer(self, samples: Tensor, calibrated: Calibrated, thresholds: Tensor | None) -> dict[str, Tensor]:
+        """Return the calibrated mixture of the samples [S, N, K], with its scores, as tensors with N rows.
 
-        With each row's `thresholds` on the conformal score, [N, classes or 1], it also has sets or intervals.
+        A key is a field of `Prediction`, where `labels` are indices into `classes`, or the name of a score. With each
+        row's `thresholds` on the conformal score, [N, classes or 1], there are also sets or intervals, and there may be
+        `clear`: a mask of the answers that are not ambiguous.
+
+        Export traces this method, `link` and `spread`. So they use only torch, and branch on neither values nor N.
         """
 
     @abstractmethod
@@ -125,6 +127,26 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
         """Return the task's metrics other than the headline, under their keys in results.json."""
+
+    def predict(self, samples: Array, calibrated: Calibrated = UNCALIBRATED) -> Prediction:
+        """Return the `answer` for the samples [S, N, K], without sets or intervals."""
+        return self.prediction(self.answer(torch.from_numpy(samples), calibrated, None))
+
+    def prediction(self, answer: Mapping[str, Tensor]) -> Prediction:
+        """Return an answer as numpy arrays, with labels and statuses in place of their indices."""
+        arrays: dict[str, Any] = {name: values.numpy() for name, values in answer.items()}
+        arrays |= {name: np.array(words)[arrays[name]] for name, words in self.words.items() if name in arrays}
+        scores = {name: arrays.pop(name) for name in answer if name not in Prediction.__dataclass_fields__}
+        return Prediction(scores=scores, **arrays)
+
+    @property
+    def words(self) -> dict[str, tuple[Label, ...]]:
+        """What the indices in an answer stand for, by their key."""
+        return {"labels": self.classes, "status": STATUSES}
+
+    def unit(self, name: str) -> tuple[float, float]:
+        """Return the origin and the unit in which one figure of an answer is about 1 in size."""
+        return 0.0, 1.0
 
     def class_of(self, targets: Tensor) -> Tensor:
         """Return each row's class, [N], on the CPU. Without classes, all rows are in class 0."""
