@@ -17,7 +17,7 @@ from torch import Tensor
 from feduq.calibration.projection import UNPROJECTED, WIDEST, Projection, packed, triangular
 
 _LEAST_SHRINKAGE = 1e-3
-LARGEST_LOG = 700.0
+_LARGEST_LOG = 700.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Distance:
             return squared.sqrt()
         width = len(self.overall_mean)
         overall = ((vectors[:, :width] - self.overall_mean) @ self.overall_whitening).square().sum(1)
-        return ((squared - overall) / width).clamp(max=LARGEST_LOG).exp()
+        return ((squared - overall) / width).clamp(max=_LARGEST_LOG).exp()
 
     @cached_property
     def whitening(self) -> Tensor:

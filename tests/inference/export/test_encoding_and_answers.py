@@ -1,4 +1,4 @@
-"""The parts of an exported graph before and after the network, which need no tracing and so can take many cases."""
+"""The parts of an exported graph before and after the network."""
 
 from dataclasses import replace
 
@@ -11,15 +11,16 @@ from samples import DOSE, OUTCOME, blobs, images, patients, risks
 
 import feduq
 from feduq.calibration.mahalanobis import fit_distance
+from feduq.calibration.scaling import double
 from feduq.calibration.subgroups import memberships
 from feduq.inference.batch_prediction import all_outputs
-from feduq.inference.export.answers import add_outputs
 from feduq.inference.export.columns import input_columns
 from feduq.inference.export.graph import Graph
 from feduq.inference.export.inputs import add_inputs, input_values
-from feduq.inference.export.samples import _distances
+from feduq.inference.export.outputs import add_outputs
 from feduq.inference.export.spellings import index_among, is_missing
 from feduq.inference.predictor import unwrap
+from feduq.tasks.classification import Classification
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 QUICK = {"workers": 2, "rounds": 1}
@@ -140,10 +141,9 @@ def test_answers_follow_from_samples_as_in_python(settings, distance, statuses):
     outputs = all_outputs(model.sampler, calibrated.distance if distance else None, calibrated.subgroups, rows)
     if not distance:  # as under epsilon, where the threshold is on the spread
         edge = torch.tensor(np.log(np.quantile(outputs.strangeness(model.schema.task), 0.9)))
-        calibrated = replace(calibrated, calibration=replace(calibrated.calibration, familiar=edge))
+        calibrated = replace(calibrated, distance=None, calibration=replace(calibrated.calibration, familiar=edge))
     graph, columns, model = Graph(), input_columns(model), replace(model, calibrated=calibrated)
-    distances = graph.constant(outputs.distances) if distance else None
-    add_outputs(model, add_inputs(graph, model, columns, None), graph.constant(outputs.samples), distances)
+    add_outputs(model, add_inputs(graph, model, columns, None))
     got, expected = run(graph, input_values(model, columns, rows)), outputs.answers(model.schema.task, calibrated)
     fields = vars(expected) | expected.scores | {"set": expected.sets}
     fields["prediction"] = expected.mean if expected.labels is None else expected.labels
@@ -151,13 +151,42 @@ def test_answers_follow_from_samples_as_in_python(settings, distance, statuses):
     assert got.keys() == fields.keys()
     assert len(set(got.get("status", ()))) == statuses
     for name, values in fields.items():
-        assert got[name].ravel().tolist() == pytest.approx(values.ravel().tolist(), abs=1e-9), name
+        if values.dtype == float:
+            np.testing.assert_allclose(got[name], values, rtol=1e-5, atol=1e-5, err_msg=name)
+        else:
+            assert got[name].tolist() == values.tolist(), name
+
+
+def answered(model, x):
+    graph = Graph()
+    add_outputs(model, add_inputs(graph, model, {}, None))
+    return run(graph, {"x": x})
 
 
 @pytest.mark.parametrize("relative", [False, True])
-def test_the_distance_is_that_of_torch(relative):
-    vectors = torch.from_numpy(np.random.default_rng(0).normal(size=(20, 10, 6)))
-    flat, graph = vectors.flatten(0, 1), Graph()
+def test_the_distance_is_that_of_torch_and_a_row_without_an_answer_is_unfamiliar(relative):
+    x, y = blobs(400)
+    model = unwrap(feduq.fit("linear", (x, y), method="global", **QUICK))
+    width = len(model.calibrated.distance.whitening)
+    vectors = torch.from_numpy(np.random.default_rng(0).normal(size=(20, 10, width)))
+    flat = vectors.flatten(0, 1)
     distance = fit_distance(torch.full((20,), 10.0), vectors.sum(1), flat.T @ flat, 2, relative)
-    graph.output("distance", _distances(distance, graph.constant(flat.numpy())), float, ["N"])
-    np.testing.assert_allclose(run(graph, {})["distance"], distance(flat))
+    model = replace(model, calibrated=replace(model.calibrated, distance=distance))
+    x[1] *= 1e6  # so that a probability is 0
+    got = answered(model, np.vstack([x, x[:1] * np.nan]))
+    for name, values in model.predict(model.read(x)).scores.items():
+        np.testing.assert_allclose(got[name][:-1], values, rtol=1e-4, atol=1e-6)
+    assert got["status"][-1] == "unfamiliar"
+
+
+def test_whatever_a_task_answers_is_in_the_file(monkeypatch):
+    x, y = blobs(100)
+    model, plain = unwrap(feduq.fit("linear", (x, y), method="global", **QUICK)), Classification.answer
+
+    def answer(*arguments):
+        return {"third": double(1 / 3) * arguments[1][0].sum(1)} | plain(*arguments)
+
+    monkeypatch.setattr(Classification, "answer", answer)
+    got = answered(model, x)
+    assert list(got) == ["prediction", "probabilities", "set", "status", "entropy", "distance", "third"]
+    np.testing.assert_allclose(got["third"], 1 / 3, rtol=1e-14)

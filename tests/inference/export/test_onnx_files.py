@@ -1,6 +1,5 @@
 """Whole exported files in onnxruntime. Each export takes seconds, so a test checks several things of its file."""
 
-import builtins
 import functools
 import json
 import sys
@@ -22,7 +21,6 @@ import feduq
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 QUICK = {"workers": 2, "rounds": 1, "samples": 3, "swag_steps": 3, "engine": "loop"}
-PLAIN_LEN = len
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -88,15 +86,13 @@ class Own(nn.Module):
         self.head = nn.Linear(4, 2)
 
     def forward(self, x):
-        assert builtins.len is PLAIN_LEN  # other code in the process keeps Python's own
-        return self.head(self.body(x).view(len(x), -1))
+        return self.head(self.body(x).view(x.shape[0], -1))
 
 
 def test_an_own_module_keeps_its_dropout_masks_and_its_link(tmp_path):
     method = feduq.Method("evidence", "mc-dropout", link=lambda outputs: F.normalize(F.softplus(outputs) + 1, 1))
     model, x = feduq.fit(Own, images(120), method=method, **QUICK), images(20, seed=1)[0]
     model.export(tmp_path / "model.onnx")
-    assert len is PLAIN_LEN
     got, expected = answers(tmp_path / "model.onnx", {"x": x}), model.predict(x)
     assert_same(got, expected)
     np.testing.assert_allclose(got["variance"], expected.scores["variance"], rtol=1e-3)
@@ -124,7 +120,8 @@ class Changed(nn.Linear):
     ("change", "cause"),
     [
         (lambda x: x if x.sum() > 0 else -x, "torch cannot convert it .*data-dependent"),
-        (lambda x: x + torch.randn_like(x), '"probabilities" differs from that of predict'),
+        (lambda x: x.view(len(x), -1), r"write x.shape\[0\] in place of len\(x\)"),
+        (lambda x: x + torch.randn_like(x), '"prediction" differs from that of predict'),
     ],
 )
 def test_what_cannot_be_exported_is_refused_and_the_old_file_stays(tmp_path, change, cause):

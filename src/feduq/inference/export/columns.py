@@ -13,7 +13,7 @@ from feduq.data.tables.column_names import category, digest, is_digest, key
 from feduq.data.tables.table import Table
 from feduq.encoders.table import Feature
 from feduq.errors import FeduqError, listing, warn
-from feduq.inference.export.answers import OUTPUTS
+from feduq.inference.export.outputs import OUTPUTS, empty_answer, output_keys
 from feduq.inference.trained_model import TrainedModel
 
 
@@ -42,10 +42,11 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
         if found.setdefault(key(own.column), (own.column, "number" if own.cuts else "category"))[1] == "date":
             raise FeduqError(f'The model cannot be exported with subgroups by the date "{own.column}". Leave it out.')
     cells = Cells("", [(name, pa.array([""])) for name, _ in found.values()], np.zeros(1, int), model.reading({}))
-    taken, columns = {*OUTPUTS, *(name for name, _ in found.values())}, {}
+    outputs = {*OUTPUTS, *output_keys(empty_answer(model))}
+    taken, columns = {*outputs, *(name for name, _ in found.values())}, {}
     for own_key, (name, kind) in found.items():
         input_name = name
-        while name in OUTPUTS and input_name in taken:
+        while name in outputs and input_name in taken:
             input_name = f"input_{input_name}"
         if input_name != name:
             warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')

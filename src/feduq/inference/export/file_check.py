@@ -7,13 +7,11 @@ import numpy as np
 import onnxruntime
 
 from feduq.data.rows import Array, Rows
-from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, cause
 from feduq.inference.export.columns import InputColumn
-from feduq.inference.export.inputs import input_values
+from feduq.inference.export.inputs import input_values, usable_rows
+from feduq.inference.export.outputs import arrays_of, output_keys
 from feduq.inference.trained_model import TrainedModel
-from feduq.tasks.prediction import Prediction
-from feduq.tasks.regression import Regression
 
 _TOLERANCE = 1e-3  # of a value's size plus its unit. The two runtimes add float32 up in different orders
 _ON_THE_EDGE = 0.01  # the share of rows that such rounding may move past a threshold
@@ -35,17 +33,15 @@ class FileCheck:
 
     def compare(self, rows: Rows) -> int:
         """Refuse the file unless it answers as the model does, in batches and row by row. Return the rows compared."""
-        if isinstance(encoder := self._model.schema.encoder, WindowEncoder):
-            rows = Rows(rows.origin, rows.x[encoder.rows_so_far(rows.x) >= encoder.shape[1]])
-        if not len(rows):
+        if not len(rows := usable_rows(self._model, rows)):
             return 0
-        expected = _outputs(self._model.predict(rows))
+        expected = arrays_of(self._model.predict(rows))
         inputs = input_values(self._model, self._columns, rows)
         starts = sorted({*range(min(_SINGLE_ROWS + 1, len(rows))), *range(0, len(rows), _BATCH)})
         parts = [self._run(inputs, slice(*ends)) for ends in zip(starts, [*starts[1:], len(rows)], strict=True)]
-        for name, wanted in expected.items():
+        for name, key in output_keys(expected).items():
             got = np.concatenate([part[name] for part in parts])
-            if got.shape != wanted.shape or self._differs(name, got, wanted):
+            if got.shape != expected[key].shape or self._differs(key, got, expected[key]):
                 raise FeduqError(
                     f'The model cannot be exported: on {rows.origin}, the file\'s "{name}" differs from that of '
                     "predict. The network must draw no random numbers, and answer each row without regard to others."
@@ -59,23 +55,12 @@ class FileCheck:
             raise _cannot_run(error) from error
         return dict(zip((own.name for own in self._session.get_outputs()), values, strict=True))
 
-    def _differs(self, name: str, got: Array, wanted: Array) -> bool:
+    def _differs(self, key: str, got: Array, wanted: Array) -> bool:
         task = self._model.schema.task
-        if name in ("status", "set") or (name == "prediction" and task.classes):
+        if key in task.words or wanted.dtype == bool:
             return bool((got != wanted).reshape(len(got), -1).any(1).sum() > max(1, _ON_THE_EDGE * len(got)))
-        origin, unit = 0.0, 1.0
-        if isinstance(task, Regression) and name not in ("entropy", "mutual_information", "distance"):
-            origin = 0.0 if name in ("std", "variance") else task.target_mean
-            unit = task.target_std ** (2 if name == "variance" else 1)
+        origin, unit = task.unit(key)
         return not np.allclose(got - origin, wanted - origin, _TOLERANCE, _TOLERANCE * unit)
-
-
-def _outputs(prediction: Prediction) -> dict[str, Array]:
-    """Return a prediction's arrays under the names of the file's outputs."""
-    named = {name: getattr(prediction, name) for name in ("probabilities", "mean", "std", "lower", "upper")}
-    named |= {"prediction": prediction.mean if prediction.labels is None else prediction.labels, **prediction.scores}
-    named |= {"set": prediction.sets, "status": prediction.status}
-    return {name: values for name, values in named.items() if values is not None}
 
 
 def _cannot_run(error: Exception) -> FeduqError:

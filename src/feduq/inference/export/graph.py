@@ -1,7 +1,7 @@
 """A builder of ONNX graphs, whose values can be combined with Python's operators."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
@@ -42,9 +42,6 @@ class Value:
     def __truediv__(self, other: Any) -> "Value":
         return self.op("Div", other)
 
-    def __le__(self, other: Any) -> "Value":
-        return self.op("LessOrEqual", other)
-
     def __ge__(self, other: Any) -> "Value":
         return self.op("GreaterOrEqual", other)
 
@@ -60,15 +57,12 @@ class Value:
     def cast(self, dtype: DTypeLike) -> "Value":
         return self.op("Cast", to=_element_type(dtype))
 
-    def reduce(self, kind: str, axis: int, keep: bool = False) -> "Value":
-        """Reduce one axis by `Sum`, `Mean`, `Max` or `Min`."""
-        return self.op(f"Reduce{kind}", [axis], keepdims=int(keep))
+    def count(self, axis: int) -> "Value":
+        """Count the true entries of this mask along one axis, as a double."""
+        return self.cast(float).op("ReduceSum", [axis], keepdims=0)
 
     def any(self, axis: int) -> "Value":
-        return self.cast(float).reduce("Sum", axis) >= 1.0
-
-    def square(self) -> "Value":
-        return self * self
+        return self.count(axis) >= 1.0
 
     def take(self, indices: Any, axis: int) -> "Value":
         return self.op("Gather", indices, axis=axis)
@@ -79,6 +73,17 @@ class Value:
     def where(self, if_true: Any, if_false: Any) -> "Value":
         """Choose between two values by this mask."""
         return self.op("Where", if_true, if_false)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What a graph knows of its rows before the network runs, and what a caller must know to give them."""
+
+    x: Value  # the network's input
+    novel: tuple[Value, Value] | None = None  # [N] each: the row has a gap, and a category, that training never saw
+    subgroups: Value | None = None  # [N, columns], as `memberships` gives them
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    advice: str = ""
 
 
 class Graph:

@@ -19,9 +19,8 @@ from feduq.encoders.table import TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError
-from feduq.inference.export.answers import Encoded
 from feduq.inference.export.columns import InputColumn
-from feduq.inference.export.graph import ROWS, Graph, Value
+from feduq.inference.export.graph import ROWS, Encoded, Graph, Value
 from feduq.inference.export.table_inputs import TableInputs
 from feduq.inference.export.text_inputs import text_inputs, tokens_of
 from feduq.inference.export.tracing import Tensors, Traced
@@ -35,7 +34,7 @@ def add_inputs(graph: Graph, model: TrainedModel, columns: Mapping[str, InputCol
     """Declare the graph's inputs, and encode them. `table` may have names that the model knows only by a digest."""
     encoder = model.schema.encoder
     if isinstance(encoder, TableEncoder):
-        inputs = TableInputs(graph, model, columns)
+        inputs = TableInputs(graph, model, columns, encoder.shape[1] if isinstance(encoder, WindowEncoder) else 0)
         if isinstance(encoder, TextEncoder):
             return text_inputs(graph, encoder, inputs.encoded(table) if encoder.features else None, inputs.subgroups())
         return inputs.encoded(table)
@@ -47,6 +46,13 @@ def add_inputs(graph: Graph, model: TrainedModel, columns: Mapping[str, InputCol
         raise FeduqError(f"The model cannot be exported: ONNX has no encoding of {encoder}.")
     x = graph.input("x", _array_type(encoder), [ROWS, *encoder.shape])
     return Encoded(_standardised(x, encoder, _array_type(encoder)).cast(encoder.dtype) if encoder.mean else x)
+
+
+def usable_rows(model: TrainedModel, rows: Rows) -> Rows:
+    """Return those of the rows that the file can take. It takes only full windows."""
+    if isinstance(encoder := model.schema.encoder, WindowEncoder):
+        return Rows(rows.origin, rows.x[encoder.rows_so_far(rows.x) >= encoder.shape[1]])
+    return rows
 
 
 def input_values(model: TrainedModel, columns: Mapping[str, InputColumn], rows: Rows) -> dict[str, Array]:
@@ -103,7 +109,7 @@ def _pretrained_image(graph: Graph, encoder: PretrainedImageEncoder) -> Value:
     def features(given: Tensors) -> Tensors:
         return {"x": backbone.features(backbone.inputs(given["pixels"])) * math.sqrt(encoder.backbone.width)}
 
-    traced = Traced(graph, features, {"pixels": example.to(backbone.module.device)}, {"pixels": [0]}, backbone.module)
+    traced = Traced(graph, features, {"pixels": example.to(backbone.module.device)}, {"pixels": [0]})
     return traced("x", {"pixels": x})
 
 

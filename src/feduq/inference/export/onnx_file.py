@@ -12,16 +12,13 @@ from feduq.data import sources
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import is_digest, key
 from feduq.data.tables.table import Table
-from feduq.encoders.text import TextEncoder
 from feduq.errors import FeduqError, FeduqWarning, listing, warn
-from feduq.inference.export.answers import add_outputs
 from feduq.inference.export.columns import input_columns, unnamed_categories
 from feduq.inference.export.file_check import FileCheck
 from feduq.inference.export.graph import Graph
 from feduq.inference.export.inputs import add_inputs
 from feduq.inference.export.made_up_rows import made_up_rows
-from feduq.inference.export.samples import samples_and_distances
-from feduq.inference.export.text_inputs import text_model
+from feduq.inference.export.outputs import add_outputs
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.network import RUNNING
 from feduq.progress import log
@@ -36,8 +33,8 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
     graph, columns = Graph(), input_columns(model)
     with RUNNING:
         rows = add_inputs(graph, model, columns, table)
-        add_outputs(model, rows, *samples_and_distances(model, rows.x))
-    content = graph.to_bytes(_metadata(model))
+        add_outputs(model, rows)
+    content = graph.to_bytes({**_metadata(model), **rows.metadata})
     check = FileCheck(content, model, columns)
     with warnings.catch_warnings(action="ignore", category=FeduqWarning):  # the rows are odd on purpose
         checked = check.compare(Rows("made-up rows", model.read(made_up_rows(model, columns)).x))
@@ -49,12 +46,8 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
     log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.{exception}")
     if model.scores:
         warn(f"Your own scores are Python code, and are not in the file: {listing(model.scores)}.")
-    if isinstance(encoder := model.schema.encoder, TextEncoder):
-        log.info(
-            f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
-            f"{encoder.backbone.name}, padded on the right and cut to {text_model(encoder).most_tokens} tokens."
-            + (f" Put {prefix!r} before each text." if (prefix := encoder.backbone.reading.prefix) else "")
-        )
+    if rows.advice:
+        log.info(rows.advice)
 
 
 def _read(model: TrainedModel, data: Any) -> tuple[Rows | None, Table | None]:
@@ -76,12 +69,7 @@ def _read(model: TrainedModel, data: Any) -> tuple[Rows | None, Table | None]:
 
 def _metadata(model: TrainedModel) -> dict[str, str]:
     """Return what a caller needs to know besides the names and types of the inputs and outputs."""
+    dates = [feature.name for feature in model.schema.features if feature.kind == "date"]
+    lists = {"classes": model.schema.classes, "dates": dates}
     metadata = {"feduq": version("feduq"), "method": model.record.method}
-    if classes := model.schema.classes:
-        metadata["classes"] = json.dumps(classes, ensure_ascii=False)
-    if dates := [feature.name for feature in model.schema.features if feature.kind == "date"]:
-        metadata["dates"] = json.dumps(dates, ensure_ascii=False)
-    if isinstance(encoder := model.schema.encoder, TextEncoder):
-        metadata["max_length"] = str(text_model(encoder).most_tokens)
-        metadata |= {"prefix": prefix} if (prefix := encoder.backbone.reading.prefix) else {}
-    return metadata
+    return metadata | {name: json.dumps(values, ensure_ascii=False) for name, values in lists.items() if values}

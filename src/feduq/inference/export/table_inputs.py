@@ -13,10 +13,8 @@ from feduq.data.tables.column_names import category, key
 from feduq.data.tables.number_and_date_parsing import parse_numbers
 from feduq.data.tables.table import Table
 from feduq.encoders.table import FARTHEST, DatePart, Feature
-from feduq.encoders.window import WindowEncoder
-from feduq.inference.export.answers import Encoded
 from feduq.inference.export.columns import InputColumn, category_names, check_category_names
-from feduq.inference.export.graph import ROWS, Graph, Value
+from feduq.inference.export.graph import ROWS, Encoded, Graph, Value
 from feduq.inference.export.spellings import as_numbers, index_among, is_missing
 from feduq.inference.trained_model import TrainedModel
 
@@ -24,12 +22,10 @@ _DAYS_IN_400_YEARS, _MARCH_OF_YEAR_0 = 146097, -719468
 
 
 class TableInputs:
-    """The inputs of a graph for a table's columns. Each is [N], or [N, T] for windows of T rows."""
+    """The inputs of a graph for a table's columns. Each is [N], or [N, `window`] if that is not 0."""
 
-    def __init__(self, graph: Graph, model: TrainedModel, columns: Mapping[str, InputColumn]) -> None:
-        encoder = model.schema.encoder
-        self._graph, self._model, self._columns = graph, model, columns
-        self._window = encoder.shape[1] if isinstance(encoder, WindowEncoder) else None
+    def __init__(self, graph: Graph, model: TrainedModel, columns: Mapping[str, InputColumn], window: int) -> None:
+        self._graph, self._model, self._columns, self._window = graph, model, columns, window
         self._values = {name: self._input(column) for name, column in columns.items()}
 
     def encoded(self, table: Table | None) -> Encoded:
@@ -103,7 +99,7 @@ class TableInputs:
         blank = is_missing(values, column.marks) if column.kind == "category" else values.op("IsNaN")
         if own.cuts:
             values = as_numbers(values) if column.kind == "category" else values
-            passed = (values.unsqueeze(1) >= np.array(own.cuts, float)).cast(float).reduce("Sum", 1)
+            passed = (values.unsqueeze(1) >= np.array(own.cuts, float)).count(1)
             return (blank | values.op("IsNaN")).where(missing, passed.cast(np.int64))
         if column.kind == "category":
             places = index_among(values, [*map(category, own.values)])

@@ -9,8 +9,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.table import Table
 from feduq.encoders.text import TextEncoder
 from feduq.errors import FeduqError
-from feduq.inference.export.answers import Encoded
-from feduq.inference.export.graph import ROWS, Graph, Value
+from feduq.inference.export.graph import ROWS, Encoded, Graph, Value
 from feduq.inference.export.tracing import Tensors, Traced
 from feduq.pretrained.hugging_face import TextModel, padded
 
@@ -30,14 +29,21 @@ def text_inputs(graph: Graph, encoder: TextEncoder, table: Encoded | None, subgr
         return {"x": model.features(given) * math.sqrt(encoder.backbone.width)}
 
     example = model.inputs(padded([[1, 2, 3, 4, 1], [1, 2], [1, 3, 2]]).to(model.module.device))
-    traced = Traced(graph, features, example, {name: [0, 1] for name in _INPUTS}, model.module)
+    traced = Traced(graph, features, example, {name: [0, 1] for name in _INPUTS})
     blank = ~tokens["attention_mask"].any(1)
     parts = [blank.unsqueeze(1).cast(np.float32)] * encoder.text.missing
     parts.append(blank.unsqueeze(1).where(np.float32(0), traced("x", tokens)))
     gap, unseen = blank & (not encoder.text.missing), blank & False
     if table and table.novel:
         parts, gap, unseen = [table.x, *parts], gap | table.novel[0], table.novel[1]
-    return Encoded(graph.concat(parts, 1), (gap, unseen), subgroups)
+    metadata = {"max_length": str(model.most_tokens)}
+    advice = (
+        f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
+        f"{encoder.backbone.name}, padded on the right and cut to {model.most_tokens} tokens."
+    )
+    if prefix := encoder.backbone.reading.prefix:
+        metadata["prefix"], advice = prefix, f"{advice} Put {prefix!r} before each text."
+    return Encoded(graph.concat(parts, 1), (gap, unseen), subgroups, metadata, advice)
 
 
 def tokens_of(encoder: TextEncoder, table: Table) -> dict[str, Array]:

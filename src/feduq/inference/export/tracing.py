@@ -1,12 +1,10 @@
 """Tracing torch code once with torch's exporter, and copying the result into a graph as often as it is needed."""
 
-import inspect
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
-from typing import Any
 
 import onnx
 import torch
@@ -16,7 +14,6 @@ from torch.export import Dim
 
 from feduq.errors import FeduqError, cause
 from feduq.inference.export.graph import OPSET, Graph, Value, names_read, subgraphs
-from feduq.models.calling_conventions import Link
 
 Tensors = dict[str, Tensor]
 
@@ -25,18 +22,9 @@ class Traced:
     """A function from named tensors to named tensors, as ONNX nodes."""
 
     def __init__(
-        self,
-        graph: Graph,
-        function: Callable[[Tensors], Tensors],
-        example: Tensors,
-        free: Mapping[str, list[int]],
-        module: nn.Module,
-        link: Link | None = None,
+        self, graph: Graph, function: Callable[[Tensors], Tensors], example: Tensors, free: Mapping[str, list[int]]
     ) -> None:
-        """Trace the function on the example. `free` lists, for an input, the axes that may have any size.
-
-        `module` and `link` are what the function calls of others' code.
-        """
+        """Trace the function on the example. `free` lists, for an input, the axes that may have any size."""
         self._graph, outputs = graph, list[str]()
 
         def run(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -46,16 +34,21 @@ class Traced:
 
         shapes = tuple(dict.fromkeys(free.get(name, ()), Dim.DYNAMIC) or None for name in example)
         try:
-            with _quiet(), torch.no_grad(), _symbolic_len([link, *(layer.forward for layer in module.modules())]):
+            with _quiet(), torch.no_grad():
                 program = torch.export.export(
                     _Function(run).eval(), (tuple(example.values()),), dynamic_shapes=(shapes,)
                 )
                 converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         except Exception as error:  # of torch's many kinds, or of the user's code
+            if "specialized it to be a constant" in str(error):
+                raise FeduqError(
+                    "The model cannot be exported: its code fixes the number of rows, and the file must take any. "
+                    "In your module and your link, write x.shape[0] in place of len(x), and do not loop over the rows "
+                    "or branch on their number. The model needs no new training."
+                ) from error
             raise FeduqError(
                 f"The model cannot be exported: torch cannot convert it ({cause(_first(error))[:300]}). Its code must "
-                "be torch operations that ONNX has, with no branch on the values or on the number of rows, "
-                "and with x.shape[0] in place of len(x)."
+                "be torch operations that ONNX has, with no branch on the values or on the number of rows."
             ) from error
         assert converted is not None
         self._proto = proto = converted.model_proto.graph
@@ -116,30 +109,6 @@ class _Function(nn.Module):
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return self._run(tensors)
-
-
-@contextmanager
-def _symbolic_len(functions: Iterable[Callable[..., Any] | None]) -> Iterator[None]:
-    """Let `len(x)` give a tensor's symbolic size in the files of these functions, other than torch's and feduq's.
-
-    Python's own `len` gives an int, which would fix the number of rows. Only those files see the other one, and for
-    anything but a tensor that is being traced it gives the same.
-    """
-
-    def symbolic(value: Any, /) -> int:
-        return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
-
-    changed = []
-    for function in filter(None, functions):
-        names = getattr(inspect.unwrap(function), "__globals__", {"len": len})
-        if "len" not in names and names.get("__name__", "").partition(".")[0] not in ("torch", "feduq"):
-            names["len"] = symbolic
-            changed.append(names)
-    try:
-        yield
-    finally:
-        for names in changed:
-            del names["len"]
 
 
 @contextmanager

@@ -1,0 +1,133 @@
+"""The part of an ONNX graph that runs the network under each sample of the posterior, and gives the answer.
+
+All of it is traced from the torch code that `predict` runs. S counts the samples, N the rows and K the outputs.
+"""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from feduq.calibration.projection import UNPROJECTED
+from feduq.data.rows import Array
+from feduq.errors import FeduqError
+from feduq.inference.batch_prediction import no_outputs
+from feduq.inference.export.graph import ROWS, Encoded, Value
+from feduq.inference.export.tracing import Tensors, Traced
+from feduq.inference.model_outputs import whole_answer
+from feduq.inference.trained_model import TrainedModel
+from feduq.inference.user_scores import BUILT_IN_SCORES
+from feduq.models.fixed_dropout import FixedDropout, Intercept
+from feduq.models.last_layer import tapped
+from feduq.models.weight_layout import State
+from feduq.tasks.prediction import Prediction
+
+# The outputs in the file's order. Any others that a task has follow them.
+OUTPUTS = ("prediction", "probabilities", "set", "mean", "std", "lower", "upper", "status", *BUILT_IN_SCORES)
+_RENAMED = {"labels": "prediction", "sets": "set"}
+_ROWS = 3  # of the example. torch takes a size of 0 or 1 for a fixed one
+
+
+def output_keys(keys: Collection[str]) -> dict[str, str]:
+    """Return the key of an answer that each of the file's outputs holds. The prediction is the label, or the mean."""
+    named = {"prediction": "mean"} | {_RENAMED.get(key, key): key for key in keys}
+    return {name: named[name] for name in (*OUTPUTS, *named) if named.get(name) in keys}
+
+
+def arrays_of(prediction: Prediction) -> dict[str, Array]:
+    """Return a prediction's arrays under the keys of an answer."""
+    return {key: own for key, own in (vars(prediction) | prediction.scores).items() if isinstance(own, np.ndarray)}
+
+
+def empty_answer(model: TrainedModel) -> dict[str, Array]:
+    """Return the model's answer for no rows, which shows the keys, the types and the shapes."""
+    outputs = no_outputs(model.sampler, model.calibrated.distance, model.calibrated.subgroups)
+    return arrays_of(outputs.answers(model.schema.task, model.calibrated))
+
+
+def add_outputs(model: TrainedModel, rows: Encoded) -> None:
+    """Add the network, and the outputs for the answer, to the graph of the encoded rows."""
+    graph, posterior, masks = rows.x.graph, model.posterior, _dropout_masks(model)
+    no_dropout = {name: torch.full_like(mask, name.startswith("scale")) for name, mask in masks[0].items()}
+    first = _weights(model, posterior.members[0]) | no_dropout
+    traced = _trace(model, rows, first)
+
+    def inputs(tensors: Tensors) -> dict[str, Value]:
+        return {"x": rows.x} | {name: graph.constant(own.numpy()) for name, own in tensors.items()}
+
+    if posterior.dropout_samples:
+        outputs = [traced("network outputs", inputs(first | own)) for own in masks]
+    else:
+        states = (posterior.weights[at] for at in range(len(posterior)))
+        outputs = [traced("network outputs", inputs(_weights(model, state))) for state in states]
+    given = inputs(first) | {"stacked": graph.stack(outputs, 0)}  # the distance is taken under the first member
+    given |= {"novel": graph.stack(rows.novel, 1)} if rows.novel else {}
+    given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
+    empty, words = empty_answer(model), model.schema.task.words
+    for name, key in output_keys(empty).items():
+        value = graph.constant(words[key]).take(traced(key, given), 0) if key in words else traced(key, given)
+        graph.output(name, value, empty[key].dtype, [ROWS, *empty[key].shape[1:]])
+
+
+def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
+    """Trace the network with its weights and dropout masks as inputs, and the answer from its outputs [S, N, K].
+
+    They share one trace, since each takes torch's exporter about a second to begin.
+    """
+    network, schema, module = model.network, model.schema, model.network.copy().cpu().eval()
+    twins = dict(zip(network.module.modules(), module.modules(), strict=True))
+    head = network.head and replace(network.head, layer=twins[network.head.layer])
+    if distance := model.calibrated.distance:
+        _ = (
+            distance.whitening,
+            distance.overall_whitening,
+        )  # or the trace would cache them without their values
+    project = (distance or UNPROJECTED).vectors
+
+    def forward(given: Tensors) -> Tensors:
+        x, weights = given["x"], {name: given[f"weight {name}"].clone() for name in network.layout.entries}
+        scales, shifts = (iter([given[n] for n in given if n.startswith(kind)]) for kind in ("scale", "shift"))
+        dropout = Intercept(lambda function, values, p: values * next(scales) + next(shifts), always=True)
+        with tapped(head) as taps, dropout if model.posterior.dropout_samples else nullcontext():
+            outputs = functional_call(module, weights, x.clone()).reshape(-1, schema.task.outputs)
+        vectors = project(taps[-1] if taps else outputs, x, schema.encoder.distance_inputs)
+        novel = given.get("novel", torch.zeros(x.shape[0], 2, dtype=torch.bool))
+        subgroups = given.get("subgroups", torch.zeros(x.shape[0], 1, dtype=torch.int64))
+        samples, distances = network.link(given["stacked"]), distance(vectors) if distance else None
+        answer = whole_answer(schema.task, model.calibrated, samples, distances, novel, subgroups)
+        return {"network outputs": outputs} | answer
+
+    stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()
+    example = {"x": schema.encoder.example(_ROWS), "stacked": stacked} | tensors
+    if rows.novel:
+        example["novel"] = torch.zeros(_ROWS, 2, dtype=torch.bool)
+    if rows.subgroups:
+        example["subgroups"] = torch.zeros(_ROWS, len(model.calibrated.subgroups), dtype=torch.int64)
+    return Traced(rows.x.graph, forward, example, {"x": [0], "stacked": [1], "novel": [0], "subgroups": [0]})
+
+
+def _weights(model: TrainedModel, state: State) -> Tensors:
+    return {f"weight {name}": own.detach().cpu().clone() for name, own in model.network.layout.views(state).items()}
+
+
+def _dropout_masks(model: TrainedModel) -> list[dict[str, Tensor]]:
+    """Return each sample's scales and shifts, one for each call of dropout. Other methods give one empty dict."""
+    if not (samples := model.posterior.dropout_samples):
+        return [{}]
+    if not (dropout := FixedDropout(model.network)).has_masks:
+        raise FeduqError(
+            "The model cannot be exported: its only dropout is inside recurrent or attention layers, whose masks "
+            "cannot be fixed. Add an nn.Dropout, or train with another method than mc-dropout."
+        )
+    return [
+        {
+            f"{kind} {call}": mask
+            for call, pair in enumerate(dropout.affine_masks(model.posterior.seed, sample))
+            for kind, mask in zip(("scale", "shift"), pair, strict=True)
+        }
+        for sample in range(samples)
+    ]
