@@ -15,22 +15,28 @@ from feduq.tasks.registry import TASKS
 
 MOST_ON_TASK, MOST_ON_ENCODER = 10, 8
 
-# Beside tasks/ stand the files that choose the task: from a table's target, from the labels, and from a schema file.
-TASK_HOMES = ("tasks/", "data/tables/table.py", "preprocessing/task_inference.py", "schema/schema_file.py")
+# Beside tasks/ stand the files that choose the task: from a table's target, from the labels, and from what is public.
+TASK_HOMES = (
+    "tasks/",
+    "preprocessing/public_schema.py",
+    "data/tables/table.py",
+    "preprocessing/task_inference.py",
+    "schema/schema_file.py",
+)
 ENCODER_HOMES = ("encoders/",)
 
 _TASK_FLAGS = {"classes", "regression", "classification", "is_regression", "is_classification"}
-_FIELDS_OF_ONE_TASK = {"probabilities", "sets", "mean", "std", "lower", "upper"}
+_FIELDS_OF_ONE_TASK = {"probabilities", "sets", "mean", "lower", "upper"}
 
 
 def asks_task(node: ast.AST) -> bool:
-    """Whether this node tests the task's class or name, whether it has classes, or which fields its answers lack."""
+    """Whether this node tests the task's class, name or headline, its having classes, or its answers' fields."""
     if _tests_class(node, TASKS) or any(_name(own) in _TASK_FLAGS for own in _truths(node)):
         return True
     sides = _compared(node)
     names, values = {_name(own) for own in sides}, set(_constants(sides))
     return bool(
-        values & {*TASKS, "classes"}
+        values & {*TASKS, "classes", *(task.headline for task in TASKS.values())}
         or ("classes" in names and 0 in values)
         or (None in values and names & _FIELDS_OF_ONE_TASK and any(isinstance(_inner(s), ast.Attribute) for s in sides))
     )

@@ -1,6 +1,5 @@
-"""Each kind of addition in docs/design.md, made with one definition and one entry in a registry."""
+"""Each kind of addition in docs/design.md, made by one definition and one entry in a registry. A task has its own file."""
 
-import json
 import re
 from dataclasses import dataclass
 from functools import reduce
@@ -29,8 +28,6 @@ from feduq.methods.method_spec import MethodSpec
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
-from feduq.tasks.registry import TASKS
-from feduq.tasks.regression import Regression
 
 DATA, TEST = sites(40, 60), blobs(30, seed=5)
 ROOT = Path(__file__).parents[1]
@@ -123,22 +120,6 @@ def test_a_kind_of_input(monkeypatch, tmp_path):
     bits, signs = (feduq.fit(net, [(rows, y)], rounds=2) for rows in (x, 2.0 * x - 1))
     bits.save(tmp_path / "model")
     np.testing.assert_allclose(feduq.load(tmp_path / "model", net).sample(x), signs.sample(2.0 * x - 1), atol=1e-6)
-
-
-def test_a_task(monkeypatch, tmp_path):
-    @dataclass(frozen=True)
-    class MedianRegression(Regression):
-        name: Literal["median"] = "median"
-
-        def loss(self, outputs, targets):
-            return (outputs[:, 0] - targets).abs()
-
-    monkeypatch.setitem(TASKS, "median", MedianRegression)
-    x, y = np.ones((400, 1)), np.random.default_rng(0).exponential(size=400)
-    feduq.fit("linear", [(x, y)], task="median", calibration_share=0).save(tmp_path / "model")
-    assert json.loads((tmp_path / "model/model.json").read_text())["schema"]["task"] == "median"
-    assert feduq.load(tmp_path / "model").predict(x[:1]).mean[0] == pytest.approx(np.median(y), abs=0.06)
-    assert y.mean() - np.median(y) > 0.2
 
 
 def test_the_design_page_names_only_real_files_and_functions():

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import feduq
-from feduq.evaluation.confidence_intervals import auroc_and_variance, auroc_interval, wilson_interval
+from feduq.calibration.confidence_intervals import auroc_and_variance, auroc_interval, wilson_interval
 
 SCORES = st.lists(st.integers(0, 6), min_size=2, max_size=12)
 

@@ -11,6 +11,7 @@ from samples import images
 import feduq
 from feduq.report.repeat_statistics import Spread, spreads, winner
 from feduq.report.text_summary import verdict
+from feduq.tasks.classification import Classification
 
 
 def runs(**accuracies):
@@ -36,7 +37,7 @@ def test_spread_is_the_sample_standard_deviation():
 )
 def test_a_winner_must_lead_by_more_than_the_spread(accuracies, expected):
     assert winner(spreads(runs(**accuracies), ("accuracy",))) == expected
-    assert bool(re.search(r"\b[ab] leads", " ".join(verdict(runs(**accuracies))))) == bool(expected)
+    assert bool(re.search(r"\b[ab] leads", " ".join(verdict(Classification(), runs(**accuracies))))) == bool(expected)
 
 
 @pytest.fixture(scope="module")

@@ -94,7 +94,8 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     from feduq.report.tables import main_table
     from feduq.report.text_summary import verdict
 
-    results = main_table(comparison.runs)
+    task = comparison._results.task
+    results = main_table(task, comparison.runs)
     entropies = [place for place, column in enumerate(results.columns) if column.title == "entropy"]
     table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False)
     shown = [0, *entropies[:1], *entropies[1:][-1:]]  # more do not fit a terminal
@@ -105,7 +106,7 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     _print_findings(comparison._results)
     console.print(table)
-    console.print(" ".join(verdict(comparison.runs, comparison.failures)))
+    console.print(" ".join(verdict(task, comparison.runs, comparison.failures)))
     print(f"\nReport: {out / 'report.html'}")
 
 

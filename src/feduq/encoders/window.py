@@ -54,10 +54,13 @@ class WindowEncoder(TableEncoder):
     def novel(self, x: Table) -> Array:
         """A window that lacks rows has a gap that training never saw. A missing cell is taken as its column's mean."""
         found = np.zeros((len(x), 2), bool)
-        found[:, 0] = self.rows_so_far(x) < self.shape[1]
+        found[:, 0] = ~self.complete(x)
         for feature in self.features:
             found[:, 1] |= may_be_novel(feature, x) and novel_cells(feature, x)[:, 1]
         return found
+
+    def complete(self, x: Table) -> Array:
+        return self.rows_so_far(x) >= self.shape[1]
 
     def rows_so_far(self, x: Table) -> Array:
         """Return the length of each row's series up to that row."""

@@ -1,11 +1,9 @@
 """The rows on which every method of one repeat is judged."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from feduq.data.labels import Label, distinct, positions
 from feduq.data.rows import Array, Index, Rows, concatenate_labels
 from feduq.errors import FeduqError, listing, warn
 from feduq.schema.schema import Schema
@@ -44,24 +42,16 @@ class EvaluationSets:
             raise FeduqError("There are no test rows to judge the model on.")
         for rows in (*self.tests.values(), *self.ood.values()):
             schema.check(rows)
-            arrays = schema.encoder.kind == "float" and schema.encoder.mean
+            arrays = schema.encoder.mean and not schema.encoder.gives_pixels
             if arrays and (distance := float(schema.store(rows.x[:256]).abs().mean())) > 20:
                 warn(f"{rows.origin} lies {distance:,.0f} standard deviations from training. Is it scaled alike?")
         for rows in self.tests.values():
-            if not schema.classes and any(isinstance(label, str) for label in distinct(rows.labels)[0]):
-                raise FeduqError(f"The model predicts a number, but the targets of {rows.origin} are words.")
-        if schema.classes:
-            self._check_labels(schema.classes, if_unknown)
-
-    def _check_labels(self, classes: Sequence[Label], if_unknown: str) -> None:
-        """Warn of test labels that are no class of the model, and refuse a set that has only such labels."""
-        for rows in self.tests.values():
-            strange = rows.labels[positions(rows.labels, classes) < 0]
+            strange = schema.task.unknown_labels(rows.labels, rows.origin)
             labels = listing(sorted({str(label) for label in strange}))
             if len(strange) == len(rows):
                 raise FeduqError(
                     f"No label of {rows.origin} is a class of the model. It has {labels}, and the model has "
-                    f"{listing(classes)}."
+                    f"{listing(schema.classes)}."
                 )
             if len(strange):
                 warn(

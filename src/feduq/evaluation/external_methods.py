@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from feduq.calibration.statuses import UNCALIBRATED
@@ -41,16 +40,7 @@ def evaluate_external(
 
 def sample_external(name: str, external: ExternalMethod, rows: Rows, task: Task, most: int | None = None) -> Array:
     """Return a function's samples for the rows, or for the first `most`, checked against the task: [S, N, K]."""
-    samples = _answer(name, external, rows, most)
-    if not task.classes:
-        if samples.shape[2] != 2 or not (np.isfinite(samples).all() and samples[..., 1].min() > 0):
-            raise FeduqError(f'The method "{name}" must give [S, N, 2]: a mean, and a standard deviation above 0.')
-        return samples
-    if samples.shape[2] != task.outputs:
-        raise FeduqError(f'The method "{name}" gives {samples.shape[2]} probabilities for {task.outputs} classes.')
-    if not (samples.min() >= 0 and np.allclose(samples.sum(2), 1, atol=0.02)):
-        raise FeduqError(f'The method "{name}" must give probabilities that sum to 1. Apply a softmax to logits.')
-    return samples / samples.sum(2, keepdims=True)
+    return task.checked_samples(_answer(name, external, rows, most), f'The method "{name}"')
 
 
 def _answer(name: str, external: ExternalMethod, rows: Rows, most: int | None) -> Array:

@@ -29,7 +29,7 @@ FGSM_SET = "fgsm"
 
 def check_attack(schema: Schema, sets: EvaluationSets, size: float) -> None:
     """Refuse an attack whose step is too large, whose name is taken, or that could move no input."""
-    if schema.encoder.kind == "image" and size > 1:
+    if schema.encoder.gives_pixels and size > 1:
         raise FeduqError(f"For fgsm, pixels go from 0 to 1. A step of {size:g} in bytes is {size / 255:.3g}.")
     if FGSM_SET in sets.ood:
         raise FeduqError(f'The attacked rows are the unfamiliar set "{FGSM_SET}". Give yours another name.')

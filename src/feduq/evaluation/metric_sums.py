@@ -39,7 +39,8 @@ def summarise(
     prediction: Prediction, truth: Array, context: MetricContext, metrics: Iterable[str] = METRICS
 ) -> Summary:
     """Return the sums of those metrics over some rows. A metric that does not apply is left out."""
-    found = {name: METRICS[name].sums(prediction, truth, context) for name in metrics}
+    own = (name for name in metrics if not METRICS[name].listed or name in context.task.own_metrics)
+    found = {name: METRICS[name].sums(prediction, truth, context) for name in own}
     return {
         name: {
             key: value if hasattr(value, "by_group") else torch.from_numpy(np.array(value))

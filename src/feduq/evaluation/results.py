@@ -7,6 +7,7 @@ from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.local_evaluation import MethodResult
 from feduq.federation.rounds import Run
 from feduq.schema.schema import Schema
+from feduq.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,8 @@ class Results:
         return self.config | (self.subject or {}).get("definition", {})
 
     @property
-    def regression(self) -> bool:
-        """Whether the report speaks of errors and intervals, and not of classes and sets."""
-        return not self.schema.classes
+    def task(self) -> Task:
+        return self.schema.task
 
     @property
     def unfamiliar(self) -> list[str]:

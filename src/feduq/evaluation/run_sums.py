@@ -10,7 +10,6 @@ from torch import Tensor
 
 from feduq.calibration.subgroups import subgroup_names
 from feduq.data.rows import Array, Index, Rows
-from feduq.encoders.table import TableEncoder
 from feduq.evaluation.metric_sums import METRICS, Summary, figures, row_count, summarise
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.models.network import Network
@@ -27,7 +26,7 @@ Losses = dict[str, Tensor]  # by column, [2]: the summed loss of the rows as the
 def shuffled_losses(network: Network, posterior: Posterior, rows: Rows | None) -> Losses:
     """Sum the first member's loss on a sample of the rows. Without rows the sums are 0, and other input has none."""
     schema, encoder = network.schema, network.schema.encoder
-    if not isinstance(encoder, TableEncoder) or len(encoder.features) > _MOST_COLUMNS:
+    if not encoder.inputs_of or len(encoder.table_features) > _MOST_COLUMNS:
         return {}
     losses = {feature.name: torch.zeros(2, dtype=torch.float64) for feature in encoder.inputs_of}
     if rows is None:

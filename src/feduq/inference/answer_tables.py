@@ -1,7 +1,7 @@
 """The answers as tables, and their writing as Parquet."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,7 @@ from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import predict_batches
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
-from feduq.tasks.prediction import Prediction
-from feduq.tasks.task import Task
+from feduq.tasks.class_presentation import text_array
 
 
 def answer_tables(
@@ -29,31 +28,20 @@ def answer_tables(
 
     Those are numbers or text, or with `stored_types` of the types that their file gives them.
     """
-    done, statuses, labels = 0, Counter[str](), label_array(model.schema.classes)
+    done, statuses = 0, Counter[str]()
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
         model.check(rows)
         kept, start = _kept(rows, keep, stored_types), 0
         for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
-            columns = {"row": np.arange(done, done + len(part)), **_columns(part, model.schema.task, labels)}
+            columns = {"row": np.arange(done, done + len(part)), **model.schema.task.columns(part)}
             for name, values in kept.items():
                 columns[f"input_{name}" if name in columns else name] = values[start : start + len(part)]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
             columns["status_reason" if "reason" in columns else "reason"] = reasons
             statuses.update(columns["status"].drop_null().to_pylist())
-            yield pa.table(list(columns.values()), _texts(columns).to_pylist())
+            yield pa.table(list(columns.values()), text_array(columns).to_pylist())
             start, done = start + len(part), done + len(part)
     log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
-
-
-def label_array(classes: Sequence[Any]) -> pa.Array:
-    """Return the classes in their own type. Whole numbers past 64 bits become text."""
-    labels = np.array(classes)
-    return pa.array(labels) if labels.dtype.kind in "biuf" else _texts(classes)
-
-
-def _texts(values: Iterable[Any]) -> pa.Array:
-    """Return the values as text. A name from the file system may hold bytes that are no UTF-8, which are escaped."""
-    return pa.array([str(value).encode(errors="backslashreplace").decode() for value in values], pa.string())
 
 
 def _kept(rows: Rows, keep: Sequence[str], stored_types: bool) -> dict[str, pa.Array]:
@@ -61,33 +49,10 @@ def _kept(rows: Rows, keep: Sequence[str], stored_types: bool) -> dict[str, pa.A
     if isinstance(rows.x, Table):
         return {own.name: own.stored if stored_types else own.raw for own in map(rows.x.cells.column, keep)}
     if isinstance(rows.x, ImageFiles) and set(keep) <= {"file"}:
-        return {"file": _texts(name for name, _ in rows.x.files)}
+        return {"file": text_array(name for name, _ in rows.x.files)}
     if keep:
         raise FeduqError(f"--keep carries a table's columns through, and {rows.origin} is no table.")
     return {}
-
-
-def _columns(part: Prediction, task: Task, labels: pa.Array) -> dict[str, Any]:
-    """Return the output's columns for one batch of predictions, by heading. What the model lacks is null."""
-
-    def column(values: Any, kind: pa.DataType) -> pa.Array:
-        return pa.nulls(len(part), kind) if values is None else pa.array(values, kind)
-
-    status = column(part.status, pa.string())
-    if part.probabilities is None:
-        spread = {name: column(getattr(part, name), pa.float64()) for name in ("std", "lower", "upper")}
-        return {"prediction": column(part.mean, pa.float64()), "status": status, **part.scores, **spread}
-    predicted, sets = task.predicted_classes(part), column(None, pa.list_(labels.type))
-    if part.sets is not None:
-        sets = pa.ListArray.from_arrays(np.append(0, part.sets.sum(1).cumsum()), labels.take(part.sets.nonzero()[1]))
-    return {
-        "prediction": labels.take(predicted),
-        "confidence": part.probabilities[np.arange(len(part)), predicted],
-        "status": status,
-        "set": sets,
-        **part.scores,
-        **{f"p_{label}": p for label, p in zip(task.classes, part.probabilities.T, strict=True)},
-    }
 
 
 _ROW_GROUP = 2**24  # bytes in memory

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feduq.data.rows import Array
-from feduq.inference.answer_tables import label_array
+from feduq.tasks.class_presentation import label_array
 
 _TEXT = pa.large_string()
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")

@@ -11,7 +11,7 @@ from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import WIDEST
 from feduq.config.settings import Settings
 from feduq.data.rows import Array
-from feduq.encoders.table import FARTHEST, Feature, TableEncoder
+from feduq.encoders.table import FARTHEST, Feature
 from feduq.inference.trained_model import Record
 
 
@@ -27,7 +27,7 @@ def exposed_by(record: Record, distance: Distance | None) -> list[str]:
         for label, count in zip(schema.classes, record.class_counts, strict=False)
         if 0 < count * rows / all_rows < few
     ]
-    if not isinstance(encoder, TableEncoder):
+    if not encoder.reads_table:
         scales = zip(encoder.mean[: encoder.distance_inputs], encoder.std, strict=False)
         columns = [Feature(f"x[{at}]", "number", False, *scale) for at, scale in enumerate(scales)]
         return [f'the column "{own.name}"' for own in columns if _few_move(own, all_rows, few)] + found
@@ -37,7 +37,7 @@ def exposed_by(record: Record, distance: Distance | None) -> list[str]:
         counts[: len(means)] = rows * means.where(~distance.projection.is_counted(len(means)), 0).numpy()
     columns = [
         own
-        for own in encoder.features
+        for own in encoder.table_features
         if own.lone_gap
         or own.lone_category
         or _has_rare_level(own, counts[encoder.inputs_of[own]], rows, few)

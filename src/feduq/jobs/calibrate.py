@@ -165,8 +165,8 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
         log.info(f"{share:.0%} of them were unfamiliar to the model as it was.")
     held_out = {}
     if len(rows) >= FEWEST_ROWS:
-        tell_figures(after | new.record.remarks, new.record.config, "site's rows")
-        held_out = kept_figures(summary, after, new.record.config, "site's rows")
+        tell_figures(task, after | new.record.remarks, new.record.config, "site's rows")
+        held_out = kept_figures(task, summary, after, new.record.config, "site's rows")
     if "epsilon" in new.record.config:
         warn(
             "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "

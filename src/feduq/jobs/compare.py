@@ -43,7 +43,7 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
             run["epsilon_total"] = spent_on_splits(repeats.private_steps, run["delta"])
     results = replace(first, runs=runs, warnings=said, failures=repeats.failures)
     if results.subject:
-        warn_of_weaknesses(results.subject, results.subject_config)
+        warn_of_weaknesses(results.task, results.subject, results.subject_config)
     return results
 
 

@@ -23,6 +23,7 @@ from feduq.planning.datasets import read_evaluation_sets
 from feduq.planning.holdout import warn_of_doubt
 from feduq.planning.protection import with_masks_chosen
 from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums
+from feduq.tasks.task import Task
 
 
 def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str, Any]) -> Results:
@@ -40,7 +41,7 @@ def evaluate_here(model: TrainedModel, test: Any, ood: Any, reading: Mapping[str
         warn_if_seen(config)
         _warn_of_training(record)
         result = evaluate_model(model, sets, settings.fgsm)
-    warn_of_weaknesses(result.run, config)
+    warn_of_weaknesses(model.schema.task, result.run, config)
     return Results(config, [result.run], schema, sets, {record.method: result}, record.workers, warnings=said)
 
 
@@ -82,7 +83,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
     by_site = {name: part_figures(own.overall, context) for name, own in summaries.items() if name != EVERYONE}
     run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence
-    warn_of_weaknesses(run, config)
+    warn_of_weaknesses(schema.task, run, config)
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)
 
 
@@ -92,9 +93,9 @@ def warn_if_seen(files: Mapping[str, Any]) -> None:
         warn(f"{min(seen)} is both trained and tested on, so the figures are too good.")
 
 
-def warn_of_weaknesses(run: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+def warn_of_weaknesses(task: Task, run: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     """Warn of what a run's test figures show. A report says it on its first screen, and not among its warnings."""
-    for sentence in weaknesses(run, config, "test rows"):
+    for sentence in weaknesses(task, run, config, "test rows"):
         warn(sentence)
 
 

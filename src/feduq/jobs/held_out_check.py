@@ -14,6 +14,7 @@ from feduq.federation.coordinator import Coordinator
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.statistics.evaluation_sums import HeldOutSums
+from feduq.tasks.task import Task
 
 FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
 _FEWEST_BINS = 8  # that predictions must span, for their spread within each bin not to count
@@ -37,41 +38,42 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
 
     Return the model with the exchange's bytes, the figures for its card, and the mix of predictions for `monitor`.
     """
-    calibrated = model.calibrated
+    calibrated, task = model.calibrated, model.schema.task
     if calibrated.calibration is None or coordinator.setup.private:
         return model
     summary, cost = coordinator.total(HeldOutSums(model.posterior, calibrated))
     if row_count(summary) >= FEWEST_ROWS:
-        run = figures(summary, MetricContext(model.schema.task, calibrated, 0.0, exact=False)) | model.record.remarks
-        tell_figures(run, model.record.config, "held-out rows")
-        held_out = kept_figures(summary, run, model.record.config, "held-out rows")
+        run = figures(summary, MetricContext(task, calibrated, 0.0, exact=False)) | model.record.remarks
+        tell_figures(task, run, model.record.config, "held-out rows")
+        held_out = kept_figures(task, summary, run, model.record.config, "held-out rows")
         model = replace(model, record=replace(model.record, held_out=held_out))
     return replace(model, calibrated=replace(calibrated, bytes=calibrated.bytes + cost.bytes_up + cost.bytes_down))
 
 
-def kept_figures(summary: Summary, run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> dict[str, Any]:
+def kept_figures(
+    task: Task, summary: Summary, run: Mapping[str, Any], config: Mapping[str, Any], rows: str
+) -> dict[str, Any]:
     """Return the figures and weaknesses that a model keeps for its card, and its mix of predictions for `monitor`."""
-    kept = {name: run[name] for name in _ON_THE_CARD if name in run}
-    return kept | {"weaknesses": weaknesses(run, config, rows), "predictions": _mix_of_predictions(summary, run)}
+    kept = {name: run[name] for name in (*_ON_THE_CARD, task.headline) if name in run}
+    return kept | {"weaknesses": weaknesses(task, run, config, rows), "predictions": _mix_of_predictions(summary, run)}
 
 
 def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, Any]:
     """Return how often each class was predicted, and the mean and spread of a predicted number or of a risk."""
-    mix, classes = {"rows": run["rows"]}, run.get("classes", {})
-    if classes:
-        mix["classes"] = {label: own["predicted"] for label, own in classes.items()}
-    if len(classes) <= 2:
-        bins = summary["risk_calibration" if classes else "regression_calibration"]
+    predicted = {label: own["predicted"] for label, own in run.get("classes", {}).items()}
+    mix = {"rows": run["rows"]} | ({"classes": predicted} if predicted else {})
+    if len(predicted) <= 2:
+        bins = next(sums for sums in summary.values() if "predicted" in sums)
         rows, sums, mean = np.asarray(bins["rows"]), np.asarray(bins["predicted"]), run["calibration"]["predicted"]
         variance = np.average((sums / rows.clip(min=1) - mean) ** 2, weights=rows)
         mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.ptp(np.flatnonzero(rows)) >= _FEWEST_BINS else None}
     return mix
 
 
-def tell_figures(run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> None:
+def tell_figures(task: Task, run: Mapping[str, Any], config: Mapping[str, Any], rows: str) -> None:
     """Log the AUROC, the sensitivity and how often ok answers were wrong on those rows, and warn of weaknesses."""
     auroc = run["auroc"] is not None and f"The AUROC for the outcome is {run['auroc']:.3f} on the {rows}."
-    for sentence in filter(None, (auroc, describe_sensitivity(run, config), describe_ok(run, rows))):
+    for sentence in filter(None, (auroc, describe_sensitivity(run, config), describe_ok(task, run, rows))):
         log.info(sentence)
-    for sentence in weaknesses(run, config, rows):
+    for sentence in weaknesses(task, run, config, rows):
         warn(sentence)

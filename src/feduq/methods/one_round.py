@@ -31,8 +31,8 @@ def solve_head(coordinator: Coordinator) -> Fitted:
         raise FeduqError("one-round needs min_rows training rows of a class in one place, or its sums would tell them.")
     if not sums.gram.isfinite().all():
         raise Diverged("The features that one-round sums are not finite.")
-    weights = coordinator.plan.class_weights
-    solution = discriminant(sums, torch.tensor(weights or 1.0)) if network.schema.classes else ridge(sums)
+    weights = torch.tensor(coordinator.plan.class_weights or 1.0)
+    solution = discriminant(sums, weights) if network.schema.task.closed_form == "discriminant" else ridge(sums)
     for entry, part in zip(network.head_entries, solution, strict=True):
         entry.view(members).copy_(part)
     return Fitted(coordinator, members, cost, [])
@@ -79,6 +79,8 @@ def one_round_obstacle(coordinator: Coordinator) -> str | None:
     network = coordinator.network
     if coordinator.setup.private:
         return "its sums over the rows have no noise, which epsilon does not allow"
+    if network.schema.task.closed_form is None:
+        return f"it has no solution for the task {network.schema.task.name}"
     if coordinator.settings.lora:
         return "it trains no adapters; leave lora out"
     if network.own_link or coordinator.settings.target_scale == "log":

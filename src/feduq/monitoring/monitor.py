@@ -108,8 +108,7 @@ def _name_unlisted(result: dict[str, Any], unlisted: Mapping[Feature, Counter[st
 
 def _judge(model: TrainedModel, reference: Reference, groups: Groups, by: Any, own: Feature | None) -> dict[str, Any]:
     """Judge all rows together, and then each group without the model's `own` column that the groups are made by."""
-    classes, parts = model.schema.classes, groups.in_order()
-    number = f'probability of "{classes[-1]}"' if classes else "prediction"
+    number, parts = model.schema.task.monitored_name, groups.in_order()
     whole = verdict(reference, reduce(add, (sums for _, sums in parts)), LEVEL, number)
     others = replace(reference, columns={name: parts for name, parts in reference.columns.items() if name != own})
     each = [

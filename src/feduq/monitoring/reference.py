@@ -11,8 +11,7 @@ from feduq.config.settings import parse_settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.rows import Array
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, TableEncoder
-from feduq.encoders.text import TextEncoder
+from feduq.encoders.table import Feature
 from feduq.errors import listing
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.two_sample_tests import Moments, Shares
@@ -51,7 +50,7 @@ def _flagged(model: TrainedModel, left_out: list[str]) -> Parts:
         return {}
     share = parse_settings({"false_alarms": record.config.get("false_alarms")}).false_alarms
     if rows := record.remarks.get("recalibrated_on"):
-        rows *= 1 if model.schema.classes else THRESHOLD_SHARE  # as `calibrate_locally` divides them
+        rows *= 1 if model.schema.task.keeps_scores else THRESHOLD_SHARE  # as `calibrate_locally` divides them
     else:
         rows = sum(record.workers.values()) * record.setup.holdout.share * THRESHOLD_SHARE
     return {"status": Shares(["familiar", "unfamiliar"], np.array([1 - share, share]), rows)}
@@ -78,8 +77,8 @@ def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
 
 def column_places(encoder: Encoder) -> dict[Feature, slice]:
     """Return the columns that can be monitored, each with its place in the network's input."""
-    if isinstance(encoder, TableEncoder):
-        return {feature: encoder.inputs_of[feature] for feature in encoder.features}
+    if encoder.reads_table:
+        return {feature: encoder.inputs_of[feature] for feature in encoder.table_features}
     mean, std = (np.resize(own, encoder.distance_inputs) for own in (encoder.mean, encoder.std))
     return {Feature(f"x[{at}]", "number", False, mean[at], std[at]): slice(at, at + 1) for at in range(len(mean))}
 
@@ -88,8 +87,8 @@ def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
     """Return the references for each column that has any, and note in `left_out` what they lack."""
     encoder, record = model.schema.encoder, model.record
     places = column_places(encoder)
-    if isinstance(encoder, TextEncoder):
-        left_out.append(f"The text in {encoder.text.name}: it counts only toward unfamiliar rows and predictions.")
+    if text := encoder.settings.get("text"):
+        left_out.append(f"The text in {text}: it counts only toward unfamiliar rows and predictions.")
     elif not places:
         left_out.append(f"Columns: the model has no figures on single inputs of {encoder}.")
     if site := record.site_columns:

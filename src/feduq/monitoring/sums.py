@@ -11,7 +11,6 @@ from feduq.data.tables.column_names import category, digest, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.table import Feature, TableEncoder, feature_values
-from feduq.encoders.window import WindowEncoder
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.groups import Sums
 from feduq.monitoring.reference import EMPTY, Reference
@@ -31,16 +30,12 @@ def drift_sums(model: TrainedModel, reference: Reference, rows: Rows, groups: In
         for part, own in reference.columns[feature].items():
             sums[feature, part] = own.sums(np.isnan(values) * 1 if part == "gaps" else values, groups, count)
     encoder, task = model.schema.encoder, model.schema.task
-    answered = np.arange(len(rows))
-    if isinstance(encoder, WindowEncoder):  # the first rows of a series are always unfamiliar
-        answered = answered[encoder.rows_so_far(rows.x) >= encoder.shape[1]]
+    answered = np.flatnonzero(encoder.complete(rows.x))  # the others are always unfamiliar
     step = max(1, _AT_ONCE // task.outputs)
     for start in range(0, len(answered) if reference.flagged or reference.predictions else 0, step):
         at = answered[start : start + step]
         p = model.predict(rows if len(at) == len(rows) else rows.take(at))
-        answers: dict[str, Any] = {"status": np.asarray(p.status == "unfamiliar") * 1, "number": p.mean}
-        if p.probabilities is not None:
-            answers |= {"label": task.predicted_classes(p), "number": p.probabilities[:, -1]}
+        answers = {"status": np.asarray(p.status == "unfamiliar") * 1} | task.monitored(p)
         for name, parts in (("flagged", reference.flagged), ("predictions", reference.predictions)):
             for part, own in parts.items():
                 sums[name, part] = sums.get((name, part), 0) + own.sums(answers[part], groups[at], count)

@@ -15,7 +15,7 @@ from feduq.errors import FeduqError, warn
 from feduq.federation.protocol import Workers
 from feduq.planning.arguments import Arguments
 from feduq.planning.protection import check_labels
-from feduq.preprocessing.derived_encoders import derived_encoder
+from feduq.preprocessing.encoder_choice import derived_encoder
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values

@@ -8,7 +8,6 @@ from feduq.config.parsers import column_and_cuts
 from feduq.config.settings import Settings
 from feduq.data.labels import Label, places
 from feduq.data.tables.column_names import category, key
-from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.schema.schema import Schema
@@ -24,8 +23,10 @@ def infer_promises(
 
     `positive` names the class that `sensitivity` is about, in place of the rarer.
     """
-    classes = schema.classes
-    if not classes and (asked := [name for name in ("max_error", "sensitivity") if getattr(settings, name)]):
+    classes, task = schema.classes, schema.task
+    if asked := [
+        name for name in ("max_error", "sensitivity") if getattr(settings, name) and name not in task.decisions
+    ]:
         raise FeduqError(f"{asked[0]} needs classes, but the target is a quantity.")
     if settings.sensitivity and len(classes) != 2:
         raise FeduqError(f"sensitivity needs two classes, but there are {len(classes):,}. Name some with positive.")
@@ -34,7 +35,7 @@ def infer_promises(
     rarer = rarer if positive is None or (named := places([positive], classes)[0]) < 0 else named
     return Promises(
         settings.coverage,
-        settings.coverage_by == "class" and bool(classes),
+        settings.coverage_by == "class" and task.conformal_groups > 1,
         settings.false_alarms,
         _subgroups(workers, settings, schema),
         settings.max_error,
@@ -48,7 +49,7 @@ def _subgroups(workers: Workers, settings: Settings, schema: Schema) -> tuple[Su
     entries = [(column.strip(), cuts) for column, cuts in map(column_and_cuts, settings.subgroups)]
     if not entries:
         return ()
-    if not isinstance(schema.encoder, TableEncoder):
+    if not schema.encoder.reads_table:
         raise FeduqError(f"subgroups names columns of a table, but the data holds {schema.encoder}.")
     keys = [key(column) for column, _ in entries]
     if key(settings.target or "") in keys:

@@ -7,10 +7,10 @@ from feduq.config.settings import Settings
 from feduq.data.labels import Label, shared_order
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import key, non_input_keys
-from feduq.encoders.array import ArrayEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
-from feduq.preprocessing.schema_inference import DataSummary, shared_encoder
+from feduq.preprocessing.encoder_choice import as_floats, shared_encoder
+from feduq.preprocessing.schema_inference import DataSummary
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
 from feduq.statistics.profiles import InputFormat, PublicFacts
@@ -26,7 +26,7 @@ def public_schema(
     `given` is the schema of a model that is trained further, or the user's declaration.
     """
     open_target = given is None or (isinstance(given, Declaration) and given.task is None)
-    classes = open_target and settings.task != "regression" and not settings.positive
+    classes = open_target and settings.task in (None, "classification") and not settings.positive
     facts = workers.by_worker(PublicFacts(classes))
     schema = given if isinstance(given, Schema) else _declared_schema(facts, settings, standardise, given)
     if isinstance(given, Schema) and isinstance(given.task, Regression):  # these rows may have another sign
@@ -51,14 +51,13 @@ def _declared_schema(
 ) -> Schema:
     encoder = shared_encoder({name: own for name, (own, _) in facts.items()}, settings)
     encoder = declared.encoder(encoder, standardise, bool(settings.text)) if declared else encoder
-    if standardise and isinstance(encoder, ArrayEncoder) and not encoder.mean:
-        encoder = encoder.standardised([0.0], [1.0])
+    encoder = as_floats(encoder) if standardise else encoder
     if declared and declared.task:
         return Schema(encoder, declared.task)
     classes = shared_order(label for _, labels in facts.values() for label in labels)
-    classes = (0, 1) if settings.positive and encoder.kind != "table" else classes
+    classes = (0, 1) if settings.positive and not encoder.reads_table else classes
     if len(classes) < 2:
-        what = "a table's columns and classes" if encoder.kind == "table" else "the target's range or classes"
+        what = "a table's columns and classes" if encoder.reads_table else "the target's range or classes"
         raise FeduqError(
             f"With epsilon, {what} cannot be learnt from the rows. Declare them public with --schema FILE.toml: "
             "see docs/privacy.md."

@@ -1,27 +1,22 @@
 """Inferring one schema from the workers' profiles and summed statistics. No row leaves its worker."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.checksums import joint_fingerprint
-from feduq.encoders.array import ArrayEncoder, holds_signals
-from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
-from feduq.encoders.table import Feature, TableEncoder
-from feduq.errors import FeduqError, warn, warn_of_data
+from feduq.encoders.table import Feature
+from feduq.errors import warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature
+from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
-from feduq.preprocessing.target_scale import target_distribution, with_scale, with_sign
-from feduq.preprocessing.task_inference import WorkerTargets, choose_task
+from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
-from feduq.statistics.counts import LabelCounts
-from feduq.statistics.moments import InputMoments, TargetMoments, TargetSpread, pooled_moments
-from feduq.statistics.profiles import DataProfile, InputFormat, summed_profiles
-from feduq.tasks.regression import Regression
+from feduq.statistics.moments import InputMoments, TargetSpread, pooled_moments
+from feduq.statistics.profiles import DataProfile, summed_profiles
 
 
 @dataclass(frozen=True)
@@ -70,31 +65,25 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     profiles = summed_profiles(workers) if workers.roster else workers.by_worker(DataProfile())
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
-    if encoder.kind == "image" and not encoding.deep_images:
+    if encoder.gives_pixels and not encoding.deep_images:
         encoder = replace(encoder, dtype="uint8")
-    typed_by_hand = isinstance(encoder, TableEncoder) or any(own.resizes for own in formats.values())
+    typed_by_hand = encoder.reads_table or any(own.resizes for own in formats.values())
     targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
-    of_targets = TargetMoments() if issubclass(task, Regression) else LabelCounts()
+    of_targets = target_query(task)
     wild: list[WildValues] = []
-    if given is None and encoder.kind == "table":
+    if given is None and encoder.reads_table:
         encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned, of_targets)
-    elif given is None and encoding.standardise and encoder.kind != "fields":
-        if isinstance(encoder, ArrayEncoder) and encoding.signals and len(encoder.shape) == 2:
-            encoder = replace(encoder, by_channel=settings.model == "cnn1d" or holds_signals(encoder))
+    elif given is None and encoding.standardise and not encoder.field_names:
+        encoder = as_signals(encoder, settings) if encoding.signals else encoder
         workers.ask_ahead([InputMoments(encoder), of_targets])
         _, mean, std = pooled_moments(workers, InputMoments(encoder))
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())
     schema = given or Schema(encoder, task.from_targets(targets))
-    if isinstance(schema.task, Regression) and encoding.robust_target:
-        regression = with_sign(schema.task, found := target_distribution(workers, schema.task, settings.min_rows))
-        if given is None:
-            regression, wild_targets = with_scale(regression, found, encoding.target_scale, settings.min_rows)
-            wild = wild_targets + wild
-        elif regression.log_ceiling and not regression.nonnegative:
-            warn("The model learnt its target on the log scale, and cannot answer below 0, as some of these rows are.")
-        schema = replace(schema, task=regression)
-    worker_classes, class_counts = targets.counts_in_order(schema.classes) if schema.classes else ({}, [])
+    if encoding.robust_target:
+        refined, wild_targets = robust_task(workers, schema.task, settings, encoding.target_scale, given is not None)
+        schema, wild = replace(schema, task=refined), wild_targets + wild
+    worker_classes, class_counts = targets.counts_in_order(schema.classes)
     if workers.roster:  # no worker can be told from another
         worker_classes = {}
         if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):
@@ -104,34 +93,12 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
             )
     if typed_by_hand and settings.partition is None:
         warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
-    text = text_feature(profiles, settings.text) if settings.text and encoder.kind == "table" else None
+    lacks_text = encoder.reads_table and "text" not in encoder.settings
+    text = text_feature(profiles, settings.text) if settings.text and lacks_text else None
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
     return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
-
-
-def shared_encoder(formats: Mapping[str, InputFormat], settings: Settings) -> AnyEncoder:
-    """Return the encoder that takes every worker's rows, or refuse rows that differ. It has learnt nothing yet."""
-    # Image files take the shape of the arrays among the workers, if there are any.
-    first, model = min(formats.items(), key=lambda item: item[1].resizes)
-    for name, own in formats.items():
-        if ENCODERS[own.kind] is not ENCODERS[model.kind] or not (
-            own.resizes or (own.shape, own.fields) == (model.shape, model.fields)
-        ):
-            raise FeduqError(
-                f"The workers' rows differ in shape: {first} holds {model.encoder}, but {name} holds {own.encoder}."
-            )
-    shape = tuple(np.max([own.shape for own in formats.values()], 0).tolist()) if model.resizes else model.shape
-    if (
-        settings.image_size
-        and not settings.backbone
-        and (model.kind, *shape[1:]) != ("image", settings.image_size, settings.image_size)
-    ):
-        raise FeduqError(f"image_size resizes image files, but {first} holds {model.encoder}.")
-    if any(own.kind == "float" for own in formats.values()):
-        return make_encoder("float", shape, "float32")
-    return make_encoder(model.kind, shape, np.result_type(*{own.dtype for own in formats.values()}).name, model.fields)
 
 
 def target_skew(workers: Workers, summary: DataSummary) -> float:

@@ -20,7 +20,6 @@ from feduq.statistics.site_comparison import (
     odd_labels,
     odd_units,
 )
-from feduq.tasks.regression import Regression
 
 _MOST_SITES = 4  # that get a warning of one kind
 
@@ -36,7 +35,7 @@ def warn_of_differences(
         [Feature(f.name, f.kind, nonnegative=f.nonnegative) for f in features if f.kind != "category"]
     )
     # A worker that is one patient or one machine is expected to have its own level of the target.
-    by_level = isinstance(schema.task, Regression) and settings.worker_column is None
+    by_level = not schema.classes and settings.worker_column is None
     if workers.roster:
         units, labels, categories = _as_sites_find(workers, numbers, by_level, bool(schema.classes), categorical)
     else:

@@ -7,11 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from feduq.config.settings import DataSettings
+from feduq.config.settings import DataSettings, Settings
 from feduq.data.labels import Label, loosely, places, shared_order
 from feduq.data.limits import check_limit
-from feduq.errors import FeduqError, listing, warn_of_data
+from feduq.errors import FeduqError, listing, warn, warn_of_data
 from feduq.federation.protocol import Workers
+from feduq.preprocessing.target_scale import target_distribution, with_scale, with_sign
+from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.counts import LabelCounts, decode_labels
 from feduq.statistics.moments import TargetMoments, pooled_moments
@@ -30,11 +32,30 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
     quantity = any(profile.is_quantity for profile in profiles.values())
     suggested = "regression" if quantity and not categorical and not worded else "classification"
     task = TASKS[given.task.name if given else settings.task or suggested]
-    if issubclass(task, Regression) and worded:
-        raise FeduqError(f"Regression needs numbers to predict, but the targets at {worded[0]} are words.")
     if issubclass(task, Classification):
         check_limit("classes", max(profile.labels for profile in profiles.values()), "The target", _FOR_A_QUANTITY)
+    elif worded:
+        raise FeduqError(
+            f"{task.name.capitalize()} needs numbers to predict, but the targets at {worded[0]} are words."
+        )
     return task
+
+
+def target_query(task: type[AnyTask]) -> LabelCounts | TargetMoments:
+    """Return the query that can be announced ahead of the task's questions. Only classes are counted by label."""
+    return LabelCounts() if issubclass(task, Classification) else TargetMoments()
+
+
+def robust_task(
+    workers: Workers, task: AnyTask, settings: Settings, scale: str | None, given: bool
+) -> tuple[AnyTask, list[WildValues]]:
+    """Return a regression with its targets' sign and, unless it was `given`, their scale. Return the wild ones too."""
+    if not isinstance(task, Regression):
+        return task, []
+    task = with_sign(task, found := target_distribution(workers, task, settings.min_rows))
+    if given and task.log_ceiling and not task.nonnegative:
+        warn("The model learnt its target on the log scale, and cannot answer below 0, as some of these rows are.")
+    return (task, []) if given else with_scale(task, found, scale, settings.min_rows)
 
 
 @dataclass(frozen=True)
@@ -67,6 +88,8 @@ class WorkerTargets:
 
     def counts_in_order(self, classes: Sequence[Label]) -> tuple[dict[str, list[int]], list[int]]:
         """Count the rows of each class, by worker and in all. A label that is no class is refused."""
+        if not classes:
+            return {}, []
         replies = self.workers.by_worker(LabelCounts()).items()
         by_worker = {name: _in_order(name, decode_labels(counts), classes) for name, counts in replies}
         return by_worker, _in_order("A worker", self._counts, classes)

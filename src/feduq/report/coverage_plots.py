@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from feduq.calibration.statuses import STATUSES
 from feduq.evaluation.results import Results
 from feduq.report.plot_style import Plot, colours, panels, plot, short
 from feduq.report.repeat_statistics import methods, part_names, spreads
-from feduq.report.tables import Column, Table, amount, headline, method_table, percent
+from feduq.report.tables import Column, Table, headline, method_table, percent
+from feduq.tasks.prediction import present
+from feduq.tasks.presentation import amount
 
 _MOST = 50  # classes or workers in a figure
+_TITLES = {"classes": "By class", "workers": "By worker"}
 
 
 def decision_table(results: Results) -> Table | None:
@@ -16,17 +18,17 @@ def decision_table(results: Results) -> Table | None:
     runs = results.runs
     if not any("coverage" in run for run in runs):
         return None
-    group, quality = "Intervals" if results.regression else "Sets", headline(runs)
+    group, quality = f"{results.task.region.capitalize()}s", headline(results.task)
     columns = [
         Column(group, "coverage %", ("coverage",), percent),
         Column(group, "size", ("set_size",), "{:.2f}".format),
         Column(group, "width", ("interval_width",), amount),
     ]
-    for status in STATUSES:
+    for status in results.task.statuses:
         columns.append(Column(status, "share %", ("status", status, "share"), percent))
         columns.append(Column(status, quality.title, ("status", status, *quality.path), quality.show))
     columns += [Column("Marked unfamiliar, %", name, ("unfamiliar", name), percent) for name in results.unfamiliar]
-    if not results.regression:
+    if spreads(runs, ("ece",)):
         columns += [Column("ECE", "before", ("ece_uncalibrated",)), Column("ECE", "after", ("ece",))]
     return method_table("Decisions", [run for run in runs if "coverage" in run], columns)
 
@@ -34,7 +36,7 @@ def decision_table(results: Results) -> Table | None:
 def coverage(results: Results) -> Plot | None:
     """Plot each method's coverage by class and by worker, against the coverage that was asked for."""
     runs = results.runs
-    parts = {key: names for key in ("classes", "workers") if (names := part_names(runs, key, having="coverage"))}
+    parts = {key: names for key in _TITLES if (names := part_names(runs, key, having="coverage"))}
     if not parts:
         return None
     figure, axes = panels(len(parts), across=1, height=2.9)
@@ -50,7 +52,7 @@ def coverage(results: Results) -> Plot | None:
                 ax.plot(np.array(places) + shift, values, "o", markersize=4, color=colour, label=method)
         ax.axhline(100 * results.config["coverage"], color="#222222", linestyle=":")
         ax.set_xticks(range(len(figures)), [short(name, 14) for name in names[:_MOST]], rotation=45, ha="right")
-        ax.set(ylabel="coverage, %", title="By class" if key == "classes" else "By worker")
+        ax.set(ylabel="coverage, %", title=_TITLES[key])
     caption = (
         "The dotted line is the coverage that was asked for. It is promised on average and not for each worker, "
         f"and few test rows scatter widely. At most {_MOST} of each are drawn."
@@ -60,7 +62,9 @@ def coverage(results: Results) -> Plot | None:
 
 def set_sizes(results: Results) -> Plot | None:
     """Plot the share of each method's prediction sets that hold no, one, two or more labels."""
-    labels_per_set = {name: t.test.sets.sum(1) for name, t in results.by_method.items() if t.test.sets is not None}
+    labels_per_set = {
+        name: present(own.test.sets).sum(1) for name, own in results.by_method.items() if "set_size" in own.run
+    }
     if not labels_per_set:
         return None
     figure, (ax,) = panels(1, height=1.3 + 0.25 * len(labels_per_set))

@@ -9,21 +9,20 @@ from typing import Any, Literal, NamedTuple
 
 from scipy.stats import norm
 
+from feduq.calibration.confidence_intervals import Z
 from feduq.errors import listing
-from feduq.evaluation.confidence_intervals import Z
 from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import (
     advice_on_errors,
-    against_baseline,
     clearly_above,
     describe_ok,
     describe_sensitivity,
-    favours_a_class,
     missed_classes,
     wrong_when_ok,
 )
-from feduq.report.parts import Part, coverages, outcome_name, site_parts, subgroup_parts
-from feduq.report.tables import amount
+from feduq.report.parts import Part, coverages, site_parts, subgroup_parts
+from feduq.tasks.class_presentation import favours_a_class
+from feduq.tasks.task import Task
 
 _LEVEL = 0.05  # over all sites and subgroups together
 _SLACK = 0.02  # by which a share may miss its promise, since the thresholds come from a sample too
@@ -46,9 +45,9 @@ def findings(results: Results) -> list[Finding]:
     if (run := results.subject) is None:
         return []
     config, rows = results.subject_config, "left-out rows" if results.left_out else "test rows"
-    sites = site_parts(results)
+    task, sites = results.task, site_parts(results)
     parts = sites + subgroup_parts(results)
-    found = [_baseline(run, config, rows, sites)]
+    found = [_baseline(task, run, config, rows, sites)]
     if sensitivity := describe_sensitivity(run, config):
         positive = run["classes"][run["positive"]]
         short = clearly_above(1 - positive["recall"], positive["rows"], min(1.0, 1 - config["sensitivity"] + _SLACK))
@@ -60,11 +59,11 @@ def findings(results: Results) -> list[Finding]:
         return [*found, Finding("Coverage", "plain", "The model has no thresholds, so it promises nothing.")]
     wrong = wrong_when_ok(run, config, rows)
     found += [
-        _coverage(run, config, parts),
+        _coverage(task, run, config, parts),
         Finding(
             "Answers marked ok",
             "bad" if wrong or not run["status"]["ok"]["share"] else "plain",
-            _ok(run, config, rows, parts, bool(wrong)),
+            _ok(task, run, config, rows, parts, bool(wrong)),
         ),
         _alarms(run, config, parts),
     ]
@@ -82,30 +81,33 @@ def _if_small(parts: Sequence[Part]) -> str:
     return ", but most have too few rows to show any but a large fault" if small else ""
 
 
-def _baseline(run: dict[str, Any], config: dict[str, Any], rows: str, sites: Sequence[Part]) -> Finding:
+def _baseline(task: Task, run: dict[str, Any], config: dict[str, Any], rows: str, sites: Sequence[Part]) -> Finding:
     """Say whether the model beats the commonest class or the mean, over all rows and at each site."""
-    beats, text = against_baseline(run, config, rows)
+    beats, text = task.against_baseline(run, config, rows)
     if run["auroc"] is not None:
         ends = run["intervals"]["auroc"]
         interval = f"95% interval {ends[0]:.3f} to {ends[1]:.3f}" if ends else "with too few rows for an interval"
         own = f"Its AUROC for the outcome is {run['auroc']:.3f} ({interval}), where 0.5 is chance."
         text += f" That has the {interval}." * bool(ends) if favours_a_class(config) else f" {own}"
-    name, sign, show = ("rmse", -1, amount) if "rmse" in run else ("accuracy", 1, "{:.0%}".format)
+    name, sign, show = task.headline, 1 if task.higher_is_better else -1, task.show
     behind = [
         f"{site.name} ({show(site.figures[name])} against {show(site.figures['baseline'][name])})"
         for site in sites
-        if site.rows >= _FEWEST_ROWS and (ends := site.figures["intervals"][name])
+        if site.rows >= _FEWEST_ROWS and (ends := site.figures["intervals"].get(name))
         if all(sign * end < sign * site.figures["baseline"][name] for end in ends)
     ]
     if behind := [] if favours_a_class(config) else behind:
-        text += f" It loses to the site's own {'mean' if sign < 0 else 'commonest class'} at {listing(behind, 4)}."
+        text += f" It loses to the site's own {task.baseline_answer} at {listing(behind, 4)}."
     return Finding("Baseline", "bad" if not beats else "plain" if behind else "good", text)
 
 
 def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
     """Say at how many sites the model is better than one of the site's own rows."""
-    run, figure = results.subject or {}, "RMSE" if results.regression else "AUROC" if results.left_out else "accuracy"
-    key, sign = figure.lower(), -1 if results.regression else 1
+    run, task = results.subject or {}, results.task
+    key, figure, sign = task.headline, task.headline_title, 1 if task.higher_is_better else -1
+    show: Callable[[float], str] = task.show
+    if results.left_out and task.ranking:
+        key, figure, sign, show = task.ranking, task.ranking.upper(), 1, "{:.2f}".format
     pairs = {name: (own[key], own["alone"]) for name, own in run.get("workers", {}).items() if "alone" in own}
     for site in sites if results.left_out else ():
         if site.rows >= _FEWEST_ROWS and site.figures[key] is not None and site.figures["alone"]:
@@ -114,7 +116,6 @@ def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
     if not pairs or (favours_a_class(results.subject_config) and not results.left_out):
         advice = "" if results.left_out or results.config.get("secure") else " feduq validate measures it."
         return Finding("Each site alone", "plain", f"It was not compared with a model of each site's own rows.{advice}")
-    show: Callable[[float], str] = amount if results.regression else ("{:.2f}" if results.left_out else "{:.0%}").format
     gains = {name: sign * (ours - own) * (show(ours) != show(own)) for name, (ours, own) in pairs.items()}
     worse = [
         f"{name} ({show(pairs[name][0])} against {show(pairs[name][1])})"
@@ -130,14 +131,14 @@ def _against_alone(results: Results, sites: Sequence[Part]) -> Finding:
 
 def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Finding:
     """Name the sites and subgroups whose mean prediction is off."""
-    show: Callable[[float], str] = amount if results.regression else "{:.0%}".format
+    task = results.task
 
     def means(part: Part) -> str:
-        return " against ".join(show(part.figures["calibration"][name]) for name in ("predicted", "observed"))
+        return " against ".join(task.show(part.figures["calibration"][name]) for name in ("predicted", "observed"))
 
-    off = _miscalibrated(parts, results.regression)
-    is_off = bool(_miscalibrated([overall], results.regression))
-    text = f"Over all rows, the mean predicted {outcome_name(results)} is {means(overall)} observed"
+    off = _miscalibrated(parts, task)
+    is_off = bool(_miscalibrated([overall], task))
+    text = f"Over all rows, the mean predicted {task.outcome_name} is {means(overall)} observed"
     text += ", which is miscalibrated." if is_off else "."
     if off:
         text += (
@@ -148,12 +149,12 @@ def _calibration(results: Results, overall: Part, parts: Sequence[Part]) -> Find
     return Finding("Calibration", "bad" if off or is_off else "good", text)
 
 
-def _miscalibrated(parts: Sequence[Part], regression: bool) -> list[Part]:
+def _miscalibrated(parts: Sequence[Part], task: Task) -> list[Part]:
     """Return the parts whose calibration intercept is large and beyond chance, the clearest first."""
     scored = []
     for part in (part for part in parts if part.rows >= 10):
         intercept, ends = part.figures["calibration"]["intercept"], part.figures["intervals"]["intercept"]
-        unit = part.figures["baseline"]["rmse"] if regression else 1
+        unit = task.intercept_unit(part.figures)
         if ends and ends[1] > intercept and abs(intercept) >= _LARGE_INTERCEPT * unit:
             scored.append((abs(intercept) / (ends[1] - intercept) * Z, part))
         elif intercept is None and 0 < (risk := part.figures["calibration"]["predicted"]) < 1:  # all have one outcome
@@ -163,9 +164,9 @@ def _miscalibrated(parts: Sequence[Part], regression: bool) -> list[Part]:
     return [part for z, part in sorted(scored, key=lambda own: -own[0]) if 2 * norm.sf(z) < _LEVEL / len(parts)]
 
 
-def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) -> Finding:
+def _coverage(task: Task, run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]) -> Finding:
     """Say where sets or intervals hold the truth less often than was asked."""
-    what = "Intervals" if "rmse" in run else "Sets of labels"
+    what = task.regions[1]
     text = f"{what} are to hold the truth for {config['coverage']:.0%} of rows, and do for {run['coverage']:.1%}"
     label, lowest, _ = min(coverages(run, config["coverage_by"] == "class"), key=lambda own: own[1])
     text += "." if label is None else f' (the lowest class, "{label}": {lowest:.1%}).'
@@ -175,7 +176,7 @@ def _coverage(run: dict[str, Any], config: dict[str, Any], parts: Sequence[Part]
     if short:
         text += f" That promise fails for {listing(short, _MOST_NAMED)}."
     else:
-        kinds = ["class"] * ("rmse" not in run) + _kinds(parts)
+        kinds = ["class"] * (task.conformal_groups > 1) + _kinds(parts)
         text += f" No {' or '.join(kinds)} is clearly below that{_if_small(parts)}." if kinds else ""
     return Finding("Coverage", "bad" if short or doubt else "good", text)
 
@@ -192,14 +193,16 @@ def _undercovered(parts: Sequence[Part], config: dict[str, Any]) -> list[str]:
     ]
 
 
-def _ok(run: dict[str, Any], config: dict[str, Any], rows: str, parts: Sequence[Part], too_often: bool) -> str:
+def _ok(
+    task: Task, run: dict[str, Any], config: dict[str, Any], rows: str, parts: Sequence[Part], too_often: bool
+) -> str:
     """Say how often ok answers are wrong, and where that is clearly more often than `max_error` or than elsewhere."""
-    text, cap, ok = describe_ok(run, rows) or "", config.get("max_error"), run["status"]["ok"]
+    text, cap, ok = describe_ok(task, run, rows) or "", config.get("max_error"), run["status"]["ok"]
     if too_often:
         text += f" That is above the max_error of {cap:.0%}." if cap else f" {advice_on_errors(run)}"
     elif cap:
         text += f" The max_error is {cap:.0%}."
-    if "accuracy" not in ok or not ok["share"]:
+    if ok.get("accuracy") is None:
         return text
     limit, high = cap or min(1.0, 1 - ok["accuracy"] + _SLACK), []
     for part in parts:
@@ -234,7 +237,7 @@ def _after_calibrate(results: Results, sites: Sequence[Part]) -> Iterator[Findin
     config, rows = results.config, "sites' rows"
     faults = {
         "the coverage still fails for": _undercovered(mended, config),
-        "the model is still miscalibrated for": [part.name for part in _miscalibrated(mended, results.regression)],
+        "the model is still miscalibrated for": [part.name for part in _miscalibrated(mended, results.task)],
         "ok answers are often wrong for": [part.name for part in mended if wrong_when_ok(part.figures, config, rows)],
         "no answer is ok for": [part.name for part in mended if not part.figures["status"]["ok"]["share"]],
     }
@@ -242,5 +245,7 @@ def _after_calibrate(results: Results, sites: Sequence[Part]) -> Iterator[Findin
     kept = "" if any(list(faults.values())[:2]) else "none clearly misses the coverage or is miscalibrated"
     text = f"Once each of {len(mended):,} sites has run feduq calibrate, {', but '.join(filter(None, (kept, left)))}."
     yield Finding(
-        "After calibrate", "bad" if not kept else "plain" if left else "good", f"{text} {describe_ok(overall, rows)}"
+        "After calibrate",
+        "bad" if not kept else "plain" if left else "good",
+        f"{text} {describe_ok(results.task, overall, rows)}",
     )

@@ -6,10 +6,11 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from feduq.evaluation.confidence_intervals import wilson_interval
+from feduq.calibration.confidence_intervals import wilson_interval
 from feduq.evaluation.results import Results
 from feduq.report.parts import Part, coverages, site_parts, subgroup_parts
 from feduq.report.plot_style import Plot, plot, short
+from feduq.tasks.task import Task
 
 _MOST_SITES, _MOST_SUBGROUPS, _FEWEST_ROWS = 30, 20, 20
 _MODELS: dict[str, dict[str, Any]] = {
@@ -31,12 +32,11 @@ def forest(results: Results) -> Plot | None:
     sections = [[Part("all rows", run)], subgroups[:_MOST_SUBGROUPS], sites[:_MOST_SITES]]
     if len(parts := [part for section in sections for part in section]) == 1:
         return None
-    config, quality = results.subject_config, results.schema.task.headline if results.regression else "auroc"
-    by_class = config["coverage_by"] == "class" and not results.regression
-    scale = 1 if results.regression else 100
+    config, task = results.subject_config, results.task
+    quality, by_class = task.ranking or task.headline, config["coverage_by"] == "class" and task.conformal_groups > 1
     panels = {
         quality.upper(): (lambda own: _quality(own, quality), run[quality]),
-        "predicted − observed" + ", points" * (not results.regression): (lambda own: _gap(own, scale), 0),
+        "predicted − observed" + ", points" * (task.sign == "%"): (lambda own: _gap(own, task), 0),
     }
     if "coverage" in run:
         title = "coverage of the worst class, %" if by_class else "coverage, %"
@@ -76,16 +76,15 @@ def _draw(ax: Axes, line: float, estimate: Estimate, name: str | None) -> None:
 
 
 def _quality(figures: dict[str, Any], name: str) -> Estimate:
-    return None if figures[name] is None else (figures[name], figures["intervals"][name])
+    return None if figures[name] is None else (figures[name], figures["intervals"].get(name))
 
 
-def _gap(figures: dict[str, Any], scale: float) -> Estimate:
-    """Return the mean prediction minus the mean outcome. For a risk, the interval is that of the observed share."""
+def _gap(figures: dict[str, Any], task: Task) -> Estimate:
+    """Return the mean prediction minus the mean outcome. Its interval is that of the outcome, or of the intercept."""
     predicted, observed = (figures["calibration"][name] for name in ("predicted", "observed"))
-    if "rmse" in figures:
-        return predicted - observed, [-end for end in figures["intervals"]["intercept"] or ()]
-    ends = wilson_interval(observed, figures["rows"])
-    return scale * (predicted - observed), [scale * (predicted - end) for end in ends]
+    ends = [predicted - end for end in task.observed_interval(observed, figures["rows"])]
+    ends = ends or [-end for end in figures["intervals"]["intercept"] or ()]
+    return task.scale * (predicted - observed), [task.scale * end for end in ends]
 
 
 def _worst_coverage(figures: dict[str, Any], by_class: bool) -> Estimate:

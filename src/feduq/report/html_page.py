@@ -36,11 +36,14 @@ _OF_THE_METHODS = (
     score_plots.roc_curves,
     score_plots.histograms,
     score_plots.reliability,
+    score_plots.gaussian_reliability,
     score_plots.retention,
     training_plots.traffic,
     training_plots.learning_curves,
     training_plots.class_mix,
 )
+# These are only for the tasks that name them among their `own_plots`.
+LISTED_PLOTS = {"against_truth", "reliability", "gaussian_reliability"}
 
 
 def render(results: Results) -> str:
@@ -59,19 +62,21 @@ def render(results: Results) -> str:
 
 def _of_the_methods(results: Results) -> dict[str, Any]:
     """Return the tables, plots and notes that compare the methods and their uncertainty scores."""
-    runs = results.runs
+    runs, task = results.runs, results.task
+    unlisted = LISTED_PLOTS - set(task.own_plots)
     repeats = len({run["seed"] for run in (*runs, *results.failures)})
     # Rows that stayed at their sites leave no predictions to draw.
     draws = _OF_THE_METHODS if results.by_method else [coverage_plots.coverage]
     return {
         "repeats": repeats,
         "notes": method_notes(runs, results.config["rounds"], repeats),
-        "verdict": verdict(runs, results.failures),
-        "table": main_table(runs),
+        "verdict": verdict(task, runs, results.failures),
+        "table": (table := main_table(task, runs)),
+        "losses": ", ".join(own.title for own in table.columns if own.group == "Test rows" and not own.higher),
         "decisions": coverage_plots.decision_table(results),
-        "gains": gain_table(runs),
-        "details": detail_tables(runs),
-        "plots": [plot for draw in draws if (plot := draw(results))],
+        "gains": gain_table(task, runs),
+        "details": detail_tables(task, runs),
+        "plots": [plot for draw in draws if draw.__name__ not in unlisted and (plot := draw(results))],
         "gallery": gallery(results),
     }
 

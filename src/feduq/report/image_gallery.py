@@ -10,7 +10,7 @@ from feduq.data.rows import Array, Rows
 from feduq.evaluation.results import Results
 from feduq.report.plot_style import data_url
 from feduq.schema.schema import Schema
-from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.prediction import Prediction
 
 _SHOWN = 12
 
@@ -26,7 +26,7 @@ class Tile:
 
 def gallery(results: Results) -> dict[str, list[Tile]]:
     """Return the first method's strips of images, by their heading. It is empty without `show_images`."""
-    if not results.config.get("show_images") or results.schema.encoder.kind != "image" or not results.by_method:
+    if not results.config.get("show_images") or not results.schema.encoder.gives_pixels or not results.by_method:
         return {}
     result, sets = next(iter(results.by_method.values())), results.sets
     wrong = results.schema.task.mistakes(result.test, sets.truth(results.schema.task))
@@ -44,7 +44,7 @@ def _ends(
 
     def tile(place: int) -> Tile:
         rows, row = places[place]
-        answer = str(present(prediction.labels)[place]) if schema.classes else f"{present(prediction.mean)[place]:.4g}"
+        answer = schema.task.answer_text(prediction, place)
         image = _thumbnail(schema.store(rows.x[row : row + 1])[0].numpy())
         return Tile(image, answer, f"{rows.labels[row]!s:.20}" if wrong is not None and wrong[place] else None)
 

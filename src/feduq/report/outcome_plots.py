@@ -4,9 +4,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from feduq.evaluation.confidence_intervals import wilson_interval
 from feduq.evaluation.results import Results
-from feduq.report.parts import Part, outcome_name, site_parts
+from feduq.report.parts import Part, site_parts
 from feduq.report.plot_style import Plot, colours, plot, short
 
 _BLUE = "#0072b2"
@@ -18,7 +17,8 @@ def predicted_against_observed(results: Results) -> Plot | None:
     if (run := results.subject) is None:
         return None
     figure, ax = _axes()
-    scale, unit = (1, "") if results.regression else (100, ", %")
+    task = results.task
+    scale, unit = task.scale, task.sign and f", {task.sign}"
     sites = [site for site in site_parts(results) if len(site.figures["curves"]["calibration"]["rows"]) >= 3]
     sites = sites[:_MOST_SITES]
     for site, colour in zip(sites, list(colours(["", *(site.name for site in sites)]).values())[1:], strict=False):
@@ -26,10 +26,10 @@ def predicted_against_observed(results: Results) -> Plot | None:
     predicted, observed = _curve(Part("", run), scale)
     ax.plot(predicted, observed, "o-", color=_BLUE, markersize=4, linewidth=1.8, label="all rows" if sites else None)
     for x, y, rows in zip(predicted, observed, run["curves"]["calibration"]["rows"], strict=True):
-        if not results.regression:
-            ax.plot([x, x], [scale * end for end in wilson_interval(y / scale, rows)], color=_BLUE, linewidth=1)
+        if ends := task.observed_interval(y / scale, rows):
+            ax.plot([x, x], [scale * end for end in ends], color=_BLUE, linewidth=1)
     ax.axline((predicted[0], predicted[0]), slope=1, linestyle=":", color="#222222", linewidth=1)
-    ax.set(xlabel=f"predicted {short(outcome_name(results), 40)}{unit}", ylabel=f"observed{unit}")
+    ax.set(xlabel=f"predicted {short(task.outcome_name, 40)}{unit}", ylabel=f"observed{unit}")
     caption = "Each dot is a group of rows with similar predictions. On the dotted line, predictions come true."
     caption += f" The {len(sites)} largest sites are drawn too." * (len(sites) > 1)
     return plot("Predicted against observed", caption, figure)
@@ -61,15 +61,19 @@ def error_against_answered(results: Results) -> Plot | None:
     if (run := results.subject) is None:
         return None
     figure, ax = _axes()
-    curve, name = run["curves"]["answered"], results.schema.task.headline
-
-    def error(value: float) -> float:
-        return value if results.regression else 100 * (1 - value)
-
-    ax.plot([100 * share for share in curve["share"]], list(map(error, curve[name])), ".-", color=_BLUE)
+    curve, task = run["curves"]["answered"], results.task
+    errors = [task.scale * task.as_error(own) for own in curve[task.headline]]
+    ax.plot([100 * share for share in curve["share"]], errors, ".-", color=_BLUE)
     if (ok := run.get("status", {}).get("ok")) and ok["share"]:
-        ax.plot(100 * ok["share"], error(ok[name]), "D", color="#009e73", clip_on=False, label="marked ok")
-    ax.set(xlabel="rows answered, %", ylabel="RMSE of those" if results.regression else "wrong among those, %")
+        ax.plot(
+            100 * ok["share"],
+            task.scale * task.as_error(ok[task.headline]),
+            "D",
+            color="#009e73",
+            clip_on=False,
+            label="marked ok",
+        )
+    ax.set(xlabel="rows answered, %", ylabel=f"{task.error_title} among those" + (task.sign and f", {task.sign}"))
     ax.set(xlim=(0, 102), ylim=(0, None))
     caption = "The model answers for the rows that it is surest of, and hands the rest to a person."
     return plot("Error against the share answered", caption, figure)

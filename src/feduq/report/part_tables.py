@@ -1,13 +1,12 @@
 """The tables of one run's figures over all rows, at each site and in each subgroup."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from feduq.evaluation.results import Results
-from feduq.report.parts import Part, outcome_name, site_parts, subgroup_parts
+from feduq.report.parts import Part, site_parts, subgroup_parts
 from feduq.report.repeat_statistics import lookup
-from feduq.report.tables import Cell, Column, Table, amount
+from feduq.report.tables import Cell, Column, Table
 
 _MOST_PARTS, _MOST_CLASSES = 100, 4
 _PERCENT: Callable[[float], str] = "{:.0%}".format
@@ -35,25 +34,23 @@ def _table(results: Results, title: str, parts: Sequence[Part]) -> Table:
 
 
 def _columns(results: Results) -> list[Column]:
-    mean, two = amount if results.regression else _PERCENT, "{:z.2f}".format
+    task = results.task
+    mean, two = task.show, "{:z.2f}".format
     labels = list(map(str, results.schema.classes)) if len(results.schema.classes) <= _MOST_CLASSES else []
-    group = f"Mean {outcome_name(results)}"
-    wrong = Column("ok answers", "wrong", ("status", "ok", "accuracy"), lambda right: _PERCENT(1 - right))
+    group = f"Mean {task.outcome_name}"
     return [
         Column(" ", "rows", ("rows",), "{:,.0f}".format),
         Column("Quality", "AUROC", ("auroc",), two),
-        Column("Quality", "accuracy", ("accuracy",), _PERCENT),
-        Column("Quality", "RMSE", ("rmse",), amount),
-        Column("Quality", "baseline", ("baseline", results.schema.task.headline), mean),
+        Column("Quality", task.headline_title, (task.headline,), mean),
+        Column("Quality", "baseline", ("baseline", task.headline), mean),
         Column(group, "predicted", ("calibration", "predicted"), mean),
         Column(group, "observed", ("calibration", "observed"), mean),
         Column("Calibration", "slope", ("calibration", "slope"), two),
-        Column("Calibration", "intercept", ("calibration", "intercept"), amount if results.regression else two),
+        Column("Calibration", "intercept", ("calibration", "intercept"), task.show_intercept),
         Column("Coverage", "all", ("coverage",), _PERCENT),
         *(Column("Coverage", label, ("classes", label, "coverage"), _PERCENT) for label in labels),
         Column("ok answers", "share", ("status", "ok", "share"), _PERCENT),
-        wrong,
-        replace(wrong, title="RMSE", path=("status", "ok", "rmse"), show=amount),
+        Column("ok answers", task.error_title, ("status", "ok", task.headline), lambda own: mean(task.as_error(own))),
         Column("Unfamiliar", "share", ("status", "unfamiliar", "share"), _PERCENT),
     ]
 

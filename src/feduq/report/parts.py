@@ -42,12 +42,6 @@ def coverages(figures: dict[str, Any], by_class: bool = True) -> list[tuple[str 
     """Return each promised coverage with its class and its number of rows. The class is None for one of all rows."""
     if "coverage" not in figures:
         return []
-    if by_class and "classes" in figures:
-        return [(label, own["coverage"], own["rows"]) for label, own in figures["classes"].items() if own["rows"]]
-    return [(None, figures["coverage"], figures["rows"])]
-
-
-def outcome_name(results: Results) -> str:
-    """Return in words what the calibration figures are about."""
-    classes = results.schema.classes
-    return f'risk of "{classes[1]}"' if len(classes) == 2 else "confidence" if classes else "value"
+    parts = figures.get("classes", {}) if by_class else {}
+    found = [(label, own["coverage"], own["rows"]) for label, own in parts.items() if own["rows"]]
+    return found or [(None, figures["coverage"], figures["rows"])]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from feduq.report.repeat_statistics import Path, Spread, methods, part_names, spreads, winner
+from feduq.tasks.presentation import amount
+from feduq.tasks.task import Task
 
 
 def method_notes(runs: Sequence[Mapping[str, Any]], rounds: int, repeats: int) -> list[str]:
@@ -34,11 +36,6 @@ def percent(value: float) -> str:
 
 def decimal(value: float) -> str:
     return f"{value:.3f}"
-
-
-def amount(value: float) -> str:
-    """Format a value in the target's unit, whatever its size."""
-    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
 
 
 def size(value: float) -> str:
@@ -78,24 +75,19 @@ class Table:
     note: str = ""
 
 
-def is_regression(runs: Runs) -> bool:
-    return "rmse" in runs[0]
+def headline(task: Task, group: str = "") -> Column:
+    """Return the column of the main figure of quality."""
+    title = f"{task.headline_title} {task.sign}".strip()
+    return Column(group, title, (task.headline,), task.cell, task.higher_is_better)
 
 
-def headline(runs: Runs, group: str = "") -> Column:
-    """Return the column of the main figure of quality: RMSE for regression, and otherwise accuracy."""
-    if is_regression(runs):
-        return Column(group, "RMSE", ("rmse",), amount, higher=False)
-    return Column(group, "accuracy %", ("accuracy",), percent, higher=True)
-
-
-def targets(runs: Runs) -> dict[Path, str]:
+def targets(task: Task, runs: Runs) -> dict[Path, str]:
     """Return the title of each thing that the scores are to detect, by its path in a run.
 
     These are each set of unfamiliar rows, and the model's own errors.
     """
     found: dict[Path, str] = {("ood", name): f"Unfamiliar: {name}" for name in runs[0]["ood"]}
-    return found | {("errors",): "Largest errors" if is_regression(runs) else "Wrong answers"}
+    return found | {("errors",): task.right_and_wrong[1].capitalize()}
 
 
 def score_names(runs: Runs) -> list[str]:
@@ -103,11 +95,11 @@ def score_names(runs: Runs) -> list[str]:
     return list(dict.fromkeys(score for run in runs for score in run["errors"]))
 
 
-def main_table(runs: Runs) -> Table:
+def main_table(task: Task, runs: Runs) -> Table:
     """Tabulate each method's quality, the AUROC of its scores, and its cost."""
-    columns, quality = _quality_columns(runs, "Test rows"), headline(runs, "Under FGSM")
+    columns, quality = _quality_columns(task, "Test rows"), headline(task, "Under FGSM")
     columns.append(replace(quality, path=(f"fgsm_{quality.path[0]}",)))
-    for path, title in targets(runs).items():
+    for path, title in targets(task, runs).items():
         for score in score_names(runs):
             if score != "mutual_information":
                 columns.append(Column(f"{title}, AUROC", score, (*path, score, "auroc"), higher=True))
@@ -120,10 +112,10 @@ def main_table(runs: Runs) -> Table:
     return method_table("", runs, columns)
 
 
-def detail_tables(runs: Runs) -> list[Table]:
+def detail_tables(task: Task, runs: Runs) -> list[Table]:
     """Tabulate every score's AUROC, AUPR and FPR95, and the figures by class, by test set and by worker."""
     tables = []
-    for path, title in targets(runs).items():
+    for path, title in targets(task, runs).items():
         columns = [
             Column(score, figure.upper(), (*path, score, figure), higher=figure != "fpr95")
             for score in score_names(runs)
@@ -133,16 +125,16 @@ def detail_tables(runs: Runs) -> list[Table]:
     rows = Column("", "rows", ("rows",), "{:,.0f}".format)
     by_class = [Column("", name, (name.lower(),)) for name in ("recall", "precision", "AUROC")]
     covered = Column("", "coverage %", ("coverage",), percent)
-    quality = [rows, *_quality_columns(runs, ""), covered]
+    quality = [rows, *_quality_columns(task, ""), covered]
     tables += [
         _parts("By class", "class", runs, "classes", [rows, *by_class, covered]),
         _parts("By test set", "test set", runs, "tests", quality),
-        _parts("By worker", "worker", runs, "workers", quality + _gain_columns(runs)),
+        _parts("By worker", "worker", runs, "workers", quality + _gain_columns(task)),
     ]
     return [table for table in tables if table.rows]
 
 
-def gain_table(runs: Runs) -> Table | None:
+def gain_table(task: Task, runs: Runs) -> Table | None:
     """Tabulate each worker's quality when it trains alone, and what each method gains over that.
 
     Return None if no worker trained alone.
@@ -151,7 +143,7 @@ def gain_table(runs: Runs) -> Table | None:
     if not workers:
         return None
     workers.sort(key=lambda name: name.zfill(20) if name.isdecimal() else name)
-    first, (alone, gain) = headline(runs), _gain_columns(runs)
+    first, (alone, gain) = headline(task), _gain_columns(task)
     columns = [Column(" ", "test rows", ("rows",), "{:,.0f}".format), replace(alone, group=first.title)]
     columns += [replace(gain, group="Gain over training alone", title=name) for name in methods(runs)]
     rows = []
@@ -162,13 +154,13 @@ def gain_table(runs: Runs) -> Table | None:
     return Table("What each worker gains", ("worker",), columns, rows, _cut(workers))
 
 
-def _quality_columns(runs: Runs, group: str) -> list[Column]:
+def _quality_columns(task: Task, group: str) -> list[Column]:
     losses = [Column(group, name, (name.lower(),), higher=False) for name in ("NLL", "ECE", "Brier")]
-    return [headline(runs, group), Column(group, "MAE", ("mae",), amount, higher=False), *losses]
+    return [headline(task, group), Column(group, "MAE", ("mae",), amount, higher=False), *losses]
 
 
-def _gain_columns(runs: Runs) -> list[Column]:
-    show = headline(runs).show
+def _gain_columns(task: Task) -> list[Column]:
+    show = headline(task).show
     return [Column("", "alone", ("alone",), show), Column("", "gain", ("gain",), lambda v: "+" * (v > 0) + show(v))]
 
 

@@ -2,30 +2,33 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from feduq.errors import listing
 from feduq.federation.update_transforms import describe_outliers
 from feduq.report.repeat_statistics import Spread, methods, spreads, winner
-from feduq.report.tables import Runs, amount, decimal, headline, is_regression, targets
+from feduq.report.tables import Runs, decimal, targets
+from feduq.tasks.task import Task
 
 _LEADS = "leads by more than the spread"
 
 
-def verdict(runs: Runs, failures: Runs = ()) -> list[str]:
+def verdict(task: Task, runs: Runs, failures: Runs = ()) -> list[str]:
     """Return the main findings, as one sentence each."""
-    regression = is_regression(runs)
-    quality, show = spreads(runs, headline(runs).path), amount if regression else "{:.1%}".format
-    sentences = [_sentence("RMSE is" if regression else "Accuracy is", quality, show, winner(quality, not regression))]
+    quality, show = spreads(runs, (task.headline,)), partial(task.show, digits=1)
+    opening = f"{task.headline_title[0].upper()}{task.headline_title[1:]} is"
+    sentences = [_sentence(opening, quality, show, winner(quality, task.higher_is_better))]
     if "pooled" in quality and len(quality) > 1:
         sentences.append(f"With all rows in one place it is {show(quality['pooled'].mean)}.")
-    if attacked := spreads(runs, (f"fgsm_{headline(runs).path[0]}",)):
+    if attacked := spreads(runs, (f"fgsm_{task.headline}",)):
         sentences.append(
-            _sentence("On test rows that FGSM has attacked it is", attacked, show, winner(attacked, not regression))
+            _sentence(
+                "On test rows that FGSM has attacked it is", attacked, show, winner(attacked, task.higher_is_better)
+            )
         )
     sentences += _failures(runs, failures) + _outliers(runs) + _privacy(runs)
-    errors = "the largest tenth of the errors from the rest" if regression else "wrong answers from right ones"
-    for path in targets(runs):
-        what = errors if path == ("errors",) else f"{path[1]} from the test rows"
+    for path in targets(task, runs):
+        what = task.told_apart if path == ("errors",) else f"{path[1]} from the test rows"
         for score in ("entropy",) if path == ("errors",) else ("entropy", "distance"):
             figures = spreads(runs, (*path, score, "auroc"))
             top = max((spread.mean for spread in figures.values()), default=1)

@@ -11,7 +11,7 @@ from feduq.evaluation.results import Results
 from feduq.evaluation.training_progress import ROWS
 from feduq.report.plot_style import Plot, colours, panels, plot, short
 from feduq.report.repeat_statistics import spreads
-from feduq.report.tables import headline, targets
+from feduq.report.tables import targets
 
 _MOST_WORKERS, _MOST_CLASSES = 100, 20
 
@@ -23,8 +23,11 @@ def traffic(results: Results) -> Plot | None:
     sent = {name: up[name].mean + down[name].mean for name in up if up[name].mean}
     if len(sent) < 2:
         return None
-    path, title = next(iter(targets(runs).items()))
-    shown = {_quality(results): headline(runs).path, f"{short(title, 36)}, AUROC": (*path, "entropy", "auroc")}
+    path, title = next(iter(targets(results.task, runs).items()))
+    shown = {
+        results.task.headline_title: (results.task.headline,),
+        f"{short(title, 36)}, AUROC": (*path, "entropy", "auroc"),
+    }
     figure, axes = panels(len(shown))
     for ax, (label, keys) in zip(axes, shown.items(), strict=True):
         figures = spreads(runs, keys)
@@ -54,7 +57,7 @@ def learning_curves(results: Results) -> Plot | None:
             left.plot(range(1, len(run.losses) + 1), run.losses, marker="." if len(run.losses) < 30 else "", **style)
         right.plot(list(run.curve), list(run.curve.values()), marker=".", **style)
     left.set(xlabel="round", ylabel="training loss at the workers")
-    right.set(xlabel="round", ylabel=f"test {_quality(results)} of the first member")
+    right.set(xlabel="round", ylabel=f"test {results.task.headline_title} of the first member")
     for ax in (left, right):
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     caption = (
@@ -85,7 +88,3 @@ def class_mix(results: Results) -> Plot | None:
     ax.grid(False, axis="x")
     cut = f" Only the first {_MOST_WORKERS} workers are drawn." if len(results.class_counts) > len(names) else ""
     return plot("Each worker's classes", "The more the bars differ, the harder averaging is." + cut, figure)
-
-
-def _quality(results: Results) -> str:
-    return "RMSE" if results.regression else "accuracy"

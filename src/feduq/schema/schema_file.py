@@ -45,9 +45,9 @@ class Declaration:
 
     def encoder(self, found: AnyEncoder, standardise: bool, has_text: bool) -> AnyEncoder:
         """Return the declared encoder. `found` has the kind and the shape of the workers' rows."""
-        if found.kind == "table" and has_text:
+        if found.reads_table and has_text:
             return TableEncoder.with_features(self.features)
-        if (found.kind == "table") != bool(self.features):
+        if found.reads_table != bool(self.features):
             problem = "has [columns], but the rows are no table" if self.features else "needs the table's [columns]"
             raise FeduqError(f"{self.path} {problem}.")
         if self.features:

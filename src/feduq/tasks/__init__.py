@@ -1,1 +1,1 @@
-"""What a model predicts. A task owns its targets, loss, outputs, conformal score and basic metrics."""
+"""What a model predicts. A task owns its targets, its loss, its answer, its metrics and how they are shown."""

@@ -1,7 +1,7 @@
 """Classification: one logit for each class, cross-entropy, and prediction sets."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -15,8 +15,9 @@ from feduq.calibration.scaling import Scaling, double, log_loss, logs, recalibra
 from feduq.calibration.statuses import STATUSES, Calibrated, log_odds
 from feduq.data.labels import positions
 from feduq.data.rows import Array
-from feduq.errors import FeduqError, listing
+from feduq.errors import FeduqError
 from feduq.metrics import brier, nll
+from feduq.tasks.class_presentation import ClassPresentation
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Targets, Task, ratio
 
@@ -26,7 +27,7 @@ SOFTENING = 4.0  # a temperature at which the entropy depends on all logits, and
 
 
 @dataclass(frozen=True)
-class Classification(Task):
+class Classification(ClassPresentation, Task):
     """The task of predicting one of K classes.
 
     Its samples are probabilities. Its targets are indices into `classes`, or -1 for an unknown label.
@@ -35,9 +36,9 @@ class Classification(Task):
     name: Literal["classification"] = "classification"
 
     output_meaning = "a logit for each class"
-    headline, higher_is_better, statuses = "accuracy", True, STATUSES
-    target_dtype, scaling_fit, keeps_scores = torch.int64, "temperature", True
-    region, unbounded, mean_format = "set", "every set holds every label", ".1%"
+    target_dtype, closed_form = torch.int64, "discriminant"
+    statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "temperature", True
+    own_metrics = "by_class", "uncalibrated_ece", "risk_calibration", "confusion"
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:
@@ -115,6 +116,10 @@ class Classification(Task):
     def doubt(self, prediction: Prediction) -> Array:
         return -log_odds(present(prediction.probabilities), self.predicted_classes(prediction)).numpy()
 
+    def entropy_position(self, entropy: Tensor) -> Tensor:
+        """Wrong answers crowd below the largest entropy, as right ones do above 0."""
+        return logs(entropy) - logs(math.log(self.outputs) - entropy)
+
     def quality(self, squared_errors: float, rows: float) -> float:
         return (rows - squared_errors) / rows
 
@@ -160,17 +165,6 @@ class Classification(Task):
         if checked and ((linked < 0).any() or ((linked.sum(-1) - 1).abs() > 1e-3).any()):
             raise FeduqError("The link must give probabilities: no value below 0, and a sum of 1 in each row.")
         return logs(linked)
-
-    @property
-    def mean_name(self) -> str:
-        return f'risk of "{self.classes[1]}"' if len(self.classes) == 2 else "confidence"
-
-    def describe(self, target: str, counts: Sequence[int] | None) -> str:
-        counted = [f"{label} ({count:,})" for label, count in zip(self.classes, counts or (), strict=False)]
-        return f"Classes: {listing(counted or self.classes, 12)}."
-
-    def describe_quality(self, quality: float) -> str:
-        return f"accuracy {quality:.2%}"
 
 
 def confidence_gaps(probabilities: Array, truth: Array) -> Array:

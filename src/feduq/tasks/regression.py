@@ -15,6 +15,7 @@ from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.presentation import Figures
 from feduq.tasks.task import Targets, Task, ratio
 
 _LOG_VARIANCE = (-14.0, 14.0)  # of the standardised target
@@ -41,8 +42,9 @@ class Regression(Task):
     log_ceiling: float = 0.0
 
     output_meaning = "a mean and a log-variance"
-    headline, higher_is_better, statuses = "rmse", False, ("ok", "unfamiliar")
-    outputs, wrong_quantile, scaling_fit = 2, 0.9, "stretch"
+    outputs, closed_form, scaling_fit = 2, "ridge", "stretch"
+    headline, headline_title, wrong_quantile = "rmse", "RMSE", 0.9
+    own_metrics, own_plots = ("regression_calibration",), ("against_truth", "gaussian_reliability")
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:
@@ -132,6 +134,9 @@ class Regression(Task):
     def doubt(self, prediction: Prediction) -> Array:
         return np.log(present(prediction.std) / self.target_std)
 
+    def mean_position(self, mean: Array) -> Array:
+        return (mean - self.target_mean) / self.target_std
+
     def quality(self, squared_errors: float, rows: float) -> float:
         return math.sqrt(squared_errors / rows)
 
@@ -172,6 +177,9 @@ class Regression(Task):
     def describe(self, target: str, counts: Sequence[int] | None) -> str:
         scale = "" if counts is None else f": mean {self.target_mean:.4g}, spread {self.target_std:.4g}"
         return f"Regression of {target}{scale}."
+
+    def describe_errors_when_ok(self, run: Figures) -> str:
+        return f"with an RMSE of {run['status']['ok']['rmse']:.4g}"
 
     def _decoded(self, targets: Tensor) -> Tensor:
         """Return encoded targets in their own unit again."""

@@ -1,7 +1,10 @@
-"""The interface of a task. Below, N counts rows, S predictions for each row, and K a network's outputs."""
+"""The interface of a task: its likelihood, its conformal answer and its metrics. `Presentation` has the rest.
+
+Below, N counts rows, S predictions for each row, and K a network's outputs.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol, Self
 
@@ -11,10 +14,11 @@ from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated
-from feduq.data.labels import Label, distinct, positions
-from feduq.data.rows import Array, Index
+from feduq.data.labels import Label, distinct
+from feduq.data.rows import Array
 from feduq.errors import FeduqError
-from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.prediction import Prediction
+from feduq.tasks.presentation import Presentation
 
 
 class Targets(Protocol):
@@ -28,27 +32,15 @@ class Targets(Protocol):
 
 
 @dataclass(frozen=True)
-class Task(ABC):
-    """A kind of target, with what was learnt about it from the rows. Its fields are saved in model.json."""
+class Likelihood(ABC):
+    """What training needs of a task: its targets, its loss, and the distributions that outputs stand for."""
 
     name: str
     classes: tuple[Label, ...] = ()  # empty where the target has none
 
     output_meaning: ClassVar[str]  # for error messages
-    headline: ClassVar[str]  # the key of the figure that stands for a model's quality
-    higher_is_better: ClassVar[bool]
-    statuses: ClassVar[tuple[str, ...]]  # those that its answers can have
-    # Where errors have a size, answers past this quantile of them count as wrong.
-    wrong_quantile: ClassVar[float | None] = None
     target_dtype: ClassVar[torch.dtype] = torch.float32  # of what `encode` gives
-    # What is fitted on held-out rows before the thresholds are set. With None, the answers stay as they are.
-    scaling_fit: ClassVar[Literal["temperature", "stretch"] | None] = None
-    # Whether a new scaling leaves the conformal scores as they were, so that the same rows can fit it and set the
-    # thresholds. Otherwise they are divided.
-    keeps_scores: ClassVar[bool] = False
-    region: ClassVar[str] = "interval"  # what holds the truth with the promised coverage
-    unbounded: ClassVar[str] = "every interval is infinite"  # what an infinite threshold leads to
-    mean_format: ClassVar[str] = ".4g"  # of the mean that `mean_name` names
+    closed_form: ClassVar[Literal["discriminant", "ridge"] | None] = None  # how `one-round` solves the last layer
 
     @classmethod
     @abstractmethod
@@ -92,81 +84,6 @@ class Task(ABC):
     def attack_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the gradient of the mixture's loss in outputs [S, N, K], up to a positive factor for each row."""
 
-    @abstractmethod
-    def spread(self, samples: Tensor) -> Tensor:
-        """Return how unsure each uncalibrated answer is, [N], as a positive number without a unit."""
-
-    @abstractmethod
-    def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
-        """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
-
-    @abstractmethod
-    def answer(self, samples: Tensor, calibrated: Calibrated, thresholds: Tensor | None) -> dict[str, Tensor]:
-        """Return the calibrated mixture of the samples [S, N, K], with its scores, as tensors with N rows.
-
-        A key is a field of `Prediction`, where `labels` are indices into `classes`, or the name of a score. With each
-        row's `thresholds` on the conformal score, [N, classes or 1], there are also sets or intervals, and there may be
-        `clear`: a mask of the answers that are not ambiguous.
-
-        Export traces this method, `link` and `spread`. So they use only torch, and branch on neither values nor N.
-        """
-
-    @abstractmethod
-    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
-        """Return the scaling that fits the samples [S, N, K] to their targets, pulled toward `start`.
-
-        Each row counts as `weight` independent ones.
-        """
-
-    @abstractmethod
-    def errors(self, prediction: Prediction, truth: Array) -> Array:
-        """Return the size of each row's error, [N]."""
-
-    @abstractmethod
-    def doubt(self, prediction: Prediction) -> Array:
-        """Return how unsure each answer is, [N], as a logarithm that is near 0 for a guess."""
-
-    @abstractmethod
-    def quality(self, squared_errors: float, rows: float) -> float:
-        """Return the headline metric, from the sum of the squares of `errors` over that many rows."""
-
-    @abstractmethod
-    def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
-        """Return the sums over the rows, as numbers or arrays, from which `metrics` follows."""
-
-    @abstractmethod
-    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
-        """Return the task's metrics other than the headline, under their keys in results.json."""
-
-    @property
-    def conformal_groups(self) -> int:
-        """The number of groups of targets that can each have a threshold of their own."""
-        return 1
-
-    def predict(self, samples: Array, calibrated: Calibrated = UNCALIBRATED) -> Prediction:
-        """Return the `answer` for the samples [S, N, K], without sets or intervals."""
-        return self.prediction(self.answer(torch.from_numpy(samples), calibrated, None))
-
-    def prediction(self, answer: Mapping[str, Tensor]) -> Prediction:
-        """Return an answer as numpy arrays, with labels and statuses in place of their indices."""
-        arrays: dict[str, Any] = {name: values.numpy() for name, values in answer.items()}
-        arrays |= {name: np.array(words)[arrays[name]] for name, words in self.words.items() if name in arrays}
-        scores = {name: arrays.pop(name) for name in answer if name not in Prediction.__dataclass_fields__}
-        return Prediction(scores=scores, **arrays)
-
-    @property
-    def words(self) -> dict[str, tuple[Label, ...]]:
-        """What the indices in an answer stand for, by their key."""
-        return {"labels": self.classes, "status": STATUSES}
-
-    def unit(self, name: str) -> tuple[float, float]:
-        """Return the origin and the unit in which one figure of an answer is about 1 in size."""
-        return 0.0, 1.0
-
-    def class_of(self, targets: Tensor) -> Tensor:
-        """Return each row's conformal group, [N], on the CPU. It is -1 for a target that the task does not know."""
-        return torch.zeros(len(targets), dtype=torch.int64)
-
     def ignoring_unknown(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the loss under which a row with an unknown target takes the same path, and has no gradient."""
         return loss
@@ -196,22 +113,110 @@ class Task(ABC):
         """The settings that its fields fix, other than `task`."""
         return {}
 
+
+class Conformal(Likelihood):
+    """What calibration and `predict` need of a task: its answer, and the score that thresholds are set on."""
+
+    statuses: ClassVar[tuple[str, ...]] = ("ok", "unfamiliar")  # those that its answers can have
+    decisions: ClassVar[tuple[str, ...]] = ()  # which of `max_error` and `sensitivity` it can promise
+    # What is fitted on held-out rows before the thresholds are set. With None, the answers stay as they are.
+    scaling_fit: ClassVar[Literal["temperature", "stretch"] | None] = None
+    # Whether a new scaling leaves the conformal scores as they were, so that the same rows can fit it and set the
+    # thresholds. Otherwise they are divided.
+    keeps_scores: ClassVar[bool] = False
+
+    @abstractmethod
+    def spread(self, samples: Tensor) -> Tensor:
+        """Return how unsure each uncalibrated answer is, [N], as a positive number without a unit."""
+
+    @abstractmethod
+    def conformal_scores(self, samples: Tensor, targets: Tensor, scaling: Scaling) -> Tensor:
+        """Return how badly each row's target fits its samples [S, N, K], as a logarithm: [N]."""
+
+    @abstractmethod
+    def answer(self, samples: Tensor, calibrated: Calibrated, thresholds: Tensor | None) -> dict[str, Tensor]:
+        """Return the calibrated mixture of the samples [S, N, K], with its scores, as tensors with N rows.
+
+        A key is a field of `Prediction`, where `labels` are indices into `classes`, or the name of a score. With each
+        row's `thresholds` on the conformal score, [N, classes or 1], there are also sets or intervals, and there may be
+        `clear`: a mask of the answers that are not ambiguous.
+
+        Export traces this method, `link` and `spread`. So they use only torch, and branch on neither values nor N.
+        """
+
+    @abstractmethod
+    def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
+        """Return the scaling that fits the samples [S, N, K] to their targets, pulled toward `start`.
+
+        Each row counts as `weight` independent ones.
+        """
+
     @property
-    def mean_name(self) -> str:
-        """What the mean prediction in the figures of `calibration` is a mean of."""
-        return "prediction"
+    def conformal_groups(self) -> int:
+        """The number of groups of targets that can each have a threshold of their own."""
+        return 1
 
-    def describe(self, target: str, counts: Sequence[int] | None) -> str:
-        """Return a sentence on the target. `counts` holds each class's rows, and is None for a declared target."""
-        return f"{self.name.capitalize()} of {target}."
+    def class_of(self, targets: Tensor) -> Tensor:
+        """Return each row's conformal group, [N], on the CPU. It is -1 for a target that the task does not know."""
+        return torch.zeros(len(targets), dtype=torch.int64)
 
-    def describe_quality(self, quality: float) -> str:
-        """Return the headline figure with its name."""
-        return f"{self.headline.upper()} {quality:.4g}"
+    def predict(self, samples: Array, calibrated: Calibrated = UNCALIBRATED) -> Prediction:
+        """Return the `answer` for the samples [S, N, K], without sets or intervals."""
+        return self.prediction(self.answer(torch.from_numpy(samples), calibrated, None))
 
-    def predicted_classes(self, prediction: Prediction) -> Index:
-        """Return each answer's index in `classes`, [N]. It need not be the likeliest class."""
-        return positions(present(prediction.labels), self.classes)
+    def prediction(self, answer: Mapping[str, Tensor]) -> Prediction:
+        """Return an answer as numpy arrays, with labels and statuses in place of their indices."""
+        arrays: dict[str, Any] = {name: values.numpy() for name, values in answer.items()}
+        arrays |= {name: np.array(words)[arrays[name]] for name, words in self.words.items() if name in arrays}
+        scores = {name: arrays.pop(name) for name in answer if name not in Prediction.__dataclass_fields__}
+        return Prediction(scores=scores, **arrays)
+
+    @property
+    def words(self) -> dict[str, tuple[Label, ...]]:
+        """What the indices in an answer stand for, by their key."""
+        return {"labels": self.classes, "status": STATUSES}
+
+    def unit(self, name: str) -> tuple[float, float]:
+        """Return the origin and the unit in which one figure of an answer is about 1 in size."""
+        return 0.0, 1.0
+
+
+@dataclass(frozen=True)
+class Task(Conformal, Presentation):
+    """A kind of target, with what was learnt about it from the rows. Its fields are saved in model.json."""
+
+    # Which of the `listed` metrics it has. One must give `calibration`, on which a report's first screen rests.
+    own_metrics: ClassVar[tuple[str, ...]]
+    # Where errors have a size, answers past this quantile of them count as wrong.
+    wrong_quantile: ClassVar[float | None] = None
+
+    @abstractmethod
+    def errors(self, prediction: Prediction, truth: Array) -> Array:
+        """Return the size of each row's error, [N]."""
+
+    @abstractmethod
+    def doubt(self, prediction: Prediction) -> Array:
+        """Return how unsure each answer is, [N], as a logarithm that is near 0 for a guess."""
+
+    @abstractmethod
+    def quality(self, squared_errors: float, rows: float) -> float:
+        """Return the headline metric, from the sum of the squares of `errors` over that many rows."""
+
+    @abstractmethod
+    def metric_sums(self, prediction: Prediction, truth: Array) -> dict[str, Any]:
+        """Return the sums over the rows, as numbers or arrays, from which `metrics` follows."""
+
+    @abstractmethod
+    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
+        """Return the task's metrics other than the headline, under their keys in results.json."""
+
+    def mean_position(self, mean: Array) -> Array:
+        """Return a rising function of the predicted means [N] that is about 1 in size, by which they are binned."""
+        return np.arcsinh(mean)
+
+    def entropy_position(self, entropy: Tensor) -> Tensor:
+        """Return a rising function of the entropies [N] that spreads them over the bins of a histogram."""
+        return entropy
 
     def error_cutoff(self, prediction: Prediction, truth: Array) -> float:
         """Return the size of error past which one of these answers counts as wrong."""

@@ -93,8 +93,9 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
     if settings.text and cells.column(settings.text) is target:
         raise Refusal("text and target name the same column.")
     as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
-    numeric = settings.task == "regression" or (target.mostly("number") and not as_words)
-    if numeric and is_private(settings) and settings.task != "regression" and target.fits("number").sum() == 1:
+    asked = settings.task not in (None, "classification")
+    numeric = asked or (target.mostly("number") and not as_words)
+    if numeric and is_private(settings) and not asked and target.fits("number").sum() == 1:
         problem = "is the target's only number. With epsilon, one row may not make the target a column of numbers."
         cell = target.cell(int(target.fits("number").argmax()))
         raise Refusal(f"{cell} {problem} Correct it, or pass --missing for it.", "It cannot tell its target's kind.")

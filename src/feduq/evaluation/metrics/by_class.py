@@ -7,26 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from feduq.calibration.confidence_intervals import auroc_and_variance, auroc_interval, wilson_interval
 from feduq.calibration.conformal import label_scores
 from feduq.data.rows import Array
-from feduq.evaluation.confidence_intervals import auroc_and_variance, auroc_interval, wilson_interval
 from feduq.evaluation.metrics.metric import Metric, MetricContext
-from feduq.tasks.prediction import Prediction
+from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import ratio
 
 
 def _class_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
     """Count each class's rows, answers, right answers and covered rows, [K] each, and rank its probabilities."""
-    if (p := prediction.probabilities) is None:
-        return {}
+    p = present(prediction.probabilities)
     classes = np.arange(p.shape[1])
     real, said = truth[:, None] == classes, context.task.predicted_classes(prediction)[:, None] == classes  # [N, K]
     sums = {"rows": real.sum(0), "said": said.sum(0), "right": (real & said).sum(0)}
     sums["probabilities"] = context.ranked(p, lambda p: -label_scores(p), 2 * classes + real, 2 * len(classes))
-    if prediction.sets is None or prediction.status is None:
+    if prediction.status is None:
         return sums
     ok = said & (prediction.status == "ok")[:, None]
-    return sums | {"covered": (real & prediction.sets).sum(0), "ok": ok.sum(0), "ok_wrong": (ok & ~real).sum(0)}
+    return sums | {
+        "covered": (real & present(prediction.sets)).sum(0),
+        "ok": ok.sum(0),
+        "ok_wrong": (ok & ~real).sum(0),
+    }
 
 
 def _class_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
@@ -54,14 +57,14 @@ def _class_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str,
     }
 
 
-BY_CLASS = Metric(_class_sums, _class_figures)
+BY_CLASS = Metric(_class_sums, _class_figures, listed=True)
 
 
 _MOST_CLASSES = 30  # a larger matrix cannot be read
 
 
 def _confusion_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    if not 0 < (classes := len(context.task.classes)) <= _MOST_CLASSES:
+    if (classes := len(context.task.classes)) > _MOST_CLASSES:
         return {}
     cells = (truth * classes + context.task.predicted_classes(prediction))[truth >= 0]
     return {"counts": np.bincount(cells, minlength=classes**2).reshape(classes, classes)}
@@ -71,4 +74,4 @@ def _confusion_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[
     return {"confusion": sums["counts"].tolist()}
 
 
-CONFUSION = Metric(_confusion_sums, _confusion_figures)
+CONFUSION = Metric(_confusion_sums, _confusion_figures, listed=True)

@@ -12,19 +12,17 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from feduq.calibration.confidence_intervals import normal_interval
 from feduq.calibration.statuses import log_odds
 from feduq.data.rows import Array
-from feduq.evaluation.confidence_intervals import normal_interval
 from feduq.evaluation.metrics.metric import Metric, MetricContext, binned, calibration_curve
-from feduq.tasks.prediction import Prediction
-from feduq.tasks.regression import Regression
+from feduq.tasks.prediction import Prediction, present
 
 _SUREST = 36.0  # log-odds past which a float64 probability is 1
 
 
 def _risk_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    if (p := prediction.probabilities) is None:
-        return {}
+    p = present(prediction.probabilities)
     event = np.ones(len(p), np.int64) if p.shape[1] == 2 else p.argmax(1)
     odds = log_odds(p, event).numpy().clip(-_SUREST, _SUREST)
     return binned(odds, log_odds=odds, predicted=p[np.arange(len(p)), event], observed=truth == event)
@@ -71,14 +69,13 @@ def _logistic(x: Array, offset: Array, rows: Array, events: Array) -> tuple[floa
     return None
 
 
-RISK_CALIBRATION = Metric(_risk_sums, _risk_figures)
+RISK_CALIBRATION = Metric(_risk_sums, _risk_figures, listed=True)
 
 
 def _regression_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    if not isinstance(task := context.task, Regression) or (mean := prediction.mean) is None:
-        return {}
+    mean = present(prediction.mean)
     errors = truth - mean
-    sums = binned((mean - task.target_mean) / task.target_std, predicted=mean, observed=truth)
+    sums = binned(context.task.mean_position(mean), predicted=mean, observed=truth)
     return sums | {
         "products": np.array([mean @ mean, truth @ truth, mean @ truth, errors @ errors, errors**2 @ errors**2])
     }
@@ -109,4 +106,4 @@ def _regression_figures(sums: Mapping[str, Any], context: MetricContext) -> dict
     }
 
 
-REGRESSION_CALIBRATION = Metric(_regression_sums, _regression_figures)
+REGRESSION_CALIBRATION = Metric(_regression_sums, _regression_figures, listed=True)

@@ -1,12 +1,9 @@
 """How well each uncertainty score finds unfamiliar input and wrong answers: AUROC, AUPR and FPR95."""
 
-import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from feduq.calibration.scaling import logs
 from feduq.data.rows import Array
@@ -32,14 +29,10 @@ def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
 
 def _ranked(prediction: Prediction, wrong: Array, context: MetricContext) -> dict[str, Any]:
     """Rank each uncertainty score in two groups: the rows that are not `wrong`, and those that are."""
-
-    def binned(name: str, scores: Tensor) -> Tensor:
-        if name != "entropy":
-            return logs(scores)
-        # Among classes, wrong answers crowd below the largest entropy, as right ones do above 0.
-        return logs(scores) - logs(math.log(context.task.outputs) - scores) if context.task.classes else scores
-
-    return {name: context.ranked(scores, partial(binned, name), wrong, 2) for name, scores in prediction.scores.items()}
+    return {
+        name: context.ranked(scores, context.task.entropy_position if name == "entropy" else logs, wrong, 2)
+        for name, scores in prediction.scores.items()
+    }
 
 
 def _detection(score: str, negatives: Array, positives: Array) -> dict[str, float | None]:

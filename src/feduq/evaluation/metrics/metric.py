@@ -67,6 +67,7 @@ class Metric(NamedTuple):
     sums: Callable[[Prediction, Array, MetricContext], dict[str, Any]]
     # Maps those sums over all rows to entries of a run in results.json.
     figures: Callable[[Mapping[str, Any], MetricContext], dict[str, Any]]
+    listed: bool = False  # it is only for the tasks that name it among their `own_metrics`
 
 
 _EDGES = np.sinh(np.linspace(-4.5, 4.5, 360))  # bins of 0.025 near 0, which widen out to ±45

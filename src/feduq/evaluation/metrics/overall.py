@@ -9,7 +9,7 @@ import torch
 from feduq.data.rows import Array
 from feduq.evaluation.metrics.metric import Metric, MetricContext, binned, merged
 from feduq.tasks.classification import confidence_gaps
-from feduq.tasks.prediction import Prediction
+from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import ratio
 
 
@@ -32,9 +32,9 @@ QUALITY = Metric(_quality_sums, _quality_figures)
 
 def _ece_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
     """Undo the calibration, and sum the gaps between confidence and accuracy."""
-    if context.calibrated.calibration is None or prediction.probabilities is None:
+    if context.calibrated.calibration is None:
         return {}
-    before = context.calibrated.scaling.undone(torch.from_numpy(prediction.probabilities))
+    before = context.calibrated.scaling.undone(torch.from_numpy(present(prediction.probabilities)))
     return {"rows": len(truth), "gaps": confidence_gaps(before.numpy(), truth)}
 
 
@@ -43,7 +43,7 @@ def _ece_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, A
     return {"temperature": temperature, "ece_uncalibrated": ratio(np.abs(sums["gaps"]).sum(), sums["rows"])}
 
 
-UNCALIBRATED_ECE = Metric(_ece_sums, _ece_figures)
+UNCALIBRATED_ECE = Metric(_ece_sums, _ece_figures, listed=True)
 
 
 def _status_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:

@@ -59,8 +59,8 @@ def _workers(record: Record) -> list[str]:
     sentences = [f"It was trained by {who}. Workers: {len(workers):,}. Rows in all: {sum(workers.values()):,}."]
     if "partition" in record.config:
         sentences.append(f"They are parts of one data set, split as {quoted(record.config['partition'])}.")
-    if len(record.class_counts) == len(classes := record.setup.schema.classes) > 0:
-        counts = (f"{quoted(label)} {count:,}" for label, count in zip(classes, record.class_counts, strict=True))
+    by_class = zip(record.setup.schema.classes, record.class_counts, strict=False)
+    if counts := [f"{quoted(label)} {count:,}" for label, count in by_class]:
         sentences.append(f"Rows by class: {listing(counts, 30)}.")
     rows = [(text(name), f"{count:,}") for name, count in workers.items()]
     if rest := list(workers.values())[_MOST_WORKERS:]:

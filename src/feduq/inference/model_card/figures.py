@@ -7,6 +7,7 @@ from feduq.calibration.statuses import Calibrated
 from feduq.inference.model_card.markdown import bullets, table, text
 from feduq.inference.model_card.promises import dependence, seen_row_doubts
 from feduq.inference.trained_model import Record
+from feduq.tasks.task import Task
 
 _SHARE = ".1%"
 _MOST_CLASSES = 30  # in the table
@@ -51,23 +52,26 @@ def figures_section(record: Record, calibrated: Calibrated) -> list[str]:
     return [
         opening,
         bullets(f"**Warning.** {text(sentence)}" for sentence in run["weaknesses"]),
-        table(("Figure", "Value", "95% interval")[:columns], (row[:columns] for row in _overall(run))),
+        table(
+            ("Figure", "Value", "95% interval")[:columns],
+            (row[:columns] for row in _overall(record.setup.schema.task, run)),
+        ),
         _by_class(run.get("classes", {})),
     ]
 
 
-def _overall(run: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+def _overall(task: Task, run: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Return a row for each figure over all rows, with the baseline's after the model's."""
-    rows = []
-    for name, (title, form) in _OVERALL.items():
+    rows, headline = [], (task.headline_title.capitalize(), task.mean_format)
+    for name, (title, form) in ({task.headline: headline} | _OVERALL).items():
         if run.get(name) is not None:
             ends = run.get("intervals", {}).get(name) or ()
             rows.append((title, _shown(run[name], form), " to ".join(_shown(end, form) for end in ends)))
-        if name in ("accuracy", "rmse") and name in run.get("baseline", {}):
-            answer = "commonest class" if name == "accuracy" else "mean"
+        if name == task.headline and name in run.get("baseline", {}):
+            answer = task.baseline_answer
             rows.append((f"The same for always answering the {answer}", _shown(run["baseline"][name], form), ""))
     for status, own in run.get("status", {}).items():
-        if status != "ambiguous" or "classes" in run:
+        if status in task.statuses:
             rows.append((f"Answers that are {text(status)}", _shown(own["share"], _SHARE), ""))
         if status == "ok" and own.get("accuracy") is not None:
             rows.append(("Wrong among the ok answers", _shown(1 - own["accuracy"], _SHARE), ""))

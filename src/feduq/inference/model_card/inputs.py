@@ -8,8 +8,7 @@ from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import WIDEST
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
-from feduq.encoders.table import Feature, TableEncoder, shown
-from feduq.encoders.text import TextEncoder
+from feduq.encoders.table import Feature, shown
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
@@ -21,13 +20,12 @@ def prediction_section(record: Record, distance: Distance | None) -> list[str]:
     """Say what the model answers, and from which input."""
     schema, config = record.setup.schema, record.config
     target = f"the column {quoted(record.target)}" if record.target else "a row's target"
-    kind = f"one of {len(schema.classes):,} classes: {listing(map(quoted, schema.classes), 30)}"
-    sentences = [f"The model predicts {target} as {kind if schema.classes else 'a number'}."]
+    sentences = [f"The model predicts {target} as {schema.task.answer_kind(quoted)}."]
     if positive := config.get("positive"):
         sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
     if unseen := config.get("ood_classes"):
         sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
-    columns = [*schema.features, *([schema.encoder.text] if isinstance(schema.encoder, TextEncoder) else [])]
+    columns = [*schema.features, *(own for own in schema.encoder.inputs_of if own.kind == "text")]
     sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
     if not columns:
         return [" ".join(sentences)]
@@ -48,7 +46,7 @@ def prediction_section(record: Record, distance: Distance | None) -> list[str]:
 def _category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
     """Return the shares of each column's categories among the training rows, where the distance holds them."""
     encoder = record.setup.schema.encoder
-    if distance is None or record.setup.private or not isinstance(encoder, TableEncoder):
+    if distance is None or record.setup.private or not encoder.table_features:
         return {}
     # The distance adds further inputs onto the first `WIDEST`, and then has no means of single ones.
     if not 0 < (inputs := encoder.distance_inputs) <= WIDEST or distance.class_rows is None:

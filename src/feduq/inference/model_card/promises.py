@@ -17,10 +17,9 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     """Say what each status means and what calibration promises, or why it promises nothing."""
     if (calibration := calibrated.calibration) is None:
         return ["**Nothing.** The model was not calibrated on held-out rows, so it has no sets, intervals or statuses."]
-    config, classes, doubts = record.config, record.setup.schema.classes, _doubts(record)
-    by_class = ", for each class by itself" if classes and calibration.thresholds.shape[1] > 1 else ""
-    holds = "Its set of plausible labels holds the true one" if classes else "Its interval holds the true value"
-    items = [f"{holds} at least {percent(config['coverage'])} of the time{by_class}."]
+    config, task, doubts = record.config, record.setup.schema.task, _doubts(record)
+    by_class = ", for each class by itself" if calibration.thresholds.shape[1] > 1 else ""
+    items = [f"{task.promise} at least {percent(config['coverage'])} of the time{by_class}."]
     if columns := [quoted(own.column) for own in calibration.subgroups]:
         items.append(f"That also holds within each subgroup of {listing(columns, 30)}, which the input must have.")
     items.append(f"It is marked `unfamiliar` at most {percent(config['false_alarms'])} of the time.")
@@ -32,24 +31,24 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
     opening = "These are therefore only aims, for" if doubts else "For"
     sure = "the model is sure enough" if cap else "its set holds just the predicted label"
-    statuses = [
-        ("`ok`", f"The row is familiar, and {sure}" if classes else "The row is familiar"),
-        *([("`ambiguous`", "The row is familiar, but the answer is unclear. Hand it to a person")] if classes else []),
-        ("`unfamiliar`", "The row is unlike the training rows. Do not use the answer, and check the input"),
-    ]
+    meanings = {
+        "ok": "The row is familiar" + f", and {sure}" * ("ambiguous" in task.statuses),
+        "ambiguous": "The row is familiar, but the answer is unclear. Hand it to a person",
+        "unfamiliar": "The row is unlike the training rows. Do not use the answer, and check the input",
+    }
     return [
         *doubts,
         f"{opening} a new row that is drawn like {like}:",
         bullets(items),
         *_empty_promises(record, calibration),
         *_warnings(record.promise_warnings.get("shortfall", ())),
-        table(("Status of an answer", "Meaning"), statuses),
+        table(("Status of an answer", "Meaning"), [(f"`{status}`", meanings[status]) for status in task.statuses]),
     ]
 
 
 def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     """Say what a reader might take to be promised, and is not."""
-    config, classes = record.config, record.setup.schema.classes
+    config, task = record.config, record.setup.schema.task
     items = ["That the model is accurate, or fit for any purpose. Judge it on new rows, with `feduq evaluate`."]
     if (calibration := calibrated.calibration) is None:
         return [bullets([*items, "That its probabilities or standard deviations match how often it errs."])]
@@ -64,9 +63,9 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
         f"Anything for a subgroup{named}.",
         "That strange input is caught. It is promised only that ordinary input is rarely flagged.",
     ]
-    if classes and not config.get("max_error"):
+    if "max_error" in task.decisions and not config.get("max_error"):
         items.append("That `ok` answers are right. No cap on their errors was set.")
-    if classes and calibration.thresholds.shape[1] == 1:
+    if calibration.thresholds.shape[1] < task.conformal_groups:
         items.append("The coverage of each class. A rare one may hardly be covered at all.")
     if "group" in config or "window" in config:
         items.append(f"That the promises are exact. {dependence(record)}")
@@ -140,8 +139,7 @@ def _empty_promises(record: Record, calibration: Thresholds) -> list[str]:
     for (column, name), infinite in zip(subgroups, calibration.thresholds.isposinf().tolist(), strict=True):
         if any(infinite) and name not in (OTHER, MISSING):
             labels = [quoted(label) for label, own in zip(classes, infinite, strict=False) if own]
-            held = "every label" if all(infinite) else listing(labels)
-            outcome = f"every set holds {held}" if classes else "every interval is infinite"
+            outcome = record.setup.schema.task.unbounded if all(infinite) else f"every set holds {listing(labels)}"
             sentences.append(f"{outcome} where {quoted(column)} is {quoted(name)}" if column else outcome)
     if calibration.familiar.isposinf():
         sentences.append("no row is `unfamiliar` for lying far from the training rows")
