@@ -1,4 +1,4 @@
-"""Each kind of addition in docs/design.md, made by one definition and one entry in a registry. A task has its own file."""
+"""Each kind of addition in docs/design.md but a task, made with one definition and one entry in a registry."""
 
 import re
 from dataclasses import dataclass

@@ -60,7 +60,8 @@ def test_a_site_with_twice_the_counts_can_calibrate_it(model):
 def test_it_is_saved_with_its_card_and_answers_as_csv(model, tmp_path):
     model.save(tmp_path / "model")
     card = (tmp_path / "model/README.md").read_text(encoding="utf-8")
-    assert "| Deviance |" in card and "Its interval holds the true value" in card
+    assert "| Deviance |" in card
+    assert "Its interval holds the true value" in card
     TEST.to_csv(tmp_path / "new.csv", index=False)
     main(["predict", str(tmp_path / "model"), str(tmp_path / "new.csv"), "--out", str(tmp_path / "answers.csv")])
     written, answers = pd.read_csv(tmp_path / "answers.csv"), model.predict(TEST)
@@ -98,5 +99,5 @@ def test_its_exported_file_gives_the_same_answers(model, tmp_path):
 
 @pytest.mark.parametrize("setting", [{"method": "one-round"}, {"max_error": 0.1}, {"class_weight": "balanced"}])
 def test_what_only_another_task_can_do_is_refused(setting):
-    with pytest.raises(feduq.FeduqError, match="no solution for the task poisson|needs classes"):
+    with pytest.raises(feduq.FeduqError, match=r"no solution for the task poisson|needs classes"):
         feduq.fit("linear", SITES, **SETTINGS, **setting)
