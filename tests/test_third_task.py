@@ -9,7 +9,6 @@ from poisson_task import Poisson
 from sklearn.metrics import mean_poisson_deviance
 
 import feduq
-from feduq.cli.main import main
 from feduq.tasks.registry import TASKS
 
 SETTINGS = {"target": "visits", "task": "poisson", "rounds": 15}
@@ -57,13 +56,13 @@ def test_a_site_with_twice_the_counts_can_calibrate_it(model):
     assert answers.mean.mean() == pytest.approx(rates.mean(), rel=0.05)
 
 
-def test_it_is_saved_with_its_card_and_answers_as_csv(model, tmp_path):
+def test_it_is_saved_with_its_card_and_answers_as_csv(model, cli, tmp_path):
     model.save(tmp_path / "model")
     card = (tmp_path / "model/README.md").read_text(encoding="utf-8")
     assert "| Deviance |" in card
     assert "Its interval holds the true value" in card
     TEST.to_csv(tmp_path / "new.csv", index=False)
-    main(["predict", str(tmp_path / "model"), str(tmp_path / "new.csv"), "--out", str(tmp_path / "answers.csv")])
+    assert cli("predict model new.csv --out answers.csv")[0] == 0
     written, answers = pd.read_csv(tmp_path / "answers.csv"), model.predict(TEST)
     np.testing.assert_allclose(written[["prediction", "upper"]].T, [answers.mean, answers.upper], rtol=1e-5)
 

@@ -87,6 +87,15 @@ class Encoder(ABC):
         """Return made-up input with which to try a network out, [rows, *shape]."""
         return torch.from_numpy(np.random.default_rng(0).random((rows, *self.shape), np.float32))
 
+    def example_rows(self, rows: int, rng: np.random.Generator) -> Array:
+        """Return made-up rows as a user would give them, unless it `reads_table`."""
+        x = self.example(rows).numpy()  # a user's module may take only some values, and has taken these
+        return self._scale[0] + self._scale[1] * rng.normal(size=x.shape) if self.mean else x
+
+    def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
+        """Return made-up values for the columns that it reads beside its `table_features`."""
+        return {}
+
     def standardised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
         """Return a copy that standardises each channel or column by this mean and standard deviation."""
         return replace(self, mean=tuple(mean), std=tuple(std))

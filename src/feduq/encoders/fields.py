@@ -61,6 +61,13 @@ class FieldsEncoder(Encoder):
         """Return made-up input. Integers and booleans are 1, which any embedding has and which masks nothing out."""
         return super().example(rows).where(self._of_floats, 1).to(getattr(torch, self.dtype))
 
+    def example_rows(self, rows: int, rng: np.random.Generator) -> Array:
+        result = np.empty(rows, [(own.name, own.dtype, own.shape) for own in self.fields])
+        parts = self.unpack(self.example(rows))
+        for name, values in zip(self.field_names, parts.values() if isinstance(parts, dict) else parts, strict=True):
+            result[name] = values.numpy()
+        return result
+
     def attack_step(self) -> Tensor:
         return self._of_floats.float()
 

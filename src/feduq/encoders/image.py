@@ -57,6 +57,10 @@ class ImageEncoder(Encoder):
         mean, std = (x.new_tensor(part) for part in self._scale)
         return x.sub_(mean).div_(std)
 
+    def example_rows(self, rows: int, rng: np.random.Generator) -> Array:
+        noise = rng.random((rows, *self.shape[1:], self.channels)) * rng.random((rows, 1, 1, 1))
+        return (256 * noise).astype(np.uint8)
+
     def attack_step(self) -> Tensor:
         return super().attack_step() * (255 if self.std else 1)
 

@@ -69,6 +69,9 @@ class PretrainedImageEncoder(Encoder):
     def feed(self, stored: Tensor) -> Tensor:
         return stored.float()
 
+    def example_rows(self, rows: int, rng: np.random.Generator) -> Array:
+        return ImageEncoder("image", (3, 32, 32), "uint8").example_rows(rows, rng)
+
     def attack_step(self) -> Tensor:
         return torch.zeros(())
 

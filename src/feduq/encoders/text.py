@@ -1,10 +1,12 @@
 """The encoder for a table with a column of text, which a pretrained backbone reads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from feduq.pretrained.backbone import Backbone
 from feduq.pretrained.features import text_features, warn_of_long_texts
 from feduq.pretrained.hugging_face import TextModel, padded
 
+_WORDS = ("the", "a", "of", "and", "some", "very", "bread", "song", "goal", "question")
 _TRAINED_TOKENS = 256  # of a text under `lora`, whose memory grows with their square
 
 
@@ -86,6 +89,9 @@ class TextEncoder(TableEncoder):
         if self.backbone.lora:
             x[:, -self._tail :] = padded([[1, 2 + row % 3] * 2 for row in range(rows)], self._tail)
         return x
+
+    def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
+        return {self.text.name: [" ".join(rng.choice(_WORDS, row % 9)) for row in range(rows)]}
 
     def novel(self, x: Table) -> Array:
         found = super().novel(x)

@@ -1,5 +1,6 @@
 """The encoder for a table in time order, of which each row stands for the window that it ends."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -50,6 +51,9 @@ class WindowEncoder(TableEncoder):
 
     def feed(self, stored: Tensor) -> Tensor:
         return super().feed(stored.flatten(0, 1)).unflatten(0, stored.shape[:2]).mT.contiguous()
+
+    def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
+        return {name: [1.0] * rows for name in self.series}
 
     def novel(self, x: Table) -> Array:
         """A window that lacks rows has a gap that training never saw. A missing cell is taken as its column's mean."""

@@ -172,7 +172,7 @@ def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> MethodR
         result = evaluate_model(unwrap(federation.fit(method)), sets, federation.coordinator.settings.fgsm)
         if store:
             store.record_result(identity, result)
-    quality = f"accuracy {result.run['accuracy']:.2%}" if schema.classes else f"RMSE {result.run['rmse']:.4g}"
+    quality = schema.task.describe_quality(result.run[schema.task.headline])
     log.info(f"Seed {result.run['seed']}, {method}: {quality}")
     return result
 
