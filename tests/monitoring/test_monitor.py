@@ -267,3 +267,18 @@ def test_findings_without_drift_are_sentences_that_say_why_an_excess_does_not_co
     assert flagged.text.endswith("The excess is too small to count as drift.")
     risk = predictor().predict(NEW).probabilities[:, 1].mean()
     assert predictions.text.startswith(f'The mean probability of "ill" is {risk:.1%}, against')
+
+
+def test_no_figure_stands_for_few_rows_and_none_follows_from_the_total():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": rng.normal(60, 9, 400), "chol": rng.normal(200, 30, 400)})
+    predictor = feduq.fit("linear", frame.assign(y=frame.age > 60), target="y", rounds=1)
+    wards = np.array(["icu", *["north"] * 199])
+    told = []
+    for age, chol in ((65, 7000), (80, 8000)):
+        new = frame[:200].copy()
+        new.loc[0, "age"], new.loc[1, "chol"] = age, chol
+        result = feduq.monitor(predictor, new, by=wards)
+        assert (result["groups"][0]["rows"], result["groups"][0]["columns"]) == (1, [])
+        told.append({own["name"]: own["new"] for own in result["columns"]})
+    assert told[0] == told[1]

@@ -55,6 +55,10 @@ def kept_figures(
 ) -> dict[str, Any]:
     """Return the figures and weaknesses that a model keeps for its card, and its mix of predictions for `monitor`."""
     kept = {name: run[name] for name in (*_ON_THE_CARD, task.headline) if name in run}
+    if "status" in kept:  # the size of the errors of one status may be a single row's
+        kept["status"] = {
+            name: {k: own[k] for k in own if k in ("share", "accuracy")} for name, own in run["status"].items()
+        }
     return kept | {"weaknesses": weaknesses(task, run, config, rows), "predictions": _mix_of_predictions(summary, run)}
 
 

@@ -16,7 +16,7 @@ import pandas as pd
 from feduq.config.parsers import column_and_cuts
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.data.rows import Index, Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import key
 from feduq.data.tables.dataframes_and_arrow import from_frame
@@ -25,7 +25,7 @@ from feduq.encoders.table import Feature
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel
-from feduq.monitoring.groups import Groups
+from feduq.monitoring.groups import Groups, Sums
 from feduq.monitoring.reference import RARE_AT_SITE, RARER, UNSEEN, Reference, reference_of
 from feduq.monitoring.sums import drift_sums, spellings, unlisted_values
 from feduq.monitoring.two_sample_tests import Shares
@@ -108,8 +108,19 @@ def _name_unlisted(result: dict[str, Any], unlisted: Mapping[Feature, Counter[st
 
 def _judge(model: TrainedModel, reference: Reference, groups: Groups, by: Any, own: Feature | None) -> dict[str, Any]:
     """Judge all rows together, and then each group without the model's `own` column that the groups are made by."""
-    number, parts = model.schema.task.monitored_name, groups.in_order()
-    whole = verdict(reference, reduce(add, (sums for _, sums in parts)), LEVEL, number)
+    number, least = model.schema.task.monitored_name, model.record.config.get("min_rows", Settings().min_rows)
+    tests = {"flagged": reference.flagged, "predictions": reference.predictions} | reference.columns
+
+    def is_enough(key: Any, sums: Array) -> bool:
+        return key == "rows" or tests[key[0]][key[1]].count(sums) >= least
+
+    def those(sums: Sums, enough: bool) -> Sums:
+        return {key: own for key, own in sums.items() if is_enough(key, own) == enough}
+
+    # No figure stands for few rows, and neither does the difference between the total and the groups.
+    few = reduce(add, (those(sums, False) for _, sums in groups.in_order()))
+    parts = [(name, those(sums, True)) for name, sums in groups.in_order()]
+    whole = verdict(reference, reduce(add, (sums for _, sums in parts), those(few, True)), LEVEL, number)
     others = replace(reference, columns={name: parts for name, parts in reference.columns.items() if name != own})
     each = [
         {"name": name} | verdict(others, sums, LEVEL / len(parts), number) for name, sums in parts if by is not None

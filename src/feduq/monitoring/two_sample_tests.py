@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtr, ndtr, stdtr
 
+from feduq.config.settings import Settings
 from feduq.data.rows import Array, Index
+from feduq.data.unusual_values import Bounds
 
 LEAST_SIZE = 0.2  # Cohen's "small" effect
 _FARTHEST, _ABSURD = 10.0, 1e30  # standard deviations at which values are cut off for the tests, and for the figures
@@ -49,6 +51,10 @@ class Shares:
         """Count each value in each of `count` groups, [count, K]. `values` and `groups` are indices, [N]."""
         width, values = len(self.names), values if self.places is None else self.places[values]
         return np.bincount(groups * width + values, minlength=count * width).reshape(count, width)
+
+    def count(self, counts: Array) -> int:
+        """Return the number of rows in a group's sums."""
+        return int(counts.sum())
 
     def figures(self, counts: Array) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the shares by name, in the reference and in the new rows."""
@@ -98,6 +104,8 @@ class Moments:
         """
         filled = ~np.isnan(values)
         values, groups = values[filled], groups[filled]
+        if len(values) >= (least := Settings().min_rows):  # or the figures would tell a wild one
+            values = Bounds.of(values[:, None], least).coarsened(values[:, None])[:, 0]
         z = (values.clip(self.mean - _ABSURD * self.std, self.mean + _ABSURD * self.std) - self.mean) / self.std
         cut = z.clip(*((limit - self.mean) / self.std for limit in self.limits)).clip(-_FARTHEST, _FARTHEST)
         low, high = self.usual or (0.0, 0.0)
@@ -105,6 +113,9 @@ class Moments:
         squares = cut * cut
         terms = None, z, z * z, cut, squares, squares * cut, squares * squares, outer
         return np.column_stack([np.bincount(groups, term, count) for term in terms]).astype(float)
+
+    def count(self, sums: Array) -> int:
+        return int(sums[0])
 
     def figures(self, sums: Array) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the mean and the standard deviation, in the reference and in the new rows."""

@@ -64,6 +64,7 @@ class CommonRows:
         """
         encoded, crowd = worker.get_encoded(), worker.crowd
         places = encoded.places(None, TRAINING)[: None if worker.name == crowd.first else 0]
+        places = worker.places if crowd.min_rows == 1 else places
         rows = CommonRows(sampler, encoded, places, least := crowd.min_rows)
         while len(rows.places):
             if rows._small.any():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +61,12 @@ class HeldOutSums(CalibratedStatistic[Summary]):
 
     def compute(self, worker: WorkerData) -> Summary:
         outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
-        return part_summary(worker.get_network().schema.task, outputs, shareable_labels(worker), self.calibrated)
+        summary = part_summary(worker.get_network().schema.task, outputs, shareable_labels(worker), self.calibrated)
+        for sums in summary.values():
+            if "products" in sums:  # a bin with one row would hold its target, and only their total is needed
+                observed: Any = sums["observed"]
+                observed[0], observed[1:] = observed.sum(), 0
+        return summary
 
 
 def part_summary(
