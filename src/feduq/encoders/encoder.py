@@ -87,6 +87,15 @@ class Encoder(ABC):
         """Return made-up input with which to try a network out, [rows, *shape]."""
         return torch.from_numpy(np.random.default_rng(0).random((rows, *self.shape), np.float32))
 
+    def example_rows(self, rows: int, rng: np.random.Generator) -> Array:
+        """Return made-up rows as a user would give them, unless it `reads_table`."""
+        x = self.example(rows).numpy()  # a user's module may take only some values, and has taken these
+        return self._scale[0] + self._scale[1] * rng.normal(size=x.shape) if self.mean else x
+
+    def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
+        """Return made-up values for the columns that it reads beside its `table_features`."""
+        return {}
+
     def standardised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
         """Return a copy that standardises each channel or column by this mean and standard deviation."""
         return replace(self, mean=tuple(mean), std=tuple(std))
@@ -94,6 +103,10 @@ class Encoder(ABC):
     def novel(self, x: Any) -> Array:
         """Return a mask [N, 2] of the rows with a gap, and with a category, that the network has no input for."""
         return np.zeros((len(x), 2), bool)
+
+    def complete(self, x: Any) -> Array:
+        """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
+        return np.ones(len(x), bool)
 
     def attack_step(self) -> Tensor:
         """Return how far an FGSM step of size 1 moves each of the network's inputs.

@@ -1,5 +1,6 @@
 """The encoder for a table in time order, of which each row stands for the window that it ends."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -51,13 +52,19 @@ class WindowEncoder(TableEncoder):
     def feed(self, stored: Tensor) -> Tensor:
         return super().feed(stored.flatten(0, 1)).unflatten(0, stored.shape[:2]).mT.contiguous()
 
+    def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
+        return {name: [1.0] * rows for name in self.series}
+
     def novel(self, x: Table) -> Array:
         """A window that lacks rows has a gap that training never saw. A missing cell is taken as its column's mean."""
         found = np.zeros((len(x), 2), bool)
-        found[:, 0] = self.rows_so_far(x) < self.shape[1]
+        found[:, 0] = ~self.complete(x)
         for feature in self.features:
             found[:, 1] |= may_be_novel(feature, x) and novel_cells(feature, x)[:, 1]
         return found
+
+    def complete(self, x: Table) -> Array:
+        return self.rows_so_far(x) >= self.shape[1]
 
     def rows_so_far(self, x: Table) -> Array:
         """Return the length of each row's series up to that row."""
