@@ -21,15 +21,17 @@ from feduq.tasks.task import Task
 _MORE = "Raise epsilon or calibration_share, or use fewer workers"
 
 
-class HeldOutBudget:
+class PrivateCalibrator:
     """The held-out rows' own budget. No row both trains and is held out, so each side may spend all of epsilon.
 
     In a simulation each method has that budget for itself. Real sites have one for the `methods` together. A release
     is charged before it is asked for and stored when it comes, so a resumed job never asks twice.
     """
 
-    def __init__(self, coordinator: Coordinator, store: RunCheckpoints | None, methods: int) -> None:
-        self._coordinator, self._store, settings = coordinator, store, coordinator.settings
+    def __init__(
+        self, coordinator: Coordinator, store: RunCheckpoints | None, methods: int, promises: Promises
+    ) -> None:
+        self._coordinator, self._store, self._promises, settings = coordinator, store, promises, coordinator.settings
         assert settings.epsilon
         assert settings.delta
         releases = 1 if coordinator.simulated else methods
@@ -41,9 +43,10 @@ class HeldOutBudget:
         shared = method is None or not self._coordinator.simulated
         return list(merged(noise for name, noise in self._charged.items() if shared or name == method))
 
-    def calibrate(self, method: str, posterior: Posterior, promises: Promises) -> Calibrated:
+    def calibrate(self, method: str, posterior: Posterior) -> tuple[Calibrated, None]:
         """Return the method's calibration, and warn of a threshold that the noise leaves infinite."""
         coordinator, store, distance = self._coordinator, self._store, self._declared_distance(posterior)
+        promises = self._promises
         if method not in self._charged:
             self._charged[method] = replace(self._noise, steps=1)
             if store:
@@ -58,11 +61,11 @@ class HeldOutBudget:
             sums, traffic = stored
         else:
             warn(f"{method} has no statuses: the job stopped during its one release on the held-out rows.")
-            return Calibrated()
+            return Calibrated(), None
         task = coordinator.setup.schema.task
         calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, task.scaling_fit)
         _warn_of_infinite(method, calibrated, task, promises)
-        return replace(calibrated, bytes=traffic)
+        return replace(calibrated, bytes=traffic), None
 
     def _declared_distance(self, posterior: Posterior) -> Distance | None:
         """Return a table's distance from the middle of its declared ranges. Other rows have none that is public."""

@@ -46,7 +46,7 @@ class _AtWorkers:
         return self.workers.total(AnswerCounts(self.posterior, calibrated, max_error), self.setup)
 
 
-class Calibrator:
+class SplitCalibrator:
     """Fits the distance, the scaling and the thresholds for one posterior after another."""
 
     def __init__(
@@ -56,11 +56,8 @@ class Calibrator:
         self._stretch, self._projection = stretch, projection
         self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
 
-    def calibrate(self, posterior: Posterior) -> tuple[Calibrated, str | None]:
-        """Return the posterior's calibration, and why its guarantee does not hold, if it does not.
-
-        A private job gets none here, since these sums have no noise. A job that holds no rows out gets no thresholds.
-        """
+    def calibrate(self, method: str, posterior: Posterior) -> tuple[Calibrated, str | None]:
+        """A private job gets nothing here, since these sums have no noise. No held-out rows give no thresholds."""
         coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
         if setup.private:
             return Calibrated(), None

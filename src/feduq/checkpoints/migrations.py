@@ -27,6 +27,7 @@ class Rules:
     masks: bool = True  # real sites mask their replies unasked
     text_reading: bool = True  # a text encoder reads as its own files say
     exact_scales: bool = False  # unusual rows count in the scales as they are
+    thin_is_rare: bool = False  # a category counts as a rare one at a real site that has few of it
     json_digest: bool = True  # a given schema is known by its values, and not by `schema_text`
     frozen_base: bool = True  # see `ModelSpec`
     top_up: bool = True  # see `Holdout`
@@ -47,7 +48,7 @@ class Rules:
 
 # By the last format that had them, the defaults of settings and the fields of `Rules` that have changed since.
 _UNTIL: dict[int, dict[str, Any]] = {
-    3: {"masks": False, "text_reading": False, "exact_scales": True, "json_digest": False},
+    3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from feduq.calibration.statuses import Calibrated, with_true_risks
-from feduq.calibrators.split import Calibrator
+from feduq.calibrators import Calibrator
+from feduq.calibrators.split import SplitCalibrator
 from feduq.checkpoints.runs import RunCheckpoints
 from feduq.config.settings import as_config
 from feduq.errors import warn
@@ -42,8 +43,9 @@ class Fitting:
     def for_methods(self, methods: Sequence[str]) -> "Fitting":
         """Return the federation made ready to fit those methods. A private one opens their budgets."""
         specs = {name: self.arguments.methods[name] for name in methods}
+        private = self.coordinator.setup.private
         return replace(
-            self, budgets=Budgets(self.coordinator, self.store, specs) if self.coordinator.setup.private else None
+            self, budgets=Budgets(self.coordinator, self.store, specs, self.plan.promises) if private else None
         )
 
     def coordinator_of(self, method: str) -> Coordinator:
@@ -61,11 +63,7 @@ class Fitting:
         if self.budgets:
             self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
-        if self.budgets and self.budgets.held_out:
-            calibrated, doubt = self.budgets.held_out.calibrate(method, posterior, self.plan.promises), None
-        else:
-            calibrated, doubt = self._calibrator.calibrate(posterior)
-        predictor = self._predictor(method, posterior, fitted, calibrated, doubt)
+        predictor = self._predictor(method, posterior, fitted, *self._calibrator.calibrate(method, posterior))
         if outliers := unwrap(predictor).record.remarks.get("standing_out"):
             warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
         return predictor
@@ -81,7 +79,7 @@ class Fitting:
             posterior = Posterior(fitted.members)
             if not calibrate:
                 return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
-            return self._predictor(method, posterior, fitted, *self._new_calibrator().calibrate(posterior))
+            return self._predictor(method, posterior, fitted, *self._new_calibrator().calibrate(method, posterior))
 
         loss, settings = None if self.budgets else run.losses[-1], coordinator.settings
         return wants_to_stop(
@@ -135,7 +133,9 @@ class Fitting:
 
     @cached_property
     def _calibrator(self) -> Calibrator:
-        return self._new_calibrator()
+        return (self.budgets and self.budgets.held_out) or self._new_calibrator()
 
     def _new_calibrator(self) -> Calibrator:
-        return Calibrator(self.coordinator, self.summary, self.plan.promises, self.plan.stretch, self.plan.projection)
+        return SplitCalibrator(
+            self.coordinator, self.summary, self.plan.promises, self.plan.stretch, self.plan.projection
+        )

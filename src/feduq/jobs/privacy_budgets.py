@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from feduq.calibrators.private import HeldOutBudget
+from feduq.calibration.promises import Promises
+from feduq.calibrators.private import PrivateCalibrator
 from feduq.checkpoints.runs import SHARED_BUDGET, RunCheckpoints
 from feduq.config.settings import DELTA
 from feduq.federation.coordinator import Coordinator
@@ -23,12 +24,18 @@ class Budgets:
     """
 
     def __init__(
-        self, coordinator: Coordinator, store: RunCheckpoints | None, methods: Mapping[str, MethodSpec]
+        self,
+        coordinator: Coordinator,
+        store: RunCheckpoints | None,
+        methods: Mapping[str, MethodSpec],
+        promises: Promises,
     ) -> None:
         self._coordinator, self._store, self._methods = coordinator, store, methods
         self._opened: dict[str, tuple[Coordinator, Budget]] = {}
         self._allotted: set[str] = set()
-        self.held_out = HeldOutBudget(coordinator, store, len(methods)) if coordinator.setup.holdout.share else None
+        self.held_out = (
+            PrivateCalibrator(coordinator, store, len(methods), promises) if coordinator.setup.holdout.share else None
+        )
 
     def coordinator(self, method: str) -> Coordinator:
         """Return the coordinator whose workers are charged to the method's budget."""

@@ -19,7 +19,12 @@ from feduq.statistics.profiles import ColumnProfile, Profile
 
 
 def infer_table_encoder(
-    workers: Workers, profiles: Mapping[str, Profile], settings: DataSettings, binned: bool, of_targets: Query[Any]
+    workers: Workers,
+    profiles: Mapping[str, Profile],
+    settings: DataSettings,
+    binned: bool,
+    thin_is_rare: bool,
+    of_targets: Query[Any],
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
     """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
 
@@ -42,6 +47,11 @@ def infer_table_encoder(
             known = {name: sorted(own.keys() - {WITHHELD}) for name, own in totals.items()}
             totals = workers.total(CategoryCounts(categorical, known))
         for name, counts in totals.items():
+            counts = (
+                counts | {WITHHELD: counts[WITHHELD] + counts[THIN], THIN: 0}
+                if thin_is_rare and THIN in counts
+                else counts
+            )
             words = {word for own in named for word in own.get(name, ())}
             learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}

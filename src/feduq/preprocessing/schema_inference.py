@@ -54,6 +54,7 @@ class Encoding:
     deep_images: bool = True  # image files keep more than 8 bits
     robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
     target_scale: str | None = None  # None lets a long tail decide
+    thin_is_rare: bool = False  # see `Rules`
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -72,7 +73,9 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     of_targets = target_query(task)
     wild: list[WildValues] = []
     if given is None and encoder.reads_table:
-        encoder, dropped, wild = infer_table_encoder(workers, profiles, settings, encoding.binned, of_targets)
+        encoder, dropped, wild = infer_table_encoder(
+            workers, profiles, settings, encoding.binned, encoding.thin_is_rare, of_targets
+        )
     elif given is None and encoding.standardise and not encoder.field_names:
         encoder = as_signals(encoder, settings) if encoding.signals else encoder
         workers.ask_ahead([InputMoments(encoder), of_targets])
