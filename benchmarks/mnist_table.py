@@ -1,4 +1,4 @@
-"""The seven methods on MNIST against KMNIST, beside the figures of an independent implementation.
+"""The seven methods on MNIST against KMNIST, beside the figures that each of them must reach.
 
 Usage: python benchmarks/mnist_table.py DATA_FOLDER
 The folder holds mnist_train.npz, mnist_test.npz and kmnist_test.npz. Exits with 1 if an accuracy is more than

@@ -1,7 +1,5 @@
 """Histograms of scores on one fixed grid, and split conformal thresholds (Vovk et al.) from their sums.
 
-Split conformal thresholds (Vovk et al.) from the workers' summed histograms.
-
 Among N held-out scores the threshold is that of rank ⌈level × (N + 1)⌉. The upper edge of its bin stands in
 for it, which can only add coverage. Averaging the workers' own quantiles would not do: on skewed workers it
 covers far too little.

@@ -1,14 +1,10 @@
 """Calibration under `epsilon`, from one Gaussian release on the held-out rows.
 
-Counting scores under differential privacy, and the threshold that such counts give.
+The release has three parts. One row moves each by a length of at most 1, and each gets its share of the budget.
 
 A threshold needs the number of scores above each edge. Noise on each bin would add up over those sums. So the counts
 are first multiplied by the square root C of the summing matrix, and the noisy result by C again (Fichtenberger et al.
 2023). The noise then grows only with the logarithm of the number of bins.
-
-Calibration under `epsilon`, from one Gaussian release on the held-out rows.
-
-The release has three parts. One row moves each by a length of at most 1, and each gets its share of the budget.
 """
 
 import math

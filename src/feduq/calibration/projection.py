@@ -1,7 +1,4 @@
-"""The vectors that the Mahalanobis distance is taken on, and the packing of their matrices.
-
-Its cost grows with the square of their width.
-"""
+"""The vectors that the Mahalanobis distance is taken on, and the packing of their matrices."""
 
 import math
 from collections.abc import Iterable, Sequence

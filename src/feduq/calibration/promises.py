@@ -1,10 +1,8 @@
 """What calibration is asked to promise, and the thresholds that keep those promises, from summed counts.
 
-A cap on the error of `ok` answers, by Learn then Test (Angelopoulos et al. 2021).
-
-For each predicted class and each confidence threshold of a fixed grid, an exact binomial test asks whether the error
-of the answers above the threshold exceeds the cap. The lowest threshold at which that is rejected is taken, with
-Bonferroni's correction for the grid. Workers send only counts.
+`max_error` is kept by Learn then Test (Angelopoulos et al. 2021). For each predicted class and each confidence of a
+fixed grid, an exact binomial test asks whether the error of the answers above it exceeds the cap. The lowest confidence
+at which that is rejected is taken, with Bonferroni's correction for the grid.
 """
 
 import math

@@ -1,14 +1,10 @@
 """The map from a model's raw answers to calibrated ones, and the ways to fit it.
 
-Temperature scaling (Guo et al.) of log p̄, at the optimum of the pooled held-out loss.
+The held-out loss is convex in β = 1/T, for a temperature T on log p̄ (Guo et al.). Workers sum its first and second
+derivative over one grid of β, so a single exchange finds the root of the first.
 
-The loss is convex in β = 1/T. Workers sum its first and second derivative over one grid of β, so a single
-exchange finds the root of the first.
-
-Recalibration: a slope and an intercept on a model's answers, fitted to rows that it did not train on.
-
-A temperature alone cannot move the mean risk. Gaussian priors pull both toward no change, so that few rows do little
-harm. For two classes this is logistic recalibration (Cox 1958), and for more a temperature with a bias for each class.
+A temperature cannot move the mean risk, so recalibration fits a slope and an intercept (Cox 1958), with more than two
+classes one for each. Gaussian priors pull them toward no change, so that few rows do little harm.
 """
 
 import math

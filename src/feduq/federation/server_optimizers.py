@@ -1,7 +1,6 @@
 """The server optimisers, which turn a round's combined update into a step of the model.
 
-Muon (Jordan et al. 2024) at the coordinator: Nesterov momentum, with each hidden layer's step orthogonalised.
-
+Muon (Jordan et al. 2024) is Nesterov momentum, with each hidden layer's step orthogonalised.
 Skewed workers pull a layer mostly along a few directions, which tell their own classes from all others. Giving every
 direction the same length lets the rest be learnt in as few rounds. Each layer's step keeps its norm, so it follows the
 workers' schedule of rates.

@@ -1,14 +1,10 @@
 """SWAG (Maddox et al.): a Gaussian over the weights, from the workers' steps or from further rounds.
 
-Federated diagonal SWAG (Linsner, after Maddox et al.).
+In `swag` (Linsner), each worker takes `swag_steps` at a constant rate and uploads the mean μᵢ and variance σᵢ² of its
+weights over them. With averaging weights aᵢ, predictions are drawn from N(Σ aᵢ μᵢ, Σ aᵢ² σᵢ²).
 
-After `global`, each worker takes `swag_steps` at a constant rate and uploads the mean μᵢ and variance σᵢ²
-of its weights over them. With averaging weights aᵢ, predictions are drawn from N(Σ aᵢ μᵢ, Σ aᵢ² σᵢ²).
-
-SWAG (Maddox et al.) at the coordinator, from the averaged model of `swag_rounds` more rounds.
-
-With the mean μ and variance σ² of those models, and D the last K deviations from the running mean, a draw is
-μ + σ z₁ / √2 + D z₂ / √(2 (K − 1)). A round sends no more than one of `global`.
+In `swag-rounds`, μ and σ² are those of the averaged models of `swag_rounds` more rounds. With D the last K deviations
+from the running mean, a draw is μ + σ z₁ / √2 + D z₂ / √(2 (K − 1)). A round sends no more than one of `global`.
 """
 
 from dataclasses import replace

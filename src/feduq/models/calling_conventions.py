@@ -1,8 +1,6 @@
 """Adapting a module's input and outputs to what feduq gives and reads, also through a link of the user's.
 
-Hooks by which any module takes the network's input and gives a tensor of logits.
-
-A hook leaves the names of the module's weights as they are.
+It is done by hooks, which leave the names of the module's weights as they are.
 """
 
 import inspect

@@ -1,7 +1,5 @@
 """Secure aggregation at a site: how it masks a reply, and what it refuses once it has a roster.
 
-A site's masking key for one job, with the record of the requests whose masks it has used.
-
 A mask must never cover two values, or their difference would show. So a request that comes again gets the stored reply,
 and is refused if that is gone. Key and record share one file, so the key cannot outlast its record.
 """

@@ -1,6 +1,4 @@
-"""Whether predicted risks and numbers come true.
-
-Whether predicted risks come true: the calibration slope, intercept and curve (Van Calster et al. 2019).
+"""Whether predicted risks and numbers come true: the calibration slope, intercept and curve (Van Calster et al. 2019).
 
 With two classes the risk is that of the second. With more, it is the chance that the likeliest class is the true one.
 """
