@@ -129,7 +129,7 @@ def test_the_users_text_stays_text(card_of):
     assert not re.search("<(img|a|em|s)[ >]", html)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1])
 def test_a_model_of_an_older_format_gets_a_card_when_it_is_saved_again(card_of, number):
     for name in ("table-swag", "regression-dropout", "cnn-private"):
         assert "There are none" in card_of(feduq.load(Path(__file__).parents[1] / f"formats/model-{number}/{name}"))

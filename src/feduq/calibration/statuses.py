@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
@@ -64,6 +64,11 @@ class Calibrated:
     bytes: int = 0  # up and down
     scaling: Scaling = Scaling()  # noqa: RUF009  # of the answers that are given out
     decision: tuple[float, ...] = ()  # added to the calibrated logits to choose the label; empty for the likeliest
+    fold_distances: tuple[Distance, ...] = ()  # of each member that left a fold out, fitted without that fold
+
+    def of_fold(self, number: int) -> "Calibrated":
+        """Return the calibration under which that member judges the rows of its fold."""
+        return replace(self, distance=self.fold_distances[number]) if self.fold_distances else self
 
     @property
     def subgroups(self) -> tuple[Subgrouping, ...]:

@@ -1,6 +1,7 @@
 """Calibrating any method's posterior, from the workers' sums alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +17,9 @@ from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.errors import Diverged, listing, warn_on_card
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Setup, Workers
-from feduq.federation.queries import Query
+from feduq.federation.queries import Query, Statistic
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.posterior import Posterior
-from feduq.models.weight_layout import State
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.statistics.held_out import (
     AnswerCounts,
@@ -28,7 +28,7 @@ from feduq.statistics.held_out import (
     StandardisedErrors,
     TemperatureDerivatives,
 )
-from feduq.statistics.second_moments import FeatureSums
+from feduq.statistics.second_moments import FeatureSums, FoldSums
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class SplitCalibrator:
     ) -> None:
         self._coordinator, self._summary, self._promises = coordinator, summary, promises
         self._stretch, self._projection = stretch, projection
-        self._distances: list[tuple[Tensor, Distance, Cost]] = []  # methods that share a first member share these
+        self._known: list[tuple[Tensor, Sequence[Distance | None], Cost]] = []  # for methods that share a first member
 
     def calibrate(self, method: str, posterior: Posterior) -> tuple[Calibrated, str | None]:
         """A private job gets nothing here, since these sums have no noise. No held-out rows give no thresholds."""
@@ -65,8 +65,11 @@ class SplitCalibrator:
         temperatures, spreads = TemperatureDerivatives(posterior, scaling), StandardisedErrors(posterior)
         fits: dict[str | None, list[Query[Any]]] = {"temperature": [temperatures], "stretch": [spreads] * self._stretch}
         following = fits.get(setup.schema.task.scaling_fit, [])
-        distance, cost = self._distance(posterior.members[:1], following if setup.holdout.share else [])
-        calibrated, doubt = with_true_risks(distance, coordinator.plan.class_weights), None
+        (distance, *of_folds), cost = self._distances(posterior, following if setup.holdout.share else [])
+        calibrated = replace(
+            with_true_risks(distance, coordinator.plan.class_weights), fold_distances=tuple(filter(None, of_folds))
+        )
+        doubt = None
         if setup.holdout.share:
             workers = Metered(coordinator.workers)
             if any(own is temperatures for own in following):
@@ -78,7 +81,9 @@ class SplitCalibrator:
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             rows, unseen = _AtWorkers(workers, setup, posterior), self._summary.unseen_shares
             calibrated, found = keep_promises(rows, calibrated, scaling, promises, unseen)
-            warn_of_unkept(promises, calibrated, found, setup.schema.task, setup.holdout.share)
+            warn_of_unkept(
+                promises, calibrated, found, setup.schema.task, None if posterior.cross else setup.holdout.share
+            )
             doubt = _no_guarantee(found.withheld, list(self._absent - absent))
             cost += workers.cost
         return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt
@@ -103,31 +108,33 @@ class SplitCalibrator:
         """The number of exchanges that each real site has missed so far."""
         return Counter(self._coordinator.workers.remarks.get("absent", {}))
 
-    def _distance(self, member: State, following: list[Query[Any]]) -> tuple[Distance | None, Cost]:
-        """Return the Mahalanobis distance of one member, [1], and its cost. It is fitted once for the same weights.
+    def _distances(self, posterior: Posterior, following: list[Query[Any]]) -> tuple[Sequence[Distance | None], Cost]:
+        """Return the first member's Mahalanobis distance, followed by that of each fold, and their cost.
 
-        The `following` queries do not depend on it, and travel with its own.
+        They are fitted once for the same weights. The `following` queries travel with their own.
         """
-        for known, distance, cost in self._distances:
-            if known.equal(member.floats):
-                return distance, cost
-        statistic = FeatureSums(Posterior(member), self._projection)
-        self._coordinator.workers.ask_ahead([statistic, *following], self._coordinator.setup)
-        sums, cost = self._coordinator.total(statistic)
-        if not sums.counts.any():
+        members, coordinator = posterior.members[: None if posterior.cross else 1], self._coordinator
+        for known, distances, cost in self._known:
+            if known.equal(members.floats):
+                return distances, cost
+        first = FeatureSums(Posterior(members[:1]), self._projection)
+        statistic: Statistic[Any] = FoldSums(posterior, self._projection) if posterior.cross else first
+        coordinator.workers.ask_ahead([statistic, *following], coordinator.setup)
+        reply, cost = coordinator.total(statistic)
+        parts = [reply[key] for key in ("all", *map(str, range(len(members))))] if posterior.cross else [reply]
+        if not all(sums.counts.any() for sums in parts):
             warn_on_card(
                 "shortfall",
                 "The training rows are too few for a distance that gives none of them away, so unfamiliar rests on "
                 "how unsure the model is.",
             )
-            return None, cost
-        if not sums.gram.isfinite().all():
+            return [None], cost
+        if not all(sums.gram.isfinite().all() for sums in parts):
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
-        encoder = self._coordinator.setup.schema.encoder
-        relative = encoder.suits_relative_distance(int(sums.counts.count_nonzero()))
-        distance = statistic.distance(self._coordinator.network, sums, relative)
-        self._distances.append((member.floats.clone(), distance, cost))
-        return distance, cost
+        relative = coordinator.setup.schema.encoder.suits_relative_distance(int(parts[0].counts.count_nonzero()))
+        distances = [first.distance(coordinator.network, sums, relative) for sums in parts]
+        self._known.append((members.floats.clone(), distances, cost))
+        return distances, cost
 
 
 def _no_guarantee(withheld: int, absent: list[str]) -> str | None:

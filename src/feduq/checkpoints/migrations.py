@@ -48,7 +48,8 @@ class Rules:
 
 # By the last format that had them, the defaults of settings and the fields of `Rules` that have changed since.
 _UNTIL: dict[int, dict[str, Any]] = {
-    3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False},
+    3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
+    | {"method": "global", "early_stopping": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

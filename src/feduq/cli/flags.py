@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 
 from cyclopts import Group, Parameter, Token
 
-from feduq.config.config_file import read_config, unfit_optimizers
+from feduq.config.config_file import read_config, unfit_folds, unfit_optimizers
 from feduq.config.parsers import augmentation, subgroups, words
 from feduq.config.settings import FIELDS, GROUPS
 
@@ -83,7 +83,8 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
     values = read_config(config) if config else {}
     train = chosen.get("train") or ()
     changed = [name for name, value in chosen.items() if values.get(name) != value]
-    for name in unfit_optimizers(values, {name: chosen[name] for name in changed}):
+    changes = {name: chosen[name] for name in changed}
+    for name in (*unfit_optimizers(values, changes), *unfit_folds(values, changes)):
         values.pop(name, None)
     for flag in changed:
         # A config that names no model or optimiser leaves them to the flags.

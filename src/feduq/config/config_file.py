@@ -54,6 +54,12 @@ _AGAINST_MUON = {*_AGAINST_BOTH, "server_optimizer", "aggregator", "local_epochs
 _AGAINST_ADAMW = {*_AGAINST_BOTH, "numbers", "schema", "partition"}
 
 
+def unfit_folds(recorded: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the recorded settings that belong to `cross-ensemble`, if the changes call for one split."""
+    splits = changes.keys() & {"epsilon", "calibration_share", "method", "methods"}
+    return ("method", "members", "calibration_share") if splits and recorded.get("method") == "cross-ensemble" else ()
+
+
 def unfit_optimizers(recorded: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the recorded settings that are feduq's choice of optimiser, if the changes would rule that out."""
     if recorded.get("server_optimizer") == "muon" and (

@@ -22,6 +22,8 @@ class MethodKeywords(TypedDict, total=False):
     """float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it."""
     rounds: int | None
     """Rounds of download, local training and upload. Default: from the data's size."""
+    early_stopping: bool | None
+    """Keep the round with the lowest held-out loss. Default: on where feduq chooses the rounds."""
     local_epochs: int | None
     """Passes over its rows that a worker makes in a round. Default: 1 if rounds is set."""
     local_steps: int | None
@@ -63,7 +65,7 @@ class MethodKeywords(TypedDict, total=False):
     secure: bool | None
     """The coordinator gets only masked sums. Default: on across three or more real sites, where the job allows it."""
     members: int | None
-    """Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3."""
+    """Members of an ensemble, or its folds. Default: 5 for cross-ensemble; else 4, or the workers if 2 or 3."""
     samples: int | None
     """Predictions that dropout or a Gaussian over the weights gives for a row."""
     swag_steps: int | None

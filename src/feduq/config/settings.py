@@ -37,8 +37,8 @@ def _setting(default: Any, parse: Parser, help: str) -> Any:
 class MethodSettings:
     """The settings that say which methods run."""
 
-    method: str = _setting("global", text,
-        "The uncertainty method to fit.")
+    method: str = _setting("auto", text,
+        "The uncertainty method to fit. auto takes cross-ensemble where one split is too small, and otherwise global.")
     methods: tuple[str, ...] | None = _setting(None, words,
         "The methods to compare, such as global,swag. Default: all that apply.")
 
@@ -129,6 +129,8 @@ class TrainingSettings:
 
     rounds: int | None = _setting(None, integer(0, 10_000_000),
         "Rounds of download, local training and upload. Default: from the data's size.")
+    early_stopping: bool | None = _setting(None, switch,
+        "Keep the round with the lowest held-out loss. Default: on where feduq chooses the rounds.")
     local_epochs: int | None = _setting(None, integer(1, 100_000),
         "Passes over its rows that a worker makes in a round. Default: 1 if rounds is set.")
     local_steps: int | None = _setting(None, integer(1, 1_000_000),
@@ -186,7 +188,7 @@ class UncertaintySettings:
     """The settings for the size of ensembles and posteriors."""
 
     members: int | None = _setting(None, integer(1, 1000),
-        "Members of an ensemble, and the number of coordinators. Default: 4, or the workers if 2 or 3.")
+        "Members of an ensemble, or its folds. Default: 5 for cross-ensemble; else 4, or the workers if 2 or 3.")
     samples: int = _setting(10, integer(2, 1000),
         "Predictions that dropout or a Gaussian over the weights gives for a row.")
     swag_steps: int = _setting(30, integer(2, 1_000_000),

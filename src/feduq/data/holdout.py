@@ -38,6 +38,11 @@ SCALING = RowSet("part in setting the temperature", (0, 1 - THRESHOLD_SHARE))
 THRESHOLDS = RowSet("part in setting the thresholds", (1 - THRESHOLD_SHARE, 1))
 
 
+def fold(number: int, folds: int) -> Range:
+    """Return the lots that the member of that number leaves out."""
+    return number / folds, (number + 1) / folds
+
+
 @dataclass(frozen=True)
 class Holdout:
     """The rule for holding rows out of training.

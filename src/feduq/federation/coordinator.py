@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from torch import Tensor
+
 from feduq.config.settings import ResolvedSettings
 from feduq.errors import FeduqError, warn
 from feduq.federation.aggregators import Aggregator, Mean
@@ -15,6 +17,7 @@ from feduq.federation.schedules import Participants, Schedule, rate_factor
 from feduq.federation.server_optimizers import SERVER_OPTIMIZERS, extrapolation
 from feduq.federation.traffic import Cost, Metered
 from feduq.models.network import Network
+from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 
 
@@ -45,6 +48,10 @@ class Coordinator:
     on_round: RoundHook | None = None
     title: str | None = None  # the name of the user's method, if this coordinator trains only that one
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
+    member_rows: dict[int, dict[str, int]] | None = None  # `row_counts` for each member, where those differ
+    # Gives the held-out loss of each member of a posterior. With it, a run ends with its best round.
+    judge: Callable[[Workers, Posterior], Tensor] | None = None
+    start_crosses: bool = False  # each member of `start` has left out another fold
 
     @property
     def participants(self) -> Participants:
@@ -61,10 +68,12 @@ class Coordinator:
         """Return how updates are combined. Without `server_step`, the combined delta is added as it is."""
         settings, trainable = self.settings, self.network.layout.trainable
         weights = {name: float(rows) if settings.weighting == "size" else 1.0 for name, rows in self.row_counts.items()}
+        plain = Averaging(weights, trainable, self.aggregator)
+        plain = replace(plain, by_member=self.member_rows) if settings.weighting == "size" else plain
         if not server_step:
-            return Averaging(weights, trainable, self.aggregator)
+            return plain
         server, shapes = SERVER_OPTIMIZERS[settings.server_optimizer], [own.shape for own in self.network.layout.learnt]
-        return Averaging(weights, trainable, self.aggregator, server, settings.server_lr, shapes)
+        return replace(plain, server_optimizer=server, server_lr=settings.server_lr, shapes=shapes)
 
     @property
     def extrapolation(self) -> float:
@@ -74,7 +83,8 @@ class Coordinator:
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         """Return the first state of each of those members: from `start` if there is one, and otherwise fresh."""
         if self.start is not None:
-            return {member: self.start[member % len(self.start)] for member in members}
+            usable = 1 if self.start_crosses and not self.plan.folds else len(self.start)  # the rest saw the first fold
+            return {member: self.start[member % usable] for member in members}
         starts = self.network.initial(self.settings.seed, members)
         if len(starts) > 1 and starts[min(starts)].floats.equal(starts[max(starts)].floats):
             warn(
@@ -96,9 +106,11 @@ class Coordinator:
 
         plan = replace(self.plan, sync_threshold=settings.sync_threshold if averaged else None)
         averaging = self.averaging() if averaged else replace(self.averaging(server_step=False), aggregator=Mean)
-        return self.run(
-            RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch, on_round=self.on_round), starts
-        )
+        spec = RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch, on_round=self.on_round)
+        # Weights that stay at the workers cannot be judged.
+        if (judge := self.judge) and plan.sync_threshold is None and (averaged or len(starts) == 1):
+            spec = replace(spec, judge=lambda workers, own: judge(workers, Posterior(own, cross=bool(plan.folds))))
+        return self.run(spec, starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:
         """Carry out a run, or go on from its checkpoint. Methods that ask for the same name share one run."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from feduq.data.holdout import Holdout
+from feduq.data.holdout import Holdout, Range, fold
 from feduq.federation.queries import Query, Reply, Statistic, add
 from feduq.models.architectures import ModelSpec
 from feduq.models.weight_layout import State
@@ -63,6 +63,10 @@ class LocalTraining:
     sync_threshold: float | None = None  # keep the weights, and upload them only past this distance from the reference
     clip: float | None = None  # the norm of each row's gradient, at most
     noise: Noise | None = None  # with it, a round has `steps` and no epochs
+    folds: int = 0  # with it, each member leaves out its own fold, and not the set-up's held-out rows
+
+    def left_out(self, member: int) -> Range | None:
+        return fold(member, self.folds) if self.folds else None
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ class AloneTraining:
 
     def __post_init__(self) -> None:
         """Raise ValueError for a plan that no job makes, so that a site rejects a request with it."""
-        if self.plan.noise or not (0 < self.calibration_share < 1 and all(0 <= rate <= 1 for rate in self.rates)):
+        sound = 0 < self.calibration_share < 1 and all(0 <= rate <= 1 for rate in self.rates)
+        if self.plan.noise or self.plan.folds or not sound:
             raise ValueError("the noise, the share or a rate is out of range")
 
 

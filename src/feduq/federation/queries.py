@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
-from feduq.data.holdout import RowSet
+from feduq.data.holdout import HELD_OUT, Range, RowSet, fold
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.unusual_values import Bounds, sample_step
 from feduq.models.network import Network
@@ -69,13 +69,24 @@ class WorkerData:
     train_alone: Callable[["AloneTraining", Sequence[Index], State | None], list[State]]
     crowd: Crowd
     zero: Callable[["Statistic[Any]"], Any]  # a statistic's, which all workers of the process share
+    fold: Range | None = None  # with it, the rows are those of one fold, as a term of a sum over all folds
 
     @cached_property
     def places(self) -> Index:
         """The places of the encoded rows that the query stands for, or none if they are too few to share."""
         assert isinstance(self.row_set, RowSet)
-        places = self.get_encoded().places(self.name, self.row_set)
-        return places if self.may_share(len(places), f"its {self.row_set.use}") else places[:0]
+        summed = self.get_encoded().places(self.name, HELD_OUT, (0, 1)) if self.fold else self.all_places
+        return self.all_places[: None if self.may_share(len(summed), f"its {self.row_set.use}") else 0]
+
+    @property
+    def all_places(self) -> Index:
+        """The same, however few they are."""
+        assert isinstance(self.row_set, RowSet)
+        return self.get_encoded().places(self.name, HELD_OUT if self.fold else self.row_set, self.fold)
+
+    def folds(self, count: int) -> list["WorkerData"]:
+        """Return the worker once for each fold."""
+        return [replace(self, fold=fold(number, count)) for number in range(count)]
 
     @property
     def chosen_rows(self) -> Rows:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feduq.federation.aggregators import Aggregator, Mean
-from feduq.federation.protocol import EVERYONE, TrainReply
+from feduq.federation.protocol import EVERYONE, Assignment, TrainReply
 from feduq.federation.server_optimizers import SERVER_SGD, ServerOptimizer, Shapes
 from feduq.federation.update_transforms import DropNonFinite, Rebase, Transform
 from feduq.models.weight_layout import State
@@ -25,20 +25,22 @@ class Averaging:
     server_optimizer: ServerOptimizer = SERVER_SGD
     server_lr: float = 1.0
     shapes: Shapes = ()
+    by_member: Mapping[int, Mapping[str, float]] | None = None  # in place of `weights`, where members have other rows
 
-    def weight(self, worker: str) -> float:
-        """Return a worker's weight. A reply from everyone is the only one, so any weight does for it."""
-        return 1.0 if worker == EVERYONE else self.weights[worker]
+    def weight(self, own: Assignment) -> float:
+        """Return an assignment's weight. A reply from everyone is the only one, so any weight does for it."""
+        weights = self.by_member[own.member] if self.by_member else self.weights
+        return 1.0 if own.worker == EVERYONE else weights[own.worker]
 
-    def loss(self, losses: Sequence[tuple[str, float]]) -> float:
-        """Return a round's loss, from each assignment's worker and loss.
+    def loss(self, losses: Sequence[tuple[Assignment, float]]) -> float:
+        """Return a round's loss, from that of each assignment.
 
         It is the weighted mean, or with a robust aggregator the median, which withstands a liar as the weights do.
         """
-        if not (finite := [(worker, loss) for worker, loss in losses if math.isfinite(loss)]):
+        if not (finite := [(own, loss) for own, loss in losses if math.isfinite(loss)]):
             return math.inf
-        workers, values = zip(*finite, strict=True)
-        return median(values) if self.aggregator().robust else fmean(values, list(map(self.weight, workers)))
+        assignments, values = zip(*finite, strict=True)
+        return median(values) if self.aggregator().robust else fmean(values, list(map(self.weight, assignments)))
 
 
 class RoundAverage:
@@ -69,7 +71,9 @@ class RoundAverage:
             if member is None or part.update is None:
                 continue
             workers = [assignment.worker for assignment in part.assignments]
-            weights = part.loss.new_tensor([1.0 if self._robust else self._averaging.weight(name) for name in workers])
+            weights = part.loss.new_tensor(
+                [1.0 if self._robust else self._averaging.weight(own) for own in part.assignments]
+            )
             self.aggregators.setdefault(member, self._averaging.aggregator()).add(workers, weights, part.update.floats)
             if self._averaging.server_optimizer.extrapolates:
                 starts = (member if own.from_kept else own.member for own in part.assignments)

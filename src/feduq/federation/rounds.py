@@ -9,6 +9,7 @@ from torch import Tensor
 
 from feduq.errors import Diverged, FeduqError, listing, warn
 from feduq.federation.dynamic_averaging import DynamicRound
+from feduq.federation.early_stopping import best_members, is_checked, keep_best
 from feduq.federation.protocol import Assignment, LocalTraining, Setup, TrainRequest, Workers
 from feduq.federation.round_average import Averaging, RoundAverage
 from feduq.federation.schedules import Schedule
@@ -36,6 +37,7 @@ class RunSpec:
     rate_setting: str = "lr"  # the setting to lower if it diverges
     on_round: "RoundHook | None" = None
     title: str | None = None  # what messages call the run, in place of its name
+    judge: Callable[[Workers, State], Tensor] | None = None  # the members' held-out losses, for early stopping
 
 
 @dataclass
@@ -83,9 +85,15 @@ def run_rounds(
             trained = {member: state for member, state in run.members.items() if member in run.updated}
             current = partial(_current_members, request=request, spec=spec, run=run, trained=trained)
             stop = spec.on_round is not None and spec.on_round(run, partial(current, workers))
-            if stop or last:
-                run.members, run.finished = current(metered := Metered(workers)), True
-                run.cost += metered.cost
+            metered, judged = Metered(workers), not stop and len(trained) == len(run.members)
+            if spec.judge and judged and is_checked(r + 1, spec.rounds):
+                losses = spec.judge(metered, State.stack(list(trained.values())))
+                if keep_best(trained, losses, r + 1, spec.rounds, run.notes) or last:
+                    run.members, run.finished = best_members(trained, run.notes), True
+            if (stop or last) and not run.finished:
+                run.members, run.finished = current(metered), True
+                run.notes = {name: note for name, note in run.notes.items() if not name.startswith("best ")}
+            run.cost += metered.cost
             yield run
             if run.finished:
                 return
@@ -97,10 +105,10 @@ def _one_round(
     """Train, combine the updates and advance `run`. Return whether any update was sound, and whose were not."""
     metered, average, plan = Metered(workers), RoundAverage(run.members, spec.averaging), request.plan
     dynamic = plan.sync_threshold is not None and DynamicRound(run.notes, spec.averaging, average)
-    losses: list[tuple[str, float]] = []
+    losses: list[tuple[Assignment, float]] = []
     for reply in dynamic.train(metered, request) if dynamic else metered.train(request):
         average.add(reply)
-        losses += zip([own.worker for own in reply.assignments], reply.loss.tolist(), strict=True)
+        losses += zip(reply.assignments, reply.loss.tolist(), strict=True)
     # A private update is mostly noise, divided by the worker's rows.
     norms = ((own.worker, norm) for own, norm in average.screened.norms.items())
     record_norms(run.norms, ((name, norm * (row_counts.get(name, 1) if plan.noise else 1)) for name, norm in norms))

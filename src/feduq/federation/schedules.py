@@ -1,7 +1,7 @@
 """The schedules: who trains which member in each round, and at what share of the learning rate."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -44,10 +44,13 @@ class Participants:
         return [[among[i] for i in sorted(order[first::number])] for first in rng.permutation(number)]
 
 
-def independent(participants: Participants, members: Sequence[int]) -> Schedule:
-    """Yield rounds in which every member is a federation of all workers."""
+def independent(
+    participants: Participants, members: Sequence[int], able: Mapping[int, Collection[str]] | None = None
+) -> Schedule:
+    """Yield rounds in which every member is a federation of all workers, or of those that are `able` to train it."""
+    among = {m: tuple(able[m]) if able else participants.workers for m in members}
     for r in count():
-        yield [Assignment(worker, m, m) for m in members for worker in participants.present(participants.workers, m, r)]
+        yield [Assignment(worker, m, m) for m in members for worker in participants.present(among[m], m, r)]
 
 
 def alone(participants: Participants) -> Schedule:

@@ -57,10 +57,15 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
         entry["score_scaling"], entry["flags_novel"] = asdict(calibration.scaling), calibration.flags_novel
         entry["subgroups"] = list(map(asdict, calibration.subgroups))
     thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
-    tensors = {}
-    if distance := calibrated.distance:
-        entry["distance"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
-        tensors = {name: own for name, part in _DISTANCE.items() if (own := getattr(distance, part)) is not None}
+    tensors: Tensors = {}
+    for fold, distance in [
+        ("", calibrated.distance),
+        *((f" {k}", own) for k, own in enumerate(calibrated.fold_distances)),
+    ]:
+        if distance:
+            entry[f"distance{fold}"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
+            parts = {name + fold: getattr(distance, part) for name, part in _DISTANCE.items()}
+            tensors |= {name: own for name, own in parts.items() if own is not None}
     return entry, thresholds, tensors
 
 
@@ -70,9 +75,14 @@ def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tens
         scaling = {"temperature": float(thresholds.pop("temperature", 1.0))}
         entry = {"scaling": scaling, "score_scaling": scaling}
         thresholds = {name: tensor[None] if name == "thresholds" else tensor for name, tensor in thresholds.items()}
-    sizes, tensors = entry.get("distance", {}), {_DISTANCE[name]: tensor for name, tensor in distance.items()}
+
+    def distance_of(fold: str) -> dict[str, Any]:
+        tensors = {part: distance[name + fold] for name, part in _DISTANCE.items() if name + fold in distance}
+        return (sizes := entry.get(f"distance{fold}", {})) | {"projection": sizes} | tensors
+
     parts = {
-        "distance": sizes | {"projection": sizes} | tensors if distance else None,
+        "distance": distance_of("") if distance else None,
+        "fold_distances": [distance_of(f" {k}") for k in range(sum(name.startswith("distance ") for name in entry))],
         "calibration": entry | {"scaling": entry["score_scaling"]} | thresholds if thresholds else None,
         "bytes": description["calibration_bytes"],
     }

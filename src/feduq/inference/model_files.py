@@ -49,6 +49,7 @@ class Saved:
     tensors: dict[str, Tensor]
     dropout_samples: int
     seed: int
+    cross: bool = False
 
     def posterior(self, network: Network) -> Posterior:
         """Return the saved posterior on the network's device, and refuse weights that do not fit the network."""
@@ -65,7 +66,7 @@ class Saved:
         each = [{name: tensor[m % len(tensor)] for name, tensor in members.items()} for m in range(_count(members))]
         states = State.stack([network.shared(layout.pack(tensors, frozen=True)) for tensors in each])
         drawn = replace(layout.pack(each[0] | draws, (_count(draws),)), frozen=states[0].frozen) if draws else None
-        return Posterior(states, drawn, self.dropout_samples, self.seed).to(network.device)
+        return Posterior(states, drawn, self.dropout_samples, self.seed, self.cross).to(network.device)
 
 
 def write_model(folder: Path, model: TrainedModel) -> None:
@@ -89,7 +90,7 @@ def write_model(folder: Path, model: TrainedModel) -> None:
             hashed.update(content)
     shared, checksum = without_paths(record), hashed.hexdigest()
     rest = {
-        "posterior": {"dropout_samples": posterior.dropout_samples, "seed": posterior.seed},
+        "posterior": {"dropout_samples": posterior.dropout_samples, "seed": posterior.seed, "cross": posterior.cross},
         "calibration": entry,
         "calibration_bytes": calibrated.bytes,
         "weights_sha256": checksum,

@@ -10,8 +10,9 @@ from feduq.calibrators import Calibrator
 from feduq.calibrators.split import SplitCalibrator
 from feduq.checkpoints.runs import RunCheckpoints
 from feduq.config.settings import as_config
-from feduq.errors import warn
+from feduq.errors import warn, warn_on_card
 from feduq.federation.coordinator import Coordinator
+from feduq.federation.early_stopping import best_round, exploded
 from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.federation.update_transforms import describe_outliers, find_outliers
@@ -25,6 +26,7 @@ from feduq.planning.arguments import Arguments, RoundInfo, wants_to_stop
 from feduq.planning.plan import Plan
 from feduq.planning.protection import counts_classes
 from feduq.preprocessing.schema_inference import DataSummary
+from feduq.progress import log
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,16 @@ class Fitting:
             self.budgets.allot(method, on_round)
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
         predictor = self._predictor(method, posterior, fitted, *self._calibrator.calibrate(method, posterior))
-        if outliers := unwrap(predictor).record.remarks.get("standing_out"):
+        remarks = unwrap(predictor).record.remarks
+        if remarks.get("best_round", rounds := self.coordinator.settings.rounds) < rounds:
+            log.info(f"{method}: the held-out loss was lowest after round {remarks['best_round']:,}, which is kept.")
+        elif not self.budgets and exploded(fitted.losses):
+            warn_on_card(
+                "doubt",
+                f"The training loss of {method} rose steeply and never recovered, so this model is far worse than it "
+                "was in an earlier round. Train it again with a lower lr, or with early_stopping.",
+            )
+        if outliers := remarks.get("standing_out"):
             warn(f"{method}: {describe_outliers(outliers)} Their rows may differ, or they may be attackers.")
         return predictor
 
@@ -76,7 +87,7 @@ class Fitting:
 
         def predictor(calibrate: bool) -> Predictor:
             fitted = Fitted.of(coordinator, replace(then, members=members()))
-            posterior = Posterior(fitted.members)
+            posterior = Posterior(fitted.members, cross=self.arguments.methods[method].cross)
             if not calibrate:
                 return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
             return self._predictor(method, posterior, fitted, *self._new_calibrator().calibrate(method, posterior))
@@ -126,6 +137,10 @@ class Fitting:
             remarks["positive"] = str(self.summary.schema.classes[self.plan.promises.positive])
         if definition := self.arguments.methods[method].definition:
             remarks["definition"] = definition
+        if fitted.coordinator.plan.folds:
+            remarks["folds"] = fitted.coordinator.plan.folds
+        if fitted.runs and (best := best_round(fitted.runs[0].notes)):
+            remarks["best_round"] = best
         losses = enumerate(fitted.losses, 1)
         return remarks | {
             "rounds": [{"round": number, "loss": None if self.budgets else loss} for number, loss in losses]

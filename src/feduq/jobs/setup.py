@@ -1,6 +1,9 @@
 """Setting up one federation, from its workers' rows to a coordinator that is ready to train."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+
+from torch import Tensor
 
 from feduq.checkpoints.folder import Checkpoints
 from feduq.checkpoints.runs import RunCheckpoints
@@ -8,12 +11,15 @@ from feduq.config.settings import Settings
 from feduq.data.rows import Rows
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.protocol import Setup, Workers
+from feduq.inference.trained_model import TrainedModel
 from feduq.jobs.fitting import Fitting
 from feduq.jobs.worker_connection import builder, simulated
 from feduq.models.network import Network
+from feduq.models.posterior import Posterior
 from feduq.planning.arguments import Arguments
 from feduq.planning.plan import Stored, asked_for, prepare, resolve
 from feduq.planning.start_from import start_weights
+from feduq.statistics.held_out import HeldOutLoss
 
 
 def set_up(
@@ -52,6 +58,12 @@ def set_up(
         store=store,
         simulated=not arguments.federation,
         aggregator=arguments.aggregator,
+        judge=partial(_held_out_losses, plan.setup) if plan.settings.early_stopping else None,
+        start_crosses=isinstance(arguments.start, TrainedModel) and arguments.start.posterior.cross,
         title=arguments.variant.name if arguments.variant else None,
     )
     return Fitting(arguments, plan, prepared.summary, coordinator, running, prepared.threshold_rows, store)
+
+
+def _held_out_losses(setup: Setup, workers: Workers, posterior: Posterior) -> Tensor:
+    return workers.total(HeldOutLoss(posterior), setup).expand(len(posterior))

@@ -1,9 +1,12 @@
 """Logging, before training, how the data was understood and which settings were chosen."""
 
+from dataclasses import replace
+
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
 from feduq.errors import listing, warn, warn_of_data
 from feduq.jobs.fitting import Fitting
+from feduq.planning.method_choice import only_folds
 from feduq.planning.protection import counts_classes
 from feduq.progress import log
 
@@ -11,7 +14,7 @@ from feduq.progress import log
 def log_startup(federation: Fitting) -> None:
     """Log the rows, columns, classes, model and rounds of a job, and warn of what looks like a mistake."""
     s, summary = federation.coordinator.settings, federation.summary
-    schema, row_counts = summary.schema, summary.row_counts
+    schema, row_counts, crosses = summary.schema, summary.row_counts, only_folds(federation.arguments, s)
     each = listing(f"{name} {size:,}" for name, size in row_counts.items())
     if s.partition or len(row_counts) > 8:
         each = " to ".join(f"{n:,}" for n in sorted({min(row_counts.values()), max(row_counts.values())})) + " each"
@@ -32,13 +35,16 @@ def log_startup(federation: Fitting) -> None:
         log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:
         held = sum(row_counts.values()) - sum(federation.coordinator.row_counts.values())
-        log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
+        if crosses:
+            log.info(f"All rows train and all calibrate, in {s.members} folds, for a coverage of {s.coverage}.")
+        else:
+            log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
         for own in federation.plan.promises.subgroups:
             log.info(f"Subgroups of {own.column}: {listing(own.values or own.names[:-1], 12)}.")
         if s.sensitivity:
             positive = schema.classes[federation.plan.promises.positive]
             log.info(f"The decision is to find {s.sensitivity:.0%} of the class {positive}.")
-        warn_of_too_few(s, schema.task, federation.threshold_rows)
+        warn_of_too_few(replace(s, calibration_share=None) if crosses else s, schema.task, federation.threshold_rows)
     if s.epsilon and s.delta:
         if s.calibration_share:
             log.info(
@@ -54,7 +60,7 @@ def log_startup(federation: Fitting) -> None:
             )
         if (schema.encoder.mean, schema.encoder.std) == ((0.0,), (1.0,)) and not s.schema:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
-    if idle := sorted(row_counts.keys() - federation.coordinator.row_counts):
+    if (idle := sorted(row_counts.keys() - federation.coordinator.row_counts)) and not crosses:
         warn_of_data(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
     if s.warmup >= federation.coordinator.settings.rounds > 0:
         warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")

@@ -69,6 +69,7 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
                 try:
                     with _new_warnings_only(said, number, row_counts):
                         folds.append(_run_fold(arguments, settings, among, row_counts, names, number))
+                    settings = replace(settings, method=(method := folds[-1].remarks["method"]))  # one for all folds
                     errors |= folds[-1].errors
                 except JobError:
                     raise
@@ -144,12 +145,13 @@ def _run_fold(
     with among([name for name in row_counts if name not in names]) as training:
         federation = set_up(arguments, settings, training)
         coordinator = federation.coordinator
-        applicable(arguments.methods[settings.method], coordinator, [settings.method])
+        method = coordinator.settings.method
+        applicable(arguments.methods[method], coordinator, [method])
         if number == 1:
             log_startup(federation)
         elif federation.threshold_rows:
             warn_of_too_few(coordinator.settings, federation.summary.schema.task, federation.threshold_rows)
-        model = unwrap(federation.for_methods([settings.method]).fit(settings.method))
+        model = unwrap(federation.for_methods([method]).fit(method))
     alone = {name: _alone_training(federation, settings, row_counts[name]) for name in names}
     start = None if coordinator.start is None else coordinator.start[:1]
     statistic = ValidationSums(model.posterior, model.calibrated, federation.plan.promises, alone, start)
@@ -167,7 +169,7 @@ def _run_fold(
             except FeduqError as error:
                 errors[name] = error
     context = MetricContext(model.schema.task, model.calibrated, 0.0, exact=False)
-    remarks = {name: value for name, value in model.record.remarks.items() if name == "positive"}
+    remarks = {"method": method} | {name: value for name, value in model.record.remarks.items() if name == "positive"}
     return Fold(number, model.schema, context, replies, errors, remarks)
 
 

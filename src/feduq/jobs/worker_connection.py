@@ -29,14 +29,11 @@ if TYPE_CHECKING:
 
 
 def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:
-    """Return a function that builds the network for a set-up, and reuses it while the set-up stays the same."""
+    """Return a function that builds the network for a set-up, and reuses it for the same model and schema."""
     device = choose_device(settings.device)
 
-    @lru_cache(1)
-    def build(setup: Setup) -> Network:
-        return Network(setup.model, factory, setup.schema, device, link)
-
-    return build
+    build = lru_cache(1)(lambda model, schema: Network(model, factory, schema, device, link))
+    return lambda setup: build(setup.model, setup.schema)
 
 
 def simulated(

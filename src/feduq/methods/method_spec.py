@@ -85,6 +85,7 @@ class MethodSpec:
     link: Link | None = None
     definition: dict[str, Any] = field(default_factory=dict)  # of a user's method: its base, and what it changes
     by_default: Callable[[Coordinator], bool] = lambda coordinator: True  # whether a comparison includes it unasked
+    cross: bool = False  # each member leaves out one fold
 
     def fit(self, coordinator: Coordinator) -> tuple[Posterior, Fitted]:
         """Train the members, and return the posterior together with them and their cost."""

@@ -6,6 +6,7 @@ from functools import partial
 from feduq.errors import FeduqError, warn
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.schedules import fixed_groups, rotating
+from feduq.methods.cross_ensemble import cross_obstacle, cross_posterior, train_on_folds
 from feduq.methods.ensembles import (
     coordinators_obstacle,
     ensemble_obstacle,
@@ -66,6 +67,13 @@ METHODS = {
             obstacles=(_needs_parts, moving_obstacle, ensemble_obstacle, members_obstacle),
         ),
         MethodSpec("laplace", posterior=laplace_posterior, obstacles=(laplace_obstacle, draws_obstacle)),
+        MethodSpec(
+            "cross-ensemble",
+            train=train_on_folds,
+            posterior=cross_posterior,
+            obstacles=(cross_obstacle, ensemble_obstacle, _all_members_fit),
+            cross=True,
+        ),
         MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
         MethodSpec("pooled", train=train_pooled, obstacles=(pooled_obstacle, _needs_parts)),
     )
@@ -74,7 +82,7 @@ METHODS = {
 
 def needs_parts_of_workers(method: str) -> bool:
     """Whether a built-in method cannot run under masks."""
-    return _needs_parts in METHODS[method].obstacles
+    return method != "auto" and _needs_parts in METHODS[method].obstacles
 
 
 def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:

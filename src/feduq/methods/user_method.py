@@ -56,7 +56,7 @@ class Method:
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > _LONGEST_NAME:
             raise FeduqError(f"A method's name is a line of up to {_LONGEST_NAME} characters.")
-        if name in METHODS:
+        if name in (*METHODS, "auto"):
             raise FeduqError(
                 f'The method "{name}" is built in. To change it, write Method("my-{name}", "{name}", ...).'
             )
@@ -84,6 +84,8 @@ class Method:
             if value is not None
         }
         spec = replace(METHODS[base], name=name, link=link, definition=definition)
+        if spec.cross and (schedule or posterior):
+            raise FeduqError(f"{base} is calibrated by which member saw which row, so its schedule and posterior stay.")
         if "members" in changes and not (schedule or spec.schedule or spec.train):
             raise FeduqError(f"{base} trains one member. For more, take an ensemble as the base, or give a schedule.")
         if schedule:

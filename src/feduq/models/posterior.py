@@ -34,6 +34,12 @@ class Posterior:
     draws: State | None = None  # [S] weights that predict in the members' place
     dropout_samples: int = 0
     seed: int = 0  # of the dropout masks
+    cross: bool = False  # each member has left out one fold of the rows
+
+    @cached_property
+    def folds(self) -> list["Posterior"]:
+        """Each member of a `cross` posterior by itself. Any other has none."""
+        return [Posterior(self.members[m : m + 1]) for m in range(len(self.members) * self.cross)]
 
     @property
     def weights(self) -> State:

@@ -52,7 +52,8 @@ def _flagged(model: TrainedModel, left_out: list[str]) -> Parts:
     if rows := record.remarks.get("recalibrated_on"):
         rows *= 1 if model.schema.task.keeps_scores else THRESHOLD_SHARE  # as `calibrate_locally` divides them
     else:
-        rows = sum(record.workers.values()) * record.setup.holdout.share * THRESHOLD_SHARE
+        rows = sum(record.workers.values())
+        rows *= 1 if model.posterior.cross else record.setup.holdout.share * THRESHOLD_SHARE
     return {"status": Shares(["familiar", "unfamiliar"], np.array([1 - share, share]), rows)}
 
 

@@ -93,6 +93,7 @@ class Arguments:
     variant: MethodSpec | None = None  # the method, if these are such arguments
     positive: Label | None = None  # the class that `sensitivity` is about, where several jobs must agree on it
     backbone: Backbone | None = None  # opened, unless the schema brings one
+    compares: bool = False  # the job runs `methods`, and not `method`
 
     @property
     def own(self) -> dict[str, str]:
@@ -112,7 +113,8 @@ def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, 
     if own and "federation" in given:
         raise FeduqError("A feduq.Method runs only in a simulation. Across real sites, name a built-in method.")
     methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
-    arguments, variants = replace(_check(model, data, given, methods, others), methods=methods), {}
+    known: dict[str, Any] = {"methods": methods, "compares": command == "compare"}
+    arguments, variants = replace(_check(model, data, given, methods, others), **known), {}
     if arguments.rules.masks:
         arguments = replace(arguments, settings=with_masks_chosen(arguments.settings, arguments.federation, command))
     for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
@@ -120,7 +122,7 @@ def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, 
             replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()
             replaced |= {"lr"} if callable(changes.get("optimizer")) else set()
             own_keywords = {key: value for key, value in given.items() if key not in replaced} | changes
-            variants[name] = replace(_check(model, data, own_keywords, methods, others), methods=methods, variant=spec)
+            variants[name] = replace(_check(model, data, own_keywords, methods, others), variant=spec, **known)
     return replace(arguments, variants=variants)
 
 
@@ -185,7 +187,8 @@ def _check(
     settings = private_settings(settings, start, bool(federation))
     if settings.poison == "weights" and not settings.poisoned_workers:
         warn("poison does nothing without poisoned_workers.")
-    for name in (settings.method, *(settings.methods or ())):
+    check_known("method", settings.method, [*methods, "auto"])
+    for name in settings.methods or ():
         check_known("method", name, methods)
     if not callable(function):
         check_known("aggregator", settings.aggregator, AGGREGATORS)

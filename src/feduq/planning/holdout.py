@@ -13,6 +13,7 @@ from feduq.errors import warn_on_card
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
 from feduq.planning.arguments import Arguments
+from feduq.planning.method_choice import only_folds
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.privacy.budget import release_noise
 from feduq.progress import log
@@ -39,8 +40,11 @@ def choose_holdout(
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
         share = (before and before.setup.holdout.share) or needed
+    if crosses := share > 0 and only_folds(arguments, settings):  # that of the first member, on the grid if need be
+        share = 1 / (settings.members or 1)
+        share = on_grid(share - SHARE_STEP + 1e-6) if pinned else share
     share = _for_pinned_sites(share) if pinned else share
-    split = Holdout(share, settings.seed, top_up=arguments.rules.top_up)
+    split = Holdout(share, settings.seed, top_up=arguments.rules.top_up and not crosses)
     if start is None:
         return split
     if before is None:

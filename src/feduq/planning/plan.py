@@ -27,6 +27,7 @@ from feduq.planning.arguments import Arguments
 from feduq.planning.defaults import SKEWED, choose_model, choose_training, model_spec
 from feduq.planning.encoding import find_schema, may_take_cnn1d, with_encoding, with_rows_checked
 from feduq.planning.holdout import choose_holdout, private_holdout, share_for
+from feduq.planning.method_choice import choose_method, only_folds
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.schema_inference import DataSummary, target_skew
 from feduq.schema.schema import Schema
@@ -38,7 +39,9 @@ from feduq.worker.engine import OptimizerFactory
 from feduq.worker.engine_choice import choose_engine, choose_precision
 
 # The choices that training depends on, with the settings that may change and that they follow from.
-_FOLLOWS = {"target_scale": ("method", "methods"), "model": ("method", "methods"), "calibration_share": DECISIONS}
+_FOLLOWS = dict.fromkeys(["target_scale", "model"], ("method", "methods")) | {
+    "calibration_share": (*DECISIONS, "method", "methods", "members")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +130,16 @@ def prepare(
     """Learn the schema and the promises, give the workers a set-up, and have them count their rows under it."""
     summary, pinned = find_schema(arguments, settings, workers, worker_rows), "pinned" in workers.remarks
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
+    skew = cache(lambda: target_skew(workers, summary) if arguments.rules.skew else 0.0)
+    settings, setup = _choose_setup(arguments, settings, summary, skew)
+    settings = replace(settings, **{name: stored.kept[name] for name in ("method",) if name in stored.kept})
+    rows, by_units = sum(summary.row_counts.values()), bool(settings.group or settings.window)
+    settings = choose_method(arguments, settings, lambda: build(setup), rows, by_units)
     if settings.epsilon:
         holdout = private_holdout(arguments, settings, summary, promises, pinned)
     else:
         holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
-    skew = cache(lambda: target_skew(workers, summary) if arguments.rules.skew else 0.0)
-    settings, setup = _choose_setup(arguments, settings, summary, holdout, skew)
+    settings, setup = replace(settings, calibration_share=holdout.share), replace(setup, holdout=holdout)
     stored.check_choices(settings, arguments.checkpoints)
     if stored.plan:
         setup, name = stored.plan.setup, stored.kept.get("model", settings.model)  # the user's file may have moved
@@ -144,10 +151,11 @@ def prepare(
         warn(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
+    setting = ThresholdRows(only_folds(arguments, settings))
     if has_thresholds := bool(setup.holdout.share and not setup.private):
-        workers.ask_ahead([TrainingRows(), ThresholdRows()], setup)
+        workers.ask_ahead([TrainingRows(), setting], setup)
     row_counts = _training_rows(workers, setup, summary, network)
-    threshold_rows = workers.total(ThresholdRows(), setup).tolist() if has_thresholds else []
+    threshold_rows = workers.total(setting, setup).tolist() if has_thresholds else []
     return Prepared(settings, setup, network, summary, promises, row_counts, threshold_rows, skew)
 
 
@@ -157,7 +165,10 @@ def resolve(arguments: Arguments, prepared: Prepared, stored: Stored) -> tuple[P
     asked = replace(prepared.settings, lr=_own_rate(own_optimizer, network)) if own_optimizer else prepared.settings
     sizes = list(prepared.row_counts.values())
     settings = choose_training(asked, sizes, network.schema, bool(own_optimizer), rules, prepared.skew)
-    settings = replace(settings, **stored.kept)
+    # A loss or a link of the user's may give the outputs another meaning.
+    judged = prepared.setup.holdout.share > 0 and not (asked.epsilon or arguments.user_code.loss or network.own_link)
+    stops = judged and (asked.rounds is None if asked.early_stopping is None else asked.early_stopping)
+    settings = replace(replace(settings, early_stopping=stops), **stored.kept)
     engine, why_engine = choose_engine(settings, network, arguments.user_code, len(sizes))
     if arguments.federation and settings.precision == "auto":
         precision, why_precision = "float32", "since the sites' hardware may differ"
@@ -181,9 +192,9 @@ def resolve(arguments: Arguments, prepared: Prepared, stored: Stored) -> tuple[P
 
 
 def _choose_setup(
-    arguments: Arguments, settings: Settings, summary: DataSummary, holdout: Holdout, skew: Callable[[], float]
+    arguments: Arguments, settings: Settings, summary: DataSummary, skew: Callable[[], float]
 ) -> tuple[Settings, Setup]:
-    """Choose the model. Return the settings with that choice and the held-out share, and the workers' set-up."""
+    """Choose the model. Return the settings with that choice, and a set-up that holds no rows out yet."""
     schema = summary.schema
     check_scores(arguments.scores, schema.task.outputs)
     if settings.augment:
@@ -200,7 +211,7 @@ def _choose_setup(
     if isinstance(arguments.start, TrainedModel):
         spec = replace(spec, rowwise=arguments.start.record.setup.model.rowwise)
         settings = replace(settings, norm=settings.norm and ("group" if spec.rowwise else "batch"))
-    return replace(settings, calibration_share=holdout.share), Setup(schema, spec, holdout, bool(settings.epsilon))
+    return settings, Setup(schema, spec, Holdout(0.0, settings.seed), bool(settings.epsilon))
 
 
 def _local_training(s: ResolvedSettings, summary: DataSummary, mean_size: float) -> LocalTraining:

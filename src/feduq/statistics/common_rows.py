@@ -4,6 +4,7 @@ If one row alone moves some column, that column's products with all others are t
 one row, and for the one row that breaks a relation between columns, such as two that are always empty together.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.projection import Projection
-from feduq.data.holdout import TRAINING
+from feduq.data.holdout import HELD_OUT, TRAINING
 from feduq.data.rows import Array, Index
 from feduq.data.unusual_values import Bounds, roughly, sample_step
 from feduq.errors import listing
@@ -57,14 +58,15 @@ class CommonRows:
             self._targets = _cut_off(self._targets[:, None], min_rows)[:, 0]
 
     @staticmethod
-    def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True) -> "CommonRows":
+    def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True, elsewhere: int = 0) -> "CommonRows":
         """Return the rows that a worker sums, and note what it withholds. `small_classes` keeps the joined class.
 
         Rows hide among all those of their process. So a simulation's first worker sums everyone's, and the others none.
+        `elsewhere` counts the rows that are summed in other folds.
         """
         encoded, crowd = worker.get_encoded(), worker.crowd
-        places = encoded.places(None, TRAINING)[: None if worker.name == crowd.first else 0]
-        places = worker.places if crowd.min_rows == 1 else places
+        places = encoded.places(None, HELD_OUT if worker.fold else TRAINING, worker.fold)
+        places = worker.places if crowd.min_rows == 1 else places[: None if worker.name == crowd.first else 0]
         rows = CommonRows(sampler, encoded, places, least := crowd.min_rows)
         while len(rows.places):
             if rows._small.any():
@@ -73,7 +75,7 @@ class CommonRows:
             if rows._evens and not leaving.any() and (leaving := rows._stand_alone() | rows._alone_in_a_group()).any():
                 worker.withhold("the feature sums of rows unlike its others", least)
             # Other statistics sum all rows, and the difference must not stand for few either.
-            if 0 < (absent := crowd.size - len(rows.places) + leaving.sum()) < least:
+            if 0 < (absent := crowd.size - elsewhere - len(rows.places) + leaving.sum()) < least:
                 leaving[np.flatnonzero(~leaving)[: least - absent]] = True
             if not leaving.any():
                 break
@@ -81,6 +83,12 @@ class CommonRows:
         if changed := rows._encoder.columns_at(np.flatnonzero(rows._losses[2]).tolist()):
             worker.withhold(f"the covariances of unusual values of {listing(changed)}", least)
         return rows
+
+    def under(self, sampler: Sampler) -> "CommonRows":
+        """Return the same rows, as another member of the same network sees them."""
+        other = copy.copy(self)
+        other._sampler = sampler
+        return other
 
     def blocks(self) -> Iterator[Block]:
         """Yield the rows in large blocks. A hidden unit may respond to few rows, so features are evened out too."""

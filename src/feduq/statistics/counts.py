@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
+from feduq.config.settings import parse_settings
 from feduq.data.holdout import THRESHOLDS, TRAINING
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
@@ -233,6 +234,26 @@ class TrainingRows(Statistic[int]):
 
 
 @dataclass(frozen=True)
+class MemberRows(Statistic[Tensor]):
+    """Counts the rows outside each of that many folds, [folds]."""
+
+    row_set = TRAINING
+
+    folds: int
+
+    def __post_init__(self) -> None:
+        """Refuse a number that no setting can have, so that a site rejects a request with it."""
+        parse_settings({"members": self.folds})
+
+    def zero(self, network: Network) -> Tensor:
+        return torch.zeros(self.folds, dtype=torch.int64)
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        inside = torch.tensor([len(own.places) for own in worker.folds(self.folds)])
+        return inside.sum() - inside
+
+
+@dataclass(frozen=True)
 class ThresholdRows(Statistic[Tensor]):
     """Counts the rows that set the thresholds, [classes], or [1] in regression.
 
@@ -241,12 +262,14 @@ class ThresholdRows(Statistic[Tensor]):
 
     row_set = THRESHOLDS
 
+    cross: bool = False  # all rows do
+
     def zero(self, network: Network) -> Tensor:
         return torch.zeros(network.schema.task.conformal_groups, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
         network, encoded = worker.get_network(), worker.get_encoded()
-        places = encoded.places(worker.name, THRESHOLDS)
+        places = (worker.folds(1)[0] if self.cross else worker).all_places
         classes = network.schema.task.class_of(encoded.targets(places))
         if (groups := worker.rows.groups) is not None:
             keys, codes = group_keys(groups[places - encoded.first[worker.name]])

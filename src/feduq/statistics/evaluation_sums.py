@@ -35,7 +35,7 @@ class EvaluationSums(CalibratedStatistic[RunSums]):
     def zero(self, network: Network) -> RunSums:
         return self.summarise(network, self.no_outputs(network), None)
 
-    def compute(self, worker: WorkerData) -> RunSums:
+    def of_rows(self, worker: WorkerData) -> RunSums:
         outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, worker.rows)
         return self.summarise(worker.get_network(), outputs, worker)
 
@@ -59,7 +59,7 @@ class HeldOutSums(CalibratedStatistic[Summary]):
     def zero(self, network: Network) -> Summary:
         return part_summary(network.schema.task, self.no_outputs(network), np.zeros(0), self.calibrated)
 
-    def compute(self, worker: WorkerData) -> Summary:
+    def of_rows(self, worker: WorkerData) -> Summary:
         outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
         summary = part_summary(worker.get_network().schema.task, outputs, shareable_labels(worker), self.calibrated)
         for sums in summary.values():
@@ -86,7 +86,7 @@ class ErrorHistogram(CalibratedStatistic[Histogram]):
     def zero(self, network: Network) -> Histogram:
         return Histogram.of(torch.zeros(0))
 
-    def compute(self, worker: WorkerData) -> Histogram:
+    def of_rows(self, worker: WorkerData) -> Histogram:
         schema, rows = worker.get_network().schema, worker.rows
         prediction = schema.task.predict(
             all_outputs(worker.sampler(self.posterior), None, (), rows).samples, self.calibrated

@@ -1,8 +1,10 @@
 """Sums over a model's answers on the held-out rows, from which it is calibrated."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from feduq.calibration.promises import CONFIDENCES, Histograms, Promises
 from feduq.calibration.scaling import GRID, LogLoss, Scaling, TemperatureSums, derivatives, log_loss
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
-from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS
+from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS, RowSet
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
 from feduq.inference.batch_prediction import no_outputs, output_batches
 from feduq.inference.local_calibration import RowsAtHand
@@ -23,11 +25,51 @@ from feduq.statistics.moments import shareable_labels
 
 
 @dataclass(frozen=True)
-class CalibratedStatistic(Statistic[Reply]):
-    """A statistic of a posterior's outputs under a calibration, which may still lack its thresholds."""
+class UnseenStatistic(Statistic[Reply]):
+    """A sum over rows that a posterior never saw. For held-out rows and folds, each member takes all of its own."""
 
     posterior: Posterior
+
+    @abstractmethod
+    def of_rows(self, worker: WorkerData) -> Reply:
+        """Return the sum over the worker's `places`, as the whole posterior answers them."""
+
+    def of_fold(self, number: int) -> Self:
+        return replace(self, posterior=self.posterior.folds[number])
+
+    def compute(self, worker: WorkerData) -> Reply:
+        if not (self.posterior.cross and isinstance(self.row_set, RowSet)):
+            return self.of_rows(worker)
+        folds = list(enumerate(worker.folds(len(self.posterior.folds))))
+        folds = [(number, own) for number, own in folds if len(own.all_places)] or folds[:1]
+        return reduce(add, (self.of_fold(number).of_rows(own) for number, own in folds))
+
+
+@dataclass(frozen=True)
+class HeldOutLoss(UnseenStatistic[Tensor]):
+    """Sums the loss by which training stops early, for each member: [M]. Members with folds share one sum."""
+
+    row_set = SCALING
+
+    def zero(self, network: Network) -> Tensor:
+        return torch.zeros(1 if self.posterior.cross else len(self.posterior), dtype=torch.float64)
+
+    def of_rows(self, worker: WorkerData) -> Tensor:
+        sampler = worker.sampler(self.posterior)
+        task, total = sampler.network.schema.task, self.zero(sampler.network)
+        for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
+            total += torch.stack([task.held_out_loss(own, y).cpu().double().sum() for own in sampler(x)])
+        return total
+
+
+@dataclass(frozen=True)
+class CalibratedStatistic(UnseenStatistic[Reply]):
+    """A statistic of a posterior's outputs under a calibration, which may still lack its thresholds."""
+
     calibrated: Calibrated
+
+    def of_fold(self, number: int) -> Self:
+        return replace(super().of_fold(number), calibrated=self.calibrated.of_fold(number))
 
     @property
     def subgroups(self) -> Sequence[Subgrouping]:
@@ -56,18 +98,17 @@ class CalibratedStatistic(Statistic[Reply]):
 
 
 @dataclass(frozen=True)
-class TemperatureDerivatives(Statistic[TemperatureSums]):
+class TemperatureDerivatives(UnseenStatistic[TemperatureSums]):
     """Sums the held-out loss's derivatives at each point of the grid, for a temperature on top of `scaling`."""
 
     row_set = SCALING
 
-    posterior: Posterior
     scaling: Scaling
 
     def zero(self, network: Network) -> TemperatureSums:
         return TemperatureSums(GRID.new_zeros(2, len(GRID)), torch.zeros((), dtype=torch.float64), 0)
 
-    def compute(self, worker: WorkerData) -> TemperatureSums:
+    def of_rows(self, worker: WorkerData) -> TemperatureSums:
         sampler = worker.sampler(self.posterior)
         batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
         parts = (
@@ -93,17 +134,15 @@ class ErrorSums:
 
 
 @dataclass(frozen=True)
-class StandardisedErrors(Statistic[ErrorSums]):
+class StandardisedErrors(UnseenStatistic[ErrorSums]):
     """Sums the squared standardised errors of the held-out rows."""
 
     row_set = SCALING
 
-    posterior: Posterior
-
     def zero(self, network: Network) -> ErrorSums:
         return ErrorSums(0, torch.zeros((), dtype=torch.float64))
 
-    def compute(self, worker: WorkerData) -> ErrorSums:
+    def of_rows(self, worker: WorkerData) -> ErrorSums:
         sampler = worker.sampler(self.posterior)
         network, sums = sampler.network, self.zero(sampler.network)
         for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once):
@@ -113,19 +152,18 @@ class StandardisedErrors(Statistic[ErrorSums]):
 
 
 @dataclass(frozen=True)
-class LogLossDerivatives(Statistic[LogLoss]):
+class LogLossDerivatives(UnseenStatistic[LogLoss]):
     """Sums the loss of all held-out rows under a scaling, for one step of Newton's method."""
 
     row_set = HELD_OUT
 
-    posterior: Posterior
     scaling: Scaling
     weights: tuple[float, ...] = ()  # of each class's rows
 
     def zero(self, network: Network) -> LogLoss:
         return log_loss(torch.zeros(0, network.schema.task.outputs).double(), torch.zeros(0, dtype=torch.int64))
 
-    def compute(self, worker: WorkerData) -> LogLoss:
+    def of_rows(self, worker: WorkerData) -> LogLoss:
         sampler = worker.sampler(self.posterior)
         parts = (
             log_loss(self.scaling.logits(sampler.network.link(sampler(x)).mean(0)), y.cpu(), self.weights)
@@ -150,10 +188,10 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
     def zero(self, network: Network) -> Histograms:
         return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
 
-    def compute(self, worker: WorkerData) -> Histograms:
+    def of_rows(self, worker: WorkerData) -> Histograms:
         network, few = worker.get_network(), self._too_small(worker)
         total = self.zero(network)
-        withheld = len(worker.get_encoded().places(worker.name, THRESHOLDS)) - len(worker.places)
+        withheld = len(worker.all_places) - len(worker.places)
         for outputs, targets in self.batches(worker):
             hidden = np.isin(outputs.subgroups, few)
             total = add(
@@ -186,7 +224,7 @@ class AnswerCounts(CalibratedStatistic[Tensor]):
     def zero(self, network: Network) -> Tensor:
         return torch.zeros(2, network.schema.task.conformal_groups, CONFIDENCES, dtype=torch.int64)
 
-    def compute(self, worker: WorkerData) -> Tensor:
+    def of_rows(self, worker: WorkerData) -> Tensor:
         task = worker.get_network().schema.task
         parts = (RowsAtHand(task, *own) for own in self.batches(worker))
         return reduce(add, (part.answer_counts(self.calibrated, self.max_error) for part in parts))

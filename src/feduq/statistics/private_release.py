@@ -37,7 +37,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
     def zero(self, network: Network) -> PrivateSums:
         return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
 
-    def compute(self, worker: WorkerData) -> PrivateSums:
+    def of_rows(self, worker: WorkerData) -> PrivateSums:
         """Nothing is withheld and no output is refused, since either would tell of the rows without noise."""
         network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.posterior)
         total, distance = self.zero(network), self.calibrated.distance

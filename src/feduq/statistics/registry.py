@@ -9,6 +9,7 @@ from feduq.statistics.counts import (
     CategoryNames,
     LabelCounts,
     LabelNames,
+    MemberRows,
     SubgroupCounts,
     SubgroupValues,
     ThresholdRows,
@@ -17,6 +18,7 @@ from feduq.statistics.counts import (
 from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums
 from feduq.statistics.held_out import (
     AnswerCounts,
+    HeldOutLoss,
     LogLossDerivatives,
     ScoreHistograms,
     StandardisedErrors,
@@ -25,7 +27,7 @@ from feduq.statistics.held_out import (
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram, TargetMoments, TargetSpread
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
-from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, HeadSums
+from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, FoldSums, HeadSums
 from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.validation_sums import ValidationSums
 
@@ -46,6 +48,9 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
     "training_rows": TrainingRows,
+    "member_rows": MemberRows,
+    "held_out_loss": HeldOutLoss,
+    "fold_sums": FoldSums,
     "threshold_rows": ThresholdRows,
     "standardised_errors": StandardisedErrors,
     "head_sums": HeadSums,

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -121,6 +121,39 @@ class FeatureSums(Statistic[ClassSums]):
     def _blocks(self, network: Network, width: int) -> list[int]:
         entries = self.projection.input_entries(network.schema.encoder.distance_inputs)
         return [width - entries, entries]
+
+
+@dataclass(frozen=True)
+class FoldSums(Statistic[dict[str, ClassSums]]):
+    """Sums what `FeatureSums` does for each member without its fold, by its number, and for the first with "all".
+
+    Two of these sums differ by folds, so each fold is evened out by itself.
+    """
+
+    row_set = TRAINING
+
+    posterior: Posterior
+    projection: Projection
+
+    @cached_property
+    def first(self) -> FeatureSums:
+        return FeatureSums(Posterior(self.posterior.members[:1]), self.projection)
+
+    def zero(self, network: Network) -> dict[str, ClassSums]:
+        return dict.fromkeys(["all", *map(str, range(len(self.posterior.folds)))], self.first.zero(network))
+
+    def compute(self, worker: WorkerData) -> dict[str, ClassSums]:
+        samplers, done = list(map(worker.sampler, self.posterior.folds)), 0
+        totals = dict.fromkeys(["all", *map(str, range(len(samplers)))], worker.zero(self.first))
+        # The largest comes last, and makes up for too few rows that the others have left out.
+        for number, own in sorted(enumerate(worker.folds(len(samplers))), key=lambda pair: len(pair[1].all_places)):
+            rows = CommonRows.of(own, samplers[0], elsewhere=done)
+            done += len(rows.places)
+            for member, sampler in enumerate(samplers if len(rows.places) else ()):
+                keys = ["all"] * (member == 0) + [str(member)] * (member != number)
+                sums = keys and self.first.of_rows(own, rows.under(sampler))
+                totals |= {key: add(totals[key], sums) for key in keys}
+        return totals
 
 
 def projection_for(network: Network) -> Projection:

@@ -60,7 +60,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
         nothing = part_summary(network.schema.task, outputs, np.zeros(0), self.calibrated)
         return LeftOut(self._federated(network, outputs, None), nothing, nothing)
 
-    def compute(self, worker: WorkerData) -> LeftOut:
+    def of_rows(self, worker: WorkerData) -> LeftOut:
         network, rows = worker.get_network(), worker.rows
         network.schema.check(rows)
         outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, rows)

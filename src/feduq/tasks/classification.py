@@ -66,6 +66,10 @@ class Classification(ClassPresentation, Task):
         # So few classes do not fill a CPU's vector register. With the classes first, the softmax runs across rows.
         return F.cross_entropy(outputs.T[None], targets[None], reduction="none").view(-1)
 
+    def held_out_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the Brier score."""
+        return (outputs.softmax(1) - F.one_hot(targets, self.outputs)).square().sum(1).nan_to_num(2.0)
+
     def link(self, outputs: Tensor) -> Tensor:
         return outputs.double().softmax(-1)
 

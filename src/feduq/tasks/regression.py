@@ -84,6 +84,11 @@ class Regression(Task):
         slope = 1 - log_ratio.detach().clamp(max=math.log(_OUTLIER)).exp()  # of the likelihood, in the log-variance
         return mean_loss + _VARIANCE_SHARE * slope * (outputs[:, 1] - outputs[:, 1].detach())
 
+    def held_out_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the squared error in standard deviations of the target, cut off where it is wild."""
+        errors = (self.link(outputs.cpu())[:, 0] - self._decoded(targets.cpu())) / self.target_std
+        return errors.nan_to_num(_FAR).clamp(-_FAR, _FAR).square()
+
     def link(self, outputs: Tensor) -> Tensor:
         mean, log_variance = outputs.double().unbind(-1)
         std = (log_variance.clamp(*_LOG_VARIANCE) / 2).exp()

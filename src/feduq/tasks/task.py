@@ -72,6 +72,13 @@ class Likelihood(ABC):
         """Return the same as `loss`, in the way that is fastest for the rows of many workers at once."""
         return self.loss(outputs, targets)
 
+    def held_out_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's loss for early stopping, [N], which is at least 0.
+
+        It should not punish a confidence that calibration will correct.
+        """
+        return self.loss(outputs, targets).abs()
+
     @abstractmethod
     def link(self, outputs: Tensor) -> Tensor:
         """Convert outputs [..., K] to the parameters of predictive distributions, in float64. These are the samples."""

@@ -103,11 +103,17 @@ class LocalWorkers(Workers):
         """Return the key from which a secret split is drawn. Another share or seed gives an independent split."""
         return hmac.new(self.secret, f"{holdout.share!r} {holdout.seed}".encode(), "sha256").hexdigest()
 
-    def weight(self, worker: str, setup: Setup) -> int:
-        """Return a worker's weight by size: its training rows, or in a private job its public number of rows."""
-        if setup.private:
-            return len(self._worker_rows[worker])
-        return len(self._prepared_for(setup).encoded.places(worker, TRAINING))
+    def weight(self, request: TrainRequest, assignment: Assignment) -> int:
+        """Return an assignment's weight by size: its training rows, or in a private job the public number of rows."""
+        if request.setup.private:
+            return len(self._worker_rows[assignment.worker])
+        return len(self._training_rows(request, assignment))
+
+    def _training_rows(self, request: TrainRequest, assignment: Assignment) -> Index:
+        worker, left_out = assignment.worker, request.plan.left_out(assignment.member)
+        return self._prepared_for(request.setup).encoded.places(
+            None if worker == EVERYONE else worker, TRAINING, left_out
+        )
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         prepared = self._prepared_for(request.setup)
@@ -134,7 +140,7 @@ class LocalWorkers(Workers):
 
     def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
         network, encoded = cache(lambda: self._build(setup)), lambda: self._prepared_for(setup).encoded
-        samplers: dict[int, Sampler] = {}
+        samplers: dict[int, Sampler] = {}  # each keeps its posterior, and so its id
 
         def sampler(posterior: Posterior) -> Sampler:
             """All workers share one, since making it tries the network out."""
@@ -233,13 +239,12 @@ class LocalWorkers(Workers):
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         """Make an assignment's work item. Return None if it goes on from kept weights that the worker lacks."""
-        kept, encoded = self._kept.get(_key(request, assignment), _NOTHING), prepared.encoded
-        start = request.starts[assignment.member]
+        kept, start = self._kept.get(_key(request, assignment), _NOTHING), request.starts[assignment.member]
         if assignment.from_kept:
             if kept.state is None:
                 return None
             start = prepared.network.layout.completed(kept.state, start)
-        rows = encoded.places(None if assignment.worker == EVERYONE else assignment.worker, TRAINING)
+        rows = self._training_rows(request, assignment)
         if request.plan.noise:
             # How many rows are held out is a secret, so a step is divided by what the public count leads one to expect.
             names = self.names if assignment.worker == EVERYONE else [assignment.worker]

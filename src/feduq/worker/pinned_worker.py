@@ -53,11 +53,13 @@ class PinnedWorker(SiteWorker):
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         if request.setup.private:
             return super().train(request)
-        rows, least = self.weight(self._name, request.setup), self._least
+        rows, least = [self.weight(request, own) for own in request.assignments], self._least
         # To leave a short last batch out would let a step on all rows differ from another by those few.
-        size = next(size for size in count(max(request.plan.batch_size, least)) if not 0 < rows % size < least)
+        size = next(
+            size for size in count(max(request.plan.batch_size, least)) if not any(0 < n % size < least for n in rows)
+        )
         # In one order, a batch that is larger by one would add one row.
-        seed = derive(self._order_seed, request.seed, rows, size)
+        seed = derive(self._order_seed, request.seed, *rows[:1], size)
         return super().train(replace(request, plan=replace(request.plan, batch_size=size), seed=seed))
 
     def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:

@@ -24,11 +24,11 @@ class SimulatedSums(SummedWorkers):
 
     def _sum_updates(self, request: TrainRequest, like: dict[str, UpdateSums]) -> Tensor:
         totals = {key: torch.zeros(word_count(example), dtype=torch.int64) for key, example in like.items()}
-        rows = {worker: self._local.weight(worker, request.setup) for worker in self.roster}
-        able = tuple(own for own in request.assignments if rows[own.worker] >= self._build(request.setup).least_rows)
+        rows = {own: self._local.weight(request, own) for own in request.assignments}
+        able = tuple(own for own in request.assignments if rows[own] >= self._build(request.setup).least_rows)
         for reply in self._local.train(replace(request, assignments=able)):
             for row, (worker, member, *_) in enumerate(reply.assignments):
-                weight = rows[worker] if self._by_size else 1
+                weight = rows[reply.assignments[row]] if self._by_size else 1
                 terms, key = UpdateSums.of(reply, row, request.starts[member], weight), member_key(member)
                 try:
                     totals[key] += to_words(terms, like[key], len(self.roster))

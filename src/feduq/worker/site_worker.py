@@ -58,6 +58,10 @@ class SiteWorker(LocalWorkers):
         else:
             lots[chosen] = 0
 
+    def _training_rows(self, request: TrainRequest, assignment: Assignment) -> Index:
+        rows = super()._training_rows(request, assignment)
+        return rows[:0] if request.plan.folds and len(rows) < self.crowd.min_rows else rows
+
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         item = super()._work_item(request, assignment, prepared)
         if item is None or request.plan.noise or not len(item.rows):

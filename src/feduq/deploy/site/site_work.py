@@ -253,14 +253,14 @@ class SiteWork:
     ) -> dict[str, UpdateSums]:
         """Train, and return the site's terms of each member's sums. With too few rows to train on, they are zeros."""
         assert request.masking
-        rows = worker.weight(request.site, train.setup)
-        if rows < self._network(train.setup).least_rows:
+        rows = {own: worker.weight(train, own) for own in train.assignments}
+        if not (able := tuple(own for own in rows if rows[own] >= self._network(train.setup).least_rows)):
             self._kept.write(request.job, train, {}, digest)
             return zeros
-        weight = rows if request.masking.by_size else 1
-        return {
-            member_key(own.member): UpdateSums.of(reply, row, train.starts[own.member], weight)
-            for reply in self._train(request, train, worker, digest)
+        weights = rows if request.masking.by_size else dict.fromkeys(rows, 1)
+        return zeros | {
+            member_key(own.member): UpdateSums.of(reply, row, train.starts[own.member], weights[own])
+            for reply in self._train(request, replace(train, assignments=able), worker, digest)
             for row, own in enumerate(reply.assignments)
         }
 

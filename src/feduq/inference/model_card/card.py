@@ -26,6 +26,7 @@ _METHODS = {
     "swag": "one averaged model, with several draws from a Gaussian over its weights",
     "swag-rounds": "one averaged model, with several draws from a Gaussian over its last rounds' weights",
     "laplace": "one averaged model, with several draws from a Gaussian over its last layer",
+    "cross-ensemble": "an ensemble in which each member leaves out one fold of the rows",
     "one-round": "a last layer that is solved in one exchange from the workers' summed features",
     "pooled": "one model that is trained on all rows in one place, which is not federated",
 }
@@ -98,7 +99,7 @@ def _method(record: Record) -> list[str]:
     if record.names_path("start_from"):
         items.append("Training went on from an earlier model, whose rows this card does not describe.")
     if rounds := record.remarks.get("rounds"):
-        items.append(f"Rounds of training: {len(rounds):,}.")
+        items.append(f"Rounds of training: {record.remarks.get('best_round', len(rounds)):,}.")
     if rows := record.remarks.get("recalibrated_on"):
         items.append(f"One site then set the probabilities and thresholds anew, on {rows:,} rows of its own.")
         if record.site_columns.get("columns"):
@@ -111,7 +112,9 @@ def _method(record: Record) -> list[str]:
 def _held_out(record: Record) -> str:
     """Say how many rows were held out or, where they were not all counted, by which rule."""
     config, rows = record.config, record.held_out.get("rows")
-    if rows and not record.remarks.keys() & {"withheld", "absent"}:
+    if folds := record.remarks.get("folds"):
+        amount = f"All rows trained, in {folds} folds. Each was scored by the one member that never saw it"
+    elif rows and not record.remarks.keys() & {"withheld", "absent"}:
         amount = f"{rows:,} rows, or {rows / sum(record.workers.values()):.0%}, were held out of training"
     else:
         amount = f"Rows were held out of training with a chance of {record.setup.holdout.share:.0%}"
