@@ -69,20 +69,25 @@ class WorkerData:
     train_alone: Callable[["AloneTraining", Sequence[Index], State | None], list[State]]
     crowd: Crowd
     zero: Callable[["Statistic[Any]"], Any]  # a statistic's, which all workers of the process share
+    pooled: bool = False  # see `Query`
     fold: Range | None = None  # with it, the rows are those of one fold, as a term of a sum over all folds
 
     @cached_property
     def places(self) -> Index:
         """The places of the encoded rows that the query stands for, or none if they are too few to share."""
         assert isinstance(self.row_set, RowSet)
-        summed = self.get_encoded().places(self.name, HELD_OUT, (0, 1)) if self.fold else self.all_places
+        summed = self._places(HELD_OUT, (0, 1)) if self.fold else self.all_places
         return self.all_places[: None if self.may_share(len(summed), f"its {self.row_set.use}") else 0]
 
     @property
     def all_places(self) -> Index:
         """The same, however few they are."""
         assert isinstance(self.row_set, RowSet)
-        return self.get_encoded().places(self.name, HELD_OUT if self.fold else self.row_set, self.fold)
+        return self._places(HELD_OUT if self.fold else self.row_set, self.fold)
+
+    def _places(self, row_set: RowSet, held_out: Range | None) -> Index:
+        places = self.get_encoded().places(None if self.pooled else self.name, row_set, held_out)
+        return places[:0] if self.pooled and self.name != self.crowd.first else places
 
     def folds(self, count: int) -> list["WorkerData"]:
         """Return the worker once for each fold."""
@@ -114,6 +119,7 @@ class Query(ABC, Generic[Reply]):
     public: ClassVar[bool] = False  # the reply holds only names and row counts, and so is never masked
     begins_job: ClassVar[bool] = False  # a site reads its rows anew for it, and the reply shows if they have changed
     noisy: ClassVar[bool] = False  # the reply is differentially private, and so a private job may ask for it
+    pooled: ClassVar[bool] = False  # the first worker of a process sums everyone's encoded rows, and the others none
     has_min_rows: ClassVar[bool] = False  # it asks for the names that have its own `min_rows` rows
 
     @abstractmethod

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.calibration.projection import Projection
-from feduq.data.holdout import HELD_OUT, TRAINING
 from feduq.data.rows import Array, Index
 from feduq.data.unusual_values import Bounds, roughly, sample_step
 from feduq.errors import listing
@@ -61,13 +60,11 @@ class CommonRows:
     def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True, elsewhere: int = 0) -> "CommonRows":
         """Return the rows that a worker sums, and note what it withholds. `small_classes` keeps the joined class.
 
-        Rows hide among all those of their process. So a simulation's first worker sums everyone's, and the others none.
-        `elsewhere` counts the rows that are summed in other folds.
+        Rows hide among all those of their process, so the query must be `pooled`. `elsewhere` counts the rows that are
+        summed in other folds.
         """
         encoded, crowd = worker.get_encoded(), worker.crowd
-        places = encoded.places(None, HELD_OUT if worker.fold else TRAINING, worker.fold)
-        places = worker.places if crowd.min_rows == 1 else places[: None if worker.name == crowd.first else 0]
-        rows = CommonRows(sampler, encoded, places, least := crowd.min_rows)
+        rows = CommonRows(sampler, encoded, worker.all_places, least := crowd.min_rows)
         while len(rows.places):
             if rows._small.any():
                 worker.withhold("the feature sums of classes", least)

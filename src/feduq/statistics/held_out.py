@@ -49,7 +49,7 @@ class UnseenStatistic(Statistic[Reply]):
 class HeldOutLoss(UnseenStatistic[Tensor]):
     """Sums the loss by which training stops early, for each member: [M]. Members with folds share one sum."""
 
-    row_set = SCALING
+    row_set, pooled = SCALING, True
 
     def zero(self, network: Network) -> Tensor:
         return torch.zeros(1 if self.posterior.cross else len(self.posterior), dtype=torch.float64)

@@ -46,7 +46,7 @@ class ClassSums:
 class HeadSums(Statistic[ClassSums]):
     """Sums the features as the last layer gets them. In regression, the encoded target is one more entry at the end."""
 
-    row_set = TRAINING
+    row_set, pooled = TRAINING, True
 
     member: Posterior  # of one member
 
@@ -78,7 +78,7 @@ class FeatureSums(Statistic[ClassSums]):
     The last class stands for all those that have too few rows.
     """
 
-    row_set = TRAINING
+    row_set, pooled = TRAINING, True
 
     member: Posterior  # of one member
     projection: Projection
@@ -130,7 +130,7 @@ class FoldSums(Statistic[dict[str, ClassSums]]):
     Two of these sums differ by folds, so each fold is evened out by itself.
     """
 
-    row_set = TRAINING
+    row_set, pooled = TRAINING, True
 
     posterior: Posterior
     projection: Projection
@@ -180,7 +180,7 @@ class KroneckerFactors:
 class Curvature(Statistic[KroneckerFactors]):
     """Sums the Kronecker factors of one member's last layer over the training rows."""
 
-    row_set = TRAINING
+    row_set, pooled = TRAINING, True
 
     member: Posterior  # of one member
 

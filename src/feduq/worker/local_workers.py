@@ -156,7 +156,8 @@ class LocalWorkers(Workers):
         for name, rows in self._worker_rows.items():
             shared = network, encoded, sampler, self.min_rows, self.withheld, self.closed
             train_alone = partial(self._train_alone, name, setup)
-            yield name, query.compute(WorkerData(name, rows, query.row_set, *shared, train_alone, self.crowd, zero))
+            worker = WorkerData(name, rows, query.row_set, *shared, train_alone, self.crowd, zero, query.pooled)
+            yield name, query.compute(worker)
 
     def kept(self, run: str) -> dict[str, Tensor]:
         return {
