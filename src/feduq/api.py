@@ -220,8 +220,8 @@ def calibrate(predictor: Predictor, data: Any, **settings: Unpack[CalibrateKeywo
 
     Args:
         predictor: The trained model, which is not changed.
-        data: One data set of labelled rows that did not train the model. If it is all rows of one of the model's
-            workers, those that were held out are found again, and only they are used.
+        data: One data set of labelled rows. Each is scored only by weights that cannot have trained on it, so a model
+            with one split uses only the share that it holds out. `calibration_share=1` says that all rows are new.
         settings: The settings for decisions and for reading a table. The defaults are the model's own.
 
     Returns:

@@ -31,6 +31,8 @@ class Rules:
     json_digest: bool = True  # a given schema is known by its values, and not by `schema_text`
     frozen_base: bool = True  # see `ModelSpec`
     top_up: bool = True  # see `Holdout`
+    content_lots: bool = True  # see `Holdout.content`
+    yes_words: bool = True  # Y, yes and true are one class
     signals: bool = True  # may go to `cnn1d`
     robust_encoding: bool = True  # image files keep more than 8 bits, and a few wild targets do not set the scale
     skew: bool = True  # the workers' differences count in the defaults
@@ -49,6 +51,7 @@ class Rules:
 # By the last format that had them, the defaults of settings and the fields of `Rules` that have changed since.
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
+    | {"content_lots": False, "yes_words": False}
     | {"method": "global", "early_stopping": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}

@@ -121,7 +121,7 @@ def calibrate(
     saved: Saved,
     /,
     *,
-    data: Annotated[str, basic("One site's labelled rows. Of a worker's own rows, only the held-out ones are used.")],
+    data: Annotated[str, basic("One site's labelled rows. None is scored by weights that it may have trained.")],
     out: Annotated[Path, basic("The folder for the calibrated model.")],
     model: OwnModel = None,
     backbone: MovedBackbone = None,

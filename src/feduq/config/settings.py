@@ -204,7 +204,8 @@ class DecisionSettings:
     """The settings for what calibration promises of sets, intervals and statuses."""
 
     calibration_share: float | None = _setting(None, number("[0, 1)"),
-        "The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25.")
+        "The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25. "
+        "In calibrate, 1 says that none of the rows trained the model.")
     coverage: float = _setting(0.9, number("(0, 1)"),
         "How often a set or an interval is to hold the truth.")
     coverage_by: str = _setting("class", choice("class", "overall"),
@@ -307,7 +308,7 @@ READING = (
 SHAPING = ("text", "window", "stride")
 # The settings for what calibration promises. A model brings them along to `start_from` and to `calibrate`.
 DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if setting.name != "calibration_share")
-CALIBRATE_SETTINGS = (*DECISIONS, "target", "columns", "missing", "decimal", "date_order")
+CALIBRATE_SETTINGS = (*DECISIONS, "calibration_share", "target", "columns", "missing", "decimal", "date_order")
 # The settings in which the methods of one comparison may differ. All are judged on the same rows and splits.
 _OF_A_METHOD = (*fields(TrainingSettings), *fields(AveragingSettings), *fields(UncertaintySettings))
 METHOD_SETTINGS = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feduq.data.labels import group_keys
+from feduq.data.row_keys import Columns, mixed, row_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.seeds import derive
 
@@ -55,6 +56,9 @@ class Holdout:
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
     secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
+    content: Columns | None = (
+        None  # a row's lot follows from its content, in a table from these columns; None: its place
+    )
 
     @property
     def range(self) -> Range:
@@ -69,10 +73,18 @@ def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
     """
     if not holdout.share:
         return np.zeros(len(rows))
+    if rows.groups is None and holdout.content is not None:
+        keys = mixed(row_keys(rows, holdout.content) + np.uint64(derive(holdout.seed, "holdout")))
+        return (keys >> np.uint64(11)) / 2.0**53
     if rows.groups is None:
         return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
-    keys, codes = group_keys(rows.groups)
-    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]
+    groups, codes = group_keys(rows.groups)
+    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in groups])[codes]
+
+
+def fold_of(lots: Array, folds: int) -> Index:
+    """Return the number of the fold that each lot lies in, [N]."""
+    return np.searchsorted([fold(number, folds)[0] for number in range(1, folds)], lots, "right")
 
 
 def on_grid(share: float) -> float:

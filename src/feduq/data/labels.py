@@ -1,6 +1,6 @@
 """Normalising and matching class labels. 1, 1.0 and "1" are one label, however a worker's file spells it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ import pandas as pd
 from feduq.data.rows import Array, Index
 
 Label = bool | int | float | str
+_TRUTHS = dict.fromkeys(["y", "yes", "true"], True) | dict.fromkeys(["n", "no", "false"], False)
 
 
 def plain(label: object) -> Label:
@@ -55,17 +56,34 @@ def loosely(label: Label) -> str:
     return str(label).casefold().removesuffix(".")
 
 
+def truth_of(label: Label) -> bool | None:
+    """Return True for a spelling of yes, False for one of no, and None for any other label."""
+    return _TRUTHS.get(loosely(label))
+
+
+def meaning_among(labels: Iterable[Label]) -> Callable[[Label], object]:
+    """Return a function that gives one value for all spellings of a label, as `loosely` does, and of yes and of no.
+
+    Beside other single letters, as in X, Y and Z, the letters Y and N stand for themselves.
+    """
+    letters = any(len(text := loosely(label)) == 1 and text.isalpha() and text not in _TRUTHS for label in labels)
+    return lambda label: text if len(text := loosely(label)) == 1 and letters else _TRUTHS.get(text, text)
+
+
 def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
     """Return each label's index in `classes`, or -1.
 
-    A label that matches no class exactly may match `loosely`.
+    A label that matches no class exactly may match `loosely`, or else by `meaning_among`.
     """
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
     known |= {str(label): place for label, place in known.items()}
 
+    labels = list(labels)
+    forms = loosely, meaning_among([*labels, *classes])
+
     def find(label: Label) -> int:
         text = str(label)
-        matches = (at for at, name in enumerate(classes) if loosely(name) == loosely(text))
+        matches = (at for form in forms for at, name in enumerate(classes) if form(name) == form(text))
         return known[text] if text in known else next(matches, -1)
 
     return [known[label] if label in known else find(label) for label in labels]

@@ -1,7 +1,7 @@
 """The types that hold a data set as it was read, before any encoding."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,14 @@ def concatenate_labels(parts: list[Array]) -> Array:
     return np.concatenate(parts, dtype=object if len({part.dtype.kind for part in parts}) > 1 else None)
 
 
+class Dealt(NamedTuple):
+    """The data set that a simulation dealt some rows from."""
+
+    whole: "Rows"
+    places: Index  # of the rows in it
+    keys: dict[Any, Array]  # of all its rows, which the workers share once `row_keys` has found them
+
+
 @dataclass(frozen=True)
 class Rows:
     """A data set of N rows: the inputs `x` and, where it has them, labels, groups and owners of shape [N]."""
@@ -26,6 +34,7 @@ class Rows:
     groups: Array | None = None
     owners: Array | None = None  # the worker that each row belongs to, where a column tells
     tensors: bool = False  # the user gave tensors, so their own functions get tensors back
+    dealt: Dealt | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -39,7 +48,8 @@ class Rows:
     def take(self, index: Index) -> "Rows":
         """Return the rows at these indices."""
         y, groups, owners = (None if values is None else values[index] for values in (self.y, self.groups, self.owners))
-        return replace(self, x=self.x[index], y=y, groups=groups, owners=owners)
+        dealt = self.dealt and self.dealt._replace(places=self.dealt.places[index])
+        return replace(self, dealt=dealt, x=self.x[index], y=y, groups=groups, owners=owners)
 
     @staticmethod
     def join(origin: str, parts: "list[Rows]") -> "Rows":

@@ -110,6 +110,8 @@ class Coordinator:
         # Weights that stay at the workers cannot be judged.
         if (judge := self.judge) and plan.sync_threshold is None and (averaged or len(starts) == 1):
             spec = replace(spec, judge=lambda workers, own: judge(workers, Posterior(own, cross=bool(plan.folds))))
+            # On rows that it may have trained on, the start would always seem best.
+            spec = replace(spec, judges_start=self.start is not None and not self.setup.holdout.doubt)
         return self.run(spec, starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:

@@ -38,6 +38,7 @@ class RunSpec:
     on_round: "RoundHook | None" = None
     title: str | None = None  # what messages call the run, in place of its name
     judge: Callable[[Workers, State], Tensor] | None = None  # the members' held-out losses, for early stopping
+    judges_start: bool = False  # the first weights are a model, which no worse round is to replace
 
 
 @dataclass
@@ -66,6 +67,10 @@ def run_rounds(
 ) -> Iterator[Run]:
     """Take `run` through the rounds that it has not had. It is yielded after each, when it can be checkpointed."""
     reported, first = set[str](), len(run.losses)
+    if spec.judge and spec.judges_start and spec.rounds and not first:
+        losses = spec.judge(metered := Metered(workers), State.stack(list(run.members.values())))
+        keep_best(run.members, losses, 0, spec.rounds, run.notes)
+        run.cost += metered.cost
     with bar(spec.title or spec.name, spec.rounds - first) as advance:
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
             plan, last = replace(spec.plan, lr_factor=spec.rate(r)), r == spec.rounds - 1

@@ -131,13 +131,14 @@ def read_model(path: Path) -> Saved:
         raise FeduqError(f"The saved model {path} is damaged ({cause(error)}).") from error
 
 
-def know_worker(saved: Saved, worker: str, rows: Rows, held_out: Array | None) -> None:
+def know_worker(saved: Saved, worker: str, rows: Rows, lots: Array | None) -> None:
     """Add the hash of a worker's rows to its own copy of a model, so that `calibrate` finds its held-out rows.
 
-    Where those follow from a secret, `held_out` [N] marks them.
+    Where those follow from a secret, `lots` [N] has each row's lot.
     """
     if fingerprint := encoded_fingerprint(schema := saved.record.setup.schema, rows):
-        split = "" if held_out is None else sealed(schema, rows, held_out)
+        share, folds = saved.record.setup.holdout.share, saved.record.remarks.get("folds")
+        split = "" if lots is None else sealed(schema, rows, lots, share, folds)
         known = {"worker_fingerprints": {worker: fingerprint}, "sealed_split": split}
         write_description(saved.path, read_description(saved.path) | known)
 

@@ -23,6 +23,14 @@ from feduq.tasks.prediction import Prediction, joined
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ancestor:
+    """An earlier training that a model's weights come from. Of weights that came without a record, nothing is known."""
+
+    workers: dict[str, int] = field(default_factory=dict)
+    date: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Record:
     """The record of how a model was trained: its method, settings, workers and cost."""
 
@@ -43,6 +51,21 @@ class Record:
     exposed: list[str] = field(default_factory=list)  # the columns and classes through which rows may show
     target_name: str | None = None  # of the Series that held the labels
     sealed_split: str = ""  # in a pinned site's own copy: its held-out rows, which only its rows open
+    date: str | None = None  # the day of training; models before format 4 have none
+    ancestors: tuple[Ancestor, ...] = ()  # the latest first
+
+    @property
+    def lineage(self) -> tuple[Ancestor, ...]:
+        """This training and all earlier ones, the latest first. Before format 4, a start left only its path."""
+        unknown = (Ancestor(),) * self.names_path("start_from")
+        return Ancestor(workers=self.workers, date=self.date), *(self.ancestors or unknown)
+
+    @property
+    def lots_stay(self) -> bool:
+        """Whether any row's lot can be drawn again from that row alone, whatever other rows come with it."""
+        holdout = self.setup.holdout
+        known = holdout.share > 0 and not holdout.secret and "pinned" not in self.remarks
+        return known and (holdout.content is not None or "group" in self.config)
 
     @property
     def target(self) -> str | None:

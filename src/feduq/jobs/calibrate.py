@@ -23,7 +23,7 @@ from feduq.config.settings import (
 from feduq.data import sources
 from feduq.data.holdout import Holdout, draw_lots
 from feduq.data.relabelling import relabelled
-from feduq.data.rows import Array, Rows
+from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
@@ -38,6 +38,7 @@ from feduq.inference.model_outputs import ModelOutputs
 from feduq.inference.trained_model import TrainedModel
 from feduq.jobs.held_out_check import FEWEST_ROWS, kept_figures, tell_figures
 from feduq.jobs.unseen_rows import unseen_rows
+from feduq.models.posterior import Sampler
 from feduq.monitoring.site_columns import site_columns
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
@@ -51,20 +52,23 @@ _OF_TRAINING = (*READING, *SHAPING, *DECISIONS, "min_rows", "workers", "partitio
 
 def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) -> TrainedModel:
     """Return the model with its probabilities and thresholds set anew from those rows of `data` that it never saw."""
-    settings = _settings(model.record.config, given)
+    if (share := given.get("calibration_share")) not in (None, 1):
+        raise FeduqError("In calibrate, calibration_share can only be 1, which says that no row trained the model.")
+    settings = _settings(model.record.config, {**given, "calibration_share": None})
     name, rows = _read(model, data, settings)
     with collect_for_card() as said:
-        result = _calibrated(_allowing_negatives(model, rows), name, rows, settings)
+        result = _calibrated(_allowing_negatives(model, rows), name, rows, settings, share == 1)
     columns = site_columns(model.schema.encoder, rows, settings.min_rows) if len(rows) >= FEWEST_ROWS else {}
     return replace(result, record=replace(result.record, promise_warnings=said, site_columns=columns))
 
 
-def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) -> TrainedModel:
+def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, all_new: bool) -> TrainedModel:
     """Return the model as the site's rows calibrate it, with its figures on them. `name` is that of their file."""
     record, task = model.record, model.schema.task
-    unseen = unseen_rows(record, name, rows, settings)
-    parts = [part.take(np.flatnonzero(task.class_of(task.encode(part.labels)) >= 0)) for part in unseen]
-    if sum(map(len, parts)) < sum(map(len, unseen)):
+    unseen, members = unseen_rows(record, name, rows, settings, all_new)
+    named = [(task.class_of(task.encode(part.labels)) >= 0).numpy() for part in unseen]
+    parts = [part.take(np.flatnonzero(own)) for part, own in zip(unseen, named, strict=True)]
+    if not (kept := np.concatenate(named)).all():
         note_for_card("shortfall", "The site has labels that the model does not know. No promise covers such rows.")
     if not (parts := [part for part in parts if len(part)]):
         raise FeduqError(f"{rows.origin} has no row that the model did not train on. Pass new rows.")
@@ -78,7 +82,10 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) 
     known = record.class_counts or counts.tolist()
     promises = infer_promises(site, settings, model.schema, known, record.remarks.get("positive"))
     before = _starting_point(model, counts)
-    outputs = all_outputs(model.sampler, before.distance, promises.subgroups, joined)
+    if members is None:
+        outputs = all_outputs(model.sampler, before.distance, promises.subgroups, joined)
+    else:
+        outputs = _out_of_fold(model, promises, joined, members[kept])
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
     lots = np.concatenate([draw_lots(str(number), part, split) for number, part in enumerate(parts)])
     calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises)
@@ -94,6 +101,18 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) 
     )
     result = replace(model, record=replace(record, config=config, remarks=remarks), calibrated=calibrated)
     return replace(result, record=replace(result.record, held_out=_report(model, result, outputs, joined)))
+
+
+def _out_of_fold(model: TrainedModel, promises: Promises, rows: Rows, members: Index) -> ModelOutputs:
+    """Return each row's outputs under the one member that `members` [N] names."""
+    parts = []
+    for member in np.unique(members).tolist():
+        sampler, distance = (
+            Sampler(model.network, model.posterior.folds[member]),
+            model.calibrated.of_fold(member).distance,
+        )
+        parts.append(all_outputs(sampler, distance, promises.subgroups, rows.take(np.flatnonzero(members == member))))
+    return ModelOutputs.join(parts)[members.argsort(kind="stable").argsort()]
 
 
 def _settings(config: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -119,9 +138,26 @@ def _read(model: TrainedModel, data: Any, settings: Settings) -> tuple[str, Rows
         rows = sources.read(data, name, replace(settings, **keys), labelled=True)
     if not len(rows := relabelled({name: windowed(rows, settings, split=True)}, settings)[0][name]):
         raise FeduqError(f"{rows.origin} has no labelled rows to calibrate on.")
+    _check_classes(model, rows)
     EvaluationSets({name: rows}, {}).check(model.schema, "They are left out.")
     model.schema.encoder.warn_of_shifts(rows.x)
     return name, rows
+
+
+def _check_classes(model: TrainedModel, rows: Rows) -> None:
+    """Refuse rows that have unknown labels and lack a class of which they should have several."""
+    task = model.schema.task
+    found = task.class_of(task.encode(rows.labels)).numpy()
+    if (found >= 0).all() or (found < 0).all():
+        return
+    counts = model.record.class_counts or [1] * len(task.classes)
+    absent = (k for k, count in enumerate(counts) if count / sum(counts) * len(rows) >= 3 and k not in found)
+    if lost := [task.classes[k] for k in absent]:
+        strange = listing(sorted(set(map(str, rows.labels[found < 0]))))
+        raise FeduqError(
+            f"{rows.origin} has no row of the class {listing(lost)}, but has labels that the model does not know: "
+            f"{strange}. Spell them as the model does, or remove those rows."
+        )
 
 
 def _allowing_negatives(model: TrainedModel, rows: Rows) -> TrainedModel:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from feduq.federation.rounds import Run
 from feduq.federation.traffic import Cost
 from feduq.federation.update_transforms import describe_outliers, find_outliers
 from feduq.inference.predictor import Predictor, unwrap
-from feduq.inference.trained_model import Record, TrainedModel
+from feduq.inference.trained_model import Ancestor, Record, TrainedModel
 from feduq.jobs.privacy_budgets import Budgets
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
@@ -67,7 +68,9 @@ class Fitting:
         posterior, fitted = self.arguments.methods[method].fit(replace(self.coordinator_of(method), on_round=on_round))
         predictor = self._predictor(method, posterior, fitted, *self._calibrator.calibrate(method, posterior))
         remarks = unwrap(predictor).record.remarks
-        if remarks.get("best_round", rounds := self.coordinator.settings.rounds) < rounds:
+        if remarks.get("best_round") == 0:
+            log.info(f"{method}: no round lowered the held-out loss, so the weights of start_from are kept.")
+        elif remarks.get("best_round", rounds := self.coordinator.settings.rounds) < rounds:
             log.info(f"{method}: the held-out loss was lowest after round {remarks['best_round']:,}, which is kept.")
         elif not self.budgets and exploded(fitted.losses):
             warn_on_card(
@@ -108,6 +111,7 @@ class Fitting:
         if doubt:
             remarks["no_guarantee"] = doubt
             warn(doubt)
+        start = self.arguments.start
         record = Record(
             method=method,
             setup=coordinator.setup,
@@ -118,6 +122,8 @@ class Fitting:
             remarks=remarks,
             worker_fingerprints=summary.worker_fingerprints,
             class_counts=summary.class_counts,
+            date=date.today().isoformat(),
+            ancestors=start.record.lineage if isinstance(start, TrainedModel) else (Ancestor(),) * (start is not None),
         )
         factory, scores = self.arguments.factory, self.arguments.scores
         return Predictor(TrainedModel(record, coordinator.network, posterior, calibrated, factory, scores))
@@ -139,7 +145,7 @@ class Fitting:
             remarks["definition"] = definition
         if fitted.coordinator.plan.folds:
             remarks["folds"] = fitted.coordinator.plan.folds
-        if fitted.runs and (best := best_round(fitted.runs[0].notes)):
+        if fitted.runs and (best := best_round(fitted.runs[0].notes)) is not None:
             remarks["best_round"] = best
         losses = enumerate(fitted.losses, 1)
         return remarks | {

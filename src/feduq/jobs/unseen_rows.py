@@ -1,8 +1,7 @@
-"""Finding, among a site's rows, those that a model did not train on.
+"""Finding, for each of a site's rows, the weights that did not train on it.
 
-A model knows each worker's name and number of rows and, from a simulation, one hash of all its rows together. Where
-the rows are a worker's, the rule that held some out gives the same ones again. A site with a roster draws them in
-secret, and finds them in its own copy of the model.
+A row's lot tells that, whether or not the row took part. Where lots follow from a row's place or from a secret, they
+can be drawn again only for a file that begins with a worker's rows, which the model knows by their number and a hash.
 """
 
 from collections.abc import Mapping
@@ -11,97 +10,117 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.checksums import fingerprint, joint_fingerprint
-from feduq.data.holdout import draw_lots
-from feduq.data.rows import Rows
+from feduq.data.holdout import draw_lots, fold_of
+from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import category
-from feduq.errors import FeduqError, listing, warn_on_card
+from feduq.errors import FeduqError, listing, warn, warn_on_card
 from feduq.inference.trained_model import Record
 from feduq.planning.datasets import Datasets, by_owner, split_rows
 from feduq.planning.holdout import warn_of_doubt
 from feduq.progress import log
 from feduq.schema.fingerprint import encoded_fingerprint, unsealed
 
+_IF_NEW = "If none of these rows trained it, pass --calibration-share 1."
 
-def unseen_rows(record: Record, name: str, rows: Rows, settings: Settings) -> list[Rows]:
-    """Return the rows that may calibrate the model, in parts, and say how they were chosen.
 
-    `name` is that of their file, and `settings` are those of the model's training.
+def unseen_rows(
+    record: Record, name: str, rows: Rows, settings: Settings, all_new: bool
+) -> tuple[list[Rows], Index | None]:
+    """Return the rows that may calibrate the model, in parts, and the member that is to score each, [N].
+
+    None stands for the whole model. `name` is that of the rows' file, and `settings` are those of the model's training.
+    `all_new` is the user's word that no row trained, which only a hash overrules.
     """
+    holdout, folds = record.setup.holdout, record.remarks.get("folds")
+    by_key = record.lots_stay and (rows.groups is not None or not settings.group)
     parts: Mapping[str, Rows] = {name: rows} if rows.owners is None else by_owner({name: rows})
-    if settings.partition and len(rows) == sum(record.workers.values()):
-        dealt = split_rows(Datasets({name: rows}, True, {}, {}), settings, False)[0]
-        parts = dealt if _are_all_workers(record, dealt) else parts
-    whole, holdout = _are_all_workers(record, parts), record.setup.holdout
-    result, trained, unknown = [], [], []
-    for owner, own in parts.items():
-        if (worker := owner if whole else _worker_of(record, owner, own)) is None:
-            result.append(own)
-            unknown += [] if rows.owners is not None and _is_new(record, owner) else [owner]
-        elif not holdout.share:
-            raise FeduqError(f"These are the rows of {worker}, and the model trained on all of them. Pass new rows.")
-        elif holdout.secret:
-            raise FeduqError(
-                f"These are the rows of {worker}, and with epsilon it is a secret which trained. Pass new rows."
+    dealt = {} if by_key else _as_dealt(record, name, rows, settings)
+    found, trained, unknown = [], [], []
+    for owner, own in (dealt or parts).items():
+        worker = owner if owner in dealt and owner in record.workers else _worker_of(record, owner, own)
+        lots = np.full(len(own), np.nan)  # of new rows
+        if worker or not (all_new or (dealt and owner not in record.workers) or _is_new(record, owner, own)):
+            if by_key:
+                lots = draw_lots(worker or owner, own, holdout)
+            elif worker := worker or _likely_worker(record, owner, own):
+                first = own.take(np.arange(count := record.workers[worker]))
+                lots[:count] = _lots_by_place(record, worker, first, settings)
+                if worker != owner and not all_new:  # what follows may be another worker's rows
+                    own, lots = first, lots[:count]
+            (trained if worker else unknown).append(worker or owner)
+        found.append((own, lots))
+    if trained or (unknown and by_key):
+        warn_of_doubt(holdout)
+        if folds:
+            log.info("Each row is scored by the member that left its fold out, so that rows which trained may serve.")
+            lots = np.concatenate([lots for _, lots in found])
+            return [own for own, _ in found], np.where(
+                np.isnan(lots), np.arange(len(lots)) % folds, fold_of(lots, folds)
             )
-        elif worker in record.remarks.get("pinned", ()):
-            if (held_out := unsealed(record.setup.schema, own, record.sealed_split)) is None:
-                raise FeduqError(
-                    f"These are the rows of {worker}, which has a roster and keeps it a secret which trained. Pass "
-                    "new rows, or the copy of the model that is under models/ in that site's folder."
-                )
-            result.append(own.take(held_out))
-            trained.append(worker)
-        elif settings.group and own.groups is None:
-            raise FeduqError(
-                f'These are the rows of {worker}. To find the held-out ones, they need "{settings.group}".'
-            )
-        else:
-            result.append(own.take(np.flatnonzero(draw_lots(worker, own, holdout) < holdout.share)))
-            trained.append(worker)
     if trained:
         log.info(f"The model trained on rows of {listing(trained)}, so only those that it held out are used.")
-        warn_of_doubt(holdout)
-    if unknown:
-        warn_on_card(
-            "seen_rows",
-            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, since they are not one "
-            "worker's rows as it had them. All are used. If any of them trained the model, no promise holds.",
-            "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
-            "trained it, no promise holds.",
+    if unknown and by_key:
+        warn(
+            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only the "
+            f"{holdout.share:.0%} that training would have held out. {_IF_NEW}"
         )
-    return result
+    return [own.take(np.flatnonzero(~(lots >= holdout.share))) for own, lots in found], None
 
 
-def _is_new(record: Record, owner: str) -> bool:
-    """Return whether no row with this value in `worker_column` can have trained the model or its start."""
+def _is_new(record: Record, owner: str, rows: Rows) -> bool:
+    """Return whether the rows have a value in `worker_column` that none of the model's trainings had."""
     # Where several files share a value, a worker's name has the file's in front.
-    names = map(category, record.workers)
-    return not record.setup.holdout.doubt and not any(f"/{name}".endswith(f"/{category(owner)}") for name in names)
+    names = [f"/{category(name)}" for training in record.lineage for name in training.workers]
+    known = rows.owners is not None and all(training.workers for training in record.lineage)
+    return known and not any(name.endswith(f"/{category(owner)}") for name in names)
 
 
-def _are_all_workers(record: Record, parts: Mapping[str, Rows]) -> bool:
-    """Return whether these are the very rows of all the model's workers."""
-    if parts.keys() != record.workers.keys():
-        return False
-    return joint_fingerprint({name: fingerprint(parts[name]) for name in sorted(parts)}) == record.fingerprint
+def _as_dealt(record: Record, name: str, rows: Rows, settings: Settings) -> dict[str, Rows]:
+    """Return the rows by worker if they begin with the very rows of all workers. Later rows come under ""."""
+    if (count := sum(record.workers.values())) > len(rows) or not (settings.partition or rows.owners is not None):
+        return {}
+    first = {name: rows.take(np.arange(count))}
+    parts = split_rows(Datasets(first, True, {}, {}), settings, False)[0] if settings.partition else by_owner(first)
+    if joint_fingerprint({worker: fingerprint(parts[worker]) for worker in sorted(parts)}) != record.fingerprint:
+        return {}
+    return parts | ({"": rows.take(np.arange(count, len(rows)))} if count < len(rows) else {})
 
 
 def _worker_of(record: Record, name: str, rows: Rows) -> str | None:
-    """Return the worker that had these rows, or None. Where no hash can tell, it goes by their number, and warns."""
-    as_many = [worker for worker, count in record.workers.items() if count == len(rows)]
-    own = encoded_fingerprint(record.setup.schema, rows) if as_many else None
-    for worker in as_many:
-        if own and record.worker_fingerprints.get(worker) == own:
+    """Return the worker whose hash these rows begin with, or None."""
+    for worker, known in record.worker_fingerprints.items():
+        count = record.workers[worker]
+        grown = count < len(rows) and (rows.owners is None or worker == name)
+        if (grown or count == len(rows)) and encoded_fingerprint(
+            record.setup.schema, rows.take(np.arange(count))
+        ) == known:
             return worker
-    if name in as_many and name in record.worker_fingerprints:
+    return None
+
+
+def _likely_worker(record: Record, name: str, rows: Rows) -> str | None:
+    """Return the worker that had as many rows, where no hash can tell, or None. Either comes with a warning.
+
+    Other rows under a worker's name are refused.
+    """
+    unhashed = [worker for worker in record.workers if worker not in record.worker_fingerprints]
+    likely = [worker for worker in unhashed if record.workers[worker] == len(rows)]
+    likely = [name] if name in likely else likely
+    if name in record.workers and likely != [name]:
         raise FeduqError(
-            f"{name} trained the model with as many rows as these, but in another order or with other values, so its "
-            "held-out rows cannot be found. Pass its rows as they were, or only new ones."
+            f"{name} trained the model, but with other rows than these or in another order, so its held-out rows "
+            f"cannot be found. Pass its rows as they were. {_IF_NEW}"
         )
-    likely = [name] if name in as_many else [worker for worker in as_many if worker not in record.worker_fingerprints]
     if likely and (record.setup.holdout.secret or set(likely) <= set(record.remarks.get("pinned", ()))):
         return likely[0]  # whichever of them it is, its held-out rows cannot be found
     if likely != [name] and (len(likely) != 1 or rows.owners is not None or "partition" in record.config):
+        warn_on_card(
+            "seen_rows",
+            f"feduq cannot tell whether the model trained on rows of {name}, since they are not one worker's rows as "
+            "it had them. All are used. If any of them trained the model, no promise holds.",
+            "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
+            "trained it, no promise holds.",
+        )
         return None
     warn_on_card(
         "seen_rows",
@@ -111,3 +130,24 @@ def _worker_of(record: Record, name: str, rows: Rows) -> str | None:
         "order, some that trained the model also calibrated it, and no promise holds.",
     )
     return likely[0]
+
+
+def _lots_by_place(record: Record, worker: str, rows: Rows, settings: Settings) -> Array:
+    """Return the lots [N] of the very rows that a worker had, or refuse the rows if those cannot be found."""
+    holdout = record.setup.holdout
+    if not holdout.share:
+        raise FeduqError(f"These are the rows of {worker}, and the model trained on all of them. Pass new rows.")
+    if holdout.secret:
+        raise FeduqError(
+            f"These are the rows of {worker}, and with epsilon it is a secret which trained. Pass new rows."
+        )
+    if worker in record.remarks.get("pinned", ()):
+        if (lots := unsealed(record.setup.schema, rows, record.sealed_split, record.remarks.get("folds"))) is None:
+            raise FeduqError(
+                f"These are the rows of {worker}, which has a roster and keeps it a secret which trained. Pass "
+                "new rows, or the copy of the model that is under models/ in that site's folder."
+            )
+        return lots
+    if settings.group and rows.groups is None:
+        raise FeduqError(f'These are the rows of {worker}. To find the held-out ones, they need "{settings.group}".')
+    return draw_lots(worker, rows, holdout)

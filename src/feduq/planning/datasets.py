@@ -11,7 +11,7 @@ from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.labels import distinct, positions
 from feduq.data.relabelling import Sets, relabelled
-from feduq.data.rows import Rows
+from feduq.data.rows import Dealt, Rows
 from feduq.data.splits import deal, hold_back
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
@@ -109,6 +109,7 @@ def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) ->
             rows, settings.workers or _WORKERS, settings.partition or "iid", stream(settings.seed, "partition")
         )
         names = sources.numbered("worker", len(parts))
+        rows = replace(rows, dealt=Dealt(rows, np.arange(len(rows)), {}))
         worker_rows = {name: rows.take(part) for name, part in zip(names, parts, strict=True)}
     if empty := [name for name, rows in worker_rows.items() if not len(rows)]:
         warn(f"Skipped for having no rows: {listing(empty)}.")

@@ -111,9 +111,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
-    return Encoding(
-        standardise, signals, binned, robust, robust, settings.target_scale or scale, arguments.rules.thin_is_rare
-    )
+    scale, rules = settings.target_scale or scale, arguments.rules
+    return Encoding(standardise, signals, binned, robust, robust, scale, rules.thin_is_rare, rules.yes_words)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

@@ -7,17 +7,19 @@ import numpy as np
 from feduq.calibration.private_calibration import private_share, rows_for_a_threshold
 from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
-from feduq.config.settings import DELTA, Settings
+from feduq.config.settings import DELTA, Settings, as_config
 from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
 from feduq.errors import warn_on_card
 from feduq.federation.protocol import Workers
-from feduq.inference.trained_model import TrainedModel
+from feduq.inference.trained_model import Record, TrainedModel
 from feduq.planning.arguments import Arguments
 from feduq.planning.method_choice import only_folds
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.privacy.budget import release_noise
 from feduq.progress import log
 from feduq.statistics.counts import SubgroupCounts
+
+_DECIDE_LOTS = ("group", "positive", "missing", "window", "stride")
 
 
 def share_for(promises: Promises, workers: Workers, settings: Settings, summary: DataSummary) -> float:
@@ -30,11 +32,12 @@ def share_for(promises: Promises, workers: Workers, settings: Settings, summary:
 
 
 def choose_holdout(
-    arguments: Arguments, settings: Settings, summary: DataSummary, needed: float, pinned: bool
+    arguments: Arguments, settings: Settings, summary: DataSummary, needed: float, pinned: bool, streamed: bool
 ) -> Holdout:
     """Choose the share and the seed of the held-out rows. `needed` is the share that the promises call for.
 
     A finished model's own split is kept where it still applies. Otherwise the result says why the rows are in doubt.
+    The items of a `streamed` Dataset may change at random, so they draw their lots by place.
     """
     start, share = arguments.start, settings.calibration_share
     before = start.record if isinstance(start, TrainedModel) else None
@@ -44,24 +47,40 @@ def choose_holdout(
         share = 1 / (settings.members or 1)
         share = on_grid(share - SHARE_STEP + 1e-6) if pinned else share
     share = _for_pinned_sites(share) if pinned else share
-    split = Holdout(share, settings.seed, top_up=arguments.rules.top_up and not crosses)
+    by_place = pinned or streamed or settings.window or not arguments.rules.content_lots
+    content = None if by_place else summary.schema.column_kinds
+    split = Holdout(share, settings.seed, top_up=arguments.rules.top_up and not crosses, content=content)
     if start is None:
         return split
     if before is None:
         doubt = "feduq cannot know what the first weights were trained on"
-    elif not before.setup.holdout.share:
-        doubt = "it held no rows out"
-    elif before.setup.holdout.secret:
-        doubt = "it held its rows out in secret"
-    elif before.fingerprint != summary.fingerprint:
-        doubt = "it was not trained on the same rows at the same workers, so its held-out split does not apply"
-    elif share > before.setup.holdout.share:
-        doubt = f"it held out a share of only {before.setup.holdout.share:g} and trained on the rest"
-    else:
+    elif not (doubt := _doubt_of_split(arguments, settings, before, summary, share, pinned)):
         split, doubt = before.setup.holdout, before.setup.holdout.doubt
+        # Among other rows, a small site would top up with some that have trained.
+        split = replace(split, top_up=split.top_up and before.fingerprint == summary.fingerprint)
     holdout = replace(split, share=share, doubt=doubt)
     warn_of_doubt(holdout)
     return holdout
+
+
+def _doubt_of_split(
+    arguments: Arguments, settings: Settings, before: Record, summary: DataSummary, share: float, pinned: bool
+) -> str:
+    """Return why the rows that a finished model left out are not all that this job holds out, or "" if they are."""
+    earlier, now, folds = before.setup.holdout, as_config(settings), before.remarks.get("folds")
+    if not earlier.share:
+        return "it held no rows out"
+    if earlier.secret:
+        return "it held its rows out in secret"
+    if changed := [name for name in _DECIDE_LOTS if now.get(name) != before.config.get(name)]:
+        return f"it had another {changed[0]}, so its held-out split does not apply"
+    stays = before.lots_stay and not pinned and arguments.rules.content_lots
+    if not stays and before.fingerprint != summary.fingerprint:
+        return "it was not trained on the same rows at the same workers, so its held-out split does not apply"
+    asked = settings.methods if arguments.compares else [settings.method]
+    if any(arguments.methods[name].cross for name in asked or ()) and folds != settings.members:
+        return f"it had {folds} folds and not {settings.members}" if folds else "it trained on all folds but the first"
+    return f"it held out a share of only {earlier.share:g} and trained on the rest" if share > earlier.share else ""
 
 
 def private_holdout(

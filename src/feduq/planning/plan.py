@@ -17,6 +17,7 @@ from feduq.checkpoints.migrations import Rules
 from feduq.config.settings import DECISIONS, FIELDS, OWN, ResolvedSettings, Settings, as_config
 from feduq.data.holdout import Holdout
 from feduq.data.rows import Rows
+from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError, JobError, cause, listing, warn
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.model_files import open_backbone_of
@@ -138,7 +139,9 @@ def prepare(
     if settings.epsilon:
         holdout = private_holdout(arguments, settings, summary, promises, pinned)
     else:
-        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
+        needed = share_for(promises, workers, settings, summary)
+        streamed = any(isinstance(own.x, DatasetRows) for own in worker_rows.values())
+        holdout = choose_holdout(arguments, settings, summary, needed, pinned, streamed)
     settings, setup = replace(settings, calibration_share=holdout.share), replace(setup, holdout=holdout)
     stored.check_choices(settings, arguments.checkpoints)
     if stored.plan:

@@ -55,6 +55,7 @@ class Encoding:
     robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
     target_scale: str | None = None  # None lets a long tail decide
     thin_is_rare: bool = False  # see `Rules`
+    yes_words: bool = True  # see `Rules`
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -69,7 +70,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoder.gives_pixels and not encoding.deep_images:
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.reads_table or any(own.resizes for own in formats.values())
-    targets, task = WorkerTargets(workers, typed_by_hand), choose_task(profiles, settings, given)
+    targets, task = WorkerTargets(workers, typed_by_hand, encoding.yes_words), choose_task(profiles, settings, given)
     of_targets = target_query(task)
     wild: list[WildValues] = []
     if given is None and encoder.reads_table:

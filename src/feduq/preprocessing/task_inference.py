@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from feduq.config.settings import DataSettings, Settings
-from feduq.data.labels import Label, loosely, places, shared_order
+from feduq.data.labels import Label, loosely, meaning_among, places, shared_order
 from feduq.data.limits import check_limit
 from feduq.errors import FeduqError, listing, warn, warn_of_data
 from feduq.federation.protocol import Workers
@@ -64,6 +64,7 @@ class WorkerTargets:
 
     workers: Workers
     any_case: bool  # labels that differ only in case or a final dot are one
+    yes_words: bool = True  # and then so are Y, yes and true, and N, no and false
 
     def mean_and_std(self) -> tuple[float, float]:
         _, mean, std = pooled_moments(self.workers, TargetMoments())
@@ -71,13 +72,13 @@ class WorkerTargets:
 
     def classes(self) -> tuple[Label, ...]:
         spellings: dict[object, list[Label]] = {}
+        form = meaning_among(self._counts) if self.yes_words else loosely
         for label, _ in self._counts.most_common():
-            spellings.setdefault(loosely(label) if self.any_case else label, []).append(label)
+            spellings.setdefault(form(label) if self.any_case else label, []).append(label)
         for same in spellings.values():
             if len({str(label) for label in same}) > 1:
-                warn_of_data(
-                    f'The labels {listing(same)} differ only in case or a final dot, and are all taken as "{same[0]}".'
-                )
+                how = "differ only in case or a final dot" if len(set(map(loosely, same))) == 1 else "mean the same"
+                warn_of_data(f'The labels {listing(same)} {how}, and are all taken as "{same[0]}".')
         classes = shared_order(same[0] for same in spellings.values())
         check_limit("classes", len(classes), "The target", _FOR_A_QUANTITY)
         if not classes:

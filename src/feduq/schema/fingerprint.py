@@ -5,7 +5,8 @@ from hashlib import sha256, shake_256
 import numpy as np
 
 from feduq.data.checksums import fingerprint
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.holdout import fold_of
+from feduq.data.rows import Array, Rows
 from feduq.schema.schema import Schema
 
 _FEWEST_ROWS = 20  # the hash of fewer would confirm a guess at them
@@ -25,17 +26,23 @@ def encoded_fingerprint(schema: Schema, rows: Rows) -> str | None:
 _CHECK = 8  # bytes of zeros in front, which show that the key was right
 
 
-def sealed(schema: Schema, rows: Rows, held_out: Array) -> str:
-    """Encrypt the mask `held_out` [N] under a hash of the rows. Rows that are too few for a hash give no text."""
-    return _xor(schema, rows, bytes(_CHECK) + np.packbits(held_out).tobytes()).hex()
+def sealed(schema: Schema, rows: Rows, lots: Array, share: float, folds: int | None) -> str:
+    """Encrypt each row's fold, or without folds whether it is held out, under a hash of the rows.
+
+    Rows that are too few for a hash give no text.
+    """
+    sides = fold_of(lots, folds).astype("<u2") if folds else np.packbits(lots < share)
+    return _xor(schema, rows, bytes(_CHECK) + sides.tobytes()).hex()
 
 
-def unsealed(schema: Schema, rows: Rows, text: str) -> Index | None:
-    """Return the indices of the held-out rows, or None if the text was not sealed with these rows."""
+def unsealed(schema: Schema, rows: Rows, text: str, folds: int | None) -> Array | None:
+    """Return lots [N] that put each row on its sealed side, or None if the text was not sealed with these rows."""
     content = _xor(schema, rows, bytes.fromhex(text))
     if not content.startswith(bytes(_CHECK)):
         return None
-    return np.flatnonzero(np.unpackbits(np.frombuffer(content[_CHECK:], np.uint8)))
+    if folds:
+        return (np.frombuffer(content[_CHECK:], "<u2") + 0.5) / folds
+    return 1.0 - np.unpackbits(np.frombuffer(content[_CHECK:], np.uint8), count=len(rows))
 
 
 def _xor(schema: Schema, rows: Rows, content: bytes) -> bytes:

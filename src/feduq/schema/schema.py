@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from feduq.data.labels import Label
+from feduq.data.row_keys import Columns
 from feduq.data.rows import Array, Chain, Rows
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature
@@ -31,6 +32,12 @@ class Schema:
     def features(self) -> tuple[Feature, ...]:
         """The input columns of a table. Other kinds of input have none."""
         return self.encoder.table_features
+
+    @property
+    def column_kinds(self) -> Columns:
+        """The name and the kind of each column that the encoder reads."""
+        kinds = {feature.name: feature.kind for feature in self.features}
+        return tuple((name, kinds.get(name, "text")) for name in self.encoder.columns)
 
     def check(self, rows: Rows) -> None:
         """Refuse rows that the encoder cannot take."""

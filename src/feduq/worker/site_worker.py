@@ -6,7 +6,7 @@ import numpy as np
 
 from feduq.data.holdout import THRESHOLDS, TRAINING, Holdout
 from feduq.data.rows import Array, Index, Rows
-from feduq.errors import warn
+from feduq.errors import Refusal, warn
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.network import Network
 from feduq.seeds import derive
@@ -29,6 +29,8 @@ class SiteWorker(LocalWorkers):
 
     def _prepare(self, setup: Setup) -> Prepared:
         setup.schema.check(self._rows)
+        if (content := setup.holdout.content) is not None and (setup.private or content != setup.schema.column_kinds):
+            raise Refusal("Its rows draw their lots by all the model's inputs, and with epsilon by none.")
         prepared, task, holdout = super()._prepare(setup), setup.schema.task, setup.holdout
         unknown = (task.class_of(task.encode(self._rows.labels)) < 0).numpy()  # no site may name their label
         if setup.private:  # the noise protects, and to leave rows out would tell of them

@@ -30,10 +30,10 @@ def receive(part: ModelPart, stage: Path) -> None:
         file.write(content.numpy().tobytes())
 
 
-def keep(stage: Path, models: Path, site: str, rows: Rows | None, held_out: Array | None) -> None:
+def keep(stage: Path, models: Path, site: str, rows: Rows | None, lots: Array | None) -> None:
     """Check the received model, write its card, and move it into `models`.
 
-    `site` and `rows` are the name and rows that trained it. `held_out` marks those that a secret split held out.
+    `site` and `rows` are the name and rows that trained it. `lots` are those of a secret split.
     """
     try:
         saved = read_model(stage)
@@ -42,7 +42,7 @@ def keep(stage: Path, models: Path, site: str, rows: Rows | None, held_out: Arra
         raise Refusal(str(error), "The model that it received does not open.") from error
     try:
         if rows is not None and saved.record.workers.get(site) == len(rows):
-            know_worker(saved, site, rows, held_out)
+            know_worker(saved, site, rows, lots)
     except Exception as error:  # the reply must not depend on the rows
         log.info(f"The model's schema does not fit this site's rows ({cause(error)}).")
     models.mkdir(exist_ok=True)

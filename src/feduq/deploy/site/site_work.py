@@ -160,7 +160,7 @@ class SiteWork:
         return data
 
     def trained_on(self, request: SiteRequest) -> tuple[Rows | None, Array | None]:
-        """Return the rows of the request's job, and a mask of the held-out ones if they follow from the site's secret.
+        """Return the rows of the request's job, and their lots if those follow from the site's secret.
 
         It gives no rows if they are no longer open, and none for a private job, since a hash of them has no noise.
         """
@@ -170,7 +170,7 @@ class SiteWork:
         if setup.private or request.terms.epsilon or self._policy.settings.epsilon:
             return None, None
         worker = opened.masked
-        return opened.data.rows, worker.lots < setup.holdout.share if isinstance(worker, PinnedWorker) else None
+        return opened.data.rows, worker.lots if isinstance(worker, PinnedWorker) else None
 
     def drop_tensors(self) -> None:
         """Free the large tensors that queries have brought."""

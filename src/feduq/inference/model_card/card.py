@@ -57,15 +57,13 @@ def _workers(record: Record) -> list[str]:
     who = (
         "real sites, each of which kept its rows" if record.names_path("federation") else "a simulation on one machine"
     )
+    who += f", on {text(record.date)}" if record.date else ""
     sentences = [f"It was trained by {who}. Workers: {len(workers):,}. Rows in all: {sum(workers.values()):,}."]
     if "partition" in record.config:
         sentences.append(f"They are parts of one data set, split as {quoted(record.config['partition'])}.")
     by_class = zip(record.setup.schema.classes, record.class_counts, strict=False)
     if counts := [f"{quoted(label)} {count:,}" for label, count in by_class]:
         sentences.append(f"Rows by class: {listing(counts, 30)}.")
-    rows = [(text(name), f"{count:,}") for name, count in workers.items()]
-    if rest := list(workers.values())[_MOST_WORKERS:]:
-        rows[_MOST_WORKERS:] = [(f"{len(rest):,} more", f"{sum(rest):,}")]
     notes = [
         f"The site {quoted(name)} missed {count:,} exchanges." for name, count in remarks.get("absent", {}).items()
     ]
@@ -73,7 +71,22 @@ def _workers(record: Record) -> list[str]:
         notes += [f"The site {quoted(name)} withheld {text(what)}." for what in things]
     if attackers := record.config.get("poisoned_workers"):
         notes.append(f"**Simulated attackers were among the workers: {text(attackers)}.**")
-    return [" ".join(sentences), table(("Worker", "Rows"), rows), bullets(notes)]
+    blocks = [" ".join(sentences), _rows_by_worker(workers), bullets(notes)]
+    for earlier in record.lineage[1:]:
+        when = f"on {text(earlier.date)}" if earlier.date else "at an unknown date"
+        if earlier.workers:
+            blocks += [f"That training went on from a model that these workers trained {when}."]
+            blocks += [_rows_by_worker(earlier.workers)]
+        else:
+            blocks += ["That training went on from an earlier model, whose rows this card does not describe."]
+    return blocks
+
+
+def _rows_by_worker(workers: dict[str, int]) -> str:
+    rows = [(text(name), f"{count:,}") for name, count in workers.items()]
+    if rest := list(workers.values())[_MOST_WORKERS:]:
+        rows[_MOST_WORKERS:] = [(f"{len(rest):,} more", f"{sum(rest):,}")]
+    return table(("Worker", "Rows"), rows)
 
 
 def _data_warnings(record: Record) -> list[str]:
@@ -96,8 +109,6 @@ def _method(record: Record) -> list[str]:
     if backbone:
         tuning = f"fine-tuned with adapters of rank {backbone.lora:,}" if backbone.lora else "frozen"
         items.append(f"Pretrained backbone: {text(backbone.name)}, {tuning}.")
-    if record.names_path("start_from"):
-        items.append("Training went on from an earlier model, whose rows this card does not describe.")
     if rounds := record.remarks.get("rounds"):
         items.append(f"Rounds of training: {record.remarks.get('best_round', len(rounds)):,}.")
     if rows := record.remarks.get("recalibrated_on"):

@@ -1,0 +1,97 @@
+"""Training and calibrating again after the data has grown."""
+
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import OUTCOME, risks
+
+import feduq
+from feduq import FeduqError
+from feduq.jobs import calibrate
+from feduq.worker.local_workers import LocalWorkers
+
+pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+BRIEF = OUTCOME | {"rounds": 2}
+NORTH, SOUTH, EAST = risks(300, 1), risks(200, 2), risks(100, 3)
+GROWN = NORTH.sample(frac=1, random_state=0)
+FIRST, LATER = {"north": NORTH[:200], "south": SOUTH}, {"north": GROWN, "south": SOUTH, "east": EAST}
+
+
+def fit_and_watch(data, **settings):
+    """Return a model, and for each member the rows that gave it a gradient, known by their `noise`."""
+    seen, real = {}, LocalWorkers._training_rows
+
+    def watched(self, request, assignment):
+        places = real(self, request, assignment)
+        noise = pd.concat([data[name] for name in self.names])["noise"].to_numpy()
+        seen.setdefault(assignment.member, set()).update(noise[places])
+        return places
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalWorkers, "_training_rows", watched)
+        return feduq.fit("linear", data, **BRIEF | settings), seen
+
+
+@pytest.fixture(scope="module")
+def first():
+    return fit_and_watch(FIRST)
+
+
+def doubt(predictor):
+    return predictor._model.record.setup.holdout.doubt
+
+
+def test_a_member_never_trains_on_rows_that_it_left_out_last_year_and_the_card_lists_both_years(first, tmp_path):
+    first[0].save(tmp_path / "first")
+    second, seen = fit_and_watch(LATER, start_from=tmp_path / "first")
+    old = set(pd.concat(FIRST.values())["noise"])
+    assert {member: own & old for member, own in seen.items()} == first[1]
+    assert (len(seen), doubt(second)) == (5, "")
+    feduq.fit("linear", {"west": EAST}, start_from=second, **BRIEF).save(tmp_path / "third")
+    card = (tmp_path / "third/README.md").read_text()
+    assert [line for line in card.splitlines() if line.startswith("| north")] == ["| north | 300 |", "| north | 200 |"]
+    assert card.replace("\\", "").count(str(date.today())) == 3
+
+
+def test_a_method_is_added_to_the_first_member_and_other_folds_are_in_doubt(first):
+    one = feduq.fit("linear", LATER, start_from=first[0], method="laplace", **BRIEF | {"rounds": 0})
+    assert one._model.posterior.members.floats.equal(first[0]._model.posterior.members.floats[:1])
+    assert (doubt(one), one.config["calibration_share"]) == ("", 0.2)
+    crossed = feduq.fit("linear", LATER, start_from=one, method="cross-ensemble", **BRIEF)
+    assert "all folds but the first" in doubt(crossed)
+    assert doubt(feduq.fit("linear", LATER, start_from=crossed, **BRIEF)) == doubt(crossed)
+    assert "5 folds and not 10" in doubt(feduq.fit("linear", LATER, start_from=first[0], members=10, **BRIEF))
+
+
+def test_training_that_only_harms_gives_the_start_back(first):
+    worse = feduq.fit("linear", FIRST, start_from=first[0], lr=30, early_stopping=True, **BRIEF)
+    assert worse._model.posterior.members.floats.equal(first[0]._model.posterior.members.floats)
+
+
+@pytest.mark.parametrize("method", ["cross-ensemble", "global"])
+def test_calibrate_scores_no_row_of_a_grown_and_shuffled_file_by_weights_that_it_trained(method, monkeypatch):
+    predictor, seen = fit_and_watch(FIRST, method=method)
+    members, real, scored = predictor._model.posterior.members.floats, calibrate.all_outputs, []
+
+    def watched(sampler, distance, subgroups, rows):
+        (member,) = (m for m in seen if sampler.posterior.members.floats.equal(members[m : m + 1]))
+        scored.extend((member, noise) for part in rows.x.parts() for noise in part.as_given()["noise"])
+        return real(sampler, distance, subgroups, rows)
+
+    monkeypatch.setattr(calibrate, "all_outputs", watched)
+    again = feduq.calibrate(predictor, GROWN)
+    assert not any(noise in seen[member] for member, noise in scored)
+    assert len(scored) == (300 if len(seen) > 1 else pytest.approx(75, abs=20))
+    assert len(again._model.calibrated.fold_distances) == len(predictor._model.calibrated.fold_distances)
+
+
+def test_yes_has_many_spellings_and_a_class_that_is_lost_to_another_is_refused(first):
+    letters = SOUTH.replace({"outcome": {"yes": "Y", "no": "N"}})
+    assert feduq.fit("linear", {"north": NORTH, "south": letters}, **BRIEF).classes == first[0].classes
+    np.testing.assert_array_equal(
+        *(feduq.calibrate(first[0], own).predict(EAST).probabilities for own in (letters, SOUTH))
+    )
+    with pytest.raises(FeduqError, match="no row of the class yes, but .* ja"):
+        feduq.calibrate(first[0], SOUTH.replace({"outcome": {"yes": "ja"}}))
