@@ -1,8 +1,9 @@
 """Default settings on public tables, against scikit-learn's models on the same rows, pooled.
 
 Usage: OMP_NUM_THREADS=1 python benchmarks/tables.py DATA [PART ...]
-The parts are bikes, wine, adult, heart, parkinsons and stroke. DATA holds tables/{SeoulBikeData,winequality-white,
-adult}.csv, heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
+The parts are bikes, wine, adult, bank, wisdm, heart, parkinsons and stroke. DATA holds more/{bank,wisdm}.csv.gz,
+tables/{SeoulBikeData,winequality-white,adult}.csv,
+heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
 `disease`), heart/raw/processed.*.data as published, parkinsons/parkinsons_updrs.data and stroke/ist.csv.
 """
 
@@ -41,7 +42,7 @@ def for_boosting(frame):
 
 
 def beside_boosting(frame, target, task):
-    """Five workers share four fifths of the rows. feduq holds some of those out for calibration; boosting has all."""
+    """Five workers share four fifths of the rows. Boosting has them all in one place."""
     x, results, regression = for_boosting(frame.drop(columns=target)), [], task == "regression"
     for seed in range(REPEATS):
         train, test = split(frame, 0.2, seed)
@@ -52,13 +53,13 @@ def beside_boosting(frame, target, task):
             if regression
             else np.mean(answers == test[target])
         }
-        for method in ("global", "global-ensemble"):
-            began = time.process_time()
-            model = feduq.fit("auto", train, target=target, task=task, workers=5, method=method, seed=seed)
-            seconds, run = time.process_time() - began, feduq.evaluate(model, test)
-            result[method] = run["rmse" if regression else "accuracy"]
-            if method == "global":
-                result |= {"seconds": seconds, "rounds": model.config["rounds"], "coverage": run["coverage"]}
+        began = time.process_time()
+        model = feduq.fit("auto", train, target=target, task=task, workers=5, seed=seed)
+        seconds, run = time.process_time() - began, feduq.evaluate(model, test)
+        result |= {"feduq": run["rmse" if regression else "accuracy"], "seconds": seconds, "coverage": run["coverage"]}
+        if len(model.classes or ()) == 2:
+            risks = {"feduq": model.predict(test).probabilities, "boosting": boosting.predict_proba(x.loc[test.index])}
+            result |= {f"{name}, AUROC": roc_auc_score(test[target], own[:, 1]) for name, own in risks.items()}
         results.append(result)
     return pd.DataFrame(results)
 
@@ -74,6 +75,14 @@ def wine(data):
 
 def adult(data):
     return beside_boosting(pd.read_csv(data / "tables/adult.csv", skipinitialspace=True), "income", "classification")
+
+
+def bank(data):
+    return beside_boosting(pd.read_csv(data / "more/bank.csv.gz"), "y", "classification")
+
+
+def wisdm(data):
+    return beside_boosting(pd.read_csv(data / "more/wisdm.csv.gz").drop(columns="user"), "class", "classification")
 
 
 def stroke(data):
@@ -138,7 +147,7 @@ def parkinsons(data):
     return pd.DataFrame(results)
 
 
-PARTS = {part.__name__: part for part in (bikes, wine, adult, heart, parkinsons, stroke)}
+PARTS = {part.__name__: part for part in (bikes, wine, adult, bank, wisdm, heart, parkinsons, stroke)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)

@@ -41,7 +41,7 @@ def choose_holdout(
     if share is None:
         share = (before and before.setup.holdout.share) or needed
     if crosses := share > 0 and only_folds(arguments, settings):  # that of the first member, on the grid if need be
-        share = 1 / (settings.members or 1)
+        share = 1 / max(2, settings.members or 0)
         share = on_grid(share - SHARE_STEP + 1e-6) if pinned else share
     share = _for_pinned_sites(share) if pinned else share
     split = Holdout(share, settings.seed, top_up=arguments.rules.top_up and not crosses)

@@ -1,0 +1,120 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import feduq
+from feduq.calibration.conformal import Histogram
+from feduq.data.holdout import HELD_OUT, fold
+from feduq.federation.protocol import Workers
+from feduq.inference.predictor import unwrap
+from feduq.models.posterior import Sampler
+from feduq.statistics.held_out import ScoreHistograms
+from feduq.worker.local_workers import LocalWorkers
+
+pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+SMALL = {"target": "y", "workers": 3, "hidden": 16, "rounds": 6}
+
+
+def table(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.normal(size=(rows, 4)), columns=list("abcd"))
+    return frame.assign(y=np.where(frame.a + rng.normal(size=rows) > 0, "yes", "no"))
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Fit a cross-ensemble, and keep the encoded rows, the rows that each member trained on, and the scores."""
+    seen = {"trained": {}}
+    work_item, total = LocalWorkers._work_item, Workers.total
+
+    def noting_rows(self, request, assignment, prepared):
+        item = work_item(self, request, assignment, prepared)
+        seen["trained"].setdefault(assignment.member, set()).update(item.rows.tolist())
+        seen["encoded"] = prepared.encoded
+        return item
+
+    def noting_scores(self, statistic, setup=None):
+        reply = total(self, statistic, setup)
+        if isinstance(statistic, ScoreHistograms):
+            seen["scores"] = statistic.scaling, reply.scores
+        return reply
+
+    monkeypatch.setattr(LocalWorkers, "_work_item", noting_rows)
+    monkeypatch.setattr(Workers, "total", noting_scores)
+    return unwrap(feduq.fit("mlp", table(300), coverage_by="overall", **SMALL)), seen
+
+
+def test_each_row_trains_all_members_but_one_which_scores_it(watched):
+    model, seen = watched
+    encoded, (scaling, counted), scores = seen["encoded"], seen["scores"], []
+    for member in range(5):
+        unseen = np.array(sorted(set(range(300)) - seen["trained"][member]))
+        assert unseen.tolist() == encoded.places(None, HELD_OUT, fold(member, 5)).tolist()
+        x, y = encoded.batch(unseen)
+        samples = model.network.link(Sampler(model.network, model.posterior)(x)[member][None])
+        scores.append(model.schema.task.conformal_scores(samples, y, scaling))
+    assert len(torch.cat(scores)) == 300
+    assert np.abs(Histogram.of(torch.cat(scores)).by_group()[0] - counted.by_group()[0]).max() <= 1
+
+
+def test_a_model_that_learns_its_rows_by_heart_still_covers_new_ones():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2300, 30)), rng.integers(0, 2, 2300)
+    model = feduq.fit("mlp", (x[:300], y[:300]), workers=2, rounds=15, local_steps=10, hidden=64, dropout=0)
+    assert (model.predict(x[:300]).labels == y[:300]).mean() > 0.9
+    new = model.predict(x[300:])
+    assert new.sets[np.arange(2000), y[300:]].mean() > 0.87
+    assert (new.status == "unfamiliar").mean() < 0.09
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({}, "cross-ensemble"),
+        ({"calibration_share": 0.3}, "global"),
+        ({"epsilon": 8, "rounds": 1}, "global"),
+        ({"hidden": (1500, 1500), "rounds": 1}, "global"),
+        ({"method": "laplace"}, "laplace"),
+    ],
+)
+def test_auto_takes_folds_unless_one_split_is_called_for(settings, method):
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    model = feduq.fit("mlp", (x, (x[:, 0] > 0).astype(int)), **{"workers": 2, "rounds": 2, "hidden": 4} | settings)
+    assert model.method == model.config["method"] == method
+    assert len(model.state_dicts()) == (5 if method == "cross-ensemble" else 1)
+
+
+def test_masks_the_config_and_saving_all_give_the_same_model(tmp_path):
+    train, new = table(240), table(50, 1)
+    model = feduq.fit("mlp", train, **SMALL)
+    model.save(tmp_path / "model")
+    again = {name: value for name, value in model.config.items() if name != "model"}
+    expected = model.predict(new)
+    for other in feduq.fit("mlp", train, secure=True, **SMALL), feduq.fit("mlp", train, **again):
+        assert other.predict(new).probabilities == pytest.approx(expected.probabilities, abs=1e-4)
+    loaded = feduq.load(tmp_path / "model")
+    assert (loaded.predict(new).status == expected.status).all()
+    for stored, fitted in zip(*(unwrap(own).calibrated.fold_distances for own in (loaded, model)), strict=True):
+        assert stored.factor.equal(fitted.factor)
+    assert len(unwrap(loaded).calibrated.fold_distances) == 5
+
+
+def test_no_two_folds_distances_differ_by_a_column_that_one_row_moves():
+    """Six rows have a flag, which is enough for all rows together, but for no fold."""
+    train = table(400).assign(flag=(np.arange(400) < 6) * 1.0)
+    train.loc[:5, "b"] = 2.0
+    model = unwrap(feduq.fit("mlp", train, **SMALL))
+    names = [feature.name for feature in model.schema.features]
+    for distance in (model.calibrated.distance, *model.calibrated.fold_distances):
+        covariance = torch.linalg.inv(distance.whitening @ distance.whitening.T)[-5:, -5:]
+        scale = covariance.diagonal().sqrt()
+        assert abs((covariance / scale / scale[:, None])[names.index("flag"), names.index("b")]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"calibration_share": 0}, "calibrates on all rows"), ({"members": 1}, "two members")]
+)
+def test_a_job_that_cannot_have_folds_is_refused(settings, cause):
+    with pytest.raises(feduq.FeduqError, match=cause):
+        feduq.fit("mlp", table(60), method="cross-ensemble", **SMALL | settings)
