@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,11 @@ from samples import DOSE, OUTCOME, blobs, risks
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.data.holdout import draw_lots
+from feduq.schema.schema import Schema
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 SITES = {"north": risks(900, 1, site="north"), "south": risks(700, 2, site="south")}
-BRIEF = OUTCOME | {"rounds": 1}  # where only the choice of rows is tested
+BRIEF = OUTCOME | {"rounds": 1, "method": "global"}  # where only the choice of rows is tested
 NEW = risks(9000, 3, shift=-2, site="east").assign(noise=lambda frame: 2 * frame["noise"])
 
 
@@ -28,16 +30,21 @@ def mean_over_draws(predictor, figures, rows=150, **settings):
     return np.mean([figures(own.predict(NEW[6000:]), NEW[6000:]) for own in calibrated], 0)
 
 
-def used(predictor, rows):
+def used(predictor, rows, **settings):
     """The number of rows that `calibrate` takes, and its warnings on whether they trained the model."""
     with warnings.catch_warnings(record=True, action="always") as said:
-        count = feduq.calibrate(predictor, rows)._model.record.remarks["recalibrated_on"]
+        count = feduq.calibrate(predictor, rows, **settings)._model.record.remarks["recalibrated_on"]
     return count, " ".join(text for warning in said if "train" in (text := str(warning.message)))
 
 
 def held_out(predictor, name, rows):
     holdout = predictor._model.record.setup.holdout
-    return draw_lots(name, predictor._model.read(rows), holdout) < holdout.share
+    return draw_lots(name, replace(predictor._model.read(rows), y=rows["outcome"].to_numpy()), holdout) < holdout.share
+
+
+@pytest.fixture
+def lots_by_place(monkeypatch):
+    monkeypatch.setattr(Schema, "column_kinds", None)
 
 
 def test_risks_coverage_and_false_alarms_are_mended_at_a_site_that_differs(predictor):
@@ -88,8 +95,8 @@ def test_new_settings_replace_the_models_own_and_are_saved(predictor, tmp_path):
     assert "subgroups" not in feduq.calibrate(loaded, NEW[:300], subgroups=[]).config
 
 
-def test_of_a_workers_own_rows_only_the_held_out_ones_count(predictor):
-    rows = SITES["south"]
+def test_of_a_workers_own_rows_only_the_held_out_ones_count():
+    predictor, rows = feduq.fit("linear", SITES, **BRIEF), SITES["south"]
     held = held_out(predictor, "south", rows)
     assert used(predictor, rows) == (held.sum(), "")
     np.testing.assert_array_equal(
@@ -97,7 +104,7 @@ def test_of_a_workers_own_rows_only_the_held_out_ones_count(predictor):
     )
 
 
-def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_partition():
+def test_lots_by_place_are_found_by_the_worker_column_or_the_partition_also_in_a_grown_file(lots_by_place):
     everything = pd.concat(SITES.values())
     predictor = feduq.fit("linear", everything, worker_column="site", **BRIEF)
     counts = {name: held_out(predictor, name, rows).sum() for name, rows in SITES.items()}
@@ -106,7 +113,10 @@ def test_the_held_out_rows_of_one_table_are_found_by_its_worker_column_or_its_pa
     with pytest.raises(FeduqError, match="in another order"):
         feduq.calibrate(predictor, SITES["north"][::-1])
     assert "cannot tell" in used(predictor, SITES["north"][:400].assign(site="NORTH"))[1]
-    assert "cannot tell whether the model trained on rows of north" in used(predictor, SITES["north"][:400])[1]
+    grown = pd.concat([SITES["north"], NEW[:50].assign(site="north")])
+    assert used(predictor, grown) == (counts["north"] + 50, "")
+    assert used(predictor, grown.drop(columns="site")) == (counts["north"], "")
+    assert used(predictor, grown[-50:], calibration_share=1) == (50, "")
     dealt = feduq.fit("linear", everything, workers=4, partition="dirichlet:1", **BRIEF)
     parts = feduq.partition(everything, 4, "dirichlet:1", target="outcome")
     assert used(dealt, everything) == (
@@ -146,9 +156,12 @@ def test_the_new_model_is_checked_and_few_groups_move_it_less_and_get_a_warning(
     assert before - much > 2 * (before - little) > 0
 
 
-def test_rows_that_cannot_be_placed_are_all_used_with_a_warning(predictor):
+def test_under_one_split_rows_that_cannot_be_placed_count_as_new_only_on_the_users_word():
+    predictor = feduq.fit("linear", SITES, **BRIEF)
     count, said = used(predictor, NEW[:700])  # as many as south has
-    assert (count, "cannot tell whether" in said) == (700, True)
+    assert (count, "--calibration-share 1" in said) == (held_out(predictor, "", NEW[:700]).sum(), True)
+    assert used(predictor, NEW[:700], calibration_share=1) == (700, "")
+    assert used(predictor, SITES["south"], calibration_share=1) == used(predictor, SITES["south"])
 
 
 def test_rows_that_all_trained_the_model_are_refused_and_new_ones_give_it_statuses():
@@ -172,6 +185,7 @@ def test_too_few_rows_give_a_warning_with_the_number_needed(predictor):
     ("rows", "settings", "message"),
     [
         (NEW[:99], {"rounds": 3}, "takes no rounds"),
+        (NEW[:99], {"calibration_share": 0.5}, "can only be 1"),
         (NEW[:99], {"coverag": 0.8}, 'Did you mean "coverage"'),
         (NEW[:99].drop(columns="outcome"), {}, 'no column "outcome"'),
         (NEW[:99].assign(outcome="maybe"), {}, "is a class of the model"),

@@ -93,5 +93,5 @@ def test_yes_has_many_spellings_and_a_class_that_is_lost_to_another_is_refused(f
     np.testing.assert_array_equal(
         *(feduq.calibrate(first[0], own).predict(EAST).probabilities for own in (letters, SOUTH))
     )
-    with pytest.raises(FeduqError, match="no row of the class yes, but .* ja"):
+    with pytest.raises(FeduqError, match=r"no row of the class yes, but .* ja"):
         feduq.calibrate(first[0], SOUTH.replace({"outcome": {"yes": "ja"}}))

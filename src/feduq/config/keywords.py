@@ -138,7 +138,7 @@ class Keywords(MethodKeywords, total=False):
     repeats: int | None
     """How often a comparison runs, each time with the next seed and its own splits."""
     calibration_share: float | None
-    """The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25."""
+    """The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25. In calibrate, 1 says that none of the rows trained the model."""
     coverage: float | None
     """How often a set or an interval is to hold the truth."""
     coverage_by: Literal["class", "overall"] | None
@@ -190,6 +190,8 @@ class CalibrateKeywords(TypedDict, total=False):
     """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
     sensitivity: float | None
     """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
+    calibration_share: float | None
+    """The share of rows held out for calibration; 0 turns it off. Default: as needed, from 0.05 to 0.25. In calibrate, 1 says that none of the rows trained the model."""
     target: str | None
     """The column of a table to predict."""
     columns: Words | None
