@@ -393,6 +393,17 @@ def test_calibrate_at_a_site_takes_just_the_rows_that_did_not_train(nearby, item
             feduq.calibrate(other, path)
 
 
+def test_calibrate_at_a_site_scores_each_row_by_the_member_that_it_did_not_train(nearby, items, monkeypatch):
+    paths, used, outputs = pinned(nearby), [], calibrate.all_outputs
+    fit(nearby, "linear", method="cross-ensemble", members=3)
+    monkeypatch.setattr(calibrate, "all_outputs", lambda *a: used.append(a[-1].x.parts()[0].rows) or outputs(*a))
+    feduq.calibrate(feduq.load(next(nearby.home.glob("a/models/*"))), paths[0])
+    assert len(used) == 3
+    for member, rows in enumerate(used):
+        own = (item for item in items if (item.assignment.worker, item.assignment.member) == ("a", member))
+        assert set(rows.tolist()) == set(range(120)) - {row for item in own for row in item.rows.tolist()}
+
+
 @pytest.mark.parametrize("ceiling", [None, 3])
 @pytest.mark.parametrize("pin", [False, True])
 def test_a_sites_copy_of_a_private_model_has_no_hash_of_its_rows(nearby, ceiling, pin):

@@ -48,11 +48,10 @@ def test_real_sites_get_the_same_first_pages(nearby, cli):
     assert real.count('class="finding ') == here.count('class="finding ') >= 6
 
 
-def test_a_site_finds_its_held_out_rows_again_by_their_number(nearby):
+def test_a_site_finds_its_held_out_rows_again_in_the_coordinators_copy(nearby):
     paths = enrol(nearby, (500, 400))
     real, simulated = feduq.fit("linear", federation="fed", **SETTINGS), feduq.fit("linear", paths, **SETTINGS)
-    with pytest.warns(FeduqWarning, match="taken to be those that site01 trained with"):
-        at_site = feduq.calibrate(real, paths[1])
+    at_site = feduq.calibrate(real, paths[1])
     expected = feduq.calibrate(simulated, paths[1]).predict(paths[0]).probabilities
     np.testing.assert_allclose(at_site.predict(paths[0]).probabilities, expected, atol=1e-4)
 

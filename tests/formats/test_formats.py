@@ -21,6 +21,7 @@ from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.report.repeat_statistics import flatten
+from feduq.schema.schema import Schema
 from feduq.worker.local_workers import LocalWorkers
 
 HERE = Path(__file__).parent
@@ -47,6 +48,7 @@ def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     )
     resumed = resumable(shutil.copytree(HERE / f"checkpoint-{number}", tmp_path / "c"), number)
     assert rounds == [2, 3]
+    monkeypatch.setattr(Schema, "column_kinds", None)  # its lots follow from the rows' places
     np.testing.assert_allclose(
         resumed.state_dicts()[0]["1.weight"], resumable(None, number).state_dicts()[0]["1.weight"], atol=1e-5
     )

@@ -63,7 +63,7 @@ def test_the_card_names_the_columns_the_workers_and_the_promises(card_of, caplog
 
 def test_after_calibrate_the_figures_are_those_of_the_sites_rows(card_of):
     site = patients(400, 2)
-    predictor = feduq.calibrate(fit(), site, coverage=0.8)
+    predictor = feduq.calibrate(fit(), site, coverage=0.8, calibration_share=1)
     text, accuracy = card_of(predictor), np.mean(predictor.predict(site).labels == site["outcome"])
     assert "from 400 rows of the site that calibrated it" in text
     assert f"| Accuracy | {accuracy:.1%} |" in text
@@ -140,7 +140,7 @@ def test_every_built_in_method_is_explained():
 
 
 def test_rows_that_may_have_trained_the_model_are_not_called_held_out(card_of, tmp_path):
-    card_of(feduq.calibrate(fit(), patients(300)[:250]))
+    card_of(feduq.calibrate(fit(calibration_share=0), patients(300)[:250]))
     text = card_of(feduq.load(tmp_path / "model"))
     assert "If any of them trained it, no promise holds.\n\nThese are therefore only aims" in text
     assert "held out of training" not in text
