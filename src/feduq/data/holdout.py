@@ -56,9 +56,7 @@ class Holdout:
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
     secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
-    content: Columns | None = (
-        None  # a row's lot follows from its content, in a table from these columns; None: its place
-    )
+    content: Columns | None = None  # that a row's lot follows from, if it has columns; with None it goes by its place
 
     @property
     def range(self) -> Range:

@@ -4,7 +4,7 @@ A site whose own model has those weights, or that got them before, needs no copy
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def map_states(value: Any, change: Callable[[State], State]) -> Any:
     if isinstance(value, State):
         return change(value)
     if isinstance(value, TrainRequest | QueryRequest | Query | Posterior):
-        return type(value)(**map_states(vars(value), change))
+        return type(value)(**map_states({part.name: getattr(value, part.name) for part in fields(value)}, change))
     return {name: map_states(part, change) for name, part in value.items()} if isinstance(value, dict) else value
 
 

@@ -227,6 +227,7 @@ def _local_training(s: ResolvedSettings, summary: DataSummary, mean_size: float)
         class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
     same: dict[str, Any] = {part.name: getattr(s, part.name) for part in fields(LocalTraining) if part.name in FIELDS}
     noise = Noise(rate, math.inf, 0) if s.epsilon else None  # a budget puts its own in its place
+    same["folds"] = 0  # the setting of that name is `validate`'s
     same["sync_threshold"] = None  # a run that averages puts it in
     epochs = None if s.epsilon else s.local_epochs
     return LocalTraining(**same, epochs=epochs, steps=steps, class_weights=class_weights, noise=noise, lr_factor=1.0)
