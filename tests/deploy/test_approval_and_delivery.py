@@ -84,7 +84,7 @@ def test_each_site_gets_the_model_and_calibrates_it_on_its_held_out_rows(nearby,
         np.testing.assert_array_equal(own.predict(paths[0]).probabilities, trained.predict(paths[0]).probabilities)
     with caplog.at_level(logging.INFO, "feduq"), warnings.catch_warnings(record=True, action="always") as said:
         feduq.calibrate(own, paths[0])
-    assert "only those that it held out" in caplog.text
+    assert "scored by the member that left its fold out" in caplog.text
     assert not [warning for warning in said if "cannot" in str(warning.message)]
 
 

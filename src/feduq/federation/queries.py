@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, get_type_hints
 
 import numpy as np
 
@@ -121,6 +121,10 @@ class Query(ABC, Generic[Reply]):
     noisy: ClassVar[bool] = False  # the reply is differentially private, and so a private job may ask for it
     pooled: ClassVar[bool] = False  # the first worker of a process sums everyone's encoded rows, and the others none
     has_min_rows: ClassVar[bool] = False  # it asks for the names that have its own `min_rows` rows
+
+    def reply_type(self) -> Any:
+        """Return the type that a site's reply is read as."""
+        return get_type_hints(self.compute)["return"]
 
     @abstractmethod
     def compute(self, worker: WorkerData) -> Reply:

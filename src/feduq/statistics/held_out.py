@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Self
+from typing import Any, Self, get_type_hints
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ class UnseenStatistic(Statistic[Reply]):
     @abstractmethod
     def of_rows(self, worker: WorkerData) -> Reply:
         """Return the sum over the worker's `places`, as the whole posterior answers them."""
+
+    def reply_type(self) -> Any:
+        return get_type_hints(self.of_rows)["return"]
 
     def of_fold(self, number: int) -> Self:
         return replace(self, posterior=self.posterior.folds[number])

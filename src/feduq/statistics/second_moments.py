@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -135,7 +135,7 @@ class FoldSums(Statistic[dict[str, ClassSums]]):
     posterior: Posterior
     projection: Projection
 
-    @cached_property
+    @property
     def first(self) -> FeatureSums:
         return FeatureSums(Posterior(self.posterior.members[:1]), self.projection)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import numpy as np
 import torch
@@ -198,7 +198,7 @@ class RemoteWorkers(Workers):
     def _question(self, query: Query[Any], setup: Setup | None) -> _Question:
         request, frozen = self._frozen.by_checksum(QueryRequest(NAMES[type(query)], vars(query), setup))
         request, large = by_parts(request)
-        kind, key = get_type_hints(query.compute)["return"], wire.checksum(wire.encode(request)).hex()
+        kind, key = query.reply_type(), wire.checksum(wire.encode(request)).hex()
         like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
         stored = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else {}
         before = {name: wire.checked(content, kind) for name, content in stored.items()}
