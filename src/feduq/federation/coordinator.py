@@ -83,7 +83,9 @@ class Coordinator:
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         """Return the first state of each of those members: from `start` if there is one, and otherwise fresh."""
         if self.start is not None:
-            usable = 1 if self.start_crosses and not self.plan.folds else len(self.start)  # the rest saw the first fold
+            usable = (
+                1 if self.start_crosses and not self.plan.cross_folds else len(self.start)
+            )  # the rest saw the first fold
             return {member: self.start[member % usable] for member in members}
         starts = self.network.initial(self.settings.seed, members)
         if len(starts) > 1 and starts[min(starts)].floats.equal(starts[max(starts)].floats):
@@ -109,7 +111,9 @@ class Coordinator:
         spec = RunSpec(name, schedule, settings.rounds, plan, averaging, rate, self.watch, on_round=self.on_round)
         # Weights that stay at the workers cannot be judged.
         if (judge := self.judge) and plan.sync_threshold is None and (averaged or len(starts) == 1):
-            spec = replace(spec, judge=lambda workers, own: judge(workers, Posterior(own, cross=bool(plan.folds))))
+            spec = replace(
+                spec, judge=lambda workers, own: judge(workers, Posterior(own, cross=bool(plan.cross_folds)))
+            )
         return self.run(spec, starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:

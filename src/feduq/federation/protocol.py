@@ -63,10 +63,10 @@ class LocalTraining:
     sync_threshold: float | None = None  # keep the weights, and upload them only past this distance from the reference
     clip: float | None = None  # the norm of each row's gradient, at most
     noise: Noise | None = None  # with it, a round has `steps` and no epochs
-    folds: int = 0  # with it, each member leaves out its own fold, and not the set-up's held-out rows
+    cross_folds: int = 0  # with it, each member leaves out its own fold, and not the set-up's held-out rows
 
     def left_out(self, member: int) -> Range | None:
-        return fold(member, self.folds) if self.folds else None
+        return fold(member, self.cross_folds) if self.cross_folds else None
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class AloneTraining:
     def __post_init__(self) -> None:
         """Raise ValueError for a plan that no job makes, so that a site rejects a request with it."""
         sound = 0 < self.calibration_share < 1 and all(0 <= rate <= 1 for rate in self.rates)
-        if self.plan.noise or self.plan.folds or not sound:
+        if self.plan.noise or self.plan.cross_folds or not sound:
             raise ValueError("the noise, the share or a rate is out of range")
 
 

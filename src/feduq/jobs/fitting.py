@@ -137,8 +137,8 @@ class Fitting:
             remarks["positive"] = str(self.summary.schema.classes[self.plan.promises.positive])
         if definition := self.arguments.methods[method].definition:
             remarks["definition"] = definition
-        if fitted.coordinator.plan.folds:
-            remarks["folds"] = fitted.coordinator.plan.folds
+        if fitted.coordinator.plan.cross_folds:
+            remarks["folds"] = fitted.coordinator.plan.cross_folds
         if fitted.runs and (best := best_round(fitted.runs[0].notes)):
             remarks["best_round"] = best
         losses = enumerate(fitted.losses, 1)

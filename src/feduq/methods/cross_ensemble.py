@@ -21,7 +21,7 @@ FOLDS = 5  # by default
 def train_on_folds(coordinator: Coordinator) -> Fitted:
     """Train the members side by side, each at the workers that have rows outside its fold."""
     workers, members = coordinator.workers, range(coordinator.settings.members)
-    coordinator = replace(coordinator, plan=replace(coordinator.plan, folds=len(members)))
+    coordinator = replace(coordinator, plan=replace(coordinator.plan, cross_folds=len(members)))
     if not workers.roster:  # under masks every site takes part in every sum, and weights itself
         least, counts = coordinator.network.least_rows, workers.by_worker(MemberRows(len(members)), coordinator.setup)
         rows = {m: {name: int(own[m]) for name, own in counts.items() if own[m] >= least} for m in members}

@@ -60,7 +60,7 @@ class SiteWorker(LocalWorkers):
 
     def _training_rows(self, request: TrainRequest, assignment: Assignment) -> Index:
         rows = super()._training_rows(request, assignment)
-        return rows[:0] if request.plan.folds and len(rows) < self.crowd.min_rows else rows
+        return rows[:0] if request.plan.cross_folds and len(rows) < self.crowd.min_rows else rows
 
     def _work_item(self, request: TrainRequest, assignment: Assignment, prepared: Prepared) -> WorkItem | None:
         item = super()._work_item(request, assignment, prepared)

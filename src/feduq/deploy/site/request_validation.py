@@ -77,7 +77,10 @@ def check_training(request: TrainRequest, site: str) -> None:
     if (
         request.setup.private != (plan.noise is not None)
         or request.round < 0
-        or (plan.folds and (plan.noise or not all(0 <= member < plan.folds <= _MOST_MEMBERS for member in members)))
+        or (
+            plan.cross_folds
+            and (plan.noise or not all(0 <= member < plan.cross_folds <= _MOST_MEMBERS for member in members))
+        )
         or len(set(members)) < len(members)
         or len(members) > _MOST_MEMBERS
         or any(own.worker != site or own.member not in request.starts for own in request.assignments)
