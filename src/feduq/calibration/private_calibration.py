@@ -8,8 +8,10 @@ are first multiplied by the square root C of the summing matrix, and the noisy r
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,10 +19,12 @@ from scipy.linalg import toeplitz
 from scipy.optimize import isotonic_regression
 from torch import Tensor
 
+from feduq.calibration.default_cap import FEWEST_ANSWERS, MARGIN
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.promises import Promises
-from feduq.calibration.scaling import Scaling, logs
+from feduq.calibration.scaling import Scaling, double, logs
 from feduq.calibration.statuses import Calibrated, Thresholds
+from feduq.data.labels import Label
 
 _MARGIN = 1.0  # standard deviations of the noise, by which a threshold errs on the safe side
 
@@ -100,23 +104,61 @@ def noise_of(part: str, multiplier: float, workers: int = 1) -> float:
     return multiplier * math.sqrt(workers / SHARES[part])
 
 
+class Scalable(Protocol):
+    """What a private calibration asks of a task."""
+
+    @property
+    def classes(self) -> Sequence[Label]: ...
+
+    @property
+    def scaling_fit(self) -> str | None: ...
+
+
+def noisy_cap(encoded: Tensor, noise: float, limit: float) -> Tensor:
+    """Return the log-odds that ok answers need, from the encoded conformal scores [classes or 1, bins].
+
+    A right answer with log-odds of t > 0 has the score −t, and a wrong one a score of at least t. With two classes it
+    is just t, and each class has its own cap. With more, the wrong answers are overcounted, and all classes share one.
+    """
+    sums, middle = SCORE_BINS.sensitivity * SCORE_BINS.root, len(SCORE_BINS.edges) // 2
+    # These map the encoded scores to the answers at each edge, from the surest down to even odds.
+    wrong, right = sums[: middle + 1], sums[-1] - sums[middle:-1].flip(0)
+    if len(encoded) == 2:
+        errors, hits = encoded.flip(0) @ wrong.T, encoded @ right.T
+        spread = noise * torch.cat([(1 - limit) * wrong, limit * right], 1).norm(dim=1)
+    else:
+        errors, hits = encoded.sum(0, keepdim=True) @ wrong.T, encoded.sum(0, keepdim=True) @ right.T
+        spread = noise * len(encoded) ** 0.5 * ((1 - limit) * wrong - limit * right).norm(dim=1)
+    errors = torch.from_numpy(np.stack([isotonic_regression(own).x for own in errors.numpy()])).clamp(min=0)
+    answers = (errors + hits).clamp(min=0)
+    margin = ((_MARGIN * spread) ** 2 + MARGIN**2 * limit * (1 - limit) * answers).sqrt()
+    passes = (errors + margin <= limit * answers) & (answers >= FEWEST_ANSWERS)
+    # At even odds, every row has been counted as right or as wrong, so no answer needs any confidence.
+    edges = torch.cat([SCORE_BINS.edges[:middle], double([-math.inf])])
+    return torch.where(passes, edges, math.inf).amin(1)
+
+
 def from_private_sums(
-    sums: PrivateSums, multiplier: float, promises: Promises, distance: Distance | None, scaling_fit: str | None
+    sums: PrivateSums, multiplier: float, promises: Promises, distance: Distance | None, task: Scalable
 ) -> Calibrated:
-    """Return the calibration that the noisy sums give. `scaling_fit` is the task's."""
+    """Return the calibration that the noisy sums give."""
     noise = {part: noise_of(part, multiplier, sums.workers) for part in SHARES}
     sets = [SCORE_BINS.threshold(own, noise["scores"], promises.coverage) for own in sums.scores]
     familiar = STRANGENESS_BINS.threshold(sums.strangeness[0], noise["strangeness"], 1 - promises.false_alarms, True)
-    scaling = of_scores = Scaling()
-    if scaling_fit == "temperature":  # the scores were taken without it, so that the same rows can serve both
+    scaling, of_scores, cap = Scaling(), Scaling(), None
+    if task.scaling_fit == "logistic":  # the scores were taken without it, so that the same rows can serve both
         scaling = Scaling(_temperature(sums.gaps, noise["gaps"]))
-    elif scaling_fit == "stretch":
+        cap = noisy_cap(sums.scores, noise["scores"], 1 - promises.coverage).expand(len(task.classes))
+        cap = cap / scaling.temperature
+    elif task.scaling_fit == "stretch":
         stretch = SCORE_BINS.threshold(sums.scores[0], 0, _WITHIN_ONE_STD, True)
         stretch = stretch if math.isfinite(sets[0] + stretch) else 0.0
         scaling = of_scores = Scaling(bias=(0.0, stretch))
         sets = [sets[0] - stretch]
     thresholds = torch.tensor([sets], dtype=torch.float64)
-    calibration = Thresholds(of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False))
+    calibration = Thresholds(
+        of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False), default_cap=cap
+    )
     return Calibrated(distance, calibration, scaling=scaling)
 
 

@@ -15,7 +15,8 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-from feduq.calibration.conformal import EDGES, RISK, Histogram, exact, threshold, thresholds, tolerance_bound
+from feduq.calibration.conformal import EDGES, RISK, Histogram, Tally, exact, threshold, thresholds, tolerance_bound
+from feduq.calibration.default_cap import default_cap
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import Calibrated, Thresholds
 from feduq.calibration.subgroups import Subgrouping, subgroup_count
@@ -86,6 +87,7 @@ class Histograms:
     scores: Histogram  # conformal scores, with one group for each threshold
     distances: Histogram  # log-distances of the rows with nothing unseen, an unseen gap, an unseen category, and both
     positives: Histogram  # under `sensitivity`, the positive rows' log-odds against their class
+    confidences: Tensor  # the `confidence_counts`, which are of no classes where the default cap does not apply
     withheld: int = 0  # rows that are not among them, since their site or subgroup has too few
 
 
@@ -118,17 +120,19 @@ def set_thresholds(
     promises: Promises,
     unseen: tuple[float, float] = (0, 0),
 ) -> Calibrated:
-    """Return the calibration with the thresholds for sets or intervals, for `unfamiliar` and for `sensitivity`.
+    """Return the calibration with the thresholds for sets or intervals, `ok`, `unfamiliar` and `sensitivity`.
 
     The conformal scores were taken under `scaling`. `unseen` holds the shares of new rows that are expected to have an
     unseen gap and an unseen category, beyond those that `found` shows.
     """
     sets = thresholds(found.scores, exact(promises.coverage)).view(subgroup_count(promises.subgroups), -1)
     familiar, flags_novel = _alarm_threshold(found.distances, exact(promises.false_alarms), unseen)
-    calibrated = replace(calibrated, calibration=Thresholds(scaling, sets, familiar, promises.subgroups, flags_novel))
+    cap = default_cap(found.confidences, 1 - promises.coverage) if found.confidences.numel() else None
+    calibration = Thresholds(scaling, sets, familiar, promises.subgroups, flags_novel, default_cap=cap)
+    calibrated = replace(calibrated, calibration=calibration)
     if promises.sensitivity is None:
         return calibrated
-    shift = min(_ALWAYS, tolerance_bound(found.positives.by_group()[0], promises.sensitivity))
+    shift = min(_ALWAYS, tolerance_bound(found.positives.tallies()[0], promises.sensitivity))
     return replace(calibrated, decision=(0.0, shift) if promises.positive else (shift, 0.0))
 
 
@@ -140,13 +144,16 @@ def _alarm_threshold(
     Such alarms count toward `false_alarms`. They may take half of it, but not so much that the rows are too few for a
     threshold on the distance. Categories are served first, and rows of a kind that is not are judged by their distance.
     """
-    groups, kinds = distances.by_group(), np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)
-    shares = np.array([len(bins) for bins in groups]) / max(1, sum(map(len, groups)))
+    groups, kinds = distances.tallies(), np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)
+    weights = np.concatenate([own.weights for own in groups])
+    shares = np.array([own.weights.sum() for own in groups]) / max(1, weights.sum())
     choices = {}
     for flags in ((True, True), (False, True), (True, False), (False, False)):
         flagged, expected = (kinds & flags).any(1), float(np.dot(unseen, flags))
         if shares @ flagged + expected <= false_alarms / 2:
-            bins = [np.where(always, len(EDGES) - 1, own) for own, always in zip(groups, flagged, strict=True)]
-            choices[flags] = threshold(np.sort(np.concatenate(bins)), 1 - false_alarms + Fraction(expected))
+            bins = np.concatenate([own.bins for own in groups])
+            bins[flagged.repeat([len(own.bins) for own in groups])] = len(EDGES) - 1
+            order = bins.argsort()
+            choices[flags] = threshold(Tally(bins[order], weights[order]), 1 - false_alarms + Fraction(expected))
     flags = min(choices, key=lambda own: math.isinf(choices[own]))
     return torch.tensor(choices[flags], dtype=torch.float64), flags

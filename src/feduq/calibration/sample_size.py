@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from feduq.calibration.conformal import RISK, exact, fewest_scores
+from feduq.calibration.default_cap import share_reaching
 from feduq.calibration.promises import Histograms, Promises, fewest_answers
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import MISSING, OTHER, subgroup_names
@@ -23,6 +24,7 @@ from feduq.progress import log
 _STEADY = 600  # scores, with which a coverage of 0.9 varies by about one point from split to split
 _STEADY_ERRORS = 400  # wrong answers at the cap, with which an error a sixth below it can be shown
 _STEADY_POSITIVES = 250  # with which 90% confidence costs about three points of sensitivity
+_HARDLY = 0.05  # of the answers
 
 
 class Wording(Protocol):
@@ -105,7 +107,7 @@ def warn_of_unkept(
     """
     calibration, classes = calibrated.calibration, task.classes
     assert calibration is not None
-    counts = np.reshape([len(bins) for bins in found.scores.by_group()], calibration.thresholds.shape)
+    counts = np.reshape([own.rows for own in found.scores.tallies()], calibration.thresholds.shape)
     least, short = fewest_scores(exact(promises.coverage)), []
     for (column, name), own in zip(subgroup_names(promises.subgroups), counts, strict=False):
         if own.any() or name not in (OTHER, MISSING):
@@ -126,7 +128,7 @@ def warn_of_unkept(
             f"A {' or a '.join(kinds)} that training never saw does not make a row unfamiliar by itself: that would "
             "raise too many false alarms here."
         )
-    positives = len(found.positives.by_group()[0])
+    positives = found.positives.tallies()[0].rows
     if promises.sensitivity and positives < (least := fewest_positives(promises.sensitivity)):
         label = classes[promises.positive]
         warn_on_card(
@@ -135,13 +137,27 @@ def warn_of_unkept(
             f"but it has {positives}. Every answer is {label}.",
             f'Too few rows were held out for the sensitivity, so every answer is "{label}".',
         )
-    needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
-    if promises.max_error and (never := [f'"{classes[k]}"' for k, odds in enumerate(needed) if odds == math.inf]):
+    never = [f'"{classes[k]}"' for k in calibration.never_ok]
+    if calibration.default_cap is not None:
+        _explain_cap(share_reaching(found.confidences, calibration.default_cap), never, 1 - promises.coverage)
+    elif promises.max_error and never:
         warn(
             f"No answer {listing(never)} can be ok, since the rows do not show an error of at most "
             f"{promises.max_error} there. That takes {fewest_answers(promises.max_error):,} such answers without "
             "an error among the rows that set the threshold, and more with errors. Add rows, or raise max_error."
         )
+
+
+def _explain_cap(reaching: float, never: list[str], limit: float) -> None:
+    """Say why hardly any answer is ok, or none of some classes. `reaching` is the share that is sure enough."""
+    rule = f"ok takes a confidence at which the held-out rows show at most {100 * limit:.3g}% of errors"
+    if reaching < _HARDLY:
+        warn(
+            f"{'Hardly any' if reaching else 'No'} answer will be ok: {rule}, and the model is too weak for that, or "
+            "the rows too few to show it. Add rows or better inputs, or set max_error to accept more errors."
+        )
+    elif never:
+        log.info(f"No answer {listing(never)} will be ok: {rule}, and they show none for such an answer.")
 
 
 def _grouped(settings: Settings) -> bool:

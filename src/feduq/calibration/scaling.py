@@ -1,17 +1,14 @@
 """The map from a model's raw answers to calibrated ones, and the ways to fit it.
 
-The held-out loss is convex in β = 1/T, for a temperature T on log p̄ (Guo et al.). Workers sum its first and second
-derivative over one grid of β, so a single exchange finds the root of the first.
-
-A temperature cannot move the mean risk, so recalibration fits a slope and an intercept (Cox 1958), with more than two
-classes one for each. Gaussian priors pull them toward no change, so that few rows do little harm.
+Probabilities get a slope and an intercept (Cox 1958), with more than two classes an intercept for each. Priors pull
+them toward no change, so that few rows do little harm. Newton's method finds them. Workers sum its terms at each slope
+of a grid, so that one step from the best of those is usually enough.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,118 +56,107 @@ class Scaling:
         return double(self.bias or (0.0,))
 
 
-GRID = torch.logspace(-1.5, 1.5, 121, dtype=torch.float64)  # of β
-
-
-@dataclass(frozen=True)
-class TemperatureSums:
-    """The sums over held-out rows from which the temperature is found."""
-
-    derivatives: Tensor  # [2, grid]: the loss's first and second, at each β of `GRID`
-    margins: Tensor  # the true class's logit minus the largest other one
-    rows: int
-
-
 def logs(probabilities: Tensor) -> Tensor:
     """Return the logarithms. A value of 0 counts as the smallest float64, so that the result is finite."""
     return probabilities.maximum(_TINY).log()
 
 
-def derivatives(logits: Tensor, y: Tensor) -> TemperatureSums:
-    """Sum the loss's derivatives over the rows. `logits` is [N, K], and `y` [N] holds the true classes."""
-    z = logits - logits.gather(1, y[:, None])
-    sums = []
-    for betas in GRID.split(max(1, 2**20 // max(1, z.numel()))):
-        p = (betas[:, None, None] * z).softmax(-1)
-        mean = (p * z).sum(-1)
-        sums.append(torch.stack([mean.sum(1), (p * (z - mean[..., None]).square()).sum((1, 2))]))
-    margins = -z.scatter(1, y[:, None], -torch.inf).amax(1)
-    return TemperatureSums(torch.cat(sums, 1), margins.sum(), len(y))
-
-
-def best_temperature(sums: TemperatureSums) -> float:
-    """Return the temperature with the least loss. It is 1 without rows, or if the model is no better than chance.
-
-    Where no held-out answer is wrong, the loss falls without end. The targets are then smoothed as Platt's are: each of
-    N rows gives the share 1 / (N + 2) to its likeliest other class, which adds a constant to the slope.
-    """
-    (slope, curvature), grid = sums.derivatives.numpy(), GRID.numpy()
-    if slope[-1] <= 0:
-        slope = slope + float(sums.margins) / (sums.rows + 2)
-    if not slope[0] < 0:
-        return 1.0
-    if slope[-1] <= 0:
-        return float(1 / grid[-1])
-    at = int(np.argmax(slope > 0)) - 1
-    # Between two grid points, the cubic through their slopes and curvatures.
-    t, width = np.linspace(0, 1, 1001), grid[at + 1] - grid[at]
-    ends = (1 + 2 * t) * (1 - t) ** 2 * slope[at] + t**2 * (3 - 2 * t) * slope[at + 1]
-    cubic = ends + width * t * (1 - t) * ((1 - t) * curvature[at] - t * curvature[at + 1])
-    return float(1 / (grid[at] + width * np.interp(0, np.maximum.accumulate(cubic), t)))
-
-
-# The priors' standard deviations. That of the intercept is in log-odds, or in standard deviations of the target.
+# The priors' scales. That of the intercept is in log-odds, or in standard deviations of the target.
 _SLOPE_STD, _INTERCEPT_STD = 0.25, 1.0
 _LEAST_SLOPE = 0.02  # at 0 or below, the order of the risks would be lost
+SLOPES = tuple(2 ** (step / 4) for step in range(-20, 21))
 _MOST_PASSES = 40
+_NEAR = 0.3  # a step that moves the log-odds by less leaves the mean risk within about half a point of its optimum
 _WILD_ERROR = 8  # predicted standard deviations, or median errors if those are larger
 _PRIOR_ROWS = 5  # that a regression's own standard deviations count for
 
 
 @dataclass(frozen=True)
 class LogLoss:
-    """The summed log loss of some rows, with its derivatives in a slope and K biases on their logits."""
+    """The summed log loss of some rows at G slopes, with its derivatives in a further slope and in B biases."""
 
-    loss: Tensor
-    gradient: Tensor  # [1 + K]
-    hessian: Tensor  # [1 + K, 1 + K]
+    loss: Tensor  # [G]
+    gradient: Tensor  # [G, 1 + B], where B is the number of classes, or 0
+    hessian: Tensor  # [G, 1 + B, 1 + B]
     counts: Tensor  # [K] rows of each class
+    independent: float  # the rows that they are worth
 
 
-def log_loss(logits: Tensor, y: Tensor, weights: tuple[float, ...] = ()) -> LogLoss:
-    """Sum the loss of logits [N, K] against the classes y [N], at a slope of 1 and no bias.
+def log_loss(logits: Tensor, y: Tensor, slopes: Sequence[float] = (1.0,), biases: bool = True) -> LogLoss:
+    """Sum the loss of logits [N, K], times each of the slopes, against the classes y [N]."""
+    parts, true = [], F.one_hot(y, logits.shape[1])
+    for some in double(slopes).split(max(1, 2**20 // max(1, logits.numel()))):
+        log_p = (some[:, None, None] * logits).log_softmax(2)  # [slopes, N, K]
+        p = log_p.exp()
+        centred = log_p - (p * log_p).sum(2, keepdim=True)
+        gradient = -(true * centred).sum((1, 2))[:, None]
+        hessian = (p * centred**2).sum((1, 2))[:, None, None]
+        if biases:
+            gradient = torch.cat([gradient, (p - true).sum(1)], 1)
+            first = torch.cat([hessian[:, 0], (p * centred).sum(1)], 1)
+            hessian = F.pad(p.sum(1).diag_embed() - p.mT @ p, (1, 0, 1, 0))
+            hessian[:, 0] = hessian[:, :, 0] = first
+        parts.append((-(true * log_p).sum((1, 2)), gradient, hessian))
+    loss, gradient, hessian = map(torch.cat, zip(*parts, strict=True))
+    return LogLoss(loss, gradient, hessian, true.sum(0), float(len(y)))
 
-    With `weights`, each row counts as much as its class's weight.
-    """
-    classes, log_p = logits.shape[1], logits.log_softmax(1)
-    weight = logits.new_tensor(weights)[y] if weights else logits.new_ones(len(y))
-    p = log_p.exp()
-    centred = logits - (p * logits).sum(1, keepdim=True)
-    weighted, residual = weight[:, None] * p, weight[:, None] * (p - F.one_hot(y, classes))
-    hessian = F.pad(torch.diag(weighted.sum(0)) - weighted.T @ p, (1, 0, 1, 0))
-    hessian[0] = hessian[:, 0] = torch.cat([(weighted * centred**2).sum()[None], (weighted * centred).sum(0)])
-    gradient = torch.cat([(residual * centred).sum()[None], residual.sum(0)])
-    return LogLoss(weight @ F.nll_loss(log_p, y, reduction="none"), gradient, hessian, y.bincount(minlength=classes))
 
-
-def recalibrate_probabilities(total: Callable[[Scaling], LogLoss], start: Scaling, classes: int) -> Scaling:
+def recalibrate_probabilities(
+    total: Callable[[Scaling], LogLoss], start: Scaling, grid: LogLoss | None = None, counts: Sequence[int] = ()
+) -> Scaling:
     """Return the scaling of the highest posterior density, by Newton's method from `start`.
 
-    `total` gives the loss of all rows under a scaling. It is called about five times.
+    `total` gives the loss of all rows under a scaling, and is called about five times. With `grid`, the loss under
+    `start` at each of `SLOPES`, it is seldom called at all. If the rows are a sample of others, whose `counts` of each
+    class are known, the intercepts are corrected for the sample's shares. That takes most chance out of the mean risk.
     """
-    prior = F.pad(torch.ones(1, dtype=torch.float64), (0, classes))  # a slope of 1 and no bias
-    # Log-odds are the difference of two biases, so each has half of the intercept's variance.
-    precision = prior.new_tensor([_SLOPE_STD**-2] + [2 * _INTERCEPT_STD**-2] * classes)
-    best, least, point = prior, math.inf, prior
+    sums, slopes = (grid, SLOPES) if grid else (total(start), (1.0,))
+    size, weight = sums.gradient.shape[1], sums.independent / max(1, int(sums.counts.sum()))
+    prior = F.pad(double([1.0]), (0, size - 1))
+    points = double(slopes)[:, None] * prior
+    if counts and size > 1:
+        expected = double(counts) * sums.counts.sum() / sum(counts)
+        prior[1:] = ((sums.counts + 0.5) / (expected + 0.5)).log()
+        prior[1:] -= prior[1:].mean()
+    best, least = prior, math.inf
     for _ in range(_MOST_PASSES):
-        sums = total(start.then(float(point[0]), point[1:].tolist()))
-        if (loss := float(sums.loss + precision @ (point - prior) ** 2 / 2)) > least:
+        losses = weight * sums.loss + _penalty(points - prior)
+        point = points[at := int(losses.argmin())]
+        if not losses[at] <= least:
             point = (point + best) / 2
-            continue
-        best, least = point, loss
-        # The sums are derivatives in a change (a, b) on top of `point`, which makes it a × point + (0, b).
-        change = torch.eye(1 + classes, dtype=torch.float64)
-        change[:, 0] = point
-        gradient = sums.gradient + change.T @ (precision * (point - prior))
-        hessian = sums.hessian + change.T @ (precision[:, None] * change)
-        step = torch.linalg.solve(hessian, gradient)
-        if step[0] > (most := 1 - _LEAST_SLOPE / point[0]):  # the slope stops at its bound, and the biases go on
-            step[0], step[1:] = most, torch.linalg.solve(hessian[1:, 1:], gradient[1:] - hessian[1:, 0] * most)
-        point = point - change @ step
-        if step @ gradient < 1e-3:
-            best = point
-            break
-    return start.then(float(best[0]), best[1:].tolist())
+        else:
+            best, least, hessian = point, float(losses[at]), weight * sums.hessian[at]
+            step, gain = _newton_step(point, prior, weight * sums.gradient[at], hessian)
+            point = point * (1 - step[0]) - F.pad(step[1:], (1, 0))
+            near = size == 1 or step @ hessian @ step <= _NEAR**2 * hessian[1:, 1:].trace() / 2
+            if gain < 1e-3 or (grid and near):
+                best = point
+                break
+        sums, points = total(start.then(float(point[0]), point[1:].tolist())), point[None]
+    return start.then(float(best[0]), (best - prior)[1:].tolist())
+
+
+def _penalty(changes: Tensor) -> Tensor:
+    """Return the priors' negative log-density, [G], for changes of the slope and the biases, [G, 1 + B].
+
+    The slope's is Student's t with three degrees of freedom, since a network can be ten times too sure or too unsure.
+    Log-odds are the difference of two biases, so each has half of the intercept's variance.
+    """
+    return 2 * (changes[:, 0] / (2 * _SLOPE_STD)).square().log1p() + (changes[:, 1:] / _INTERCEPT_STD).square().sum(1)
+
+
+def _newton_step(point: Tensor, prior: Tensor, gradient: Tensor, hessian: Tensor) -> tuple[Tensor, float]:
+    """Return the step (a, b) that makes `point` (1 − a) × point − (0, b), and twice the gain that it promises."""
+    precision = torch.full_like(point, 2 * _INTERCEPT_STD**-2)
+    precision[0] = 1 / (_SLOPE_STD**2 + (point[0] - 1) ** 2 / 4)
+    change = torch.eye(len(point), dtype=torch.float64)
+    change[:, 0] = point
+    gradient = gradient + change.T @ (precision * (point - prior))
+    hessian = hessian + change.T @ (precision[:, None] * change)
+    step = torch.linalg.solve(hessian, gradient)
+    if step[0] > (most := 1 - _LEAST_SLOPE / point[0]):  # the slope stops at its bound, and the biases go on
+        step[0], step[1:] = most, torch.linalg.solve(hessian[1:, 1:], gradient[1:] - hessian[1:, 0] * most)
+    return step, float(step @ gradient)
 
 
 def stretched(rows: int, squared_errors: float) -> Scaling:

@@ -28,6 +28,7 @@ class Thresholds:
     # Whether a gap, and a category, that training never saw make a row unfamiliar whatever its distance.
     flags_novel: tuple[bool, bool] = (True, True)
     least_log_odds: Tensor | None = None  # [classes] that an ok answer needs, under `max_error`
+    default_cap: Tensor | None = None  # the same without `max_error`, where the set must be just the label as well
 
     def thresholds_of(self, subgroups: Tensor) -> Tensor:
         """Return each row's thresholds, [N, classes or 1]: the most cautious of those of its subgroups [N, columns]."""
@@ -45,9 +46,18 @@ class Thresholds:
 
         A set of one label is not enough, since it can hold just a rare class that is not the prediction.
         """
-        if self.least_log_odds is None:
-            return (sets.sum(1) == 1) & sets.gather(1, labels[:, None])[:, 0]
-        return log_odds(probabilities, labels) >= self.least_log_odds[labels]
+        if self.least_log_odds is not None:
+            return log_odds(probabilities, labels) >= self.least_log_odds[labels]
+        alone = (sets.sum(1) == 1) & sets.gather(1, labels[:, None])[:, 0]
+        if self.default_cap is None:
+            return alone
+        return alone & (log_odds(probabilities, labels) >= self.default_cap[labels])
+
+    @property
+    def never_ok(self) -> list[int]:
+        """The classes whose answers cannot be sure enough."""
+        needed = self.default_cap if self.least_log_odds is None else self.least_log_odds
+        return [] if needed is None else needed.isposinf().nonzero()[:, 0].tolist()
 
 
 def log_odds(probabilities: Array | Tensor, labels: Index | Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class PrivateCalibrator:
             warn(f"{method} has no statuses: the job stopped during its one release on the held-out rows.")
             return Calibrated(), None
         task = coordinator.setup.schema.task
-        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, task.scaling_fit)
+        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, task)
         _warn_of_infinite(method, calibrated, task, promises)
         return replace(calibrated, bytes=traffic), None
 
@@ -91,5 +91,10 @@ def _warn_of_infinite(method: str, calibrated: Calibrated, task: Task, promises:
     elif any(infinite):
         outcome = task.unbounded.capitalize()
         warn(f"{few} a coverage of {promises.coverage}. {outcome}. {_MORE}.")
+    elif never := [f'"{task.classes[k]}"' for k in calibrated.calibration.never_ok]:
+        warn(
+            f"{method}: no answer {listing(never)} can be ok, since the noisy counts of the held-out rows show no "
+            f"confidence at which at most {1 - promises.coverage:.3g} of them are wrong. {_MORE}, or lower coverage."
+        )
     if math.isinf(calibrated.calibration.familiar):
         warn(f"{few} false_alarms of {promises.false_alarms}. No answer will be marked unfamiliar. {_MORE}.")

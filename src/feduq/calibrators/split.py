@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Histograms, Promises, keep_promises
 from feduq.calibration.sample_size import warn_of_unkept
-from feduq.calibration.scaling import Scaling, best_temperature, recalibrate_probabilities, stretched
+from feduq.calibration.scaling import SLOPES, LogLoss, Scaling, recalibrate_probabilities, stretched
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.errors import Diverged, listing, warn_on_card
 from feduq.federation.coordinator import Coordinator
@@ -25,10 +24,12 @@ from feduq.statistics.held_out import (
     AnswerCounts,
     LogLossDerivatives,
     ScoreHistograms,
+    SlopeDerivatives,
     StandardisedErrors,
-    TemperatureDerivatives,
 )
 from feduq.statistics.second_moments import FeatureSums, FoldSums
+
+_MOST_INTERCEPTS = 20  # classes. The sums for an intercept of each grow with the square of their number.
 
 
 @dataclass(frozen=True)
@@ -61,47 +62,49 @@ class SplitCalibrator:
         coordinator, setup, promises = self._coordinator, self._coordinator.setup, self._promises
         if setup.private:
             return Calibrated(), None
-        scaling = with_true_risks(None, coordinator.plan.class_weights).scaling
-        temperatures, spreads = TemperatureDerivatives(posterior, scaling), StandardisedErrors(posterior)
-        fits: dict[str | None, list[Query[Any]]] = {"temperature": [temperatures], "stretch": [spreads] * self._stretch}
-        following = fits.get(setup.schema.task.scaling_fit, [])
+        task, scaling = setup.schema.task, with_true_risks(None, coordinator.plan.class_weights).scaling
+        grids = [LogLossDerivatives(posterior, scaling, SLOPES, task.outputs <= _MOST_INTERCEPTS)]
+        grids += [] if posterior.cross else [SlopeDerivatives(posterior, scaling, SLOPES, False)]
+        spreads = StandardisedErrors(posterior)
+        fits: dict[str | None, list[Query[Any]]] = {"logistic": [*grids], "stretch": [spreads] * self._stretch}
+        following = fits.get(task.scaling_fit, [])
         (distance, *of_folds), cost = self._distances(posterior, following if setup.holdout.share else [])
         calibrated = replace(
             with_true_risks(distance, coordinator.plan.class_weights), fold_distances=tuple(filter(None, of_folds))
         )
         doubt = None
         if setup.holdout.share:
-            workers = Metered(coordinator.workers)
-            if any(own is temperatures for own in following):
-                scaling = scaling.then(1 / best_temperature(workers.total(temperatures, setup)))
+            workers, risks = Metered(coordinator.workers), scaling
+            if task.scaling_fit == "logistic":
+                risks, scaling = self._fitted_risks(workers, grids)
             elif following:
                 errors = workers.total(spreads, setup)
-                scaling = stretched(errors.rows, float(errors.squares))
-            risks = self._true_risks(workers, posterior, scaling) if coordinator.plan.class_weights else scaling
+                risks = scaling = stretched(errors.rows, float(errors.squares))
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             rows, unseen = _AtWorkers(workers, setup, posterior), self._summary.unseen_shares
             calibrated, found = keep_promises(rows, calibrated, scaling, promises, unseen)
-            warn_of_unkept(
-                promises, calibrated, found, setup.schema.task, None if posterior.cross else setup.holdout.share
-            )
-            doubt = _no_guarantee(found.withheld, list(self._absent - absent))
+            warn_of_unkept(promises, calibrated, found, task, None if posterior.cross else setup.holdout.share)
+            doubt = _no_guarantee(found.withheld, list(self._absent - absent), posterior.cross)
             cost += workers.cost
         return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt
 
-    def _true_risks(self, workers: Workers, posterior: Posterior, scaling: Scaling) -> Scaling:
-        """Return the scaling under which a model that trained with class weights gives the observed risks.
+    def _fitted_risks(self, workers: Workers, grids: Sequence[LogLossDerivatives]) -> tuple[Scaling, Scaling]:
+        """Return the scaling of the answers, which all held-out rows fit, and that of the conformal scores.
 
-        A network takes the weights in only in part, so dividing by them is not enough. The held-out rows are weighted
-        to the class shares of all rows, which takes most of the chance out of the mean risk.
+        With one split the second of the `grids` fits the latter, on rows that set no threshold. So coverage is exact.
         """
-        setup, counts = self._coordinator.setup, torch.tensor(self._summary.class_counts, dtype=torch.float64)
-        weights: tuple[float, ...] = ()
-        if counts.sum() == sum(self._summary.row_counts.values()):  # no site has withheld a count
-            held = workers.total(LogLossDerivatives(posterior, scaling), setup).counts
-            weights = tuple((counts / counts.sum() * held.sum() / held.clamp(min=1)).tolist())
-        return recalibrate_probabilities(
-            lambda own: workers.total(LogLossDerivatives(posterior, own, weights), setup), scaling, len(counts)
-        )
+        setup, summary, (first, *_) = self._coordinator.setup, self._summary, grids
+        complete = sum(summary.class_counts) == sum(summary.row_counts.values())  # no site has withheld a count
+        counts = summary.class_counts if complete else ()
+
+        def total(scaling: Scaling) -> LogLoss:
+            return workers.total(LogLossDerivatives(first.posterior, scaling), setup)
+
+        sums = [workers.total(grid, setup) for grid in grids]
+        fitted = [recalibrate_probabilities(total, first.scaling, own, counts) for own in sums]
+        if self._coordinator.plan.class_weights and not first.biases:  # a network takes the weights in only in part
+            return recalibrate_probabilities(total, fitted[0], counts=counts), fitted[-1]
+        return fitted[0], fitted[-1]
 
     @property
     def _absent(self) -> Counter[str]:
@@ -137,13 +140,14 @@ class SplitCalibrator:
         return distances, cost
 
 
-def _no_guarantee(withheld: int, absent: list[str]) -> str | None:
+def _no_guarantee(withheld: int, absent: list[str], cross: bool) -> str | None:
     """Return why the thresholds do not stand for all workers' rows, or None if they do."""
     if withheld:
+        more = "Use larger subgroups," if cross else "Raise calibration_share, use larger subgroups,"
         return (
             f"This model has no coverage guarantee: sites withheld {withheld:,} of the rows that set its thresholds, "
-            "since those, or their subgroup, were fewer than a site's --min-rows. Raise calibration_share, use larger "
-            "subgroups, or let those sites run feduq calibrate."
+            f"since those, or their subgroup, were fewer than a site's --min-rows. {more} "
+            "or let those sites run feduq calibrate."
         )
     if absent:
         return (

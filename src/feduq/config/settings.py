@@ -214,7 +214,7 @@ class DecisionSettings:
     subgroups: tuple[str, ...] = _setting((), subgroups,
         "Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80.")
     max_error: float | None = _setting(None, number("[1e-4, 1)"),
-        "The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough.")
+        "The most that ok answers of each predicted class may be wrong. It replaces the default rule for ok.")
     sensitivity: float | None = _setting(None, number("(0, 1)"),
         "The share of the positive class to find, among two classes. It is the one of positive, or else the rarer.")
 

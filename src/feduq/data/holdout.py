@@ -10,7 +10,7 @@ from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.seeds import derive
 
-THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
+THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others scale the scores
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
 
 Range = tuple[float, float]  # of lots, without its end

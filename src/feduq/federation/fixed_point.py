@@ -112,7 +112,7 @@ def _each_tensor(change: Callable[[str, Tensor, Tensor], Tensor], where: str, li
     if isinstance(like, Histogram):  # the bins that are filled would tell the scores
         empty = like.filled.new_zeros(like.groups * len(EDGES))
         counts = change(where, empty, empty.index_put((value.filled[0],), value.filled[1]))
-        return Histogram(torch.stack([bins := counts.nonzero()[:, 0], counts[bins]]), like.groups)
+        return Histogram(torch.stack([bins := counts.nonzero()[:, 0], counts[bins]]), like.groups, like.one)
     if is_dataclass(like):
         return like.__class__(**_each_tensor(change, where, vars(like), vars(value)))
     if isinstance(like, dict):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 import numpy as np
 
 from feduq.data.holdout import HELD_OUT, Range, RowSet, fold
+from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.unusual_values import Bounds, sample_step
 from feduq.models.network import Network
@@ -97,6 +98,14 @@ class WorkerData:
     def chosen_rows(self) -> Rows:
         """The rows at `places`, as they were read."""
         return self.rows.take(self.places - self.get_encoded().first[self.name])
+
+    @property
+    def units(self) -> Index | None:
+        """A number for the unit of each row at `places`, or None where the rows count as independent."""
+        if (groups := self.rows.groups) is None:
+            return None
+        keys, codes = group_keys(groups[self.places - self.get_encoded().first[self.name]])
+        return np.unique(keys, return_inverse=True)[1][codes]
 
     def may_share(self, rows: int, what: str) -> bool:
         """Return whether a value over that many rows may leave. If not, `what` is noted as withheld."""

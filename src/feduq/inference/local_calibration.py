@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.conformal import Histogram
+from feduq.calibration.conformal import Histogram, label_scores
+from feduq.calibration.default_cap import confidence_counts
 from feduq.calibration.promises import Histograms, Promises, count_answers, keep_promises
 from feduq.calibration.scaling import Scaling, logs
 from feduq.calibration.statuses import Calibrated
+from feduq.calibration.unit_weights import independent_rows, row_weights
 from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Index
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.tasks.task import Task
 
@@ -24,9 +26,10 @@ class RowsAtHand:
     task: Task
     outputs: ModelOutputs
     targets: Tensor
+    units: Index | None = None  # [N] numbers their groups or workers, where the rows of one are not independent
 
     def histograms(self, calibrated: Calibrated, scaling: Scaling, promises: Promises) -> Histograms:
-        """Count the rows' conformal scores under `scaling`, their log-distances and, for `sensitivity`, their risks.
+        """Count the rows' conformal scores under `scaling`, their log-distances, confidences and risks.
 
         A row's score counts once for each column of the subgroups, unless its subgroup there is given as -1.
         """
@@ -34,14 +37,26 @@ class RowsAtHand:
         samples, (subgroups, classes) = torch.from_numpy(outputs.samples), promises.shape(task.conformal_groups)
         groups = torch.from_numpy(outputs.subgroups) * classes + task.class_of(targets)[:, None] * promises.by_class
         scores = task.conformal_scores(samples, targets, scaling)[:, None].expand(groups.shape)
-        positives = torch.zeros(0)
+        weights, counted = torch.stack([row_weights(self.units, own) for own in groups.T], 1), groups >= 0
+        positives = Histogram.of(torch.zeros(0), weights=torch.zeros(0, dtype=torch.int64))
         if promises.sensitivity:
-            positives = task.conformal_scores(samples, targets, calibrated.scaling)[targets == promises.positive]
-        strangeness = logs(torch.as_tensor(outputs.strangeness(task)))
+            risks, own = task.conformal_scores(samples, targets, calibrated.scaling), targets == promises.positive
+            positives = Histogram.of(risks[own], weights=row_weights(self.units, targets)[own])
+        strangeness, kinds = logs(torch.as_tensor(outputs.strangeness(task))), torch.from_numpy(outputs.novel @ [1, 2])
+        capped = "max_error" in task.decisions and not promises.max_error
         return Histograms(
-            Histogram.of(scores[groups >= 0], groups[groups >= 0], subgroups * classes),
-            Histogram.of(strangeness, torch.from_numpy(outputs.novel @ [1, 2]), 4),
-            Histogram.of(positives),
+            Histogram.of(scores[counted], groups[counted], subgroups * classes, weights[counted]),
+            Histogram.of(strangeness, kinds, 4, row_weights(self.units, torch.zeros_like(kinds))),
+            positives,
+            self._confidences(calibrated.scaling) if capped else torch.zeros(0, dtype=torch.int64),
+        )
+
+    def _confidences(self, scaling: Scaling) -> Tensor:
+        """Count the likeliest classes. A decision that favours another class gives it too little confidence for ok."""
+        odds = -label_scores(scaling.logits(torch.from_numpy(self.outputs.samples).mean(0)).softmax(1))
+        odds, said = odds.max(1)
+        return confidence_counts(
+            odds, said, said != self.targets, row_weights(self.units, said), len(self.task.classes)
         )
 
     def answer_counts(self, calibrated: Calibrated, max_error: float) -> Tensor:
@@ -58,10 +73,11 @@ def calibrate_locally(
 ) -> tuple[Calibrated, Histograms]:
     """Return the calibration for rows like these, and the histograms that its thresholds were set from."""
     fitting, setting = uses(task, lots)
-    weight = len(np.unique(lots[fitting])) / max(1, fitting.sum())  # a group has one lot, and counts as one row
+    units = np.unique(lots, return_inverse=True)[1]  # the rows of a group share their lot
+    weight = independent_rows(units[fitting], fitting.sum()) / max(1, fitting.sum())
     scaling = task.recalibrate(torch.from_numpy(outputs.samples[:, fitting]), targets[fitting], before.scaling, weight)
     of_scores = (before.calibration or before).scaling if task.keeps_scores else scaling
-    rows = RowsAtHand(task, outputs[setting], targets[setting])
+    rows = RowsAtHand(task, outputs[setting], targets[setting], units[setting])
     return keep_promises(rows, replace(before, scaling=scaling), of_scores, promises)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from feduq.config.settings import parse_settings
 from feduq.errors import warn
 from feduq.evaluation.metric_sums import Summary, figures, row_count
-from feduq.evaluation.metrics.metric import MetricContext
+from feduq.evaluation.metrics.metric import MetricContext, merged
 from feduq.evaluation.weaknesses import describe_ok, describe_sensitivity, weaknesses
 from feduq.federation.coordinator import Coordinator
 from feduq.inference.trained_model import TrainedModel
@@ -18,6 +19,7 @@ from feduq.tasks.task import Task
 
 FEWEST_ROWS = 20  # with fewer, the warning that they are too few says all
 _FEWEST_BINS = 8  # that predictions must span, for their spread within each bin not to count
+_MOST_BANDS = 5  # of risk
 _ON_THE_CARD = (
     "rows",
     "accuracy",
@@ -59,7 +61,20 @@ def kept_figures(
         kept["status"] = {
             name: {k: own[k] for k in own if k in ("share", "accuracy")} for name, own in run["status"].items()
         }
+    if "risk_calibration" in task.own_metrics:
+        kept["risks"] = _risk_bands(
+            summary["risk_calibration"], parse_settings({"min_rows": config.get("min_rows")}).min_rows
+        )
     return kept | {"weaknesses": weaknesses(task, run, config, rows), "predictions": _mix_of_predictions(summary, run)}
+
+
+def _risk_bands(sums: Mapping[str, Any], min_rows: int) -> list[dict[str, float]]:
+    """Return the mean risk and the observed rate in as many bands as the rows allow, so that none has few rows."""
+    bins = [np.asarray(sums[name]) for name in ("rows", "predicted", "observed")]
+    for count in range(_MOST_BANDS, 0, -1):
+        if (bands := merged(count, *bins))[0].min() >= max(FEWEST_ROWS, min_rows):
+            return [{"rows": int(n), "predicted": p / n, "observed": y / n} for n, p, y in np.transpose(bands).tolist()]
+    return []
 
 
 def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, Any]:

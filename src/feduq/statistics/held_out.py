@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.promises import CONFIDENCES, Histograms, Promises
-from feduq.calibration.scaling import GRID, LogLoss, Scaling, TemperatureSums, derivatives, log_loss
+from feduq.calibration.scaling import SLOPES, LogLoss, Scaling, log_loss
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
+from feduq.calibration.unit_weights import independent_rows
 from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS, RowSet
+from feduq.data.rows import Index
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
 from feduq.inference.batch_prediction import no_outputs, output_batches
 from feduq.inference.local_calibration import RowsAtHand
@@ -97,26 +99,6 @@ class CalibratedStatistic(UnseenStatistic[Reply]):
             targets = targets[len(outputs.novel) :]
 
 
-@dataclass(frozen=True)
-class TemperatureDerivatives(UnseenStatistic[TemperatureSums]):
-    """Sums the held-out loss's derivatives at each point of the grid, for a temperature on top of `scaling`."""
-
-    row_set = SCALING
-
-    scaling: Scaling
-
-    def zero(self, network: Network) -> TemperatureSums:
-        return TemperatureSums(GRID.new_zeros(2, len(GRID)), torch.zeros((), dtype=torch.float64), 0)
-
-    def of_rows(self, worker: WorkerData) -> TemperatureSums:
-        sampler = worker.sampler(self.posterior)
-        batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
-        parts = (
-            derivatives(self.scaling.logits(sampler.network.link(sampler(x)).mean(0)), y.cpu()) for x, y in batches
-        )
-        return reduce(add, parts, self.zero(sampler.network))
-
-
 _FARTHEST = 6.0  # predicted standard deviations, so that a mistyped target counts for little
 
 
@@ -153,28 +135,44 @@ class StandardisedErrors(UnseenStatistic[ErrorSums]):
 
 @dataclass(frozen=True)
 class LogLossDerivatives(UnseenStatistic[LogLoss]):
-    """Sums the loss of all held-out rows under a scaling, for one step of Newton's method."""
+    """Sums the loss of all held-out rows under a scaling times each of the slopes, for a step of Newton's method."""
 
     row_set = HELD_OUT
 
     scaling: Scaling
-    weights: tuple[float, ...] = ()  # of each class's rows
+    slopes: tuple[float, ...] = (1.0,)
+    biases: bool = True  # with the derivatives in a bias for each class
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for slopes that no job asks for, so that a site rejects a request with them."""
+        if self.slopes not in ((1.0,), SLOPES):
+            raise ValueError("the slopes are not those of the grid")
 
     def zero(self, network: Network) -> LogLoss:
-        return log_loss(torch.zeros(0, network.schema.task.outputs).double(), torch.zeros(0, dtype=torch.int64))
+        return self._of(torch.zeros(0, network.schema.task.outputs).double(), torch.zeros(0, dtype=torch.int64))
 
     def of_rows(self, worker: WorkerData) -> LogLoss:
+        if not len(worker.places):
+            return self.zero(worker.get_network())
         sampler = worker.sampler(self.posterior)
-        parts = (
-            log_loss(self.scaling.logits(sampler.network.link(sampler(x)).mean(0)), y.cpu(), self.weights)
-            for x, y in worker.get_encoded().batches(worker.places, sampler.rows_at_once)
-        )
-        return reduce(add, parts, self.zero(sampler.network))
+        batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
+        total = reduce(add, (self._of(sampler.network.link(sampler(x)).mean(0), y.cpu()) for x, y in batches))
+        return replace(total, independent=independent_rows(worker.units, len(worker.places)))
+
+    def _of(self, probabilities: Tensor, y: Tensor) -> LogLoss:
+        return log_loss(self.scaling.logits(probabilities), y, self.slopes, self.biases)
+
+
+@dataclass(frozen=True)
+class SlopeDerivatives(LogLossDerivatives):
+    """The same over the held-out rows that set no threshold, which alone may choose how the scores are scaled."""
+
+    row_set = SCALING
 
 
 @dataclass(frozen=True)
 class ScoreHistograms(CalibratedStatistic[Histograms]):
-    """Counts the conformal scores under `scaling`, and the log-distances, of the rows that set the thresholds."""
+    """Counts the conformal scores under `scaling`, the log-distances and the confidences of the threshold rows."""
 
     row_set = THRESHOLDS
 
@@ -189,16 +187,12 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
 
     def of_rows(self, worker: WorkerData) -> Histograms:
-        network, few = worker.get_network(), self._too_small(worker)
-        total = self.zero(network)
-        withheld = len(worker.all_places) - len(worker.places)
-        for outputs, targets in self.batches(worker):
-            hidden = np.isin(outputs.subgroups, few)
-            total = add(
-                total, self._of(network, replace(outputs, subgroups=np.where(hidden, -1, outputs.subgroups)), targets)
-            )
-            withheld += int(hidden.any(1).sum())
-        return replace(total, withheld=withheld)
+        parts, targets = zip(*self.batches(worker), strict=True)  # a row's weight depends on the other rows of its unit
+        outputs = ModelOutputs.join(parts)
+        hidden = np.isin(outputs.subgroups, self._too_small(worker))
+        outputs = replace(outputs, subgroups=np.where(hidden, -1, outputs.subgroups))
+        withheld = len(worker.all_places) - len(worker.places) + int(hidden.any(1).sum())
+        return replace(self._of(worker.get_network(), outputs, torch.cat(targets), worker.units), withheld=withheld)
 
     def _too_small(self, worker: WorkerData) -> list[int]:
         """Return the subgroups that have too few of a site's rows. A score in one would all but name its row."""
@@ -207,8 +201,8 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         counts = np.bincount(memberships(self.subgroups, worker.rows.x).ravel()).tolist()
         return [number for number, rows in enumerate(counts) if not worker.may_share(rows, "the scores of subgroups")]
 
-    def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor) -> Histograms:
-        return RowsAtHand(network.schema.task, outputs, targets).histograms(
+    def _of(self, network: Network, outputs: ModelOutputs, targets: Tensor, units: Index | None = None) -> Histograms:
+        return RowsAtHand(network.schema.task, outputs, targets, units).histograms(
             self.calibrated, self.scaling, self.promises
         )
 

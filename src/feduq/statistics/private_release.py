@@ -61,6 +61,6 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         return PrivateSums(
             SCORE_BINS.encode(task.conformal_scores(samples, targets, Scaling()), *groups),
             STRANGENESS_BINS.encode(logs(torch.from_numpy(outputs.strangeness(task)))),
-            confidence_gaps(samples.mean(0), targets) if task.scaling_fit == "temperature" else samples.new_zeros(0),
+            confidence_gaps(samples.mean(0), targets) if task.scaling_fit == "logistic" else samples.new_zeros(0),
             workers=0,
         )

@@ -21,8 +21,8 @@ from feduq.statistics.held_out import (
     HeldOutLoss,
     LogLossDerivatives,
     ScoreHistograms,
+    SlopeDerivatives,
     StandardisedErrors,
-    TemperatureDerivatives,
 )
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram, TargetMoments, TargetSpread
 from feduq.statistics.private_release import PrivateRelease
@@ -57,7 +57,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "batch_norm": BatchNormSums,
     "class_sums": FeatureSums,
     "curvature": Curvature,
-    "temperature": TemperatureDerivatives,
+    "temperature": SlopeDerivatives,
     "scores": ScoreHistograms,
     "errors": ErrorHistogram,
     "evaluation": EvaluationSums,
@@ -73,4 +73,4 @@ NAMES = {query: name for name, query in QUERIES.items()}
 
 # How often a job asks for a statistic to find its schema, or to finish one model, where that is more than once.
 # A site with a roster holds it to that.
-MOST_ASKED = {"input_moments": 2, "target_moments": 2, "input_histograms": 3, "target_histogram": 3, "log_loss": 41}
+MOST_ASKED = {"input_moments": 2, "target_moments": 2, "input_histograms": 3, "target_histogram": 3, "log_loss": 42}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -37,7 +37,7 @@ class Classification(ClassPresentation, Task):
 
     output_meaning = "a logit for each class"
     target_dtype, closed_form = torch.int64, "discriminant"
-    statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "temperature", True
+    statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "logistic", True
     own_metrics = "by_class", "uncalibrated_ece", "risk_calibration", "confusion"
 
     @classmethod
@@ -109,9 +109,9 @@ class Classification(ClassPresentation, Task):
         return answer
 
     def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
-        mean, weights = samples.mean(0), (weight,) * self.outputs
+        mean, rows = samples.mean(0), weight * len(targets)
         return recalibrate_probabilities(
-            lambda scaling: log_loss(scaling.logits(mean), targets, weights), start, self.outputs
+            lambda scaling: replace(log_loss(scaling.logits(mean), targets), independent=rows), start
         )
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:

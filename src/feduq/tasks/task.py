@@ -127,7 +127,7 @@ class Conformal(Likelihood):
     statuses: ClassVar[tuple[str, ...]] = ("ok", "unfamiliar")  # those that its answers can have
     decisions: ClassVar[tuple[str, ...]] = ()  # which of `max_error` and `sensitivity` it can promise
     # What is fitted on held-out rows before the thresholds are set. With None, the answers stay as they are.
-    scaling_fit: ClassVar[Literal["temperature", "stretch"] | None] = None
+    scaling_fit: ClassVar[Literal["logistic", "stretch"] | None] = None
     # Whether a new scaling leaves the conformal scores as they were, so that the same rows can fit it and set the
     # thresholds. Otherwise they are divided.
     keeps_scores: ClassVar[bool] = False

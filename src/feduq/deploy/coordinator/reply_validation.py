@@ -41,7 +41,7 @@ def _problem(reply: Any, like: Any, finite: bool, where: str | int) -> str | Non
     if like is not None and type(reply) is not type(like):
         return f"it is no {type(like).__name__}"
     if isinstance(reply, Histogram):
-        return _histogram_problem(reply, like.groups)
+        return _histogram_problem(reply, like.groups, like.one)
     if isinstance(reply, Tensor):
         if (reply.shape, reply.dtype) != (like.shape, like.dtype):
             return f"it is {reply.dtype} of shape {list(reply.shape)}, not {like.dtype} of {list(like.shape)}"
@@ -63,13 +63,18 @@ def _problem(reply: Any, like: Any, finite: bool, where: str | int) -> str | Non
     return "a text is too long" if isinstance(reply, str) and len(reply) > _LONGEST_TEXT else None
 
 
-def _histogram_problem(histogram: Histogram, groups: int) -> str | None:
+def _histogram_problem(histogram: Histogram, groups: int, one: int) -> str | None:
     filled = histogram.filled
-    if filled.dtype != torch.int64 or filled.ndim != 2 or len(filled) != 2 or histogram.groups != groups:
+    if (
+        filled.dtype != torch.int64
+        or filled.ndim != 2
+        or len(filled) != 2
+        or (histogram.groups, histogram.one) != (groups, one)
+    ):
         return "it is no histogram"
     if (filled < 0).any() or (filled[0] >= groups * len(EDGES)).any() or (filled[0].diff() <= 0).any():
         return "a bin or a count is out of range"
-    return "it counts too many rows" if filled[1].double().sum() > _MOST_ROWS else None
+    return "it counts too many rows" if filled[1].double().sum() > _MOST_ROWS * one else None
 
 
 def _parts(value: Any) -> dict[Any, Any]:

@@ -1,6 +1,6 @@
 """The model card's section with the figures on the held-out rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feduq.calibration.statuses import Calibrated
@@ -57,7 +57,15 @@ def figures_section(record: Record, calibrated: Calibrated) -> list[str]:
             (row[:columns] for row in _overall(record.setup.schema.task, run)),
         ),
         _by_class(run.get("classes", {})),
+        *_risks(record.setup.schema.task, run.get("risks", [])),
     ]
+
+
+def _risks(task: Task, bands: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return a table of the predicted against the observed risk, if the model has kept one."""
+    rows = [(f"{own['rows']:,}", _shown(own["predicted"], _SHARE), _shown(own["observed"], _SHARE)) for own in bands]
+    opening = f"The {text(task.mean_name)}, in bands from the lowest to the highest, against how often it came true:"
+    return [opening, table(("Rows", "Predicted", "Observed"), rows)] if rows else []
 
 
 def _overall(task: Task, run: Mapping[str, Any]) -> list[tuple[str, str, str]]:

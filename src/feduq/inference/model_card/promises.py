@@ -31,6 +31,8 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
     opening = "These are therefore only aims, for" if doubts else "For"
     sure = "the model is sure enough" if cap else "its set holds just the predicted label"
+    if calibration.default_cap is not None:
+        sure += f", at a confidence where held-out answers were wrong at most {_limit(record)} of the time"
     meanings = {
         "ok": "The row is familiar" + f", and {sure}" * ("ambiguous" in task.statuses),
         "ambiguous": "The row is familiar, but the answer is unclear. Hand it to a person",
@@ -63,7 +65,9 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
         f"Anything for a subgroup{named}.",
         "That strange input is caught. It is promised only that ordinary input is rarely flagged.",
     ]
-    if "max_error" in task.decisions and not config.get("max_error"):
+    if calibration.default_cap is not None:
+        items.append(f"That at most {_limit(record)} of `ok` answers are wrong. It is estimated, with a small margin.")
+    elif "max_error" in task.decisions and not config.get("max_error"):
         items.append("That `ok` answers are right. No cap on their errors was set.")
     if calibration.thresholds.shape[1] < task.conformal_groups:
         items.append("The coverage of each class. A rare one may hardly be covered at all.")
@@ -100,6 +104,10 @@ def privacy_section(record: Record) -> list[str]:
     if record.config.get("secure"):
         sentences.append("Under secure aggregation, the coordinator got only sums over all workers.")
     return [" ".join(sentences)]
+
+
+def _limit(record: Record) -> str:
+    return percent(1 - record.config["coverage"])
 
 
 def _recalibrated(record: Record) -> bool:
@@ -143,8 +151,7 @@ def _empty_promises(record: Record, calibration: Thresholds) -> list[str]:
             sentences.append(f"{outcome} where {quoted(column)} is {quoted(name)}" if column else outcome)
     if calibration.familiar.isposinf():
         sentences.append("no row is `unfamiliar` for lying far from the training rows")
-    needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
-    if never := [quoted(classes[k]) for k, odds in enumerate(needed) if odds == math.inf]:
+    if never := [quoted(classes[k]) for k in calibration.never_ok]:
         sentences.append(f"no answer {listing(never)} is ever `ok`")
     if not sentences:
         return []
