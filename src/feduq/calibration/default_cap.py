@@ -1,15 +1,16 @@
 """The confidence that an ok answer needs where no `max_error` is set.
 
-A logistic curve from the confidence to the chance of being right is fitted to the held-out answers, with one slope and
-an intercept for each predicted class. A class's cap is the lowest confidence at which the answers that reach it have a
-fitted error, plus a margin, of at most 1 − `coverage`. A fit moves less with the seed than a count does. But it can be
-wrong, so the counts decide where they are clearly worse. This is a measured rule, and no theorem.
+The error of a held-out answer is taken from a logistic curve of its calibrated confidence. A class's cap is the lowest
+confidence at which the answers that reach it have a fitted error, plus a margin, of at most 1 − `coverage`. A fit moves
+less with the seed than a count does. But it can be wrong, so the counts decide where they are clearly worse. This is a
+measured rule, and no theorem.
 """
 
 import math
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 from scipy.special import expit
 from torch import Tensor
 
@@ -20,7 +21,7 @@ FEWEST_ANSWERS = 10  # that must reach a cap
 MARGIN = 0.5  # standard errors, which are added to the error
 _CLEARLY = 1.5  # standard errors, by which the counted error must exceed the limit to overrule the fit
 _POOLED_BELOW = 50  # answers; the classes with fewer share one cap
-_SLOPE_STD, _INTERCEPT_STD = 0.5, 0.5  # of the priors around a calibrated confidence
+_SLOPE_STD = 0.5  # of its prior
 # The log-odds at which each bin begins, from the surest down. Bins are 0.03 wide near 0. The last holds all below it.
 _STARTS = np.sinh(np.arange(120, -80, -1) * 0.03)
 
@@ -56,28 +57,19 @@ def share_reaching(counts: Tensor, caps: Tensor) -> float:
 
 
 def _fitted_errors(answers: Array, wrong: Array) -> tuple[Array, Array]:
-    """Return the fitted number of wrong answers down to each bin, and its standard error: [pools, bins] each."""
+    """Return the fitted number of wrong answers down to each bin, and its standard error: [pools, bins] each.
+
+    The scaling has fitted the intercept. Its slope is fitted again, with a wider prior and to just these answers.
+    """
     odds = _STARTS - np.gradient(_STARTS) / 2  # in the middle of each bin
+    rows, mistakes = answers.sum(0), wrong.sum(0)
 
-    def loss(slope: float, intercepts: Array) -> float:
-        logits = slope * odds + intercepts
-        prior = ((slope - 1) / _SLOPE_STD) ** 2 + np.square(intercepts / _INTERCEPT_STD).sum()
-        return float((answers * np.logaddexp(0, -logits) + wrong * logits).sum() + prior / 2)
+    def gradient(slope: float) -> float:
+        return float(odds @ (mistakes - rows * expit(-slope * odds)) + (slope - 1) / _SLOPE_STD**2)
 
-    slope, intercepts = 1.0, np.zeros((len(answers), 1))
-    for _ in range(50):  # Newton's method. The intercepts are eliminated, so that many classes need no large matrix.
-        errors = answers * (chance := expit(-slope * odds - intercepts))
-        curvature, excess = errors * (1 - chance), wrong - errors
-        own = curvature.sum(1, keepdims=True) + _INTERCEPT_STD**-2  # each intercept's precision, given the slope
-        centred = odds - (centre := curvature @ odds[:, None] / own)
-        shared = (curvature @ odds**2).sum() + _SLOPE_STD**-2 - (own * centre**2).sum()  # the slope's precision
-        pull = excess.sum(1, keepdims=True) + intercepts / _INTERCEPT_STD**2
-        step = ((excess @ odds).sum() + (slope - 1) / _SLOPE_STD**2 - (centre * pull).sum()) / shared
-        steps = pull / own - centre * step
-        while loss(slope - step, intercepts - steps) > loss(slope, intercepts):
-            step, steps = step / 2, steps / 2
-        if abs(step) + np.abs(steps).max() < 1e-5:
-            break
-        slope, intercepts = slope - step, intercepts - steps
-    variance = curvature.cumsum(1) ** 2 / own + (curvature * centred).cumsum(1) ** 2 / shared
-    return errors.cumsum(1), np.sqrt(variance)
+    slope = brentq(gradient, 0, 1e9) if gradient(0) < 0 else 0.0
+    errors = answers * expit(-slope * odds)
+    curvature, terms = errors * expit(slope * odds), np.stack([odds, np.ones_like(odds)])
+    covariance = np.linalg.inv(terms * curvature.sum(0) @ terms.T + np.diag([_SLOPE_STD**-2, 1.0]))
+    change = (curvature * terms[:, None]).cumsum(2)  # of the errors, with the slope and with the intercept
+    return errors.cumsum(1), np.sqrt(np.einsum("ipb,ij,jpb->pb", change, covariance, change))
