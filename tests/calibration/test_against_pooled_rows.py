@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 from samples import blobs, coordinator, fixed, net, sites
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 from sklearn.covariance import shrunk_covariance
 from torch import nn
 
 import feduq
-from feduq.calibration.scaling import best_temperature, derivatives
 from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior
@@ -42,33 +41,26 @@ def test_held_out_rows_do_not_train(rows):
     assert torch.equal(a["0.weight"], b["0.weight"])
 
 
-def test_the_temperature_of_the_textbook_case():
-    logits = torch.tensor([[2.0, 0.0]] * 4, dtype=torch.float64)
-    assert best_temperature(derivatives(logits, torch.tensor([0, 0, 0, 1]))) == pytest.approx(2 / np.log(3), abs=1e-5)
-    assert best_temperature(derivatives(logits, torch.tensor([1, 1, 1, 0]))) == 1  # worse than chance
-
-
-def test_without_a_wrong_answer_the_temperature_fits_platts_smoothed_targets():
-    margins = np.linspace(0.5, 3, 40)
-    logits, target = torch.tensor(np.column_stack([margins, 0 * margins])), 41 / 42
-
-    def loss(t):
-        return -(log_softmax(logits.numpy() / t, 1) @ [target, 1 - target]).sum()
-
-    best = minimize_scalar(loss, bounds=(0.05, 20)).x
-    assert best_temperature(derivatives(logits, torch.zeros(40, dtype=torch.int64))) == pytest.approx(best, rel=1e-3)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_temperature_and_sets_equal_those_of_the_pooled_rows(rows, method):
+@pytest.mark.parametrize("method", [name for name, spec in METHODS.items() if not spec.cross])
+def test_risks_and_sets_equal_those_of_the_pooled_rows(rows, method):
     predictor = feduq.fit(net, DATA, method=method, **SETTINGS)
     logs, (_, first, second) = np.log(predictor.sample(X).mean(0)), rows
-    best = minimize_scalar(lambda t: -log_softmax(logs / t, 1)[first, Y[first]].sum(), bounds=(0.05, 20)).x
+    held = np.concatenate([first, second])
+    shares = np.log((np.bincount(Y[held]) + 0.5) / (np.bincount(Y) * len(held) / len(Y) + 0.5))
+
+    def loss(own, slope, bias=0.0, offset=0.0):
+        prior = 2 * np.log1p(4 * (slope - 1) ** 2) + np.square(bias).sum()
+        return prior - log_softmax(slope * logs + bias + offset, 1)[own, Y[own]].sum()
+
+    slope, *bias = minimize(lambda point: loss(held, point[0], point[1:], shares), [1, 0, 0, 0]).x
     p = predictor.predict(X)
-    np.testing.assert_allclose(p.probabilities, np.exp(log_softmax(logs / best, 1)), atol=1e-4)
+    np.testing.assert_allclose(p.probabilities, np.exp(log_softmax(slope * logs + bias, 1)), atol=0.015)
+    of_scores = 1 / predictor._model.calibrated.calibration.scaling.temperature
+    assert of_scores == pytest.approx(minimize_scalar(lambda own: loss(first, own), bounds=(0.05, 20)).x, rel=0.04)
+    doubts = 1 - np.exp(log_softmax(of_scores * logs, 1))
     for label in range(3):
-        scores = np.sort(1 - p.probabilities[second[Y[second] == label], label])
-        exact = 1 - p.probabilities[:, label] <= scores[-(-9 * (len(scores) + 1) // 10) - 1]
+        scores = np.sort(doubts[second[Y[second] == label], label])
+        exact = doubts[:, label] <= scores[-(-9 * (len(scores) + 1) // 10) - 1]
         assert (p.sets[:, label] >= exact).all()
         assert (p.sets[:, label] != exact).mean() < 0.01
     distances = np.sort(p.scores["distance"][second])

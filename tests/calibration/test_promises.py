@@ -198,11 +198,11 @@ def test_recalibration_finds_scipys_optimum(classes, rows, start):
     logits = start.logits(p).numpy()
 
     def loss(point):
-        prior = (point[0] - 1) ** 2 / (2 * 0.25**2) + (point[1:] ** 2).sum()
+        prior = 2 * np.log1p((point[0] - 1) ** 2 / (4 * 0.25**2)) + (point[1:] ** 2).sum()
         return prior - log_softmax(point[0] * logits + point[1:], 1)[np.arange(rows), y].sum()
 
     slope, *bias = minimize(loss, np.eye(1 + classes)[0]).x
-    found = recalibrate_probabilities(lambda scaling: log_loss(scaling.logits(p), y), start, classes)
+    found = recalibrate_probabilities(lambda scaling: log_loss(scaling.logits(p), y), start)
     expected = start.then(slope, bias)
     assert (found.temperature, *found.bias) == pytest.approx((expected.temperature, *expected.bias), abs=2e-3)
 
@@ -233,5 +233,5 @@ def test_recalibration_reaches_the_mean_risk_where_the_slope_is_at_its_bound(dir
     rng = np.random.default_rng(0)
     z = rng.normal(1, 3, 3000)
     y, p = torch.from_numpy(rng.random(3000) < expit(direction * z - 2)).long(), torch.from_numpy(expit([-z, z]).T)
-    scaling = recalibrate_probabilities(lambda own: log_loss(own.logits(p), y), Scaling(), 2)
+    scaling = recalibrate_probabilities(lambda own: log_loss(own.logits(p), y), Scaling())
     assert float(scaling.logits(p).softmax(1)[:, 1].mean()) == pytest.approx(float(y.double().mean()), abs=0.003)

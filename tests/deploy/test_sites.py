@@ -176,7 +176,7 @@ def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
     assert [names for names in asked.values() if len(names) > 1] == [
         ["input_moments", "category_names", "category_counts", "label_counts"],
         ["training_rows", "threshold_rows"],
-        ["class_sums", "temperature"],
+        ["class_sums", "log_loss", "temperature"],
     ]
     once = [name for names in asked.values() for name in names if name != "input_histograms"]
     assert len(once) == len(set(once))
@@ -261,7 +261,7 @@ def spoiling(asked, spoil):
         ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),
         ("class_sums", lambda reply: reply.update(more=1), "malformed at more"),
         ("class_sums", lambda reply: reply["counts"].neg_(), "at counts: a count is out of range"),
-        ("temperature", lambda reply: reply["derivatives"].resize_(3), r"shape \[3\]"),
+        ("temperature", lambda reply: reply["loss"].resize_(3), r"shape \[3\]"),
     ],
 )
 def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):

@@ -15,6 +15,8 @@ import feduq
 from feduq.calibration.conformal import Histogram
 from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Promises
+from feduq.calibration.scaling import SLOPES
+from feduq.calibration.unit_weights import ONE
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.rows import Rows
@@ -25,7 +27,7 @@ from feduq.federation.queries import Statistic, add
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
 from feduq.statistics.counts import decode_labels
-from feduq.statistics.held_out import AnswerCounts, LogLossDerivatives, StandardisedErrors, TemperatureDerivatives
+from feduq.statistics.held_out import AnswerCounts, LogLossDerivatives, SlopeDerivatives, StandardisedErrors
 from feduq.statistics.moments import (
     InputMoments,
     MomentSums,
@@ -50,7 +52,7 @@ READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease)
 STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
-OF_CLASSES = (TemperatureDerivatives, LogLossDerivatives, AnswerCounts)
+OF_CLASSES = (SlopeDerivatives, LogLossDerivatives, AnswerCounts)
 
 
 def network(input_shape, outputs):
@@ -86,7 +88,8 @@ def example(kind, model):
         "promises": Promises(0.9, bool(classes), 0.05, calibration.subgroups, sensitivity=0.8 if classes else None),
         "subgroups": calibration.subgroups,
         "task": model.schema.task,
-        "weights": (0.5, 2.0),
+        "slopes": SLOPES,
+        "biases": True,
         "max_error": 0.2,
         "calibrated": model.calibrated,
         "error_cutoff": 0.5,
@@ -100,8 +103,8 @@ def assert_same(got, expected):
     if isinstance(
         expected, Histogram
     ):  # a row's score is the same in any batch up to rounding, which may cross an edge
-        for a, b in zip(got.by_group(), expected.by_group(), strict=True):
-            np.testing.assert_allclose(a, b, atol=1)
+        for a, b in zip(got.tallies(), expected.tallies(), strict=True):
+            np.testing.assert_allclose(*(own.bins.repeat(own.weights // ONE) for own in (a, b)), atol=1)
     elif is_dataclass(expected):
         # A column is shuffled within each worker, so only the loss of the rows as they are is the same.
         plain = [
