@@ -39,6 +39,7 @@ class Rules:
     long_private_steps: bool = True  # which kept momentum bears
     stretch: bool = True  # see `Plan`
     projection: bool = True  # the distance narrows its vectors
+    units: bool = True  # a group and a time are looked for, and time or workers may be held out
 
     def overrides(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that these rules decide, for a job that was given those."""
@@ -49,7 +50,7 @@ class Rules:
 # By the last format that had them, the defaults of settings and the fields of `Rules` that have changed since.
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
-    | {"method": "global", "early_stopping": False},
+    | {"method": "global", "early_stopping": False, "units": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

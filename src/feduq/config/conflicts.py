@@ -37,8 +37,21 @@ def check_together(settings: "Settings", whole: bool) -> None:
         raise FeduqError("window gives a network standardised columns over time, and so takes no backbone or bins.")
     if settings.lora and (settings.epsilon or settings.clip):
         raise FeduqError("lora cannot clip each row's gradient. With epsilon or clip, leave the backbone frozen.")
+    _check_unit(settings)
     if settings.delta and not settings.epsilon:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
+
+
+def _check_unit(settings: "Settings") -> None:
+    if settings.epsilon and (settings.time or settings.holdout_by in ("time", "worker")):
+        named = "time" if settings.time else "holdout_by"
+        raise FeduqError(f"With epsilon, rows are held out at random and in secret. Leave {named} out.")
+    if settings.holdout_by == "row" and settings.group:
+        raise FeduqError("holdout_by is row, but no split parts a group. Leave one of them out.")
+    for name in ("target", "group", "worker_column", "text", "ignore", "categorical") if settings.time else ():
+        columns = value if isinstance(value := getattr(settings, name), tuple) else [value or ""]
+        if str(settings.time).casefold() in map(str.casefold, columns):
+            raise FeduqError(f'time and {name} both name "{settings.time}". Leave one of them out.')
 
 
 def needs_parts(settings: "Settings") -> str | None:

@@ -116,11 +116,15 @@ class Keywords(MethodKeywords, total=False):
     worker_column: str | None
     """A column or .npz key with one value for each worker. It is then no feature."""
     group: str | None
-    """A column or .npz key, such as the patient. No split parts a group."""
+    """A column or .npz key, such as the patient. No split parts a group. Default: an identifier that repeats."""
+    time: str | None
+    """The column of dates or numbers that gives a row's time. Default: the only date that is not one of birth."""
     workers: int | None
     """How many workers one training set is split among. Default: 10."""
     partition: str | None
     """How it is split: iid (the default), dirichlet:0.3 or classes:2."""
+    holdout_by: Literal["row", "group", "worker", "time"] | None
+    """The unit of every split, and so what counts as new: row, group, worker or time. Default: from the data."""
     test_share: float | None
     """The share of rows that a comparison holds back when it has no test set."""
     folds: int | None

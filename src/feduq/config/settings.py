@@ -84,7 +84,9 @@ class DataSettings:
     worker_column: str | None = _setting(None, parsers.text,
         "A column or .npz key with one value for each worker. It is then no feature.")
     group: str | None = _setting(None, parsers.text,
-        "A column or .npz key, such as the patient. No split parts a group.")
+        "A column or .npz key, such as the patient. No split parts a group. Default: an identifier that repeats.")
+    time: str | None = _setting(None, parsers.text,
+        "The column of dates or numbers that gives a row's time. Default: the only date that is not one of birth.")
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class SplitSettings:
         "How many workers one training set is split among. Default: 10.")
     partition: str | None = _setting(None, partition,
         "How it is split: iid (the default), dirichlet:0.3 or classes:2.")
+    holdout_by: str | None = _setting(None, choice("row", "group", "worker", "time"),
+        "The unit of every split, and so what counts as new: row, group, worker or time. Default: from the data.")
     test_share: float = _setting(0.2, number("(0, 1)"),
         "The share of rows that a comparison holds back when it has no test set.")
     folds: int | None = _setting(None, integer(2, 1000),

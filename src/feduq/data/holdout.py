@@ -2,16 +2,21 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
+from feduq.data.tables.column_names import key
+from feduq.data.tables.table import Table, groups_in
+from feduq.data.times import Clock, ages_by_position, whole_blocks
 from feduq.seeds import derive
 
 THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
+SALTS = 32  # the ways in which one seed can draw the groups' lots
 
 Range = tuple[float, float]  # of lots, without its end
 
@@ -47,7 +52,8 @@ def fold(number: int, folds: int) -> Range:
 class Holdout:
     """The rule for holding rows out of training.
 
-    Each row, or each group, is held out independently with the probability `share`, which is the same at all workers.
+    Each unit has a lot, and is held out if that is below `share`. A row or a group draws its lot. Workers are dealt
+    theirs. A time's lot is the share of the rows that are later, so the latest stretch is held out.
     """
 
     share: float
@@ -55,6 +61,23 @@ class Holdout:
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
     secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
+    by: str = "row"  # the unit; under "row", rows that were read with groups still draw together
+    group: str = ""  # the column of the groups, for rows that were read without it
+    salt: int = 0  # which of the `SALTS` spreads the groups evenly
+    clock: Clock | None = None  # without one, a row's time is its position in its recording
+    deal: dict[str, float] = field(default_factory=dict, hash=False)  # each worker's lot
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a rule that no job makes, so that a site rejects a request with it."""
+        known = self.by in ("row", "group", "worker", "time") and 0 <= self.salt < SALTS
+        if not (known and all(0 <= lot < 1 for lot in self.deal.values())):
+            raise ValueError("the rule for holding rows out is of no known kind")
+
+    def grouped(self, rows: Rows) -> Rows:
+        """Return the rows with their groups, where a real site has read them before the group was chosen."""
+        if self.group and rows.groups is None and isinstance(rows.x, Table) and key(self.group) in rows.x.cells.columns:
+            return replace(rows, groups=groups_in(rows.x, self.group))
+        return rows
 
     @property
     def range(self) -> Range:
@@ -69,10 +92,33 @@ def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
     """
     if not holdout.share:
         return np.zeros(len(rows))
-    if rows.groups is None:
-        return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
-    keys, codes = group_keys(rows.groups)
-    return np.array([derive(holdout.seed, "holdout", key) / 2.0**63 for key in keys])[codes]
+    if holdout.by == "worker":
+        return np.full(len(rows), holdout.deal.get(worker, derive(holdout.seed, worker, "holdout") / 2.0**63))
+    if (groups := holdout.grouped(rows).groups) is None:
+        lots = _row_lots(worker, rows, holdout)
+    else:
+        keys, codes = group_keys(groups)
+        lots = group_lots(keys, holdout.seed, [holdout.salt])[0, codes]
+    if holdout.by != "time":
+        return lots
+    ages = whole_blocks(rows, holdout.clock.ages(rows) if holdout.clock else ages_by_position(rows), lots)
+    return np.where(np.isnan(ages), lots, ages.clip(max=1 - 1e-9))
+
+
+def _row_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
+    return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
+
+
+def group_lots(keys: list[str], seed: int, salts: Iterable[int]) -> Array:
+    """Return the lots of the groups under each salt, [salts, groups]. A salt multiplies their hashes."""
+    hashes = np.array([derive(seed, "holdout", name) for name in keys], np.uint64)
+    factors = np.array([derive("salt", salt) | 1 if salt else 1 for salt in salts], np.uint64)
+    return np.outer(factors, hashes) % np.uint64(2**63) / 2.0**63
+
+
+def fold_of(lots: Array, folds: int) -> Index:
+    """Return the number of the fold that each lot lies in, [N]."""
+    return np.searchsorted([fold(number, folds)[0] for number in range(1, folds)], lots, "right")
 
 
 def on_grid(share: float) -> float:

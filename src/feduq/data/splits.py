@@ -7,6 +7,7 @@ import pandas as pd
 
 from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
+from feduq.data.times import Clock, ages_by_position, share_later, whole_blocks
 from feduq.errors import FeduqError
 
 
@@ -46,6 +47,16 @@ def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[
     unit, groups = pd.factorize(np.concatenate([_keys(rows) for rows in sets]))
     held = rng.permutation(len(groups)) < min(round(share * len(groups)), len(groups) - 1)
     return np.split(held[unit], np.cumsum([len(rows) for rows in sets])[:-1])
+
+
+def hold_back_latest(sets: list[Rows], share: float, clock: Clock | None) -> list[np.typing.NDArray[np.bool_]]:
+    """Return a mask for each set that marks the latest `share` of all rows or, without a clock, of each recording."""
+    if clock:
+        times = share_later(np.concatenate([clock.times(rows) for rows in sets]))
+        ages = np.split(times, np.cumsum([len(rows) for rows in sets])[:-1])
+    else:
+        ages = [ages_by_position(rows) for rows in sets]
+    return [whole_blocks(rows, own, np.full(len(own), 0.5)) < share for rows, own in zip(sets, ages, strict=True)]
 
 
 def _strata(y: Array) -> Index:

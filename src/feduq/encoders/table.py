@@ -47,7 +47,7 @@ class Feature:
     height: float = field(default=0.0, repr=False)  # by which each bin's input rises
     limit: float = field(default=FARTHEST, repr=False)  # standard deviations at which wild values are cut off
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
-    part: DatePart | None = field(default=None, repr=False)  # which of those this is
+    part: DatePart | None = field(default=None, repr=False)  # which of those this is; the `time` has only parts
 
     def __post_init__(self) -> None:
         """Raise ValueError for parts that read another column, so that a site rejects a request with them."""
@@ -58,6 +58,11 @@ class Feature:
     def width(self) -> int:
         """How many of the network's inputs the column takes."""
         return self.missing + (len(self.categories) + self.rare if self.kind == "category" else 1 + len(self.parts))
+
+    @property
+    def title(self) -> str:
+        """What messages call the number that it gives."""
+        return f"{self.name}'s {self.part}" if self.part else self.name
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -185,7 +190,7 @@ class TableEncoder(Encoder):
 
     @property
     def channel_names(self) -> list[str]:
-        return [f"{own.name}'s {own.part}" if own.part else own.name for own in self._numbers.values()]
+        return [own.title for own in self._numbers.values()]
 
     @property
     def channels(self) -> int:
@@ -261,7 +266,8 @@ def _date_part(days: Array, part: DatePart) -> Array:
 
 def shown(feature: Feature | None, value: float) -> str:
     """Return a value of a number or a date as a message shows it."""
-    return str(np.datetime64(int(np.floor(value)), "D")) if feature and feature.kind == "date" else f"{value:z.12g}"
+    is_date = feature and feature.kind == "date" and not feature.part
+    return str(np.datetime64(int(np.floor(value)), "D")) if is_date else f"{value:z.12g}"
 
 
 def may_be_novel(feature: Feature, table: Table) -> bool:

@@ -97,7 +97,8 @@ class Reasons:
             is_usual = (low <= values) & (values <= high)
         remarks = [", which training never saw" * own for own in novel.tolist()]
         return [
-            f"{feature.name} is {text}{remark} (usually {usually})" for text, remark in zip(texts, remarks, strict=True)
+            f"{feature.title} is {text}{remark} (usually {usually})"
+            for text, remark in zip(texts, remarks, strict=True)
         ], is_usual
 
     @cached_property

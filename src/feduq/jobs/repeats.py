@@ -27,6 +27,7 @@ from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import applicable
 from feduq.planning.arguments import Arguments
 from feduq.planning.datasets import Datasets, split_rows, with_split
+from feduq.planning.units import choose_unit
 from feduq.privacy.accounting import Split
 from feduq.progress import log
 
@@ -50,7 +51,9 @@ class Repeats:
     def run(self, number: int) -> Results:
         """Run the repeat of that number, counted from 0."""
         seed = self.arguments.settings.seed + number
-        worker_rows, sets = split_rows(self.datasets, self._settings(None, seed), needs_test_rows=True)
+        settings = self._settings(None, seed)
+        by_time = choose_unit(self.arguments, settings, (), False) == "time" and bool(settings.time or settings.window)
+        worker_rows, sets = split_rows(self.datasets, settings, True, by_time)
         main, federations = self._set_up(worker_rows, sets, seed, first=number == 0)
         results = {
             name: self._guarded(name, seed, partial(_evaluate, own, name, sets)) for name, own in federations.items()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.table import Feature
 from feduq.errors import listing, warn, warn_of_data
+from feduq.inference.model_card.promises import new_rows
 from feduq.jobs.fitting import Fitting
 from feduq.planning.method_choice import only_folds
 from feduq.planning.protection import counts_classes
@@ -39,6 +40,7 @@ def log_startup(federation: Fitting) -> None:
             log.info(f"All rows train and all calibrate, in {s.members} folds, for a coverage of {s.coverage}.")
         else:
             log.info(f"Held out for calibration: {held:,} rows, for a coverage of {s.coverage}.")
+        log.info(f"The promise holds for {new_rows(federation.config, 'the training rows', _quoted)}.")
         for own in federation.plan.promises.subgroups:
             log.info(f"Subgroups of {own.column}: {listing(own.values or own.names[:-1], 12)}.")
         if s.sensitivity:
@@ -60,7 +62,8 @@ def log_startup(federation: Fitting) -> None:
             )
         if (schema.encoder.mean, schema.encoder.std) == ((0.0,), (1.0,)) and not s.schema:
             log.info("The input is taken as it is. If it is not near 0 ± 1, declare its mean and std with --schema.")
-    if (idle := sorted(row_counts.keys() - federation.coordinator.row_counts)) and not crosses:
+    held_whole = s.holdout_by == "worker"
+    if (idle := sorted(row_counts.keys() - federation.coordinator.row_counts)) and not (crosses or held_whole):
         warn_of_data(f"These workers have too few rows to train or were absent, and are left out: {listing(idle)}.")
     if s.warmup >= federation.coordinator.settings.rounds > 0:
         warn(f"A warmup of {s.warmup:g} rounds fills the run, so the rate never peaks or falls. A share is below 1.")
@@ -71,8 +74,14 @@ def log_startup(federation: Fitting) -> None:
     log.info(federation.running)
 
 
+def _quoted(name: str) -> str:
+    return f'"{name}"'
+
+
 def _feature(feature: Feature) -> str:
     """Return a column's name for the log, with the number of its categories if it has any."""
+    if feature.part:
+        return f"{feature.name} (only its {' and '.join(str(own.part) for own in (feature, *feature.parts))})"
     if feature.kind != "category":
         return feature.name
     return f"{feature.name} ({len(feature.categories):,}{', and rarer ones merged' if feature.rare else ''})"

@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.data.labels import distinct, positions
+from feduq.data.labels import distinct, group_keys, positions
 from feduq.data.relabelling import Sets, relabelled
-from feduq.data.rows import Rows
-from feduq.data.splits import deal, hold_back
-from feduq.data.tables.table import Table
+from feduq.data.rows import Array, Rows
+from feduq.data.splits import deal, hold_back, hold_back_latest
+from feduq.data.tables.table import Table, with_labels
 from feduq.data.tables.windows import windowed
 from feduq.errors import FeduqError, listing, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.planning.arguments import Arguments
+from feduq.planning.method_choice import only_folds
+from feduq.planning.units import choose_unit, fixed_inputs
+from feduq.preprocessing.unit_choice import clock_of, unit_columns
 from feduq.seeds import stream
+from feduq.statistics.profiles import column_profiles
 
 _WORKERS = 10
 
@@ -31,21 +35,35 @@ class Datasets:
     split: bool  # one set to be dealt out, and not one set for each worker
     tests: Sets
     ood: Sets
+    chosen: dict[str, Any] = field(default_factory=dict)  # the settings of the unit that the rows have led to
 
 
 def read_job_datasets(arguments: Arguments, data: Any, test: Any, ood: Any) -> Datasets:
     """Read all that a job names. The coordinator of real sites holds no training rows."""
     if not arguments.federation:
-        return read_datasets(data, test, ood, arguments.settings)
+        datasets = read_datasets(data, test, ood, arguments.settings, fixed_inputs(arguments))
+        if not arguments.compares or datasets.split:
+            return datasets
+        # The test rows follow the unit, and must not change it by leaving fewer workers.
+        settings = with_split(arguments.settings, datasets)
+        unit = choose_unit(arguments, settings, datasets.train, only_folds(arguments, settings))
+        return replace(datasets, chosen=datasets.chosen | ({"holdout_by": unit} if unit == "worker" else {}))
     target = arguments.settings.target
     judged = read_evaluation_sets(test, ood, arguments.settings, [target] if target else [], {})
     return Datasets({}, False, judged.tests, judged.ood)
 
 
-def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Datasets:
-    """Read and check a simulation's training, test and unfamiliar sets."""
+def read_datasets(data: Any, test: Any, ood: Any, settings: Settings, inputs: Sequence[str] | None = None) -> Datasets:
+    """Read and check a simulation's training, test and unfamiliar sets.
+
+    If `inputs` is given, a group and a time are looked for among all other columns.
+    """
     several = sources.several(data)
     train = _read_sets(data, "worker" if several else "data", settings, labelled=True)
+    chosen = {} if inputs is None else _unit_columns(train, settings, inputs)
+    if "group" in chosen:
+        train = {name: _with_group(rows, chosen["group"]) for name, rows in train.items()}
+    settings = replace(settings, **chosen)
     for rows in train.values():
         for column, values in ((settings.group, rows.groups), (settings.worker_column, rows.owners)):
             if column is not None and values is None:
@@ -65,7 +83,20 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings) -> Dataset
         raise FeduqError("partition splits one data set, but this data is already one set for each worker.")
     if not split and settings.workers not in (None, len(train)):
         raise FeduqError(f"workers is {settings.workers}, but the data is already {len(train)} workers' sets.")
-    return Datasets(train, split, judged.tests, judged.ood)
+    return Datasets(train, split, judged.tests, judged.ood, chosen)
+
+
+def _unit_columns(train: Sets, settings: Settings, inputs: Sequence[str]) -> dict[str, Any]:
+    """Return the settings `group` and `time` that the training sets call for, if all are tables."""
+    tables = [column_profiles(rows.x, {}, 1) for rows in train.values() if isinstance(rows.x, Table) and len(rows)]
+    all_tables = tables and all(isinstance(rows.x, Table) for rows in train.values())
+    return unit_columns(tables, settings, inputs) if all_tables else {}
+
+
+def _with_group(rows: Rows, group: str) -> Rows:
+    """Return a table's rows as if they had been read with that group."""
+    rows.x.cells.settings = replace(rows.x.cells.settings, group=group)
+    return with_labels(rows.x, rows.labels)
 
 
 def read_evaluation_sets(
@@ -91,16 +122,21 @@ def read_evaluation_sets(
 
 
 def with_split(settings: Settings, datasets: Datasets) -> Settings:
-    """Return the settings with the defaults of `workers` and `partition`, if one data set is to be dealt out."""
+    """Return the settings with what the rows have led to, and with the defaults for dealing out one data set."""
+    settings = replace(settings, **datasets.chosen)
     if not datasets.split:
         return settings
-    return replace(settings, workers=settings.workers or _WORKERS, partition=settings.partition or "iid")
+    (rows,) = datasets.train.values()
+    units = _WORKERS if rows.groups is None else len(set(group_keys(rows.groups)[0]))
+    return replace(settings, workers=settings.workers or min(_WORKERS, units), partition=settings.partition or "iid")
 
 
-def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) -> tuple[Sets, EvaluationSets]:
+def split_rows(
+    datasets: Datasets, settings: Settings, needs_test_rows: bool, by_time: bool = False
+) -> tuple[Sets, EvaluationSets]:
     """Return one repeat's training rows by worker, and its evaluation sets.
 
-    If test rows are needed and none were given, they are held back from each worker, so that they follow its own mix.
+    If test rows are needed and none were given, whole units are held back, and `by_time` the latest stretch.
     """
     worker_rows = datasets.train
     if datasets.split:
@@ -115,7 +151,7 @@ def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) ->
     worker_rows = {name: worker_rows[name] for name in sorted(worker_rows) if len(worker_rows[name])}
     if datasets.tests or not needs_test_rows:
         return worker_rows, EvaluationSets(datasets.tests, datasets.ood)
-    marks = hold_back(list(worker_rows.values()), settings.test_share, stream(settings.seed, "test"))
+    marks = _test_marks(list(worker_rows.values()), settings, by_time)
     train, tests = (
         {
             name: rows.take(np.flatnonzero(held == side))
@@ -128,6 +164,18 @@ def split_rows(datasets: Datasets, settings: Settings, needs_test_rows: bool) ->
         raise FeduqError(f"test_share {settings.test_share} leaves no test rows. Raise it, or give a test set.")
     joined = Rows.join("the held-back rows", list(tests.values()))
     return train, EvaluationSets({"test": joined}, datasets.ood, EvaluationSets(tests, {}).places)
+
+
+def _test_marks(sets: list[Rows], settings: Settings, by_time: bool) -> list[Array]:
+    """Return a mask of each worker's test rows."""
+    share, rng = settings.test_share, stream(settings.seed, "test")
+    if settings.holdout_by == "worker":
+        held = rng.permutation(len(sets)) < min(max(1, round(share * len(sets))), len(sets) - 1)
+        return [np.full(len(rows), own) for rows, own in zip(sets, held, strict=True)]
+    if not by_time:
+        return hold_back(sets, share, rng)
+    tables = [column_profiles(rows.x, {}, 1) if isinstance(rows.x, Table) else {} for rows in sets]
+    return hold_back_latest(sets, share, clock_of(tables, settings.time) if settings.time else None)
 
 
 def _read_sets(given: Any, word: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Sets:

@@ -11,6 +11,7 @@ from feduq.data.tables.windows import series_columns
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.planning.arguments import Arguments
+from feduq.planning.units import fixed_inputs
 from feduq.preprocessing.encoder_choice import derived_encoder
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
@@ -111,9 +112,9 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
-    return Encoding(
-        standardise, signals, binned, robust, robust, settings.target_scale or scale, arguments.rules.thin_is_rare
-    )
+    fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
+    scale = settings.target_scale or scale
+    return Encoding(standardise, signals, binned, robust, robust, scale, arguments.rules.thin_is_rare, fixed)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

@@ -28,6 +28,7 @@ from feduq.planning.defaults import SKEWED, choose_model, choose_training, model
 from feduq.planning.encoding import find_schema, may_take_cnn1d, with_encoding, with_rows_checked
 from feduq.planning.holdout import choose_holdout, private_holdout, share_for
 from feduq.planning.method_choice import choose_method, only_folds
+from feduq.planning.units import by_unit, choose_unit, with_unit
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.preprocessing.schema_inference import DataSummary, target_skew
 from feduq.schema.schema import Schema
@@ -129,16 +130,24 @@ def prepare(
 ) -> Prepared:
     """Learn the schema and the promises, give the workers a set-up, and have them count their rows under it."""
     summary, pinned = find_schema(arguments, settings, workers, worker_rows), "pinned" in workers.remarks
+    settings = replace(settings, **summary.unit_columns)
     promises = infer_promises(workers, settings, summary.schema, summary.class_counts, arguments.positive)
     skew = cache(lambda: target_skew(workers, summary) if arguments.rules.skew else 0.0)
     settings, setup = _choose_setup(arguments, settings, summary, skew)
-    settings = replace(settings, **{name: stored.kept[name] for name in ("method",) if name in stored.kept})
-    rows, by_units = sum(summary.row_counts.values()), bool(settings.group or settings.window)
+    settings = replace(
+        settings, **{name: stored.kept[name] for name in ("method", "holdout_by") if name in stored.kept}
+    )
+    rows, by_units = (
+        sum(summary.row_counts.values()),
+        choose_unit(arguments, settings, summary.row_counts, True) != "row",
+    )
     settings = choose_method(arguments, settings, lambda: build(setup), rows, by_units)
+    settings = with_unit(arguments, settings, summary.row_counts)
     if settings.epsilon:
         holdout = private_holdout(arguments, settings, summary, promises, pinned)
     else:
         holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
+        holdout = by_unit(holdout, arguments, settings, workers, summary)
     settings, setup = replace(settings, calibration_share=holdout.share), replace(setup, holdout=holdout)
     stored.check_choices(settings, arguments.checkpoints)
     if stored.plan:

@@ -105,6 +105,7 @@ def inherit_settings(
         inherited = [name for name in inherited if name not in ("batch_size", "lr", "keep_momentum", "class_weight")]
     if "epsilon" in given or given.get("calibration_share") == 0:  # the promises may be such as it cannot keep
         inherited = [name for name in inherited if name not in DECISIONS]
+    inherited += [] if "epsilon" in given else ["time"]
     result = {name: before[name] for name in inherited if name in before} | given
     if given["model"] == "auto":
         result["model"] = before["model"]

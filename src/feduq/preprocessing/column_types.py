@@ -35,7 +35,7 @@ def infer_table_encoder(
     numeric = [column for column in columns if column.kind != "category"]
     categorical = tuple(column.name for column in columns if column.kind == "category")
     names, counted = CategoryNames(categorical, settings.min_rows), CategoryCounts(categorical)
-    of_numbers: list[Query[Any]] = [number_moments(numeric, binned)] if numeric else []
+    of_numbers: list[Query[Any]] = [number_moments(numeric, binned, settings.time)] if numeric else []
     of_categories: list[Query[Any]] = [names, counted] if categorical else []
     workers.ask_ahead([*of_numbers, *of_categories, of_targets])
     # A column's feature, or why it says nothing.
@@ -86,8 +86,10 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
         parts = list(found[name].values())
         if name in map(key, settings.ignore):
             dropped[shown] = "ignored"
-        elif not all(part.is_input for part in parts):
+        elif not all(part.is_input for part in parts) or name == key(settings.group or ""):
             continue
+        elif name == key(settings.time or "") and (settings.window or _kind(shown, parts) != "date"):
+            dropped[shown] = "a time, where windows follow the rows' order" if settings.window else "the time"
         elif reason := _reason_to_drop(parts, name in categorical):
             dropped[shown] = reason
             if settings.group is None and any(part.repeats for part in parts):

@@ -7,6 +7,7 @@ from typing import get_args
 import numpy as np
 
 from feduq.config.settings import DataSettings
+from feduq.data.tables.column_names import key
 from feduq.encoders.table import DatePart, Feature, TableEncoder
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
@@ -21,11 +22,12 @@ _FEW_VALUES, _ROWS_FOR_A_VALUE = 32, 100  # a column such as the hour gets an ed
 _USUAL = 0.025  # of the rows lie on either side of the usual range
 _LONG_TAIL = 0.5  # the interquartile range over the standard deviation; a normal distribution has 1.35
 _TAIL_BINS, _TAIL_HEIGHT = 8, 0.5  # the least for a column with a long tail, whose own value says little
+_LEAST_DAYS = {"hour": 1.9, "weekday": 13, "month": 690}  # nearly two turns, so that a fold leaves no value unseen
 
 
-def number_moments(columns: list[Feature], binned: bool) -> InputMoments:
+def number_moments(columns: list[Feature], binned: bool, time: str | None) -> InputMoments:
     """Return the first statistic that `infer_numbers` asks for."""
-    return InputMoments(TableEncoder.with_features(_with_date_parts(columns, binned)))
+    return InputMoments(TableEncoder.with_features(_with_date_parts(columns, binned, time)))
 
 
 def infer_numbers(
@@ -35,7 +37,7 @@ def infer_numbers(
 
     If `numbers = standard` was asked for, the workers send no histograms.
     """
-    min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned)
+    min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned, settings.time)
     encoder = TableEncoder.with_features(numbers)
     counts, means, stds = pooled_moments(workers, InputMoments(encoder))
     found = [Distribution(*np.zeros((3, 0)))] * len(numbers)
@@ -56,13 +58,27 @@ def infer_numbers(
             learnt[number.name] = feature
         elif isinstance(feature, Feature) and isinstance(date := learnt[number.name], Feature):
             learnt[number.name] = replace(date, parts=(*date.parts, feature))
+    for name, date in learnt.items():
+        if isinstance(date, Feature) and key(name) == key(settings.time or ""):
+            learnt[name], wild = _recurring_parts(date), [own for own in wild if not own.feature or own.feature.name != name]
     return learnt, wild
 
 
-def _with_date_parts(columns: list[Feature], binned: bool) -> list[Feature]:
-    """Return the columns, each date followed by its parts if the numbers are binned."""
-    parts = get_args(DatePart) if binned else ()
-    return [replace(own, part=part) for own in columns for part in (None, *(parts if own.kind == "date" else ()))]
+def _recurring_parts(time: Feature) -> Feature | str:
+    """Return the feature for those parts of a time that every fold has seen, or the reason to drop it.
+
+    The time as such is no input, since every new row lies beyond it.
+    """
+    days = time.std * math.sqrt(12)  # that evenly spread rows would span
+    if not (parts := [own for own in time.parts if own.part and days >= _LEAST_DAYS[own.part]]):
+        return "the time"
+    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap)
+
+
+def _with_date_parts(columns: list[Feature], binned: bool, time: str | None) -> list[Feature]:
+    """Return the columns, each date followed by its parts if the numbers are binned or it is the `time`."""
+    parted = [own for own in columns if own.kind == "date" and (binned or key(own.name) == key(time or ""))]
+    return [replace(own, part=part) for own in columns for part in (None, *get_args(DatePart) * (own in parted))]
 
 
 def _bin_count(rows: int, columns: int) -> int:

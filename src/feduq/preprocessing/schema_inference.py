@@ -1,11 +1,14 @@
 """Inferring one schema from the workers' profiles and summed statistics. No row leaves its worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.checksums import joint_fingerprint
+from feduq.data.times import Clock
 from feduq.encoders.table import Feature
 from feduq.errors import warn_of_data
 from feduq.federation.protocol import Workers
@@ -13,6 +16,7 @@ from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query
+from feduq.preprocessing.unit_choice import clock_of, unit_columns
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.moments import InputMoments, TargetSpread, pooled_moments
@@ -32,6 +36,8 @@ class DataSummary:
     worker_fingerprints: dict[str, str] = field(default_factory=dict)  # in a simulation: see `encoded_fingerprint`
     wild: list[WildValues] = field(default_factory=list)
     text: Feature | None = None  # the column that a backbone is to read
+    unit_columns: dict[str, Any] = field(default_factory=dict)  # the settings `group` and `time` that real sites led to
+    clock: Clock | None = None  # without its cuts
 
     @property
     def unseen_shares(self) -> tuple[float, float]:
@@ -55,6 +61,9 @@ class Encoding:
     robust_target: bool = True  # a few wild targets do not set the scale, and their sign is noted
     target_scale: str | None = None  # None lets a long tail decide
     thin_is_rare: bool = False  # see `Rules`
+    fixed_inputs: Sequence[str] | None = (
+        None  # a group and a time are looked for among all other columns, or not at all
+    )
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -64,6 +73,11 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     that is trained further.
     """
     profiles = summed_profiles(workers) if workers.roster else workers.by_worker(DataProfile())
+    tables, chosen = [profile.columns for profile in profiles.values()], {}
+    if encoding.fixed_inputs is not None:  # the sites have cut their windows, which a group would now be too late for
+        chosen = unit_columns(tables, settings, encoding.fixed_inputs, groups=not settings.window)
+        settings = replace(settings, **chosen)
+    clock = clock_of(tables, settings.time) if settings.time else None
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
     if encoder.gives_pixels and not encoding.deep_images:
@@ -101,7 +115,8 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
-    return DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
+    summary = DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
+    return replace(summary, unit_columns=chosen, clock=clock)
 
 
 def target_skew(workers: Workers, summary: DataSummary) -> float:

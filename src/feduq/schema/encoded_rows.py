@@ -43,6 +43,7 @@ class EncodedRows:
             name: end - len(rows) for (name, rows), end in zip(worker_rows.items(), ends.tolist(), strict=True)
         }
         self.lots = {name: draw(name, rows, holdout) for name, rows in worker_rows.items()}
+        self.holdout = holdout
         self._held_out, self._places = holdout.range, dict[tuple[str | None, RowSet, Range | None], Index]()
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
         self._x: Tensor | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
 from feduq.config.settings import parse_settings
-from feduq.data.holdout import THRESHOLDS, TRAINING
+from feduq.data.holdout import SALTS, SHARE_STEP, THRESHOLDS, TRAINING, Holdout, group_lots
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import category, digest
@@ -218,6 +218,28 @@ class SubgroupCounts(Statistic[Tensor]):
         classes = self.task.class_of(self.task.encode(rows.labels)).numpy()
         np.add.at(counts, (memberships(self.subgroups, rows.x)[classes >= 0], classes[classes >= 0, None]), 1)
         return torch.from_numpy(np.where(counts < worker.min_rows, 0, counts))
+
+
+_FEW_GROUPS, _STEPS = 200, round(1 / SHARE_STEP)
+
+
+@dataclass(frozen=True)
+class GroupSpread(Statistic[Tensor]):
+    """Counts the rows in each step of the lots under each salt, [salts, steps]. Many groups spread evenly anyway."""
+
+    column: str
+    seed: int
+
+    def zero(self, network: None) -> Tensor:
+        return torch.zeros(SALTS, _STEPS, dtype=torch.int64)
+
+    def compute(self, worker: WorkerData) -> Tensor:
+        groups = Holdout(1.0, self.seed, group=self.column).grouped(worker.rows).groups
+        if groups is None or len((found := group_keys(groups))[0]) > _FEW_GROUPS:
+            return self.zero(None)
+        sizes, steps = np.bincount(found[1]), (group_lots(found[0], self.seed, range(SALTS)) * _STEPS).astype(int)
+        sizes[sizes < worker.min_rows] = 0  # differences between the salts would give a small group's size away
+        return torch.from_numpy(np.stack([np.bincount(own % _STEPS, sizes, _STEPS) for own in steps]).astype(np.int64))
 
 
 @dataclass(frozen=True)

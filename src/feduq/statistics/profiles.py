@@ -1,7 +1,7 @@
 """A worker's description of its data: its format, column names and kind of target, with no value from any row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -18,6 +18,7 @@ from feduq.data.tables.cells import QUANTITIES, Cells, Column
 from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
+from feduq.data.tables.unit_columns import numbers_a_unit, unit_values
 from feduq.encoders.fields import Field, FieldsEncoder
 from feduq.encoders.registry import DERIVED_KINDS, ENCODERS, AnyEncoder, encoder_for, make_encoder
 from feduq.federation.protocol import Workers
@@ -101,6 +102,7 @@ class ColumnProfile:
     identifying: str | None = None  # what it is, if it may identify a person
     repeats: bool = False  # it is an identifier that several rows share
     has_negatives: bool = False
+    unit_values: int = 0  # roughly how many it has, if it may name a group or dates the rows
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class DataProfile(Query[Profile]):
         if isinstance(table := rows.x, Table):
             many = _has_many_targets(table.cells, len(labels))
             categorical = rows.labels.dtype == object and bool(table.cells.settings.target)
-            columns = {name: _column(table, name, worker) for name in table.cells.columns}
+            columns = column_profiles(table, worker.closed, worker.min_rows)
         return Profile(
             InputFormat.of(rows),
             fingerprint(rows),
@@ -154,12 +156,18 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
     return own > _MOST_NUMBERED_CLASSES
 
 
-def _column(table: Table, name: str, worker: WorkerData) -> ColumnProfile:
-    column, closed = table.cells.columns[name], worker.closed
+def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> dict[str, ColumnProfile]:
+    """Describe each column of a table, by its key. Little is told of the `closed` ones."""
+    return {name: _column(table, name, closed, min_rows) for name in table.cells.columns}
+
+
+def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -> ColumnProfile:
+    column, settings = table.cells.columns[name], table.cells.settings
     if name == key(table.cells.settings.text or ""):
         return ColumnProfile(column.name, filled=int((~column.blank[table.rows]).sum()))
-    if name in non_input_keys(table.cells.settings):
-        return ColumnProfile(column.name)
+    if name in non_input_keys(settings):  # an identifier that is ignored still tells which rows belong together
+        free = numbers_a_unit(column.name) and name not in non_input_keys(replace(settings, ignore=()))
+        return ColumnProfile(column.name, unit_values=column.remembered(unit_values) if free else 0)
     if name in closed:
         filled, numbers, dates = len(table), 0, 0  # counts would confirm a guess at the rows
     else:
@@ -168,9 +176,11 @@ def _column(table: Table, name: str, worker: WorkerData) -> ColumnProfile:
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
     # Over too few cells, it would tell their sign.
-    negatives = numbers >= worker.min_rows and bool(column.remembered(_negatives)[table.rows].any())
+    negatives = numbers >= min_rows and bool(column.remembered(_negatives)[table.rows].any())
     counts, declared = (filled, numbers, dates), column.declared_categorical
-    return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives)
+    told = name not in closed or closed[name] == "an identifier" or numbers_a_unit(column.name)
+    values = column.remembered(unit_values) if told else 0
+    return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives, values)
 
 
 def _negatives(column: Column) -> Array:
@@ -187,7 +197,7 @@ class ColumnNames(DataProfile):
     def compute(self, worker: WorkerData) -> Profile:
         profile = super().compute(worker)
         columns = {
-            name: replace(column, filled=0, numbers=0, dates=0, repeats=False, has_negatives=False)
+            name: replace(column, filled=0, numbers=0, dates=0, repeats=False, has_negatives=False, unit_values=0)
             for name, column in profile.columns.items()
         }
         return replace(profile, labels=0, is_quantity=False, columns=columns)
@@ -198,7 +208,9 @@ class ProfileSums:
     """What `ColumnNames` leaves out."""
 
     quantities: int  # workers whose labels look like a quantity
-    columns: Tensor  # [columns, 5]: filled cells, numbers, dates, and workers with repeats and with negatives
+    columns: (
+        Tensor  # [columns, 6]: filled cells, numbers, dates, unit values, and workers with repeats and with negatives
+    )
 
 
 @dataclass(frozen=True)
@@ -208,13 +220,15 @@ class ProfileCounts(Statistic[ProfileSums]):
     columns: tuple[str, ...]
 
     def zero(self, network: None) -> ProfileSums:
-        return ProfileSums(0, torch.zeros(len(self.columns), 5, dtype=torch.int64))
+        return ProfileSums(0, torch.zeros(len(self.columns), 6, dtype=torch.int64))
 
     def compute(self, worker: WorkerData) -> ProfileSums:
         profile = DataProfile().compute(worker)
         columns = (profile.columns.get(name, ColumnProfile(name)) for name in self.columns)
-        counts = [(own.filled, own.numbers, own.dates, own.repeats, own.has_negatives) for own in columns]
-        return ProfileSums(int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, 5))
+        counts = [
+            (own.filled, own.numbers, own.dates, own.unit_values, own.repeats, own.has_negatives) for own in columns
+        ]
+        return ProfileSums(int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, 6))
 
 
 def shared_out(totals: Sequence[int], rows: Sequence[int]) -> Array:
@@ -231,7 +245,7 @@ def summed_profiles(workers: Workers) -> dict[str, Profile]:
     for name, (*counts, repeats, negatives) in zip(names, sums.columns.tolist(), strict=True):
         holders = [profile for profile in profiles.values() if name in profile.columns]
         shares = shared_out(counts, [profile.format.rows for profile in holders]).tolist()
-        for profile, (filled, numbers, dates) in zip(holders, shares, strict=True):
+        for profile, (filled, numbers, dates, values) in zip(holders, shares, strict=True):
             column = replace(profile.columns[name], repeats=repeats > 0, has_negatives=negatives > 0)
-            profile.columns[name] = replace(column, filled=filled, numbers=numbers, dates=dates)
+            profile.columns[name] = replace(column, filled=filled, numbers=numbers, dates=dates, unit_values=values)
     return {name: replace(profile, is_quantity=sums.quantities > 0) for name, profile in profiles.items()}

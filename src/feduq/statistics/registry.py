@@ -7,6 +7,7 @@ from feduq.statistics.counts import (
     CategoryCounts,
     CategoryDigests,
     CategoryNames,
+    GroupSpread,
     LabelCounts,
     LabelNames,
     MemberRows,
@@ -47,6 +48,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "target_histogram": TargetHistogram,
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
+    "group_spread": GroupSpread,
     "training_rows": TrainingRows,
     "member_rows": MemberRows,
     "held_out_loss": HeldOutLoss,
@@ -73,4 +75,4 @@ NAMES = {query: name for name, query in QUERIES.items()}
 
 # How often a job asks for a statistic to find its schema, or to finish one model, where that is more than once.
 # A site with a roster holds it to that.
-MOST_ASKED = {"input_moments": 2, "target_moments": 2, "input_histograms": 3, "target_histogram": 3, "log_loss": 41}
+MOST_ASKED = {"input_moments": 4, "target_moments": 2, "input_histograms": 6, "target_histogram": 3, "log_loss": 41}

@@ -5,7 +5,7 @@ each row is answered by a calibration and a model that did not see it. Only the 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -100,15 +100,20 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
 
 
 class _Split:
-    """A worker's rows in `PARTS` random parts. A group stays together, or else each class is dealt evenly."""
+    """A worker's rows in `PARTS` parts. A group or a stretch of time stays whole, or else each class is dealt evenly."""
 
     def __init__(self, worker: WorkerData, promises: Promises, seed: int) -> None:
         self._task, self._labels, self._promises = worker.get_network().schema.task, worker.rows.labels, promises
-        draws = PARTS * draw_lots(worker.name, worker.rows, Holdout(1.0, derive(seed, "cross-validation")))
+        rule, trained = Holdout(1.0, derive(seed, "cross-validation")), worker.get_encoded().holdout
+        if (
+            by_time := trained.by == "time"
+        ):  # by its own cuts, since its rows may fill just one shared stretch
+            rule = replace(rule, by="time", clock=trained.clock and replace(trained.clock, cuts=()))
+        draws = PARTS * draw_lots(worker.name, worker.rows, rule)
         self._part, self.lots = np.divmod(draws, 1)  # the lots are as random again, for splits within a part
         self._targets = self._task.encode(self._labels)
         strata = self._task.class_of(self._targets).numpy()
-        if worker.rows.groups is None:
+        if worker.rows.groups is None and not by_time:
             self._part[np.lexsort((self.lots, strata))] = np.arange(len(strata)) % PARTS
         self._known = strata >= 0
         self.parts = np.unique(self._part).tolist()

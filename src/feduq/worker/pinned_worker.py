@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from feduq.data.holdout import Holdout, bundled, draw_lots
 from feduq.data.labels import distinct
 from feduq.data.rows import Array, Rows
+from feduq.data.times import Clock
 from feduq.federation.protocol import Setup, TrainReply, TrainRequest
 from feduq.federation.queries import Query, Reply
 from feduq.models.network import Network
 from feduq.seeds import derive
+from feduq.statistics.counts import GroupSpread
 from feduq.statistics.profiles import are_classes
 from feduq.statistics.second_moments import BatchNormSums
 from feduq.worker.site_worker import SiteWorker
@@ -41,14 +42,17 @@ class PinnedWorker(SiteWorker):
         super().__init__(name, rows, build, 1, closed)
         self._own, self._least, self._seed = own, least, derive(split_secret, "split")
         self._order_seed = derive(split_secret, "order")
+        self.clock: Clock | None = None  # the one that the site has pinned, which stands in for a job's
         self.hide_among(least)  # a column may be as rare at all other sites
 
-    @cached_property
-    def lots(self) -> Array:
-        """Each row's lot, [N], which is the same in every job. The rows below a job's share are held out."""
+    def lots(self, holdout: Holdout) -> Array:
+        """Return each row's lot, [N], which is the same in every job of one unit. Those below a share are held out."""
         rows = self._own
+        if holdout.by == "worker":
+            return draw_lots(self._name, rows, holdout)
         classes = distinct(rows.labels)[1] if are_classes(rows) else np.zeros(len(rows), np.int64)
-        return bundled(draw_lots("", rows, Holdout(1.0, self._seed)), classes, self._least, self._seed)
+        rule = Holdout(1.0, self._seed, by=holdout.by, group=holdout.group, clock=holdout.clock and self.clock)
+        return bundled(draw_lots("", rows, rule), classes, self._least, self._seed)
 
     def train(self, request: TrainRequest) -> Iterator[TrainReply]:
         if request.setup.private:
@@ -63,8 +67,10 @@ class PinnedWorker(SiteWorker):
         return super().train(replace(request, plan=replace(request.plan, batch_size=size), seed=seed))
 
     def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
+        if isinstance(query, GroupSpread):  # its lots are secret, and others would tell who is here
+            return iter([(self._name, cast(Reply, query.zero(None)))])
         whole: Any = replace(query, share=1.0, seed=self._order_seed) if isinstance(query, BatchNormSums) else query
         return super().replies(whole, setup)
 
     def _draw_lots(self, setup: Setup) -> Callable[[str, Rows, Holdout], Array]:
-        return draw_lots if setup.private else lambda *_: self.lots
+        return draw_lots if setup.private else lambda *_: self.lots(setup.holdout)

@@ -20,10 +20,14 @@ _NAMES_TEXT = re.compile(r"\b(notes?|comments?|remarks?|free ?text)$")
 _ENOUGH = 20  # rows, before the values alone can tell an identifier
 
 
+def spoken(name: str) -> str:
+    """Return the words of a column's name in lower case, however it joins them."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
+
+
 def identifying(column: Column) -> str | None:
     """Return "an identifier", "a row number" or "free text" if the column looks like one, or else None."""
-    name = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))).casefold()
-    numeric = column.mostly("number")
+    name, numeric = spoken(column.name), column.mostly("number")
     by_name = "an identifier" if _NAMES_A_ROW.search(name) else None
     if column.mostly("date") or (numeric and not by_name):
         return "a row number" if numeric and _counts_rows(column) else None

@@ -117,9 +117,20 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
 
 def with_labels(table: Table, y: Array) -> Rows:
     """Return a table's rows as a data set with these labels, and with the groups and workers that its columns hold."""
-    cells = table.cells
-    groups, owners = (_keys(cells, name, table.rows) for name in (cells.settings.group, cells.settings.worker_column))
-    return Rows(cells.origin, table, y, groups, owners)
+    cells, group = table.cells, table.cells.settings.group
+    groups = None if group is None else groups_in(table, group)
+    return Rows(cells.origin, table, y, groups, _keys(cells, cells.settings.worker_column, table.rows))
+
+
+def groups_in(table: Table, name: str) -> Array:
+    """Return each row's group, [N]. A row that lacks one is a group by itself, unless windows or epsilon need it."""
+    cells, column = table.cells, table.cells.column(name)
+    if cells.settings.window or is_private(cells.settings):
+        _keys(cells, name, table.rows)
+    blank = column.blank[table.rows]
+    groups = np.array([*column.words[0], ""], object)[column.words[1][table.rows]]
+    groups[blank] = [f"\nrow {number}" for number in cells.row_numbers[table.rows[blank]]]  # no cell has a line break
+    return groups
 
 
 def _keys(cells: Cells, name: str | None, rows: Index) -> Array | None:

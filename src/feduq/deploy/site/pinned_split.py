@@ -3,16 +3,23 @@
 import hmac
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from feduq.atomic_write import write_whole
 from feduq.config.settings import Settings
+from feduq.data.holdout import Holdout
 from feduq.data.tables.column_names import key
+from feduq.data.times import Clock
 from feduq.deploy.folders import FORMAT
 from feduq.deploy.site.data_access import asked_settings
 from feduq.errors import FeduqError, Refusal, cause, listing
+from feduq.federation.summed_workers import LEAST_WORKERS
+from feduq.seeds import derive
 
 
 class PinnedSplit:
@@ -31,21 +38,51 @@ class PinnedSplit:
         _, pinned = self._stored()
         if "missing" in pinned:
             pinned["missing"] = sorted(set(pinned["missing"]) - set(self._own.missing))
-        for name, value in self._choices(reading, training).items():
+        choices = self._choices(reading, training)
+        found = pinned.get("chosen group")
+        if found and not choices["window"] and choices.get("group") in (None, found):
+            choices.pop("group", None)  # a job may name the group or leave it to be found; `pin_unit` compares them
+        self._compare(choices, pinned)
+
+    def pin_unit(
+        self, holdout: Holdout, reading: Mapping[str, Any], site: str, roster: Collection[str]
+    ) -> Clock | None:
+        """Refuse a split by other units than an earlier job's, or record them. Return the clock with the first cuts.
+
+        A split of whole sites goes with any other, as long as the same three or more always stay together.
+        """
+        salt, pinned = self._stored()
+        if holdout.by == "worker":
+            choices: dict[str, Any] = {f"fold among {derive(*sorted(roster)):x}": _companions(holdout, site, roster)}
+        else:
+            group, clock = asked_settings(reading).group or holdout.group, holdout.clock
+            self._compare({"group": key(group) or None} if pinned.get("group") else {}, pinned)
+            choices = {"holdout_by": "time" if holdout.by == "time" else "group" if group else "row"}
+            choices |= {"chosen group": key(group) or None, "time": clock and key(clock.column)}
+        self._compare(choices, pinned)
+        choices |= {"clock": asdict(holdout.clock)} if holdout.clock else {}
+        self._write(salt, choices, pinned)
+        return TypeAdapter(Clock).validate_python((choices | pinned)["clock"]) if holdout.clock else None
+
+    def _compare(self, choices: Mapping[str, Any], pinned: Mapping[str, Any]) -> None:
+        for name, value in choices.items():
             if (first := pinned.get(name, value)) != value:
                 shown = listing(first) if isinstance(first, list) else first
                 itself = " The site can also pass the new words as its own --missing." * (name == "missing")
                 raise Refusal(
-                    f"It has a roster, and so holds every job to the {name} of its first, which was {shown or 'none'}. "
-                    f"Pass the same, or let the site delete {self._path.name} in its folder, which also draws a new "
-                    f"split.{itself}"
+                    f"It has a roster, and so holds every job to the {name.partition(' among ')[0]} of its first, "
+                    f"which was {shown or 'none'}. Pass the same, or let the site delete {self._path.name} in its "
+                    f"folder, which also draws a new split.{itself}"
                 )
+
+    def _write(self, salt: str, choices: dict[str, Any], pinned: dict[str, Any]) -> None:
+        if (now := choices | pinned) != pinned:
+            write_whole(self._path, json.dumps({"format": FORMAT, "salt": salt, "reading": now}, indent=1).encode())
 
     def pin(self, reading: Mapping[str, Any], training: bool) -> str:
         """Record the choices of a checked reading that has worked, and return the secret of the split."""
         salt, pinned = self._stored()
-        if (now := self._choices(reading, training) | pinned) != pinned:
-            write_whole(self._path, json.dumps({"format": FORMAT, "salt": salt, "reading": now}, indent=1).encode())
+        self._write(salt, self._choices(reading, training), pinned)
         # Bundles of another size would move single rows if the lots stayed.
         return hmac.new(self._key, f"split {salt} {self._own.min_rows}".encode(), "sha256").hexdigest()
 
@@ -78,3 +115,11 @@ class PinnedSplit:
             raise FeduqError(
                 f"{self._path} is damaged ({cause(error)}). Restore it, or delete it to draw a new split."
             ) from error
+
+
+def _companions(holdout: Holdout, site: str, roster: Collection[str]) -> list[str]:
+    """Return the sites that share this one's lot, and refuse a deal under which any sum could be of too few sites."""
+    lots = [holdout.deal.get(name) for name in roster]
+    if None in lots or min(map(lots.count, lots)) < LEAST_WORKERS:
+        raise Refusal(f"It has a roster, and so needs {LEAST_WORKERS} sites in each fold of workers. Lower members.")
+    return sorted(name for name in roster if holdout.deal[name] == holdout.deal[site])

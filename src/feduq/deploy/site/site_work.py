@@ -170,7 +170,8 @@ class SiteWork:
         if setup.private or request.terms.epsilon or self._policy.settings.epsilon:
             return None, None
         worker = opened.masked
-        return opened.data.rows, worker.lots < setup.holdout.share if isinstance(worker, PinnedWorker) else None
+        held_out = worker.lots(setup.holdout) < setup.holdout.share if isinstance(worker, PinnedWorker) else None
+        return opened.data.rows, held_out
 
     def drop_tensors(self) -> None:
         """Free the large tensors that queries have brought."""
@@ -204,8 +205,21 @@ class SiteWork:
         if setup:
             self._ceiling.check_fits(request, _split_name(worker, setup), self._policy.approve)
             data.check_readable(setup.schema.encoder)
+            if isinstance(operation, TrainRequest) or operation.row_set != "test":
+                self._check_unit(request, setup, data, worker)
             operation = self._with_weights(operation, self._network(setup), request.frozen)
         return operation
+
+    def _check_unit(self, request: SiteRequest, setup: Setup, data: SiteData, worker: SiteWorker) -> None:
+        """Refuse a unit of the split that the site does not allow. With a roster, pin it."""
+        holdout, roster = setup.holdout, self._policy.roster
+        if setup.private and (holdout.by != "row" or holdout.group):
+            raise Refusal("A private run holds its rows out at random.")
+        if holdout.clock:
+            data.check_open([holdout.clock.column])
+            check_columns(request, [holdout.clock.column])
+        if self._split and roster and isinstance(worker, PinnedWorker) and not setup.private:
+            worker.clock = self._split.pin_unit(holdout, request.reading, request.site, roster.sites)
 
     def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
         """Return the training request or query with each of its states completed, checked and on the device."""

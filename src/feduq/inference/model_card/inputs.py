@@ -59,6 +59,8 @@ def _values(feature: Feature, shares: Array | None = None) -> str:
     """Return a number's or a date's usual range or a category's values, as far as the model knows them."""
     if feature.kind == "category":
         return _categories(feature, shares)
+    if feature.part:
+        return f"any, of which the model reads the {' and '.join(str(own.part) for own in (feature, *feature.parts))}"
     if feature.kind == "date":
         return " to ".join(shown(feature, end) for end in feature.usual) or f"around {shown(feature, feature.mean)}"
     if not feature.usual:

@@ -1,7 +1,8 @@
 """The model card's sections on what the model promises, what it does not, and its privacy budget."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from feduq.calibration.conformal import RISK
 from feduq.calibration.statuses import Calibrated, Thresholds
@@ -38,12 +39,21 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     }
     return [
         *doubts,
-        f"{opening} a new row that is drawn like {like}:",
+        f"{opening} {new_rows(config, like, quoted)}:",
         bullets(items),
         *_empty_promises(record, calibration),
         *_warnings(record.promise_warnings.get("shortfall", ())),
         table(("Status of an answer", "Meaning"), [(f"`{status}`", meanings[status]) for status in task.statuses]),
     ]
+
+
+def new_rows(config: Mapping[str, Any], like: str, quote: Callable[[str], str]) -> str:
+    """Say for which new rows the promises hold. `like` names the rows that calibrated the model."""
+    return {
+        "group": f"a row of a new {quote(config.get('group', ''))} that is drawn like those in {like}",
+        "worker": f"a row of a new worker that is drawn like those behind {like}",
+        "time": f"a row of a later time, while things change no more than between the stretches of {like}",
+    }.get(config.get("holdout_by", "row"), f"a new row that is drawn like {like}")
 
 
 def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
@@ -55,11 +65,12 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     named = (
         " that is not named above, or for a crossing of two" if calibration.subgroups else ", such as women or the old"
     )
+    site = "one site" if record.setup.holdout.by == "worker" else "a new site, at one worker"
     items += [
         "Anything for a single row. The promises are averages over new rows, and over which rows were held out. With "
         "few of those, this model's own coverage can be several points off.",
-        "Anything at a new site, at one worker by itself, or after the data has changed. A site can set the thresholds "
-        "on its own rows, with `feduq calibrate`.",
+        f"Anything at {site} by itself, or after the data has changed. A site can set the thresholds on its own rows, "
+        "with `feduq calibrate`.",
         f"Anything for a subgroup{named}.",
         "That strange input is caught. It is promised only that ordinary input is rarely flagged.",
     ]
@@ -67,7 +78,7 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
         items.append("That `ok` answers are right. No cap on their errors was set.")
     if calibration.thresholds.shape[1] < task.conformal_groups:
         items.append("The coverage of each class. A rare one may hardly be covered at all.")
-    if "group" in config or "window" in config:
+    if dependence(record):
         items.append(f"That the promises are exact. {dependence(record)}")
     if "epsilon" in config and not _recalibrated(record):
         items.append("That the promises are exact. The thresholds come from noisy counts, moved to the safe side.")
@@ -110,6 +121,8 @@ def dependence(record: Record) -> str:
     """Return a sentence on the rows that belong together, or nothing if each stands alone."""
     if group := record.config.get("group"):
         return f"Rows with the same {quoted(group)} are not independent."
+    if record.setup.holdout.by in ("worker", "time") and "window" not in record.config:
+        return f"Rows of one {record.setup.holdout.by} are not independent."
     return "The windows of one series are not independent." if "window" in record.config else ""
 
 

@@ -1,0 +1,84 @@
+"""Choosing the columns `group` and `time` from the profiles of the tables, and cutting the time into stretches."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feduq.config.settings import Settings
+from feduq.data.tables.column_names import key
+from feduq.data.tables.unit_columns import ENOUGH_VALUES, may_be_group, numbers_a_unit
+from feduq.data.times import STRETCHES, Clock
+from feduq.encoders.table import Feature, TableEncoder
+from feduq.errors import FeduqError, listing, nearest
+from feduq.federation.protocol import Workers
+from feduq.preprocessing.distributions import Distribution, pooled_distributions
+from feduq.progress import log
+from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
+from feduq.statistics.profiles import ColumnProfile
+
+Tables = Collection[Mapping[str, ColumnProfile]]  # each one's columns, by key
+_FEWEST = 5  # values in all of a column whose name is plain, and values for each table of any other
+
+
+def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], groups: bool = True) -> dict[str, Any]:
+    """Return the settings `group` and `time` that the tables call for, and name the columns that leave a doubt.
+
+    `inputs` must stay inputs. Without `groups`, a group is only suggested.
+    """
+    kept = {*inputs, *settings.categorical, *(own.partition(":")[0] for own in settings.subgroups), settings.time or ""}
+    shared = set.intersection(*map(set, tables)) - set(map(key, kept))
+    dates, likely, doubtful = [], [], []
+    for parts in ([own[name] for own in tables] for name in sorted(shared)):
+        name, values = parts[0].name, sum(part.unit_values for part in parts)
+        filled, numbers, dated = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
+        many = values >= max(ENOUGH_VALUES, _FEWEST * len(parts))  # the tables may all have the same few
+        identifier = any(part.identifying == "an identifier" for part in parts)
+        if 2 * dated > filled:
+            dates += [name] * many
+        elif numbers_a_unit(name) and values >= _FEWEST:
+            likely.append((0, values, name))
+        elif many and may_be_group(name, identifier, 2 * numbers > filled):
+            likely.append((1, values, name))
+        elif many and not identifier:  # an identifier gets a warning when it is dropped
+            doubtful.append(name)
+    chosen = {}
+    if not settings.group and likely and groups:
+        chosen["group"] = min(likely)[2]  # of a patient and a session, the one with fewer values holds the other
+    elif not settings.group and (doubtful := doubtful + [name for *_, name in likely]):
+        log.info(f'"{doubtful[0]}" may number units. If new rows will come from other ones, pass it as --group.')
+    if not settings.time and len(dates) == 1:
+        chosen["time"] = dates[0]
+    elif not settings.time and dates:
+        log.info(f"Several columns may date a row: {listing(dates)}. If new rows come later, name one with --time.")
+    return chosen
+
+
+def clock_of(tables: Tables, name: str) -> Clock:
+    """Return the clock, without cuts, in the column that `time` names. A column without times is refused."""
+    if lacking := [own for own in tables if key(name) not in own]:
+        hint = nearest(name, (column.name for column in lacking[0].values()))
+        raise FeduqError(f'time names the column "{name}", which not every table has. {hint}')
+    parts = [own[key(name)] for own in tables]
+    filled, numbers, dates = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
+    if 2 * max(numbers, dates) <= filled or not filled:
+        raise FeduqError(f'time names "{name}", which holds neither dates nor numbers, or is closed at a site.')
+    return Clock(parts[0].name, bool(dates >= numbers))
+
+
+def with_cuts(clock: Clock, workers: Workers, min_rows: int) -> tuple[Clock, Distribution]:
+    """Return the clock with cuts at the quantiles of a summed histogram, and that histogram.
+
+    The clock has no cuts if nearly all rows have one time.
+    """
+    encoder = TableEncoder.with_features([Feature(clock.column, "date" if clock.dates else "number")])
+    _, mean, std = pooled_moments(workers, InputMoments(encoder))
+    (found,) = pooled_distributions(lambda edges: workers.total(InputHistograms(edges, encoder)), mean, std, min_rows)
+    if not found.rows:
+        return clock, found
+    first, last = found.values[list(found.outer_cells(min_rows))]
+    # Rows of one time stay together, so a cell stands at the middle of its share.
+    middles = (found.counts.cumsum() - found.counts / 2) / found.rows
+    cuts = np.interp(np.linspace(0, 1, STRETCHES + 1), middles, found.values).clip(first, last)
+    return (replace(clock, cuts=tuple(cuts.tolist())) if first < last else clock), found
