@@ -25,7 +25,7 @@ from feduq.statistics.counts import GroupSpread
 
 _ENOUGH_WORKERS = 10  # to stand for a new one
 _EVEN = 0.25  # the part of its rows that a fold may lack
-_MOST_SHARE = 0.5
+_SHARE_OF_WORKERS, _MOST_SHARE = 0.25, 0.5
 
 
 def fixed_inputs(arguments: Arguments) -> list[str] | None:
@@ -108,7 +108,9 @@ def by_unit(
         if start or "pinned" in workers.remarks:  # a pinned site draws in secret
             return replace(holdout, salt=kept.salt if kept else 0)
         return replace(holdout, salt=_even_salt(holdout, workers, folds))
+    open_share = settings.calibration_share is None and not (start or only_folds(arguments, settings))
     if unit == "worker":
+        holdout = replace(holdout, share=max(holdout.share, _SHARE_OF_WORKERS)) if open_share else holdout
         deal = kept.deal if kept else _dealt(summary.row_counts, holdout, folds, bool(settings.secure))
         return replace(holdout, deal=_with_newcomers(deal, summary.row_counts, folds or FOLDS))
     if unit != "time" or summary.clock is None:
@@ -117,9 +119,9 @@ def by_unit(
         return replace(holdout, clock=kept.clock)
     clock, found = with_cuts(summary.clock, workers, settings.min_rows)
     if not clock.cuts:
-        raise FeduqError(f'Nearly all rows have the same "{clock.column}", so time splits nothing. Set holdout_by row.')
+        raise FeduqError(f'All rows have the same "{clock.column}", so time splits nothing. Set holdout_by row.')
     ages, share = np.interp(found.values, clock.cuts, np.linspace(1, 0, len(clock.cuts))), holdout.share
-    if settings.calibration_share is None and not (start or only_folds(arguments, settings)):
+    if open_share:
         # Where many rows share a time, a short stretch may hold none that sets the thresholds.
         while share < _MOST_SHARE and found.counts[THRESHOLDS.holds(ages, (0, share))].sum() < found.rows * share / 3:
             share = round(share + SHARE_STEP, 6)

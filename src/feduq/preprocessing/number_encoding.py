@@ -60,7 +60,10 @@ def infer_numbers(
             learnt[number.name] = replace(date, parts=(*date.parts, feature))
     for name, date in learnt.items():
         if isinstance(date, Feature) and key(name) == key(settings.time or ""):
-            learnt[name], wild = _recurring_parts(date), [own for own in wild if not own.feature or own.feature.name != name]
+            learnt[name], wild = (
+                _recurring_parts(date),
+                [own for own in wild if not own.feature or own.feature.name != name],
+            )
     return learnt, wild
 
 

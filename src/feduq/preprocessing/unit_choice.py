@@ -47,7 +47,7 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
     if not settings.group and likely and groups:
         chosen["group"] = min(likely)[2]  # of a patient and a session, the one with fewer values holds the other
     elif not settings.group and (doubtful := doubtful + [name for *_, name in likely]):
-        log.info(f'"{doubtful[0]}" may number units. If new rows will come from other ones, pass it as --group.')
+        log.info(f'"{doubtful[0]}" repeats. If new rows will have other values there, pass it as --group.')
     if not settings.time and len(dates) == 1:
         chosen["time"] = dates[0]
     elif not settings.time and dates:
@@ -70,15 +70,17 @@ def clock_of(tables: Tables, name: str) -> Clock:
 def with_cuts(clock: Clock, workers: Workers, min_rows: int) -> tuple[Clock, Distribution]:
     """Return the clock with cuts at the quantiles of a summed histogram, and that histogram.
 
-    The clock has no cuts if nearly all rows have one time.
+    The clock has no cuts if all rows have one time.
     """
     encoder = TableEncoder.with_features([Feature(clock.column, "date" if clock.dates else "number")])
     _, mean, std = pooled_moments(workers, InputMoments(encoder))
     (found,) = pooled_distributions(lambda edges: workers.total(InputHistograms(edges, encoder)), mean, std, min_rows)
-    if not found.rows:
+    if not (found.rows and std[0] > 1e-12 * abs(mean[0])):
         return clock, found
     first, last = found.values[list(found.outer_cells(min_rows))]
     # Rows of one time stay together, so a cell stands at the middle of its share.
     middles = (found.counts.cumsum() - found.counts / 2) / found.rows
     cuts = np.interp(np.linspace(0, 1, STRETCHES + 1), middles, found.values).clip(first, last)
-    return (replace(clock, cuts=tuple(cuts.tolist())) if first < last else clock), found
+    if first >= last:  # the rows are few, or nearly all have one time
+        cuts = mean[0] + std[0] * np.linspace(-2, 2, STRETCHES + 1)
+    return replace(clock, cuts=tuple(cuts.tolist())), found

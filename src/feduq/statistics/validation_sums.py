@@ -105,9 +105,7 @@ class _Split:
     def __init__(self, worker: WorkerData, promises: Promises, seed: int) -> None:
         self._task, self._labels, self._promises = worker.get_network().schema.task, worker.rows.labels, promises
         rule, trained = Holdout(1.0, derive(seed, "cross-validation")), worker.get_encoded().holdout
-        if (
-            by_time := trained.by == "time"
-        ):  # by its own cuts, since its rows may fill just one shared stretch
+        if by_time := trained.by == "time":  # by its own cuts, since its rows may fill just one shared stretch
             rule = replace(rule, by="time", clock=trained.clock and replace(trained.clock, cuts=()))
         draws = PARTS * draw_lots(worker.name, worker.rows, rule)
         self._part, self.lots = np.divmod(draws, 1)  # the lots are as random again, for splits within a part

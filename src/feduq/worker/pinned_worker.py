@@ -48,7 +48,7 @@ class PinnedWorker(SiteWorker):
     def lots(self, holdout: Holdout) -> Array:
         """Return each row's lot, [N], which is the same in every job of one unit. Those below a share are held out."""
         rows = self._own
-        if holdout.by == "worker":
+        if holdout.by == "worker" or not holdout.share:
             return draw_lots(self._name, rows, holdout)
         classes = distinct(rows.labels)[1] if are_classes(rows) else np.zeros(len(rows), np.int64)
         rule = Holdout(1.0, self._seed, by=holdout.by, group=holdout.group, clock=holdout.clock and self.clock)

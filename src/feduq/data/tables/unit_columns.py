@@ -71,6 +71,8 @@ def _dates_rows(column: Column) -> bool:
     days, words = _days(column), spoken(column.name)
     if _OF_A_LIFE.search(words) or len(days) < (1 - _MOST_GAPS) * len(column.raw):
         return False
+    if 2 * np.unique(days, return_counts=True)[1].max() > len(days):  # most rows were entered at once
+        return False
     return bool(_OF_A_ROW.search(words) or np.ptp(np.quantile(days, [0.1, 0.9])) <= _LONGEST)
 
 

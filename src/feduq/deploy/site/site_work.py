@@ -218,7 +218,7 @@ class SiteWork:
         if holdout.clock:
             data.check_open([holdout.clock.column])
             check_columns(request, [holdout.clock.column])
-        if self._split and roster and isinstance(worker, PinnedWorker) and not setup.private:
+        if self._split and roster and isinstance(worker, PinnedWorker) and holdout.share and not setup.private:
             worker.clock = self._split.pin_unit(holdout, request.reading, request.site, roster.sites)
 
     def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
