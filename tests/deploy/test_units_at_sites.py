@@ -30,11 +30,11 @@ COLUMNS = {
 def test_masked_sites_split_as_a_simulation_does_and_a_roster_pins_the_unit(nearby, unit):
     paths = tables(nearby, COLUMNS[unit])
     nearby.agree_on_roster(pin=False)
-    real, simulated = (feduq.fit("linear", **JOB, **where) for where in ({"federation": "fed"}, {"data": paths}))
+    real, simulated = (feduq.fit("linear", **JOB, **where) for where in ({"federation": nearby.home / "fed"}, {"data": paths}))
     assert (real.config["holdout_by"], real.config[unit]) == (unit, simulated.config[unit])
     assert_same_weights(real.state_dicts()[0], simulated.state_dicts()[0], rtol=0, atol=1e-4)
     nearby.agree_on_roster()
-    job = JOB | {"federation": "fed", "method": "global"}
+    job = JOB | {"federation": nearby.home / "fed", "method": "global"}
     for named in ({}, {unit: real.config[unit]}):
         assert feduq.fit("linear", **job, **named).config["holdout_by"] == unit
     with pytest.raises(FeduqError, match="holdout_by of its first"):
@@ -46,7 +46,7 @@ def test_ten_sites_with_a_roster_get_three_folds(nearby):
         patients(30, at).to_csv(path := nearby.home / f"s{at}.csv", index=False)
         nearby.add(path.stem, path)
     nearby.agree_on_roster()
-    model = feduq.fit("linear", federation="fed", **JOB)
+    model = feduq.fit("linear", federation=nearby.home / "fed", **JOB)
     assert (model.config["holdout_by"], model.config["members"]) == ("worker", 3)
     assert unwrap(model).record.held_out["rows"] == 300
 

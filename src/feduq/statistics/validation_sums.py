@@ -100,7 +100,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
 
 
 class _Split:
-    """A worker's rows in `PARTS` parts. A group or a stretch of time stays whole, or else each class is dealt evenly."""
+    """A worker's rows in `PARTS` parts. A group or a stretch of time stays whole, or each class is dealt evenly."""
 
     def __init__(self, worker: WorkerData, promises: Promises, seed: int) -> None:
         self._task, self._labels, self._promises = worker.get_network().schema.task, worker.rows.labels, promises
