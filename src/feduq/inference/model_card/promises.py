@@ -1,7 +1,8 @@
 """The model card's sections on what the model promises, what it does not, and its privacy budget."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from feduq.calibration.conformal import RISK
 from feduq.calibration.statuses import Calibrated, Thresholds
@@ -31,6 +32,8 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
     opening = "These are therefore only aims, for" if doubts else "For"
     sure = "the model is sure enough" if cap else "its set holds just the predicted label"
+    if calibration.default_cap is not None:
+        sure += f", at a confidence where held-out answers were wrong at most {_limit(record)} of the time"
     meanings = {
         "ok": "The row is familiar" + f", and {sure}" * ("ambiguous" in task.statuses),
         "ambiguous": "The row is familiar, but the answer is unclear. Hand it to a person",
@@ -38,12 +41,21 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     }
     return [
         *doubts,
-        f"{opening} a new row that is drawn like {like}:",
+        f"{opening} {new_rows(config, like, quoted)}:",
         bullets(items),
         *_empty_promises(record, calibration),
         *_warnings(record.promise_warnings.get("shortfall", ())),
         table(("Status of an answer", "Meaning"), [(f"`{status}`", meanings[status]) for status in task.statuses]),
     ]
+
+
+def new_rows(config: Mapping[str, Any], like: str, quote: Callable[[str], str]) -> str:
+    """Say for which new rows the promises hold. `like` names the rows that calibrated the model."""
+    return {
+        "group": f"a row of a new {quote(config.get('group', ''))} that is drawn like those in {like}",
+        "worker": f"a row of a new worker that is drawn like those behind {like}",
+        "time": f"a row of a later time, while things change no more than between the stretches of {like}",
+    }.get(config.get("holdout_by", "row"), f"a new row that is drawn like {like}")
 
 
 def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
@@ -55,19 +67,22 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     named = (
         " that is not named above, or for a crossing of two" if calibration.subgroups else ", such as women or the old"
     )
+    site = "one site" if record.setup.holdout.by == "worker" else "a new site, at one worker"
     items += [
         "Anything for a single row. The promises are averages over new rows, and over which rows were held out. With "
         "few of those, this model's own coverage can be several points off.",
-        "Anything at a new site, at one worker by itself, or after the data has changed. A site can set the thresholds "
-        "on its own rows, with `feduq calibrate`.",
+        f"Anything at {site} by itself, or after the data has changed. A site can set the thresholds on its own rows, "
+        "with `feduq calibrate`.",
         f"Anything for a subgroup{named}.",
         "That strange input is caught. It is promised only that ordinary input is rarely flagged.",
     ]
-    if "max_error" in task.decisions and not config.get("max_error"):
+    if calibration.default_cap is not None:
+        items.append(f"That at most {_limit(record)} of `ok` answers are wrong. It is estimated, with a small margin.")
+    elif "max_error" in task.decisions and not config.get("max_error"):
         items.append("That `ok` answers are right. No cap on their errors was set.")
     if calibration.thresholds.shape[1] < task.conformal_groups:
         items.append("The coverage of each class. A rare one may hardly be covered at all.")
-    if "group" in config or "window" in config:
+    if dependence(record):
         items.append(f"That the promises are exact. {dependence(record)}")
     if "epsilon" in config and not _recalibrated(record):
         items.append("That the promises are exact. The thresholds come from noisy counts, moved to the safe side.")
@@ -102,6 +117,10 @@ def privacy_section(record: Record) -> list[str]:
     return [" ".join(sentences)]
 
 
+def _limit(record: Record) -> str:
+    return percent(1 - record.config["coverage"])
+
+
 def _recalibrated(record: Record) -> bool:
     return "recalibrated_on" in record.remarks
 
@@ -110,6 +129,8 @@ def dependence(record: Record) -> str:
     """Return a sentence on the rows that belong together, or nothing if each stands alone."""
     if group := record.config.get("group"):
         return f"Rows with the same {quoted(group)} are not independent."
+    if record.setup.holdout.by in ("worker", "time") and "window" not in record.config:
+        return f"Rows of one {record.setup.holdout.by} are not independent."
     return "The windows of one series are not independent." if "window" in record.config else ""
 
 
@@ -143,8 +164,7 @@ def _empty_promises(record: Record, calibration: Thresholds) -> list[str]:
             sentences.append(f"{outcome} where {quoted(column)} is {quoted(name)}" if column else outcome)
     if calibration.familiar.isposinf():
         sentences.append("no row is `unfamiliar` for lying far from the training rows")
-    needed = [] if calibration.least_log_odds is None else calibration.least_log_odds.tolist()
-    if never := [quoted(classes[k]) for k, odds in enumerate(needed) if odds == math.inf]:
+    if never := [quoted(classes[k]) for k in calibration.never_ok]:
         sentences.append(f"no answer {listing(never)} is ever `ok`")
     if not sentences:
         return []
