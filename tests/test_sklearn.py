@@ -79,7 +79,7 @@ def test_cross_validation_passes_each_folds_workers_on():
 
 def test_a_grid_search_over_a_pipeline_finds_the_rate_that_learns():
     x = np.random.default_rng(0).normal(size=(200, 3))
-    pipeline = make_pipeline(StandardScaler(), FederatedRegressor(**TINY))
+    pipeline = make_pipeline(StandardScaler(), FederatedRegressor(method="global", **TINY))
     search = GridSearchCV(pipeline, {"federatedregressor__lr": [1e-6, 0.1]}, cv=2, error_score="raise")
     search.fit(x, x[:, 0], federatedregressor__workers=np.arange(200) % 3)
     assert search.best_params_ == {"federatedregressor__lr": 0.1}

@@ -44,7 +44,7 @@ def test_too_few_rows_give_a_warning_before_training_and_the_class_is_in_every_s
     train, seen = LocalWorkers.train, []
     with warnings.catch_warnings(record=True, action="always") as caught:
         monkeypatch.setattr(LocalWorkers, "train", lambda *call: seen.append(len(caught)) or train(*call))
-        predictor = feduq.fit(net, (x, y), rounds=2)
+        predictor = feduq.fit(net, (x, y), rounds=2, method="global")
     assert "each class needs 9 rows to set the threshold (which takes about 54 in" in str(caught[seen[0] - 1].message)
     assert predictor.predict(x).sets[:, 2].all()
 
@@ -56,7 +56,8 @@ def test_without_calibration_there_are_no_decisions_but_a_distance():
 
 @pytest.mark.parametrize(("rows", "classes", "share"), [(60_000, 3, 0.05), (6000, 3, 0.15), (300, 3, 0.25)])
 def test_the_share_follows_the_need(rows, classes, share):
-    assert coordinator("linear", blobs(rows, classes), calibration_share=None).settings.calibration_share == share
+    made = coordinator("linear", blobs(rows, classes), calibration_share=None, method="global")
+    assert made.settings.calibration_share == share
 
 
 def test_a_group_is_held_out_whole_at_every_worker():
@@ -84,7 +85,7 @@ def test_a_category_or_a_gap_that_training_never_saw_is_unfamiliar():
 def test_few_groups_give_a_warning_however_many_rows_they_have():
     with pytest.warns(feduq.FeduqWarning, match="Too few groups"):
         feduq.fit(
-            "linear", [patients(2000).assign(ward=np.arange(2000) % 20)], target="outcome", group="ward", rounds=1
+            "linear", [patients(2000).assign(ward=np.arange(2000) % 8)], target="outcome", group="ward", rounds=1
         )
 
 
@@ -149,7 +150,8 @@ class Headless(nn.Module):
 def test_head_names_a_last_layer_that_cannot_be_found():
     with pytest.warns(feduq.FeduqWarning, match="Name a layer with head"):
         feduq.fit(Headless, [images(40)], rounds=1)
-    assert feduq.fit(Headless, [images(40)], rounds=1, head="last")._model.calibrated.distance.means.shape == (2, 6)
+    named = feduq.fit(Headless, [images(40)], rounds=1, head="last", method="global")
+    assert named._model.calibrated.distance.means.shape == (2, 6)
     with pytest.raises(feduq.FeduqError, match='Did you mean "last"'):
         feduq.fit(Headless, [images(40)], rounds=1, head="lsat")
     with pytest.raises(feduq.FeduqError, match=r"laplace cannot run.*nn\.Linear"):

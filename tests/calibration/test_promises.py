@@ -71,7 +71,8 @@ def test_a_subgroup_that_calibration_never_saw_gets_every_label():
 
 def test_the_held_out_share_grows_with_the_rarest_class_of_a_subgroup():
     rarest = TRAIN.groupby([TRAIN["age"] >= 70, "outcome"]).size().min()
-    assert fit(subgroups="age:70", rounds=1).config["calibration_share"] == math.ceil(100 * 90 / rarest * 1.5) / 100
+    share = fit(subgroups="age:70", rounds=1, method="global").config["calibration_share"]
+    assert share == math.ceil(100 * 90 / rarest * 1.5) / 100
 
 
 def test_too_few_rows_in_a_subgroup_give_a_warning_with_the_number_needed():

@@ -67,7 +67,7 @@ def test_batch_norms_statistics_are_averaged_and_not_optimised():
 def test_each_member_has_its_own_state():
     settings = {"rounds": 4, "server_optimizer": "momentum"}
     first = feduq.fit(net, DATA, method="global-ensemble", **settings).state_dicts()[0]
-    assert_same_weights(first, feduq.fit(net, DATA, **settings).state_dicts()[0])
+    assert_same_weights(first, feduq.fit(net, DATA, method="global", **settings).state_dicts()[0])
 
 
 @pytest.mark.parametrize("method", ["local-ensemble", "pooled"])

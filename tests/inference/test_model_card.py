@@ -83,7 +83,7 @@ def test_a_card_promises_no_more_than_the_model_keeps(card_of):
     assert "**Nothing.**" in text
     assert "at least 90%" not in text
     assert "since no rows were held out" in text
-    assert "every set holds every label" in card_of(fit(patients(30), workers=2))
+    assert "every set holds every label" in card_of(fit(patients(30), workers=2, method="global"))
     start = fit().state_dicts()[0]
     assert "These are therefore only aims" in card_of(fit(start_from=start))
 
@@ -148,7 +148,7 @@ def test_rows_that_may_have_trained_the_model_are_not_called_held_out(card_of, t
 
 def test_few_groups_qualify_the_promise_and_the_figures_until_a_site_calibrates_anew(card_of):
     rows = patients(600).assign(person=np.arange(600) // 20, amount=lambda own: 2 * own["dose"] + 0.1)
-    predictor = fit(rows, "amount", group="person", workers=2)
+    predictor = fit(rows, "amount", group="person", workers=2, method="global")
     text, held = card_of(predictor), unwrap(predictor).record.held_out["rows"]
     assert "**Warning.** Too few groups for a coverage of 0.9" in text
     assert f"{held} rows, or {held / 600:.0%}, were held out" in text
@@ -158,7 +158,7 @@ def test_few_groups_qualify_the_promise_and_the_figures_until_a_site_calibrates_
 
 
 def test_a_sensitivity_that_is_kept_by_one_answer_for_all_is_on_the_card(card_of):
-    assert "for the sensitivity, so every answer is" in card_of(fit(sensitivity=0.99))
+    assert "for the sensitivity, so every answer is" in card_of(fit(sensitivity=0.99, method="global"))
 
 
 def test_the_columns_table_has_the_commonest_value_first_and_no_blank(card_of):

@@ -120,7 +120,7 @@ def test_any_changed_digit_in_the_description_is_refused(saved):
 def test_other_line_endings_and_indentation_are_no_damage(saved):
     text = json.dumps(json.loads((saved / "model.json").read_text()), indent=4)
     (saved / "model.json").write_bytes(text.replace("\n", "\r\n").encode())
-    assert feduq.load(saved, net).method == "global"
+    assert feduq.load(saved, net).method == "cross-ensemble"
 
 
 def test_only_the_config_names_paths_and_the_model_opens_without_it(cli, files):

@@ -30,7 +30,8 @@ def test_two_members_that_flatly_disagree():
 
 
 def test_one_prediction_has_no_disagreement_scores():
-    assert not {"variance", "mutual_information"} & feduq.fit(net, sites(20), rounds=1).predict(X).scores.keys()
+    scores = feduq.fit(net, sites(20), rounds=1, method="global").predict(X).scores
+    assert not {"variance", "mutual_information"} & scores.keys()
 
 
 def test_saturated_probabilities_do_not_tie():

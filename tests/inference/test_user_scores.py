@@ -56,7 +56,7 @@ def test_a_score_on_features_joins_a_comparison_where_a_method_has_them():
     ours, theirs = feduq.compare(
         net, DATA, TEST, 3 * X, methods="global", rounds=2, scores=scores, others={"u": uniform}
     ).runs
-    values = np.abs(feduq.fit(net, DATA, rounds=2).features(np.concatenate([X, 3 * X]))).sum(1)
+    values = np.abs(feduq.fit(net, DATA, rounds=2, method="global").features(np.concatenate([X, 3 * X]))).sum(1)
     assert ours["ood"]["ood"]["norm"]["auroc"] == pytest.approx(roc_auc_score(np.arange(100) >= 50, values))
     assert list(theirs["errors"]) == ["entropy"]
 

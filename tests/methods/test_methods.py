@@ -118,7 +118,7 @@ def test_batch_norm_is_refreshed_for_a_draws_weights():
 
 @pytest.mark.parametrize("form", ["predictor", "folder", "state_dict", "safetensors"])
 def test_swag_added_to_a_finished_model_starts_from_its_weights(tmp_path, form):
-    finished = feduq.fit(net, DATA, rounds=3)
+    finished = feduq.fit(net, DATA, rounds=3, method="global")
     finished.save(tmp_path / "model")
     save_file(finished.state_dicts()[0], tmp_path / "w.safetensors")
     start = {

@@ -81,7 +81,7 @@ def test_a_loss_is_the_methods_alone():
 
     both = feduq.compare(net, DATA, TEST, methods=["global", Method("hinge", loss=hinge)], rounds=2)
     for run, more in zip(both.runs, ({}, {"loss": hinge}), strict=True):
-        assert run["nll"] == feduq.evaluate(feduq.fit(net, DATA, rounds=2, **more), TEST)["nll"]
+        assert run["nll"] == feduq.evaluate(feduq.fit(net, DATA, rounds=2, method="global", **more), TEST)["nll"]
 
 
 def squared(outputs):

@@ -204,7 +204,7 @@ def test_errors_of_several_sizes_and_a_common_code_are_wild_but_a_real_minority_
 @pytest.mark.parametrize("model", ["mlp", "kernel", "linear"])
 @pytest.mark.parametrize("numbers", [None, "standard"])
 def test_a_state_dict_brings_its_own_encoding_back(model, numbers):
-    first = feduq.fit(model, table(), numbers=numbers, **QUICK | {"rounds": 2})
+    first = feduq.fit(model, table(), numbers=numbers, **QUICK | {"rounds": 2, "method": "global"})
     again = feduq.fit(model, table(), start_from=first.state_dicts()[0], **QUICK | {"rounds": 0})
     np.testing.assert_allclose(again.predict(table(9, 1)).mean, first.predict(table(9, 1)).mean, atol=1e-5)
 

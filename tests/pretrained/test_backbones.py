@@ -60,7 +60,7 @@ def test_a_texts_features_are_the_normalised_mean_of_its_tokens(fit, bert):
 def test_every_method_learns_on_the_features(bert):
     settings = {"backbone": bert, "text": "message", "target": "topic", "workers": 4, "rounds": 30, "local_steps": 4}
     runs = feduq.compare("auto", TRAIN, TEST, **settings).runs
-    assert len(runs) == 12
+    assert len(runs) == 13
     assert min(run["accuracy"] for run in runs) > 0.85
 
 

@@ -39,6 +39,7 @@ from feduq.statistics.moments import (
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ProfileCounts
 from feduq.statistics.registry import QUERIES
+from feduq.statistics.second_moments import FoldSums
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
@@ -74,7 +75,7 @@ def example(kind, model):
         "encoder": encoder,
         "columns": ("city", "smoker"),
         "centre": (3.0,) * (encoder.channels if kind is InputMoments else 1),
-        "posterior": model.posterior,
+        "posterior": Posterior(model.posterior.draws, cross=True) if kind is FoldSums else model.posterior,
         "member": Posterior(model.posterior.members),
         "projection": Projection(4, tuple(encoder.category_spans[-1:])),
         "states": model.posterior.draws,
@@ -84,6 +85,8 @@ def example(kind, model):
         .contiguous(),
         "share": 1.0,
         "seed": 0,
+        "folds": 3,
+        "cross": True,
         "scaling": calibration.scaling,
         "promises": Promises(0.9, bool(classes), 0.05, calibration.subgroups, sensitivity=0.8 if classes else None),
         "subgroups": calibration.subgroups,
