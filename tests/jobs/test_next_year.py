@@ -95,3 +95,21 @@ def test_yes_has_many_spellings_and_a_class_that_is_lost_to_another_is_refused(f
     )
     with pytest.raises(FeduqError, match=r"no row of the class yes, but .* ja"):
         feduq.calibrate(first[0], SOUTH.replace({"outcome": {"yes": "ja"}}))
+
+
+@pytest.mark.parametrize("unit", [{"time": "day"}, {"group": "day"}, {"holdout_by": "worker", "members": 2}])
+def test_other_units_also_keep_their_folds_in_training_and_calibration(unit, monkeypatch):
+    def dated(sites):
+        return {
+            name: own.assign(day=pd.Timestamp("2020-01-01") + pd.to_timedelta(own.index, "D"))
+            for name, own in sites.items()
+        }
+
+    start, before = fit_and_watch(dated(FIRST), **unit)
+    second, seen = fit_and_watch(dated(LATER), start_from=start)
+    old = set(pd.concat(FIRST.values())["noise"])
+    assert ({member: own & old for member, own in seen.items()}, doubt(second)) == (before, "")
+    real, scored = calibrate._out_of_fold, []
+    monkeypatch.setattr(calibrate, "_out_of_fold", lambda *given: scored.extend(given[-1]) or real(*given))
+    feduq.calibrate(second, dated(LATER)["north"])
+    assert not any(noise in seen[member] for member, noise in zip(scored, GROWN["noise"], strict=True))

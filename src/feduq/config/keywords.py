@@ -116,11 +116,15 @@ class Keywords(MethodKeywords, total=False):
     worker_column: str | None
     """A column or .npz key with one value for each worker. It is then no feature."""
     group: str | None
-    """A column or .npz key, such as the patient. No split parts a group."""
+    """A column or .npz key, such as the patient. No split parts a group. Default: an identifier that repeats."""
+    time: str | None
+    """The column of dates or numbers that gives a row's time. Default: the only date that is not one of birth."""
     workers: int | None
     """How many workers one training set is split among. Default: 10."""
     partition: str | None
     """How it is split: iid (the default), dirichlet:0.3 or classes:2."""
+    holdout_by: Literal["row", "group", "worker", "time"] | None
+    """The unit of every split, and so what counts as new: row, group, worker or time. Default: from the data."""
     test_share: float | None
     """The share of rows that a comparison holds back when it has no test set."""
     folds: int | None
@@ -148,7 +152,7 @@ class Keywords(MethodKeywords, total=False):
     subgroups: str | Sequence[str] | None
     """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
     max_error: float | None
-    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    """The most that ok answers of each predicted class may be wrong. It replaces the default rule for ok."""
     sensitivity: float | None
     """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
     epsilon: float | None
@@ -187,7 +191,7 @@ class CalibrateKeywords(TypedDict, total=False):
     subgroups: str | Sequence[str] | None
     """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
     max_error: float | None
-    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    """The most that ok answers of each predicted class may be wrong. It replaces the default rule for ok."""
     sensitivity: float | None
     """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
     calibration_share: float | None

@@ -13,14 +13,18 @@ from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.seeds import derive
 
-Columns = tuple[tuple[str, str], ...]  # the name and the kind of each input of a table
+# The name, kind, mean and standard deviation of each input of a table, and `LABEL` if the target is a class.
+Columns = tuple[tuple[str, str, float, float], ...]
+LABEL = "", "label", 0.0, 0.0
+_WILD = 6  # standard deviations, beyond which all values count alike
 _CHUNK = 2**18  # values of an array that are hashed at a time
 
 
 def row_keys(rows: Rows, columns: Columns) -> Array:
-    """Return 64 bits for each row, [N], from its inputs, its label, and the number of equal rows before it.
+    """Return 64 bits for each row, [N], from its inputs, its class, and the number of equal rows before it.
 
     That number spreads equal rows over all sides. Rows that a simulation dealt out are counted in their whole set.
+    A model must not tell the size of a wild value, so neither that of a column nor a quantity's target changes a key.
     """
     if rows.dealt:
         whole, places, known = rows.dealt
@@ -28,8 +32,7 @@ def row_keys(rows: Rows, columns: Columns) -> Array:
             known[columns] = row_keys(whole, columns)
         return np.asarray(known[columns][places])
     inputs = np.concatenate([np.zeros(0, np.uint64), *(_of_inputs(x, columns) for x in parts_of(rows.x))])
-    labels = _of_numbers(rows.labels) if rows.labels.dtype.kind in "biuf" else _of_words(*distinct(rows.labels))
-    keys = mixed(mixed(inputs) + labels)
+    keys = mixed(mixed(inputs) + _of_words(*distinct(rows.labels))) if LABEL in columns else mixed(inputs)
     return mixed(keys + pd.Series(keys).groupby(keys, sort=False).cumcount().to_numpy(np.uint64))
 
 
@@ -43,10 +46,11 @@ def mixed(bits: Array) -> Array:
 def _of_inputs(x: Any, columns: Columns) -> Array:
     total = np.zeros(len(x), np.uint64)
     if isinstance(x, Table):
-        for name, kind in columns:
+        for name, kind, mean, std in set(columns) - {LABEL}:
             column = x.cells.column(name)
             if kind in ("number", "date"):
-                own = _of_numbers(column.values("date" if kind == "date" else "number", x.rows, "Correct it."))
+                values = column.values("date" if kind == "date" else "number", x.rows, "Correct it.")
+                own = _of_numbers(np.where(abs(values - mean) > _WILD * std, np.inf, values))
             else:
                 words, codes = column.words
                 places, present = pd.factorize(codes[x.rows])

@@ -65,7 +65,8 @@ class Record:
         """Whether any row's lot can be drawn again from that row alone, whatever other rows come with it."""
         holdout = self.setup.holdout
         known = holdout.share > 0 and not holdout.secret and "pinned" not in self.remarks
-        return known and (holdout.content is not None or "group" in self.config)
+        by_key = holdout.by == "worker" or holdout.content is not None or "group" in self.config
+        return known and (holdout.clock is not None if holdout.by == "time" else by_key)
 
     @property
     def target(self) -> str | None:

@@ -12,7 +12,8 @@ from feduq.config.settings import Settings
 from feduq.data.checksums import fingerprint, joint_fingerprint
 from feduq.data.holdout import draw_lots, fold_of
 from feduq.data.rows import Array, Index, Rows
-from feduq.data.tables.column_names import category
+from feduq.data.tables.column_names import category, key
+from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn, warn_on_card
 from feduq.inference.trained_model import Record
 from feduq.planning.datasets import Datasets, by_owner, split_rows
@@ -32,24 +33,28 @@ def unseen_rows(
     `all_new` is the user's word that no row trained, which only a hash overrules.
     """
     holdout, folds = record.setup.holdout, record.remarks.get("folds")
-    by_key = record.lots_stay and (rows.groups is not None or not settings.group)
+    columns = rows.x.cells.columns if isinstance(rows.x, Table) else {}
+    has_time = holdout.clock is None or key(holdout.clock.column) in columns
+    has_groups = rows.groups is not None or not settings.group or holdout.by in ("time", "worker")
+    by_key = record.lots_stay and has_time and has_groups
     parts: Mapping[str, Rows] = {name: rows} if rows.owners is None else by_owner({name: rows})
     dealt = {} if by_key else _as_dealt(record, name, rows, settings)
-    found, trained, unknown = [], [], []
+    found, trained, unknown = [], list[str](), list[str]()
     for owner, own in (dealt or parts).items():
         worker = owner if owner in dealt and owner in record.workers else _worker_of(record, owner, own)
         lots = np.full(len(own), np.nan)  # of new rows
         if worker or not (all_new or (dealt and owner not in record.workers) or _is_new(record, owner, own)):
-            if by_key:
+            if by_key and (holdout.by != "worker" or (worker or owner) in holdout.deal):
                 lots = draw_lots(worker or owner, own, holdout)
             elif worker := worker or _likely_worker(record, owner, own):
                 first = own.take(np.arange(count := record.workers[worker]))
                 lots[:count] = _lots_by_place(record, worker, first, settings)
                 if worker != owner and not all_new:  # what follows may be another worker's rows
                     own, lots = first, lots[:count]
-            (trained if worker else unknown).append(worker or owner)
+            if not np.isnan(lots).all():
+                (trained if worker else unknown).append(worker or owner)
         found.append((own, lots))
-    if trained or (unknown and by_key):
+    if trained or unknown:
         warn_of_doubt(holdout)
         if folds:
             log.info("Each row is scored by the member that left its fold out, so that rows which trained may serve.")
@@ -59,10 +64,10 @@ def unseen_rows(
             )
     if trained:
         log.info(f"The model trained on rows of {listing(trained)}, so only those that it held out are used.")
-    if unknown and by_key:
+    if unknown:
         warn(
-            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only the "
-            f"{holdout.share:.0%} that training would have held out. {_IF_NEW}"
+            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only those "
+            f"that training would have held out. {_IF_NEW}"
         )
     return [own.take(np.flatnonzero(~(lots >= holdout.share))) for own, lots in found], None
 
