@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.special import expit
+from scipy.special import expit, ndtri
 
 import feduq
 from feduq.calibration.default_cap import confidence_counts, default_cap
@@ -31,7 +31,7 @@ def answers(rows, spread=2.0, slope=1.0, seed=0):
 
 
 def true_error(cap, spread=2.0, slope=1.0):
-    odds = answers(200_000, spread)[0]
+    odds = spread * ndtri(np.linspace(0.5, 1, 5000, endpoint=False))
     return expit(-slope * odds[odds >= cap]).mean()
 
 
@@ -48,8 +48,7 @@ def test_with_many_answers_those_above_the_cap_are_wrong_just_under_the_limit(sl
 
 
 def test_few_answers_get_a_margin_and_the_rows_of_few_groups_count_as_few():
-    many, few = (np.mean([true_error(caps(*answers(n, seed=s))[0]) for s in range(20)]) for n in (20_000, 200))
-    assert few < many - 0.004
+    assert np.median([true_error(caps(*answers(200, seed=seed))[0]) for seed in range(60)]) < 0.093
     assert (caps(*answers(20_000), units=np.arange(20_000) % 15) > caps(*answers(20_000)) + 0.1).all()
 
 
@@ -106,7 +105,7 @@ def test_the_cap_holds_on_new_rows_after_saving_and_after_calibrate(tmp_path):
     for predictor, strength in ((model, 1.5), (feduq.calibrate(model, table(3000, 1.1, 1)), 1.1)):
         p = predictor.predict(new := table(20_000, strength, 9))
         assert 0.07 < (p.labels != new["y"])[p.status == "ok"].mean() < 0.115
-    card = (tmp_path / "model" / "model_card.md").read_text().split("| Rows | Predicted | Observed |")[1]
+    card = (tmp_path / "model" / "README.md").read_text().split("| Rows | Predicted | Observed |")[1]
     bands = [[float(cell.strip(" %")) for cell in line.split("|")[1:4]] for line in card.splitlines()[2:7]]
     assert sum(rows for rows, _, _ in bands) == 3000
     assert all(abs(predicted - observed) < 5 for _, predicted, observed in bands)

@@ -17,8 +17,9 @@ from scipy.special import expit, log_softmax
 import feduq
 from feduq import FeduqError, FeduqWarning
 from feduq.calibration import promises as error_bound
-from feduq.calibration.conformal import EDGES, tolerance_bound
+from feduq.calibration.conformal import EDGES, Tally, tolerance_bound
 from feduq.calibration.scaling import Scaling, log_loss, recalibrate_probabilities
+from feduq.calibration.unit_weights import ONE
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 TRAIN, TEST = risks(12_000), risks(20_000, 1)
@@ -144,18 +145,20 @@ def test_a_class_that_can_never_be_ok_is_named_with_the_answers_that_it_needs():
     assert "ok" not in predictor.predict(TEST).status
 
 
-def test_fit_says_how_often_ok_was_wrong_and_warns_only_where_that_is_often(caplog):
+def test_fit_says_how_often_ok_was_wrong_and_warns_only_of_a_weak_model(caplog):
+    assert "answer will be ok" in said_by(fit, ignore="dose,site,marker")
     with caplog.at_level("INFO", "feduq"):
-        assert "often wrong" in said_by(fit, ignore="dose,site,marker")
+        assert not said_by(feduq.fit, "linear", blobs(2000, spread=0.5))
     assert "of those are wrong (by predicted class" in caplog.text
-    assert not said_by(feduq.fit, "linear", blobs(2000, spread=0.5))
 
 
 @given(st.integers(1, 300), st.floats(0.5, 0.99))
 def test_the_tolerance_bound_is_the_lowest_rank_that_reaches_the_level_nine_times_in_ten(rows, level):
     # The share of new scores below the one of rank k has a beta distribution.
     ranks = [k for k in range(1, rows + 1) if stats.beta(k, rows + 1 - k).sf(level) >= 0.9 - 1e-12]
-    assert tolerance_bound(np.arange(rows), level) == (EDGES[ranks[0] - 1] if ranks else math.inf)
+    assert tolerance_bound(Tally(np.arange(rows), np.full(rows, ONE)), level) == (
+        EDGES[ranks[0] - 1] if ranks else math.inf
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def histogram(scores, units):
 
 def test_a_group_counts_for_one_to_four_rows_in_each_class():
     assert [independent_rows(np.zeros(n, int), n) for n in (1, 2, 6000)] == pytest.approx([1, 1.6, 4], rel=1e-3)
-    assert (row_weights(np.array([0, 0, 0, 1]), torch.tensor([0, 0, 1, 0])) / ONE).tolist() == pytest.approx([0.8, 0.8, 1, 1])
+    assert (row_weights(np.array([0, 0, 0, 1]), torch.tensor([0, 0, 1, 0])) / ONE).tolist() == pytest.approx(
+        [0.8, 0.8, 1, 1]
+    )
 
 
 def test_a_large_group_does_not_set_the_threshold_alone():

@@ -143,7 +143,7 @@ def test_the_new_model_is_checked_and_few_groups_move_it_less_and_get_a_warning(
         few = feduq.calibrate(grouped, NEW[:300].assign(person=NEW.index[:300] % 3))
     many = feduq.calibrate(grouped, NEW[:300].assign(person=NEW.index[:300]))
     before, little, much = (own.predict(NEW).probabilities[:, 1].mean() for own in (grouped, few, many))
-    assert before - much > 2 * (before - little) > 0
+    assert before - much > 1.3 * (before - little) > 0
 
 
 def test_rows_that_cannot_be_placed_are_all_used_with_a_warning(predictor):

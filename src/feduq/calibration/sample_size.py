@@ -43,7 +43,7 @@ def needed_share(settings: Settings, rows: int, counts: Array, positives: int = 
     It aims at ten times the fewest scores that give a finite threshold, for the rarest class and subgroup too. `counts`
     holds the rows of each, [subgroups, classes], and `positives` those of the class that `sensitivity` is about.
     """
-    if _grouped(settings):
+    if settings.group is not None or (settings.stride or 0) < (settings.window or 0):  # overlapping windows form groups
         return 0.25  # it is the groups that count, and they are far fewer
     least = fewest_scores(exact(settings.coverage))
     share = max(_STEADY, 10 * least, 10 * fewest_scores(1 - exact(settings.false_alarms))) / rows
@@ -63,21 +63,21 @@ def fewest_positives(sensitivity: float) -> int:
 
 
 def warn_of_too_few(settings: Settings, task: Wording, counts: Sequence[int]) -> None:
-    """Warn if too few rows or groups set the thresholds for the coverage or the false alarms that were asked for.
+    """Warn if too few units set the thresholds for the coverage or the false alarms that were asked for.
 
     `counts` holds their number for each of the task's conformal groups.
     """
-    unit = "groups" if _grouped(settings) else "rows"
+    unit = {"group": "groups", "worker": "workers"}.get(settings.holdout_by or "", "rows")
 
     def need(scores: int) -> str:
         return _need(scores, unit, settings.calibration_share)
 
     least, total = fewest_scores(exact(settings.coverage)), sum(counts)
-    if _grouped(settings) and min(counts) < 2 * least:
+    if unit != "rows" and min(counts) < least:
         warn_on_card(
             "doubt",
-            f"Too few groups for a coverage of {settings.coverage}: {'each class' if len(counts) > 1 else 'it'} "
-            f"{need(2 * least)}, but only {min(counts)} do{'es' * (min(counts) == 1)}. "
+            f"Too few {unit} for a coverage of {settings.coverage}: {'each class' if len(counts) > 1 else 'it'} "
+            f"{need(least)}, but only {min(counts)} do{'es' * (min(counts) == 1)}. "
             "The true coverage may be far lower.",
         )
     elif len(counts) > 1 and settings.coverage_by == "class":
@@ -91,7 +91,7 @@ def warn_of_too_few(settings: Settings, task: Wording, counts: Sequence[int]) ->
     elif total < least:
         outcome = task.unbounded.capitalize()
         warn(f"Too few rows for a coverage of {settings.coverage}: it {need(least)}, but there are {total}. {outcome}.")
-    if not _grouped(settings) and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
+    if unit == "rows" and total < (least := fewest_scores(1 - exact(settings.false_alarms))):
         warn(
             f"Too few rows for false_alarms of {settings.false_alarms}: it {need(least)}, but there are {total}. "
             "No answer will be marked unfamiliar."
@@ -158,11 +158,6 @@ def _explain_cap(reaching: float, never: list[str], limit: float) -> None:
         )
     elif never:
         log.info(f"No answer {listing(never)} will be ok: {rule}, and they show none for such an answer.")
-
-
-def _grouped(settings: Settings) -> bool:
-    """Whether rows are held out in groups, as overlapping windows are too."""
-    return settings.group is not None or (settings.stride or 0) < (settings.window or 0)
 
 
 def _need(scores: int, unit: str, share: float | None) -> str:

@@ -99,12 +99,14 @@ class WorkerData:
         """The rows at `places`, as they were read."""
         return self.rows.take(self.places - self.get_encoded().first[self.name])
 
-    @property
-    def units(self) -> Index | None:
-        """A number for the unit of each row at `places`, or None where the rows count as independent."""
-        if (groups := self.rows.groups) is None:
+    def units(self, places: Index) -> Index | None:
+        """Number the group or worker of each of these rows, [N], or return None if rows or times are held out."""
+        encoded = self.get_encoded()
+        if encoded.holdout.by == "worker":
+            return np.zeros(len(places), np.int64)
+        if encoded.holdout.by != "group" or self.rows.groups is None:
             return None
-        keys, codes = group_keys(groups[self.places - self.get_encoded().first[self.name]])
+        keys, codes = group_keys(self.rows.groups[places - encoded.first[self.name]])
         return np.unique(keys, return_inverse=True)[1][codes]
 
     def may_share(self, rows: int, what: str) -> bool:

@@ -69,11 +69,20 @@ class RowsAtHand:
 
 
 def calibrate_locally(
-    task: Task, outputs: ModelOutputs, targets: Tensor, lots: Array, before: Calibrated, promises: Promises
+    task: Task,
+    outputs: ModelOutputs,
+    targets: Tensor,
+    lots: Array,
+    before: Calibrated,
+    promises: Promises,
+    grouped: bool,
 ) -> tuple[Calibrated, Histograms]:
-    """Return the calibration for rows like these, and the histograms that its thresholds were set from."""
+    """Return the calibration for rows like these, and the histograms that its thresholds were set from.
+
+    If they are `grouped`, the rows that share a lot are one unit.
+    """
     fitting, setting = uses(task, lots)
-    units = np.unique(lots, return_inverse=True)[1]  # the rows of a group share their lot
+    units = np.unique(lots, return_inverse=True)[1] if grouped else np.arange(len(lots))
     weight = independent_rows(units[fitting], fitting.sum()) / max(1, fitting.sum())
     scaling = task.recalibrate(torch.from_numpy(outputs.samples[:, fitting]), targets[fitting], before.scaling, weight)
     of_scores = (before.calibration or before).scaling if task.keeps_scores else scaling

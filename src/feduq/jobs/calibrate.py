@@ -81,10 +81,16 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings) 
     outputs = all_outputs(model.sampler, before.distance, promises.subgroups, joined)
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
     lots = np.concatenate([draw_lots(str(number), part, split) for number, part in enumerate(parts)])
-    calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises)
     grouped = settings.group if rows.groups is not None else None
+    calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises, bool(grouped))
     _warn_of_few(
-        model, replace(settings, group=grouped), promises, calibrated, found, lots, task.class_of(targets).numpy()
+        model,
+        replace(settings, holdout_by="group" if grouped else "row"),
+        promises,
+        calibrated,
+        found,
+        lots,
+        task.class_of(targets).numpy(),
     )
     config = {name: value for name, value in record.config.items() if name not in DECISIONS}
     config |= {name: value for name, value in as_config(settings).items() if name in DECISIONS}

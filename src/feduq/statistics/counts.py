@@ -279,7 +279,7 @@ class MemberRows(Statistic[Tensor]):
 class ThresholdRows(Statistic[Tensor]):
     """Counts the rows that set the thresholds, [classes], or [1] in regression.
 
-    A group counts once in each class that it has.
+    A group, or a worker that is held out whole, counts once in each class that it has.
     """
 
     row_set = THRESHOLDS
@@ -293,8 +293,6 @@ class ThresholdRows(Statistic[Tensor]):
         network, encoded = worker.get_network(), worker.get_encoded()
         places = (worker.folds(1)[0] if self.cross else worker).all_places
         classes = network.schema.task.class_of(encoded.targets(places))
-        if (groups := worker.rows.groups) is not None:
-            keys, codes = group_keys(groups[places - encoded.first[worker.name]])
-            units = torch.from_numpy(np.unique(keys, return_inverse=True)[1][codes])
-            classes = torch.stack([classes, units]).unique(dim=1)[0] if len(places) else classes
+        if len(places) and (units := worker.units(places)) is not None:
+            classes = torch.stack([classes, torch.from_numpy(units)]).unique(dim=1)[0]
         return classes.bincount(minlength=len(self.zero(network)))

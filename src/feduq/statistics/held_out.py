@@ -157,7 +157,7 @@ class LogLossDerivatives(UnseenStatistic[LogLoss]):
         sampler = worker.sampler(self.posterior)
         batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
         total = reduce(add, (self._of(sampler.network.link(sampler(x)).mean(0), y.cpu()) for x, y in batches))
-        return replace(total, independent=independent_rows(worker.units, len(worker.places)))
+        return replace(total, independent=independent_rows(worker.units(worker.places), len(worker.places)))
 
     def _of(self, probabilities: Tensor, y: Tensor) -> LogLoss:
         return log_loss(self.scaling.logits(probabilities), y, self.slopes, self.biases)
@@ -192,7 +192,9 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         hidden = np.isin(outputs.subgroups, self._too_small(worker))
         outputs = replace(outputs, subgroups=np.where(hidden, -1, outputs.subgroups))
         withheld = len(worker.all_places) - len(worker.places) + int(hidden.any(1).sum())
-        return replace(self._of(worker.get_network(), outputs, torch.cat(targets), worker.units), withheld=withheld)
+        return replace(
+            self._of(worker.get_network(), outputs, torch.cat(targets), worker.units(worker.places)), withheld=withheld
+        )
 
     def _too_small(self, worker: WorkerData) -> list[int]:
         """Return the subgroups that have too few of a site's rows. A score in one would all but name its row."""

@@ -113,7 +113,7 @@ class _Split:
         strata = self._task.class_of(self._targets).numpy()
         if worker.rows.groups is None and not by_time:
             self._part[np.lexsort((self.lots, strata))] = np.arange(len(strata)) % PARTS
-        self._known = strata >= 0
+        self._known, self._grouped = strata >= 0, worker.get_encoded().holdout.by == "group"
         self.parts = np.unique(self._part).tolist()
         self.is_possible = self._known.sum() >= max(FEWEST_ROWS, PARTS * worker.min_rows) and len(self.parts) > 1
 
@@ -124,5 +124,7 @@ class _Split:
     def judge(self, part: float, outputs: ModelOutputs, held: Array, before: Calibrated, share: float = 1.0) -> Summary:
         """Calibrate on the rows that `held` marks, whose lots are below `share`, and summarise one part's answers."""
         task, lots, own = self._task, self.lots[held] / (share or 1), self._part == part
-        calibrated, _ = calibrate_locally(task, outputs[held], self._targets[held], lots, before, self._promises)
+        calibrated, _ = calibrate_locally(
+            task, outputs[held], self._targets[held], lots, before, self._promises, self._grouped
+        )
         return part_summary(task, outputs[own], self._labels[own], calibrated, by_rank=True)
