@@ -61,7 +61,7 @@ class RoundInfo:
         """Give the members as they are after this round, without the method's posterior. Training is not affected.
 
         Calibration passes over all training rows once. Without it the predictor is ready at once, and has no
-        temperature, `distance`, sets or statuses.
+        scaling, `distance`, sets or statuses.
         """
         return self._predictor(calibrate)
 
