@@ -220,8 +220,8 @@ def calibrate(predictor: Predictor, data: Any, **settings: Unpack[CalibrateKeywo
 
     Args:
         predictor: The trained model, which is not changed.
-        data: One data set of labelled rows. Each is scored only by weights that cannot have trained on it, so a model
-            with one split uses only the share that it holds out. `calibration_share=1` says that all rows are new.
+        data: One data set of labelled rows. Rows that trained the model are left out, or in a cross-ensemble scored by
+            the member that never saw them. `calibration_share=1` says that all rows are new.
         settings: The settings for decisions and for reading a table. The defaults are the model's own.
 
     Returns:

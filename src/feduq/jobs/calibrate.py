@@ -65,7 +65,7 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
 def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, all_new: bool) -> TrainedModel:
     """Return the model as the site's rows calibrate it, with its figures on them. `name` is that of their file."""
     record, task = model.record, model.schema.task
-    unseen, members = unseen_rows(record, name, rows, settings, all_new)
+    unseen, members = unseen_rows(model, name, rows, settings, all_new)
     named = [(task.class_of(task.encode(part.labels)) >= 0).numpy() for part in unseen]
     parts = [part.take(np.flatnonzero(own)) for part, own in zip(unseen, named, strict=True)]
     if not (kept := np.concatenate(named)).all():
@@ -88,10 +88,16 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
         outputs = _out_of_fold(model, promises, joined, members[kept])
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
     lots = np.concatenate([draw_lots(str(number), part, split) for number, part in enumerate(parts)])
-    calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises)
     grouped = settings.group if rows.groups is not None else None
+    calibrated, found = calibrate_locally(task, outputs, targets, lots, before, promises, bool(grouped))
     _warn_of_few(
-        model, replace(settings, group=grouped), promises, calibrated, found, lots, task.class_of(targets).numpy()
+        model,
+        replace(settings, holdout_by="group" if grouped else "row"),
+        promises,
+        calibrated,
+        found,
+        lots,
+        task.class_of(targets).numpy(),
     )
     config = {name: value for name, value in record.config.items() if name not in DECISIONS}
     config |= {name: value for name, value in as_config(settings).items() if name in DECISIONS}

@@ -7,7 +7,10 @@ can be drawn again only for a file that begins with a worker's rows, which the m
 from collections.abc import Mapping
 
 import numpy as np
+import torch
+from scipy.stats import mannwhitneyu
 
+from feduq.calibration.scaling import Scaling
 from feduq.config.settings import Settings
 from feduq.data.checksums import fingerprint, joint_fingerprint
 from feduq.data.holdout import draw_lots, fold_of
@@ -15,23 +18,26 @@ from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, listing, warn, warn_on_card
-from feduq.inference.trained_model import Record
+from feduq.inference.batch_prediction import all_outputs
+from feduq.inference.trained_model import Record, TrainedModel
 from feduq.planning.datasets import Datasets, by_owner, split_rows
 from feduq.planning.holdout import warn_of_doubt
 from feduq.progress import log
 from feduq.schema.fingerprint import encoded_fingerprint, unsealed
 
 _IF_NEW = "If none of these rows trained it, pass --calibration-share 1."
+_CHANCE = 0.01  # that a file of new rows is taken for one that trained
 
 
 def unseen_rows(
-    record: Record, name: str, rows: Rows, settings: Settings, all_new: bool
+    model: TrainedModel, name: str, rows: Rows, settings: Settings, all_new: bool
 ) -> tuple[list[Rows], Index | None]:
     """Return the rows that may calibrate the model, in parts, and the member that is to score each, [N].
 
     None stands for the whole model. `name` is that of the rows' file, and `settings` are those of the model's training.
     `all_new` is the user's word that no row trained, which only a hash overrules.
     """
+    record = model.record
     holdout, folds = record.setup.holdout, record.remarks.get("folds")
     columns = rows.x.cells.columns if isinstance(rows.x, Table) else {}
     has_time = holdout.clock is None or key(holdout.clock.column) in columns
@@ -46,6 +52,9 @@ def unseen_rows(
         if worker or not (all_new or (dealt and owner not in record.workers) or _is_new(record, owner, own)):
             if by_key and (holdout.by != "worker" or (worker or owner) in holdout.deal):
                 lots = draw_lots(worker or owner, own, holdout)
+                if not (worker or folds or _shows_training(model, owner, own, lots >= holdout.share, settings)):
+                    lots = np.full(len(own), np.nan)
+                    _warn_of_unknown(owner)
             elif worker := worker or _likely_worker(record, owner, own):
                 first = own.take(np.arange(count := record.workers[worker]))
                 lots[:count] = _lots_by_place(record, worker, first, settings)
@@ -66,10 +75,37 @@ def unseen_rows(
         log.info(f"The model trained on rows of {listing(trained)}, so only those that it held out are used.")
     if unknown:
         warn(
-            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only those "
-            f"that training would have held out. {_IF_NEW}"
+            f"feduq cannot tell which rows of {listing(unknown)} trained the model, but some seem to have. So it uses "
+            f"only those that training would have held out. {_IF_NEW}"
         )
     return [own.take(np.flatnonzero(~(lots >= holdout.share))) for own, lots in found], None
+
+
+def _shows_training(model: TrainedModel, name: str, rows: Rows, training: Array, settings: Settings) -> bool:
+    """Return whether rows that no hash knows may be training rows. `training` [N] marks those that would have trained.
+
+    Such rows do harm only by fitting the model better than the others. A gap that the test misses is about as small as
+    the error that the few other rows alone would leave.
+    """
+    record, task = model.record, model.schema.task
+    if any(name in own.workers for own in record.lineage) or _as_dealt(record, name, rows, settings):
+        return True
+    targets = task.encode(rows.labels)
+    known = (task.class_of(targets) >= 0).numpy()
+    samples = torch.from_numpy(all_outputs(model.sampler, None, (), rows).samples[:, known])
+    scores, training = task.conformal_scores(samples, targets[known], Scaling()).numpy(), training[known]
+    both = training.any() and not training.all()
+    return bool(both and mannwhitneyu(scores[training], scores[~training], alternative="less").pvalue < _CHANCE)
+
+
+def _warn_of_unknown(name: str) -> None:
+    warn_on_card(
+        "seen_rows",
+        f"feduq cannot tell whether the model trained on rows of {name}, since they are not one worker's rows as "
+        "it had them. All are used. If any of them trained the model, no promise holds.",
+        "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
+        "trained it, no promise holds.",
+    )
 
 
 def _is_new(record: Record, owner: str, rows: Rows) -> bool:
@@ -119,13 +155,7 @@ def _likely_worker(record: Record, name: str, rows: Rows) -> str | None:
     if likely and (record.setup.holdout.secret or set(likely) <= set(record.remarks.get("pinned", ()))):
         return likely[0]  # whichever of them it is, its held-out rows cannot be found
     if likely != [name] and (len(likely) != 1 or rows.owners is not None or "partition" in record.config):
-        warn_on_card(
-            "seen_rows",
-            f"feduq cannot tell whether the model trained on rows of {name}, since they are not one worker's rows as "
-            "it had them. All are used. If any of them trained the model, no promise holds.",
-            "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
-            "trained it, no promise holds.",
-        )
+        _warn_of_unknown(name)
         return None
     warn_on_card(
         "seen_rows",
