@@ -172,3 +172,9 @@ def test_a_recording_without_a_clock_holds_its_end_out():
 def test_a_unit_that_cannot_be_had_is_refused(settings, message):
     with pytest.raises(FeduqError, match=message):
         fit(table(60, word=["a", "b"] * 30, one=1), **settings)
+
+
+def test_calibrate_takes_all_later_rows_of_a_model_that_held_the_latest_out():
+    model = fit(table(seen=days(365)), method="global", workers=2)
+    later = table(seed=1, seen=days(100, "2021-06-01"))
+    assert unwrap(feduq.calibrate(model, later)).record.remarks["recalibrated_on"] == ROWS

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from feduq.data.labels import group_keys
+from feduq.data.row_keys import Columns, mixed, row_keys
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table, groups_in
@@ -61,6 +62,7 @@ class Holdout:
     doubt: str = ""  # why the weights may have seen those rows all the same
     top_up: bool = False  # a real site that would withhold the rows that set the thresholds holds out more, or none
     secret: bool = False  # each worker mixes a secret of its own into the seed, so nobody else knows the rows
+    content: Columns | None = None  # that a row's lot follows from, if it has columns; with None it goes by its place
     by: str = "row"  # the unit; under "row", rows that were read with groups still draw together
     group: str = ""  # the column of the groups, for rows that were read without it
     salt: int = 0  # which of the `SALTS` spreads the groups evenly
@@ -106,6 +108,9 @@ def draw_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
 
 
 def _row_lots(worker: str, rows: Rows, holdout: Holdout) -> Array:
+    if holdout.content is not None:
+        keys = mixed(row_keys(rows, holdout.content) + np.uint64(derive(holdout.seed, "holdout")))
+        return np.asarray((keys >> np.uint64(11)) / 2.0**53)
     return np.random.PCG64(derive(holdout.seed, worker, "holdout")).random_raw(len(rows)) / 2.0**64
 
 

@@ -17,6 +17,7 @@ from feduq.checkpoints.migrations import Rules
 from feduq.config.settings import DECISIONS, FIELDS, OWN, ResolvedSettings, Settings, as_config
 from feduq.data.holdout import Holdout
 from feduq.data.rows import Rows
+from feduq.data.torch_datasets import DatasetRows
 from feduq.errors import FeduqError, JobError, cause, listing, warn
 from feduq.federation.protocol import LocalTraining, Noise, Setup, Workers
 from feduq.inference.model_files import open_backbone_of
@@ -146,7 +147,9 @@ def prepare(
     if settings.epsilon:
         holdout = private_holdout(arguments, settings, summary, promises, pinned)
     else:
-        holdout = choose_holdout(arguments, settings, summary, share_for(promises, workers, settings, summary), pinned)
+        needed = share_for(promises, workers, settings, summary)
+        streamed = any(isinstance(own.x, DatasetRows) for own in worker_rows.values())
+        holdout = choose_holdout(arguments, settings, summary, needed, pinned, streamed)
         holdout = by_unit(holdout, arguments, settings, workers, summary)
     settings, setup = replace(settings, calibration_share=holdout.share), replace(setup, holdout=holdout)
     stored.check_choices(settings, arguments.checkpoints)
@@ -233,6 +236,7 @@ def _local_training(s: ResolvedSettings, summary: DataSummary, mean_size: float)
         class_weights = tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
     same: dict[str, Any] = {part.name: getattr(s, part.name) for part in fields(LocalTraining) if part.name in FIELDS}
     noise = Noise(rate, math.inf, 0) if s.epsilon else None  # a budget puts its own in its place
+    same["folds"] = 0  # the setting of that name is `validate`'s
     same["sync_threshold"] = None  # a run that averages puts it in
     epochs = None if s.epsilon else s.local_epochs
     return LocalTraining(**same, epochs=epochs, steps=steps, class_weights=class_weights, noise=noise, lr_factor=1.0)
