@@ -19,10 +19,18 @@ from feduq.inference.predictor import unwrap
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
-JOB = {"target": "outcome", "secure": True, "rounds": 1, "engine": "loop", "precision": "float32", "min_rows": 1}
+JOB = {
+    "target": "outcome",
+    "secure": True,
+    "rounds": 1,
+    "engine": "loop",
+    "early_stopping": False,
+    "precision": "float32",
+    "min_rows": 1,
+}
 COLUMNS = {
-    "group": lambda frame: frame.assign(engine=np.arange(len(frame)) % 12),
-    "time": lambda frame: frame.assign(seen=pd.date_range("2020-01-01", periods=len(frame))),
+    "group": lambda frame: frame[["age", "outcome"]].assign(engine=np.arange(len(frame)) % 12),
+    "time": lambda frame: frame[["age", "outcome"]].assign(seen=pd.date_range("2020-01-01", periods=len(frame))),
 }
 
 
@@ -45,7 +53,7 @@ def test_masked_sites_split_as_a_simulation_does_and_a_roster_pins_the_unit(near
 
 def test_ten_sites_with_a_roster_get_three_folds(nearby):
     for at in range(10):
-        patients(30, at).to_csv(path := nearby.home / f"s{at}.csv", index=False)
+        patients(30, at)[["age", "outcome"]].to_csv(path := nearby.home / f"s{at}.csv", index=False)
         nearby.add(path.stem, path)
     nearby.agree_on_roster()
     model = feduq.fit("linear", federation=nearby.home / "fed", **JOB)

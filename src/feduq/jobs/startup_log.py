@@ -81,7 +81,7 @@ def _quoted(name: str) -> str:
 def _feature(feature: Feature) -> str:
     """Return a column's name for the log, with the number of its categories if it has any."""
     if feature.part:
-        return f"{feature.name} (only its {' and '.join(str(own.part) for own in (feature, *feature.parts))})"
+        return f"{feature.name} (only its {listing(own.part for own in (feature, *feature.parts))})"
     if feature.kind != "category":
         return feature.name
     return f"{feature.name} ({len(feature.categories):,}{', and rarer ones merged' if feature.rare else ''})"

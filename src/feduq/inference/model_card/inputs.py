@@ -60,7 +60,7 @@ def _values(feature: Feature, shares: Array | None = None) -> str:
     if feature.kind == "category":
         return _categories(feature, shares)
     if feature.part:
-        return f"any, of which the model reads the {' and '.join(str(own.part) for own in (feature, *feature.parts))}"
+        return f"any, of which the model reads the {listing(own.part for own in (feature, *feature.parts))}"
     if feature.kind == "date":
         return " to ".join(shown(feature, end) for end in feature.usual) or f"around {shown(feature, feature.mean)}"
     if not feature.usual:

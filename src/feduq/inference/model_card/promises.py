@@ -121,8 +121,8 @@ def dependence(record: Record) -> str:
     """Return a sentence on the rows that belong together, or nothing if each stands alone."""
     if group := record.config.get("group"):
         return f"Rows with the same {quoted(group)} are not independent."
-    if record.setup.holdout.by in ("worker", "time") and "window" not in record.config:
-        return f"Rows of one {record.setup.holdout.by} are not independent."
+    if (by := record.setup.holdout.by) in ("worker", "time") and "window" not in record.config:
+        return f"Rows {'of one worker' if by == 'worker' else 'that are close in time'} are not independent."
     return "The windows of one series are not independent." if "window" in record.config else ""
 
 
