@@ -15,7 +15,7 @@ from feduq.data.tables.table import Table, groups_in
 from feduq.data.times import Clock, ages_by_position, whole_blocks
 from feduq.seeds import derive
 
-THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others fit the temperature
+THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others scale the scores
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
 SALTS = 32  # the ways in which one seed can draw the groups' lots
 
