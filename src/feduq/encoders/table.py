@@ -95,7 +95,10 @@ class TableEncoder(Encoder):
         return cls("table", shape, "float32", features=tuple(features), binned=binned)
 
     def without_bins(self) -> Self:
-        return self.with_features([replace(feature, edges=(), parts=()) for feature in self.features])
+        def plain(own: Feature) -> Feature:  # the time has its parts without bins too
+            return replace(own, edges=(), parts=tuple(map(plain, own.parts)) if own.part else ())
+
+        return self.with_features([*map(plain, self.features)])
 
     def __str__(self) -> str:
         return "rows of a table"
