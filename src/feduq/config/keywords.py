@@ -152,7 +152,7 @@ class Keywords(MethodKeywords, total=False):
     subgroups: str | Sequence[str] | None
     """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
     max_error: float | None
-    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    """The most that ok answers of each predicted class may be wrong. It replaces the default rule for ok."""
     sensitivity: float | None
     """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
     epsilon: float | None
@@ -191,7 +191,7 @@ class CalibrateKeywords(TypedDict, total=False):
     subgroups: str | Sequence[str] | None
     """Columns within whose values the coverage is promised, with cut points for a number: SEX,AGE:65:80."""
     max_error: float | None
-    """The most that ok answers of each predicted class may be wrong. ok then means familiar and sure enough."""
+    """The most that ok answers of each predicted class may be wrong. It replaces the default rule for ok."""
     sensitivity: float | None
     """The share of the positive class to find, among two classes. It is the one of positive, or else the rarer."""
     calibration_share: float | None

@@ -36,7 +36,7 @@ def unseen_rows(
     by_key = record.lots_stay and _show_units(record, name, rows)
     parts: Mapping[str, Rows] = {name: rows} if rows.owners is None else by_owner({name: rows})
     dealt = {} if by_key else _as_dealt(record, name, rows, settings)
-    found, trained, unknown = [], [], []
+    found, trained, unknown = [], list[str](), list[str]()
     for owner, own in (dealt or parts).items():
         worker = owner if owner in dealt and owner in record.workers else _worker_of(record, owner, own)
         lots = np.full(len(own), np.nan)  # of new rows

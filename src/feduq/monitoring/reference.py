@@ -63,7 +63,9 @@ def _predictions(model: TrainedModel, left_out: list[str]) -> Parts:
     if (known := record.held_out.get("predictions")) is None:
         left_out.append("The mix of predictions: the model has no record of them on held-out rows.")
         return {}
-    if record.config.keys() & {"group", "window"} or record.setup.holdout.by != "row":
+    if record.config.keys() & {"group", "window"} or (
+        record.setup.holdout.by == "worker" and not model.posterior.cross
+    ):
         left_out.append("The mix of predictions: whole groups or stretches were held out, whose mix is largely chance.")
         return {}
     parts: Parts = {}
