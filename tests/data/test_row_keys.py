@@ -11,6 +11,7 @@ from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.holdout import Holdout, draw_lots, fold, fold_of
 from feduq.data.labels import places
+from feduq.data.row_keys import LABEL
 from feduq.data.rows import Rows
 from feduq.planning.datasets import Datasets, split_rows
 
@@ -18,7 +19,7 @@ RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {"age": RNG.normal(size=400), "sex": RNG.choice(["f", "m"], 400), "ill": RNG.choice(["yes", "no"], 400)}
 )
-BY_CONTENT = Holdout(0.2, 0, content=(("age", "number"), ("sex", "category")))
+BY_CONTENT = Holdout(0.2, 0, content=(("age", "number", 0, 1), ("sex", "category", 0, 1), LABEL))
 
 
 def lots(data, worker="north", holdout=BY_CONTENT):
@@ -32,9 +33,14 @@ def test_a_lot_stays_in_another_order_file_format_spelling_and_company(tmp_path)
     assert abs(np.corrcoef(lots(TABLE), lots(TABLE, holdout=replace(BY_CONTENT, seed=1)))[0, 1]) < 0.15
 
 
+def test_no_lot_tells_the_size_of_a_wild_value():
+    first, second = (lots(TABLE.assign(age=TABLE["age"].mask(TABLE.index == 3, wild))) for wild in (60, 80))
+    np.testing.assert_array_equal(first, second)
+
+
 def test_equal_rows_spread_evenly_and_keep_their_lots_however_they_are_ordered_or_dealt():
     x = RNG.integers(0, 2, (4000, 3))
-    rows, holdout = Rows("", x, x[:, 0] ^ (RNG.random(4000) < 0.2)), Holdout(0.2, 0, content=())
+    rows, holdout = Rows("", x, x[:, 0] ^ (RNG.random(4000) < 0.2)), Holdout(0.2, 0, content=(LABEL,))
 
     def drawn(*parts):
         return sorted(

@@ -168,7 +168,7 @@ def test_a_mistake_is_refused_with_its_cause(rows, by, message):
 @pytest.mark.parametrize("target", ["outcome", "weight"])
 def test_a_calibrated_model_is_held_to_its_predictions_on_the_sites_rows(target):
     site = NEW.assign(outcome=NEW["outcome"].mask(NEW.index % 2 == 0, "ill"), weight=NEW["weight"] + 1)
-    own = feduq.calibrate(predictor(target), site)
+    own = feduq.calibrate(predictor(target), site, calibration_share=1)
     check, p = feduq.monitor(own, site)["predictions"], own.predict(site)
     numbers = p.mean if p.labels is None else p.probabilities[:, 1]
     assert (check["drift"], check["reference"].get("shares")) == (False, check["new"].get("shares"))

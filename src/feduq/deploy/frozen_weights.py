@@ -26,7 +26,8 @@ def map_states(value: Any, change: Callable[[State], State]) -> Any:
     if isinstance(value, State):
         return change(value)
     if isinstance(value, TrainRequest | QueryRequest | Query | Posterior):
-        return type(value)(**map_states({part.name: getattr(value, part.name) for part in fields(value)}, change))
+        record: Any = value  # whose `vars` would also hold its cached properties
+        return type(value)(**map_states({part.name: getattr(value, part.name) for part in fields(record)}, change))
     return {name: map_states(part, change) for name, part in value.items()} if isinstance(value, dict) else value
 
 

@@ -50,9 +50,10 @@ def unseen_rows(
                 lots[:count] = _lots_by_place(record, worker, first, settings)
                 if worker != owner and not all_new:  # what follows may be another worker's rows
                     own, lots = first, lots[:count]
-            (trained if worker else unknown).append(worker or owner)
+            if not np.isnan(lots).all():
+                (trained if worker else unknown).append(worker or owner)
         found.append((own, lots))
-    if trained or (unknown and by_key):
+    if trained or unknown:
         warn_of_doubt(holdout)
         if folds:
             log.info("Each row is scored by the member that left its fold out, so that rows which trained may serve.")
@@ -62,10 +63,10 @@ def unseen_rows(
             )
     if trained:
         log.info(f"The model trained on rows of {listing(trained)}, so only those that it held out are used.")
-    if unknown and by_key:
+    if unknown:
         warn(
-            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only the "
-            f"{holdout.share:.0%} that training would have held out. {_IF_NEW}"
+            f"feduq cannot tell whether the model trained on rows of {listing(unknown)}, so it uses only those "
+            f"that training would have held out. {_IF_NEW}"
         )
     return [own.take(np.flatnonzero(~(lots >= holdout.share))) for own, lots in found], None
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from feduq.data.labels import Label
-from feduq.data.row_keys import Columns
+from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature
@@ -35,9 +35,10 @@ class Schema:
 
     @property
     def column_kinds(self) -> Columns:
-        """The name and the kind of each column that the encoder reads."""
-        kinds = {feature.name: feature.kind for feature in self.features}
-        return tuple((name, kinds.get(name, "text")) for name in self.encoder.columns)
+        """What a row's key is made of: each column that the encoder reads, and the label if that is no quantity."""
+        known = {own.name: (own.name, own.kind, own.mean, own.std) for own in self.features}
+        columns = tuple(known.get(name, (name, "text", 0.0, 0.0)) for name in self.encoder.columns)
+        return columns if self.task.target_dtype.is_floating_point else (*columns, LABEL)
 
     def check(self, rows: Rows) -> None:
         """Refuse rows that the encoder cannot take."""
