@@ -65,8 +65,9 @@ class Record:
         """Whether any row's lot can be drawn again from that row alone, whatever other rows come with it."""
         holdout = self.setup.holdout
         known = holdout.share > 0 and not holdout.secret and "pinned" not in self.remarks
-        by_key = holdout.by == "worker" or holdout.content is not None or "group" in self.config
-        return known and (holdout.clock is not None if holdout.by == "time" else by_key)
+        if holdout.by == "time":  # a position or a block of windows moves as its recording grows
+            return known and holdout.clock is not None and "window" not in self.config
+        return known and (holdout.content is not None or "group" in self.config or holdout.by == "worker")
 
     @property
     def target(self) -> str | None:

@@ -39,10 +39,7 @@ def unseen_rows(
     """
     record = model.record
     holdout, folds = record.setup.holdout, record.remarks.get("folds")
-    columns = rows.x.cells.columns if isinstance(rows.x, Table) else {}
-    has_time = holdout.clock is None or key(holdout.clock.column) in columns
-    has_groups = rows.groups is not None or not settings.group or holdout.by in ("time", "worker")
-    by_key = record.lots_stay and has_time and has_groups
+    by_key = record.lots_stay and _show_units(record, name, rows)
     parts: Mapping[str, Rows] = {name: rows} if rows.owners is None else by_owner({name: rows})
     dealt = {} if by_key else _as_dealt(record, name, rows, settings)
     found, trained, unknown = [], list[str](), list[str]()
@@ -50,9 +47,12 @@ def unseen_rows(
         worker = owner if owner in dealt and owner in record.workers else _worker_of(record, owner, own)
         lots = np.full(len(own), np.nan)  # of new rows
         if worker or not (all_new or (dealt and owner not in record.workers) or _is_new(record, owner, own)):
-            if by_key and (holdout.by != "worker" or (worker or owner) in holdout.deal):
+            if by_key:
                 lots = draw_lots(worker or owner, own, holdout)
-                if not (worker or folds or _shows_training(model, owner, own, lots >= holdout.share, settings)):
+                if holdout.clock and not folds and len(record.lineage) == 1:  # training ended before the last stretch
+                    lots[holdout.clock.times(own) > holdout.clock.cuts[-1]] = np.nan
+                would = lots >= holdout.share
+                if would.any() and not (worker or folds or _shows_training(model, owner, own, would, settings)):
                     lots = np.full(len(own), np.nan)
                     _warn_of_unknown(owner)
             elif worker := worker or _likely_worker(record, owner, own):
@@ -106,6 +106,16 @@ def _warn_of_unknown(name: str) -> None:
         "feduq cannot tell whether the model trained on the rows that the site calibrated it on. If any of them "
         "trained it, no promise holds.",
     )
+
+
+def _show_units(record: Record, name: str, rows: Rows) -> bool:
+    """Return whether the rows show what their lots follow from: their group, their time or their worker."""
+    holdout = record.setup.holdout
+    if holdout.clock:
+        return isinstance(rows.x, Table) and key(holdout.clock.column) in rows.x.cells.columns
+    if holdout.by == "worker":
+        return rows.owners is not None or name in holdout.deal
+    return rows.groups is not None or "group" not in record.config
 
 
 def _is_new(record: Record, owner: str, rows: Rows) -> bool:
