@@ -1,10 +1,10 @@
 """Default settings on public tables, against scikit-learn's models on the same rows, pooled.
 
 Usage: OMP_NUM_THREADS=1 python benchmarks/tables.py DATA [PART ...]
-The parts are bikes, bikes_by_time, wine, adult, bank, wisdm, heart, parkinsons and stroke. DATA holds more/{bank,wisdm}.csv.gz,
-tables/{SeoulBikeData,winequality-white,adult}.csv,
-heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
-`disease`), heart/raw/processed.*.data as published, parkinsons/parkinsons_updrs.data and stroke/ist.csv.
+The parts are bikes, bikes_by_time, wine, adult, bank, wisdm, heart, parkinsons and stroke. DATA holds
+more/{bank,wisdm}.csv.gz, tables/{SeoulBikeData,winequality-white,adult}.csv,
+heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as `disease`),
+heart/raw/processed.*.data as published, parkinsons/parkinsons_updrs.data and stroke/ist.csv.
 """
 
 import sys
