@@ -9,11 +9,14 @@ import torch
 from scipy.special import expit, ndtri
 
 import feduq
+from feduq.calibration.conformal import label_scores
 from feduq.calibration.default_cap import confidence_counts, default_cap
-from feduq.calibration.private_calibration import SCORE_BINS, noisy_cap
+from feduq.calibration.private_calibration import SCORE_BINS, PrivateSums, confidence_gaps, from_private_sums, noisy_cap
+from feduq.calibration.promises import Promises
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import Thresholds
 from feduq.calibration.unit_weights import row_weights
+from feduq.tasks.classification import Classification
 
 QUICK = {"target": "y", "workers": 2, "rounds": 10}
 
@@ -48,7 +51,7 @@ def test_with_many_answers_those_above_the_cap_are_wrong_just_under_the_limit(sl
 
 
 def test_few_answers_get_a_margin_and_the_rows_of_few_groups_count_as_few():
-    assert np.median([true_error(caps(*answers(200, seed=seed))[0]) for seed in range(60)]) < 0.093
+    assert np.mean([true_error(caps(*answers(200, seed=seed))[0]) for seed in range(200)]) < 0.095
     assert (caps(*answers(20_000), units=np.arange(20_000) % 15) > caps(*answers(20_000)) + 0.1).all()
 
 
@@ -90,6 +93,18 @@ def test_noisy_counts_of_the_scores_give_a_cap_on_the_safe_side(groups):
     assert np.mean(errors) > 0.085
     assert max(errors) < 0.105
     assert all(noisy_cap(10 * own, 10, 0.1).isposinf().all() for own in noise)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 2.0])
+def test_with_many_classes_the_noisy_cap_is_neither_unsafe_nor_far_too_strict(temperature):
+    rng = np.random.default_rng(0)
+    logits = torch.from_numpy(rng.normal(0, 5, (10_000, 10)))
+    y, p = (logits + torch.from_numpy(rng.gumbel(size=logits.shape))).argmax(1), (logits * temperature).softmax(1)
+    encoded = SCORE_BINS.encode(label_scores(p).gather(1, y[:, None])[:, 0], y, 10)
+    sums = PrivateSums(encoded, encoded[:1], confidence_gaps(p, y))
+    found = from_private_sums(sums, 1.0, Promises(0.9, True, 0.05), None, Classification(classes=tuple(range(10))))
+    odds, said = (-label_scores(found.scaling.logits(p).softmax(1))).max(1)
+    assert 0.06 < (said != y)[odds >= found.calibration.default_cap[said]].double().mean() < 0.105
 
 
 def test_fit_says_why_a_weak_model_gives_no_ok_and_max_error_loosens_that():

@@ -84,9 +84,7 @@ def test_a_category_or_a_gap_that_training_never_saw_is_unfamiliar():
 
 def test_few_groups_give_a_warning_however_many_rows_they_have():
     with pytest.warns(feduq.FeduqWarning, match="Too few groups"):
-        feduq.fit(
-            "linear", [patients(2000).assign(ward=np.arange(2000) % 8)], target="outcome", group="ward", rounds=1
-        )
+        feduq.fit("linear", [patients(2000).assign(ward=np.arange(2000) % 8)], target="outcome", group="ward", rounds=1)
 
 
 def test_an_absurd_row_is_unfamiliar_in_the_csv(cli, tmp_path):

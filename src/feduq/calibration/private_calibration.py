@@ -130,12 +130,29 @@ def noisy_cap(encoded: Tensor, noise: float, limit: float) -> Tensor:
         errors, hits = encoded.sum(0, keepdim=True) @ wrong.T, encoded.sum(0, keepdim=True) @ right.T
         spread = noise * len(encoded) ** 0.5 * ((1 - limit) * wrong - limit * right).norm(dim=1)
     errors = torch.from_numpy(np.stack([isotonic_regression(own).x for own in errors.numpy()])).clamp(min=0)
+    # At even odds, every row has been counted as right or as wrong, so no answer needs any confidence.
+    return _lowest(torch.cat([SCORE_BINS.edges[:middle], double([-math.inf])]), errors, hits, spread, limit)
+
+
+def fitted_noisy_cap(encoded: Tensor, noise: float, limit: float, temperature: float, doubt: float) -> Tensor:
+    """Return the same for all classes together, [1], with the wrong answers that the calibrated confidence implies.
+
+    Each right answer with log-odds of t stands for exp(−t / temperature) wrong ones. The temperature may be off by
+    `doubt` wrong answers in all.
+    """
+    sums, middle = SCORE_BINS.sensitivity * SCORE_BINS.root, len(SCORE_BINS.edges) // 2
+    right, edges = sums[-1] - sums[middle:-1].flip(0), SCORE_BINS.edges[: middle + 1]
+    wrong = (right.diff(dim=0, prepend=0 * right[:1]) * (-edges / temperature).exp()[:, None]).cumsum(0)
+    errors, hits = (wrong @ encoded.sum(0)).clamp(min=0) + doubt, right @ encoded.sum(0)
+    spread = noise * len(encoded) ** 0.5 * ((1 - limit) * wrong - limit * right).norm(dim=1)
+    return _lowest(edges, errors[None], hits[None], spread, limit)
+
+
+def _lowest(edges: Tensor, errors: Tensor, hits: Tensor, spread: Tensor, limit: float) -> Tensor:
+    """Return the lowest edge at which the errors [groups, edges] keep the limit, with margins for noise and chance."""
     answers = (errors + hits).clamp(min=0)
     margin = ((_MARGIN * spread) ** 2 + MARGIN**2 * limit * (1 - limit) * answers).sqrt()
-    passes = (errors + margin <= limit * answers) & (answers >= FEWEST_ANSWERS)
-    # At even odds, every row has been counted as right or as wrong, so no answer needs any confidence.
-    edges = torch.cat([SCORE_BINS.edges[:middle], double([-math.inf])])
-    return torch.where(passes, edges, math.inf).amin(1)
+    return torch.where((errors + margin <= limit * answers) & (answers >= FEWEST_ANSWERS), edges, math.inf).amin(1)
 
 
 def from_private_sums(
@@ -148,7 +165,11 @@ def from_private_sums(
     scaling, of_scores, cap = Scaling(), Scaling(), None
     if task.scaling_fit == "logistic":  # the scores were taken without it, so that the same rows can serve both
         scaling = Scaling(_temperature(sums.gaps, noise["gaps"]))
-        cap = noisy_cap(sums.scores, noise["scores"], 1 - promises.coverage).expand(len(task.classes))
+        counts = sums.scores, noise["scores"], 1 - promises.coverage
+        cap = noisy_cap(*counts).expand(len(task.classes))
+        # The fit needs a temperature that has closed the gap, which the highest of the grid may not have.
+        if len(task.classes) > 2 and sums.gaps[-1] <= noise["gaps"]:
+            cap = cap.minimum(fitted_noisy_cap(*counts, scaling.temperature, noise["gaps"] * len(sums.gaps) ** 0.5))
         cap = cap / scaling.temperature
     elif task.scaling_fit == "stretch":
         stretch = SCORE_BINS.threshold(sums.scores[0], 0, _WITHIN_ONE_STD, True)
