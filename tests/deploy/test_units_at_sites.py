@@ -30,7 +30,9 @@ COLUMNS = {
 def test_masked_sites_split_as_a_simulation_does_and_a_roster_pins_the_unit(nearby, unit):
     paths = tables(nearby, COLUMNS[unit])
     nearby.agree_on_roster(pin=False)
-    real, simulated = (feduq.fit("linear", **JOB, **where) for where in ({"federation": nearby.home / "fed"}, {"data": paths}))
+    real, simulated = (
+        feduq.fit("linear", **JOB, **where) for where in ({"federation": nearby.home / "fed"}, {"data": paths})
+    )
     assert (real.config["holdout_by"], real.config[unit]) == (unit, simulated.config[unit])
     assert_same_weights(real.state_dicts()[0], simulated.state_dicts()[0], rtol=0, atol=1e-4)
     nearby.agree_on_roster()

@@ -114,6 +114,8 @@ class Coordinator:
             spec = replace(
                 spec, judge=lambda workers, own: judge(workers, Posterior(own, cross=bool(plan.cross_folds)))
             )
+            # On rows that it may have trained on, the start would always seem best.
+            spec = replace(spec, judges_start=self.start is not None and not self.setup.holdout.doubt)
         return self.run(spec, starts)
 
     def run(self, spec: RunSpec, starts: dict[int, State]) -> Run:

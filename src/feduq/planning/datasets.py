@@ -11,7 +11,7 @@ from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.labels import distinct, group_keys, positions
 from feduq.data.relabelling import Sets, relabelled
-from feduq.data.rows import Array, Rows
+from feduq.data.rows import Array, Dealt, Rows
 from feduq.data.splits import deal, hold_back, hold_back_latest
 from feduq.data.tables.table import Table, with_labels
 from feduq.data.tables.windows import windowed
@@ -145,6 +145,7 @@ def split_rows(
             rows, settings.workers or _WORKERS, settings.partition or "iid", stream(settings.seed, "partition")
         )
         names = sources.numbered("worker", len(parts))
+        rows = replace(rows, dealt=Dealt(rows, np.arange(len(rows)), {}))
         worker_rows = {name: rows.take(part) for name, part in zip(names, parts, strict=True)}
     if empty := [name for name, rows in worker_rows.items() if not len(rows)]:
         warn(f"Skipped for having no rows: {listing(empty)}.")

@@ -113,8 +113,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
-    scale = settings.target_scale or scale
-    return Encoding(standardise, signals, binned, robust, robust, scale, arguments.rules.thin_is_rare, fixed)
+    scale, rules = settings.target_scale or scale, arguments.rules
+    return Encoding(standardise, signals, binned, robust, robust, scale, rules.thin_is_rare, rules.yes_words, fixed)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

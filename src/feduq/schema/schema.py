@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from feduq.data.labels import Label
+from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature
@@ -31,6 +32,13 @@ class Schema:
     def features(self) -> tuple[Feature, ...]:
         """The input columns of a table. Other kinds of input have none."""
         return self.encoder.table_features
+
+    @property
+    def column_kinds(self) -> Columns:
+        """What a row's key is made of: each column that the encoder reads, and the label if that is no quantity."""
+        known = {own.name: (own.name, own.kind, own.mean, own.std) for own in self.features}
+        columns = tuple(known.get(name, (name, "text", 0.0, 0.0)) for name in self.encoder.columns)
+        return columns if self.task.target_dtype.is_floating_point else (*columns, LABEL)
 
     def check(self, rows: Rows) -> None:
         """Refuse rows that the encoder cannot take."""
