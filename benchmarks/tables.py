@@ -1,7 +1,7 @@
 """Default settings on public tables, against scikit-learn's models on the same rows, pooled.
 
 Usage: OMP_NUM_THREADS=1 python benchmarks/tables.py DATA [PART ...]
-The parts are bikes, wine, adult, bank, wisdm, heart, parkinsons and stroke. DATA holds more/{bank,wisdm}.csv.gz,
+The parts are bikes, bikes_by_time, wine, adult, bank, wisdm, heart, parkinsons and stroke. DATA holds more/{bank,wisdm}.csv.gz,
 tables/{SeoulBikeData,winequality-white,adult}.csv,
 heart/{cleveland,hungarian,switzerland,va}.csv (UCI Heart Disease with a header, and the target as
 `disease`), heart/raw/processed.*.data as published, parkinsons/parkinsons_updrs.data and stroke/ist.csv.
@@ -41,7 +41,7 @@ def for_boosting(frame):
     return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
 
 
-def beside_boosting(frame, target, task):
+def beside_boosting(frame, target, task, **settings):
     """Five workers share four fifths of the rows. Boosting has them all in one place."""
     x, results, regression = for_boosting(frame.drop(columns=target)), [], task == "regression"
     for seed in range(REPEATS):
@@ -54,7 +54,7 @@ def beside_boosting(frame, target, task):
             else np.mean(answers == test[target])
         }
         began = time.process_time()
-        model = feduq.fit("auto", train, target=target, task=task, workers=5, seed=seed)
+        model = feduq.fit("auto", train, target=target, task=task, workers=5, seed=seed, **settings)
         seconds, run = time.process_time() - began, feduq.evaluate(model, test)
         result |= {"feduq": run["rmse" if regression else "accuracy"], "seconds": seconds, "coverage": run["coverage"]}
         if len(model.classes or ()) == 2:
@@ -64,9 +64,14 @@ def beside_boosting(frame, target, task):
     return pd.DataFrame(results)
 
 
-def bikes(data):
+def bikes(data, holdout_by="row"):
+    """The test rows are random hours, and not later ones."""
     frame = pd.read_csv(data / "tables/SeoulBikeData.csv", encoding_errors="replace")
-    return beside_boosting(frame, "Rented Bike Count", "regression")
+    return beside_boosting(frame, "Rented Bike Count", "regression", holdout_by=holdout_by)
+
+
+def bikes_by_time(data):
+    return bikes(data, holdout_by=None)
 
 
 def wine(data):
@@ -131,6 +136,7 @@ def from_raw_files(lines, parts, names, seed):
 
 
 def parkinsons(data):
+    """The test rows are new recordings of known patients."""
     frame, results = pd.read_csv(data / "parkinsons/parkinsons_updrs.data"), []
     features = [name for name in frame if name not in ("subject#", "motor_UPDRS", "total_UPDRS")]
     for seed in range(REPEATS):
@@ -139,7 +145,13 @@ def parkinsons(data):
             LinearRegression().fit(train[features], train["total_UPDRS"]).predict(test[features]) - test["total_UPDRS"]
         )
         model = feduq.fit(
-            "auto", train, target="total_UPDRS", worker_column="subject#", ignore="motor_UPDRS", seed=seed
+            "auto",
+            train,
+            target="total_UPDRS",
+            worker_column="subject#",
+            ignore="motor_UPDRS",
+            holdout_by="row",
+            seed=seed,
         )
         run = feduq.evaluate(model, test)
         own = {"feduq": run["rmse"]} | {name: run[name] for name in ("coverage", "interval_width") if name in run}
@@ -147,7 +159,7 @@ def parkinsons(data):
     return pd.DataFrame(results)
 
 
-PARTS = {part.__name__: part for part in (bikes, wine, adult, bank, wisdm, heart, parkinsons, stroke)}
+PARTS = {part.__name__: part for part in (bikes, bikes_by_time, wine, adult, bank, wisdm, heart, parkinsons, stroke)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", feduq.FeduqWarning)

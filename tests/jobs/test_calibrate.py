@@ -156,10 +156,17 @@ def test_the_new_model_is_checked_and_few_groups_move_it_less_and_get_a_warning(
     assert before - much > 1.3 * (before - little) > 0
 
 
-def test_under_one_split_rows_that_cannot_be_placed_count_as_new_only_on_the_users_word():
+def test_under_one_split_a_new_site_uses_all_its_rows_but_a_shuffled_file_that_was_learnt_by_heart_does_not():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(700, 30)), rng.integers(0, 2, 700)
+    learnt = feduq.fit("mlp", [(x[:400], y[:400])], method="global", rounds=10, local_steps=20, dropout=0, hidden=64)
+    order = rng.permutation(420)
+    count, said = used(learnt, (x[order], y[order]))
+    assert count < 130
+    assert "some seem to have" in said
+    assert used(learnt, (x[400:], y[400:]))[0] == 300
     predictor = feduq.fit("linear", SITES, **BRIEF)
-    count, said = used(predictor, NEW[:700])  # as many as south has
-    assert (count, "--calibration-share 1" in said) == (held_out(predictor, "", NEW[:700]).sum(), True)
+    assert used(predictor, NEW[:700])[0] == 700  # as many as south has
     assert used(predictor, NEW[:700], calibration_share=1) == (700, "")
     assert used(predictor, SITES["south"], calibration_share=1) == used(predictor, SITES["south"])
 

@@ -71,7 +71,7 @@ def test_training_that_only_harms_gives_the_start_back(first):
 
 
 @pytest.mark.parametrize("method", ["cross-ensemble", "global"])
-def test_calibrate_scores_no_row_of_a_grown_and_shuffled_file_by_weights_that_it_trained(method, monkeypatch):
+def test_calibrate_scores_no_row_of_a_grown_and_shuffled_file_by_weights_that_it_trained(method, monkeypatch, tmp_path):
     predictor, seen = fit_and_watch(FIRST, method=method)
     members, real, scored = predictor._model.posterior.members.floats, calibrate.all_outputs, []
 
@@ -81,7 +81,8 @@ def test_calibrate_scores_no_row_of_a_grown_and_shuffled_file_by_weights_that_it
         return real(sampler, distance, subgroups, rows)
 
     monkeypatch.setattr(calibrate, "all_outputs", watched)
-    again = feduq.calibrate(predictor, GROWN)
+    GROWN.to_parquet(tmp_path / "north.parquet", index=False)
+    again = feduq.calibrate(predictor, tmp_path / "north.parquet")
     assert not any(noise in seen[member] for member, noise in scored)
     assert len(scored) == (300 if len(seen) > 1 else pytest.approx(75, abs=20))
     assert len(again._model.calibrated.fold_distances) == len(predictor._model.calibrated.fold_distances)

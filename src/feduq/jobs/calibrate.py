@@ -65,7 +65,7 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
 def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, all_new: bool) -> TrainedModel:
     """Return the model as the site's rows calibrate it, with its figures on them. `name` is that of their file."""
     record, task = model.record, model.schema.task
-    unseen, members = unseen_rows(record, name, rows, settings, all_new)
+    unseen, members = unseen_rows(model, name, rows, settings, all_new)
     named = [(task.class_of(task.encode(part.labels)) >= 0).numpy() for part in unseen]
     parts = [part.take(np.flatnonzero(own)) for part, own in zip(unseen, named, strict=True)]
     if not (kept := np.concatenate(named)).all():

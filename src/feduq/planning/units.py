@@ -93,14 +93,6 @@ def by_unit(
     kept = start.record.setup.holdout if start and same and start.record.setup.holdout.share else None
     if start and not holdout.doubt and not same:
         warn_of_doubt(holdout := replace(holdout, doubt="it held out other units, so its split does not apply"))
-    elif (
-        start
-        and not holdout.doubt
-        and unit == "time"
-        and not summary.clock
-        and start.record.fingerprint != summary.fingerprint
-    ):
-        warn_of_doubt(holdout := replace(holdout, doubt="its recordings were cut by position, and have changed"))
     holdout = replace(holdout, by=unit, group="", salt=0, clock=None, deal={}, top_up=holdout.top_up and unit == "row")
     folds = settings.members or FOLDS if _has_folds(arguments, settings) else 0
     if unit == "group":

@@ -62,9 +62,7 @@ class Encoding:
     target_scale: str | None = None  # None lets a long tail decide
     thin_is_rare: bool = False  # see `Rules`
     yes_words: bool = True  # see `Rules`
-    fixed_inputs: Sequence[str] | None = (
-        None  # a group and a time are looked for among all other columns, or not at all
-    )
+    fixed_inputs: Sequence[str] | None = None  # if given, a group and a time are looked for among all other columns
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
