@@ -118,3 +118,10 @@ def test_no_two_folds_distances_differ_by_a_column_that_one_row_moves():
 def test_a_job_that_cannot_have_folds_is_refused(settings, cause):
     with pytest.raises(feduq.FeduqError, match=cause):
         feduq.fit("mlp", table(60), method="cross-ensemble", **SMALL | settings)
+
+
+def test_the_predictor_of_a_round_calibrates_by_its_folds_as_the_finished_model_does():
+    train, rounds = table(200), []
+    model = feduq.fit("mlp", train, on_round=lambda info: rounds.append(info.predictor()), **SMALL | {"rounds": 1})
+    early, finished = (feduq.calibrate(own, train).predict(train).probabilities for own in (rounds[0], model))
+    assert early == pytest.approx(finished)

@@ -107,7 +107,7 @@ class Fitting:
         coordinator, summary, cost = self.coordinator, self.summary, fitted.cost
         if (frozen := posterior.members.frozen) is not coordinator.network.sample_state.frozen and cost.bytes_down:
             cost += Cost(bytes_down=frozen.nbytes * len(coordinator.row_counts))  # no worker's own model has them
-        remarks = self._remarks(method, fitted)
+        remarks = self._remarks(method, fitted) | ({"folds": len(posterior.folds)} if posterior.cross else {})
         if doubt:
             remarks["no_guarantee"] = doubt
             warn(doubt)
@@ -143,8 +143,6 @@ class Fitting:
             remarks["positive"] = str(self.summary.schema.classes[self.plan.promises.positive])
         if definition := self.arguments.methods[method].definition:
             remarks["definition"] = definition
-        if fitted.coordinator.plan.cross_folds:
-            remarks["folds"] = fitted.coordinator.plan.cross_folds
         if fitted.runs and (best := best_round(fitted.runs[0].notes)) is not None:
             remarks["best_round"] = best
         losses = enumerate(fitted.losses, 1)
