@@ -125,3 +125,11 @@ def test_the_predictor_of_a_round_calibrates_by_its_folds_as_the_finished_model_
     model = feduq.fit("mlp", train, on_round=lambda info: rounds.append(info.predictor()), **SMALL | {"rounds": 1})
     early, finished = (feduq.calibrate(own, train).predict(train).probabilities for own in (rounds[0], model))
     assert early == pytest.approx(finished)
+
+
+@pytest.mark.parametrize("method", ["global", "cross-ensemble"])
+def test_a_comparison_does_not_take_folds_unasked_that_its_start_has_trained_on(method):
+    train = table(200)
+    start = feduq.fit("mlp", train, method=method, **SMALL | {"rounds": 1})
+    with pytest.warns(feduq.FeduqWarning, match="cross-ensemble is skipped: the model to start from has trained"):
+        feduq.compare("mlp", train, test=table(30, 1), start_from=start, samples=2, **SMALL | {"rounds": 1})

@@ -46,4 +46,9 @@ def cross_obstacle(coordinator: Coordinator) -> str | None:
         return "with epsilon a row would pay for each member that it trains"
     if not coordinator.setup.holdout.share:
         return "it calibrates on all rows, and calibration_share is 0"
-    return "it needs at least two members" if coordinator.settings.members < 2 else None
+    start, members = coordinator.start, coordinator.settings.members
+    if start is not None and not (
+        coordinator.setup.holdout.doubt or (coordinator.start_crosses and len(start) == members)
+    ):
+        return "the model to start from has trained on rows of its folds"
+    return "it needs at least two members" if members < 2 else None
