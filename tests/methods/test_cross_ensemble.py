@@ -133,3 +133,12 @@ def test_a_comparison_does_not_take_folds_unasked_that_its_start_has_trained_on(
     start = feduq.fit("mlp", train, method=method, **SMALL | {"rounds": 1})
     with pytest.warns(feduq.FeduqWarning, match="cross-ensemble is skipped: the model to start from has trained"):
         feduq.compare("mlp", train, test=table(30, 1), start_from=start, samples=2, **SMALL | {"rounds": 1})
+
+
+def test_one_split_that_starts_from_the_folds_of_a_comparison_holds_out_only_the_first_fold():
+    train, short, kept = table(200), SMALL | {"rounds": 1}, []
+    both = {"methods": ["global", "cross-ensemble"], "calibration_share": 0.4}
+    feduq.compare("mlp", train, on_round=lambda info: kept.append(info.predictor()), **both, **short)
+    model = feduq.fit("mlp", train, start_from=kept[-1], method="global", **short)
+    holdout = unwrap(model).record.setup.holdout
+    assert (holdout.share, holdout.doubt) == (0.2, "")

@@ -42,7 +42,7 @@ def choose_holdout(
     start, share = arguments.start, settings.calibration_share
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
-        share = (before and before.setup.holdout.share) or needed
+        share = (before and min(before.setup.holdout.share, _unseen_share(before))) or needed
     if crosses := share > 0 and only_folds(arguments, settings):  # that of the first member, on the grid if need be
         share = 1 / max(2, settings.members or 0)
         share = on_grid(share - SHARE_STEP + 1e-6) if pinned else share
@@ -80,7 +80,13 @@ def _doubt_of_split(
     asked = settings.methods if arguments.compares else [settings.method]
     if any(arguments.methods[name].cross for name in asked or ()) and folds != settings.members:
         return f"it had {folds} folds and not {settings.members}" if folds else "it trained on all folds but the first"
-    return f"it held out a share of only {earlier.share:g} and trained on the rest" if share > earlier.share else ""
+    unseen = _unseen_share(before)
+    return f"it held out a share of only {unseen:g} and trained on the rest" if share > unseen else ""
+
+
+def _unseen_share(model: Record) -> float:
+    """Return the share that the first member left out. In a comparison, a fold is not the other methods' share."""
+    return 1 / int(model.remarks["folds"]) if "folds" in model.remarks else model.setup.holdout.share
 
 
 def private_holdout(
