@@ -142,3 +142,12 @@ def test_one_split_that_starts_from_the_folds_of_a_comparison_holds_out_only_the
     model = feduq.fit("mlp", train, start_from=kept[-1], method="global", **short)
     holdout = unwrap(model).record.setup.holdout
     assert (holdout.share, holdout.doubt) == (0.2, "")
+
+
+def test_without_rounds_folds_stay_as_they_are_and_give_no_other_ensemble():
+    train = table(100)
+    start = feduq.fit("mlp", train, **SMALL | {"rounds": 1})
+    again = feduq.fit("mlp", train, start_from=start, **SMALL | {"rounds": 0})
+    assert unwrap(again).posterior.members.floats.equal(unwrap(start).posterior.members.floats)
+    with pytest.raises(feduq.FeduqError, match="copies of the 1"):
+        feduq.fit("mlp", train, start_from=start, method="global-ensemble", **SMALL | {"rounds": 0})

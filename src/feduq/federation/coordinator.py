@@ -80,13 +80,17 @@ class Coordinator:
         """The factor by which the server optimiser lengthens the workers' steps. A run without it makes up for that."""
         return extrapolation(self.settings.server_optimizer, self.settings.server_lr)
 
+    @property
+    def usable_starts(self) -> int:
+        """The number of members that `start` brings. Of folds, only the first has left a single split out."""
+        if self.start is None:
+            return 0
+        return 1 if self.start_crosses and not self.plan.cross_folds else len(self.start)
+
     def starts(self, members: Iterable[int]) -> dict[int, State]:
         """Return the first state of each of those members: from `start` if there is one, and otherwise fresh."""
         if self.start is not None:
-            usable = (
-                1 if self.start_crosses and not self.plan.cross_folds else len(self.start)
-            )  # the rest saw the first fold
-            return {member: self.start[member % usable] for member in members}
+            return {member: self.start[member % self.usable_starts] for member in members}
         starts = self.network.initial(self.settings.seed, members)
         if len(starts) > 1 and starts[min(starts)].floats.equal(starts[max(starts)].floats):
             warn(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from feduq.errors import FeduqError
 from feduq.federation.coordinator import Coordinator
 from feduq.federation.schedules import independent
+from feduq.methods.ensembles import ensemble_obstacle
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.statistics.counts import MemberRows
@@ -51,4 +52,6 @@ def cross_obstacle(coordinator: Coordinator) -> str | None:
         coordinator.setup.holdout.doubt or (coordinator.start_crosses and len(start) == members)
     ):
         return "the model to start from has trained on rows of its folds"
-    return "it needs at least two members" if members < 2 else None
+    if members < 2:
+        return "it needs at least two members"
+    return ensemble_obstacle(replace(coordinator, plan=replace(coordinator.plan, cross_folds=members)))

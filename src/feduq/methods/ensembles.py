@@ -44,7 +44,7 @@ def train_random_groups(coordinator: Coordinator) -> Fitted:
 def ensemble_obstacle(coordinator: Coordinator, members: int | None = None) -> str | None:
     """Return why an ensemble cannot run, or None. With rounds=0, the start must bring enough members."""
     members = members or coordinator.settings.members
-    given = 0 if coordinator.start is None else len(coordinator.start)
+    given = coordinator.usable_starts
     if coordinator.settings.rounds == 0 and given < members:
         return f"with rounds=0 its {members} members would be copies of the {given} that it starts from"
     return None

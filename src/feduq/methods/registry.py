@@ -71,7 +71,7 @@ METHODS = {
             "cross-ensemble",
             train=train_on_folds,
             posterior=cross_posterior,
-            obstacles=(cross_obstacle, ensemble_obstacle, _all_members_fit),
+            obstacles=(cross_obstacle, _all_members_fit),
             cross=True,
         ),
         MethodSpec("one-round", train=solve_head, obstacles=(one_round_obstacle,), by_default=features_are_fixed),
