@@ -6,6 +6,8 @@ import feduq
 from feduq.federation.early_stopping import best_members, best_round, exploded, keep_best
 from feduq.inference.predictor import unwrap
 from feduq.models.weight_layout import State
+from feduq.statistics.held_out import HeldOutLoss
+from feduq.worker.local_workers import LocalWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -69,3 +71,19 @@ def test_a_loss_that_explodes_for_good_is_told_from_noise_and_from_a_spike():
     spike, lost = falling.copy(), falling.copy()
     spike[50:53], lost[50:53], lost[53:] = 40, 40, 0.9
     assert [exploded(own.tolist()) for own in (falling, spike, lost)] == [False, False, True]
+
+
+def test_a_round_does_not_seem_best_because_a_site_is_absent_from_its_loss(monkeypatch):
+    train, settings = noisy(200), {"workers": 2, "rounds": 8, "early_stopping": True}
+    expected = unwrap(feduq.fit("linear", train, **settings)).record.remarks["best_round"]
+    replies, absent = LocalWorkers.replies, {}
+
+    def missing_once(self, query, setup):
+        found = list(replies(self, query, setup))
+        if isinstance(query, HeldOutLoss) and not absent:
+            absent[found.pop(0)[0]] = 1
+        return iter(found)
+
+    monkeypatch.setattr(LocalWorkers, "replies", missing_once)
+    monkeypatch.setattr(LocalWorkers, "remarks", property(lambda _: {"absent": dict(absent)}))
+    assert unwrap(feduq.fit("linear", train, **settings)).record.remarks["best_round"] == expected > 1

@@ -50,7 +50,7 @@ class Coordinator:
     runs: dict[str, Run] = field(default_factory=dict)  # for the methods that share them
     member_rows: dict[int, dict[str, int]] | None = None  # `row_counts` for each member, where those differ
     # Gives the held-out loss of each member of a posterior. With it, a run ends with its best round.
-    judge: Callable[[Workers, Posterior], Tensor] | None = None
+    judge: Callable[[Workers, Posterior], Tensor | None] | None = None
     start_crosses: bool = False  # each member of `start` has left out another fold
 
     @property

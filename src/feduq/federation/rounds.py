@@ -37,7 +37,7 @@ class RunSpec:
     rate_setting: str = "lr"  # the setting to lower if it diverges
     on_round: "RoundHook | None" = None
     title: str | None = None  # what messages call the run, in place of its name
-    judge: Callable[[Workers, State], Tensor] | None = None  # the members' held-out losses, for early stopping
+    judge: Callable[[Workers, State], Tensor | None] | None = None  # the members' held-out losses, for early stopping
     judges_start: bool = False  # the first weights are a model, which no worse round is to replace
 
 
@@ -69,7 +69,8 @@ def run_rounds(
     reported, first = set[str](), len(run.losses)
     if spec.judge and spec.judges_start and spec.rounds and not first:
         losses = spec.judge(metered := Metered(workers), State.stack(list(run.members.values())))
-        keep_best(run.members, losses, 0, spec.rounds, run.notes)
+        if losses is not None:
+            keep_best(run.members, losses, 0, spec.rounds, run.notes)
         run.cost += metered.cost
     with bar(spec.title or spec.name, spec.rounds - first) as advance:
         for r, assignments in enumerate(islice(spec.schedule, first, spec.rounds), first):
@@ -93,7 +94,7 @@ def run_rounds(
             metered, judged = Metered(workers), not stop and len(trained) == len(run.members)
             if spec.judge and judged and is_checked(r + 1, spec.rounds):
                 losses = spec.judge(metered, State.stack(list(trained.values())))
-                if keep_best(trained, losses, r + 1, spec.rounds, run.notes) or last:
+                if losses is not None and (keep_best(trained, losses, r + 1, spec.rounds, run.notes) or last):
                     run.members, run.finished = best_members(trained, run.notes), True
             if (stop or last) and not run.finished:
                 run.members, run.finished = current(metered), True

@@ -58,12 +58,15 @@ def set_up(
         store=store,
         simulated=not arguments.federation,
         aggregator=arguments.aggregator,
-        judge=partial(_held_out_losses, plan.setup) if plan.settings.early_stopping else None,
+        judge=partial(_held_out_losses, plan.setup, workers) if plan.settings.early_stopping else None,
         start_crosses=isinstance(arguments.start, TrainedModel) and arguments.start.posterior.cross,
         title=arguments.variant.name if arguments.variant else None,
     )
     return Fitting(arguments, plan, prepared.summary, coordinator, running, prepared.threshold_rows, store)
 
 
-def _held_out_losses(setup: Setup, workers: Workers, posterior: Posterior) -> Tensor:
-    return workers.total(HeldOutLoss(posterior), setup).expand(len(posterior))
+def _held_out_losses(setup: Setup, workers: Workers, metered: Workers, posterior: Posterior) -> Tensor | None:
+    """Return each member's held-out loss, or None if a site was absent, since a sum without it would seem lowest."""
+    absent = workers.remarks.get("absent")
+    losses = metered.total(HeldOutLoss(posterior), setup).expand(len(posterior))
+    return losses if workers.remarks.get("absent") == absent else None
