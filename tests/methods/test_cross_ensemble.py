@@ -151,3 +151,12 @@ def test_without_rounds_folds_stay_as_they_are_and_give_no_other_ensemble():
     assert unwrap(again).posterior.members.floats.equal(unwrap(start).posterior.members.floats)
     with pytest.raises(feduq.FeduqError, match="copies of the 1"):
         feduq.fit("mlp", train, start_from=start, method="global-ensemble", **SMALL | {"rounds": 0})
+
+
+def test_folds_of_workers_are_in_doubt_when_the_workers_come_under_other_names_or_as_one():
+    train, short = table(300).assign(site=np.arange(300) % 10), {"target": "y", "hidden": 4, "rounds": 1}
+    start = feduq.fit("mlp", train, worker_column="site", **short)
+    assert start.config["holdout_by"] == "worker"
+    for sites, doubted in (train.site, False), (np.arange(300) % 10 + 13, True), (3, True):
+        model = feduq.fit("mlp", train.assign(site=sites), start_from=start, **short)
+        assert bool(unwrap(model).record.setup.holdout.doubt) == doubted

@@ -45,7 +45,7 @@ def choose_unit(arguments: Arguments, settings: Settings, workers: Collection[st
         return settings.holdout_by
     plain = settings.epsilon or not arguments.rules.units
     if not plain and (start := _start(arguments)) and _same_columns(start, settings):
-        return _unit_of(start)
+        return "row" if _unit_of(start) == "worker" and len(workers) < 2 else _unit_of(start)
     if settings.group or plain:
         return "group" if settings.group else "row"
     if settings.time or settings.window:
@@ -93,6 +93,10 @@ def by_unit(
     kept = start.record.setup.holdout if start and same and start.record.setup.holdout.share else None
     if start and not holdout.doubt and not same:
         warn_of_doubt(holdout := replace(holdout, doubt="it held out other units, so its split does not apply"))
+    names = summary.row_counts.keys()
+    if kept and not holdout.doubt and kept.deal.keys() - names and names - kept.deal.keys():
+        doubt = "some of its workers are gone, and their rows may be here under new names"
+        warn_of_doubt(holdout := replace(holdout, doubt=doubt))
     holdout = replace(holdout, by=unit, group="", salt=0, clock=None, deal={}, top_up=holdout.top_up and unit == "row")
     folds = settings.members or FOLDS if _has_folds(arguments, settings) else 0
     if unit == "group":
