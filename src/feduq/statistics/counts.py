@@ -16,7 +16,7 @@ from feduq.config.settings import parse_settings
 from feduq.data.holdout import SALTS, SHARE_STEP, THRESHOLDS, TRAINING, Holdout, group_lots
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
-from feduq.data.tables.column_names import category, digest
+from feduq.data.tables.column_names import category, digest, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal, listing
 from feduq.federation.queries import Query, Statistic, WorkerData
@@ -234,8 +234,10 @@ class GroupSpread(Statistic[Tensor]):
         return torch.zeros(SALTS, _STEPS, dtype=torch.int64)
 
     def compute(self, worker: WorkerData) -> Tensor:
-        groups = Holdout(1.0, self.seed, group=self.column).grouped(worker.rows).groups
-        if groups is None or len((found := group_keys(groups))[0]) > _FEW_GROUPS:
+        x, groups = worker.rows.x, Holdout(1.0, self.seed, group=self.column).grouped(worker.rows).groups
+        # Anyone can compute the lots of a guessed identifier, and would find it in these counts.
+        closed = isinstance(x, Table) and key(x.cells.settings.group or self.column) in worker.closed
+        if closed or groups is None or len((found := group_keys(groups))[0]) > _FEW_GROUPS:
             return self.zero(None)
         sizes, steps = np.bincount(found[1]), (group_lots(found[0], self.seed, range(SALTS)) * _STEPS).astype(int)
         sizes[sizes < worker.min_rows] = 0  # differences between the salts would give a small group's size away
