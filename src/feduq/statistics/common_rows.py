@@ -162,18 +162,21 @@ class CommonRows:
     def _alone_in_a_group(self) -> Array:
         """Return a mask of the few rows that move a number within a large class, level or other group.
 
-        If nearly all men have 0 weeks of pregnancy, the sum over the men is the one other value.
+        If nearly all men have 0 weeks of pregnancy, the sum over the men is the one other value. Only a column with two
+        values makes groups whose sums a Gram matrix holds.
         """
         first = next(self._columns(bins=False))
         modes, (low, high) = first.mode(0).values, first.aminmax(dim=0)
-        sparse = ((first != low) & (first != high)).any(0) & ((first == modes).sum(0) >= 3 * self._min_rows)
+        binary = ((first == low) | (first == high)).all(0)
+        sparse = ~binary & ((first == modes).sum(0) >= 3 * self._min_rows)
         if not sparse.any():
             return np.zeros(len(self.places), bool)
 
         def marks() -> Iterator[tuple[Tensor, Tensor]]:
             """Yield whether each row is in each group, and whether it moves each of those numbers."""
             for own in self._columns(bins=False):
-                yield torch.cat([moves := own != modes, ~moves], 1).float(), moves[:, sparse].float()
+                moves = own != modes
+                yield torch.cat([moves[:, binary], ~moves[:, binary]], 1).float(), moves[:, sparse].float()
 
         counts = torch.as_tensor(sum(groups.T @ F.pad(moves, (0, 1), value=1) for groups, moves in marks()))
         few = ((counts[:, :-1] < self._min_rows) & (counts[:, -1:] >= 4 * self._min_rows)).float()
