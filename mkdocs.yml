@@ -22,6 +22,7 @@ nav:
       - Data: data.md
       - Pretrained models and text: pretrained.md
       - Decisions: decisions.md
+      - New patients, new sites and next month: new-rows.md
       - Is it safe at our site?: validation.md
       - Export: export.md
       - Monitoring: monitoring.md
