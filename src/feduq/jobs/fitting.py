@@ -20,6 +20,7 @@ from feduq.federation.update_transforms import describe_outliers, find_outliers
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import Ancestor, Record, TrainedModel
 from feduq.jobs.privacy_budgets import Budgets
+from feduq.methods.cross_ensemble import cross_posterior
 from feduq.methods.method_spec import Fitted
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
@@ -90,7 +91,7 @@ class Fitting:
 
         def predictor(calibrate: bool) -> Predictor:
             fitted = Fitted.of(coordinator, replace(then, members=members()))
-            posterior = Posterior(fitted.members, cross=self.arguments.methods[method].cross)
+            posterior = cross_posterior(fitted) if self.arguments.methods[method].cross else Posterior(fitted.members)
             if not calibrate:
                 return self._predictor(method, posterior, fitted, with_true_risks(None, coordinator.plan.class_weights))
             return self._predictor(method, posterior, fitted, *self._new_calibrator().calibrate(method, posterior))

@@ -31,13 +31,13 @@ def train_on_folds(coordinator: Coordinator) -> Fitted:
         able = {name: int(own.max()) for name, own in counts.items() if own.max() >= least}
         coordinator = replace(coordinator, row_counts=able, member_rows=rows)
     schedule = independent(coordinator.participants, members, coordinator.member_rows)
-    fitted = Fitted.of(coordinator, coordinator.train(NAME, schedule, coordinator.starts(members)))
-    if len(fitted.members) < len(members):
-        raise FeduqError(f"A member of {NAME} got no sound update. Try a lower lr.")
-    return fitted
+    return Fitted.of(coordinator, coordinator.train(NAME, schedule, coordinator.starts(members)))
 
 
 def cross_posterior(fitted: Fitted) -> Posterior:
+    """Return the members with their folds. If one were missing, the others would be taken for the wrong folds'."""
+    if len(fitted.members) < fitted.coordinator.settings.members:
+        raise FeduqError(f"A member of {NAME} got no sound update. Try a lower lr.")
     return Posterior(fitted.members, cross=True)
 
 
