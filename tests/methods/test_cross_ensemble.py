@@ -160,3 +160,13 @@ def test_folds_of_workers_are_in_doubt_when_the_workers_come_under_other_names_o
     for sites, doubted in (train.site, False), (np.arange(300) % 10 + 13, True), (3, True):
         model = feduq.fit("mlp", train.assign(site=sites), start_from=start, **short)
         assert bool(unwrap(model).record.setup.holdout.doubt) == doubted
+
+
+def test_by_time_the_intervals_also_cover_the_latest_stretch():
+    rng = np.random.default_rng(0)
+    spread = np.where(np.arange(1400) < 800, 1.0, 3.0)  # the last fifth of training, and all that follows
+    frame = pd.DataFrame({"day": np.arange(1400) // 5, "a": rng.normal(size=1400)})
+    frame["y"] = frame.a + spread * rng.normal(size=1400)
+    model = feduq.fit("linear", frame[:1000], target="y", time="day", workers=2, rounds=10)
+    new = model.predict(frame[1000:])
+    assert np.mean((new.lower <= frame.y[1000:]) & (frame.y[1000:] <= new.upper)) > 0.8

@@ -101,6 +101,13 @@ def threshold(scores: Tally, level: Fraction) -> float:
     return scores.edge(math.ceil(level * (int(scores.weights.sum()) + ONE)))
 
 
+def least_threshold(scores: Tally, level: float) -> float:
+    """Return a threshold that these scores need at least: that for one standard error less than the level."""
+    lower = level - math.sqrt(level * (1 - level) / max(1, scores.rows))
+    needed = threshold(scores, Fraction(lower)) if scores.rows >= 2 / (1 - level) else math.inf
+    return needed if math.isfinite(needed) else -math.inf
+
+
 def tolerance_bound(scores: Tally, level: float) -> float:
     """Return the lowest threshold that admits the share `level` of new scores with 90% confidence (Wilks 1941)."""
     if binom.ppf(1 - RISK, scores.rows, level) >= scores.rows:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from feduq.calibration.conformal import Histogram, least_threshold
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Histograms, Promises, keep_promises
@@ -22,6 +23,7 @@ from feduq.models.posterior import Posterior
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.statistics.held_out import (
     AnswerCounts,
+    LatestScores,
     LogLossDerivatives,
     ScoreHistograms,
     SlopeDerivatives,
@@ -83,6 +85,9 @@ class SplitCalibrator:
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             rows, unseen = _AtWorkers(workers, setup, posterior), self._summary.unseen_shares
             calibrated, found = keep_promises(rows, calibrated, scaling, promises, unseen)
+            if posterior.cross and setup.holdout.by == "time":
+                latest = workers.total(LatestScores(posterior, calibrated, scaling, promises), setup)
+                calibrated = _also_covering(calibrated, latest.scores, promises.coverage)
             warn_of_unkept(promises, calibrated, found, task, None if posterior.cross else setup.holdout.share)
             doubt = _no_guarantee(found.withheld, list(self._absent - absent), posterior.cross)
             cost += workers.cost
@@ -138,6 +143,19 @@ class SplitCalibrator:
         distances = [first.distance(coordinator.network, sums, relative) for sums in parts]
         self._known.append((members.floats.clone(), distances, cost))
         return distances, cost
+
+
+def _also_covering(calibrated: Calibrated, latest: Histogram, coverage: float) -> Calibrated:
+    """Return the calibration with thresholds that also cover the latest stretch.
+
+    Only that stretch lies beyond its member's training, as new rows will. Under a trend the others are easier.
+    """
+    own = calibrated.calibration
+    assert own is not None
+    needed = own.thresholds.new_tensor([least_threshold(scores, coverage) for scores in latest.tallies()])
+    return replace(
+        calibrated, calibration=replace(own, thresholds=own.thresholds.maximum(needed.view_as(own.thresholds)))
+    )
 
 
 def _no_guarantee(withheld: int, absent: list[str], cross: bool) -> str | None:

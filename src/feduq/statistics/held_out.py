@@ -213,6 +213,18 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
 
 
 @dataclass(frozen=True)
+class LatestScores(ScoreHistograms):
+    """Counts the same of the first fold alone, which by time is the latest stretch."""
+
+    def compute(self, worker: WorkerData) -> Histograms:
+        if self.posterior.cross:
+            latest = worker.folds(len(self.posterior.folds))[0]
+            if worker.may_share(len(latest.all_places), "the scores of its latest rows"):
+                return self.of_fold(0).of_rows(latest)
+        return self.zero(worker.get_network())
+
+
+@dataclass(frozen=True)
 class AnswerCounts(CalibratedStatistic[Tensor]):
     """Counts the familiar answers that reach each confidence, and the wrong ones: [2, classes, thresholds]."""
 

@@ -20,6 +20,7 @@ from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, Hel
 from feduq.statistics.held_out import (
     AnswerCounts,
     HeldOutLoss,
+    LatestScores,
     LogLossDerivatives,
     ScoreHistograms,
     SlopeDerivatives,
@@ -61,6 +62,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "curvature": Curvature,
     "temperature": SlopeDerivatives,
     "scores": ScoreHistograms,
+    "latest_scores": LatestScores,
     "errors": ErrorHistogram,
     "evaluation": EvaluationSums,
     "subgroup_values": SubgroupValues,
