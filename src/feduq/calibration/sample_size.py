@@ -157,7 +157,7 @@ def _explain_cap(reaching: float, never: list[str], limit: float) -> None:
             "the rows too few to show it. Add rows or better inputs, or set max_error to accept more errors."
         )
     elif never:
-        log.info(f"No answer {listing(never)} will be ok: {rule}, and they show none for such an answer.")
+        log.info(f"No answer {listing(never)} will be ok: {rule}, and no such answer is that sure.")
 
 
 def _need(scores: int, unit: str, share: float | None) -> str:

@@ -122,7 +122,7 @@ def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Netwo
         return network.adopt(start, "start_from")[None]
     if "link" in start.record.remarks.get("definition", {}) and not network.own_link:
         warn(f'The model to start from was trained with the link of "{start.record.method}", which is not used here.')
-    if len(start.posterior.members) > 1:
+    if len(start.posterior.members) > 1 and not start.posterior.cross:
         log.info("The model to start from is an ensemble. A method with one member takes its first.")
     if start.network.layout.entries == network.layout.entries:
         return network.shared(start.posterior.members)

@@ -39,6 +39,8 @@ def figures_section(record: Record, calibrated: Calibrated) -> list[str]:
         return [f"There are none, since {why}. `feduq evaluate` gives figures on test rows."]
     whose = "rows of the site that calibrated it" if "recalibrated_on" in record.remarks else "of the workers' rows"
     seen = "which were held out of training"
+    if "folds" in record.remarks and "recalibrated_on" not in record.remarks:
+        seen = "each scored by the member that never saw it"
     if seen_row_doubts(record):
         seen = "which may have trained the model. If they did, the figures are too good"
     opening = (
