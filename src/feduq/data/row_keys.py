@@ -46,7 +46,10 @@ def mixed(bits: Array) -> Array:
 def _of_inputs(x: Any, columns: Columns) -> Array:
     total = np.zeros(len(x), np.uint64)
     if isinstance(x, Table):
-        for name, kind, mean, std in set(columns) - {LABEL}:
+        inputs = set(columns) - {LABEL}
+        # Columns that are named by their places are a matrix, and give the keys of its array.
+        matrix = {own[:2] for own in inputs} == {(str(place), "number") for place in range(len(inputs))}
+        for name, kind, mean, std in inputs:
             column = x.cells.column(name)
             if kind in ("number", "date"):
                 values = column.values("date" if kind == "date" else "number", x.rows, "Correct it.")
@@ -55,7 +58,7 @@ def _of_inputs(x: Any, columns: Columns) -> Array:
                 words, codes = column.words
                 places, present = pd.factorize(codes[x.rows])
                 own = _of_words([words[code] if code >= 0 else "" for code in present.tolist()], places)
-            total += mixed(own + np.uint64(derive(key(name))))
+            total += own * _factors(len(inputs))[int(name)] if matrix else mixed(own + np.uint64(derive(key(name))))
     elif isinstance(x, ImageFiles):
         total += np.frombuffer(b"".join(blake2b(file, digest_size=8).digest() for file in x.contents()), "<u8")
     elif not isinstance(x, np.ndarray):
@@ -65,10 +68,14 @@ def _of_inputs(x: Any, columns: Columns) -> Array:
         for name in x.dtype.names:
             total += mixed(_of_inputs(x[name], columns) + np.uint64(derive(name)))
     elif x.size:
-        factors, step = np.random.PCG64(0).random_raw(x[0].size) | np.uint64(1), max(1, _CHUNK // x[0].size)
+        factors, step = _factors(x[0].size), max(1, _CHUNK // x[0].size)
         for start in range(0, len(x), step):
             total[start : start + step] = _of_numbers(x[start : start + step]).reshape(-1, len(factors)) @ factors
     return total
+
+
+def _factors(count: int) -> Array:
+    return np.random.PCG64(0).random_raw(count) | np.uint64(1)
 
 
 def _of_numbers(values: Array) -> Array:
