@@ -118,7 +118,7 @@ def test_a_kind_of_input(monkeypatch, tmp_path):
     for kind, encoder in ({"bits": BitEncoder} | others).items():
         monkeypatch.setitem(ENCODERS, kind, encoder)
     x, y = DATA[1][0] > 1, DATA[1][1]
-    bits, signs = (feduq.fit(net, [(rows, y)], rounds=2) for rows in (x, 2.0 * x - 1))
+    bits, signs = (feduq.fit(net, [(rows, y)], rounds=2, calibration_share=0) for rows in (x, 2.0 * x - 1))
     bits.save(tmp_path / "model")
     np.testing.assert_allclose(feduq.load(tmp_path / "model", net).sample(x), signs.sample(2.0 * x - 1), atol=1e-6)
 

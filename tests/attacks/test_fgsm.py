@@ -48,7 +48,7 @@ def test_pixels_move_by_a_share_of_their_range_and_stay_in_it():
 
 
 def test_in_a_table_only_numbers_and_dates_move():
-    predictor = feduq.fit("linear", patients(200), target="outcome", rounds=1)
+    predictor = feduq.fit("linear", patients(200), target="outcome", rounds=1, holdout_by="row")
     before, after = moved(predictor, patients(20, 1), 0.5)
     # age, income and its mark for missing, seen with its weekday and month, weight, and three categories
     torch.testing.assert_close(

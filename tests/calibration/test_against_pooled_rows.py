@@ -1,5 +1,7 @@
 """What the workers' sums give, against the same computation on all their rows in one place."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,9 @@ from sklearn.covariance import shrunk_covariance
 from torch import nn
 
 import feduq
+from feduq.data import holdout
 from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
+from feduq.data.row_keys import row_keys
 from feduq.methods.registry import METHODS
 from feduq.models.posterior import Posterior
 from feduq.statistics.second_moments import Curvature
@@ -33,7 +37,9 @@ def test_the_three_parts_are_disjoint_and_of_the_right_size(rows):
     assert [len(part) / 610 for part in rows] == pytest.approx([1 / 2, 1 / 6, 1 / 3], abs=0.05)
 
 
-def test_held_out_rows_do_not_train(rows):
+def test_held_out_rows_do_not_train(rows, monkeypatch):
+    original = {len(x): x for x, _ in DATA}  # a changed row would draw another lot
+    monkeypatch.setattr(holdout, "row_keys", lambda own, columns: row_keys(replace(own, x=original[len(own)]), columns))
     changed = X.copy()
     changed[np.concatenate(rows[1:])] += 5
     other = [(x, y) for x, (_, y) in zip(np.split(changed, [150, 550]), DATA, strict=True)]

@@ -4,9 +4,11 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import torch.nn.functional as F
 from samples import blobs, coordinator, images, net, patients, sites
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import feduq
 from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
@@ -113,13 +115,18 @@ def test_a_saved_model_brings_its_held_out_split(tmp_path, method):
     np.testing.assert_equal(vars(added.predict(DATA[0][0])), vars(direct.predict(DATA[0][0])))
 
 
+def fitted_by_place():
+    """The items of a Dataset draw their lots by their place, and not by their content."""
+    return feduq.fit(net, [TensorDataset(*map(torch.tensor, own)) for own in DATA], rounds=1)
+
+
 @pytest.mark.parametrize(
     ("start", "data", "why"),
     [
         (lambda: net().state_dict(), DATA, "cannot know"),
         (lambda: feduq.fit(net, DATA, rounds=1, calibration_share=0), DATA, "held no rows out"),
-        (lambda: feduq.fit(net, DATA, rounds=1), [(x[::-1], y[::-1]) for x, y in DATA], "not trained on the same rows"),
-        (lambda: feduq.fit(net, DATA, rounds=1), [(x + 1, y) for x, y in DATA], "not trained on the same rows"),
+        (fitted_by_place, [(x[::-1], y[::-1]) for x, y in DATA], "not trained on the same rows"),
+        (fitted_by_place, [(x + 1, y) for x, y in DATA], "not trained on the same rows"),
         (lambda: feduq.fit(net, DATA, rounds=0, start_from=net().state_dict()), DATA, "cannot know"),
     ],
 )

@@ -159,7 +159,8 @@ def test_a_resumed_job_keeps_its_plan_when_the_defaults_change(tmp_path, rounds,
     monkeypatch.setattr(holdout, "needed_share", lambda *_: 0.5)
     monkeypatch.setattr(encoding, "_encoding", lambda _, settings: Encoding(binned=settings.numbers == "bins"))
     np.testing.assert_equal(run(resume=tmp_path), unbroken)
-    assert run()[0]["calibration_share"] == 0.5
+    fresh = run()[0]  # whose share is a fold's in a fit
+    assert (fresh["weight_decay"], fresh["calibration_share"]) == (0.5, 0.2 if command is feduq.fit else 0.5)
 
 
 def test_a_damaged_plan_is_named(tmp_path):
@@ -345,7 +346,7 @@ def test_a_killed_command_resumes(cli, files):
     with subprocess.Popen(
         [sys.executable, "-m", "feduq", *line.split(), "killed"], stderr=subprocess.DEVNULL
     ) as process:
-        while not (files / "killed.checkpoint" / "0-run-global.safetensors").exists() and process.poll() is None:
+        while not any(files.glob("killed.checkpoint/0-run-*.safetensors")) and process.poll() is None:
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL

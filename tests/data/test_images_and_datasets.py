@@ -14,6 +14,7 @@ from feduq.schema import encoded_rows
 
 X, Y = images(24, channels=(3,))
 ORDER = np.argsort(Y, kind="stable")
+ALL_TRAIN = {"calibration_share": 0}  # files, a Dataset and arrays each hold other rows out
 
 
 @pytest.fixture
@@ -28,7 +29,9 @@ def folder(tmp_path):
 @pytest.mark.parametrize("cached", [0, 2**30])
 def test_a_folder_trains_as_its_pixels_do_whether_cached_or_streamed(folder, monkeypatch, cached):
     monkeypatch.setattr(encoded_rows, "_CACHED_BYTES", cached)
-    files, arrays = (feduq.fit("cnn", data, workers=2, rounds=2) for data in (folder, (X[ORDER], Y[ORDER])))
+    files, arrays = (
+        feduq.fit("cnn", data, workers=2, rounds=2, **ALL_TRAIN) for data in (folder, (X[ORDER], Y[ORDER]))
+    )
     assert files.classes == ["a", "b"]
     assert_same_weights(files.state_dicts()[0], arrays.state_dicts()[0])
 
@@ -109,7 +112,7 @@ class Items(Dataset):
 def test_a_dataset_trains_as_its_arrays_do_and_is_fetched_anew_each_epoch():
     x, y = blobs(40)
     dataset = Items(x, y)
-    streamed, held = (feduq.fit(net, feduq.partition(data, 2), rounds=5) for data in (dataset, (x, y)))
+    streamed, held = (feduq.fit(net, feduq.partition(data, 2), rounds=5, **ALL_TRAIN) for data in (dataset, (x, y)))
     assert_same_weights(streamed.state_dicts()[0], held.state_dicts()[0])
     assert dataset.fetched > 5 * 40
     np.testing.assert_allclose(streamed.sample(dataset), held.sample(x), atol=1e-5)
@@ -127,7 +130,9 @@ def test_a_hugging_face_set_of_images(offline, tmp_path):
     dataset = offline.Dataset.from_dict({"image": [Image.fromarray(x) for x in X], "label": Y}, features)
     (tmp_path / "set").mkdir()
     dataset.to_parquet(tmp_path / "set" / "train.parquet")
-    named, arrays = (feduq.fit("cnn", data, workers=2, rounds=1) for data in (f"hf:{tmp_path}/set:train", (X, Y)))
+    named, arrays = (
+        feduq.fit("cnn", data, workers=2, rounds=1, **ALL_TRAIN) for data in (f"hf:{tmp_path}/set:train", (X, Y))
+    )
     assert named.classes == ["a", "b"]
     assert_same_weights(named.state_dicts()[0], arrays.state_dicts()[0])
 

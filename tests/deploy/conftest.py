@@ -17,7 +17,7 @@ class Nearby:
     """Real sites behind a link that is only a function call. `sent` is every byte that left them."""
 
     def __init__(self, home):
-        self.home, self.members, self.sent = home, {}, b""
+        self.home, self.members, self.sent = home, {}, bytearray()
         self.policies, self.messages = {}, 0  # to all sites at once
         self.restarts = Counter()
         self.off = set()  # the sites that are offline

@@ -45,7 +45,9 @@ def asked_in_the_clear(nearby):
 
 def test_a_default_fit_is_masked_and_gives_the_simulations_answers(nearby):
     paths = enrol(nearby)
-    (real, said), simulated = fit(nearby, rounds=None), feduq.fit("auto", paths, target="ill")
+    short = {"rounds": 4, "early_stopping": True}  # which is the default only where no rounds are named
+    (real, said), simulated = fit(nearby, **short), feduq.fit("auto", paths, target="ill", **short)
+    assert real.config["method"] == "cross-ensemble"
     assert real.config["secure"] is True
     assert "secure" not in simulated.config
     assert all(QUERIES[name].public for name in asked_in_the_clear(nearby))
@@ -123,7 +125,7 @@ def test_a_category_that_one_site_has_few_of_does_not_make_unseen_ones_familiar(
     for seed, path in enumerate(paths):
         wards = np.resize([*"pqrs"], 150) if seed else [*"rrrrssss", *np.resize([*"pq"], 142)]
         hospital(seed).assign(ward=wards).to_csv(path, index=False)
-    assert set(fit(nearby, rounds=None)[0].predict(hospital(9).assign(ward="z")).status) == {"unfamiliar"}
+    assert set(fit(nearby, rounds=8)[0].predict(hospital(9).assign(ward="z")).status) == {"unfamiliar"}
 
 
 def one_gap(frame):
@@ -174,7 +176,7 @@ def test_an_absurd_age_and_an_unseen_category_are_unfamiliar_where_much_is_rare(
     paths = enrol(nearby)
     for seed, path in enumerate(paths):
         with_flags(pd.read_csv(path), seed).to_csv(path, index=False)
-    predictor, new = fit(nearby, rounds=None)[0], with_flags(hospital(9, 2000), 9)
+    predictor, new = fit(nearby, rounds=8)[0], with_flags(hospital(9, 2000), 9)
     assert (predictor.predict(new).status == "unfamiliar").mean() <= 0.08
     assert set(predictor.predict(new.assign(age=500)).status) == {"unfamiliar"}
     assert set(predictor.predict(new.assign(sex="other")).status) == {"unfamiliar"}

@@ -217,10 +217,14 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     simulated(cluster, rounds=2, secure=True, min_rows=1)  # which gives each site's updates, moments and histograms
     contents = (decode([reply], wire.SiteReply).content for reply in received)
     masked = [content[masks.HEADER :] for content in contents if isinstance(content, torch.Tensor)]
-    assert list(map(len, masked)) == list(map(len, parts))
+    assert sum(map(len, masked)) == sum(map(len, parts))
     everything = b"".join(received)
-    for at in range(0, len(parts), len(NAMES)):
-        sent, own = (torch.stack(words[at : at + len(NAMES)]) for words in (masked, parts))
+    sums, plain = (
+        [torch.stack(words[at : at + len(NAMES)]) for at in range(0, len(words), len(NAMES))]
+        for words in (masked, parts)
+    )
+    # Real sites send all members' updates in one sum, where a simulation has one for each member.
+    for sent, own in zip(torch.cat(sums, 1).split([own.shape[1] for own in plain], 1), plain, strict=True):
         assert sent.sum(0).equal(own.sum(0))
         assert not torch.isin(sent, own).any()
         assert not any(part.numpy().tobytes()[:64] in everything for part in own if part[:8].count_nonzero() > 2)

@@ -64,7 +64,9 @@ def anew(request, **changes):
 
 
 def with_start(request, change):
-    return replace(request, train=replace(request.train, starts={0: change(request.train.starts[0])}))
+    return replace(
+        request, train=replace(request.train, starts={m: change(own) for m, own in request.train.starts.items()})
+    )
 
 
 def test_masked_sites_that_pin_no_roster_give_the_simulations_model_and_figures(nearby):

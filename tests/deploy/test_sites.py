@@ -176,7 +176,7 @@ def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
     assert [names for names in asked.values() if len(names) > 1] == [
         ["input_moments", "category_names", "category_counts", "label_counts"],
         ["training_rows", "threshold_rows"],
-        ["class_sums", "log_loss", "temperature"],
+        ["fold_sums", "log_loss"],
     ]
     once = [name for names in asked.values() for name in names if name != "input_histograms"]
     assert len(once) == len(set(once))
@@ -261,16 +261,18 @@ def spoiling(asked, spoil):
         ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),
         ("class_sums", lambda reply: reply.update(more=1), "malformed at more"),
         ("class_sums", lambda reply: reply["counts"].neg_(), "at counts: a count is out of range"),
+        ("fold_sums", lambda reply: reply["3"]["gram"].fill_(np.nan), "NaN or infinity"),
         ("temperature", lambda reply: reply["loss"].resize_(3), r"shape \[3\]"),
     ],
 )
 def test_a_malformed_reply_is_rejected_by_name(nearby, asked, spoil, problem):
     arrays(nearby)
     nearby.tamper = spoiling(asked, spoil)
+    job = QUICK | {"method": "cross-ensemble" if asked == "fold_sums" else "global"}
     with pytest.raises(FeduqError, match=f"At b: Its reply was rejected.*{problem}"):
-        feduq.fit("linear", **QUICK)
+        feduq.fit("linear", **job)
     with pytest.warns(FeduqWarning, match="b is absent.*rejected"):
-        assert "b" in feduq.fit("linear", **QUICK, min_workers=2)._model.record.remarks["absent"]
+        assert "b" in feduq.fit("linear", **job, min_workers=2)._model.record.remarks["absent"]
 
 
 def test_weights_that_are_not_finite_are_left_out(nearby):
@@ -400,9 +402,10 @@ def test_a_job_that_format_1_checkpointed_goes_on_from_its_round(nearby):
     for name in "ab":
         np.savez(nearby.home / f"{name}.npz", **site_rows(name))
         nearby.add(name, nearby.home / f"{name}.npz", min_rows=1)
-    resumed = at_sites(
-        resume=shutil.copytree(Path(__file__).parents[1] / "formats/checkpoint-1-sites", nearby.home / "c")
-    )
+    stored = Path(__file__).parents[1] / "formats/checkpoint-1-sites"
+    resumed = at_sites(resume=shutil.copytree(stored, nearby.home / "c"))
     asked = [json.loads(line)["asked"]["train"] for line in (nearby.home / "a/audit.jsonl").open()]
     assert [request["round"] for request in asked if request] == [2, 3]
-    assert_same_weights(resumed.state_dicts()[0], at_sites().state_dicts()[0])
+    # Without its run the job begins anew, under the rules of its format, and must retrace the stored rounds.
+    unbroken = at_sites(resume=shutil.copytree(stored, nearby.home / "d", ignore=shutil.ignore_patterns("0-run-*")))
+    assert_same_weights(resumed.state_dicts()[0], unbroken.state_dicts()[0])

@@ -84,11 +84,12 @@ def test_a_small_sites_rows_set_the_thresholds_as_often_as_any_but_never_fewer_t
 
 def test_a_model_says_why_it_has_no_guarantee_where_sites_withhold_or_are_absent(nearby, cli):
     paths = enrol(nearby, (600, 30, 30, 30), lambda frame: frame.assign(person=frame.index + 1000 * frame["age"]))
+    split = SETTINGS | {"method": "global"}  # which leaves the small sites too few held-out rows
     with pytest.warns(FeduqWarning, match="no coverage guarantee: sites withheld"):
-        feduq.fit("linear", federation="fed", group="person", **SETTINGS).save("model")
+        feduq.fit("linear", federation="fed", group="person", **split).save("model")
     assert "no coverage guarantee" in cli(f"evaluate model --test {paths[0]} --out report")[2]
     assert "no_guarantee" not in feduq.evaluate(
-        feduq.fit("linear", federation="fed", **SETTINGS | {"ignore": "dose,site,person"}), paths[0]
+        feduq.fit("linear", federation="fed", **split | {"ignore": "dose,site,person"}), paths[0]
     )
     with pytest.warns(FeduqWarning, match="no coverage guarantee for rows like those of site01"):
         feduq.fit("linear", federation="fed", min_workers=2, on_round=lambda info: nearby.off.add("site01"), **SETTINGS)

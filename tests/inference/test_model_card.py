@@ -167,7 +167,7 @@ def test_the_columns_table_has_the_commonest_value_first_and_no_blank(card_of):
         town=[f"town {row % 25}" for row in range(500)],
         seen=pd.Timestamp("2021-01-01") + pd.to_timedelta(np.arange(500) % 300, "D"),
     )
-    text = card_of(fit((rows, rows.pop("outcome")), None, workers=1, missing="dose:0"))
+    text = card_of(fit((rows, rows.pop("outcome")), None, workers=1, missing="dose:0", holdout_by="row"))
     assert "| ward | category | west, north, east |" in text
     assert "| town | category | 25 values that the model knows only by a hash |" in text
     assert re.search(r"\| seen \| date \| 2021-01-\d\d to 2021-10-\d\d \|", text)

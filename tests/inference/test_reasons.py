@@ -13,7 +13,7 @@ TRAIN = patients(900)
 
 @pytest.fixture(scope="module")
 def predictor():
-    return feduq.fit("mlp", TRAIN, target="outcome", workers=2, rounds=5)
+    return feduq.fit("mlp", TRAIN, target="outcome", workers=2, rounds=5, holdout_by="row")
 
 
 def reason(predictor, **cells):

@@ -5,6 +5,7 @@ import torch
 
 import feduq
 from feduq.calibration.conformal import Histogram
+from feduq.calibration.unit_weights import ONE
 from feduq.data.holdout import HELD_OUT, fold
 from feduq.federation.protocol import Workers
 from feduq.inference.predictor import unwrap
@@ -55,14 +56,15 @@ def test_each_row_trains_all_members_but_one_which_scores_it(watched):
         samples = model.network.link(Sampler(model.network, model.posterior)(x)[member][None])
         scores.append(model.schema.task.conformal_scores(samples, y, scaling))
     assert len(torch.cat(scores)) == 300
-    assert np.abs(Histogram.of(torch.cat(scores)).by_group()[0] - counted.by_group()[0]).max() <= 1
+    (tally,) = counted.tallies()
+    assert np.abs(Histogram.of(torch.cat(scores)).by_group()[0] - tally.bins.repeat(tally.weights // ONE)).max() <= 1
 
 
 def test_a_model_that_learns_its_rows_by_heart_still_covers_new_ones():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(2300, 30)), rng.integers(0, 2, 2300)
     model = feduq.fit("mlp", (x[:300], y[:300]), workers=2, rounds=15, local_steps=10, hidden=64, dropout=0)
-    assert (model.predict(x[:300]).labels == y[:300]).mean() > 0.9
+    assert (model.sample(x[:300]).mean(0).argmax(1) == y[:300]).mean() > 0.9
     new = model.predict(x[300:])
     assert new.sets[np.arange(2000), y[300:]].mean() > 0.87
     assert (new.status == "unfamiliar").mean() < 0.09

@@ -298,7 +298,8 @@ def test_a_budget_that_covers_nothing_is_a_clear_error_for_every_method(monkeypa
 def test_the_report_and_the_errors_speak_of_the_users_methods(tmp_path):
     second = Method("second", schedule=lambda p: [[(worker, 1) for worker in p.workers]] * p.rounds)
     methods = ["global", Method("prox", proximal=0.5), Method("wild", lr=1e9), second]
-    result = feduq.compare(net, DATA, TEST, methods=methods, rounds=3, on_round=lambda i: i.method == "prox")
+    job = {"rounds": 3, "calibration_share": 0}  # a calibration would move the labels away from the curve's
+    result = feduq.compare(net, DATA, TEST, methods=methods, **job, on_round=lambda i: i.method == "prox")
     assert "of wild:" in result.failures[0]["error"]
     result.save(tmp_path / "out")
     page = (tmp_path / "out" / "report.html").read_text()

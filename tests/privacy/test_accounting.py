@@ -62,7 +62,7 @@ def test_the_noise_spends_nearly_all_of_any_budget(epsilon, delta):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"method": name} for name in METHODS if name not in ("laplace", "one-round")),
+        *({"method": name} for name in METHODS if name not in ("laplace", "one-round", "cross-ensemble")),
         {"method": "global-ensemble", "participation": 0.5},
         {"sync_threshold": 1.0},
         {"local_steps": None, "local_epochs": 1},

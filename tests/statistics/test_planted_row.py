@@ -138,7 +138,7 @@ def site(model, frame, min_rows):
 def test_no_second_moment_that_is_sent_holds_the_row(kind, seed, size, name):
     frame = KINDS[kind](ordinary(seed), size)
     # Every column and category is an input, and no wild value is cut off.
-    model = fitted(frame, name, min_rows=1, numbers="standard" if "wild" in kind else "bins")
+    model = fitted(frame, name, min_rows=1, holdout_by="row", numbers="standard" if "wild" in kind else "bins")
     exposed = [likeness(*own) for own in second_moments(model, frame, site(model, frame, 1))]
     assert max(exposed) > 0.97  # the attack works where nothing is withheld
     for workers in (site, simulation):

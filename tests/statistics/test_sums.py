@@ -73,6 +73,7 @@ def example(kind, model):
     encoder, classes, calibration = model.schema.encoder, model.schema.classes, model.calibrated.calibration
     arguments = {
         "encoder": encoder,
+        "column": "person",
         "columns": ("city", "smoker"),
         "centre": (3.0,) * (encoder.channels if kind is InputMoments else 1),
         "posterior": Posterior(model.posterior.draws, cross=True) if kind is FoldSums else model.posterior,

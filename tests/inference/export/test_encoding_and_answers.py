@@ -74,6 +74,7 @@ def test_a_table_is_encoded_as_in_python():
     train, x = table(300, 0), table(400, 1).drop(columns="outcome")
     train.loc[:1, "ward"] = "rare"
     settings = {"categorical": "grade", "ignore": "year", "subgroups": "smoker,age:50,arm,grade:2,year:4"}
+    settings |= {"holdout_by": "row"}
     model = unwrap(feduq.fit("mlp", train, target="outcome", missing="income:-1", numbers="bins", **settings, **QUICK))
     assert {own.part for feature in model.schema.features for own in feature.parts} == {"weekday", "month", "hour"}
     x["seen"] += pd.to_timedelta(np.arange(-200, 200) * 131, "D")
