@@ -7,7 +7,7 @@ import pytest
 import torch
 from samples import blobs, coordinator, fixed, net, sites
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logit
 from sklearn.covariance import shrunk_covariance
 from torch import nn
 
@@ -66,9 +66,10 @@ def test_risks_and_sets_equal_those_of_the_pooled_rows(rows, method):
     doubts = 1 - np.exp(log_softmax(of_scores * logs, 1))
     for label in range(3):
         scores = np.sort(doubts[second[Y[second] == label], label])
-        exact = doubts[:, label] <= scores[-(-9 * (len(scores) + 1) // 10) - 1]
+        exact = doubts[:, label] <= (threshold := scores[-(-9 * (len(scores) + 1) // 10) - 1])
         assert (p.sets[:, label] >= exact).all()
-        assert (p.sets[:, label] != exact).mean() < 0.01
+        beyond = logit(doubts[p.sets[:, label] != exact, label]) - logit(threshold)
+        assert (beyond < 0.002 * np.hypot(1, logit(threshold))).all()  # the width of the threshold's bin
     distances = np.sort(p.scores["distance"][second])
     strange = p.scores["distance"] > distances[-(-95 * (len(second) + 1) // 100) - 1]
     assert ((p.status == "unfamiliar") <= strange).all()

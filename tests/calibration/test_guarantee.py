@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from samples import blobs, coordinator, images, net, patients, sites
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import StackDataset
 
 import feduq
 from feduq.data.holdout import SCALING, THRESHOLDS, TRAINING
@@ -117,7 +117,7 @@ def test_a_saved_model_brings_its_held_out_split(tmp_path, method):
 
 def fitted_by_place():
     """The items of a Dataset draw their lots by their place, and not by their content."""
-    return feduq.fit(net, [TensorDataset(*map(torch.tensor, own)) for own in DATA], rounds=1)
+    return feduq.fit(net, [StackDataset(*map(torch.tensor, own)) for own in DATA], rounds=1)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from samples import blobs
 
 import feduq
+from feduq.cli.commands import DEMO
 from feduq.worker.local_workers import LocalWorkers
 
 MODELS = """
@@ -162,11 +163,15 @@ def test_help_groups_the_settings_and_does_not_import_torch():
     assert out.index("--train") < out.index("Splits") < out.index("--local-epochs")
 
 
-def test_the_demo_runs_every_method_and_global_reaches_95_percent(cli, tmp_path):
-    assert cli("demo --out demo")[0] == 0
-    frame = pd.read_csv(tmp_path / "demo" / "results.csv")
-    assert frame["method"].nunique() >= 8
-    assert frame[frame["method"] == "global"]["accuracy"].mean() >= 0.95
+def test_the_demo_runs_every_method_and_global_reaches_95_percent(cli, tmp_path, monkeypatch):
+    def results_with(**changes):
+        with monkeypatch.context() as patch:
+            patch.setattr("feduq.cli.commands.DEMO", DEMO | changes)
+            assert cli("demo --out demo --overwrite")[0] == 0
+        return pd.read_csv(tmp_path / "demo" / "results.csv")
+
+    assert results_with(rounds=2, repeats=1)["method"].nunique() >= 8
+    assert results_with(methods="global")["accuracy"].mean() >= 0.95
 
 
 def test_a_fraction_is_not_rounded_to_a_whole_number(cli, files):

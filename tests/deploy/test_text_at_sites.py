@@ -22,7 +22,7 @@ def enrol(nearby, **policy):
     return paths
 
 
-@pytest.mark.parametrize("more", [{}, {"method": "one-round"}, {"lora": 2}])
+@pytest.mark.parametrize("more", [{}, {"method": "one-round"}, {"lora": 2, "rounds": 2}])
 def test_sites_give_the_simulations_model_and_no_text_leaves(nearby, bert, more):
     paths = enrol(nearby, backbones=(bert,), min_rows=1)
     real = feduq.fit("auto", federation="fed", backbone=bert, **SETTINGS | more)

@@ -157,7 +157,7 @@ def test_the_command_names_the_site_on_the_first_screen_and_its_config_repeats_i
     assert (status, "miscalibrated for =<i>odd (" in " ".join(out.split())) == (0, True)
     with open("v/report.html", encoding="utf-8") as file:
         page = file.read()
-    assert re.search(r"miscalibrated for =&lt;i&gt;odd \(\d+% against \d+%\)\.", page[: page.index("<img")])
+    assert re.search(r"miscalibrated for =&lt;i&gt;odd \(\d+% against \d+%\)[.,]", page[: page.index("<img")])
     assert "<i>" not in page
     assert pd.read_csv("v/results.csv")["worker"][0] == "'=<i>a"
     assert cli("validate --config v/config.toml --out again")[0] == 0

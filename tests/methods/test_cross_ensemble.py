@@ -172,3 +172,8 @@ def test_by_time_the_intervals_also_cover_the_latest_stretch():
     model = feduq.fit("linear", frame[:1000], target="y", time="day", workers=2, rounds=10)
     new = model.predict(frame[1000:])
     assert np.mean((new.lower <= frame.y[1000:]) & (frame.y[1000:] <= new.upper)) > 0.8
+
+
+def test_folds_are_refused_with_epsilon():
+    with pytest.raises(feduq.FeduqError, match="would pay for each member"):
+        feduq.fit("linear", (np.eye(40, 3), np.arange(40) % 2), method="cross-ensemble", epsilon=4, rounds=1)

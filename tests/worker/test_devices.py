@@ -58,7 +58,7 @@ CASES = {
     "loop": ("mlp", sites(90)[0], {"engine": "loop", "optimizer": "adamw", "keep_momentum": True, "proximal": 0.1}),
     "adamw": ("kernel", sites(90)[0], {"width": 8, "optimizer": "adamw", "keep_momentum": True, "sync_threshold": 0.1}),
     "secure": ("mlp", sites(150)[0], {"secure": True, "server_optimizer": "adam"}),
-    "clipped": ("cnn", images(60), {"width": 2, "clip": 1}),
+    "clipped": ("cnn", images(60), {"width": 8, "clip": 1}),  # GroupNorm over fewer values magnifies rounding
     "attacked": ("mlp", sites(90)[0], {"poisoned_workers": 1, "poison": "labels", "aggregator": "trimmed-mean"}),
 }
 
