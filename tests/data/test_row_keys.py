@@ -72,3 +72,10 @@ def test_a_lot_at_the_edge_lies_in_the_fold_that_leaves_it_out(folds):
 )
 def test_spellings_of_yes_are_one_label_unless_they_are_classes_of_their_own(labels, classes, expected):
     assert places(labels, classes) == expected
+
+
+def test_a_table_whose_columns_are_named_by_their_places_has_the_lots_of_its_array():
+    x, y = np.random.default_rng(1).normal(size=(50, 12)), np.arange(50) % 2
+    holdout = Holdout(0.2, 0, content=(*((str(place), "number", 0, 1) for place in range(12)), LABEL))
+    table = pd.DataFrame(x).rename(columns=str).assign(ill=y)
+    np.testing.assert_array_equal(lots(table, holdout=holdout), draw_lots("north", Rows(x, y), holdout))

@@ -7,7 +7,6 @@ import signal
 import ssl
 import tomllib
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -219,8 +218,7 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     train = LocalWorkers.train
 
     def by_site_and_member(self, request):  # the order of the real sites' replies
-        for assignment in sorted(request.assignments, key=lambda own: (own.worker, own.member)):
-            yield from train(self, replace(request, assignments=(assignment,)))
+        return sorted(train(self, request), key=lambda reply: reply.assignments[0][:2])
 
     monkeypatch.setattr(LocalWorkers, "train", by_site_and_member)
     simulated(cluster, rounds=2, secure=True, min_rows=1)  # which gives each site's updates, moments and histograms
