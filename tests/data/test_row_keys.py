@@ -78,4 +78,4 @@ def test_a_table_whose_columns_are_named_by_their_places_has_the_lots_of_its_arr
     x, y = np.random.default_rng(1).normal(size=(50, 12)), np.arange(50) % 2
     holdout = Holdout(0.2, 0, content=(*((str(place), "number", 0, 1) for place in range(12)), LABEL))
     table = pd.DataFrame(x).rename(columns=str).assign(ill=y)
-    np.testing.assert_array_equal(lots(table, holdout=holdout), draw_lots("north", Rows(x, y), holdout))
+    np.testing.assert_array_equal(lots(table, holdout=holdout), lots((x, y), holdout=holdout))

@@ -96,7 +96,7 @@ ODD = {
 def test_a_site_that_differs_names_the_column_and_no_figure(nearby, kind):
     change, warning, _ = ODD[kind]
     enrol(nearby, change)
-    said = fit(nearby)[1]
+    said = fit(nearby, method="global")[1]
     assert warning in said
     assert "At a" not in said
     assert "At c" not in said
@@ -109,14 +109,14 @@ def test_a_pinned_site_that_differs_says_so_only_in_its_log(nearby, kind, caplog
     enrol(nearby, change)
     nearby.agree_on_roster()
     with caplog.at_level("INFO", "feduq"):
-        assert warning not in fit(nearby)[1]
+        assert warning not in fit(nearby, method="global")[1]
     assert any("This site differs" in line and column in line for line in caplog.messages)
 
 
 def test_a_site_is_not_named_for_the_mixed_units_of_the_rest(nearby):
     paths = enrol(nearby, lambda frame: frame.assign(chol=frame.chol / 38.67))
     hospital(2).assign(chol=lambda own: own.chol.mask(own.index < 50, 0)).to_csv(paths[2], index=False)
-    said = fit(nearby)[1]
+    said = fit(nearby, method="global")[1]
     assert ('At b, "chol"' in said, "At a" in said) == (True, False)
 
 

@@ -25,8 +25,8 @@ from feduq.deploy.coordinator.superlink_control import reached
 from feduq.deploy.coordinator.superlink_run import FlowerRun
 from feduq.deploy.folders import HEADER, Access, FederationFolder
 from feduq.federation.fixed_point import to_words
+from feduq.statistics.second_moments import FoldSums
 from feduq.worker import simulated_sums
-from feduq.worker.local_workers import LocalWorkers
 
 pytestmark = pytest.mark.skipif(find_nginx() is None, reason="nginx is not installed: apt install nginx-light")
 
@@ -215,12 +215,7 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     monkeypatch.setattr(wire, "decode", lambda pieces, kind: received.append(b"".join(pieces)) or decode(pieces, kind))
     monkeypatch.setattr(simulated_sums, "to_words", lambda *a: parts.append(to_words(*a)) or parts[-1])
     feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, min_rows=1, **SAME)
-    train = LocalWorkers.train
-
-    def by_site_and_member(self, request):  # the order of the real sites' replies
-        return sorted(train(self, request), key=lambda reply: reply.assignments[0][:2])
-
-    monkeypatch.setattr(LocalWorkers, "train", by_site_and_member)
+    monkeypatch.setattr(FoldSums, "pooled", False)  # or the simulation would not keep the sites apart
     simulated(cluster, rounds=2, secure=True, min_rows=1)  # which gives each site's updates, moments and histograms
     contents = (decode([reply], wire.SiteReply).content for reply in received)
     masked = [content[masks.HEADER :] for content in contents if isinstance(content, torch.Tensor)]
@@ -229,7 +224,7 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     for at in range(0, len(masked), len(NAMES)):
         sent = torch.stack(masked[at : at + len(NAMES)])
         count = sent.numel() // len(parts[0])  # a site sends the updates of all members at once
-        own, parts[:] = torch.cat(parts[:count]).view_as(sent), parts[count:]
+        own, parts[:] = torch.cat(torch.stack(parts[:count]).split(len(NAMES)), 1), parts[count:]
         assert sent.sum(0).equal(own.sum(0))
         assert not torch.isin(sent, own).any()
         assert not any(part.numpy().tobytes()[:64] in everything for part in own if part[:8].count_nonzero() > 2)
