@@ -49,6 +49,10 @@ def many_levels(rows):
     return frame.assign(code=[f"c{n**2 % 1103}" for n in frame.index])
 
 
+def visits(rows):
+    return table(rows).assign(patient_id=np.arange(rows) // 5)
+
+
 def images(rows):
     return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
 
@@ -88,6 +92,7 @@ SINCE_FORMAT_3 = {
     "text": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "method": "one-round"}),
     "text-lora": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "lora": 1, "lr": 0.1}),
 }
+SINCE_FORMAT_4 = {"groups": ("linear", visits, {"target": "label", "ignore": "amount"})}
 
 
 def resumable(folder, number):
@@ -108,7 +113,7 @@ def answers(predictor, data):
 
 
 def write_models(folder):
-    for name, (model, data, settings) in (MODELS | SINCE_FORMAT_3).items():
+    for name, (model, data, settings) in (MODELS | SINCE_FORMAT_3 | SINCE_FORMAT_4).items():
         if (folder / name).exists():
             continue
         predictor = feduq.fit(model, data(300), **COMMON, **settings)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats.make_samples import MODELS, SINCE_FORMAT_3, answers, compared, resumable, table
+from formats.make_samples import MODELS, SINCE_FORMAT_3, SINCE_FORMAT_4, answers, compared, resumable, table
 from formats.open_defaults import JOBS, with_open_defaults
 from formats.own_model import X, frozen_ensemble, partly_frozen
 from samples import renyi_epsilon
@@ -26,10 +26,12 @@ from feduq.worker.local_workers import LocalWorkers
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("number", "name"), [*product([1, 3], MODELS), *product([3], SINCE_FORMAT_3)])
+@pytest.mark.parametrize(
+    ("number", "name"), [*product([1, 3, 4], MODELS), *product([3, 4], SINCE_FORMAT_3), *product([4], SINCE_FORMAT_4)]
+)
 def test_a_saved_model_answers_as_it_did(number, name):
     folder = HERE / f"model-{number}"
-    model, data, settings = (MODELS | SINCE_FORMAT_3)[name]
+    model, data, settings = (MODELS | SINCE_FORMAT_3 | SINCE_FORMAT_4)[name]
     predictor = feduq.load(folder / name, model if callable(model) else None, backbone=settings.get("backbone"))
     now = answers(predictor, data)
     for field, then in json.loads((folder / f"{name}.json").read_text()).items():
@@ -45,7 +47,7 @@ ENDS = {  # the weights that each released sample ended with when it was resumed
 }
 
 
-@pytest.mark.parametrize("number", [1, 3])
+@pytest.mark.parametrize("number", [1, 3, 4])
 def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     rounds, train = [], LocalWorkers.train
     monkeypatch.setattr(
@@ -57,7 +59,7 @@ def test_a_checkpoint_goes_on_from_its_round(number, tmp_path, monkeypatch):
     np.testing.assert_allclose(resumed.state_dicts()[0]["1.weight"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [1, 3])
+@pytest.mark.parametrize("number", [1, 3, 4])
 def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, monkeypatch):
     monkeypatch.delattr(LocalWorkers, "train")
     folder = shutil.copytree(HERE / f"checkpoint-{number}-compare", tmp_path / "c")
@@ -67,10 +69,10 @@ def test_a_checkpoint_keeps_a_judged_method_and_its_budget(number, tmp_path, mon
 
 
 @pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
-@pytest.mark.parametrize(("number", "job"), list(product([1, 3], JOBS)))
+@pytest.mark.parametrize(("number", "job"), list(product([1, 3, 4], JOBS)))
 def test_a_checkpoint_keeps_the_defaults_that_it_began_with(number, job, tmp_path):
     folder = HERE / f"checkpoint-{number}-defaults"
-    rounding = 3e-3 if (number, job) == (3, "skewed") else 1e-4  # muon magnifies the processor's last digits
+    rounding = 3e-3 if number > 1 and job == "skewed" else 1e-4  # muon magnifies the processor's last digits
     now = with_open_defaults(job, shutil.copytree(folder / job, tmp_path / "c"))
     np.testing.assert_allclose(now, json.loads((folder / f"{job}.json").read_text()), rtol=1e-3, atol=rounding)
 
@@ -97,14 +99,14 @@ def test_the_folders_of_a_federation_open_and_a_site_still_knows_what_it_has_spe
     assert spent == pytest.approx(renyi_epsilon(steps, RenyiFilter(8, 1e-5).order), rel=0.01)
 
 
-@pytest.mark.parametrize("number", [1, 3])
+@pytest.mark.parametrize("number", [1, 3, 4])
 def test_a_saved_ensemble_keeps_each_members_frozen_weights(number):
     predictor = feduq.load(HERE / f"model-{number}/frozen", partly_frozen)
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
     np.testing.assert_allclose(predictor.sample(X[:6]), then, atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [1, 3])
+@pytest.mark.parametrize("number", [1, 3, 4])
 def test_a_checkpoint_with_frozen_weights_ends_as_its_release_would_have(number, tmp_path):
     resumed = frozen_ensemble(resume=shutil.copytree(HERE / f"checkpoint-{number}-frozen", tmp_path / "c"))
     then = json.loads((HERE / f"model-{number}/frozen.json").read_text())
