@@ -47,7 +47,7 @@ def air(data):
     """PM2.5 a day ahead, in each month from March 2016, after training on the twelve months before it."""
     stations = {}
     for path in sorted(data.glob("air/*.csv.gz")):
-        frame = pd.read_csv(path)
+        frame = pd.read_csv(path, low_memory=False)
         frame["time"] = pd.to_datetime(frame[parts := ["year", "month", "day", "hour"]])
         frame["tomorrow"] = frame["PM2.5"].shift(-24)
         stations[frame["station"][0]] = frame.drop(columns=["No", "station", *parts]).dropna(subset="tomorrow")
