@@ -55,8 +55,9 @@ FORMS = {
 @pytest.mark.parametrize("model", [Joined, Whole])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_trains_as_one_tensor_would(form, model, tmp_path):
-    plain = feduq.fit(fixed(lambda: nn.Linear(4, 3)), (np.column_stack([A, B - 2**40]), Y), **COMMON)
-    feduq.fit(fixed(model), FORMS[form], **COMMON).save(tmp_path / "model")
+    settings = COMMON | {"calibration_share": 0}  # each form draws other lots
+    plain = feduq.fit(fixed(lambda: nn.Linear(4, 3)), (np.column_stack([A, B - 2**40]), Y), **settings)
+    feduq.fit(fixed(model), FORMS[form], **settings).save(tmp_path / "model")
     predictor = feduq.load(tmp_path / "model", model)
     assert_same_weights(predictor.state_dicts()[0], plain.state_dicts()[0])
     assert len(predictor.predict((A, B) if "tuple" in form else {"a": A, "b": B})) == 60

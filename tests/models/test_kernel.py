@@ -17,7 +17,8 @@ def test_the_features_products_are_a_mixture_of_gaussian_kernels():
 def test_it_parts_two_circles_where_a_line_cannot_and_sends_only_its_head():
     train, test = (make_circles(600, noise=0.08, factor=0.5, random_state=seed) for seed in (0, 1))
     kernel, linear = (
-        feduq.evaluate(feduq.fit(model, train, workers=3, rounds=9), test) for model in ("kernel", "linear")
+        feduq.evaluate(feduq.fit(model, train, workers=3, rounds=9, method="global"), test)
+        for model in ("kernel", "linear")
     )
     assert kernel["accuracy"] > 0.95
     assert linear["accuracy"] == pytest.approx(0.5, abs=0.2)

@@ -27,7 +27,13 @@ from feduq.federation.queries import Statistic, add
 from feduq.inference.predictor import unwrap
 from feduq.models.posterior import Posterior
 from feduq.statistics.counts import decode_labels
-from feduq.statistics.held_out import AnswerCounts, LogLossDerivatives, SlopeDerivatives, StandardisedErrors
+from feduq.statistics.held_out import (
+    AnswerCounts,
+    LatestScores,
+    LogLossDerivatives,
+    SlopeDerivatives,
+    StandardisedErrors,
+)
 from feduq.statistics.moments import (
     InputMoments,
     MomentSums,
@@ -52,6 +58,7 @@ READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # `TargetSpread` measures the split itself, `ProfileCounts` counts workers, and `PrivateRelease` has noise.
 BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease)
 STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
+OF_FOLDS = (FoldSums, LatestScores)
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
 OF_CLASSES = (SlopeDerivatives, LogLossDerivatives, AnswerCounts)
 
@@ -76,7 +83,7 @@ def example(kind, model):
         "column": "person",
         "columns": ("city", "smoker"),
         "centre": (3.0,) * (encoder.channels if kind is InputMoments else 1),
-        "posterior": Posterior(model.posterior.draws, cross=True) if kind is FoldSums else model.posterior,
+        "posterior": Posterior(model.posterior.draws, cross=True) if kind in OF_FOLDS else model.posterior,
         "member": Posterior(model.posterior.members),
         "projection": Projection(4, tuple(encoder.category_spans[-1:])),
         "states": model.posterior.draws,
