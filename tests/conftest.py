@@ -49,10 +49,3 @@ def bert(tmp_path_factory):
 def own_cache(tmp_path, monkeypatch):
     """Keep features out of the user's cache."""
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path.with_name(f"{tmp_path.name}-cache"))
-
-
-@pytest.fixture(autouse=True)
-def one_member_where_folds_do_not_matter(request, monkeypatch):
-    """Let `auto` take `global` in the tests of reading input and of networks, where five members only cost time."""
-    if {"data", "models", "pretrained"} & set(request.path.relative_to(request.config.rootpath).parts):
-        monkeypatch.setattr("feduq.planning.method_choice._suits_folds", lambda *_: False)
