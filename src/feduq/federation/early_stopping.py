@@ -10,7 +10,7 @@ from feduq.models.weight_layout import State
 
 _GAIN = 0.005  # of the loss, by which an earlier round must beat a later one, whose rate was lower
 _LOST, _PATIENCE = 0.02, 3  # a member is given up if it is that much worse, after that many times its best round
-_CHECKS = 8  # at even distances, and as many again in the first rounds, where the loss changes fastest
+_CHECKS = 8  # at even distances, and a few more in the first rounds, where the loss changes fastest
 
 
 def is_checked(done: int, rounds: int) -> bool:

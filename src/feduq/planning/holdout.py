@@ -13,7 +13,7 @@ from feduq.errors import warn_on_card
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.planning.arguments import Arguments
-from feduq.planning.method_choice import only_folds
+from feduq.planning.method_choice import only_folds, which_cross
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.privacy.budget import release_noise
 from feduq.progress import log
@@ -77,8 +77,7 @@ def _doubt_of_split(
     stays = before.lots_stay and not pinned and arguments.rules.content_lots
     if not stays and before.fingerprint != summary.fingerprint:
         return "it was not trained on the same rows at the same workers, so its held-out split does not apply"
-    asked = settings.methods if arguments.compares else [settings.method]
-    if any(arguments.methods[name].cross for name in asked or ()) and folds != settings.members:
+    if any(which_cross(arguments, settings)) and folds != settings.members:
         return f"it had {folds} folds and not {settings.members}" if folds else "it trained on all folds but the first"
     unseen = _unseen_share(before)
     return f"it held out a share of only {unseen:g} and trained on the rest" if share > unseen else ""

@@ -34,8 +34,13 @@ def choose_method(
 
 def only_folds(arguments: Arguments, settings: Settings) -> bool:
     """Return whether all the job's methods train on folds, so that no row is lost to training."""
+    return bool(crosses := which_cross(arguments, settings)) and all(crosses)
+
+
+def which_cross(arguments: Arguments, settings: Settings) -> list[bool]:
+    """Return, for each method that the job names, whether it trains on folds."""
     asked = settings.methods if arguments.compares else [settings.method]
-    return bool(asked) and all(arguments.methods[name].cross for name in asked or ())
+    return [arguments.methods[name].cross for name in asked or ()]
 
 
 def _suits_folds(

@@ -138,8 +138,8 @@ class CategoryDigests(Query[dict[str, list[str]]]):
 
 
 @dataclass(frozen=True)
-class CategoryNames(Query[dict[str, list[str]]]):
-    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
+class _CommonWords(Query[dict[str, list[str]]]):
+    """A public question for the words that a worker has in at least `min_rows` rows, by column."""
 
     public = has_min_rows = True
 
@@ -149,6 +149,11 @@ class CategoryNames(Query[dict[str, list[str]]]):
     @property
     def reads_columns(self) -> Sequence[str]:
         return self.columns
+
+
+@dataclass(frozen=True)
+class CategoryNames(_CommonWords):
+    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
 
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
         table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
@@ -172,17 +177,8 @@ _MOST_VALUES = 20  # at one worker. Many different values may be people who come
 
 
 @dataclass(frozen=True)
-class SubgroupValues(Query[dict[str, list[str]]]):
+class SubgroupValues(_CommonWords):
     """Asks for each column's values of which the worker has at least `min_rows` rows, as its table spells them."""
-
-    public = has_min_rows = True
-
-    columns: tuple[str, ...]
-    min_rows: int
-
-    @property
-    def reads_columns(self) -> Sequence[str]:
-        return self.columns
 
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
         table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
