@@ -85,7 +85,7 @@ def test_calibrate_scores_no_row_of_a_grown_and_shuffled_file_by_weights_that_it
     again = feduq.calibrate(predictor, tmp_path / "north.parquet")
     assert not any(noise in seen[member] for member, noise in scored)
     assert len(scored) == (300 if len(seen) > 1 else pytest.approx(75, abs=20))
-    assert len(again._model.calibrated.fold_distances) == len(predictor._model.calibrated.fold_distances)
+    assert len(again._model.calibrated.detector.distances) == len(predictor._model.calibrated.detector.distances)
 
 
 def test_yes_has_many_spellings_and_a_class_that_is_lost_to_another_is_refused(first):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,9 +99,19 @@ def test_masks_the_config_and_saving_all_give_the_same_model(tmp_path):
         assert other.predict(new).probabilities == pytest.approx(expected.probabilities, abs=1e-4)
     loaded = feduq.load(tmp_path / "model")
     assert (loaded.predict(new).status == expected.status).all()
-    for stored, fitted in zip(*(unwrap(own).calibrated.fold_distances for own in (loaded, model)), strict=True):
+    for stored, fitted in zip(*(unwrap(own).calibrated.detector.distances for own in (loaded, model)), strict=True):
         assert stored.factor.equal(fitted.factor)
-    assert len(unwrap(loaded).calibrated.fold_distances) == 5
+    assert len(unwrap(loaded).calibrated.detector.distances) == 5
+
+
+def test_a_new_row_s_distance_is_the_geometric_mean_of_the_members_distances():
+    predictor, new = feduq.fit("mlp", table(240), **SMALL), table(20, 1)
+    model, logs = unwrap(predictor), []
+    for number, member in enumerate(model.posterior.folds):
+        alone = replace(model, posterior=member, calibrated=model.calibrated.of_fold(number))
+        logs.append(np.log(alone.predict(model.read(new)).scores["distance"]))
+    assert np.std(logs, 0).min() > 0
+    assert predictor.predict(new).scores["distance"] == pytest.approx(np.exp(np.mean(logs, 0)))
 
 
 def test_no_two_folds_distances_differ_by_a_column_that_one_row_moves():
@@ -108,7 +120,7 @@ def test_no_two_folds_distances_differ_by_a_column_that_one_row_moves():
     train.loc[:5, "b"] = 2.0
     model = unwrap(feduq.fit("mlp", train, **SMALL))
     names = [feature.name for feature in model.schema.features]
-    for distance in (model.calibrated.distance, *model.calibrated.fold_distances):
+    for distance in model.calibrated.detector.distances:
         covariance = torch.linalg.inv(distance.whitening @ distance.whitening.T)[-5:, -5:]
         scale = covariance.diagonal().sqrt()
         assert abs((covariance / scale / scale[:, None])[names.index("flag"), names.index("b")]) < 0.02

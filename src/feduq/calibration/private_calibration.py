@@ -20,7 +20,7 @@ from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from feduq.calibration.default_cap import FEWEST_ANSWERS, MARGIN
-from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.detector import Detector
 from feduq.calibration.promises import Promises
 from feduq.calibration.scaling import Scaling, double, logs
 from feduq.calibration.statuses import Calibrated, Thresholds
@@ -156,7 +156,7 @@ def _lowest(edges: Tensor, errors: Tensor, hits: Tensor, spread: Tensor, limit: 
 
 
 def from_private_sums(
-    sums: PrivateSums, multiplier: float, promises: Promises, distance: Distance | None, task: Scalable
+    sums: PrivateSums, multiplier: float, promises: Promises, detector: Detector | None, task: Scalable
 ) -> Calibrated:
     """Return the calibration that the noisy sums give."""
     noise = {part: noise_of(part, multiplier, sums.workers) for part in SHARES}
@@ -180,7 +180,7 @@ def from_private_sums(
     calibration = Thresholds(
         of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False), default_cap=cap
     )
-    return Calibrated(distance, calibration, scaling=scaling)
+    return Calibrated(detector, calibration, scaling=scaling)
 
 
 def rows_for_a_threshold(promises: Promises, multiplier: float, workers: int) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.conformal import label_scores
+from feduq.calibration.detector import Detector
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.scaling import Scaling, logs
 from feduq.calibration.subgroups import Subgrouping
@@ -69,16 +70,20 @@ def log_odds(probabilities: Array | Tensor, labels: Index | Tensor) -> Tensor:
 class Calibrated:
     """All that calibration adds to a trained model, and the traffic that it took."""
 
-    distance: Distance | None = None  # None in a private job, unless the schema declares a table
+    detector: Detector | None = None  # None in a private job, unless the schema declares a table
     calibration: Thresholds | None = None  # None where no rows are held out
     bytes: int = 0  # up and down
     scaling: Scaling = Scaling()  # noqa: RUF009  # of the answers that are given out
     decision: tuple[float, ...] = ()  # added to the calibrated logits to choose the label; empty for the likeliest
-    fold_distances: tuple[Distance, ...] = ()  # of each member that left a fold out, fitted without that fold
 
     def of_fold(self, number: int) -> "Calibrated":
         """Return the calibration under which that member judges the rows of its fold."""
-        return replace(self, distance=self.fold_distances[number]) if self.fold_distances else self
+        return replace(self, detector=self.detector and self.detector.of_fold(number))
+
+    @property
+    def distance(self) -> Distance | None:
+        """The first member's distance."""
+        return self.detector.distances[0] if self.detector else None
 
     @property
     def subgroups(self) -> tuple[Subgrouping, ...]:
@@ -88,10 +93,10 @@ class Calibrated:
 UNCALIBRATED = Calibrated()
 
 
-def with_true_risks(distance: Distance | None, class_weights: Sequence[float] | None) -> Calibrated:
+def with_true_risks(detector: Detector | None, class_weights: Sequence[float] | None) -> Calibrated:
     """Return the calibration that needs no rows: it takes the class weights of training out of the probabilities.
 
     A weighted loss multiplies each class's odds by its weight. The labels keep the weights.
     """
     decision = tuple(map(math.log, class_weights or ()))
-    return Calibrated(distance, scaling=Scaling(bias=tuple(-value for value in decision)), decision=decision)
+    return Calibrated(detector, scaling=Scaling(bias=tuple(-value for value in decision)), decision=decision)

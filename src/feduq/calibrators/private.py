@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from feduq.calibration.mahalanobis import Distance, distance_from_middle
+from feduq.calibration.detector import Detector
+from feduq.calibration.mahalanobis import distance_from_middle
 from feduq.calibration.private_calibration import from_private_sums
 from feduq.calibration.projection import UNPROJECTED
 from feduq.calibration.promises import Promises
@@ -45,14 +46,14 @@ class PrivateCalibrator:
 
     def calibrate(self, method: str, posterior: Posterior) -> tuple[Calibrated, None]:
         """Return the method's calibration, and warn of a threshold that the noise leaves infinite."""
-        coordinator, store, distance = self._coordinator, self._store, self._declared_distance(posterior)
+        coordinator, store, detector = self._coordinator, self._store, self._declared_detector(posterior)
         promises = self._promises
         if method not in self._charged:
             self._charged[method] = replace(self._noise, steps=1)
             if store:
                 store.record_releases(self._charged)
             sums, cost = coordinator.total(
-                PrivateRelease(posterior, Calibrated(distance), promises.by_class, self._noise)
+                PrivateRelease(posterior, Calibrated(detector), promises.by_class, self._noise)
             )
             traffic = cost.bytes_up + cost.bytes_down
             if store:
@@ -63,19 +64,20 @@ class PrivateCalibrator:
             warn(f"{method} has no statuses: the job stopped during its one release on the held-out rows.")
             return Calibrated(), None
         task = coordinator.setup.schema.task
-        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, distance, task)
+        calibrated = from_private_sums(sums, self._charged[method].multiplier, promises, detector, task)
         _warn_of_infinite(method, calibrated, task, promises)
         return replace(calibrated, bytes=traffic), None
 
-    def _declared_distance(self, posterior: Posterior) -> Distance | None:
+    def _declared_detector(self, posterior: Posterior) -> Detector | None:
         """Return a table's distance from the middle of its declared ranges. Other rows have none that is public."""
         network = self._coordinator.network
         schema, x = network.schema, network.example(2)
         if not schema.features or schema.encoder.distance_inputs != math.prod(schema.encoder.shape):  # only columns
             return None
         inputs = schema.encoder.distance_inputs
-        features = Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1]
-        return distance_from_middle(UNPROJECTED.vectors(features, x, inputs).shape[1], inputs, len(schema.features))
+        features = Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1][0]
+        distance = distance_from_middle(UNPROJECTED.vectors(features, x, inputs).shape[1], inputs, len(schema.features))
+        return Detector((distance,)) if distance else None
 
 
 def _warn_of_infinite(method: str, calibrated: Calibrated, task: Task, promises: Promises) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from feduq.calibration.conformal import Histogram, least_threshold
-from feduq.calibration.mahalanobis import Distance
+from feduq.calibration.detector import Detector
 from feduq.calibration.projection import Projection
 from feduq.calibration.promises import Histograms, Promises, keep_promises
 from feduq.calibration.sample_size import warn_of_unkept
@@ -57,7 +57,7 @@ class SplitCalibrator:
     ) -> None:
         self._coordinator, self._summary, self._promises = coordinator, summary, promises
         self._stretch, self._projection = stretch, projection
-        self._known: list[tuple[Tensor, Sequence[Distance | None], Cost]] = []  # for methods that share a first member
+        self._known: list[tuple[Tensor, Detector, Cost]] = []  # for methods that share a first member
 
     def calibrate(self, method: str, posterior: Posterior) -> tuple[Calibrated, str | None]:
         """A private job gets nothing here, since these sums have no noise. No held-out rows give no thresholds."""
@@ -70,11 +70,8 @@ class SplitCalibrator:
         spreads = StandardisedErrors(posterior)
         fits: dict[str | None, list[Query[Any]]] = {"logistic": [*grids], "stretch": [spreads] * self._stretch}
         following = fits.get(task.scaling_fit, [])
-        (distance, *of_folds), cost = self._distances(posterior, following if setup.holdout.share else [])
-        calibrated = replace(
-            with_true_risks(distance, coordinator.plan.class_weights), fold_distances=tuple(filter(None, of_folds))
-        )
-        doubt = None
+        detector, cost = self._detector(posterior, following if setup.holdout.share else [])
+        calibrated, doubt = with_true_risks(detector, coordinator.plan.class_weights), None
         if setup.holdout.share:
             workers, risks = Metered(coordinator.workers), scaling
             if task.scaling_fit == "logistic":
@@ -116,33 +113,33 @@ class SplitCalibrator:
         """The number of exchanges that each real site has missed so far."""
         return Counter(self._coordinator.workers.remarks.get("absent", {}))
 
-    def _distances(self, posterior: Posterior, following: list[Query[Any]]) -> tuple[Sequence[Distance | None], Cost]:
-        """Return the first member's Mahalanobis distance, followed by that of each fold, and their cost.
+    def _detector(self, posterior: Posterior, following: list[Query[Any]]) -> tuple[Detector | None, Cost]:
+        """Return the posterior's detector and its cost.
 
-        They are fitted once for the same weights. The `following` queries travel with their own.
+        It is fitted once for the same weights. The `following` queries travel with its own.
         """
         members, coordinator = posterior.members[: None if posterior.cross else 1], self._coordinator
-        for known, distances, cost in self._known:
+        for known, detector, cost in self._known:
             if known.equal(members.floats):
-                return distances, cost
+                return detector, cost
         first = FeatureSums(Posterior(members[:1]), self._projection)
         statistic: Statistic[Any] = FoldSums(posterior, self._projection) if posterior.cross else first
         coordinator.workers.ask_ahead([statistic, *following], coordinator.setup)
         reply, cost = coordinator.total(statistic)
-        parts = [reply[key] for key in ("all", *map(str, range(len(members))))] if posterior.cross else [reply]
+        parts = [reply[str(member)] for member in range(len(members))] if posterior.cross else [reply]
         if not all(sums.counts.any() for sums in parts):
             warn_on_card(
                 "shortfall",
                 "The training rows are too few for a distance that gives none of them away, so unfamiliar rests on "
                 "how unsure the model is.",
             )
-            return [None], cost
+            return None, cost
         if not all(sums.gram.isfinite().all() for sums in parts):
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         relative = coordinator.setup.schema.encoder.suits_relative_distance(int(parts[0].counts.count_nonzero()))
-        distances = [first.distance(coordinator.network, sums, relative) for sums in parts]
-        self._known.append((members.floats.clone(), distances, cost))
-        return distances, cost
+        detector = Detector(tuple(first.distance(coordinator.network, sums, relative) for sums in parts))
+        self._known.append((members.floats.clone(), detector, cost))
+        return detector, cost
 
 
 def _also_covering(calibrated: Calibrated, latest: Histogram, coverage: float) -> Calibrated:

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.mahalanobis import Distance
-from feduq.calibration.projection import UNPROJECTED
+from feduq.calibration.detector import Detector
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError, cause
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.inference.reasons import Reasons
@@ -28,12 +27,12 @@ _VALUES = 2**20
 
 
 class Batch(NamedTuple):
-    """One batch's input, with each sample's outputs before and after the link, and the first member's features."""
+    """One batch's input, with each sample's outputs before and after the link, and the members' features."""
 
     inputs: Tensor  # as the network got them
     outputs: Tensor  # [S, N, K]
     samples: Array  # [S, N, K]
-    features: Tensor  # [N, D]
+    features: Tensor  # [1 or M, N, D]
 
 
 def sample_batches(
@@ -61,7 +60,7 @@ def sample_batches(
 
 def output_batches(
     sampler: Sampler,
-    distance: Distance | None,
+    detector: Detector | None,
     subgroups: Sequence[Subgrouping],
     rows: Rows,
     attack: Attack | None = None,
@@ -70,25 +69,25 @@ def output_batches(
     """Yield each batch of checked rows with its outputs. No rows give one empty batch."""
     schema, start = sampler.network.schema, 0
     if not len(rows):
-        yield _no_rows(sampler), no_outputs(sampler, distance, subgroups)
+        yield _no_rows(sampler), no_outputs(sampler, detector, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
     for batch in _gathered(sample_batches(sampler, rows, attack, inputs)):
         own = slice(start, start := start + len(batch.inputs))
-        distances = distance(_vectors(sampler, distance, batch)).numpy() if distance else None
+        distances = detector(batch.features, batch.inputs, schema.encoder.distance_inputs).numpy() if detector else None
         yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
 
 
 def all_outputs(
-    sampler: Sampler, distance: Distance | None, subgroups: Sequence[Subgrouping], rows: Rows
+    sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping], rows: Rows
 ) -> ModelOutputs:
     """Return the outputs for all of the checked rows at once."""
-    return ModelOutputs.join([outputs for _, outputs in output_batches(sampler, distance, subgroups, rows)])
+    return ModelOutputs.join([outputs for _, outputs in output_batches(sampler, detector, subgroups, rows)])
 
 
-def no_outputs(sampler: Sampler, distance: Distance | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
+def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
-    distances = None if distance is None else np.zeros(0)
+    distances = None if detector is None else np.zeros(0)
     return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()))
 
 
@@ -103,17 +102,17 @@ def predict_batches(
     """Yield the prediction for each batch of checked rows, with the user's `scores`. `explain` adds the reasons."""
     schema, calibration, start = sampler.network.schema, calibrated.calibration, 0
     reasons = Reasons(schema.encoder, calibration, calibrated.distance) if explain and calibration else None
-    for batch, outputs in output_batches(sampler, calibrated.distance, calibrated.subgroups, rows, attack):
+    for batch, outputs in output_batches(sampler, calibrated.detector, calibrated.subgroups, rows, attack):
         part = outputs.answers(schema.task, calibrated)
         if reasons:
             texts, flagged = np.full(len(part), "", object), np.flatnonzero(part.status == "unfamiliar")
             if len(flagged):
                 texts[flagged] = reasons.of(
-                    rows.x[start + flagged], outputs[flagged], _vectors(sampler, calibrated.distance, batch, flagged)
+                    rows.x[start + flagged], outputs[flagged], batch.features[0, flagged], batch.inputs[flagged]
                 )
             part = replace(part, reasons=texts)
         if scores and len(part):
-            logits, vectors = batch.outputs.cpu().double().numpy(), batch.features.cpu().numpy()
+            logits, vectors = batch.outputs.cpu().double().numpy(), batch.features[0].cpu().numpy()
             part.scores.update(own_scores(scores, batch.samples, logits=logits, features=vectors))
         elif scores:
             part.scores.update(dict.fromkeys(scores, np.zeros(0)))
@@ -148,13 +147,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     inputs, outputs, samples, features = zip(*batches, strict=True)
-    return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), torch.cat(features))
-
-
-def _vectors(sampler: Sampler, distance: Distance | None, batch: Batch, rows: Index | slice = slice(None)) -> Tensor:
-    """Return the vectors that the distances of some of a batch's rows are taken on."""
-    inputs = sampler.network.schema.encoder.distance_inputs
-    return (distance or UNPROJECTED).vectors(batch.features[rows], batch.inputs[rows], inputs)
+    return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), torch.cat(features, 1))
 
 
 def _no_rows(sampler: Sampler) -> Batch:

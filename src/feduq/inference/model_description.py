@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
 from feduq.atomic_write import write_whole
+from feduq.calibration.detector import Detector
 from feduq.calibration.statuses import Calibrated
 from feduq.errors import FeduqError
 from feduq.inference.exposed_rows import exposed_by
@@ -47,8 +48,8 @@ def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors
     # Earlier formats lack the rows of the distance's classes, and the list of what may give rows away.
     counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
     if (fitted := calibrated.distance) and len(counts) == len(fitted.means):
-        fitted = replace(fitted, class_rows=torch.tensor(counts))
-    return replace(record, exposed=exposed_by(record, fitted)), replace(calibrated, distance=fitted)
+        calibrated = replace(calibrated, detector=Detector((replace(fitted, class_rows=torch.tensor(counts)),)))
+    return replace(record, exposed=exposed_by(record, calibrated.distance)), calibrated
 
 
 def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
@@ -59,14 +60,11 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
         entry["subgroups"] = list(map(asdict, calibration.subgroups))
     thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
     tensors: Tensors = {}
-    for fold, distance in [
-        ("", calibrated.distance),
-        *((f" {k}", own) for k, own in enumerate(calibrated.fold_distances)),
-    ]:
-        if distance:
-            entry[f"distance{fold}"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
-            parts = {name + fold: getattr(distance, part) for name, part in _DISTANCE.items()}
-            tensors |= {name: own for name, own in parts.items() if own is not None}
+    for member, distance in enumerate(calibrated.detector.distances if calibrated.detector else ()):
+        suffix = f" {member}" if member else ""
+        entry[f"distance{suffix}"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
+        parts = {name + suffix: getattr(distance, part) for name, part in _DISTANCE.items()}
+        tensors |= {name: own for name, own in parts.items() if own is not None}
     return entry, thresholds, tensors
 
 
@@ -77,13 +75,13 @@ def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tens
         entry = {"scaling": scaling, "score_scaling": scaling}
         thresholds = {name: tensor[None] if name == "thresholds" else tensor for name, tensor in thresholds.items()}
 
-    def distance_of(fold: str) -> dict[str, Any]:
-        tensors = {part: distance[name + fold] for name, part in _DISTANCE.items() if name + fold in distance}
-        return (sizes := entry.get(f"distance{fold}", {})) | {"projection": sizes} | tensors
+    def distance_of(suffix: str) -> dict[str, Any]:
+        tensors = {part: distance[name + suffix] for name, part in _DISTANCE.items() if name + suffix in distance}
+        return (sizes := entry.get(f"distance{suffix}", {})) | {"projection": sizes} | tensors
 
+    suffixes = ["", *(f" {member}" for member in range(1, sum(name.startswith("means") for name in distance)))]
     parts = {
-        "distance": distance_of("") if distance else None,
-        "fold_distances": [distance_of(f" {k}") for k in range(sum(name.startswith("distance ") for name in entry))],
+        "detector": {"distances": [*map(distance_of, suffixes)]} if distance else None,
         "calibration": entry | {"scaling": entry["score_scaling"]} | thresholds if thresholds else None,
         "bytes": description["calibration_bytes"],
     }

@@ -69,8 +69,9 @@ class Predictor:
         """
         model = self._model
         sampler = Sampler(model.network, Posterior(model.posterior.members[:1]))
-        no_rows = sampler.with_features(model.network.example(2))[1][:0]
-        return torch.cat([no_rows, *(batch.features for batch in sample_batches(sampler, model.read(x)))]).cpu().numpy()
+        no_rows = sampler.with_features(model.network.example(2))[1][0, :0]
+        batches = sample_batches(sampler, model.read(x))
+        return torch.cat([no_rows, *(own.features[0] for own in batches)]).cpu().numpy()
 
     def state_dicts(self) -> list[dict[str, Tensor]]:
         """Give one ordinary `state_dict` for each member, on the CPU. For a Gaussian posterior it is the mean."""

@@ -36,8 +36,8 @@ class Reasons:
         self._encoder, self._calibration, self._distance = encoder, calibration, distance
         self._usual_range = cache(_usual_range)
 
-    def of(self, x: Any, outputs: ModelOutputs, vectors: Tensor) -> list[str]:
-        """Return a text for each of the unfamiliar rows `x`. `vectors` are those that their distances were taken on."""
+    def of(self, x: Any, outputs: ModelOutputs, features: Tensor, inputs: Tensor) -> list[str]:
+        """Return a text for each of the unfamiliar rows `x`. The first member made `features` of their `inputs`."""
         encoder = self._encoder
         if outputs.distances is None:
             return [_UNSURE] * len(x)
@@ -47,8 +47,9 @@ class Reasons:
         if not isinstance(encoder, TableEncoder):
             return [_FAR] * len(x)
         places = {feature: place for feature, place in encoder.inputs_of.items() if feature.kind != "text"}
-        features, parts = list(places), np.zeros((len(x), len(places)))
+        columns, parts = list(places), np.zeros((len(x), len(places)))
         if self._distance and places:
+            vectors = self._distance.vectors(features, inputs, encoder.distance_inputs)
             shares = self._distance.shares(vectors, encoder.distance_inputs).numpy()
             parts = np.add.reduceat(shares, [place.start for place in places.values()], 1)
         far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances).numpy()
@@ -56,8 +57,8 @@ class Reasons:
         for table in parts_of(x):
             own = slice(len(texts), len(texts) + len(table))
             found = [_COMBINATION] * len(table)
-            if features:
-                found = self._of_table(table, features, parts[own], far[own], bool(outputs.novel[own].any()))
+            if columns:
+                found = self._of_table(table, columns, parts[own], far[own], bool(outputs.novel[own].any()))
             texts += _with_text(encoder.text, table, found) if isinstance(encoder, TextEncoder) else found
         return texts
 

@@ -83,7 +83,7 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
     promises = infer_promises(site, settings, model.schema, known, record.remarks.get("positive"))
     before = _starting_point(model, counts)
     if members is None:
-        outputs = all_outputs(model.sampler, before.distance, promises.subgroups, joined)
+        outputs = all_outputs(model.sampler, before.detector, promises.subgroups, joined)
     else:
         outputs = _out_of_fold(model, promises, joined, members[kept])
     split = Holdout(1.0, derive(settings.seed, "calibrate"))
@@ -113,11 +113,9 @@ def _out_of_fold(model: TrainedModel, promises: Promises, rows: Rows, members: I
     """Return each row's outputs under the one member that `members` [N] names."""
     parts = []
     for member in np.unique(members).tolist():
-        sampler, distance = (
-            Sampler(model.network, model.posterior.folds[member]),
-            model.calibrated.of_fold(member).distance,
-        )
-        parts.append(all_outputs(sampler, distance, promises.subgroups, rows.take(np.flatnonzero(members == member))))
+        sampler = Sampler(model.network, model.posterior.folds[member])
+        detector = model.calibrated.of_fold(member).detector
+        parts.append(all_outputs(sampler, detector, promises.subgroups, rows.take(np.flatnonzero(members == member))))
     return ModelOutputs.join(parts)[members.argsort(kind="stable").argsort()]
 
 

@@ -73,7 +73,7 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
             cutoff = 0.0
             if quantile := schema.task.wrong_quantile:  # which errors are the largest shows only over all sites
                 errors = sites.total(
-                    ErrorHistogram(model.posterior, replace(model.calibrated, distance=None)), record.setup
+                    ErrorHistogram(model.posterior, replace(model.calibrated, detector=None)), record.setup
                 )
                 cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
             summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)

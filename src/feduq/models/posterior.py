@@ -89,17 +89,20 @@ class Sampler:
             return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
 
     def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs [S, N, K] and the features [N, D].
+        """Return the outputs [S, N, K] and the features [1 or M, N, D] of the first member, or with folds of each.
 
-        The features are what the first member's last layer gets, or its outputs if it has no such layer.
+        The features are what the last layer gets, or the outputs if there is no such layer.
         """
-        with self._running(), tapped(self.network.head) as taps:
-            first = self._run(self.posterior.members[:1], x, taps=taps)
-        features = (taps[-1] if taps else first).reshape(len(x), -1)
+        posterior, passes = self.posterior, []
+        for member in range(len(posterior.folds) or 1):
+            with self._running(), tapped(self.network.head) as taps:
+                own = self._run(posterior.members[member : member + 1], x, taps=taps)
+            passes.append((own, (taps[-1] if taps else own).reshape(1, len(x), -1)))
+        outputs, features = map(torch.cat, zip(*passes, strict=True))
         if self._heads:
             weight, *bias = self._heads
             return features @ weight.mT + (bias[0][:, None] if bias else 0), features
-        return (first if len(self.posterior) == 1 else self(x)), features
+        return (outputs if len(posterior) == len(outputs) else self(x)), features
 
     def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
         """Return the gradient of Σ slopes · outputs with respect to x. `slopes` is shaped as the outputs, [S, N, K].

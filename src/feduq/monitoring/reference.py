@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from feduq.calibration.mahalanobis import Distance
 from feduq.config.settings import parse_settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.rows import Array
@@ -121,9 +122,15 @@ def _input_moments(model: TrainedModel, rows: float) -> Array | None:
     The distance holds each class's mean, and the covariance about them, which was shrunk toward a sphere. Unlike the
     schema's scale, which may be declared or come from an earlier model, these are always the rows' own.
     """
-    distance, inputs = model.calibrated.distance, model.schema.encoder.distance_inputs
-    if distance is None or not 0 < inputs <= _MOST_INPUTS or distance.class_rows is None:
+    detector, inputs = model.calibrated.detector, model.schema.encoder.distance_inputs
+    if detector is None or not 0 < inputs <= _MOST_INPUTS or detector.distances[0].class_rows is None:
         return None
+    each = [_moments(own, inputs, rows) for own in detector.distances]  # with folds, a row is in all but one
+    return np.asarray(np.average(each, 0, [max(1, own.rows) for own in detector.distances]))
+
+
+def _moments(distance: Distance, inputs: int, rows: float) -> Array:
+    assert distance.class_rows is not None
     of_classes = (replace(distance, means=own[None], class_rows=None) for own in distance.means)
     means, counts = torch.stack([own.mean_inputs(inputs) for own in of_classes]).numpy(), distance.class_rows.numpy()
     within = distance.input_variances(inputs, rows).numpy()

@@ -25,11 +25,16 @@ def choose_method(
     if settings.method == "auto":
         crosses = not arguments.compares and _suits_folds(arguments, settings, build, rows, by_units)
         settings = replace(settings, method=cross_ensemble.NAME if crosses else "global")
-    if any(arguments.methods[name].cross for name in settings.methods or [settings.method]):
+    if has_folds(arguments, settings):
         start = arguments.start.posterior if isinstance(arguments.start, TrainedModel) else None
         folds = len(start.members) if start and start.cross else cross_ensemble.FOLDS
         return replace(settings, members=settings.members or folds)
     return settings
+
+
+def has_folds(arguments: Arguments, settings: Settings) -> bool:
+    """Return whether any of the job's methods trains on folds."""
+    return any(which_cross(arguments, settings))
 
 
 def only_folds(arguments: Arguments, settings: Settings) -> bool:

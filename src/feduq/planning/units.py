@@ -17,7 +17,7 @@ from feduq.inference.trained_model import TrainedModel
 from feduq.methods.cross_ensemble import FOLDS
 from feduq.planning.arguments import Arguments
 from feduq.planning.holdout import warn_of_doubt
-from feduq.planning.method_choice import only_folds
+from feduq.planning.method_choice import has_folds, only_folds
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.unit_choice import with_cuts
 from feduq.seeds import derive
@@ -67,9 +67,9 @@ def with_unit(arguments: Arguments, settings: Settings, workers: Collection[str]
         raise FeduqError("holdout_by is time, but no single column of a table dates the rows. Name it with time.")
     if unit == "worker":
         size = LEAST_WORKERS if settings.secure else 1
-        if _has_folds(arguments, settings) and not (arguments.settings.members or _start(arguments)):
+        if has_folds(arguments, settings) and not (arguments.settings.members or _start(arguments)):
             settings = replace(settings, members=max(2, min(FOLDS, len(workers) // size)))
-        parts = settings.members or 2 if settings.secure and _has_folds(arguments, settings) else 2
+        parts = settings.members or 2 if settings.secure and has_folds(arguments, settings) else 2
         if len(workers) < parts * size:
             why = f", {size} in each masked sum" if settings.secure else ""
             raise FeduqError(
@@ -98,7 +98,7 @@ def by_unit(
         doubt = "some of its workers are gone, and their rows may be here under new names"
         warn_of_doubt(holdout := replace(holdout, doubt=doubt))
     holdout = replace(holdout, by=unit, group="", salt=0, clock=None, deal={}, top_up=holdout.top_up and unit == "row")
-    folds = settings.members or FOLDS if _has_folds(arguments, settings) else 0
+    folds = settings.members or FOLDS if has_folds(arguments, settings) else 0
     if unit == "group":
         holdout = replace(holdout, group=settings.group or "")
         if start or "pinned" in workers.remarks:  # a pinned site draws in secret
@@ -134,10 +134,6 @@ def _unit_of(model: TrainedModel) -> str:
 
 def _same_columns(model: TrainedModel, settings: Settings) -> bool:
     return all(key(model.record.config.get(own, "")) == key(getattr(settings, own) or "") for own in ("group", "time"))
-
-
-def _has_folds(arguments: Arguments, settings: Settings) -> bool:
-    return any(arguments.methods[name].cross for name in settings.methods or [settings.method])
 
 
 def _even_salt(holdout: Holdout, workers: Workers, folds: int) -> int:

@@ -95,7 +95,7 @@ class CommonRows:
             batches = []
             for read, _ in self._encoded.batches(self.places[part], sampler.rows_at_once):
                 outputs, features = sampler.with_features(x := self._evened(read))
-                batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), outputs[0], features))
+                batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), outputs[0], features[0]))
             read, x, outputs, features = (torch.cat(own).cpu() for own in zip(*batches, strict=True))
             features = features if self._is_linear else _cut_off(features, self._min_rows)
             yield Block(
@@ -216,7 +216,7 @@ class CommonRows:
     @cached_property
     def _example(self) -> tuple[Tensor, Tensor]:
         """Made-up input, and its features."""
-        return (x := self._sampler.network.example(2)), self._sampler.with_features(x)[1]
+        return (x := self._sampler.network.example(2)), self._sampler.with_features(x)[1][0]
 
     @cached_property
     def _is_linear(self) -> bool:

@@ -36,7 +36,7 @@ class EvaluationSums(CalibratedStatistic[RunSums]):
         return self.summarise(network, self.no_outputs(network), None)
 
     def of_rows(self, worker: WorkerData) -> RunSums:
-        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, worker.rows)
+        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.detector, self.subgroups, worker.rows)
         return self.summarise(worker.get_network(), outputs, worker)
 
     def summarise(

@@ -86,7 +86,7 @@ class CalibratedStatistic(UnseenStatistic[Reply]):
 
     def no_outputs(self, network: Network) -> ModelOutputs:
         """Return the outputs for no rows."""
-        return no_outputs(Sampler(network, self.posterior), self.calibrated.distance, self.subgroups)
+        return no_outputs(Sampler(network, self.posterior), self.calibrated.detector, self.subgroups)
 
     def batches(self, worker: WorkerData) -> Iterator[tuple[ModelOutputs, Tensor]]:
         """Yield the outputs and the targets of the rows that the statistic stands for, in at least one batch."""
@@ -96,7 +96,7 @@ class CalibratedStatistic(UnseenStatistic[Reply]):
         )
         inputs = (x for x, _ in worker.get_encoded().batches(worker.places, sampler.rows_at_once))
         for _, outputs in output_batches(
-            sampler, self.calibrated.distance, self.subgroups, worker.chosen_rows, inputs=inputs
+            sampler, self.calibrated.detector, self.subgroups, worker.chosen_rows, inputs=inputs
         ):
             yield outputs, targets[: len(outputs.novel)]
             targets = targets[len(outputs.novel) :]

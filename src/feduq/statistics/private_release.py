@@ -40,11 +40,11 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
     def of_rows(self, worker: WorkerData) -> PrivateSums:
         """Nothing is withheld and no output is refused, since either would tell of the rows without noise."""
         network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.posterior)
-        total, distance = self.zero(network), self.calibrated.distance
+        total, detector = self.zero(network), self.calibrated.detector
         for x, targets in encoded.batches(encoded.places(worker.name, HELD_OUT), sampler.rows_at_once):
             outputs, features = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
-            distances = distance(distance.vectors(features, x, inputs)).numpy() if distance else None
+            distances = detector(features, x, inputs).numpy() if detector else None
             answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
             sound = np.isfinite(samples).all((0, 2)) & (network.schema.task.class_of(targets) >= 0).numpy()

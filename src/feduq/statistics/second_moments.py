@@ -99,7 +99,8 @@ class FeatureSums(Statistic[ClassSums]):
                 total = add(total, self._of(network, features, x, read, classes, shift))
         if not squares.any():
             return total
-        diagonal = self.projection.vectors(_no_features(network, self.member).sum(0)[None], squares[None], len(squares))
+        features = squares.new_zeros(1, self._blocks(network, total.sums.shape[1])[0])
+        diagonal = self.projection.vectors(features, squares[None], len(squares))
         lost = packed(map(torch.diag, diagonal[0].split(self._blocks(network, diagonal.shape[1]))))
         return replace(total, gram=total.gram + lost)
 
@@ -125,7 +126,7 @@ class FeatureSums(Statistic[ClassSums]):
 
 @dataclass(frozen=True)
 class FoldSums(Statistic[dict[str, ClassSums]]):
-    """Sums what `FeatureSums` does for each member without its fold, by its number, and for the first with "all".
+    """Sums what `FeatureSums` does for each member without its fold, by its number.
 
     Two of these sums differ by folds, so each fold is evened out by itself.
     """
@@ -140,19 +141,18 @@ class FoldSums(Statistic[dict[str, ClassSums]]):
         return FeatureSums(Posterior(self.posterior.members[:1]), self.projection)
 
     def zero(self, network: Network) -> dict[str, ClassSums]:
-        return dict.fromkeys(["all", *map(str, range(len(self.posterior.folds)))], self.first.zero(network))
+        return dict.fromkeys(map(str, range(len(self.posterior.folds))), self.first.zero(network))
 
     def compute(self, worker: WorkerData) -> dict[str, ClassSums]:
         samplers, done = list(map(worker.sampler, self.posterior.folds)), 0
-        totals = dict.fromkeys(["all", *map(str, range(len(samplers)))], worker.zero(self.first))
+        totals = dict.fromkeys(map(str, range(len(samplers))), worker.zero(self.first))
         # The largest comes last, and makes up for too few rows that the others have left out.
         for number, own in sorted(enumerate(worker.folds(len(samplers))), key=lambda pair: len(pair[1].all_places)):
             rows = CommonRows.of(own, samplers[0], elsewhere=done)
             done += len(rows.places)
             for member, sampler in enumerate(samplers if len(rows.places) else ()):
-                keys = ["all"] * (member == 0) + [str(member)] * (member != number)
-                sums = keys and self.first.of_rows(own, rows.under(sampler))
-                totals |= {key: add(totals[key], sums) for key in keys}
+                if member != number:
+                    totals[str(member)] = add(totals[str(member)], self.first.of_rows(own, rows.under(sampler)))
         return totals
 
 
@@ -164,7 +164,7 @@ def projection_for(network: Network) -> Projection:
 
 def _no_features(network: Network, member: Posterior) -> Tensor:
     """Return the features of no rows, [0, D]."""
-    return Sampler(network, member).with_features(network.example(2))[1][:0].cpu()
+    return Sampler(network, member).with_features(network.example(2))[1][0, :0].cpu()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 
+from feduq.calibration.detector import Detector
 from feduq.calibration.promises import Promises
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.data.holdout import Holdout, draw_lots
@@ -63,7 +64,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
     def of_rows(self, worker: WorkerData) -> LeftOut:
         network, rows = worker.get_network(), worker.rows
         network.schema.check(rows)
-        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.distance, self.subgroups, rows)
+        outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.detector, self.subgroups, rows)
         federated, nothing = self._federated(network, outputs, worker), self.zero(network).alone
         split = _Split(worker, self.promises, self.alone[worker.name].seed)
         if not split.is_possible:
@@ -93,9 +94,9 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
             sums = statistic.of_rows(worker, CommonRows(worker.sampler(member), worker.get_encoded(), places, 1))
             if not (len(places) and sums.gram.isfinite().all()):
                 raise FeduqError("Training alone failed.")
-            distance = statistic.distance(worker.get_network(), sums)
-            outputs = all_outputs(worker.sampler(member), distance, self.subgroups, worker.rows)
-            before = with_true_risks(distance, alone.plan.class_weights)
+            detector = Detector((statistic.distance(worker.get_network(), sums),))
+            outputs = all_outputs(worker.sampler(member), detector, self.subgroups, worker.rows)
+            before = with_true_risks(detector, alone.plan.class_weights)
             yield split.judge(part, outputs, split.others(part) & held, before, alone.calibration_share)
 
 

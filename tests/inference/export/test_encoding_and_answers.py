@@ -10,6 +10,7 @@ import torch
 from samples import DOSE, OUTCOME, blobs, images, patients, risks
 
 import feduq
+from feduq.calibration.detector import Detector
 from feduq.calibration.mahalanobis import fit_distance
 from feduq.calibration.scaling import double
 from feduq.calibration.subgroups import memberships
@@ -139,10 +140,10 @@ def test_answers_follow_from_samples_as_in_python(settings, distance, statuses):
     if not model.schema.classes:  # as after `calibrate`
         model = replace(model, calibrated=replace(model.calibrated, scaling=model.calibrated.scaling.then(1.1, (1, 1))))
     rows, calibrated = model.read(x), model.calibrated
-    outputs = all_outputs(model.sampler, calibrated.distance if distance else None, calibrated.subgroups, rows)
+    outputs = all_outputs(model.sampler, calibrated.detector if distance else None, calibrated.subgroups, rows)
     if not distance:  # as under epsilon, where the threshold is on the spread
         edge = torch.tensor(np.log(np.quantile(outputs.strangeness(model.schema.task), 0.9)))
-        calibrated = replace(calibrated, distance=None, calibration=replace(calibrated.calibration, familiar=edge))
+        calibrated = replace(calibrated, detector=None, calibration=replace(calibrated.calibration, familiar=edge))
     graph, columns, model = Graph(), input_columns(model), replace(model, calibrated=calibrated)
     add_outputs(model, add_inputs(graph, model, columns, None))
     got, expected = run(graph, input_values(model, columns, rows)), outputs.answers(model.schema.task, calibrated)
@@ -172,7 +173,7 @@ def test_the_distance_is_that_of_torch_and_a_row_without_an_answer_is_unfamiliar
     vectors = torch.from_numpy(np.random.default_rng(0).normal(size=(20, 10, width)))
     flat = vectors.flatten(0, 1)
     distance = fit_distance(torch.full((20,), 10.0), vectors.sum(1), flat.T @ flat, 2, relative)
-    model = replace(model, calibrated=replace(model.calibrated, distance=distance))
+    model = replace(model, calibrated=replace(model.calibrated, detector=Detector((distance,))))
     x[1] *= 1e6  # so that a probability is 0
     got = answered(model, np.vstack([x, x[:1] * np.nan]))
     for name, values in model.predict(model.read(x)).scores.items():

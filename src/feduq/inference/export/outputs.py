@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from feduq.calibration.projection import UNPROJECTED
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import no_outputs
@@ -45,7 +44,7 @@ def arrays_of(prediction: Prediction) -> dict[str, Array]:
 
 def empty_answer(model: TrainedModel) -> dict[str, Array]:
     """Return the model's answer for no rows, which shows the keys, the types and the shapes."""
-    outputs = no_outputs(model.sampler, model.calibrated.distance, model.calibrated.subgroups)
+    outputs = no_outputs(model.sampler, model.calibrated.detector, model.calibrated.subgroups)
     return arrays_of(outputs.answers(model.schema.task, model.calibrated))
 
 
@@ -64,7 +63,9 @@ def add_outputs(model: TrainedModel, rows: Encoded) -> None:
     else:
         states = (posterior.weights[at] for at in range(len(posterior)))
         outputs = [traced("network outputs", inputs(_weights(model, state))) for state in states]
-    given = inputs(first) | {"stacked": graph.stack(outputs, 0)}  # the distance is taken under the first member
+    members = (posterior.members[at] for at in range(len(posterior.folds) or 1))
+    features = [traced("network features", inputs(_weights(model, state) | no_dropout)) for state in members]
+    given = {"x": rows.x, "stacked": graph.stack(outputs, 0), "features": graph.stack(features, 0)}
     given |= {"novel": graph.stack(rows.novel, 1)} if rows.novel else {}
     given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
     empty, words = empty_answer(model), model.schema.task.words
@@ -81,12 +82,10 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
     network, schema, module = model.network, model.schema, model.network.copy().cpu().eval()
     twins = dict(zip(network.module.modules(), module.modules(), strict=True))
     head = network.head and replace(network.head, layer=twins[network.head.layer])
-    if distance := model.calibrated.distance:
-        _ = (
-            distance.whitening,
-            distance.overall_whitening,
-        )  # or the trace would cache them without their values
-    project = (distance or UNPROJECTED).vectors
+    detector, x = model.calibrated.detector, schema.encoder.example(_ROWS)
+    features = model.sampler.with_features(x.to(network.device))[1].cpu()
+    if detector:  # its matrices are made at the first call, and the trace would keep them without their values
+        detector(features, x, schema.encoder.distance_inputs)
 
     def forward(given: Tensors) -> Tensors:
         x, weights = given["x"], {name: given[f"weight {name}"].clone() for name in network.layout.entries}
@@ -94,20 +93,21 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
         dropout = Intercept(lambda function, values, p: values * next(scales) + next(shifts), always=True)
         with tapped(head) as taps, dropout if model.posterior.dropout_samples else nullcontext():
             outputs = functional_call(module, weights, x.clone()).reshape(-1, schema.task.outputs)
-        vectors = project(taps[-1] if taps else outputs, x, schema.encoder.distance_inputs)
         novel = given.get("novel", torch.zeros(x.shape[0], 2, dtype=torch.bool))
         subgroups = given.get("subgroups", torch.zeros(x.shape[0], 1, dtype=torch.int64))
-        samples, distances = network.link(given["stacked"]), distance(vectors) if distance else None
+        distances = detector(given["features"], x, schema.encoder.distance_inputs) if detector else None
+        samples = network.link(given["stacked"])
         answer = whole_answer(schema.task, model.calibrated, samples, distances, novel, subgroups)
-        return {"network outputs": outputs} | answer
+        return {"network outputs": outputs, "network features": taps[-1] if taps else outputs.clone()} | answer
 
     stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()
-    example = {"x": schema.encoder.example(_ROWS), "stacked": stacked} | tensors
+    example = {"x": x, "stacked": stacked, "features": features} | tensors
     if rows.novel:
         example["novel"] = torch.zeros(_ROWS, 2, dtype=torch.bool)
     if rows.subgroups:
         example["subgroups"] = torch.zeros(_ROWS, len(model.calibrated.subgroups), dtype=torch.int64)
-    return Traced(rows.x.graph, forward, example, {"x": [0], "stacked": [1], "novel": [0], "subgroups": [0]})
+    free = {"x": [0], "stacked": [1], "features": [1], "novel": [0], "subgroups": [0]}
+    return Traced(rows.x.graph, forward, example, free)
 
 
 def _weights(model: TrainedModel, state: State) -> Tensors:
