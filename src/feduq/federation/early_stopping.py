@@ -9,7 +9,9 @@ from torch import Tensor
 from feduq.models.weight_layout import State
 
 _GAIN = 0.005  # of the loss, by which an earlier round must beat a later one, whose rate was lower
-_LOST, _PATIENCE = 0.02, 3  # a member is given up if it is that much worse, after that many times its best round
+# A member is given up if it is that much worse after twice its best round. In the first half of a run the rate is so
+# high that the loss jumps by more.
+_LOST = 0.02
 _CHECKS = 8  # at even distances, and a few more in the first rounds, where the loss changes fastest
 
 
@@ -28,7 +30,7 @@ def keep_best(members: dict[int, State], losses: Tensor, done: int, rounds: int,
         if loss <= least * (1 + _GAIN):
             least, best = min(least, loss), done
             notes |= {f"{key} floats": state.floats.clone(), f"{key} integers": state.integers.clone()}
-        lost = loss > least * (1 + _LOST) and done >= max(_PATIENCE * best, rounds / 4)
+        lost = loss > least * (1 + _LOST) and done >= max(2 * best, rounds / 2)
         notes[key] = torch.tensor([least, best, lost], dtype=torch.float64)
     return all(notes[f"best {member}"][2] for member in members)
 

@@ -92,8 +92,12 @@ def choose_training(
     own: bool,
     rules: Rules,
     skew: Callable[[], float],
+    folds: bool = False,
 ) -> ResolvedSettings:
-    """Resolve the open settings of training, such as the rounds and the rates. `own` marks the user's optimiser."""
+    """Resolve the open settings of training, such as the rounds and the rates. `own` marks the user's optimiser.
+
+    With `folds`, a round costs several times the traffic, so there are fewer.
+    """
     settings = settings if own else choose_optimizers(settings, row_counts, schema, skew)
     settings = replace(settings, **{k: v for k, v in PLAIN_TRAINING.items() if getattr(settings, k) is None})
     cheap = len(schema.encoder.shape) == 1 and not schema.encoder.field_names
@@ -112,7 +116,8 @@ def choose_training(
         if rounds is not None:
             local_epochs = 1
         elif cheap and settings.optimizer == "sgd" and not own:
-            local_steps = math.ceil(steps / 400)  # sites of a table differ most, and drift apart within a few steps
+            # Sites of a table differ most, and drift apart within a few steps.
+            local_steps = max(1 + folds, math.ceil(steps / 400))
         else:
             local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
     each = local_steps or (local_epochs or 1) * epoch

@@ -176,7 +176,8 @@ def resolve(arguments: Arguments, prepared: Prepared, stored: Stored) -> tuple[P
     network, rules, own_optimizer = prepared.network, arguments.rules, arguments.user_code.optimizer
     asked = replace(prepared.settings, lr=_own_rate(own_optimizer, network)) if own_optimizer else prepared.settings
     sizes = list(prepared.row_counts.values())
-    settings = choose_training(asked, sizes, network.schema, bool(own_optimizer), rules, prepared.skew)
+    folds = only_folds(arguments, asked)
+    settings = choose_training(asked, sizes, network.schema, bool(own_optimizer), rules, prepared.skew, folds)
     # A loss or a link of the user's may give the outputs another meaning.
     judged = prepared.setup.holdout.share > 0 and not (asked.epsilon or arguments.user_code.loss or network.own_link)
     stops = judged and (asked.rounds is None if asked.early_stopping is None else asked.early_stopping)

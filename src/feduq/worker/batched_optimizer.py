@@ -27,16 +27,23 @@ class BatchedOptimizer:
     def __init__(self, layout: Layout, items: Sequence[WorkItem], plan: LocalTraining) -> None:
         self._layout, self._plan = layout, plan
         starts, kept = [item.start for item in items], [item.momentum for item in items]
-        workers, shared = len(starts), all(start is starts[0] for start in starts)
-        views = layout.views(starts[0][None] if shared else State.stack(starts))
+        workers, distinct = len(starts), {id(start): start for start in starts}  # many workers share a member's
+        views = layout.views(starts[0][None] if len(distinct) == 1 else State.stack(list(distinct.values())))
+        numbers = {key: number for number, key in enumerate(distinct)}
+        places = torch.tensor([numbers[id(start)] for start in starts], device=starts[0].floats.device)
 
         def spread(tensor: Tensor) -> Tensor:
-            return tensor.contiguous().expand(workers, *tensor.shape[1:]).clone(memory_format=torch.contiguous_format)
+            return tensor.contiguous().index_select(0, places)
+
+        def frozen(tensor: Tensor) -> Tensor:
+            """Weights that all share are a view, and are never copied."""
+            shared = len(tensor) == 1 or not tensor.stride(0)
+            return tensor[:1].expand(workers, *tensor.shape[1:]) if shared else spread(tensor)
 
         self._weights = [spread(in_memory_order(views.pop(entry.name))) for entry in layout.learnt]
-        # Frozen weights are views, and are never copied.
-        frozen = {entry.name: views[entry.name].expand(workers, *entry.shape) for entry in layout.frozen}
-        self._others = {name: frozen[name] if name in frozen else spread(view) for name, view in views.items()}
+        self._others = {
+            name: (frozen if layout.entries[name].part == "frozen" else spread)(view) for name, view in views.items()
+        }
         self._anchors = [weight.clone() for weight in self._weights] if plan.proximal else []
         # SGD's first step writes its momentum, which saves a pass of zeros and one of reading them.
         self._blank = plan.optimizer == "sgd" and plan.momentum > 0 and not plan.keep_momentum
