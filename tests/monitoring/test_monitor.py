@@ -49,7 +49,7 @@ def test_fresh_rows_are_no_drift_and_a_later_date_is_none_either(target):
     result = feduq.monitor(predictor(target), NEW.assign(seen=NEW["seen"] + pd.Timedelta(days=100)))
     assert (result["drift"], result["rows"], result["groups"]) == (False, 600, [])
     assert result["predictions"]["size"] < 0.2
-    assert result["left_out"] == ["The dates in seen: time always moves on, so only their gaps count."]
+    assert result["left_out"] == ["The dates in seen: only their gaps are compared, and not the dates themselves."]
 
 
 @pytest.mark.parametrize("declared", [False, True])

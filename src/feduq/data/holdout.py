@@ -40,7 +40,7 @@ class RowSet:
 
 TRAINING = RowSet("part in training", None)
 HELD_OUT = RowSet("figures on held-out rows", (0, 1))
-SCALING = RowSet("part in setting the temperature", (0, 1 - THRESHOLD_SHARE))
+SCALING = RowSet("part in setting the scaling", (0, 1 - THRESHOLD_SHARE))
 THRESHOLDS = RowSet("part in setting the thresholds", (1 - THRESHOLD_SHARE, 1))
 
 

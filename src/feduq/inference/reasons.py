@@ -1,5 +1,6 @@
 """Saying in words why a row is unfamiliar: for a table, by the columns that made it so and their usual values."""
 
+import calendar
 import math
 from functools import cache, cached_property
 from itertools import compress
@@ -27,6 +28,11 @@ _LEAST_PART = 0.25  # of the largest column's part of the distance, for another 
 _MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
 _USUAL_STDS = 2  # around a number's mean, where its quantiles are not known
 _USUAL_SHARE = 0.1  # of the rows, for a category
+_PART_WORDS = {
+    "weekday": list(calendar.day_name),
+    "month": calendar.month_name[1:],
+    "hour": [f"{hour}:00" for hour in range(24)],
+}
 
 
 class Reasons:
@@ -91,6 +97,8 @@ class Reasons:
             # A hash stands for a name that stayed at its site.
             usually = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
             is_usual = np.array([category(text) in usual for text in texts])
+        elif feature.part:
+            return self._date_phrases(feature, table, novel)
         else:
             values, (low, high, usually) = feature_values(feature, table), self._usual_range(feature)
             texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
@@ -100,6 +108,26 @@ class Reasons:
             f"{feature.title} is {text}{remark} (usually {usually})"
             for text, remark in zip(texts, remarks, strict=True)
         ], is_usual
+
+    def _date_phrases(self, feature: Feature, table: Table, novel: Array) -> tuple[list[str], Array]:
+        """Return the same for a date of which only parts are read: an unusual part of each row, or else all parts."""
+        parts = feature, *feature.parts
+        ranges = [_usual_places(own) for own in parts]
+        phrases, usual = [], []
+        for values, unseen in zip(np.column_stack([feature_values(own, table) for own in parts]), novel, strict=True):
+            if np.isnan(values).any():
+                phrases.append(f"{feature.name} is empty" + ", which training never saw" * bool(unseen))
+                usual.append(False)
+                continue
+            words = [_PART_WORDS[str(own.part)][int(value)] for own, value in zip(parts, values, strict=True)]
+            odd = [
+                f"{own.title} is {word} (usually {usually})"
+                for own, word, value, (low, high, usually) in zip(parts, words, values, ranges, strict=True)
+                if not low <= value <= high
+            ]
+            phrases.append(odd[0] if odd else f"{feature.name} is {', '.join(words)}")
+            usual.append(not odd)
+        return phrases, np.array(usual)
 
     @cached_property
     def _usual_categories(self) -> dict[Feature, list[str]]:
@@ -126,6 +154,13 @@ def _with_text(text: Feature, table: Table, reasons: list[str]) -> list[str]:
         False: f"{text.name} is unlike the texts in training",
     }
     return [unusual[gap] if own.startswith(_COMBINATION) else own for own, gap in zip(reasons, empty, strict=True)]
+
+
+def _usual_places(part: Feature) -> tuple[int, int, str]:
+    """Return the first and the last usual weekday, month or hour, and that range in words."""
+    words = _PART_WORDS[str(part.part)]
+    low, high = (int(np.clip(round(end), 0, len(words) - 1)) for end in _usual_range(part)[:2])
+    return low, high, f"{words[low]} to {words[high]}"
 
 
 def _usual_range(feature: Feature) -> tuple[float, float, str]:

@@ -107,7 +107,7 @@ def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
             for own, place in places.items()
         }
     if dates := [own.name for own in columns if own.kind == "date"]:
-        left_out.append(f"The dates in {listing(dates)}: time always moves on, so only their gaps count.")
+        left_out.append(f"The dates in {listing(dates)}: only their gaps are compared, and not the dates themselves.")
     if unknown := [own.name for own, parts in columns.items() if own.kind != "date" and "value" not in parts]:
         left_out.append(f"The values of {listing(unknown)}: the model has no record of how they were spread.")
     if unknown := [own.name for own, parts in columns.items() if own.kind != "category" and "gaps" not in parts]:

@@ -15,7 +15,7 @@ from feduq.federation.queries import Query
 from feduq.preprocessing.number_encoding import infer_numbers, number_moments
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames
-from feduq.statistics.profiles import ColumnProfile, Profile
+from feduq.statistics.profiles import ColumnProfile, Profile, has_trend, moves_on
 
 
 def infer_table_encoder(
@@ -30,16 +30,16 @@ def infer_table_encoder(
 
     `of_targets` is the query that the caller asks next, which travels with the first ones here.
     """
-    columns, dropped = _choose_columns(profiles, settings)
+    columns, dropped, times = _choose_columns(profiles, settings)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
     categorical = tuple(column.name for column in columns if column.kind == "category")
     names, counted = CategoryNames(categorical, settings.min_rows), CategoryCounts(categorical)
-    of_numbers: list[Query[Any]] = [number_moments(numeric, binned, settings.time)] if numeric else []
+    of_numbers: list[Query[Any]] = [number_moments(numeric, binned, times)] if numeric else []
     of_categories: list[Query[Any]] = [names, counted] if categorical else []
     workers.ask_ahead([*of_numbers, *of_categories, of_targets])
     # A column's feature, or why it says nothing.
-    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned) if numeric else ({}, [])
+    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned, times) if numeric else ({}, [])
     if categorical:
         named = workers.by_worker(names).values()
         totals = workers.total(counted)
@@ -73,8 +73,13 @@ def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
     return Feature(columns[0].name, "text", filled < sum(profile.format.rows for profile in profiles.values()))
 
 
-def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> tuple[list[Feature], dict[str, str]]:
-    """Return the input columns with their kinds, and the dropped ones. Both are sorted, whatever order a file has."""
+def _choose_columns(
+    profiles: Mapping[str, Profile], settings: DataSettings
+) -> tuple[list[Feature], dict[str, str], dict[str, bool]]:
+    """Return the input columns with their kinds, the dropped ones, and the `times` of `infer_numbers`.
+
+    The columns are sorted, whatever order a file has.
+    """
     found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
         for name, column in profile.columns.items():
@@ -109,7 +114,8 @@ def _choose_columns(profiles: Mapping[str, Profile], settings: DataSettings) -> 
             columns.append(
                 Feature(shown, kind, nonnegative=kind == "number" and not any(p.has_negatives for p in parts))
             )
-    return columns, dropped
+    times = {name for name in names if name == key(settings.time or "") or moves_on([*found[name].values()])}
+    return columns, dropped, {names[name]: has_trend([*found[name].values()]) for name in times if settings.time}
 
 
 def _check_named(settings: DataSettings, names: dict[str, str]) -> None:

@@ -1,13 +1,13 @@
 """Choosing the scale and the bins of a table's numbers from their distributions."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 
 from feduq.config.settings import DataSettings
-from feduq.data.tables.column_names import key
 from feduq.encoders.table import DatePart, Feature, TableEncoder
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
@@ -25,19 +25,20 @@ _TAIL_BINS, _TAIL_HEIGHT = 8, 0.5  # the least for a column with a long tail, wh
 _LEAST_DAYS = {"hour": 1.9, "weekday": 13, "month": 690}  # nearly two turns, so that a fold leaves no value unseen
 
 
-def number_moments(columns: list[Feature], binned: bool, time: str | None) -> InputMoments:
+def number_moments(columns: list[Feature], binned: bool, times: Collection[str]) -> InputMoments:
     """Return the first statistic that `infer_numbers` asks for."""
-    return InputMoments(TableEncoder.with_features(_with_date_parts(columns, binned, time)))
+    return InputMoments(TableEncoder.with_features(_with_date_parts(columns, binned, times)))
 
 
 def infer_numbers(
-    workers: Workers, columns: list[Feature], rows: int, settings: DataSettings, binned: bool
+    workers: Workers, columns: list[Feature], rows: int, settings: DataSettings, binned: bool, times: Mapping[str, bool]
 ) -> tuple[dict[str, Feature | str], list[WildValues]]:
     """Return each column's feature or the reason to drop it, by its name, and the columns' wild values.
 
+    `times` names the time and the dates that move on with it, and says of each whether the target has a trend over it.
     If `numbers = standard` was asked for, the workers send no histograms.
     """
-    min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned, settings.time)
+    min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned, times)
     encoder = TableEncoder.with_features(numbers)
     counts, means, stds = pooled_moments(workers, InputMoments(encoder))
     found = [Distribution(*np.zeros((3, 0)))] * len(numbers)
@@ -59,28 +60,29 @@ def infer_numbers(
         elif isinstance(feature, Feature) and isinstance(date := learnt[number.name], Feature):
             learnt[number.name] = replace(date, parts=(*date.parts, feature))
     for name, date in learnt.items():
-        if isinstance(date, Feature) and key(name) == key(settings.time or ""):
+        if isinstance(date, Feature) and name in times:
             learnt[name], wild = (
-                _recurring_parts(date),
+                _recurring_parts(date, times[name]),
                 [own for own in wild if not own.feature or own.feature.name != name],
             )
     return learnt, wild
 
 
-def _recurring_parts(time: Feature) -> Feature | str:
+def _recurring_parts(time: Feature, trend: bool) -> Feature | str:
     """Return the feature for those parts of a time that every fold has seen, or the reason to drop it.
 
-    The time as such is no input, since every new row lies beyond it.
+    The time as such is no input, since every new row lies beyond it. A `trend` would pass for an effect of the month.
     """
     days = time.std * math.sqrt(12)  # that evenly spread rows would span
-    if not (parts := [own for own in time.parts if own.part and days >= _LEAST_DAYS[own.part]]):
+    recurring = [part for part, least in _LEAST_DAYS.items() if days >= least and not (trend and part == "month")]
+    if not (parts := [own for own in time.parts if own.part in recurring]):
         return "the time"
     return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap)
 
 
-def _with_date_parts(columns: list[Feature], binned: bool, time: str | None) -> list[Feature]:
-    """Return the columns, each date followed by its parts if the numbers are binned or it is the `time`."""
-    parted = [own for own in columns if own.kind == "date" and (binned or key(own.name) == key(time or ""))]
+def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str]) -> list[Feature]:
+    """Return the columns, each date followed by its parts if the numbers are binned or it is one of the `times`."""
+    parted = [own for own in columns if own.kind == "date" and (binned or own.name in times)]
     return [replace(own, part=part) for own in columns for part in (None, *get_args(DatePart) * (own in parted))]
 
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.tables.column_names import key
-from feduq.data.tables.unit_columns import ENOUGH_VALUES, may_be_group, numbers_a_unit
+from feduq.data.tables.unit_columns import ENOUGH_VALUES, may_be_group, numbers_a_unit, time_order
 from feduq.data.times import STRETCHES, Clock
 from feduq.encoders.table import Feature, TableEncoder
-from feduq.errors import FeduqError, listing, nearest
+from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.progress import log
 from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
-from feduq.statistics.profiles import ColumnProfile
+from feduq.statistics.profiles import ColumnProfile, moves_on
 
 Tables = Collection[Mapping[str, ColumnProfile]]  # each one's columns, by key
 _FEWEST = 5  # values in all of a column whose name is plain, and values for each table of any other
@@ -29,29 +29,43 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
     """
     kept = {*inputs, *settings.categorical, *(own.partition(":")[0] for own in settings.subgroups), settings.time or ""}
     shared = set.intersection(*map(set, tables)) - set(map(key, kept))
-    dates, likely, doubtful = [], [], []
+    dates, likely, doubtful, tied = [], [], [], []
     for parts in ([own[name] for own in tables] for name in sorted(shared)):
         name, values = parts[0].name, sum(part.unit_values for part in parts)
         filled, numbers, dated = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
-        many = values >= max(ENOUGH_VALUES, _FEWEST * len(parts))  # the tables may all have the same few
+        alike, numbered = np.sum([(part.tied_values, part.numbered_units) for part in parts], 0).tolist()
+        enough = max(ENOUGH_VALUES, _FEWEST * len(parts))  # the tables may all have the same few
+        many = values >= enough
         identifier = any(part.identifying == "an identifier" for part in parts)
-        if 2 * dated > filled:
-            dates += [name] * many
+        if 2 * dated > filled and many:
+            dates.append((time_order(name, moves_on(parts)), name))
         elif numbers_a_unit(name) and values >= _FEWEST:
             likely.append((0, values, name))
         elif many and may_be_group(name, identifier, 2 * numbers > filled):
             likely.append((1, values, name))
+        elif numbered >= max(enough, alike / 2):
+            likely.append((2, numbered, name))
         elif many and not identifier:  # an identifier gets a warning when it is dropped
             doubtful.append(name)
+        elif alike >= enough:
+            tied.append((-alike, name))
     chosen = {}
     if not settings.group and likely and groups:
         chosen["group"] = min(likely)[2]  # of a patient and a session, the one with fewer values holds the other
     elif not settings.group and (doubtful := doubtful + [name for *_, name in likely]):
         log.info(f'"{doubtful[0]}" repeats. If new rows will have other values there, pass it as --group.')
-    if not settings.time and len(dates) == 1:
-        chosen["time"] = dates[0]
-    elif not settings.time and dates:
-        log.info(f"Several columns may date a row: {listing(dates)}. If new rows come later, name one with --time.")
+    elif not settings.group and tied:
+        warn_of_data(
+            f'Rows with the same "{min(tied)[1]}" are alike in other columns, as if they were of one person or thing. '
+            "If new rows will be of others, pass a column that tells them apart as --group, or figures are too good."
+        )
+    if not settings.time and dates:
+        (unnamed, alone, _), name = min(dates)
+        if len(dates) == 1 or not (unnamed and alone):
+            chosen["time"] = name
+        else:
+            names = listing(name for _, name in dates)
+            log.info(f"Several columns may date a row: {names}. If new rows come later, name one with --time.")
     return chosen
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ from feduq.data.tables.cells import QUANTITIES, Cells, Column
 from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
-from feduq.data.tables.unit_columns import numbers_a_unit, unit_values
+from feduq.data.tables.trends import TrendOutweighsSeason
+from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, unit_values
+from feduq.data.tables.unit_evidence import MOST_WITNESSES, UnitEvidence
 from feduq.encoders.fields import Field, FieldsEncoder
 from feduq.encoders.registry import DERIVED_KINDS, ENCODERS, AnyEncoder, encoder_for, make_encoder
 from feduq.federation.protocol import Workers
@@ -103,6 +106,14 @@ class ColumnProfile:
     repeats: bool = False  # it is an identifier that several rows share
     has_negatives: bool = False
     unit_values: int = 0  # roughly how many it has, if it may name a group or dates the rows
+    tied_values: int = 0  # the same, if the rows that share a value are as alike as one person's
+    numbered_units: int = 0  # the same, if it plainly numbers such units
+    moving_dates: int = 0  # its `dates`, if they move on with the table's time, or others with them
+    trending_dates: int = 0  # its `dates`, if the target's trend over them outweighs its season
+
+
+_COUNTS: tuple[str, ...] = ("filled", "numbers", "dates", "moving_dates", "trending_dates")
+_COUNTS += ("unit_values", "tied_values", "numbered_units")
 
 
 @dataclass(frozen=True)
@@ -156,9 +167,33 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
     return own > _MOST_NUMBERED_CLASSES
 
 
+def moves_on(parts: Sequence[ColumnProfile]) -> bool:
+    """Whether most of a column's dates move on with the time, given each worker's profile of it."""
+    return 2 * sum(part.moving_dates for part in parts) > sum(part.dates for part in parts)
+
+
+def has_trend(parts: Sequence[ColumnProfile]) -> bool:
+    """Whether the target's trend outweighs its season over most of a column's dates."""
+    return 2 * sum(part.trending_dates for part in parts) > sum(part.dates for part in parts)
+
+
 def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> dict[str, ColumnProfile]:
     """Describe each column of a table, by its key. Little is told of the `closed` ones."""
-    return {name: _column(table, name, closed, min_rows) for name in table.cells.columns}
+    columns, settings = table.cells.columns, table.cells.settings
+    profiles = {name: _column(table, name, closed, min_rows) for name in columns}
+    inputs = {name: columns[name] for name, own in profiles.items() if own.is_input and not own.identifying}
+    dates = tuple(own for name, own in inputs.items() if 2 * profiles[name].dates > profiles[name].filled)
+    time = key(settings.time or "")
+    named = columns.get(time) if time not in closed else None
+    moving = dates[0].remembered(MovingDates(dates, named)) if dates else ()
+    target = [own for name, own in columns.items() if name == key(settings.target or "") and name not in closed]
+    evidence = UnitEvidence((*target, *inputs.values())[:MOST_WITNESSES])
+    for name, column in inputs.items():
+        tied, numbered = (0, 0) if settings.group else column.remembered(evidence)
+        own = replace(profiles[name], tied_values=tied, numbered_units=numbered)
+        trends = bool(column in dates and target and column.remembered(TrendOutweighsSeason(*target)))
+        profiles[name] = replace(own, moving_dates=own.dates * (column in moving), trending_dates=own.dates * trends)
+    return profiles
 
 
 def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -> ColumnProfile:
@@ -188,6 +223,11 @@ def _negatives(column: Column) -> Array:
     return (column.parsed("number").readings[0] < 0) & ~column.blank
 
 
+def _with_counts(column: ColumnProfile, counts: Sequence[int], repeats: bool, negatives: bool) -> ColumnProfile:
+    named: dict[str, Any] = dict(zip(_COUNTS, counts, strict=True))
+    return replace(column, repeats=repeats, has_negatives=negatives, **named)
+
+
 @dataclass(frozen=True)
 class ColumnNames(DataProfile):
     """Asks for a worker's profile without anything that it counts."""
@@ -197,8 +237,7 @@ class ColumnNames(DataProfile):
     def compute(self, worker: WorkerData) -> Profile:
         profile = super().compute(worker)
         columns = {
-            name: replace(column, filled=0, numbers=0, dates=0, repeats=False, has_negatives=False, unit_values=0)
-            for name, column in profile.columns.items()
+            name: _with_counts(column, [0] * len(_COUNTS), False, False) for name, column in profile.columns.items()
         }
         return replace(profile, labels=0, is_quantity=False, columns=columns)
 
@@ -208,9 +247,7 @@ class ProfileSums:
     """What `ColumnNames` leaves out."""
 
     quantities: int  # workers whose labels look like a quantity
-    columns: (
-        Tensor  # [columns, 6]: filled cells, numbers, dates, unit values, and workers with repeats and with negatives
-    )
+    columns: Tensor  # [columns, counts + 2]: those of `_COUNTS`, and the workers with repeats and with negatives
 
 
 @dataclass(frozen=True)
@@ -220,15 +257,15 @@ class ProfileCounts(Statistic[ProfileSums]):
     columns: tuple[str, ...]
 
     def zero(self, network: None) -> ProfileSums:
-        return ProfileSums(0, torch.zeros(len(self.columns), 6, dtype=torch.int64))
+        return ProfileSums(0, torch.zeros(len(self.columns), len(_COUNTS) + 2, dtype=torch.int64))
 
     def compute(self, worker: WorkerData) -> ProfileSums:
         profile = DataProfile().compute(worker)
         columns = (profile.columns.get(name, ColumnProfile(name)) for name in self.columns)
-        counts = [
-            (own.filled, own.numbers, own.dates, own.unit_values, own.repeats, own.has_negatives) for own in columns
-        ]
-        return ProfileSums(int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, 6))
+        counts = [[getattr(own, name) for name in (*_COUNTS, "repeats", "has_negatives")] for own in columns]
+        return ProfileSums(
+            int(profile.is_quantity), torch.tensor(counts, dtype=torch.int64).reshape(-1, len(_COUNTS) + 2)
+        )
 
 
 def shared_out(totals: Sequence[int], rows: Sequence[int]) -> Array:
@@ -245,7 +282,6 @@ def summed_profiles(workers: Workers) -> dict[str, Profile]:
     for name, (*counts, repeats, negatives) in zip(names, sums.columns.tolist(), strict=True):
         holders = [profile for profile in profiles.values() if name in profile.columns]
         shares = shared_out(counts, [profile.format.rows for profile in holders]).tolist()
-        for profile, (filled, numbers, dates, values) in zip(holders, shares, strict=True):
-            column = replace(profile.columns[name], repeats=repeats > 0, has_negatives=negatives > 0)
-            profile.columns[name] = replace(column, filled=filled, numbers=numbers, dates=dates, unit_values=values)
+        for profile, own in zip(holders, shares, strict=True):
+            profile.columns[name] = _with_counts(profile.columns[name], own, repeats > 0, negatives > 0)
     return {name: replace(profile, is_quantity=sums.quantities > 0) for name, profile in profiles.items()}

@@ -1,11 +1,15 @@
 """Recognising the columns that say which rows belong together, and the one that dates a row."""
 
 import re
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from feduq.data.tables.cells import Column
+from feduq.data.tables.column_names import key
 from feduq.data.tables.identifiers import has_repeats, identifying, spoken
+from feduq.errors import Refusal
 
 _PEOPLE = (
     "patient|pat|pt|subject|subj|person|participant|volunteer|respondent|individual|user|customer|client|member"
@@ -18,6 +22,10 @@ _NUMBERED = re.compile(rf"(^| )({_PEOPLE}|{_THINGS}) ?({_NUMBER})$|^(id )?(patie
 _PERSON, _THING = re.compile(rf"^({_PEOPLE})$"), re.compile(rf"^({_THINGS})$")
 _PLACE = re.compile(rf"^({_PLACES}) ?({_NUMBER})?$")
 _CODE = re.compile(r"\b(type|kind|category|class|status|source|disposition|level|reason|state|country|region|code)\b")
+_MEASURE = re.compile(
+    r"\b(age|years?|months?|weeks?|days?|hours?|time|date|period|height|weight|count|price|income)\b"
+    r"|\b(zip|post) ?(code)?$|\b(postal|plz)\b"
+)
 _OF_A_LIFE = re.compile(
     r"birth|\b(dob|born|bday|since|built|founded|hired?|joined|due)\b|geb(urt|oren|oorte|dat)|naissance|nacimiento"
     r"|nasci|expir|manufactur"
@@ -26,6 +34,8 @@ _OF_A_ROW = re.compile(r"^(date|day|month|week|time|date ?time|time ?stamp)$|vis
 _LONGEST = 12 * 365  # days between the deciles of a date whose name tells nothing; births lie further apart
 _MOST_GAPS = 0.1  # of a column that dates the rows
 _SPARSEST = 10  # numbers in the range of a numbering, for each that is used; a quantity has more
+# The rank correlation of two dates that move on together. A short table shows less, and so a steady gap counts too.
+_TOGETHER, _LOOSELY_TOGETHER, _STEADY_GAP = 0.8, 0.3, 180
 ENOUGH_VALUES = 10
 
 
@@ -41,16 +51,55 @@ def may_be_group(name: str, identifier: bool, numeric: bool) -> bool:
     return bool(named or (identifier and not _CODE.search(words)))
 
 
-def unit_values(column: Column) -> int:
-    """Return roughly how many values the column has, if it may name a group or dates the rows. Otherwise return 0.
+def names_no_unit(name: str) -> bool:
+    """Whether the name is that of a quantity, a code or a place, whose values new rows may well share."""
+    return any(names.search(spoken(name)) for names in (_MEASURE, _CODE, _PLACE))
 
-    The number is rounded down, so that it does not tell whether one more person is there.
-    """
+
+def time_order(name: str, moves: bool) -> tuple[bool, bool, str]:
+    """Return a key that sorts first the likeliest time among dates: by its name, and then if another `moves` with it."""
+    return not _OF_A_ROW.search(spoken(name)), not moves, key(name)
+
+
+@dataclass(frozen=True)
+class MovingDates:
+    """Finds those of a table's `dates` that move on with its time, as a discharge does with the admission."""
+
+    dates: tuple[Column, ...]
+    time: Column | None  # if the user named it
+
+    def __call__(self, _: Column) -> set[Column]:
+        """Return those dates, and with them the time."""
+        times = [self.time] if self.time else [own for own in self.dates if own.remembered(unit_values)]
+        moving = {time: {own for own in self.dates if own is not time and _together(own, time)} for time in times}
+        time = min(times, key=lambda own: time_order(own.name, bool(moving[own])), default=None)
+        return {time, *moving[time]} if time and moving[time] else set()
+
+
+def as_numbers(column: Column) -> np.typing.NDArray[np.float64]:
+    """Return the cells as numbers, with NaN for a gap. Words are numbered as they first appear."""
+    if column.mostly("number"):
+        return np.where(column.blank, np.nan, column.parsed("number").readings[0])
+    if not column.mostly("date"):
+        return np.where(column.blank, np.nan, column.words[1])
+    try:
+        return column.values("date", np.arange(len(column.raw)), "")
+    except Refusal:  # it is raised again, with advice, if the column is read
+        return np.full(len(column.raw), np.nan)
+
+
+def rough_count(count: int) -> int:
+    """Round a number of values down, so that it does not tell whether one more person is there."""
+    return count if count < ENOUGH_VALUES else ENOUGH_VALUES * 2 ** int(np.log2(count / ENOUGH_VALUES))
+
+
+def unit_values(column: Column) -> int:
+    """Return roughly how many values the column has, if it may name a group or dates the rows. Otherwise return 0."""
     if column.mostly("date"):
         count = len(np.unique(_days(column))) if _dates_rows(column) else 0
     else:
         count = len(column.words[0]) if _names_units(column) else 0
-    return count if count < ENOUGH_VALUES else ENOUGH_VALUES * 2 ** int(np.log2(count / ENOUGH_VALUES))
+    return rough_count(count)
 
 
 def _names_units(column: Column) -> bool:
@@ -74,6 +123,13 @@ def _dates_rows(column: Column) -> bool:
     if 2 * np.unique(days, return_counts=True)[1].max() > len(days):  # most rows were entered at once
         return False
     return bool(_OF_A_ROW.search(words) or np.ptp(np.quantile(days, [0.1, 0.9])) <= _LONGEST)
+
+
+def _together(first: Column, second: Column) -> bool:
+    both = pd.DataFrame({"first": as_numbers(first), "second": as_numbers(second)}).dropna()
+    steady = np.ptp((both["first"] - both["second"]).quantile([0.1, 0.9]).to_numpy()) <= _STEADY_GAP
+    correlation = both.corr("spearman", min_periods=ENOUGH_VALUES).to_numpy()[0, 1]
+    return bool(correlation >= (_LOOSELY_TOGETHER if steady else _TOGETHER))
 
 
 def _days(column: Column) -> np.typing.NDArray[np.float64]:

@@ -29,7 +29,7 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
     if share := config.get("sensitivity"):
         label = quoted(record.remarks.get("positive", "positive"))
         items.append(f"At least {percent(share)} of the class {label} are found, {_CONFIDENCE}.")
-    like = "those of the site that calibrated it" if _recalibrated(record) else "the workers' rows taken together"
+    like = "the rows of the site that calibrated it" if _recalibrated(record) else "the training rows"
     opening = "These are therefore only aims, for" if doubts else "For"
     sure = "the model is sure enough" if cap else "its set holds just the predicted label"
     if calibration.default_cap is not None:
@@ -52,9 +52,9 @@ def promises_section(record: Record, calibrated: Calibrated) -> list[str]:
 def new_rows(config: Mapping[str, Any], like: str, quote: Callable[[str], str]) -> str:
     """Say for which new rows the promises hold. `like` names the rows that calibrated the model."""
     return {
-        "group": f"a row of a new {quote(config.get('group', ''))} that is drawn like those in {like}",
-        "worker": f"a row of a new worker that is drawn like those behind {like}",
-        "time": f"a row of a later time, while things change no more than between the stretches of {like}",
+        "group": f"a row of a new {quote(config.get('group', ''))} from the same population as those in {like}",
+        "worker": f"a row from a new site, if it comes from the same population as the sites that gave {like}",
+        "time": f"a row from the period that follows {like}, if the data drifts no faster than it did within them",
     }.get(config.get("holdout_by", "row"), f"a new row that is drawn like {like}")
 
 
@@ -67,7 +67,7 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     named = (
         " that is not named above, or for a crossing of two" if calibration.subgroups else ", such as women or the old"
     )
-    site = "one site" if record.setup.holdout.by == "worker" else "a new site, at one worker"
+    site = "one site" if record.setup.holdout.by == "worker" else "a new site, at one training site"
     items += [
         "Anything for a single row. The promises are averages over new rows, and over which rows were held out. With "
         "few of those, this model's own coverage can be several points off.",
