@@ -10,6 +10,7 @@ from feduq.data.tables.unit_columns import as_numbers
 
 _YEAR = 365.25
 _LEAST_YEARS, _LEAST_ROWS = 1.5, 30
+_SEASON_WEIGHT = 4  # a season that is left out would fail whole months, at its peaks
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class TrendOutweighsSeason:
     target: Column
 
     def __call__(self, column: Column) -> bool:
-        """Whether knowing the month would make the answers for the next month worse.
+        """Whether knowing the month would clearly make the answers for the next month worse.
 
         With k years of rows, all rows lie k / 2 years back on average, and those of the next month's name (k + 1) / 2.
         So under a slope b the month adds b²(2k + 1) / 4 to the squared error, and takes away the season's variance.
@@ -31,7 +32,7 @@ class TrendOutweighsSeason:
         months = rows.groupby(np.floor(rows["years"] % 1 * 12))
         _, _, without = _line(rows - rows.mean(), 1)
         slope, error, within = _line(rows - months.transform("mean"), months.ngroups)
-        return bool(abs(slope) > 2 * error and slope**2 * (2 * span + 1) / 4 > without - within)
+        return bool(abs(slope) > 2 * error and slope**2 * (2 * span + 1) / 4 > _SEASON_WEIGHT * (without - within))
 
 
 def _line(offsets: pd.DataFrame, means: int) -> tuple[float, float, float]:

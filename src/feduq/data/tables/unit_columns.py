@@ -57,7 +57,7 @@ def names_no_unit(name: str) -> bool:
 
 
 def time_order(name: str, moves: bool) -> tuple[bool, bool, str]:
-    """Return a key that sorts first the likeliest time among dates: by its name, and then if another `moves` with it."""
+    """Return a key that sorts the likeliest time first: by its name, and then by whether another date `moves` too."""
     return not _OF_A_ROW.search(spoken(name)), not moves, key(name)
 
 
