@@ -121,9 +121,11 @@ def test_a_moving_date_may_have_gaps_and_stays_an_input_if_rows_are_held_out():
 
 
 @pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
-@pytest.mark.parametrize(("slope", "season", "read"), [(1, 0, False), (0, 2, True), (1, 2, True), (0, 0, True)])
-def test_the_month_is_no_input_where_a_trend_outweighs_the_season(slope, season, read):
-    frame = stays(span=1100)[["Aufnahme", "x", "y"]]
+@pytest.mark.parametrize(
+    ("span", "slope", "season", "read"), [(800, 1, 0, False), (1500, 1, 0, True), (800, 1, 2, True), (800, 0, 0, True)]
+)
+def test_the_month_is_no_input_where_a_trend_outweighs_the_season(span, slope, season, read):
+    frame = stays(span=span)[["Aufnahme", "x", "y"]]
     years = (frame["Aufnahme"] - dated(0)).dt.days / 365
     frame["y"] += slope * years + season * np.sin(2 * np.pi * years)
     assert ("Aufnahme's month" in inputs(frame)) == read

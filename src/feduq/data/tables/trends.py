@@ -10,6 +10,7 @@ from feduq.data.tables.unit_columns import as_numbers
 
 _YEAR = 365.25
 _LEAST_YEARS, _LEAST_ROWS = 1.5, 30
+_MOST_YEARS = 3  # of k years, the months can take up only 1 / k² of a trend's variance
 _SEASON_WEIGHT = 4  # a season that is left out would fail whole months, at its peaks
 
 
@@ -26,7 +27,7 @@ class TrendOutweighsSeason:
         So under a slope b the month adds b²(2k + 1) / 4 to the squared error, and takes away the season's variance.
         """
         rows = pd.DataFrame({"years": as_numbers(column) / _YEAR, "y": as_numbers(self.target)}).dropna()
-        if len(rows) < _LEAST_ROWS or (span := rows["years"].std() * np.sqrt(12)) < _LEAST_YEARS:
+        if len(rows) < _LEAST_ROWS or not _LEAST_YEARS <= (span := rows["years"].std() * np.sqrt(12)) < _MOST_YEARS:
             return False
         rows["y"] = rows["y"].rank()
         months = rows.groupby(np.floor(rows["years"] % 1 * 12))
