@@ -148,7 +148,10 @@ def cause(error: BaseException) -> str:
 
 
 def warn_of_withheld(withheld: Mapping[str, Iterable[str]]) -> None:
-    """Warn of each thing that a site withheld."""
+    """Warn of all that each site withheld, in one sentence that gives each reason once."""
     for site, things in withheld.items():
-        for what in things:
-            warn(f"{site} withheld {what}.")
+        by_reason: dict[str, list[str]] = {}
+        for what, over, rows in (thing.partition(", over ") for thing in things):
+            by_reason.setdefault(over + rows, []).append(what)
+        if by_reason:
+            warn(f"{site} withheld {'; '.join('; '.join(own) + reason for reason, own in by_reason.items())}.")

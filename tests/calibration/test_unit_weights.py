@@ -10,7 +10,7 @@ import torch
 
 import feduq
 from feduq.calibration.conformal import Histogram, thresholds, tolerance_bound
-from feduq.calibration.unit_weights import ONE, independent_rows, row_weights
+from feduq.calibration.unit_weights import ONE, in_steps, independent_rows, row_weights
 from feduq.federation.fixed_point import from_words, to_words
 
 LEVEL = Fraction(9, 10)
@@ -60,3 +60,11 @@ def test_one_patient_with_most_rows_does_not_narrow_the_intervals_of_new_patient
     y = x[:2000] + rng.normal(size=2000)
     assert np.isfinite(p.upper).all()
     assert ((p.lower <= y) & (y <= p.upper)).mean() > 0.85
+
+
+def test_weights_in_steps_are_alike_for_units_of_any_size_and_keep_every_running_sum_on_average():
+    for rows in (20, 37, 500):
+        weights = row_weights(np.zeros(rows, np.int64), torch.zeros(rows, dtype=torch.int64))
+        stepped = torch.stack([in_steps(weights, (number + 0.5) / 100) for number in range(100)])
+        assert stepped.unique().tolist() == [0, ONE // 4]
+        np.testing.assert_allclose(stepped.cumsum(1).double().mean(0), weights.cumsum(0), rtol=0, atol=ONE / 400)

@@ -130,14 +130,12 @@ def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
     tables(nearby, with_rare, (120, 90, 4), min_rows=5)
     with pytest.warns(FeduqWarning) as caught:
         predictor = feduq.fit("linear", **QUICK, target="outcome")
-    said = " ".join(str(warning.message) for warning in caught)
-    for what in (
-        "a withheld labels",
-        "a withheld the values of marker",
-        "b withheld categories of smoker",
-        "c withheld everything",
+    said = [str(warning.message) for warning in caught]
+    for site, what in zip(
+        "aabc", ("labels", "the values of marker", "categories of smoker", "everything"), strict=True
     ):
-        assert what in said
+        (sentence,) = (own for own in said if own.startswith(f"{site} withheld"))
+        assert what in sentence
     assert predictor.classes == ["gesünder", "ill"]
     assert "marker" not in [feature.name for feature in predictor._model.schema.features]
     for trace in (b"unique", b"pipe", digest("pipe").encode(), np.float64(123456.5).tobytes()):
@@ -147,9 +145,16 @@ def test_what_stands_for_few_rows_is_withheld_and_reported(nearby):
 def test_an_update_over_few_rows_is_the_unchanged_model(nearby):
     arrays(nearby, min_rows=5)
     start = feduq.fit("linear", **QUICK, calibration_share=0)
-    with pytest.warns(FeduqWarning, match="withheld updates"):
+    with pytest.warns(FeduqWarning, match="withheld .*updates"):
         probed = feduq.fit("linear", **QUICK, start_from=start, batch_size=1, local_steps=4)
     assert_same_weights(probed.state_dicts()[0], start.state_dicts()[0], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+def test_a_round_that_would_have_only_a_short_last_batch_is_filled_up(nearby):
+    arrays(nearby, min_rows=5)  # 70 to 72 rows, which leave 2 to 4 after two batches
+    job = QUICK | {"rounds": 3, "batch_size": 34, "local_steps": 1, "calibration_share": 0}
+    assert "updates" not in str(feduq.fit("linear", **job)._model.record.remarks["withheld"])
 
 
 def test_the_audit_log_accounts_for_every_byte_that_left(nearby):

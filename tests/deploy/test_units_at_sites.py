@@ -10,12 +10,14 @@ from samples import assert_same_weights, patients
 
 import feduq
 from feduq import FeduqError
+from feduq.calibration.unit_weights import ONE
 from feduq.config.settings import Settings
 from feduq.data.holdout import Holdout
 from feduq.data.times import Clock
 from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.errors import Refusal
 from feduq.inference.predictor import unwrap
+from feduq.statistics.held_out import ScoreHistograms
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -51,7 +53,14 @@ def test_masked_sites_split_as_a_simulation_does_and_a_roster_pins_the_unit(near
         feduq.fit("linear", **job, holdout_by="row")
 
 
-def test_ten_sites_with_a_roster_get_three_folds(nearby):
+def test_ten_sites_with_a_roster_get_three_folds_and_no_weight_tells_a_site(nearby, monkeypatch):
+    real, weights = ScoreHistograms.of_rows, []
+
+    def watched(self, worker):
+        weights.extend((found := real(self, worker)).scores.filled[1].tolist() + found.confidences.unique().tolist())
+        return found
+
+    monkeypatch.setattr(ScoreHistograms, "of_rows", watched)
     for at in range(10):
         patients(30, at)[["age", "outcome"]].to_csv(path := nearby.home / f"s{at}.csv", index=False)
         nearby.add(path.stem, path)
@@ -59,6 +68,7 @@ def test_ten_sites_with_a_roster_get_three_folds(nearby):
     model = feduq.fit("linear", federation=nearby.home / "fed", **JOB)
     assert (model.config["holdout_by"], model.config["members"]) == ("worker", 3)
     assert unwrap(model).record.held_out["rows"] == 300
+    assert {weight % (ONE // 4) for weight in weights} == {0}
 
 
 def test_a_site_with_a_roster_refuses_a_fold_of_two_and_keeps_its_first_cuts(tmp_path):
@@ -75,3 +85,14 @@ def test_a_site_with_a_roster_refuses_a_fold_of_two_and_keeps_its_first_cuts(tmp
     first = Clock("seen", True, tuple(map(float, range(21))))
     for clock in (first, replace(first, cuts=tuple(map(float, range(1, 22))))):
         assert split.pin_unit(Holdout(0.2, 0, by="time", clock=clock), {}, "a", roster) == first
+
+
+def test_a_site_with_a_roster_keeps_its_number_of_folds(nearby):
+    tables(nearby, lambda frame: frame[["age", "outcome"]])
+    nearby.agree_on_roster()
+    job = JOB | {"federation": nearby.home / "fed", "method": "cross-ensemble"}
+    with pytest.raises(FeduqError, match="at most 20 folds"):
+        feduq.fit("linear", **job, members=21)
+    feduq.fit("linear", **job, members=2)
+    with pytest.raises(FeduqError, match="members of its first, which was 2"):
+        feduq.fit("linear", **job, members=3)

@@ -9,7 +9,8 @@ from samples import OUTCOME, risks
 
 import feduq
 from feduq import FeduqError
-from feduq.jobs import calibrate
+from feduq.data.holdout import Holdout
+from feduq.jobs import calibrate, unseen_rows
 from feduq.worker.local_workers import LocalWorkers
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -114,3 +115,29 @@ def test_other_units_also_keep_their_folds_in_training_and_calibration(unit, mon
     monkeypatch.setattr(calibrate, "_out_of_fold", lambda *given: scored.extend(given[-1]) or real(*given))
     feduq.calibrate(second, dated(LATER)["north"])
     assert not any(noise in seen[member] for member, noise in zip(scored, GROWN["noise"], strict=True))
+
+
+def test_rounded_rows_put_the_promise_in_doubt_also_a_generation_later(first, tmp_path):
+    feduq.fit("linear", {"west": risks(150, 4)}, start_from=first[0], **BRIEF).save(tmp_path / "second")
+    assert not doubt(feduq.load(tmp_path / "second"))
+    with pytest.warns(feduq.FeduqWarning, match="some of its rows were changed"):
+        third = feduq.fit("linear", {k: v.round(2) for k, v in LATER.items()}, start_from=tmp_path / "second", **BRIEF)
+    assert doubt(third)
+
+
+def test_a_later_period_alone_fills_every_fold_and_a_column_that_has_widened_is_scaled_anew():
+    old = NORTH.assign(day=np.arange(300), age=NORTH["age"] / 100)
+    new = SOUTH.assign(day=320 + np.arange(200) // 5)
+    new.loc[7, "marker"] = 1e6
+    start = feduq.fit("linear", {"north": old}, time="day", **BRIEF)
+    second, seen = fit_and_watch({"north": new}, start_from=start)
+    assert [len(own) for own in seen.values()] == pytest.approx([160] * 5, abs=5)
+    assert not seen[0] & set(new["noise"][-30:])
+    before, after = ({own.name: own.std for own in model._model.schema.features} for model in (start, second))
+    assert after == before | {"age": pytest.approx(np.sqrt(np.mean((new["age"] - old["age"].mean()) ** 2)), rel=0.01)}
+
+
+def test_an_owner_keeps_its_lot_under_another_spelling():
+    holdout = Holdout(0.2, 0, by="worker", deal={"North": 0.1, "a/east": 0.3, "b/east": 0.5})
+    asked = [("a", "north"), ("b", "east"), ("c", "east"), ("a", "west")]
+    assert [unseen_rows._dealt_as(holdout, *own) for own in asked] == ["North", "b/east", None, None]

@@ -13,6 +13,7 @@ from feduq.data.rows import Index
 
 ONE = 2**24  # the weight of an independent row. Weights are integers, so that their sums are exact under masks.
 _CORRELATION = 0.25
+_STEP = ONE // 4
 
 
 def row_weights(units: Index | None, cells: Tensor) -> Tensor:
@@ -25,6 +26,16 @@ def row_weights(units: Index | None, cells: Tensor) -> Tensor:
     pairs = cells.numpy() * (units.max() + 1) + units
     _, pair, rows = np.unique(pairs, return_inverse=True, return_counts=True)
     return torch.from_numpy(np.rint(ONE / (1 + (rows[pair] - 1) * _CORRELATION))).long()
+
+
+def in_steps(weights: Tensor, chance: float) -> Tensor:
+    """Move the weights [..., bins] to nearby bins so that all are multiples of a step, which no unit's size sets.
+
+    A weight would otherwise tell how many rows its unit has, and so which site it is from. Every running sum along the
+    bins is rounded at `chance`, which is in [0, 1), and so keeps its expected value.
+    """
+    steps = (weights.cumsum(-1) + int(chance * _STEP)) // _STEP
+    return torch.diff(steps, prepend=steps.new_zeros((*steps.shape[:-1], 1))) * _STEP
 
 
 def independent_rows(units: Index | None, rows: int) -> float:

@@ -17,6 +17,7 @@ from feduq.seeds import derive
 
 THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others scale the scores
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
+MOST_PINNED_FOLDS = round(1 / SHARE_STEP)
 SALTS = 32  # the ways in which one seed can draw the groups' lots
 
 Range = tuple[float, float]  # of lots, without its end
@@ -80,6 +81,10 @@ class Holdout:
         if self.group and rows.groups is None and isinstance(rows.x, Table) and key(self.group) in rows.x.cells.columns:
             return replace(rows, groups=groups_in(rows.x, self.group))
         return rows
+
+    def has_companions(self, worker: str) -> bool:
+        """Return whether the worker is held out whole and shares its lot, as under masks."""
+        return self.by == "worker" and list(self.deal.values()).count(self.deal.get(worker, -1)) > 1
 
     @property
     def range(self) -> Range:

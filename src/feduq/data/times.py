@@ -20,12 +20,14 @@ class Clock:
     column: str
     dates: bool  # or else numbers
     cuts: tuple[float, ...] = ()  # rising, from about the first time to about the last
+    later: tuple[tuple[float, ...], ...] = ()  # the cuts of each period that a further training has added
 
     def __post_init__(self) -> None:
         """Raise ValueError for cuts that no job makes, so that a site rejects a request with them."""
-        rising = len(self.cuts) == STRETCHES + 1 and (np.diff(self.cuts) >= 0).all() and self.cuts[0] < self.cuts[-1]
-        if self.cuts and not (rising and np.isfinite(self.cuts).all()):
-            raise ValueError("the cuts of time do not rise")
+        for cuts in (self.cuts, *self.later) if self.cuts else ():
+            rising = len(cuts) == STRETCHES + 1 and (np.diff(cuts) >= 0).all() and cuts[0] < cuts[-1]
+            if not (rising and np.isfinite(cuts).all()):
+                raise ValueError("the cuts of time do not rise")
 
     def times(self, rows: Rows) -> Array:
         """Return each row's time, [N], with NaN where it has none."""
@@ -34,17 +36,24 @@ class Clock:
         return table.cells.column(self.column).values("date" if self.dates else "number", table.rows, advice)
 
     def ages(self, rows: Rows) -> Array:
-        """Return the share of the rows that are later than each, [N], as the cuts tell it, or NaN without a time.
+        """Return the share of its period's rows that are later than each, [N], by the cuts, or NaN without a time.
 
-        Beyond the cuts the clock is mirrored, so that later years also fall into unbroken stretches of every fold.
+        Beyond a period's cuts the clock is mirrored, so that other times also fall into unbroken stretches.
         """
         times = self.times(rows)
         if not self.cuts:
             return share_later(times)
-        first, last = self.cuts[0], self.cuts[-1]
-        mirrored = last - np.abs((times - first) % (2 * (last - first)) - (last - first))
-        times = np.where((first <= times) & (times <= last), times, mirrored)
-        return np.interp(times, self.cuts, np.linspace(1, 0, len(self.cuts)))
+        ages = _by_cuts(times, self.cuts)
+        for cuts in self.later:
+            ages = np.where(times >= cuts[0], _by_cuts(times, cuts), ages)
+        return ages
+
+
+def _by_cuts(times: Array, cuts: tuple[float, ...]) -> Array:
+    first, last = cuts[0], cuts[-1]
+    mirrored = last - np.abs((times - first) % (2 * (last - first)) - (last - first))
+    times = np.where((first <= times) & (times <= last), times, mirrored)
+    return np.interp(times, cuts, np.linspace(1, 0, len(cuts)))
 
 
 def share_later(times: Array) -> Array:

@@ -32,7 +32,7 @@ def described(record: Record) -> dict[str, Any]:
     setup = {"schema": record.setup.schema.to_json(), "model": asdict(record.setup.model)}
     setup |= {"holdout": asdict(record.setup.holdout)}
     rest = {name: value for name, value in vars(record).items() if name != "setup"}
-    rest["ancestors"] = list(map(asdict, record.ancestors))
+    rest |= {"ancestors": list(map(asdict, record.ancestors)), "sketch": asdict(record.sketch)}
     return rest | setup | {"fingerprint": str(record.fingerprint), "cost": asdict(record.cost)}
 
 

@@ -9,6 +9,7 @@ from feduq.calibration.statuses import Calibrated
 from feduq.config.settings import READING, SHAPING, Settings, parse_settings
 from feduq.data import sources
 from feduq.data.arrays import as_input
+from feduq.data.row_sketch import Sketch
 from feduq.data.rows import Rows
 from feduq.data.tensor_fields import has_fields
 from feduq.federation.protocol import Setup
@@ -28,6 +29,7 @@ class Ancestor:
 
     workers: dict[str, int] = field(default_factory=dict)
     date: str | None = None
+    sketch: Sketch = field(default_factory=Sketch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +54,14 @@ class Record:
     target_name: str | None = None  # of the Series that held the labels
     sealed_split: str = ""  # in a pinned site's own copy: its held-out rows, which only its rows open
     date: str | None = None  # the day of training; models before format 4 have none
+    sketch: Sketch = field(default_factory=Sketch)  # of its rows, where their lots follow from their content
     ancestors: tuple[Ancestor, ...] = ()  # the latest first
 
     @property
     def lineage(self) -> tuple[Ancestor, ...]:
         """This training and all earlier ones, the latest first. Before format 4, a start left only its path."""
         unknown = (Ancestor(),) * self.names_path("start_from")
-        return Ancestor(workers=self.workers, date=self.date), *(self.ancestors or unknown)
+        return Ancestor(workers=self.workers, date=self.date, sketch=self.sketch), *(self.ancestors or unknown)
 
     @property
     def lots_stay(self) -> bool:

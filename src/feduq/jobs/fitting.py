@@ -124,6 +124,7 @@ class Fitting:
             worker_fingerprints=summary.worker_fingerprints,
             class_counts=summary.class_counts,
             date=date.today().isoformat(),
+            sketch=summary.sketch,
             ancestors=start.record.lineage if isinstance(start, TrainedModel) else (Ancestor(),) * (start is not None),
         )
         factory, scores = self.arguments.factory, self.arguments.scores

@@ -13,7 +13,7 @@ from scipy.stats import mannwhitneyu
 from feduq.calibration.scaling import Scaling
 from feduq.config.settings import Settings
 from feduq.data.checksums import fingerprint, joint_fingerprint
-from feduq.data.holdout import draw_lots, fold_of
+from feduq.data.holdout import Holdout, draw_lots, fold_of
 from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.table import Table
@@ -47,7 +47,9 @@ def unseen_rows(
         worker = owner if owner in dealt and owner in record.workers else _worker_of(record, owner, own)
         lots = np.full(len(own), np.nan)  # of new rows
         if worker or not (all_new or (dealt and owner not in record.workers) or _is_new(record, owner, own)):
-            if by_key:
+            if by_key and holdout.by == "worker" and not (worker := worker or _dealt_as(holdout, name, owner)):
+                _warn_of_unknown(owner)
+            elif by_key:
                 lots = draw_lots(worker or owner, own, holdout)
                 if holdout.clock and not folds and len(record.lineage) == 1:  # training ended before the last stretch
                     lots[holdout.clock.times(own) > holdout.clock.cuts[-1]] = np.nan
@@ -124,6 +126,13 @@ def _is_new(record: Record, owner: str, rows: Rows) -> bool:
     names = [f"/{category(name)}" for training in record.lineage for name in training.workers]
     known = rows.owners is not None and all(training.workers for training in record.lineage)
     return known and not any(name.endswith(f"/{category(owner)}") for name in names)
+
+
+def _dealt_as(holdout: Holdout, file: str, owner: str) -> str | None:
+    """Return the name under which an owner was dealt its lot, however it is spelt, or None if that is not plain."""
+    alike = [name for name in holdout.deal if f"/{category(name)}".endswith(f"/{category(owner)}")]
+    named = [name for name in alike if name in (owner, f"{file}/{owner}")] or alike
+    return named[0] if len({holdout.deal[name] for name in named}) == 1 else None
 
 
 def _as_dealt(record: Record, name: str, rows: Rows, settings: Settings) -> dict[str, Rows]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from feduq.checkpoints.folder import Checkpoints
 from feduq.config.settings import RuntimeSettings, Settings, as_config
 from feduq.data.rows import Rows
-from feduq.errors import listing
+from feduq.errors import listing, warn_of_withheld
 from feduq.federation.protocol import Setup, Workers
 from feduq.models.calling_conventions import Link
 from feduq.models.factories import Factory
@@ -99,7 +99,10 @@ def real_sites(
         reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
         names = list(roster.sites) if roster else None
         sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), tried, checkpoints, names)
-        yield MaskedWorkers(sites, roster, tried, settings.weighting == "size") if roster else sites
+        try:
+            yield MaskedWorkers(sites, roster, tried, settings.weighting == "size") if roster else sites
+        finally:  # it may be why the job failed
+            warn_of_withheld(exchanges.withheld)
         sites.release()
         if exchanges.absent:
             log.info(f"Exchanges that sites missed: {listing(f'{k} {n:,}' for k, n in exchanges.absent.items())}.")

@@ -10,7 +10,9 @@ from feduq.data.tables.column_names import key
 from feduq.data.tables.windows import series_columns
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
+from feduq.inference.trained_model import TrainedModel
 from feduq.planning.arguments import Arguments
+from feduq.planning.start_from import with_wider_scales
 from feduq.planning.units import fixed_inputs
 from feduq.preprocessing.encoder_choice import derived_encoder
 from feduq.preprocessing.public_schema import public_schema
@@ -32,7 +34,7 @@ def find_schema(
     if isinstance(given, Schema):
         given = _for_this_job(given, settings)
     if settings.epsilon or settings.schema:
-        summary = public_schema(workers, settings, encoding.standardise, given)
+        summary = public_schema(workers, settings, encoding.standardise, given, bool(arguments.federation))
         given = summary.schema
     if settings.epsilon:
         _check_labels(worker_rows, summary.schema)
@@ -40,6 +42,8 @@ def find_schema(
         assert not isinstance(given, Declaration)
         summary = infer_schema(workers, settings, encoding, given)
         warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
+        if isinstance(arguments.start, TrainedModel) and settings.rounds != 0 and arguments.rules.wider_scales:
+            summary = replace(summary, schema=with_wider_scales(summary.schema, workers, settings.min_rows))
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))

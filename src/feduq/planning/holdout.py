@@ -8,8 +8,9 @@ from feduq.calibration.private_calibration import private_share, rows_for_a_thre
 from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import DELTA, Settings, as_config
-from feduq.data.holdout import SHARE_STEP, Holdout, on_grid
-from feduq.errors import warn_on_card
+from feduq.data.holdout import MOST_PINNED_FOLDS, SHARE_STEP, Holdout, on_grid
+from feduq.data.row_sketch import SketchSums
+from feduq.errors import FeduqError, warn_on_card
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.planning.arguments import Arguments
@@ -43,6 +44,8 @@ def choose_holdout(
     before = start.record if isinstance(start, TrainedModel) else None
     if share is None:
         share = (before and min(before.setup.holdout.share, _unseen_share(before))) or needed
+    if pinned and any(which_cross(arguments, settings)) and (settings.members or 0) > MOST_PINNED_FOLDS:
+        raise FeduqError(f"Sites with a roster take at most {MOST_PINNED_FOLDS} folds. Lower members.")
     if crosses := share > 0 and only_folds(arguments, settings):  # that of the first member, on the grid if need be
         share = 1 / max(2, settings.members or 0)
         share = on_grid(share - SHARE_STEP + 1e-6) if pinned else share
@@ -81,6 +84,20 @@ def _doubt_of_split(
         return f"it had {folds} folds and not {settings.members}" if folds else "it trained on all folds but the first"
     unseen = _unseen_share(before)
     return f"it held out a share of only {unseen:g} and trained on the rest" if share > unseen else ""
+
+
+def draws_by_content(holdout: Holdout) -> bool:
+    """Return whether a row draws another lot when one of its values changes."""
+    return holdout.share > 0 and holdout.by == "row" and holdout.content is not None
+
+
+def with_changes_noticed(holdout: Holdout, arguments: Arguments, rows: SketchSums) -> Holdout:
+    """Return the rule with a doubt if rows that stand behind the start's weights seem to be here with other values."""
+    lineage = arguments.start.record.lineage if isinstance(arguments.start, TrainedModel) else ()
+    if not holdout.doubt and any(rows.may_have_changed(own.sketch) for own in lineage):
+        doubt = "some of its rows were changed or replaced, so that they count as new. Fit afresh, or undo the changes"
+        warn_of_doubt(holdout := replace(holdout, doubt=doubt))
+    return holdout
 
 
 def _unseen_share(model: Record) -> float:

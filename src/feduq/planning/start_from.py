@@ -1,10 +1,12 @@
 """Going on from a finished model: opening `start_from`, and the settings and weights that it brings along."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load
 
@@ -12,14 +14,19 @@ from feduq.checkpoints.migrations import Rules
 from feduq.config.config_file import unfit_optimizers
 from feduq.config.settings import DECISIONS, FIELDS, OWN, READING, SHAPING, parse_settings
 from feduq.data.tables.column_names import key
-from feduq.errors import FeduqError, warn
+from feduq.encoders.table import Feature, TableEncoder
+from feduq.errors import FeduqError, listing, warn
+from feduq.federation.protocol import Workers
 from feduq.inference.model_files import load_model
 from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.trained_model import TrainedModel
 from feduq.models.factories import Factory
 from feduq.models.network import Network
 from feduq.models.weight_layout import State
+from feduq.preprocessing.distributions import pooled_distributions
 from feduq.progress import log
+from feduq.schema.schema import Schema
+from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
 
 # The settings that a model which is trained further brings along, unless the user says otherwise.
 _INHERITED = (
@@ -39,6 +46,7 @@ _INHERITED = (
     *DECISIONS,
 )
 ARCHITECTURE = ("hidden", "width", "dropout", "norm")
+_WIDER = 3  # times a start's spread, beyond which a number is scaled anew
 
 
 def open_start(
@@ -112,6 +120,31 @@ def inherit_settings(
     if given.get("rounds") == 0 and len(start.posterior.members) > 1:
         result.setdefault("members", len(start.posterior.members))
     return result
+
+
+def with_wider_scales(schema: Schema, workers: Workers, min_rows: int) -> Schema:
+    """Return a start's schema with a new spread for each number that the workers' rows move far more than its own did.
+
+    Inputs of many standard deviations would make training diverge. Wild values do not count.
+    """
+    numbers = [own for own in schema.features if own.kind == "number" and own.limit > _WIDER]
+    if not numbers or not isinstance(schema.encoder, TableEncoder):
+        return schema
+    plain = TableEncoder.with_features([Feature(own.name, "number") for own in numbers])
+    _, mean, std = pooled_moments(workers, InputMoments(plain))
+    centres, most = np.array([own.mean for own in numbers]), np.array([_WIDER * own.std for own in numbers])
+    if (np.hypot(std, mean - centres) <= most).all():
+        return schema
+    found = pooled_distributions(lambda edges: workers.total(InputHistograms(edges, plain)), mean, std, min_rows)
+    wider = {}
+    for own, values, plain_spread in zip(numbers, found, np.hypot(std, mean - centres), strict=True):
+        middle, spread = values.without_wild.moments() if values.rows else (own.mean, 0.0)
+        if (spread := min(plain_spread, np.hypot(spread, middle - own.mean))) > _WIDER * own.std:
+            wider[own.name] = replace(own, std=float(spread))
+    if wider:
+        log.info(f"Scaled anew, since they lie far wider than in the model to start from: {listing(wider)}.")
+    features = tuple(wider.get(own.name, own) for own in schema.features)
+    return replace(schema, encoder=replace(schema.encoder, features=features))
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:

@@ -10,6 +10,7 @@ from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.holdout import SHARE_STEP, THRESHOLD_SHARE, THRESHOLDS, Holdout, fold_of
 from feduq.data.tables.column_names import key
+from feduq.data.times import STRETCHES, Clock
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.federation.summed_workers import LEAST_WORKERS
@@ -18,6 +19,7 @@ from feduq.methods.cross_ensemble import FOLDS
 from feduq.planning.arguments import Arguments
 from feduq.planning.holdout import warn_of_doubt
 from feduq.planning.method_choice import only_folds
+from feduq.preprocessing.distributions import Distribution
 from feduq.preprocessing.schema_inference import DataSummary
 from feduq.preprocessing.unit_choice import with_cuts
 from feduq.seeds import derive
@@ -26,6 +28,7 @@ from feduq.statistics.counts import GroupSpread
 _ENOUGH_WORKERS = 10  # to stand for a new one
 _EVEN = 0.25  # the part of its rows that a fold may lack
 _SHARE_OF_WORKERS, _MOST_SHARE = 0.25, 0.5
+_BEYOND = 0.01  # of a period's rows, and a few more, may lie beyond its last cut, and keep their lots
 
 
 def fixed_inputs(arguments: Arguments) -> list[str] | None:
@@ -111,9 +114,10 @@ def by_unit(
         return replace(holdout, deal=_with_newcomers(deal, summary.row_counts, folds or FOLDS))
     if unit != "time" or summary.clock is None:
         return holdout
-    if kept:
-        return replace(holdout, clock=kept.clock)
     clock, found = with_cuts(summary.clock, workers, settings.min_rows)
+    if start and kept and kept.clock:
+        rows = sum(start.record.workers.values())
+        return replace(holdout, clock=_with_later_period(kept.clock, rows, found, settings.min_rows))
     if not clock.cuts:
         raise FeduqError(f'All rows have the same "{clock.column}", so time splits nothing. Set holdout_by row.')
     ages, share = np.interp(found.values, clock.cuts, np.linspace(1, 0, len(clock.cuts))), holdout.share
@@ -122,6 +126,22 @@ def by_unit(
         while share < _MOST_SHARE and found.counts[THRESHOLDS.holds(ages, (0, share))].sum() < found.rows * share / 3:
             share = round(share + SHARE_STEP, 6)
     return replace(holdout, clock=clock, share=share)
+
+
+def _with_later_period(clock: Clock, rows: int, found: Distribution, min_rows: int) -> Clock:
+    """Return the clock of a model of that many rows, with cuts of their own for the times in `found` that follow it.
+
+    Every fold then has its share of the new period, however long that is, and the first has the latest rows.
+    """
+    first, *_, last = (clock.cuts, *clock.later)[-1]
+    begin = last + (last - first) * (_BEYOND + 2 * min_rows / rows)
+    values, counts = (own[(found.values > begin) & (found.counts > 0)] for own in (found.values, found.counts))
+    if counts.sum() < min_rows:
+        return clock
+    end = values[counts[::-1].cumsum()[::-1] >= min_rows][-1]
+    middles = (counts.cumsum() - counts / 2) / counts.sum()
+    cuts = np.interp(np.linspace(0, 1, STRETCHES + 1)[1:], middles, values).clip(max=end)
+    return replace(clock, later=(*clock.later, (begin, *cuts.tolist())))
 
 
 def _start(arguments: Arguments) -> TrainedModel | None:

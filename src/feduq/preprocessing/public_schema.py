@@ -19,15 +19,16 @@ from feduq.tasks.regression import Regression
 
 
 def public_schema(
-    workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None
+    workers: Workers, settings: Settings, standardise: bool, given: Schema | Declaration | None, real: bool
 ) -> DataSummary:
     """Return the schema and the row counts, asking the workers for nothing but `PublicFacts`.
 
-    `given` is the schema of a model that is trained further, or the user's declaration.
+    `given` is the schema of a model that is trained further, or the user's declaration. With epsilon, `real` sites
+    name no label, since a name has no noise.
     """
     open_target = given is None or (isinstance(given, Declaration) and given.task is None)
     classes = open_target and settings.task in (None, "classification") and not settings.positive
-    facts = workers.by_worker(PublicFacts(classes))
+    facts = workers.by_worker(PublicFacts(classes and not (real and settings.epsilon)))
     schema = given if isinstance(given, Schema) else _declared_schema(facts, settings, standardise, given)
     if isinstance(given, Schema) and isinstance(given.task, Regression):  # these rows may have another sign
         schema = replace(schema, task=replace(given.task, nonnegative=False))

@@ -8,6 +8,7 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.checksums import joint_fingerprint
+from feduq.data.row_sketch import Sketch
 from feduq.data.times import Clock
 from feduq.encoders.table import Feature
 from feduq.errors import warn_of_data
@@ -38,6 +39,7 @@ class DataSummary:
     text: Feature | None = None  # the column that a backbone is to read
     unit_columns: dict[str, Any] = field(default_factory=dict)  # the settings `group` and `time` that real sites led to
     clock: Clock | None = None  # without its cuts
+    sketch: Sketch = field(default_factory=Sketch)
 
     @property
     def unseen_shares(self) -> tuple[float, float]:

@@ -16,10 +16,11 @@ from feduq.config.settings import parse_settings
 from feduq.data.holdout import SALTS, SHARE_STEP, THRESHOLDS, TRAINING, Holdout, group_lots
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
+from feduq.data.row_sketch import SketchSums
 from feduq.data.tables.column_names import category, digest, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal, listing
-from feduq.federation.queries import Query, Statistic, WorkerData
+from feduq.federation.queries import Query, Statistic, WorkerData, add
 from feduq.models.network import Network
 from feduq.tasks.registry import AnyTask
 
@@ -294,3 +295,28 @@ class ThresholdRows(Statistic[Tensor]):
         if len(places) and (units := worker.units(places)) is not None:
             classes = torch.stack([classes, torch.from_numpy(units)]).unique(dim=1)[0]
         return classes.bincount(minlength=len(self.zero(network)))
+
+
+_MOST_INPUTS, _BATCH = 256, 1024
+_FEWEST_ROWS = 100  # the sums of fewer would confirm a guess at one of them
+
+
+@dataclass(frozen=True)
+class RowSketch(Statistic[SketchSums]):
+    """Sums all rows. A process with few gives zeros. Rows that are read anew for every batch give only their lots."""
+
+    row_set, pooled = TRAINING, True
+
+    def zero(self, network: Network) -> SketchSums:
+        return SketchSums.of(np.zeros(0), np.zeros((0, 0)))
+
+    def compute(self, worker: WorkerData) -> SketchSums:
+        encoded, total = worker.get_encoded(), self.zero(worker.get_network())
+        if len(places := worker.folds(1)[0].all_places) < max(_FEWEST_ROWS, worker.min_rows, worker.crowd.min_rows):
+            return total
+        lots = np.concatenate(list(encoded.lots.values()))
+        for part in np.array_split(places, -(-len(places) // _BATCH)):
+            x = torch.zeros(len(part), 0) if encoded.streamed else encoded.batch(part)[0].reshape(len(part), -1)
+            inputs = x[:, :: 1 + x.shape[1] // _MOST_INPUTS].cpu().double().nan_to_num(0, 0, 0).numpy()
+            total = add(total, SketchSums.of(lots[part], inputs))
+        return total

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.calibration.conformal import Histogram
 from feduq.calibration.promises import CONFIDENCES, Histograms, Promises
 from feduq.calibration.scaling import SLOPES, LogLoss, Scaling, log_loss
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
-from feduq.calibration.unit_weights import independent_rows
+from feduq.calibration.unit_weights import in_steps, independent_rows
 from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS, RowSet
 from feduq.data.rows import Index
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
@@ -23,6 +24,7 @@ from feduq.inference.local_calibration import RowsAtHand
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
+from feduq.seeds import derive
 from feduq.statistics.moments import shareable_labels
 
 
@@ -195,9 +197,10 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         hidden = np.isin(outputs.subgroups, self._too_small(worker))
         outputs = replace(outputs, subgroups=np.where(hidden, -1, outputs.subgroups))
         withheld = len(worker.all_places) - len(worker.places) + int(hidden.any(1).sum())
-        return replace(
-            self._of(worker.get_network(), outputs, torch.cat(targets), worker.units(worker.places)), withheld=withheld
-        )
+        found = self._of(worker.get_network(), outputs, torch.cat(targets), worker.units(worker.places))
+        if worker.get_encoded().holdout.has_companions(worker.name):
+            found = _in_steps(found)
+        return replace(found, withheld=withheld)
 
     def _too_small(self, worker: WorkerData) -> list[int]:
         """Return the subgroups that have too few of a site's rows. A score in one would all but name its row."""
@@ -210,6 +213,19 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         return RowsAtHand(network.schema.task, outputs, targets, units).histograms(
             self.calibrated, self.scaling, self.promises
         )
+
+
+def _in_steps(found: Histograms) -> Histograms:
+    """Return a site's histograms with weights that do not tell it from the others in a masked sum."""
+    chance = derive("steps", *found.scores.filled[0].tolist()) / 2**63  # which only these scores give
+
+    def stepped(own: Histogram) -> Histogram:
+        bins, weights = own.filled
+        weights = in_steps(weights, chance)
+        return replace(own, filled=torch.stack([bins, weights])[:, weights > 0])
+
+    scores, distances, positives = map(stepped, (found.scores, found.distances, found.positives))
+    return Histograms(scores, distances, positives, in_steps(found.confidences, chance))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from feduq.data.rows import Array, Index, Rows
 from feduq.errors import Refusal, warn
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.network import Network
-from feduq.seeds import derive
+from feduq.seeds import derive, shuffled
 from feduq.worker.engine import UserCode, WorkItem
 from feduq.worker.local_workers import LocalWorkers, Prepared
 
@@ -29,7 +29,8 @@ class SiteWorker(LocalWorkers):
 
     def _prepare(self, setup: Setup) -> Prepared:
         setup.schema.check(self._rows)
-        if (content := setup.holdout.content) is not None and (setup.private or content != setup.schema.column_kinds):
+        content, inputs = setup.holdout.content, [own[:2] for own in setup.schema.column_kinds]
+        if content is not None and (setup.private or [own[:2] for own in content] != inputs):
             raise Refusal("Its rows draw their lots by all the model's inputs, and with epsilon by none.")
         prepared, task, holdout = super()._prepare(setup), setup.schema.task, setup.holdout
         unknown = (task.class_of(task.encode(self._rows.labels)) < 0).numpy()  # no site may name their label
@@ -68,7 +69,11 @@ class SiteWorker(LocalWorkers):
         item = super()._work_item(request, assignment, prepared)
         if item is None or request.plan.noise or not len(item.rows):
             return item
-        # A gradient over a row or two, as of an epoch's last batch, all but spells them out.
+        # A gradient over a row or two all but spells them out. So an epoch's short last batch alone is filled up.
+        if len(item.batch_sizes) == 1 and len(item.rows) < self.crowd.min_rows:
+            others = np.setdiff1d(self._training_rows(request, assignment), item.rows)
+            rows = np.concatenate([item.rows, others[shuffled(len(others), item.seed)]])[: request.plan.batch_size]
+            item = item._replace(rows=rows, batch_sizes=np.array([len(rows)]))
         if len(self._enough(np.unique(item.rows), "updates")):
             return item
         return item._replace(rows=item.rows[:0], batch_sizes=item.batch_sizes[:0])

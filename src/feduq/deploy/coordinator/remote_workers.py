@@ -19,7 +19,7 @@ from feduq.deploy.coordinator.site_requests import Ask, SiteRequests
 from feduq.deploy.frozen_weights import FrozenWeightsSender
 from feduq.deploy.large_tensors import by_parts
 from feduq.deploy.wire import Masking, ModelPart, QueryRequest, SiteReply, SiteRequest, Terms, Upload
-from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.errors import FeduqError, Refusal, listing, warn
 from feduq.federation.protocol import Assignment, Setup, TrainReply, TrainRequest, Workers
 from feduq.federation.queries import Query, Reply, Statistic
 from feduq.inference.model_files import SHARED_FILES
@@ -77,7 +77,6 @@ class RemoteWorkers(Workers):
             if roster and not set(self._sites) <= set(roster):
                 raise FeduqError("Cannot resume: the roster has changed. Undo that, or start again.")
             exchanges.absent.update(facts["absent"])
-            warn_of_withheld(exchanges.withheld)
             # Another release stored other replies, so every site must reply to the set-up again.
             self._all_needed = facts.get("version") != wire.VERSION
             if not self._all_needed:

@@ -16,7 +16,7 @@ from feduq.deploy.flower_messages import Batch
 from feduq.deploy.frozen_weights import FrozenWeightsMissing
 from feduq.deploy.large_tensors import PartMissing, part_of
 from feduq.deploy.wire import PartName, SiteReply, SiteRequest
-from feduq.errors import FeduqError, Refusal, listing, warn, warn_of_withheld
+from feduq.errors import FeduqError, Refusal, listing, warn
 from feduq.federation.protocol import LARGEST_MESSAGE
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.progress import log
@@ -232,7 +232,7 @@ class SiteRequests:
                 return
 
     def _opened(self, name: str, outcome: wire.Pieces | Refusal, ask: Ask) -> Any:
-        """Decode and check one reply, warn of what the site withheld, and return its content."""
+        """Decode and check one reply, note what the site withheld, and return its content."""
         try:
             if isinstance(outcome, Refusal):
                 raise outcome
@@ -257,7 +257,6 @@ class SiteRequests:
         for what in map(_printable, reply.withheld):
             if what not in self.withheld.setdefault(name, []) and len(self.withheld[name]) < 20:
                 self.withheld[name].append(what)
-                warn_of_withheld({name: [what]})
         return content
 
     def _note_absence(

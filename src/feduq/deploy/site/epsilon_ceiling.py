@@ -86,8 +86,8 @@ class Ceiling:
             raise Refusal(f"{why} takes no window, of which a row may be in many.")
         if self.filter and not set(reading.missing) <= set(self._settings.missing):
             raise Refusal(f"{why} takes missing only from its own options.")
-        if self.filter and query and reading.positive and query.arguments.get("classes"):
-            raise Refusal(f"{why} does not tell whether any row is positive.")
+        if query and query.arguments.get("classes"):
+            raise Refusal(f"{why} names no label. Declare the classes with --schema, and pass epsilon.")
 
     def check_fits(self, request: SiteRequest, split: str, approved: bool) -> None:
         """Refuse a request whose job would pass the ceiling, or the ε that it was `approved` with.

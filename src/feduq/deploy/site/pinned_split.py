@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from feduq.atomic_write import write_whole
 from feduq.config.settings import Settings
-from feduq.data.holdout import Holdout
+from feduq.data.holdout import MOST_PINNED_FOLDS, Holdout
 from feduq.data.tables.column_names import key
 from feduq.data.times import Clock
 from feduq.deploy.folders import FORMAT
@@ -45,12 +45,14 @@ class PinnedSplit:
         self._compare(choices, pinned)
 
     def pin_unit(
-        self, holdout: Holdout, reading: Mapping[str, Any], site: str, roster: Collection[str]
+        self, holdout: Holdout, reading: Mapping[str, Any], site: str, roster: Collection[str], folds: int = 0
     ) -> Clock | None:
-        """Refuse a split by other units than an earlier job's, or record them. Return the clock with the first cuts.
+        """Refuse other units or `folds` than an earlier job's, or record them. Return the clock with the first cuts.
 
         A split of whole sites goes with any other, as long as the same three or more always stay together.
         """
+        if folds > MOST_PINNED_FOLDS:
+            raise Refusal(f"It has a roster, and so takes at most {MOST_PINNED_FOLDS} folds. Lower members.")
         salt, pinned = self._stored()
         if holdout.by == "worker":
             choices: dict[str, Any] = {f"fold among {derive(*sorted(roster)):x}": _companions(holdout, site, roster)}
@@ -59,6 +61,7 @@ class PinnedSplit:
             self._compare({"group": key(group) or None} if pinned.get("group") else {}, pinned)
             choices = {"holdout_by": "time" if holdout.by == "time" else "group" if group else "row"}
             choices |= {"chosen group": key(group) or None, "time": clock and key(clock.column)}
+            choices |= {"members": folds} if folds else {}
         self._compare(choices, pinned)
         choices |= {"clock": asdict(holdout.clock)} if holdout.clock else {}
         self._write(salt, choices, pinned)

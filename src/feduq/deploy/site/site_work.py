@@ -41,7 +41,9 @@ from feduq.models.network import Network, choose_device
 from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
+from feduq.statistics.counts import MemberRows
 from feduq.statistics.profiles import Profile
+from feduq.statistics.second_moments import FoldSums
 from feduq.statistics.site_comparison import Differences
 from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
@@ -205,12 +207,12 @@ class SiteWork:
             self._ceiling.check_fits(request, _split_name(worker, setup), self._policy.approve)
             data.check_readable(setup.schema.encoder)
             if isinstance(operation, TrainRequest) or operation.row_set != "test":
-                self._check_unit(request, setup, data, worker)
+                self._check_unit(request, setup, data, worker, _folds(operation))
             operation = self._with_weights(operation, self._network(setup), request.frozen)
         return operation
 
-    def _check_unit(self, request: SiteRequest, setup: Setup, data: SiteData, worker: SiteWorker) -> None:
-        """Refuse a unit of the split that the site does not allow. With a roster, pin it."""
+    def _check_unit(self, request: SiteRequest, setup: Setup, data: SiteData, worker: SiteWorker, folds: int) -> None:
+        """Refuse a unit of the split that the site does not allow. With a roster, pin it and the `folds`."""
         holdout, roster = setup.holdout, self._policy.roster
         if setup.private and (holdout.by != "row" or holdout.group):
             raise Refusal("A private run holds its rows out at random.")
@@ -218,7 +220,7 @@ class SiteWork:
             data.check_open([holdout.clock.column])
             check_columns(request, [holdout.clock.column])
         if self._split and roster and isinstance(worker, PinnedWorker) and holdout.share and not setup.private:
-            worker.clock = self._split.pin_unit(holdout, request.reading, request.site, roster.sites)
+            worker.clock = self._split.pin_unit(holdout, request.reading, request.site, roster.sites, folds)
 
     def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
         """Return the training request or query with each of its states completed, checked and on the device."""
@@ -326,6 +328,16 @@ class SiteWork:
             own = network.sample_state.frozen
             self._built, self._frozen = (setup, network), {checksum(own): own}
         return self._built[1]
+
+
+def _folds(operation: TrainRequest | Query[Any]) -> int:
+    """Return the number of folds that the operation deals the rows into, or 0."""
+    if isinstance(operation, TrainRequest):
+        return operation.plan.cross_folds
+    if isinstance(operation, MemberRows):
+        return operation.folds
+    posterior = getattr(operation, "posterior", None)
+    return len(posterior.folds) if posterior is not None and (posterior.cross or isinstance(operation, FoldSums)) else 0
 
 
 def _split_name(worker: SiteWorker, setup: Setup) -> str:
