@@ -24,7 +24,7 @@ CHANGES = {
     "one corrected": (lambda old, new: corrected(old, 1), True),
     "rounded and sorted": (lambda old, new: old[old[:, 0].argsort()].round(1), True),
     "rounded and grown": (lambda old, new: np.concatenate([old.round(1), new[:100]]), True),
-    "corrected and grown": (lambda old, new: np.concatenate([corrected(old, 90), new[:100]]), True),
+    "corrected and grown": (lambda old, new: np.concatenate([corrected(old, 45), new[:50]]), True),
 }
 
 

@@ -13,6 +13,7 @@ def tables(nearby, change=lambda frame: frame, sizes=(120, 90, 100), **policy):
 
 
 def arrays(nearby, make=blobs, **policy):
+    (nearby.home / "classes.toml").write_text("classes = [0, 1, 2]")
     paths = [nearby.home / f"{name}.npz" for name in "abc"]
     for seed, path in enumerate(paths):
         x, y = make(70 + seed, seed=seed)

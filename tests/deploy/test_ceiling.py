@@ -18,6 +18,7 @@ from feduq.encoders.window import WindowEncoder
 from feduq.privacy.renyi_filter import RenyiFilter
 
 PRIVATE = {"keep_momentum": False, "federation": "fed", "epsilon": 2, "rounds": 3, "swag_steps": 2}
+PRIVATE |= {"schema": "classes.toml"}
 
 
 def on_disk(nearby, held_out=False):
@@ -54,7 +55,12 @@ def test_a_site_with_a_ceiling_answers_nothing_else(nearby):
         feduq.fit("linear", federation="fed")
     with pytest.raises(FeduqError, match="only in training with epsilon"):
         feduq.evaluate(feduq.fit("linear", paths, rounds=1), federation="fed")
-    assert feduq.fit("linear", positive=[7], **PRIVATE).classes == [0, 1]  # whether or not any row is a 7
+    undeclared = PRIVATE | {"schema": None}
+    assert feduq.fit("linear", positive=[7], **undeclared).classes == [0, 1]  # whether or not any row is a 7
+    with pytest.raises(FeduqError, match="Declare them public"):
+        feduq.fit("linear", **undeclared)
+    labels = wire.SiteRequest("job", "a", {}, measure=wire.QueryRequest("public_facts", {"classes": True}, None))
+    assert "names no label" in wire.decode(nearby.members["a"].respond(wire.encode(labels)), wire.SiteReply).refusal
     with pytest.raises(FeduqError, match="takes no ood_classes"):
         feduq.fit("linear", ood_classes=[2], **PRIVATE)
 

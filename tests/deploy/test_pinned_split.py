@@ -409,7 +409,7 @@ def test_calibrate_at_a_site_scores_each_row_by_the_member_that_it_did_not_train
 def test_a_sites_copy_of_a_private_model_has_no_hash_of_its_rows(nearby, ceiling, pin):
     paths = arrays(nearby, lambda rows, seed: blobs(70, seed=seed), epsilon=ceiling)
     nearby.agree_on_roster(pin)
-    model = fit(nearby, "linear", target=None, epsilon=3, calibration_share=0.33)
+    model = fit(nearby, "linear", target=None, epsilon=3, calibration_share=0.33, schema=nearby.home / "classes.toml")
     assert model.config["calibration_share"] == (0.35 if pin else 0.33)
     copies = [next(nearby.home.glob(f"{name}/models/*")) for name in "ab"]
     first, second = (json.loads((folder / "model.json").read_text()) for folder in copies)
