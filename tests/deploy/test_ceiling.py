@@ -21,6 +21,11 @@ PRIVATE = {"keep_momentum": False, "federation": "fed", "epsilon": 2, "rounds": 
 PRIVATE |= {"schema": "classes.toml"}
 
 
+@pytest.fixture(autouse=True)
+def _beside_the_schema(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def on_disk(nearby, held_out=False):
     entries = json.loads((nearby.home / "a/spent.json").read_text())["spent"]
     return [entry for entry in entries if entry["held_out"] == held_out]
