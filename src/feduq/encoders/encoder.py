@@ -132,6 +132,10 @@ class Encoder(ABC):
         """Return the encoder that gives a module standardised numbers and categories alone."""
         return self
 
+    def with_stds(self, stds: dict[str, float]) -> Self:
+        """Return the encoder that scales the named columns by those standard deviations."""
+        return self
+
     def with_series(self, series: tuple[str, ...]) -> Self:
         """Return the encoder whose windows, if it has any, end where one of these columns changes."""
         return self

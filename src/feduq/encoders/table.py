@@ -100,6 +100,9 @@ class TableEncoder(Encoder):
 
         return self.with_features([*map(plain, self.features)])
 
+    def with_stds(self, stds: dict[str, float]) -> Self:
+        return replace(self, features=tuple(replace(own, std=stds.get(own.name, own.std)) for own in self.features))
+
     def __str__(self) -> str:
         return "rows of a table"
 

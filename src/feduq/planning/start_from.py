@@ -128,7 +128,7 @@ def with_wider_scales(schema: Schema, workers: Workers, min_rows: int) -> Schema
     Inputs of many standard deviations would make training diverge. Wild values do not count.
     """
     numbers = [own for own in schema.features if own.kind == "number" and own.limit > _WIDER]
-    if not numbers or not isinstance(schema.encoder, TableEncoder):
+    if not numbers:
         return schema
     plain = TableEncoder.with_features([Feature(own.name, "number") for own in numbers])
     _, mean, std = pooled_moments(workers, InputMoments(plain))
@@ -140,11 +140,10 @@ def with_wider_scales(schema: Schema, workers: Workers, min_rows: int) -> Schema
     for own, values, plain_spread in zip(numbers, found, np.hypot(std, mean - centres), strict=True):
         middle, spread = values.without_wild.moments() if values.rows else (own.mean, 0.0)
         if (spread := min(plain_spread, np.hypot(spread, middle - own.mean))) > _WIDER * own.std:
-            wider[own.name] = replace(own, std=float(spread))
+            wider[own.name] = float(spread)
     if wider:
         log.info(f"Scaled anew, since they lie far wider than in the model to start from: {listing(wider)}.")
-    features = tuple(wider.get(own.name, own) for own in schema.features)
-    return replace(schema, encoder=replace(schema.encoder, features=features))
+    return replace(schema, encoder=schema.encoder.with_stds(wider))
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:
