@@ -1,6 +1,6 @@
 """Calibration under `epsilon`, from one Gaussian release on the held-out rows.
 
-The release has three parts. One row moves each by a length of at most 1, and each gets its share of the budget.
+The release has three parts, and for a table four. One row moves each by a length of at most 1, and each gets its share of the budget.
 
 A threshold needs the number of scores above each edge. Noise on each bin would add up over those sums. So the counts
 are first multiplied by the square root C of the summing matrix, and the noisy result by C again (Fichtenberger et al.
@@ -9,7 +9,7 @@ are first multiplied by the square root C of the summing matrix, and the noisy r
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
@@ -80,6 +80,7 @@ SCORE_BINS = Bins(torch.linspace(3.7, -3.7, 127, dtype=torch.float64).sinh())
 STRANGENESS_BINS = Bins(torch.linspace(3.0, -3.0, 127, dtype=torch.float64).sinh())
 _LOG_TEMPERATURES = math.log(2) * torch.arange(-2, 6, dtype=torch.float64) / 2
 _WITHIN_ONE_STD = 0.6827
+_OF_NOVEL = 0.3  # of the share of strangeness, for the counts of a table's rows that are unfamiliar by one cell
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,18 @@ class PrivateSums:
     strangeness: Tensor  # [1, bins]: the logarithm of the score that `unfamiliar` rests on
     gaps: Tensor  # [temperatures]: confidence minus correctness, over the root of their number
     workers: int = 1  # each has added noise of its own
+    novel: Tensor = field(default_factory=lambda: double([]))  # the `novel_counts`, or none if no column is judged
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """The sums that get noise, by their names."""
+        return {part: getattr(self, part) for part in (*SHARES, "novel")}
+
+
+def novel_counts(novel: Tensor) -> Tensor:
+    """Count the rows with a category or a number outside the schema, and the other rows with a gap: [2]."""
+    outside = novel[:, 1:].any(1)
+    return torch.stack([outside, novel[:, 0] & ~outside]).sum(1).double()
 
 
 def confidence_gaps(probabilities: Tensor, targets: Tensor) -> Tensor:
@@ -99,9 +112,11 @@ def confidence_gaps(probabilities: Tensor, targets: Tensor) -> Tensor:
     return gaps.nan_to_num(0).clamp(-1, 1).sum(1) / len(gaps) ** 0.5
 
 
-def noise_of(part: str, multiplier: float, workers: int = 1) -> float:
+def noise_of(part: str, multiplier: float, workers: int = 1, with_novel: bool = False) -> float:
     """Return the standard deviation of the noise on one part, in the sum over that many workers."""
-    return multiplier * math.sqrt(workers / SHARES[part])
+    both = SHARES["strangeness"]
+    shares = SHARES | {"novel": both * _OF_NOVEL, "strangeness": both * (1 - _OF_NOVEL * with_novel)}
+    return multiplier * math.sqrt(workers / shares[part])
 
 
 class Scalable(Protocol):
@@ -159,9 +174,9 @@ def from_private_sums(
     sums: PrivateSums, multiplier: float, promises: Promises, detector: Detector | None, task: Scalable
 ) -> Calibrated:
     """Return the calibration that the noisy sums give."""
-    noise = {part: noise_of(part, multiplier, sums.workers) for part in SHARES}
+    noise = {part: noise_of(part, multiplier, sums.workers, len(sums.novel) > 0) for part in sums.parts}
     sets = [SCORE_BINS.threshold(own, noise["scores"], promises.coverage) for own in sums.scores]
-    familiar = STRANGENESS_BINS.threshold(sums.strangeness[0], noise["strangeness"], 1 - promises.false_alarms, True)
+    familiar, flags = _alarm_threshold(sums, noise, promises.false_alarms)
     scaling, of_scores, cap = Scaling(), Scaling(), None
     if task.scaling_fit == "logistic":  # the scores were taken without it, so that the same rows can serve both
         scaling = Scaling(_temperature(sums.gaps, noise["gaps"]))
@@ -177,10 +192,24 @@ def from_private_sums(
         scaling = of_scores = Scaling(bias=(0.0, stretch))
         sets = [sets[0] - stretch]
     thresholds = torch.tensor([sets], dtype=torch.float64)
-    calibration = Thresholds(
-        of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=(False, False), default_cap=cap
-    )
+    calibration = Thresholds(of_scores, thresholds, thresholds.new_tensor(familiar), flags_novel=flags, default_cap=cap)
     return Calibrated(detector, calibration, scaling=scaling)
+
+
+def _alarm_threshold(sums: PrivateSums, noise: dict[str, float], false_alarms: float) -> tuple[float, tuple[bool, ...]]:
+    """Return the largest familiar strangeness, and whether a gap, a category and a number raise an alarm.
+
+    Such alarms may take half of `false_alarms`, unless the noise could hide that they take all. Gaps are served last.
+    """
+    rows = max(1.0, float(STRANGENESS_BINS.sensitivity * STRANGENESS_BINS.root[-1] @ sums.strangeness[0]))
+    choices = {}
+    for kinds in range(len(sums.novel), -1, -1):
+        share, doubt = max(0.0, float(sums.novel[:kinds].sum())) / rows, _MARGIN * noise["novel"] * kinds**0.5 / rows
+        if share <= false_alarms / 2 and share + doubt <= false_alarms:
+            level, flags = 1 - false_alarms + share, (kinds > 1, kinds > 0, kinds > 0)
+            choices[flags] = STRANGENESS_BINS.threshold(sums.strangeness[0], noise["strangeness"], level, True)
+    flags = min(choices, key=lambda own: math.isinf(choices[own]))
+    return choices[flags], flags
 
 
 def rows_for_a_threshold(promises: Promises, multiplier: float, workers: int) -> float:

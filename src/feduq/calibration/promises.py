@@ -57,6 +57,9 @@ def fewest_answers(max_error: float) -> int:
 
 
 _ALWAYS = 1e4  # log-odds that no probability has
+KIND_BITS = np.array([1, 2, 4])  # of an unseen gap, category and number
+KINDS = np.arange(8)[:, None] & KIND_BITS > 0  # [8, 3]: every combination of those, at the sum of its bits
+Shares = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Histograms:
     """The scores of the rows that set the thresholds."""
 
     scores: Histogram  # conformal scores, with one group for each threshold
-    distances: Histogram  # log-distances of the rows with nothing unseen, an unseen gap, an unseen category, and both
+    distances: Histogram  # log-distances with one group for each of the `KINDS`
     positives: Histogram  # under `sensitivity`, the positive rows' log-odds against their class
     confidences: Tensor  # the `confidence_counts`, which are of no classes where the default cap does not apply
     withheld: int = 0  # rows that are not among them, since their site or subgroup has too few
@@ -102,7 +105,7 @@ class HeldOut(Protocol):
 
 
 def keep_promises(
-    rows: HeldOut, calibrated: Calibrated, scaling: Scaling, promises: Promises, unseen: tuple[float, float] = (0, 0)
+    rows: HeldOut, calibrated: Calibrated, scaling: Scaling, promises: Promises, unseen: Shares = (0, 0, 0)
 ) -> tuple[Calibrated, Histograms]:
     """Return the calibration with all its thresholds, and the histograms that they were set from."""
     found = rows.histograms(calibrated, scaling, promises)
@@ -118,12 +121,12 @@ def set_thresholds(
     scaling: Scaling,
     found: Histograms,
     promises: Promises,
-    unseen: tuple[float, float] = (0, 0),
+    unseen: Shares = (0, 0, 0),
 ) -> Calibrated:
     """Return the calibration with the thresholds for sets or intervals, `ok`, `unfamiliar` and `sensitivity`.
 
     The conformal scores were taken under `scaling`. `unseen` holds the shares of new rows that are expected to have an
-    unseen gap and an unseen category, beyond those that `found` shows.
+    unseen gap, category and number, beyond those that `found` shows.
     """
     sets = thresholds(found.scores, exact(promises.coverage)).view(subgroup_count(promises.subgroups), -1)
     familiar, flags_novel = _alarm_threshold(found.distances, exact(promises.false_alarms), unseen)
@@ -136,20 +139,19 @@ def set_thresholds(
     return replace(calibrated, decision=(0.0, shift) if promises.positive else (shift, 0.0))
 
 
-def _alarm_threshold(
-    distances: Histogram, false_alarms: Fraction, unseen: tuple[float, float]
-) -> tuple[Tensor, tuple[bool, bool]]:
-    """Return the largest familiar log-distance, and whether an unseen gap and an unseen category raise an alarm.
+def _alarm_threshold(distances: Histogram, false_alarms: Fraction, unseen: Shares) -> tuple[Tensor, tuple[bool, ...]]:
+    """Return the largest familiar log-distance, and whether an unseen gap, category and number raise an alarm.
 
     Such alarms count toward `false_alarms`. They may take half of it, but not so much that the rows are too few for a
-    threshold on the distance. Categories are served first, and rows of a kind that is not are judged by their distance.
+    threshold on the distance. Numbers are served first and gaps last. Rows of a kind that is not served are judged by
+    their distance.
     """
-    groups, kinds = distances.tallies(), np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)
+    groups = distances.tallies()
     weights = np.concatenate([own.weights for own in groups])
     shares = np.array([own.weights.sum() for own in groups]) / max(1, weights.sum())
     choices = {}
-    for flags in ((True, True), (False, True), (True, False), (False, False)):
-        flagged, expected = (kinds & flags).any(1), float(np.dot(unseen, flags))
+    for flags in map(tuple, KINDS[::-1].tolist()):
+        flagged, expected = (KINDS & flags).any(1), float(np.dot(unseen, flags))
         if shares @ flagged + expected <= false_alarms / 2:
             bins = np.concatenate([own.bins for own in groups])
             bins[flagged.repeat([len(own.bins) for own in groups])] = len(EDGES) - 1

@@ -123,7 +123,9 @@ def warn_of_unkept(
             f"Too few rows for a coverage of {promises.coverage} in the subgroups: {what} "
             f"{_need(least, 'rows', share)}, but {listing(short)}. {outcome}. Add rows, or use fewer subgroups."
         )
-    if kinds := [kind for kind, on in zip(("gap", "category"), calibration.flags_novel, strict=True) if not on]:
+    if kinds := [
+        kind for kind, on in zip(("gap", "category", "number"), calibration.flags_novel, strict=True) if not on
+    ]:
         log.info(
             f"A {' or a '.join(kinds)} that training never saw does not make a row unfamiliar by itself: that would "
             "raise too many false alarms here."

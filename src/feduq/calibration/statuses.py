@@ -26,8 +26,8 @@ class Thresholds:
     thresholds: Tensor  # on the conformal score: [subgroups, classes], with one row or column where all share theirs
     familiar: Tensor  # the logarithm of the largest distance, or spread without one, that is not unfamiliar
     subgroups: tuple[Subgrouping, ...] = ()
-    # Whether a gap, and a category, that training never saw make a row unfamiliar whatever its distance.
-    flags_novel: tuple[bool, bool] = (True, True)
+    # Whether a gap, a category and a number unlike any in training make a row unfamiliar. One that it lacks does not.
+    flags_novel: tuple[bool, ...] = (True, True)
     least_log_odds: Tensor | None = None  # [classes] that an ok answer needs, under `max_error`
     default_cap: Tensor | None = None  # the same without `max_error`, where the set must be just the label as well
 
@@ -36,9 +36,9 @@ class Thresholds:
         return self.thresholds[subgroups].amax(1)
 
     def is_unfamiliar(self, novel: Array | Tensor, strangeness: Array | Tensor) -> Tensor:
-        """Return a mask [N] of the unfamiliar rows. `novel` [N, 2] marks unseen gaps and unseen categories."""
+        """Return a mask [N] of the unfamiliar rows. `novel` [N, 3] marks unseen gaps, categories and numbers."""
         unfamiliar = ~(logs(torch.as_tensor(strangeness)) <= self.familiar)  # NaN is not near
-        for kind in compress(range(2), self.flags_novel):
+        for kind in compress(range(3), self.flags_novel):
             unfamiliar = unfamiliar | torch.as_tensor(novel)[:, kind]
         return unfamiliar
 

@@ -37,6 +37,7 @@ class Rules:
     robust_encoding: bool = True  # image files keep more than 8 bits, and a few wild targets do not set the scale
     skew: bool = True  # the workers' differences count in the defaults
     wider_scales: bool = True  # `start_from` scales a number anew that now lies far wider
+    possible_values: bool = True  # each column is judged by itself, by what it can plausibly hold
     inherits_momentum: bool = True  # `start_from` brings `keep_momentum` along
     private_holdout: bool = True  # a job with epsilon may hold rows out
     long_private_steps: bool = True  # which kept momentum bears
@@ -54,7 +55,7 @@ class Rules:
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
     | {"method": "global", "early_stopping": False, "units": False, "content_lots": False, "yes_words": False}
-    | {"wider_scales": False},
+    | {"wider_scales": False, "possible_values": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

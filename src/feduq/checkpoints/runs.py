@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.private_calibration import SHARES, PrivateSums
+from feduq.calibration.private_calibration import PrivateSums
 from feduq.calibration.statuses import STATUSES
 from feduq.checkpoints.folder import RESULT, Checkpoints
 from feduq.errors import JobError
@@ -84,7 +84,7 @@ class RunCheckpoints:
 
     def record_sums(self, method: str, sums: PrivateSums, traffic: int) -> None:
         """Write what a method's release gave, and its bytes."""
-        tensors, facts = {part: getattr(sums, part) for part in SHARES}, {"workers": sums.workers, "bytes": traffic}
+        tensors, facts = sums.parts, {"workers": sums.workers, "bytes": traffic}
         self._checkpoints.write(f"{self._prefix}release-{_file_name(method)}", tensors, facts)
 
     def recall_sums(self, method: str) -> tuple[PrivateSums, int] | None:

@@ -101,8 +101,8 @@ class Encoder(ABC):
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     def novel(self, x: Any) -> Array:
-        """Return a mask [N, 2] of the rows with a gap, and with a category, that the network has no input for."""
-        return np.zeros((len(x), 2), bool)
+        """Return a mask [N, 3] of the rows with a gap, a category and a number unlike any in training."""
+        return np.zeros((len(x), 3), bool)
 
     def complete(self, x: Any) -> Array:
         """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
@@ -134,6 +134,10 @@ class Encoder(ABC):
 
     def with_stds(self, stds: dict[str, float]) -> Self:
         """Return the encoder that scales the named columns by those standard deviations."""
+        return self
+
+    def with_revised(self, features: Sequence["Feature"]) -> Self:
+        """Return the encoder with these in place of its features of the same names, whose inputs they must keep."""
         return self
 
     def with_series(self, series: tuple[str, ...]) -> Self:

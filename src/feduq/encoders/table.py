@@ -20,6 +20,7 @@ from feduq.encoders.piecewise_linear import PiecewiseLinear
 from feduq.errors import warn
 
 FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing float32
+OPEN = 1e300  # the end of a range that has none, since JSON has no infinity
 
 _MIDDLES: tuple[Callable[[Array], Any], ...] = (np.mean, np.median)
 
@@ -42,6 +43,10 @@ class Feature:
     lone_gap: bool = field(default=False, repr=False)  # just one row had a missing cell
     lone_category: bool = field(default=False, repr=False)  # just one row had a rarer category
     usual: tuple[float, ...] = field(default=(), repr=False)  # the range of most of a number's values, if it is known
+    possible: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # a number's ranges; none admit any
+    borderline: float = field(default=0.0, repr=False)  # the share of rows that pass only since training had them
+    flags_rare: bool = field(default=False, repr=False)  # so few rows had a rarer category that one counts as unseen
+    declared: bool = field(default=False, repr=False)  # by a schema file, which does not say whether gaps occur
     # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
     edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
     height: float = field(default=0.0, repr=False)  # by which each bin's input rises
@@ -63,6 +68,16 @@ class Feature:
     def title(self) -> str:
         """What messages call the number that it gives."""
         return f"{self.name}'s {self.part}" if self.part else self.name
+
+    @property
+    def expects_gaps(self) -> bool:
+        """Whether training is known to have had missing cells."""
+        return self.missing and not self.declared
+
+    @property
+    def expects_unlisted(self) -> bool:
+        """Whether categories other than its own were common in training."""
+        return self.rare and not self.flags_rare
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -103,6 +118,10 @@ class TableEncoder(Encoder):
     def with_stds(self, stds: dict[str, float]) -> Self:
         return replace(self, features=tuple(replace(own, std=stds.get(own.name, own.std)) for own in self.features))
 
+    def with_revised(self, features: Sequence[Feature]) -> Self:
+        revised = {own.name: own for own in features}
+        return replace(self, features=tuple(revised.get(own.name, own) for own in self.features))
+
     def __str__(self) -> str:
         return "rows of a table"
 
@@ -113,7 +132,8 @@ class TableEncoder(Encoder):
         for feature in self.features:
             if feature.kind != "category":
                 feature_values(feature, x)  # refuses a cell that is no number or date
-            if may_be_novel(feature, x) and len(found := np.argwhere(novel_cells(feature, x))):
+            inputs = replace(feature, possible=(), flags_rare=False, declared=False)  # which leaves what has no input
+            if may_be_novel(inputs, x) and len(found := np.argwhere(novel_cells(inputs, x))):
                 column, row = x.cells.column(feature.name), int(x.rows[found[0, 0]])
                 where = f'{x.cells.origin}, row {x.cells.row_numbers[row]}, column "{column.name}"'
                 what = f"{column.cell(row)} is" if found[0, 1] else f"{where}: the cell is empty or marked as missing,"
@@ -158,7 +178,7 @@ class TableEncoder(Encoder):
         return self._bins.cut_off(x) if self.expands else x
 
     def novel(self, x: Table) -> Array:
-        found = np.zeros((len(x), 2), bool)
+        found = np.zeros((len(x), 3), bool)
         for feature in self.features:
             if may_be_novel(feature, x):
                 found |= novel_cells(feature, x)
@@ -278,9 +298,9 @@ def shown(feature: Feature | None, value: float) -> str:
 
 def may_be_novel(feature: Feature, table: Table) -> bool:
     """Return whether `novel_cells` can find any. It is quick, where many workers share a file."""
-    return feature.kind == "category" or (
-        not feature.missing and table.cells.column(feature.name).remembered(_has_gaps)
-    )
+    if feature.kind == "category" or feature.possible:
+        return True
+    return not feature.expects_gaps and table.cells.column(feature.name).remembered(_has_gaps)
 
 
 def _has_gaps(column: Column) -> bool:
@@ -288,12 +308,36 @@ def _has_gaps(column: Column) -> bool:
 
 
 def novel_cells(feature: Feature, table: Table) -> Array:
-    """Return a mask [N, 2] of the rows whose missing cell, and whose category, the feature has no input for."""
-    if feature.kind != "category":
-        return (np.isnan(feature_values(feature, table)) & (not feature.missing))[:, None] & [True, False]
-    blank = table.cells.column(feature.name).blank[table.rows]
-    lacks = _slots(feature, table, 0 if feature.rare else -1) < 0
-    return np.column_stack([lacks & blank, lacks & ~blank])
+    """Return a mask [N, 3] of the rows whose missing cell, category and number are unlike any in training."""
+    found = np.zeros((3, len(table)), bool)
+    if feature.kind == "category":
+        blank = table.cells.column(feature.name).blank[table.rows]
+        found[1] = not feature.expects_unlisted and (_slots(feature, table, -1) < 0) & ~blank
+    else:
+        blank = np.isnan(values := feature_values(feature, table))
+        found[2] = ~(blank | is_among(values, feature.possible))
+    found[0] = blank & (not feature.expects_gaps)
+    return found.T
+
+
+def is_among(values: Array, spans: Sequence[tuple[float, float]]) -> Array:
+    """Return a mask of the values that lie in any of the ranges, or of all if there are none."""
+    inside = np.full(len(values), not spans)
+    for low, high in spans:
+        inside |= (low <= values) & (values <= high)
+    return inside
+
+
+def possible_in_words(feature: Feature) -> str:
+    """Return the possible values of a number as a message shows them."""
+
+    def words(low: float, high: float) -> str:
+        first, last = (f"{end:z,.6g}" if abs(end) < 1e5 else f"{end:,.0f}" for end in (low, high))
+        if max(-low, high) >= OPEN:
+            return f"up to {last}" if high < OPEN else f"from {first}" if low > -OPEN else "any"
+        return first if first == last else f"{first} to {last}"
+
+    return ", ".join(words(*span) for span in feature.possible) or "any"
 
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:

@@ -57,10 +57,10 @@ class WindowEncoder(TableEncoder):
 
     def novel(self, x: Table) -> Array:
         """A window that lacks rows has a gap that training never saw. A missing cell is taken as its column's mean."""
-        found = np.zeros((len(x), 2), bool)
+        found = np.zeros((len(x), 3), bool)
         found[:, 0] = ~self.complete(x)
         for feature in self.features:
-            found[:, 1] |= may_be_novel(feature, x) and novel_cells(feature, x)[:, 1]
+            found[:, 1:] |= may_be_novel(feature, x) and novel_cells(feature, x)[:, 1:]
         return found
 
     def complete(self, x: Table) -> Array:

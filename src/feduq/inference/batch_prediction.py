@@ -88,7 +88,7 @@ def all_outputs(
 def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
     distances = None if detector is None else np.zeros(0)
-    return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()))
+    return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 3), bool), memberships(subgroups, ()))
 
 
 def predict_batches(

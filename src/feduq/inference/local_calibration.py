@@ -9,7 +9,7 @@ from torch import Tensor
 
 from feduq.calibration.conformal import Histogram, label_scores
 from feduq.calibration.default_cap import confidence_counts
-from feduq.calibration.promises import Histograms, Promises, count_answers, keep_promises
+from feduq.calibration.promises import KIND_BITS, KINDS, Histograms, Promises, count_answers, keep_promises
 from feduq.calibration.scaling import Scaling, logs
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.unit_weights import independent_rows, row_weights
@@ -42,11 +42,14 @@ class RowsAtHand:
         if promises.sensitivity:
             risks, own = task.conformal_scores(samples, targets, calibrated.scaling), targets == promises.positive
             positives = Histogram.of(risks[own], weights=row_weights(self.units, targets)[own])
-        strangeness, kinds = logs(torch.as_tensor(outputs.strangeness(task))), torch.from_numpy(outputs.novel @ [1, 2])
+        strangeness, kinds = (
+            logs(torch.as_tensor(outputs.strangeness(task))),
+            torch.from_numpy(outputs.novel @ KIND_BITS),
+        )
         capped = "max_error" in task.decisions and not promises.max_error
         return Histograms(
             Histogram.of(scores[counted], groups[counted], subgroups * classes, weights[counted]),
-            Histogram.of(strangeness, kinds, 4, row_weights(self.units, torch.zeros_like(kinds))),
+            Histogram.of(strangeness, kinds, len(KINDS), row_weights(self.units, torch.zeros_like(kinds))),
             positives,
             self._confidences(calibrated.scaling) if capped else torch.zeros(0, dtype=torch.int64),
         )

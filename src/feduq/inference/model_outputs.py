@@ -19,7 +19,7 @@ class ModelOutputs:
 
     samples: Array  # [S, N, K]
     distances: Array | None  # [N]; None for a model that has no distance
-    novel: Array  # [N, 2]: the row has a gap, and a category, that training never saw
+    novel: Array  # [N, 3]: the row has a gap, a category and a number unlike any in training
     subgroups: Index  # [N, columns], as `memberships` gives them
 
     def __getitem__(self, rows: Array) -> "ModelOutputs":

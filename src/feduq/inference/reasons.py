@@ -45,13 +45,17 @@ class Reasons:
     def of(self, x: Any, outputs: ModelOutputs, features: Tensor, inputs: Tensor) -> list[str]:
         """Return a text for each of the unfamiliar rows `x`. The first member made `features` of their `inputs`."""
         encoder = self._encoder
-        if outputs.distances is None:
-            return [_UNSURE] * len(x)
+        vague = _UNSURE if outputs.distances is None else _FAR
+        if not isinstance(encoder, TableEncoder):
+            return [vague] * len(x)
         if isinstance(encoder, WindowEncoder):
             rows, window = np.concatenate([*map(encoder.rows_so_far, parts_of(x))]).tolist(), encoder.shape[1]
-            return [_FAR if own >= window else f"only {own:,} of a window's {window:,} rows so far" for own in rows]
-        if not isinstance(encoder, TableEncoder):
-            return [_FAR] * len(x)
+            return [
+                (cells or vague) if own >= window else f"only {own:,} of a window's {window:,} rows so far"
+                for own, cells in zip(rows, self._of_cells(x, outputs.novel, gaps=False), strict=True)
+            ]
+        if outputs.distances is None:
+            return [cells or vague for cells in self._of_cells(x, outputs.novel)]
         places = {feature: place for feature, place in encoder.inputs_of.items() if feature.kind != "text"}
         columns, parts = list(places), np.zeros((len(x), len(places)))
         if self._distance and places:
@@ -68,12 +72,25 @@ class Reasons:
             texts += _with_text(encoder.text, table, found) if isinstance(encoder, TextEncoder) else found
         return texts
 
-    def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array, any_novel: bool) -> list[str]:
+    def _of_cells(self, x: Any, novel: Array, gaps: bool = True) -> list[str]:
+        """Name the cells that training never saw, or give "" for a row that has none."""
+        features, texts = list(self._encoder.table_features), []
+        if not (features and novel.any()):
+            return [""] * len(x)
+        for table in parts_of(x):
+            parts, far = np.zeros((len(table), len(features))), np.zeros(len(table), bool)
+            texts += self._of_table(table, features, parts, far, True, gaps)
+        return [own.removeprefix(_COMBINATION) for own in texts]
+
+    def _of_table(
+        self, table: Table, features: list[Feature], parts: Array, far: Array, any_novel: bool, gaps: bool = True
+    ) -> list[str]:
         """Name the cells that training never saw and, in rows that are `far`, those with the largest `parts`."""
-        novel, flags = np.zeros(parts.shape, bool), self._calibration.flags_novel
+        novel = np.zeros(parts.shape, bool)
+        kinds = [kind for kind, on in enumerate(self._calibration.flags_novel) if on and (kind or gaps)]
         for at, feature in enumerate(features):
             if any_novel and may_be_novel(feature, table):
-                novel[:, at] = (novel_cells(feature, table) & flags).any(1)
+                novel[:, at] = novel_cells(feature, table)[:, kinds].any(1)
         large = far[:, None] & (parts >= _LEAST_PART * parts.max(1, keepdims=True))
         weights = np.where(novel, np.inf, np.where(large, parts, -np.inf))
         order = np.argsort(-weights, 1, kind="stable")[:, :_MOST_COLUMNS]
@@ -104,7 +121,7 @@ class Reasons:
             values, (low, high, usually) = feature_values(feature, table), self._usual_range(feature)
             texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
             is_usual = (low <= values) & (values <= high)
-        remarks = [", which training never saw" * own for own in novel.tolist()]
+        remarks = [_remark(feature, text == "empty") * own for text, own in zip(texts, novel.tolist(), strict=True)]
         return [
             f"{feature.title} is {text}{remark} (usually {usually})"
             for text, remark in zip(texts, remarks, strict=True)
@@ -117,7 +134,7 @@ class Reasons:
         phrases, usual = [], []
         for values, unseen in zip(np.column_stack([feature_values(own, table) for own in parts]), novel, strict=True):
             if np.isnan(values).any():
-                phrases.append(f"{feature.name} is empty" + ", which training never saw" * bool(unseen))
+                phrases.append(f"{feature.name} is empty" + _remark(feature, True) * bool(unseen))
                 usual.append(False)
                 continue
             words = [_PART_WORDS[str(own.part)][int(value)] for own, value in zip(parts, values, strict=True)]
@@ -135,7 +152,9 @@ class Reasons:
         """Each categorical column's usual values, the commonest first."""
         assert isinstance(self._encoder, TableEncoder)
         inputs, result = self._encoder.distance_inputs, {}
-        means = self._distance.mean_inputs(inputs).numpy() if self._distance else np.ones(inputs)
+        means = (
+            self._distance.mean_inputs(inputs).numpy() if self._distance and inputs else np.ones(self._encoder.shape[0])
+        )
         for feature, place in self._encoder.inputs_of.items():
             if feature.kind == "category":
                 names, shares = (
@@ -145,6 +164,14 @@ class Reasons:
                 least = min(_USUAL_SHARE, shares.max() / 2)
                 result[feature] = [names[at] for at in np.argsort(-shares, kind="stable") if shares[at] >= least]
         return result
+
+
+def _remark(feature: Feature, gap: bool) -> str:
+    """Return what makes a cell unfamiliar by itself."""
+    if feature.declared and not gap:
+        return ", which the schema does not declare"
+    is_rare = feature.declared or (feature.flags_rare and not gap)
+    return f", which training {'hardly ever' if is_rare else 'never'} saw"
 
 
 def _with_text(text: Feature, table: Table, reasons: list[str]) -> list[str]:

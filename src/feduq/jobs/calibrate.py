@@ -40,6 +40,8 @@ from feduq.jobs.held_out_check import FEWEST_ROWS, kept_figures, tell_figures
 from feduq.jobs.unseen_rows import unseen_rows
 from feduq.models.posterior import Sampler
 from feduq.monitoring.site_columns import site_columns
+from feduq.preprocessing.number_encoding import admitting
+from feduq.preprocessing.possible_values import Caution
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
 from feduq.seeds import derive
@@ -57,7 +59,7 @@ def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) 
     settings = _settings(model.record.config, {**given, "calibration_share": None})
     name, rows = _read(model, data, settings)
     with collect_for_card() as said:
-        result = _calibrated(_allowing_negatives(model, rows), name, rows, settings, share == 1)
+        result = _calibrated(_admitting(model, name, rows, settings), name, rows, settings, share == 1)
     columns = site_columns(model.schema.encoder, rows, settings.min_rows) if len(rows) >= FEWEST_ROWS else {}
     return replace(result, record=replace(result.record, promise_warnings=said, site_columns=columns))
 
@@ -164,12 +166,18 @@ def _check_classes(model: TrainedModel, rows: Rows) -> None:
         )
 
 
-def _allowing_negatives(model: TrainedModel, rows: Rows) -> TrainedModel:
-    """Return the model without the floor of 0 on its answers, if the site has targets below it."""
-    if (task := model.schema.task.admitting(rows.labels)) == model.schema.task:
+def _admitting(model: TrainedModel, name: str, rows: Rows, settings: Settings) -> TrainedModel:
+    """Return the model with the site's usual values as possible ones, and without a floor of 0 above its targets."""
+    encoder, site = model.schema.encoder, LocalWorkers({name: rows}, lambda _: model.network, UserCode())
+    if any(own.possible for own in model.schema.features):
+        units = 0 if rows.groups is None else len(set(rows.groups.tolist()))
+        encoder = admitting(encoder, site, Caution(settings.false_alarms, settings.min_rows, units))
+    if (
+        schema := replace(model.schema, encoder=encoder, task=model.schema.task.admitting(rows.labels))
+    ) == model.schema:
         return model
     network = copy.copy(model.network)
-    network.schema = replace(model.schema, task=task)
+    network.schema = schema
     setup = replace(model.record.setup, schema=network.schema)
     return replace(model, network=network, record=replace(model.record, setup=setup))
 
@@ -212,7 +220,6 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
     if "epsilon" in new.record.config:
         warn(
             "The new probabilities and thresholds follow from these rows without noise, outside the model's epsilon. "
-            "It has no distance, so only a gap or a category that training never saw makes a row unfamiliar. "
             "The figures that it keeps on these rows have no noise either."
         )
     return held_out

@@ -15,6 +15,7 @@ from feduq.planning.arguments import Arguments
 from feduq.planning.start_from import with_wider_scales
 from feduq.planning.units import fixed_inputs
 from feduq.preprocessing.encoder_choice import derived_encoder
+from feduq.preprocessing.number_encoding import admitting
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values
@@ -33,6 +34,8 @@ def find_schema(
     encoding, given = _encoding(arguments, settings), arguments.schema
     if isinstance(given, Schema):
         given = _for_this_job(given, settings)
+    elif given and not arguments.rules.possible_values:
+        given = replace(given, features=tuple(replace(own, possible=(), declared=False) for own in given.features))
     if settings.epsilon or settings.schema:
         summary = public_schema(workers, settings, encoding.standardise, given, bool(arguments.federation))
         given = summary.schema
@@ -44,6 +47,9 @@ def find_schema(
         warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
         if isinstance(arguments.start, TrainedModel) and settings.rounds != 0 and arguments.rules.wider_scales:
             summary = replace(summary, schema=with_wider_scales(summary.schema, workers, settings.min_rows))
+        if isinstance(arguments.start, TrainedModel) and summary.caution:
+            encoder = admitting(summary.schema.encoder, workers, summary.caution)
+            summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
@@ -118,7 +124,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     signals = may_take_cnn1d(arguments, settings)
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
-    return Encoding(standardise, signals, binned, robust, robust, scale, rules.thin_is_rare, rules.yes_words, fixed)
+    encoding = Encoding(standardise, signals, binned, robust, robust, scale, rules.thin_is_rare, rules.yes_words, fixed)
+    return replace(encoding, possible_values=rules.possible_values)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

@@ -13,6 +13,7 @@ from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query
 from feduq.preprocessing.number_encoding import infer_numbers, number_moments
+from feduq.preprocessing.possible_values import Caution, with_rare_flagged
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames
 from feduq.statistics.profiles import ColumnProfile, Profile, has_trend, moves_on
@@ -25,6 +26,7 @@ def infer_table_encoder(
     binned: bool,
     thin_is_rare: bool,
     of_targets: Query[Any],
+    caution: Caution | None,
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
     """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
 
@@ -39,7 +41,7 @@ def infer_table_encoder(
     of_categories: list[Query[Any]] = [names, counted] if categorical else []
     workers.ask_ahead([*of_numbers, *of_categories, of_targets])
     # A column's feature, or why it says nothing.
-    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned, times) if numeric else ({}, [])
+    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned, times, caution) if numeric else ({}, [])
     if categorical:
         named = workers.by_worker(names).values()
         totals = workers.total(counted)
@@ -54,6 +56,7 @@ def infer_table_encoder(
             )
             words = {word for own in named for word in own.get(name, ())}
             learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
+        learnt |= with_rare_flagged(learnt, totals, rows, caution) if caution else {}
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}
     if (
         not (features := [feature for column in columns if isinstance(feature := learnt[column.name], Feature)])

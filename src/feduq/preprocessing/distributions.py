@@ -16,9 +16,11 @@ from feduq.data.rows import Array
 
 _REFINEMENTS = 2
 _MOST_SPLITS, _FEWEST_SPLITS, _SPLITS_IN_ALL = 256, 32, 2**18  # new edges in one pass, for a column and for all
+_TAIL_SPLITS = 8
 _POWERS = 2.0 ** np.arange(-30, 65)
 _STEPS = np.concatenate([np.arange(48), 48 * 2.0 ** np.arange(10)])  # from the mean, in about a twelfth of the spread
 _TAIL = 0.005  # of the rows on either side, which lie beyond the outer edges
+TAIL_ROWS = 10  # times `min_rows`: the outermost rows, on which the length of a tail is measured
 _WILD_GAP = 8  # times as far from the median as any nearer value
 _MOST_WILD, _FEW_WILD = 0.01, 3  # a share of the rows, or a number of them
 _LIGHT_TAILS = 4.5  # the reach of nearly all values over that of half of them; a normal distribution has 3.8
@@ -98,12 +100,13 @@ class Distribution:
 
 
 def pooled_distributions(
-    count: Callable[[Tensor], Tensor], mean: Array, std: Array, min_rows: int
+    count: Callable[[Tensor], Tensor], mean: Array, std: Array, min_rows: int, tails: bool = False
 ) -> list[Distribution]:
     """Return each column's distribution. `count` gives the summed histograms for edges [columns, E].
 
     The first grid has the powers of two, which a wild value cannot distort, and even steps around the mean, which
-    resolve a narrow column such as a time stamp.
+    resolve a narrow column such as a time stamp. With `tails`, the outermost rows are resolved as finely as
+    `min_rows` allows.
     """
     steps = 2.0 ** np.floor(np.log2(np.clip(np.nan_to_num(std) / 8, 1e-300, 1e150)))
     centres = np.round(np.nan_to_num(mean / steps)) * steps
@@ -113,7 +116,7 @@ def pooled_distributions(
     ]
     found, splits = _counted(count, grids), max(_FEWEST_SPLITS, min(_MOST_SPLITS, _SPLITS_IN_ALL // len(grids)))
     for _ in range(_REFINEMENTS):
-        found = _counted(count, [_refined(own, splits, min_rows) for own in found])
+        found = _counted(count, [_refined(own, splits, min_rows, tails) for own in found])
     return found
 
 
@@ -127,7 +130,7 @@ def _counted(count: Callable[[Tensor], Tensor], grids: list[Array]) -> list[Dist
     return [Distribution(own[:-1], own[1:], rows)[rows > 0] for own, rows in zip(ends, counts, strict=True)]
 
 
-def _refined(distribution: Distribution, splits: int, min_rows: int) -> Array:
+def _refined(distribution: Distribution, splits: int, min_rows: int, tails: bool) -> Array:
     """Return the edges of the cells that hold rows, and about `splits` more within those that hold many."""
     counts, lows, highs = distribution.counts, distribution.lows, distribution.highs
     dense = counts > max(2 * min_rows, distribution.rows / (2 * splits))
@@ -135,4 +138,7 @@ def _refined(distribution: Distribution, splits: int, min_rows: int) -> Array:
     weights = np.sqrt(counts[dense])
     parts = 2 ** np.log2(np.clip(splits * weights / weights.sum(), 2, None)).round().astype(int)
     inner = [np.linspace(*cell, endpoint=False) for cell in zip(lows[dense], highs[dense], parts, strict=True)]
+    beyond = np.minimum(counts.cumsum(), counts[::-1].cumsum()[::-1]) - counts
+    outer = tails & ~dense & (counts > 2 * min_rows) & (beyond < TAIL_ROWS * min_rows)
+    inner += [np.linspace(*cell, _TAIL_SPLITS, endpoint=False) for cell in zip(lows[outer], highs[outer], strict=True)]
     return np.concatenate([[0], lows, highs, *inner])

@@ -8,9 +8,12 @@ from typing import get_args
 import numpy as np
 
 from feduq.config.settings import DataSettings
+from feduq.encoders.registry import AnyEncoder
 from feduq.encoders.table import DatePart, Feature, TableEncoder
+from feduq.errors import listing, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
+from feduq.preprocessing.possible_values import Caution, widened, with_possible_values
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
 
@@ -31,21 +34,29 @@ def number_moments(columns: list[Feature], binned: bool, times: Collection[str])
 
 
 def infer_numbers(
-    workers: Workers, columns: list[Feature], rows: int, settings: DataSettings, binned: bool, times: Mapping[str, bool]
+    workers: Workers,
+    columns: list[Feature],
+    rows: int,
+    settings: DataSettings,
+    binned: bool,
+    times: Mapping[str, bool],
+    caution: Caution | None,
 ) -> tuple[dict[str, Feature | str], list[WildValues]]:
     """Return each column's feature or the reason to drop it, by its name, and the columns' wild values.
 
     `times` names the time and the dates that move on with it, and says of each whether the target has a trend over it.
-    If `numbers = standard` was asked for, the workers send no histograms.
+    Without a `caution` any value is possible, and under `numbers = standard` the workers then send no histograms.
     """
     min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned, times)
     encoder = TableEncoder.with_features(numbers)
     counts, means, stds = pooled_moments(workers, InputMoments(encoder))
     found = [Distribution(*np.zeros((3, 0)))] * len(numbers)
-    if settings.numbers != "standard":
+    if caution or settings.numbers != "standard":
         found = pooled_distributions(
-            lambda edges: workers.total(InputHistograms(edges, encoder)), means, stds, min_rows
+            lambda edges: workers.total(InputHistograms(edges, encoder)), means, stds, min_rows, tails=bool(caution)
         )
+    if caution:
+        numbers = with_possible_values(numbers, found, caution)
     learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers))
     for at, (number, distribution) in enumerate(zip(numbers, found, strict=True)):
         distribution = replace(distribution, has_codes=True)
@@ -66,6 +77,24 @@ def infer_numbers(
                 [own for own in wild if not own.feature or own.feature.name != name],
             )
     return learnt, wild
+
+
+def admitting(encoder: AnyEncoder, workers: Workers, caution: Caution) -> AnyEncoder:
+    """Return a finished model's encoder with possible values that include what is usual in the workers' rows."""
+    if not (numbers := [own for own in encoder.table_features if own.kind == "number"]):
+        return encoder
+    plain = TableEncoder.with_features([Feature(own.name, "number") for own in numbers])
+    _, means, stds = pooled_moments(workers, InputMoments(plain))
+    found = pooled_distributions(
+        lambda edges: workers.total(InputHistograms(edges, plain)), means, stds, caution.min_rows, tails=True
+    )
+    revised = widened(numbers, found, caution)
+    if changed := [f'"{a.name}"' for a, b in zip(numbers, revised, strict=True) if a.possible not in ((), b.possible)]:
+        warn(
+            f"These rows have values of {listing(changed)} that the model took for impossible, and from now on admits. "
+            "If they are in another unit or coding, convert them and start again."
+        )
+    return encoder.with_revised(revised)
 
 
 def _recurring_parts(time: Feature, trend: bool) -> Feature | str:

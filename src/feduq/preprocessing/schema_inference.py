@@ -15,6 +15,7 @@ from feduq.errors import warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
+from feduq.preprocessing.possible_values import Caution, caution_for
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query
 from feduq.preprocessing.unit_choice import clock_of, unit_columns
@@ -40,16 +41,18 @@ class DataSummary:
     unit_columns: dict[str, Any] = field(default_factory=dict)  # the settings `group` and `time` that real sites led to
     clock: Clock | None = None  # without its cuts
     sketch: Sketch = field(default_factory=Sketch)
+    caution: Caution | None = None  # with which the columns' possible values are found
 
     @property
-    def unseen_shares(self) -> tuple[float, float]:
-        """The expected shares of new rows with a gap, and with a category, that training never saw.
+    def unseen_shares(self) -> tuple[float, float, float]:
+        """The expected shares of new rows with a gap, a category and a number unlike any in training.
 
         The schema is learnt from all rows, so no held-out row has one. But a row whose gap or category is the only one
-        of its column would have, had it been left out (Good and Turing).
+        of its column would have, had it been left out (Good and Turing), and so would a `borderline` one.
         """
         rows, features = sum(self.row_counts.values()), self.schema.features
-        return sum(f.lone_gap for f in features) / rows, sum(f.lone_category for f in features) / rows
+        categories = sum(f.borderline if f.flags_rare else f.lone_category / rows for f in features if f.categories)
+        return sum(f.lone_gap for f in features) / rows, categories, sum(f.borderline for f in features if f.possible)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Encoding:
     thin_is_rare: bool = False  # see `Rules`
     yes_words: bool = True  # see `Rules`
     fixed_inputs: Sequence[str] | None = None  # if given, a group and a time are looked for among all other columns
+    possible_values: bool = True  # see `Rules`
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -87,9 +91,10 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     targets, task = WorkerTargets(workers, typed_by_hand, encoding.yes_words), choose_task(profiles, settings, given)
     of_targets = target_query(task)
     wild: list[WildValues] = []
+    caution = caution_for(settings, profiles) if encoding.possible_values else None
     if given is None and encoder.reads_table:
         encoder, dropped, wild = infer_table_encoder(
-            workers, profiles, settings, encoding.binned, encoding.thin_is_rare, of_targets
+            workers, profiles, settings, encoding.binned, encoding.thin_is_rare, of_targets, caution
         )
     elif given is None and encoding.standardise and not encoder.field_names:
         encoder = as_signals(encoder, settings) if encoding.signals else encoder
@@ -117,7 +122,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
     summary = DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
-    return replace(summary, unit_columns=chosen, clock=clock)
+    return replace(summary, unit_columns=chosen, clock=clock, caution=caution)
 
 
 def target_skew(workers: Workers, summary: DataSummary) -> float:

@@ -1,7 +1,7 @@
 """Reading the TOML file in which the user declares a schema to be public."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from feduq.data.labels import Label, plain, shared_order
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import category, key, tidy
 from feduq.encoders.registry import AnyEncoder
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.table import OPEN, Feature, TableEncoder
 from feduq.errors import FeduqError, nearest
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import AnyTask
@@ -102,12 +102,18 @@ def _features(columns: Any) -> tuple[Feature, ...]:
             days = [pd.to_datetime(value, utc=True).timestamp() / 86_400 for value in values]
             features.append(Feature(tidy(name), "date", True, *_scale(name, days)))
         elif pair and all(map(_is_number, values)):
-            features.append(Feature(tidy(name), "number", True, *_scale(name, values)))
+            features.append(Feature(tidy(name), "number", True, *_scale(name, values), possible=_possible(*values)))
         else:
             categories = tuple(sorted({category(word) for word in _words(name, values)}))
             check_limit("categories", len(categories), name)
             features.append(Feature(tidy(name), "category", True, categories=categories))
-    return tuple(features)
+    return tuple(replace(own, declared=True) for own in features)
+
+
+def _possible(low: float, high: float) -> tuple[tuple[float, float]]:
+    """Return a declared range with a quarter of its width more on each side. An end moves at most halfway to 0."""
+    below, above = low - (high - low) / 4, high + (high - low) / 4
+    return ((max(below, low / 2 if low >= 0 else -OPEN), min(above, high / 2 if high <= 0 else OPEN)),)
 
 
 def _words(name: str, values: Any) -> list[Label]:

@@ -20,7 +20,7 @@ from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.identifiers import has_repeats, identifying
 from feduq.data.tables.table import Table
 from feduq.data.tables.trends import TrendOutweighsSeason
-from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, unit_values
+from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, rough_count, unit_values
 from feduq.data.tables.unit_evidence import MOST_WITNESSES, UnitEvidence
 from feduq.encoders.fields import Field, FieldsEncoder
 from feduq.encoders.registry import DERIVED_KINDS, ENCODERS, AnyEncoder, encoder_for, make_encoder
@@ -200,7 +200,10 @@ def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -
     column, settings = table.cells.columns[name], table.cells.settings
     if name == key(table.cells.settings.text or ""):
         return ColumnProfile(column.name, filled=int((~column.blank[table.rows]).sum()))
+    told = name not in closed or closed[name] == "an identifier" or numbers_a_unit(column.name)
     if name in non_input_keys(settings):  # an identifier that is ignored still tells which rows belong together
+        if name == key(settings.group or ""):
+            return ColumnProfile(column.name, unit_values=rough_count(len(column.words[0])) * told)
         free = numbers_a_unit(column.name) and name not in non_input_keys(replace(settings, ignore=()))
         return ColumnProfile(column.name, unit_values=column.remembered(unit_values) if free else 0)
     if name in closed:
@@ -213,7 +216,6 @@ def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -
     # Over too few cells, it would tell their sign.
     negatives = numbers >= min_rows and bool(column.remembered(_negatives)[table.rows].any())
     counts, declared = (filled, numbers, dates), column.declared_categorical
-    told = name not in closed or closed[name] == "an identifier" or numbers_a_unit(column.name)
     values = column.remembered(unit_values) if told else 0
     return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives, values)
 

@@ -80,7 +80,7 @@ class Encoded:
     """What a graph knows of its rows before the network runs, and what a caller must know to give them."""
 
     x: Value  # the network's input
-    novel: tuple[Value, Value] | None = None  # [N] each: the row has a gap, and a category, that training never saw
+    novel: tuple[Value, ...] = ()  # [N] each: the row has a gap, a category and a number unlike any in training
     subgroups: Value | None = None  # [N, columns], as `memberships` gives them
     metadata: Mapping[str, str] = field(default_factory=dict)
     advice: str = ""

@@ -93,7 +93,7 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
         dropout = Intercept(lambda function, values, p: values * next(scales) + next(shifts), always=True)
         with tapped(head) as taps, dropout if model.posterior.dropout_samples else nullcontext():
             outputs = functional_call(module, weights, x.clone()).reshape(-1, schema.task.outputs)
-        novel = given.get("novel", torch.zeros(x.shape[0], 2, dtype=torch.bool))
+        novel = given.get("novel", torch.zeros(x.shape[0], 3, dtype=torch.bool))
         subgroups = given.get("subgroups", torch.zeros(x.shape[0], 1, dtype=torch.int64))
         distances = detector(given["features"], x, schema.encoder.distance_inputs) if detector else None
         samples = network.link(given["stacked"])
@@ -103,7 +103,7 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
     stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()
     example = {"x": x, "stacked": stacked, "features": features} | tensors
     if rows.novel:
-        example["novel"] = torch.zeros(_ROWS, 2, dtype=torch.bool)
+        example["novel"] = torch.zeros(_ROWS, 3, dtype=torch.bool)
     if rows.subgroups:
         example["subgroups"] = torch.zeros(_ROWS, len(model.calibrated.subgroups), dtype=torch.int64)
     free = {"x": [0], "stacked": [1], "features": [1], "novel": [0], "subgroups": [0]}

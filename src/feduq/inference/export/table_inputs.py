@@ -39,13 +39,14 @@ class TableInputs:
             if feature.kind == "category":
                 x, blank, unlisted = self._category(feature, category_names(feature, table))
                 parts.append(x)
-                gaps.append(blank & (not feature.missing))
-                unseen.append(unlisted & (not feature.rare))
+                gaps.append(blank & (not feature.expects_gaps))
+                unseen.append(unlisted & (not feature.expects_unlisted))
         x, never = self._graph.concat(parts, 1), gaps[0] & False
-        novel = reduce(or_, gaps), reduce(or_, unseen, never)
+        impossible = [self._impossible(feature) for feature in features if feature.possible]
+        novel = reduce(or_, gaps), reduce(or_, unseen, never), reduce(or_, impossible, never)
         if self._window:
             x = x.op("Reshape", [-1, *self._model.schema.encoder.shape[::-1]]).op("Transpose", perm=[0, 2, 1])
-            novel = self._last(never), self._last(novel[1])
+            novel = self._last(never), self._last(novel[1]), self._last(novel[2])
         return Encoded(x, novel, self.subgroups())
 
     def subgroups(self) -> Value | None:
@@ -77,12 +78,18 @@ class TableInputs:
         absent = values.op("IsNaN")
         scaled = (values - [float(own.mean) for own in numbers]) / [float(own.std) for own in numbers]
         both = self._graph.concat([absent.where(0.0, scaled.op("Clip", -FARTHEST, FARTHEST)), absent.cast(float)], 1)
-        order, has_no_input = list[int](), list[bool]()
+        order, unexpected = list[int](), list[bool]()
         for feature in features:
-            start, count = len(has_no_input), 1 + len(feature.parts)
+            start, count = len(unexpected), 1 + len(feature.parts)
             order += [*range(start, start + count), *[len(numbers) + start] * feature.missing]
-            has_no_input += [not feature.missing] * count
-        return both.take(order, 1).cast(np.float32), (absent & has_no_input).any(1)
+            unexpected += [not feature.expects_gaps] * count
+        return both.take(order, 1).cast(np.float32), (absent & unexpected).any(1)
+
+    def _impossible(self, feature: Feature) -> Value:
+        """Return a mask of the rows whose number lies in none of the feature's ranges."""
+        values, (lows, highs) = self._values[key(feature.name)], np.array(feature.possible, float).T
+        inside = (values.unsqueeze(1) >= lows) & values.unsqueeze(1).op("LessOrEqual", highs)
+        return ~(inside.any(1) | values.op("IsNaN"))
 
     def _category(self, feature: Feature, names: Sequence[str | None]) -> tuple[Value, Value, Value]:
         """Return a column's one-hot inputs, and masks of the rows whose cell is blank and whose value is unlisted."""

@@ -35,7 +35,7 @@ _METHODS = {
 def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha256: str) -> None:
     """Write the folder's README.md. The record must be one without paths."""
     sections = {
-        "What it predicts": prediction_section(record, calibrated.distance),
+        "What it predicts": prediction_section(record, calibrated),
         "Who took part": _workers(record),
         "Warnings about the data": _data_warnings(record),
         "Method": _method(record),

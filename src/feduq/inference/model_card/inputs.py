@@ -6,9 +6,10 @@ import numpy as np
 
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import WIDEST
+from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
-from feduq.encoders.table import Feature, shown
+from feduq.encoders.table import Feature, possible_in_words, shown
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
@@ -16,7 +17,7 @@ from feduq.inference.trained_model import Record
 _MOST_NAMED = 12  # values of a column
 
 
-def prediction_section(record: Record, distance: Distance | None) -> list[str]:
+def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     """Say what the model answers, and from which input."""
     schema, config = record.setup.schema, record.config
     target = f"the column {quoted(record.target)}" if record.target else "a row's target"
@@ -29,13 +30,16 @@ def prediction_section(record: Record, distance: Distance | None) -> list[str]:
     sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
     if not columns:
         return [" ".join(sentences)]
-    shares = _category_shares(record, distance)
+    shares = _category_shares(record, calibrated.distance)
     rows = [
         (text(own.name), own.kind, _values(own, shares.get(own)), "yes" if own.missing else "no") for own in columns
     ]
     notes = ["A column's commonest categories come first."] if shares else []
     if any(own.usual for own in columns):
         notes.append("A usual range holds about 95% of the values, or less where the rows were few.")
+    flags_numbers = calibrated.calibration and any(calibrated.calibration.flags_novel[2:])
+    if bounded := [f"{text(own.name)}: {possible_in_words(own)}" for own in columns if own.possible and flags_numbers]:
+        notes.append(f"A number outside these makes its row unfamiliar. {'; '.join(bounded)}.")
     if marks := config.get("missing"):
         notes.append(f"These count as gaps, in all columns or as column:value: {listing(map(quoted, marks), 30)}.")
     if record.names_path("schema") or record.names_path("start_from"):

@@ -1,0 +1,305 @@
+"""The values that a column of numbers can plausibly have, from its summed histogram. Any other makes a row unfamiliar.
+
+Each tail is continued from its outermost `min_rows` rows as a power law (Weissman 1978), to where a new row is expected
+only very rarely. A long tail thus gets a wide margin. A column of a few whole numbers is taken for codes.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from feduq.config.settings import Settings
+from feduq.data.rows import Array
+from feduq.data.tables.column_names import key
+from feduq.data.tables.identifiers import spoken
+from feduq.encoders.table import OPEN, Feature, is_among
+from feduq.preprocessing.distributions import TAIL_ROWS, Distribution
+from feduq.statistics.counts import THIN, WITHHELD
+from feduq.statistics.profiles import Profile
+
+Span = tuple[float, float]
+
+_AIM, _MOST = 0.1, 0.25  # of `false_alarms`: what all columns together aim at, and at most may take
+_WARIER = 1000  # times fewer rows are aimed at, if that is passed
+_LEAST_REACH = math.log(10)  # a bound is passed by at most one row in ten tables of this size
+_LEAST_FACTOR = 1.5  # a bound lies at least that much further from the median than the outermost rows
+_LEAST_MARGIN, _LEAST_STEPS = 1 / 8, 3  # and beyond them by that part of the range, and by that many whole numbers
+_MOST_TAIL = 0.3  # of the rows, on which a tail is measured
+_ROWS_OF_A_UNIT = 10  # that count as independent, where a column varies within units
+_ENOUGH_WORKERS, _STRETCHES = 10, 50  # workers that stand for a new one, and the units that time is taken to have
+_MOST_CODES, _MOST_UNCODED = 12, 0.02  # values of a column of codes, and the share of its rows that have rarer ones
+_SMALL_COUNT = 10  # the largest median of whole numbers that are surely a count
+_NEAR_ZERO = 50  # times less than the median
+_NOISY = 3  # rows: fewer outside a column's range are chance, which the next column would have as well
+# Parts of a time go on past the end of training, up to their last value. A larger number counts time without an end.
+_CALENDAR = {"hour": 24, "weekday": 7, "day": 31, "week": 53, "month": 12, "quarter": 4, "season": 4}
+_TIME = re.compile(rf"(?<!per )\b({'|'.join(_CALENDAR)}|year|yr|date|time|timestamp|period|cycle)\b")
+_YEARS = (1800.0, 2200.0)
+
+
+@dataclass(frozen=True)
+class Caution:
+    """What decides how far beyond training's values a column's bounds lie."""
+
+    false_alarms: float
+    min_rows: int
+    units: int = 0  # roughly the groups, workers or stretches of time, if new rows will be of others
+
+
+def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
+    """Return the caution for a job, with as few units as its groups, its time or its workers may be."""
+    units = len(profiles) if len(profiles) >= _ENOUGH_WORKERS and not settings.partition else 0
+    if group := key(settings.group or ""):  # several workers may count the groups of one file
+        units = max(1, units, *(own.columns[group].unit_values for own in profiles.values() if group in own.columns))
+    elif settings.time or settings.window:
+        units = _STRETCHES
+    return Caution(settings.false_alarms, settings.min_rows, 0 if settings.holdout_by == "row" else units)
+
+
+def with_possible_values(numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution) -> list[Feature]:
+    """Return the features with their possible values.
+
+    If too many rows lie outside, the column with the most has its wild values admitted, and then gives up its bounds.
+    If no single column is to blame, all bounds move further out.
+    """
+    rows = max(1, *(own.rows for own in found))
+    chance, most = _AIM * caution.false_alarms / (2 * len(numbers)), _MOST * caution.false_alarms * rows
+    fits = _fits(numbers, found, caution, chance, most)
+    if sum(own.cost for own in fits) > max(most, _NOISY):
+        fits = _fits(numbers, found, caution, chance / _WARIER, most)
+    return [
+        replace(number, possible=own.possible, borderline=own.borderline / rows)
+        for number, own in zip(numbers, fits, strict=True)
+    ]
+
+
+def _fits(
+    numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution, chance: float, most: float
+) -> list["_Fit"]:
+    """Bound each column, and relax the noisiest ones while more than `most` rows lie outside."""
+    choices = [
+        _Rule(number.name, caution, chance).choices(own) if number.kind == "number" else iter([_Fit()])
+        for number, own in zip(numbers, found, strict=True)
+    ]
+    fits = [*map(next, choices)]
+    while sum(costs := [own.cost for own in fits]) > most and max(costs) >= _NOISY:
+        at = int(np.argmax(costs))
+        fits[at] = next(choices[at])
+    return fits
+
+
+def with_rare_flagged(
+    learnt: Mapping[str, Feature | str], totals: Mapping[str, Mapping[str, int]], rows: int, caution: Caution
+) -> dict[str, Feature]:
+    """Return the columns in which a category that shares the `rare` input can count as unseen, the cheapest first.
+
+    `totals` holds the rows of each column's categories. A category of just `min_rows` rows is borderline.
+    """
+    costs = []
+    for name, counts in totals.items():
+        if isinstance(feature := learnt[name], Feature) and feature.rare:
+            few = [own for entry, own in counts.items() if own <= caution.min_rows or entry in (WITHHELD, THIN)]
+            costs.append((sum(few), name, few.count(caution.min_rows) * caution.min_rows, feature))
+    left, result = _AIM * caution.false_alarms * rows, {}
+    for cost, name, borderline, feature in sorted(costs, key=lambda own: own[:2]):
+        if (left := left - cost) >= 0:
+            result[name] = replace(feature, flags_rare=True, borderline=borderline / rows)
+    return result
+
+
+def widened(numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution) -> list[Feature]:
+    """Return a model's features such that they also admit what is usual among other rows."""
+    result = []
+    for old, new, values in zip(numbers, with_possible_values(numbers, found, caution), found, strict=True):
+        if not old.possible:
+            result.append(new)
+        elif values.counts[~is_among(_points(values), old.possible)].sum() < caution.min_rows:
+            result.append(old)
+        else:
+            result.append(replace(old, possible=new.possible and _united([*old.possible, *new.possible])))
+    return result
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A column's possible values, and how training's rows fare under them."""
+
+    possible: tuple[Span, ...] = ()
+    cost: int = 0  # the rows that would lie outside, had they been new
+    borderline: int = 0  # those of them that lie inside, since they moved a bound
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Finds the possible values of one column. `chance` is how often a new row may lie beyond each end."""
+
+    name: str
+    caution: Caution
+    chance: float
+
+    def choices(self, found: Distribution) -> Iterator[_Fit]:
+        """Yield ever more lenient bounds: without the wild values, with them, and none."""
+        if found.rows:
+            yield self._fit(found, replace(found, has_codes=True).without_wild)
+            yield self._fit(found, found)
+        yield _Fit()
+
+    def _fit(self, found: Distribution, kept: Distribution) -> _Fit:
+        """Return the bounds for the cells that are `kept`. Another is admitted if it is a common code such as 999."""
+        common = found[(found.counts >= self.caution.min_rows) & ~np.isin(found.lows, kept.lows)]
+        codes = [*zip(common.lows.tolist(), common.highs.tolist(), strict=True)]
+        spans, narrower = (_united([*self._spans(own), *codes]) for own in (kept, _without_outermost(kept)))
+        inside, safe = (is_among(_points(found), own) for own in (spans, narrower))
+        cost, borderline = int(found.counts[~(inside & safe)].sum()), int(found.counts[inside & ~safe].sum())
+        return _Fit(() if spans == ((-OPEN, OPEN),) else spans, cost, borderline)
+
+    def _spans(self, found: Distribution) -> list[Span]:
+        if not found.rows:
+            return [(-OPEN, OPEN)]
+        values, units = _points(found), self.caution.units
+        # A column with no more values than there are units may have just one in each.
+        units *= 1 if len(values) <= units else _ROWS_OF_A_UNIT
+        weight = max(1.0, found.rows / units) if units else 1.0
+        tails = _Tails(weight, max(self.caution.min_rows, weight), self.chance, float(_is_whole(found)))
+        spans = tails.spans(*_spread_out(found, 2 * self.caution.min_rows))
+        if tails.step and 1900 <= values[0] <= values[-1] <= 2100:
+            return [(min(spans[0][0], _YEARS[0]), max(spans[-1][1], _YEARS[1]))]
+        if words := _TIME.findall(spoken(self.name)):
+            last = min((_CALENDAR[own] for own in words if _CALENDAR.get(own, -OPEN) >= values[-1]), default=OPEN)
+            return [(min(spans[0][0], 0.0), max(last, spans[-1][1] if len(values) > _MOST_CODES else 0))]
+        return tails.as_codes(found, spans, self.caution.min_rows)
+
+
+@dataclass(frozen=True)
+class _Tails:
+    """The arithmetic on a column's rising values and their counts."""
+
+    weight: float  # the rows that count as one
+    few: float  # the outermost rows, on whose values no bound rests
+    chance: float
+    step: float  # 1 for whole numbers, and else 0
+
+    def spans(self, values: Array, counts: Array) -> list[Span]:
+        """Return the range of a quantity. Without negatives it is that of the positive values, and 0 if that is common."""
+        low, zeros = -self._rounded_bound(-values[::-1], counts[::-1]), counts[values == 0].sum()
+        if values[0] < 0:
+            return [(low, self._rounded_bound(values, counts))]
+        rows, values, counts = counts.sum(), values[values > 0], counts[values > 0]
+        if counts.sum() < self.few:
+            return [(0.0, OPEN)]
+        median, least = _at(values, counts, counts.sum() / 2), _at(values, counts, self.few)
+        # A column that only happens to have had no negative value thins out toward 0, and comes close to it.
+        thins_out = zeros + counts[values <= median / 4].sum() < self.weight * 4 * self._reach(rows)
+        by_chance = thins_out and median > _SMALL_COUNT * self.step and self._reach(rows) > _LEAST_REACH
+        zero = min(0.0, low) if by_chance else 0.0
+        floor = math.exp(-self._bound(-np.log(values)[::-1], counts[::-1], math.log1p(self.step / median)))
+        floor = min(floor, least - _LEAST_STEPS * self.step)
+        floor = _rounded(floor, least - floor) if floor >= max(self.step, median / _NEAR_ZERO) else zero
+        return [(0.0, 0.0)] * int(zeros >= self.few) + [(floor, self._rounded_bound(values, counts))]
+
+    def _rounded_bound(self, values: Array, counts: Array) -> float:
+        if (bound := self._bound(values, counts, self.step)) == OPEN:
+            return OPEN
+        outer = -_at(-values[::-1], counts[::-1], self.few)
+        return _rounded(bound := max(bound, outer + _LEAST_STEPS * self.step), bound - outer)
+
+    def _bound(self, values: Array, counts: Array, step: float) -> float:
+        """Return the upper bound. Distances count from one `step` below the median, which many rows may share."""
+        rows = counts.sum()
+        tail = min(TAIL_ROWS * self.few, _MOST_TAIL * rows)
+        if tail < 2 * self.few or rows - counts.max() < self.few:
+            return OPEN
+        outer, inner = (-_at(-values[::-1], counts[::-1], own) for own in (self.few, tail))
+        width = outer - _at(values, counts, self.few)
+        centre = _at(values, counts, rows / 2) - max(step, width * 1e-9)
+        if inner <= centre or width <= 0:
+            return OPEN
+        # The exponent is raised by what so few rows leave in doubt.
+        exponent = math.log((outer - centre) / (inner - centre)) / math.log(tail / self.few) + self.weight / tail
+        factor = math.exp(min(50.0, exponent * (math.log(self.few / self.weight) + self._reach(rows))))
+        return min(OPEN, max(centre + max(_LEAST_FACTOR, factor) * (outer - centre), outer + _LEAST_MARGIN * width))
+
+    def _reach(self, rows: float) -> float:
+        """Return the logarithm of how many times rarer a row beyond a bound is than the outermost of these."""
+        return max(_LEAST_REACH, math.log(self.weight / (rows * self.chance)))
+
+    def as_codes(self, found: Distribution, spans: list[Span], min_rows: int) -> list[Span]:
+        """Return the range without the holes and the ends in which a column of codes would have had rows by now."""
+        common = (found.counts >= min_rows) & _holds_whole(found)
+        codes, counts, rare = found.lows[common].tolist(), found.counts[common].tolist(), found[~common]
+        if not 2 <= len(codes) <= _MOST_CODES or rare.rows > max(min_rows, _MOST_UNCODED * found.rows):
+            return spans
+        enough = 2 * self.weight * self._reach(found.rows)
+
+        def is_empty(low: float, high: float, expected: float) -> bool:
+            return expected >= enough and not ((low < rare.highs) & (rare.lows < high)).any()
+
+        # Beyond the last value of a count, the rows would go on falling as they did before it.
+        first, last = (min(end, end**2 / beside) for end, beside in (counts[:2], counts[:-3:-1]))
+        low, high = spans[0][0], spans[-1][1]
+        lows = [max(low, codes[0] - 0.5) if is_empty(codes[0] - _LEAST_STEPS, codes[0], first) else low]
+        highs = []
+        for at in range(1, len(codes)):
+            if is_empty(codes[at - 1], codes[at], min(counts[at - 1], counts[at])):
+                highs.append(codes[at - 1] + 0.5)
+                lows.append(codes[at] - 0.5)
+        highs.append(codes[-1] + 0.5 if is_empty(codes[-1], codes[-1] + _LEAST_STEPS + 0.5, last) else high)
+        return [*zip(lows, highs, strict=True)]
+
+
+def _at(values: Array, counts: Array, rows: float) -> float:
+    """Return the value that so many rows reach, counted from the lowest."""
+    return float(values[np.searchsorted(counts.cumsum(), rows)])
+
+
+def _rounded(bound: float, margin: float) -> float:
+    """Round a bound to two digits of itself or of its margin, whichever is finer."""
+    return round(bound, 1 - math.floor(math.log10(min(margin, abs(bound) or margin)))) if margin > 0 else bound
+
+
+def _holds_whole(found: Distribution) -> Array:
+    """Return a mask of the narrow cells that begin at a whole number."""
+    return (found.lows % 1 == 0) & (found.highs - found.lows <= 0.5)
+
+
+def _is_whole(found: Distribution) -> bool:
+    return bool(found.counts[~_holds_whole(found)].sum() <= found.rows / 2)
+
+
+def _points(found: Distribution) -> Array:
+    """Return the value that stands for each cell. That is 0 only for the zeros, which have a cell of their own."""
+    return np.where(_holds_whole(found) & (_is_whole(found) | (found.highs < 1e-6)), found.lows, found.values)
+
+
+def _spread_out(found: Distribution, most: int) -> tuple[Array, Array]:
+    """Return values and their counts, with a value for each row of a cell that has too few to have been split.
+
+    Such a cell can be wide, and its rows thin out with their distance from the median, as those of a long tail do.
+    """
+    points, sparse = _points(found), found.counts <= most
+    sparse &= points != found.lows
+    cells = np.repeat(np.arange(len(points)), np.where(sparse, found.counts, 1))
+    share = (np.arange(len(cells)) - np.searchsorted(cells, cells) + 1) / (found.counts[cells] + 1)
+    share = np.where(points[cells] > found.quantile(0.5), share / (2 - share), 2 * share / (1 + share))
+    values = np.where(sparse[cells], found.lows[cells] + share * (found.highs - found.lows)[cells], points[cells])
+    return values, np.where(sparse, 1, found.counts)[cells]
+
+
+def _without_outermost(found: Distribution) -> Distribution:
+    """Return the distribution less one row of each cell that a bound may rest on."""
+    cells = np.arange(len(found.counts))
+    outer = np.isin(cells, [0, np.argmax(_points(found) > 0), cells[-1]]) | (len(cells) <= _MOST_CODES + _LEAST_STEPS)
+    return replace(found, counts=found.counts - outer)[found.counts > outer]
+
+
+def _united(spans: Sequence[Span]) -> tuple[Span, ...]:
+    """Return the spans in rising order, with those that touch joined."""
+    result: list[Span] = []
+    for low, high in sorted(spans):
+        if result and low <= result[-1][1]:
+            low, high = result[-1][0], max(high, result.pop()[1])
+        result.append((float(low), float(high)))
+    return tuple(result)
