@@ -1,6 +1,7 @@
 """Calibration under `epsilon`, from one Gaussian release on the held-out rows.
 
-The release has three parts, and for a table four. One row moves each by a length of at most 1, and each gets its share of the budget.
+The release has three parts, and for a table four. One row moves each by a length of at most 1, and each gets its
+share of the budget.
 
 A threshold needs the number of scores above each edge. Noise on each bin would add up over those sums. So the counts
 are first multiplied by the square root C of the summing matrix, and the noisy result by C again (Fichtenberger et al.

@@ -183,7 +183,7 @@ class _Tails:
     step: float  # 1 for whole numbers, and else 0
 
     def spans(self, values: Array, counts: Array) -> list[Span]:
-        """Return the range of a quantity. Without negatives it is that of the positive values, and 0 if that is common."""
+        """Return the range. Without negatives it is that of the positive values, and 0 if that is common."""
         low, zeros = -self._rounded_bound(-values[::-1], counts[::-1]), counts[values == 0].sum()
         if values[0] < 0:
             return [(low, self._rounded_bound(values, counts))]
@@ -195,7 +195,9 @@ class _Tails:
         thins_out = zeros + counts[values <= median / 4].sum() < self.weight * 4 * self._reach(rows)
         by_chance = thins_out and median > _SMALL_COUNT * self.step and self._reach(rows) > _LEAST_REACH
         zero = min(0.0, low) if by_chance else 0.0
-        floor = math.exp(-self._bound(-np.log(values)[::-1], counts[::-1], math.log1p(self.step / median)))
+        # Toward 0 the distances are logarithms already, which a power law would carry too far.
+        step, most = math.log1p(self.step / median), 1 + self._reach(rows)
+        floor = math.exp(-self._bound(-np.log(values)[::-1], counts[::-1], step, most))
         floor = min(floor, least - _LEAST_STEPS * self.step)
         floor = _rounded(floor, least - floor) if floor >= max(self.step, median / _NEAR_ZERO) else zero
         return [(0.0, 0.0)] * int(zeros >= self.few) + [(floor, self._rounded_bound(values, counts))]
@@ -206,8 +208,11 @@ class _Tails:
         outer = -_at(-values[::-1], counts[::-1], self.few)
         return _rounded(bound := max(bound, outer + _LEAST_STEPS * self.step), bound - outer)
 
-    def _bound(self, values: Array, counts: Array, step: float) -> float:
-        """Return the upper bound. Distances count from one `step` below the median, which many rows may share."""
+    def _bound(self, values: Array, counts: Array, step: float, most: float = OPEN) -> float:
+        """Return the upper bound, at `most` that many times as far out as the outermost rows.
+
+        Distances count from one `step` below the median, which many rows may share.
+        """
         rows = counts.sum()
         tail = min(TAIL_ROWS * self.few, _MOST_TAIL * rows)
         if tail < 2 * self.few or rows - counts.max() < self.few:
@@ -220,7 +225,8 @@ class _Tails:
         # The exponent is raised by what so few rows leave in doubt.
         exponent = math.log((outer - centre) / (inner - centre)) / math.log(tail / self.few) + self.weight / tail
         factor = math.exp(min(50.0, exponent * (math.log(self.few / self.weight) + self._reach(rows))))
-        return min(OPEN, max(centre + max(_LEAST_FACTOR, factor) * (outer - centre), outer + _LEAST_MARGIN * width))
+        factor = min(most, max(_LEAST_FACTOR, factor))
+        return min(OPEN, max(centre + factor * (outer - centre), outer + _LEAST_MARGIN * width))
 
     def _reach(self, rows: float) -> float:
         """Return the logarithm of how many times rarer a row beyond a bound is than the outermost of these."""
