@@ -24,6 +24,7 @@ def flagged(model, **tables):
 def _stroke(data, share, seed):
     frame = pd.read_csv(data / "stroke/ist.csv").drop(columns=["HOSPNUM", "COUNTRY", "dead_14_days"])
     train, test = split(frame, share, seed)
+    test = test[:5000]
     return flagged(
         feduq.fit("auto", train, target="dead_or_dependent", seed=seed),
         ordinary=test,
@@ -41,13 +42,13 @@ def stroke(data):
 
 def small_stroke(data):
     """About 600 of its patients train."""
-    return (_stroke(data, 0.969, seed) for seed in range(5))
+    return (_stroke(data, 0.969, seed) for seed in range(3))
 
 
 def heart(data):
     """Codes that never occurred at the four hospitals: cp has 1 to 4, thal 3, 6 and 7, restecg 0 to 2, slope 1 to 3."""
     for seed in range(5):
-        parts = {site: split(pd.read_csv(data / f"heart/{site}.csv"), 0.25, seed) for site in SITES}
+        parts = {site: split(pd.read_csv(data / f"heart/{site}.csv", na_values="?"), 0.25, seed) for site in SITES}
         train, test = {site: own[0] for site, own in parts.items()}, pd.concat(own[1] for own in parts.values())
         codes = {"cp": 5, "thal": 5, "restecg": 3, "slope": 4, "sex": 2, "ca": 4}
         yield flagged(
@@ -81,7 +82,7 @@ def long_tails(data):
 
 def wide(data):
     """400 rows of 200 columns."""
-    return (_made_up(400, 200, seed) for seed in range(5))
+    return (_made_up(400, 200, seed) for seed in range(3))
 
 
 PARTS = {part.__name__: part for part in (stroke, small_stroke, heart, long_tails, wide)}

@@ -130,11 +130,11 @@ def share(model, frame):
 @pytest.mark.parametrize("numbers", ["bins", "standard"])
 def test_one_impossible_cell_makes_a_single_row_unfamiliar_and_is_its_reason(numbers):
     model = fitted(numbers=numbers)
-    for name, value, words in (("pain", 5, "never"), ("chol", 5.7, "never"), ("ward", "cellar", "hardly ever")):
+    for name, value, words in (("pain", 5, " (usually 1 to 4)"), ("chol", 5.7, " (usually"), ("ward", "x", ", which")):
         answer = model.predict(NEW[:1].assign(**{name: value}))
         assert answer.status == "unfamiliar"
-        assert answer.reasons[0].startswith(f"{name} is {value}, which training {words} saw")
-    assert not any("which training" in own for own in model.predict(NEW).reasons)
+        assert answer.reasons[0].startswith(f"{name} is {value}{words}")
+    assert not model._model.schema.novel(model._model.read(NEW).x).any()
 
 
 def test_a_saved_model_keeps_its_bounds_and_its_card_shows_them(tmp_path):

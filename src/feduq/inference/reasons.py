@@ -121,6 +121,7 @@ class Reasons:
             values, (low, high, usually) = feature_values(feature, table), self._usual_range(feature)
             texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
             is_usual = (low <= values) & (values <= high)
+            novel = novel & (is_usual | np.isnan(values))  # outside the usual range, the value speaks for itself
         remarks = [_remark(feature, text == "empty") * own for text, own in zip(texts, novel.tolist(), strict=True)]
         return [
             f"{feature.title} is {text}{remark} (usually {usually})"
