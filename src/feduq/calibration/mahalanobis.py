@@ -17,6 +17,7 @@ from torch import Tensor
 from feduq.calibration.projection import UNPROJECTED, WIDEST, Projection, packed, triangular
 
 _LEAST_SHRINKAGE = 1e-3
+_LEAST_SPREAD = 0.01  # of the mean one
 _LARGEST_LOG = 700.0
 
 
@@ -169,6 +170,17 @@ def fit_distance(
     whitened = F.pad(means, (0, counted)) @ triangular(factor, sizes)
     levels = level_counts if counted else None
     return Distance(factor, whitened, overall, mean, sizes, projection, levels, rows, counts)
+
+
+def fit_layer_distance(counts: Tensor, sums: Tensor, gram: Tensor) -> Distance:
+    """Fit the distance on values that have different units, and so are standardised before the shrinkage."""
+    rows = counts.sum()
+    spread = (gram.diagonal() / rows - (sums.sum(0) / rows).square()).clamp(min=0).sqrt()
+    spread = spread.clamp(min=_LEAST_SPREAD * float(spread.mean()) + 1e-12)
+    fitted = fit_distance(counts, sums / spread, gram / torch.outer(spread, spread), 0)
+    factor = packed([fitted.whitening / spread[:, None]]).float()
+    means = (sums / counts[:, None])[counts > 0] @ triangular(factor, fitted.blocks)
+    return Distance(factor, means, blocks=fitted.blocks)
 
 
 def _whitening(covariance: Tensor, rows: int) -> Tensor:

@@ -23,6 +23,7 @@ class Projection:
 
     width: int = WIDEST  # that the normalised features are folded onto
     counted: tuple[Span, ...] = ()  # one-hot columns that stay out of the vector, since their levels are only counted
+    layers: bool = False  # the network's inner layers get distances too
 
     def __post_init__(self) -> None:
         """Raise ValueError for a width or spans out of range, so that a site rejects a request with them."""
@@ -51,10 +52,10 @@ class Projection:
         They are the last layer's input `features`, normalised, followed by the first `inputs` of the network's input
         `x` without those that are counted.
         """
-        normalised = _folded(F.normalize(_folded(features, WIDEST), dim=1, eps=1e-30), self.width)
+        normalised = folded(F.normalize(folded(features, WIDEST), dim=1, eps=1e-30), self.width)
         ends = [0, *chain.from_iterable(self.counted), inputs]
         kept = [x[:, start:end] for start, end in zip(ends[::2], ends[1::2], strict=True) if start < end]
-        return torch.cat([normalised, _folded(torch.cat(kept, 1), WIDEST)], 1) if kept else normalised
+        return torch.cat([normalised, folded(torch.cat(kept, 1), WIDEST)], 1) if kept else normalised
 
     def level_counts(self, x: Tensor) -> Tensor:
         """Return how many rows of the network's input have each level of the counted columns, [levels]."""
@@ -76,7 +77,7 @@ class Projection:
 UNPROJECTED = Projection()
 
 
-def _folded(values: Tensor, width: int) -> Tensor:
+def folded(values: Tensor, width: int) -> Tensor:
     """Return values [N, D] in float64 on the CPU. Wider rows are folded: value i is added to entry i mod `width`.
 
     That is feature hashing without signs.

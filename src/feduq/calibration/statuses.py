@@ -16,6 +16,7 @@ from feduq.calibration.subgroups import Subgrouping
 from feduq.data.rows import Array, Index
 
 STATUSES = ("ok", "ambiguous", "unfamiliar")
+_LARGEST_LOG = 80.0  # that float32 holds
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Thresholds:
 
     scaling: Scaling  # of the answers that conformal scores are taken on
     thresholds: Tensor  # on the conformal score: [subgroups, classes], with one row or column where all share theirs
-    familiar: Tensor  # the logarithm of the largest distance, or spread without one, that is not unfamiliar
+    familiar: Tensor  # the logarithm of the largest `ood_score` that is not unfamiliar
     subgroups: tuple[Subgrouping, ...] = ()
     # Whether a gap, and a category, that training never saw make a row unfamiliar whatever its distance.
     flags_novel: tuple[bool, bool] = (True, True)
@@ -41,6 +42,11 @@ class Thresholds:
         for kind in compress(range(2), self.flags_novel):
             unfamiliar = unfamiliar | torch.as_tensor(novel)[:, kind]
         return unfamiliar
+
+    def ood_score(self, novel: Tensor, strangeness: Tensor) -> Tensor:
+        """Return a score [N] that is past the threshold for just the unfamiliar rows, whatever made them so."""
+        threshold = self.familiar.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+        return torch.where(self.is_unfamiliar(novel, torch.zeros_like(strangeness)), 2 * threshold, 0) + strangeness
 
     def is_clear(self, sets: Tensor, probabilities: Tensor, labels: Tensor) -> Tensor:
         """Return a mask [N] of the answers that are ok if their row is familiar. `labels` are their classes.

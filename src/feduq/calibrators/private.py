@@ -75,7 +75,7 @@ class PrivateCalibrator:
         if not schema.features or schema.encoder.distance_inputs != math.prod(schema.encoder.shape):  # only columns
             return None
         inputs = schema.encoder.distance_inputs
-        features = Sampler(network, Posterior(posterior.members[:1])).with_features(x)[1][0]
+        features = Sampler(network, Posterior(posterior.members[:1])).with_features(x).features[0]
         distance = distance_from_middle(UNPROJECTED.vectors(features, x, inputs).shape[1], inputs, len(schema.features))
         return Detector((distance,)) if distance else None
 

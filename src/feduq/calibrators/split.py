@@ -25,12 +25,15 @@ from feduq.statistics.held_out import (
     AnswerCounts,
     LatestScores,
     LogLossDerivatives,
+    PartHistograms,
     ScoreHistograms,
     SlopeDerivatives,
     StandardisedErrors,
+    TrainingPartHistograms,
 )
 from feduq.statistics.second_moments import FeatureSums, FoldSums
 
+_SCALING_ROWS = 50  # that give a 90th percentile
 _MOST_INTERCEPTS = 20  # classes. The sums for an intercept of each grow with the square of their number.
 
 
@@ -71,9 +74,11 @@ class SplitCalibrator:
         fits: dict[str | None, list[Query[Any]]] = {"logistic": [*grids], "stretch": [spreads] * self._stretch}
         following = fits.get(task.scaling_fit, [])
         detector, cost = self._detector(posterior, following if setup.holdout.share else [])
+        workers = Metered(coordinator.workers)
+        detector = self._scaled(workers, posterior, detector) if detector and detector.layers else detector
         calibrated, doubt = with_true_risks(detector, coordinator.plan.class_weights), None
         if setup.holdout.share:
-            workers, risks = Metered(coordinator.workers), scaling
+            risks = scaling
             if task.scaling_fit == "logistic":
                 risks, scaling = self._fitted_risks(workers, grids)
             elif following:
@@ -87,8 +92,19 @@ class SplitCalibrator:
                 calibrated = _also_covering(calibrated, latest.scores, promises.coverage)
             warn_of_unkept(promises, calibrated, found, task, None if posterior.cross else setup.holdout.share)
             doubt = _no_guarantee(found.withheld, list(self._absent - absent), posterior.cross)
-            cost += workers.cost
+        cost += workers.cost
         return replace(calibrated, bytes=cost.bytes_up + cost.bytes_down), doubt
+
+    def _scaled(self, workers: Workers, posterior: Posterior, detector: Detector) -> Detector:
+        """Scale the detector's parts on held-out rows that set no threshold, or on training rows if those are few."""
+        setup = self._coordinator.setup
+        kinds = [PartHistograms] * bool(setup.holdout.share) + [TrainingPartHistograms] * (not posterior.cross)
+        for kind in kinds:
+            found = workers.total(kind(posterior, Calibrated(detector)), setup)
+            if (rows := int(found.filled[1].sum()) // found.groups) >= _SCALING_ROWS:
+                break
+        # An unsure answer for a row of columns is ambiguous, and not unfamiliar.
+        return detector.scaled(found, len(setup.schema.encoder.shape) > 1) if rows else detector
 
     def _fitted_risks(self, workers: Workers, grids: Sequence[LogLossDerivatives]) -> tuple[Scaling, Scaling]:
         """Return the scaling of the answers, which all held-out rows fit, and that of the conformal scores.
@@ -137,7 +153,7 @@ class SplitCalibrator:
         if not all(sums.gram.isfinite().all() for sums in parts):
             raise Diverged("Training diverged: the model's outputs are not finite. Try a lower learning rate (lr).")
         relative = coordinator.setup.schema.encoder.suits_relative_distance(int(parts[0].counts.count_nonzero()))
-        detector = Detector(tuple(first.distance(coordinator.network, sums, relative) for sums in parts))
+        detector = first.detector(coordinator.network, parts, relative)
         self._known.append((members.floats.clone(), detector, cost))
         return detector, cost
 

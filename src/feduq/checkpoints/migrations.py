@@ -42,6 +42,7 @@ class Rules:
     long_private_steps: bool = True  # which kept momentum bears
     stretch: bool = True  # see `Plan`
     projection: bool = True  # the distance narrows its vectors
+    layers: bool = True  # see `Projection`
     units: bool = True  # a group and a time are looked for, and time or workers may be held out
 
     def overrides(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +55,7 @@ class Rules:
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
     | {"method": "global", "early_stopping": False, "units": False, "content_lots": False, "yes_words": False}
-    | {"wider_scales": False},
+    | {"wider_scales": False, "layers": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

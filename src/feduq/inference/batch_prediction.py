@@ -33,17 +33,22 @@ class Batch(NamedTuple):
     outputs: Tensor  # [S, N, K]
     samples: Array  # [S, N, K]
     features: Tensor  # [1 or M, N, D]
+    layers: Tensor  # [1 or M, N, values]
 
 
 def sample_batches(
-    sampler: Sampler, rows: Rows, attack: Attack | None = None, inputs: Iterable[Tensor] | None = None
+    sampler: Sampler,
+    rows: Rows,
+    attack: Attack | None = None,
+    inputs: Iterable[Tensor] | None = None,
+    layers: bool = False,
 ) -> Iterator[Batch]:
     """Run the posterior on rows that the schema has checked. `inputs` gives their batches, if already encoded."""
     start = 0
     try:
         for x in _encoded(sampler, rows.x) if inputs is None else inputs:
             x = attack(x, slice(start, start + len(x))) if attack else x
-            outputs, features = sampler.with_features(x)
+            outputs, features, summaries = sampler.with_features(x, layers)
             samples = sampler.network.link(outputs).numpy()
             if not (finite := np.isfinite(samples).all((0, 2))).all():
                 raise FeduqError(
@@ -51,7 +56,7 @@ def sample_batches(
                     "Its values are extreme, or training diverged and needs a lower lr."
                 )
             start += len(x)
-            yield Batch(x, outputs, samples, features)
+            yield Batch(x, outputs, samples, features, summaries)
     except FeduqError:
         raise
     except (RuntimeError, IndexError, ValueError) as error:
@@ -72,9 +77,10 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, detector, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
-    for batch in _gathered(sample_batches(sampler, rows, attack, inputs)):
+    for batch in _gathered(sample_batches(sampler, rows, attack, inputs, bool(detector and detector.layers))):
         own = slice(start, start := start + len(batch.inputs))
-        distances = detector(batch.features, batch.inputs, schema.encoder.distance_inputs).numpy() if detector else None
+        measured = batch.features, batch.layers, batch.inputs, schema.encoder.distance_inputs
+        distances = detector(*measured).numpy() if detector else None
         yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
 
 
@@ -87,7 +93,7 @@ def all_outputs(
 
 def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
-    distances = None if detector is None else np.zeros(0)
+    distances = None if detector is None else np.zeros((0, 1 + len(detector.layers)))
     return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()))
 
 
@@ -146,10 +152,10 @@ def _gathered(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _joined(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    inputs, outputs, samples, features = zip(*batches, strict=True)
-    return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), torch.cat(features, 1))
+    inputs, outputs, samples, *seen = zip(*batches, strict=True)
+    return Batch(torch.cat(inputs), torch.cat(outputs, 1), np.concatenate(samples, 1), *(torch.cat(p, 1) for p in seen))
 
 
 def _no_rows(sampler: Sampler) -> Batch:
     samples = np.ones((len(sampler.posterior), 0, sampler.network.schema.task.outputs))
-    return Batch(torch.zeros(0), torch.from_numpy(samples), samples, torch.zeros(0))
+    return Batch(torch.zeros(0), torch.from_numpy(samples), samples, torch.zeros(0), torch.zeros(0))

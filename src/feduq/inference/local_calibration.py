@@ -42,7 +42,8 @@ class RowsAtHand:
         if promises.sensitivity:
             risks, own = task.conformal_scores(samples, targets, calibrated.scaling), targets == promises.positive
             positives = Histogram.of(risks[own], weights=row_weights(self.units, targets)[own])
-        strangeness, kinds = logs(torch.as_tensor(outputs.strangeness(task))), torch.from_numpy(outputs.novel @ [1, 2])
+        strangeness = logs(outputs.strangeness(task, calibrated.detector))
+        kinds = torch.from_numpy(outputs.novel @ [1, 2])
         capped = "max_error" in task.decisions and not promises.max_error
         return Histograms(
             Histogram.of(scores[counted], groups[counted], subgroups * classes, weights[counted]),

@@ -59,13 +59,20 @@ def stored(calibrated: Calibrated) -> tuple[dict[str, Any], Tensors, Tensors]:
         entry["score_scaling"], entry["flags_novel"] = asdict(calibration.scaling), calibration.flags_novel
         entry["subgroups"] = list(map(asdict, calibration.subgroups))
     thresholds = {k: v for k, v in vars(calibration).items() if isinstance(v, Tensor)} if calibration else {}
-    tensors: Tensors = {}
-    for member, distance in enumerate(calibrated.detector.distances if calibrated.detector else ()):
-        suffix = f" {member}" if member else ""
-        entry[f"distance{suffix}"] = {"blocks": distance.blocks, "rows": distance.rows} | asdict(distance.projection)
-        parts = {name + suffix: getattr(distance, part) for name, part in _DISTANCE.items()}
-        tensors |= {name: own for name, own in parts.items() if own is not None}
-    return entry, thresholds, tensors
+    tensors: dict[str, Tensor | None] = {}
+    if detector := calibrated.detector:
+        entry["detector"], tensors["scales"] = [len(detector.distances), len(detector.layers)], detector.scales
+        for layer, distances in enumerate([detector.distances, *detector.layers]):
+            for member, own in enumerate(distances):
+                suffix = _suffix(member, layer)
+                entry[f"distance{suffix}"] = {"blocks": own.blocks, "rows": own.rows} | asdict(own.projection)
+                tensors |= {name + suffix: getattr(own, part) for name, part in _DISTANCE.items()}
+    return entry, thresholds, {name: own for name, own in tensors.items() if own is not None}
+
+
+def _suffix(member: int, layer: int) -> str:
+    """Return what the names of a distance end in. Layer 0 is the last, and the inner ones follow."""
+    return f" {member}" * bool(member) + f" layer {layer}" * bool(layer)
 
 
 def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tensors) -> Calibrated:
@@ -79,9 +86,10 @@ def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tens
         tensors = {part: distance[name + suffix] for name, part in _DISTANCE.items() if name + suffix in distance}
         return (sizes := entry.get(f"distance{suffix}", {})) | {"projection": sizes} | tensors
 
-    suffixes = ["", *(f" {member}" for member in range(1, sum(name.startswith("means") for name in distance)))]
+    members, layers = entry.get("detector", (1, 0))
+    last, *inner = ([distance_of(_suffix(m, layer)) for m in range(members)] for layer in range(1 + layers))
     parts = {
-        "detector": {"distances": [*map(distance_of, suffixes)]} if distance else None,
+        "detector": {"distances": last, "layers": inner, "scales": distance.get("scales")} if distance else None,
         "calibration": entry | {"scaling": entry["score_scaling"]} | thresholds if thresholds else None,
         "bytes": description["calibration_bytes"],
     }

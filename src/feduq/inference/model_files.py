@@ -185,6 +185,11 @@ def load_model(
     network = Network(setup.model, factory, setup.schema, choose_device(device), link)
     posterior, example = saved.posterior(network), _part(saved.tensors, "link")
     _match_distance(network, saved.calibrated.distance)
+    detector = saved.calibrated.detector
+    if predicts and detector and detector.layers and detector.widths != [own.width for own in network.inner_layers]:
+        raise FeduqError(
+            f"{path} reads layers that this model lacks or hides. Pass the model that it was trained with."
+        )
     if link and not network.link(example["given"].to(network.device)).allclose(example["result"], atol=1e-6):
         raise FeduqError(f'The link is not the one that {path} was trained with, as "{saved.record.method}".')
     return TrainedModel(saved.record, network, posterior, saved.calibrated, factory, scores)

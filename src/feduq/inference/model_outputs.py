@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.calibration.detector import Detector
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array, Index
 from feduq.tasks.prediction import Prediction, present
@@ -18,7 +19,7 @@ class ModelOutputs:
     """All that calibration reads of N rows, apart from their targets."""
 
     samples: Array  # [S, N, K]
-    distances: Array | None  # [N]; None for a model that has no distance
+    distances: Array | None  # [N, 1 + inner layers]; None for a model that has no detector
     novel: Array  # [N, 2]: the row has a gap, and a category, that training never saw
     subgroups: Index  # [N, columns], as `memberships` gives them
 
@@ -36,9 +37,10 @@ class ModelOutputs:
             np.concatenate([part.subgroups for part in parts]),
         )
 
-    def strangeness(self, task: Task) -> Array:
-        """Return the score that `unfamiliar` rests on, [N]: the distance, or without one how unsure the model is."""
-        return task.spread(torch.from_numpy(self.samples)).numpy() if self.distances is None else self.distances
+    def strangeness(self, task: Task, detector: Detector | None) -> Tensor:
+        """Return the score on which the threshold for `unfamiliar` is set, [N]."""
+        distances = None if self.distances is None else torch.from_numpy(self.distances)
+        return _strangeness(task, detector, torch.from_numpy(self.samples), distances)
 
     def answers(self, task: Task, calibrated: Calibrated) -> Prediction:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
@@ -50,14 +52,22 @@ class ModelOutputs:
 def whole_answer(
     task: Task, calibrated: Calibrated, samples: Tensor, distances: Tensor | None, novel: Tensor, subgroups: Tensor
 ) -> dict[str, Tensor]:
-    """Return the task's answer with the distance, and with the status as an index into `STATUSES`. Export traces it."""
+    """Return the answer with the detector's scores, and the status as an index into `STATUSES`. Export traces it."""
     calibration = calibrated.calibration
     answer = task.answer(samples, calibrated, calibration.thresholds_of(subgroups) if calibration else None)
+    strangeness = _strangeness(task, calibrated.detector, samples, distances)
     if distances is not None:
-        answer["distance"] = distances
+        answer |= {"distance": distances[:, 0], "ood_score": strangeness}
     if calibration:
-        unfamiliar = calibration.is_unfamiliar(novel, task.spread(samples) if distances is None else distances)
+        answer["ood_score"] = calibration.ood_score(novel, strangeness)
+        unfamiliar = calibration.is_unfamiliar(novel, strangeness)
         broken = samples.sum(0).sum(1).isnan()  # `predict` refuses such a row, but an exported file cannot
         ambiguous = (~answer.pop("clear")).long() if "clear" in answer else 0
         answer["status"] = torch.where(unfamiliar | broken, 2, ambiguous)
     return answer
+
+
+def _strangeness(task: Task, detector: Detector | None, samples: Tensor, distances: Tensor | None) -> Tensor:
+    """Return the detector's score, or without one how unsure the model is."""
+    spread = task.spread(samples)
+    return detector.score(distances, spread) if detector and distances is not None else spread

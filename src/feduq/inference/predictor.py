@@ -69,7 +69,7 @@ class Predictor:
         """
         model = self._model
         sampler = Sampler(model.network, Posterior(model.posterior.members[:1]))
-        no_rows = sampler.with_features(model.network.example(2))[1][0, :0]
+        no_rows = sampler.with_features(model.network.example(2)).features[0, :0]
         batches = sample_batches(sampler, model.read(x))
         return torch.cat([no_rows, *(own.features[0] for own in batches)]).cpu().numpy()
 

@@ -58,7 +58,7 @@ class Reasons:
             vectors = self._distance.vectors(features, inputs, encoder.distance_inputs)
             shares = self._distance.shares(vectors, encoder.distance_inputs).numpy()
             parts = np.add.reduceat(shares, [place.start for place in places.values()], 1)
-        far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances).numpy()
+        far = self._calibration.is_unfamiliar(np.zeros_like(outputs.novel), outputs.distances[:, 0]).numpy()
         texts: list[str] = []
         for table in parts_of(x):
             own = slice(len(texts), len(texts) + len(table))

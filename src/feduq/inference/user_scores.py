@@ -15,7 +15,7 @@ from feduq.data.rows import Array
 from feduq.errors import FeduqError, JobError, calling_user_code, warn
 
 Score = Callable[..., Any]
-BUILT_IN_SCORES = ("entropy", "variance", "mutual_information", "distance")
+BUILT_IN_SCORES = ("entropy", "variance", "mutual_information", "distance", "ood_score")
 _BY_NAME = ("logits", "features", "predictor")
 _HOW = "A score's first parameter gets the probabilities [S, N, K]. For others, write lambda *, logits, features: ..."
 

@@ -202,7 +202,7 @@ def _report(old: TrainedModel, new: TrainedModel, outputs: ModelOutputs, rows: R
         f"Calibrated on {len(rows):,} rows. Their mean {what} was {was} and is now {now}, against {observed} observed."
     )
     if (own := old.calibrated.calibration) and (
-        share := own.is_unfamiliar(outputs.novel, outputs.strangeness(old.schema.task)).numpy().mean()
+        share := own.is_unfamiliar(outputs.novel, outputs.strangeness(task, earlier.detector)).numpy().mean()
     ):
         log.info(f"{share:.0%} of them were unfamiliar to the model as it was.")
     held_out = {}

@@ -17,6 +17,7 @@ from feduq.errors import FeduqError, calling_user_code, cause, listing, warn
 from feduq.models.architectures import ModelSpec
 from feduq.models.calling_conventions import Link, adapt_input, adapt_output, standard_outputs
 from feduq.models.factories import Factory, bind
+from feduq.models.inner_layers import InnerLayer, find_inner_layers
 from feduq.models.last_layer import find_head
 from feduq.models.module_changes import matching_names, pin_frozen_batch_norms, without_wrappers
 from feduq.models.purity import is_pure
@@ -152,6 +153,15 @@ class Network:
         own = [tensor for tensor in (self.head.layer.weight, self.head.layer.bias) if tensor is not None]
         names = [[n for n, w in self.module.named_parameters(remove_duplicate=False) if w is tensor] for tensor in own]
         return [self.layout.entries[found[0]] for found in names] if all(len(found) == 1 for found in names) else []
+
+    @cached_property
+    def inner_layers(self) -> list[InnerLayer]:
+        """The layers whose input `ood_score` reads. A table has its columns instead, and a backbone its features."""
+        if self.schema.encoder.distance_inputs or self.schema.encoder.pretrained:
+            return []
+        with RUNNING, torch.no_grad(), seeded(0, device=self.device):
+            head = self.head.layer if self.head else None
+            return find_inner_layers(self.module, head, [self.example(2), self.example(3)])
 
     @cached_property
     def work(self) -> Work:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from feduq.models.fixed_dropout import FixedDropout
+from feduq.models.inner_layers import joined_summaries, watching
 from feduq.models.last_layer import tapped
 from feduq.models.network import RUNNING, Network
 from feduq.models.vmap_check import for_prediction
@@ -55,6 +56,14 @@ class Posterior:
         return self.dropout_samples or len(self.weights)
 
 
+class Pass(NamedTuple):
+    """The outputs for a batch, and what the first member made of it on the way, or with folds each member."""
+
+    outputs: Tensor  # [S, N, K]
+    features: Tensor  # [1 or M, N, D]: what the last layer gets, or the outputs if there is no such layer
+    layers: Tensor  # [1 or M, N, values]: the summaries of the inner layers, if they were asked for
+
+
 class Sampler:
     """Runs a network under each sample of a posterior."""
 
@@ -77,7 +86,7 @@ class Sampler:
     def __call__(self, x: Tensor) -> Tensor:
         """Return each sample's outputs for a batch of input, [S, N, K]."""
         if self._heads:
-            return self.with_features(x)[0]
+            return self.with_features(x).outputs
         network, posterior = self.network, self.posterior
         with self._running():
             if posterior.dropout_samples:
@@ -88,21 +97,19 @@ class Sampler:
             step = max(1, _VALUES // (len(x) * network.work.values + network.layout.trainable))
             return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
 
-    def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs [S, N, K] and the features [1 or M, N, D] of the first member, or with folds of each.
-
-        The features are what the last layer gets, or the outputs if there is no such layer.
-        """
-        posterior, passes = self.posterior, []
+    def with_features(self, x: Tensor, layers: bool = False) -> Pass:
+        """Return the outputs with the features, and with `layers` also the summaries of the inner layers."""
+        posterior, inner, passes = self.posterior, self.network.inner_layers if layers else [], []
         for member in range(len(posterior.folds) or 1):
-            with self._running(), tapped(self.network.head) as taps:
+            with self._running(), tapped(self.network.head) as taps, watching(inner, taps):
                 own = self._run(posterior.members[member : member + 1], x, taps=taps)
-            passes.append((own, (taps[-1] if taps else own).reshape(1, len(x), -1)))
-        outputs, features = map(torch.cat, zip(*passes, strict=True))
+            features = taps[-1] if len(taps) > len(inner) else own
+            passes.append((own, features.reshape(1, len(x), -1), joined_summaries(inner, taps, len(x))[None]))
+        outputs, features, summaries = map(torch.cat, zip(*passes, strict=True))
         if self._heads:
             weight, *bias = self._heads
-            return features @ weight.mT + (bias[0][:, None] if bias else 0), features
-        return (outputs if len(posterior) == len(outputs) else self(x)), features
+            outputs = features @ weight.mT + (bias[0][:, None] if bias else 0)
+        return Pass(outputs if len(posterior) == len(outputs) else self(x), features, summaries)
 
     def gradient(self, x: Tensor, slopes: Tensor) -> Tensor:
         """Return the gradient of Σ slopes · outputs with respect to x. `slopes` is shaped as the outputs, [S, N, K].

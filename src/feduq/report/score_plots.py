@@ -20,7 +20,7 @@ _DIAGONAL = "Below the diagonal a model is too sure, and above it too modest."
 def roc_curves(results: Results) -> Plot | None:
     """Plot how well each score tells unfamiliar rows from test rows, and entropy wrong answers from right ones."""
     good, bad = results.task.right_and_wrong
-    scores = [score for score in ("entropy", "distance") if score in score_names(results.runs)]
+    scores = [score for score in ("entropy", "ood_score") if score in score_names(results.runs)]
     shown = [(key, score) for key in results.unfamiliar for score in scores] + [(None, "entropy")]
     figure, axes = panels(len(shown))
     for ax, (key, score) in zip(axes, shown, strict=True):

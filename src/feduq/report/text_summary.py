@@ -29,14 +29,14 @@ def verdict(task: Task, runs: Runs, failures: Runs = ()) -> list[str]:
     sentences += _failures(runs, failures) + _outliers(runs) + _privacy(runs)
     for path in targets(task, runs):
         what = task.told_apart if path == ("errors",) else f"{path[1]} from the test rows"
-        for score in ("entropy",) if path == ("errors",) else ("entropy", "distance"):
+        for score in ("entropy",) if path == ("errors",) else ("entropy", "ood_score"):
             figures = spreads(runs, (*path, score, "auroc"))
             top = max((spread.mean for spread in figures.values()), default=1)
             if top < 0.55:
-                sentences.append(f"{score.title()} fails to tell {what}: its AUROC is at most {decimal(top)}.")
+                sentences.append(f"The score {score} fails to tell {what}: its AUROC is at most {decimal(top)}.")
             else:
                 best = winner(figures, chance=0.5)
-                sentences.append(_sentence(f"{score.title()} tells {what} with an AUROC of", figures, decimal, best))
+                sentences.append(_sentence(f"The score {score} tells {what} with an AUROC of", figures, decimal, best))
     if len(runs) == len(methods(runs)) > 1:
         sentences.append("One repeat has no spread, so no method is named the best: raise repeats.")
     elif len(methods(runs)) > 1:

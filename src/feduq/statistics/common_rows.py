@@ -36,6 +36,7 @@ class Block:
     classes: Tensor
     outputs: Tensor
     features: Tensor
+    layers: Tensor  # the summaries of the inner layers, if they were asked for
 
 
 class CommonRows:
@@ -87,16 +88,17 @@ class CommonRows:
         other._sampler = sampler
         return other
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, layers: bool = False) -> Iterator[Block]:
         """Yield the rows in large blocks. A hidden unit may respond to few rows, so features are evened out too."""
         sampler, inputs = self._sampler, self._inputs
         count = -(-len(self.places) * max(self._example[1].shape[1], inputs) // _BLOCK) if len(self.places) else 0
         for part in np.array_split(np.arange(len(self.places)), count) if count else ():
             batches = []
             for read, _ in self._encoded.batches(self.places[part], sampler.rows_at_once):
-                outputs, features = sampler.with_features(x := self._evened(read))
-                batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), outputs[0], features[0]))
-            read, x, outputs, features = (torch.cat(own).cpu() for own in zip(*batches, strict=True))
+                x = self._evened(read)
+                seen = (own[0] for own in sampler.with_features(x, layers))
+                batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), *seen))
+            read, x, outputs, features, summaries = (torch.cat(own).cpu() for own in zip(*batches, strict=True))
             features = features if self._is_linear else _cut_off(features, self._min_rows)
             yield Block(
                 read=read,
@@ -105,6 +107,7 @@ class CommonRows:
                 classes=self._classes[part],
                 outputs=outputs,
                 features=features,
+                layers=_cut_off(summaries, self._min_rows).double(),
             )
 
     def lost_moments(self) -> tuple[Tensor, Tensor]:
@@ -216,7 +219,7 @@ class CommonRows:
     @cached_property
     def _example(self) -> tuple[Tensor, Tensor]:
         """Made-up input, and its features."""
-        return (x := self._sampler.network.example(2)), self._sampler.with_features(x)[1][0]
+        return (x := self._sampler.network.example(2)), self._sampler.with_features(x).features[0]
 
     @cached_property
     def _is_linear(self) -> bool:
@@ -225,7 +228,7 @@ class CommonRows:
 
 
 def _cut_off(values: Tensor, min_rows: int) -> Tensor:
-    if min_rows == 1 or not len(values) or not values.isfinite().all():
+    if min_rows == 1 or not values.numel() or not values.isfinite().all():
         return values
     numbers = values.float().numpy()
     return torch.from_numpy(Bounds.of(numbers, min_rows).cut_off(numbers))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.conformal import Histogram
+from feduq.calibration.detector import log_parts
 from feduq.calibration.promises import CONFIDENCES, Histograms, Promises
 from feduq.calibration.scaling import SLOPES, LogLoss, Scaling, log_loss
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
 from feduq.calibration.unit_weights import in_steps, independent_rows
-from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS, RowSet
+from feduq.data.holdout import HELD_OUT, SCALING, THRESHOLDS, TRAINING, RowSet
 from feduq.data.rows import Index
 from feduq.federation.queries import Reply, Statistic, WorkerData, add
 from feduq.inference.batch_prediction import no_outputs, output_batches
@@ -26,6 +27,7 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.seeds import derive
 from feduq.statistics.moments import shareable_labels
+from feduq.tasks.prediction import present
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,31 @@ class SlopeDerivatives(LogLossDerivatives):
     """The same over the held-out rows that set no threshold, which alone may choose how the scores are scaled."""
 
     row_set = SCALING
+
+
+@dataclass(frozen=True)
+class PartHistograms(CalibratedStatistic[Histogram]):
+    """Counts the logarithms of each part of `ood_score`, by which the parts are scaled, in a group each."""
+
+    row_set = SCALING
+
+    def zero(self, network: Network) -> Histogram:
+        return self._of(network, self.no_outputs(network))
+
+    def of_rows(self, worker: WorkerData) -> Histogram:
+        return reduce(add, (self._of(worker.get_network(), outputs) for outputs, _ in self.batches(worker)))
+
+    def _of(self, network: Network, outputs: ModelOutputs) -> Histogram:
+        spread = network.schema.task.spread(torch.from_numpy(outputs.samples))
+        parts = log_parts(torch.from_numpy(present(outputs.distances)), spread)
+        return Histogram.of(parts.flatten(), torch.arange(parts.shape[1]).repeat(len(parts)), parts.shape[1])
+
+
+@dataclass(frozen=True)
+class TrainingPartHistograms(PartHistograms):
+    """The same over the training rows, for a job that holds out too few."""
+
+    row_set = TRAINING
 
 
 @dataclass(frozen=True)

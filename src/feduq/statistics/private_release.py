@@ -42,9 +42,9 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         network, encoded, sampler = worker.get_network(), worker.get_encoded(), worker.sampler(self.posterior)
         total, detector = self.zero(network), self.calibrated.detector
         for x, targets in encoded.batches(encoded.places(worker.name, HELD_OUT), sampler.rows_at_once):
-            outputs, features = sampler.with_features(x)
+            outputs, features, layers = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
-            distances = detector(features, x, inputs).numpy() if detector else None
+            distances = detector(features, layers, x, inputs).numpy() if detector else None
             answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
             sound = np.isfinite(samples).all((0, 2)) & (network.schema.task.class_of(targets) >= 0).numpy()
@@ -60,7 +60,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         groups = (task.class_of(targets), task.conformal_groups) if self.by_class else (0, 1)
         return PrivateSums(
             SCORE_BINS.encode(task.conformal_scores(samples, targets, Scaling()), *groups),
-            STRANGENESS_BINS.encode(logs(torch.from_numpy(outputs.strangeness(task)))),
+            STRANGENESS_BINS.encode(logs(outputs.strangeness(task, self.calibrated.detector))),
             confidence_gaps(samples.mean(0), targets) if task.scaling_fit == "logistic" else samples.new_zeros(0),
             workers=0,
         )

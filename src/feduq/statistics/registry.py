@@ -23,9 +23,11 @@ from feduq.statistics.held_out import (
     HeldOutLoss,
     LatestScores,
     LogLossDerivatives,
+    PartHistograms,
     ScoreHistograms,
     SlopeDerivatives,
     StandardisedErrors,
+    TrainingPartHistograms,
 )
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram, TargetMoments, TargetSpread
 from feduq.statistics.private_release import PrivateRelease
@@ -63,6 +65,8 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "class_sums": FeatureSums,
     "curvature": Curvature,
     "temperature": SlopeDerivatives,
+    "score_parts": PartHistograms,
+    "training_score_parts": TrainingPartHistograms,
     "scores": ScoreHistograms,
     "latest_scores": LatestScores,
     "errors": ErrorHistogram,

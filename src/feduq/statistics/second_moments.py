@@ -1,14 +1,17 @@
 """Sums of a network's features and of their products: for `distance`, `one-round`, `laplace` and BatchNorm."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feduq.calibration.mahalanobis import Distance, fit_distance
+from feduq.calibration.detector import Detector
+from feduq.calibration.mahalanobis import fit_distance, fit_layer_distance
 from feduq.calibration.projection import Projection, packed, symmetric
 from feduq.data.holdout import TRAINING
 from feduq.federation.queries import Statistic, WorkerData, add
@@ -73,7 +76,7 @@ class HeadSums(Statistic[ClassSums]):
 
 @dataclass(frozen=True)
 class FeatureSums(Statistic[ClassSums]):
-    """Sums the vectors that distances are taken on. Features and inputs are whitened apart, in a block each.
+    """Sums the vectors that distances are taken on. The features, the inputs and each inner layer are a block each.
 
     The last class stands for all those that have too few rows.
     """
@@ -85,7 +88,8 @@ class FeatureSums(Statistic[ClassSums]):
 
     def zero(self, network: Network) -> ClassSums:
         x, nothing = network.example(2)[:0].cpu(), torch.zeros(0, dtype=torch.int64)
-        return self._of(network, _no_features(network, self.member), x, x, nothing, torch.zeros(()))
+        layers = torch.zeros(0, sum(self._layer_widths(network)), dtype=torch.float64)
+        return self._of(network, _no_features(network, self.member), layers, x, x, nothing, torch.zeros(()))
 
     def compute(self, worker: WorkerData) -> ClassSums:
         return self.of_rows(worker, CommonRows.of(worker, worker.sampler(self.member)))
@@ -93,10 +97,10 @@ class FeatureSums(Statistic[ClassSums]):
     def of_rows(self, worker: WorkerData, rows: CommonRows) -> ClassSums:
         """Return the sums over those rows."""
         network, total, (shift, squares) = worker.get_network(), worker.zero(self), rows.lost_moments()
-        for own in rows.blocks():
-            split = (whole.split(_GRAM_ROWS) for whole in (own.features, own.x, own.read, own.classes))
-            for features, x, read, classes in zip(*split, strict=True):
-                total = add(total, self._of(network, features, x, read, classes, shift))
+        for own in rows.blocks(self.projection.layers):
+            split = (whole.split(_GRAM_ROWS) for whole in (own.features, own.layers, own.x, own.read, own.classes))
+            for features, layers, x, read, classes in zip(*split, strict=True):
+                total = add(total, self._of(network, features, layers, x, read, classes, shift))
         if not squares.any():
             return total
         features = squares.new_zeros(1, self._blocks(network, total.sums.shape[1])[0])
@@ -104,24 +108,42 @@ class FeatureSums(Statistic[ClassSums]):
         lost = packed(map(torch.diag, diagonal[0].split(self._blocks(network, diagonal.shape[1]))))
         return replace(total, gram=total.gram + lost)
 
-    def distance(self, network: Network, total: ClassSums, relative: bool = False) -> Distance:
-        """Fit the distance from the sum of the replies."""
-        gram = symmetric(total.gram, self._blocks(network, total.sums.shape[1]))
-        inputs = network.schema.encoder.distance_inputs
-        return fit_distance(total.counts, total.sums, gram, inputs, relative, self.projection, total.level_counts)
+    def detector(self, network: Network, totals: Sequence[ClassSums], relative: bool = False) -> Detector:
+        """Fit the distances from the sum of the replies for each member."""
+        inputs, members = network.schema.encoder.distance_inputs, []
+        for total in totals:
+            blocks = self._blocks(network, total.sums.shape[1])
+            gram, ends = symmetric(total.gram, blocks), [0, *accumulate(blocks)]
+            (sums, last), *inner = ((total.sums[:, a:b], gram[a:b, a:b]) for a, b in pairwise([0, *ends[2:]]))
+            distance = fit_distance(total.counts, sums, last, inputs, relative, self.projection, total.level_counts)
+            members.append([distance, *(fit_layer_distance(total.counts, *own) for own in inner)])
+        distances, *layers = zip(*members, strict=True)
+        return Detector(distances, tuple(layers))
 
     def _of(
-        self, network: Network, features: Tensor, x: Tensor, read: Tensor, classes: Tensor, shift: Tensor
+        self,
+        network: Network,
+        features: Tensor,
+        layers: Tensor,
+        x: Tensor,
+        read: Tensor,
+        classes: Tensor,
+        shift: Tensor,
     ) -> ClassSums:
         encoder, count = network.schema.encoder, network.schema.task.conformal_groups + 1
         inputs = encoder.distance_inputs
         vectors = self.projection.vectors(features, encoder.winsorised(x) + shift if inputs else x, inputs)
+        vectors = torch.cat([vectors, layers], 1)
         blocks = self._blocks(network, vectors.shape[1])
         return ClassSums.of(vectors, classes, count, blocks, self.projection.level_counts(read))
 
     def _blocks(self, network: Network, width: int) -> list[int]:
         entries = self.projection.input_entries(network.schema.encoder.distance_inputs)
-        return [width - entries, entries]
+        layers = self._layer_widths(network)
+        return [width - entries - sum(layers), entries, *layers]
+
+    def _layer_widths(self, network: Network) -> list[int]:
+        return [own.width for own in network.inner_layers] if self.projection.layers else []
 
 
 @dataclass(frozen=True)
@@ -164,7 +186,7 @@ def projection_for(network: Network) -> Projection:
 
 def _no_features(network: Network, member: Posterior) -> Tensor:
     """Return the features of no rows, [0, D]."""
-    return Sampler(network, member).with_features(network.example(2))[1][0, :0].cpu()
+    return Sampler(network, member).with_features(network.example(2)).features[0, :0].cpu()
 
 
 @dataclass(frozen=True)

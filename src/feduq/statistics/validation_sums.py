@@ -10,7 +10,6 @@ from functools import reduce
 
 import numpy as np
 
-from feduq.calibration.detector import Detector
 from feduq.calibration.promises import Promises
 from feduq.calibration.statuses import Calibrated, with_true_risks
 from feduq.data.holdout import Holdout, draw_lots
@@ -94,7 +93,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
             sums = statistic.of_rows(worker, CommonRows(worker.sampler(member), worker.get_encoded(), places, 1))
             if not (len(places) and sums.gram.isfinite().all()):
                 raise FeduqError("Training alone failed.")
-            detector = Detector((statistic.distance(worker.get_network(), sums),))
+            detector = statistic.detector(worker.get_network(), [sums])
             outputs = all_outputs(worker.sampler(member), detector, self.subgroups, worker.rows)
             before = with_true_risks(detector, alone.plan.class_weights)
             yield split.judge(part, outputs, split.others(part) & held, before, alone.calibration_share)

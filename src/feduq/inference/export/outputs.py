@@ -21,6 +21,7 @@ from feduq.inference.model_outputs import whole_answer
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import BUILT_IN_SCORES
 from feduq.models.fixed_dropout import FixedDropout, Intercept
+from feduq.models.inner_layers import joined_summaries, watching
 from feduq.models.last_layer import tapped
 from feduq.models.weight_layout import State
 from feduq.tasks.prediction import Prediction
@@ -63,15 +64,21 @@ def add_outputs(model: TrainedModel, rows: Encoded) -> None:
     else:
         states = (posterior.weights[at] for at in range(len(posterior)))
         outputs = [traced("network outputs", inputs(_weights(model, state))) for state in states]
-    members = (posterior.members[at] for at in range(len(posterior.folds) or 1))
-    features = [traced("network features", inputs(_weights(model, state) | no_dropout)) for state in members]
-    given = {"x": rows.x, "stacked": graph.stack(outputs, 0), "features": graph.stack(features, 0)}
+    members = [inputs(_weights(model, posterior.members[at]) | no_dropout) for at in range(len(posterior.folds) or 1)]
+    given = {"x": rows.x, "stacked": graph.stack(outputs, 0)}
+    given |= {part: graph.stack([traced(f"network {part}", own) for own in members], 0) for part in _seen(model)}
     given |= {"novel": graph.stack(rows.novel, 1)} if rows.novel else {}
     given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
     empty, words = empty_answer(model), model.schema.task.words
     for name, key in output_keys(empty).items():
         value = graph.constant(words[key]).take(traced(key, given), 0) if key in words else traced(key, given)
         graph.output(name, value, empty[key].dtype, [ROWS, *empty[key].shape[1:]])
+
+
+def _seen(model: TrainedModel) -> list[str]:
+    """Return the fields of a `Pass` that the model's detector reads."""
+    detector = model.calibrated.detector
+    return ["features"] * bool(detector) + ["layers"] * bool(detector and detector.layers)
 
 
 def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
@@ -83,30 +90,34 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
     twins = dict(zip(network.module.modules(), module.modules(), strict=True))
     head = network.head and replace(network.head, layer=twins[network.head.layer])
     detector, x = model.calibrated.detector, schema.encoder.example(_ROWS)
-    features = model.sampler.with_features(x.to(network.device))[1].cpu()
+    watched = "layers" in _seen(model)
+    inner = [replace(own, layer=twins[own.layer]) for own in network.inner_layers] if watched else []
+    seen, inputs = model.sampler.with_features(x.to(network.device), watched), schema.encoder.distance_inputs
     if detector:  # its matrices are made at the first call, and the trace would keep them without their values
-        detector(features, x, schema.encoder.distance_inputs)
+        detector(seen.features, seen.layers, x, inputs)
 
     def forward(given: Tensors) -> Tensors:
         x, weights = given["x"], {name: given[f"weight {name}"].clone() for name in network.layout.entries}
         scales, shifts = (iter([given[n] for n in given if n.startswith(kind)]) for kind in ("scale", "shift"))
         dropout = Intercept(lambda function, values, p: values * next(scales) + next(shifts), always=True)
-        with tapped(head) as taps, dropout if model.posterior.dropout_samples else nullcontext():
+        with tapped(head) as taps, watching(inner, taps), dropout if model.posterior.dropout_samples else nullcontext():
             outputs = functional_call(module, weights, x.clone()).reshape(-1, schema.task.outputs)
         novel = given.get("novel", torch.zeros(x.shape[0], 2, dtype=torch.bool))
         subgroups = given.get("subgroups", torch.zeros(x.shape[0], 1, dtype=torch.int64))
-        distances = detector(given["features"], x, schema.encoder.distance_inputs) if detector else None
+        distances = detector(given["features"], given.get("layers", x), x, inputs) if detector else None
         samples = network.link(given["stacked"])
         answer = whole_answer(schema.task, model.calibrated, samples, distances, novel, subgroups)
-        return {"network outputs": outputs, "network features": taps[-1] if taps else outputs.clone()} | answer
+        answer |= {"network layers": joined_summaries(inner, taps, x.shape[0])} if inner else {}
+        features = taps[-1] if len(taps) > len(inner) else outputs.clone()
+        return {"network outputs": outputs, "network features": features} | answer
 
     stacked = network.sample_outputs.cpu().expand(len(model.posterior), _ROWS, -1).clone()
-    example = {"x": x, "stacked": stacked, "features": features} | tensors
+    example = {"x": x, "stacked": stacked} | {part: getattr(seen, part).cpu() for part in _seen(model)} | tensors
     if rows.novel:
         example["novel"] = torch.zeros(_ROWS, 2, dtype=torch.bool)
     if rows.subgroups:
         example["subgroups"] = torch.zeros(_ROWS, len(model.calibrated.subgroups), dtype=torch.int64)
-    free = {"x": [0], "stacked": [1], "features": [1], "novel": [0], "subgroups": [0]}
+    free = {"x": [0], "stacked": [1], "features": [1], "layers": [1], "novel": [0], "subgroups": [0]}
     return Traced(rows.x.graph, forward, example, free)
 
 
