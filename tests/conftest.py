@@ -1,9 +1,13 @@
+import gc
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from samples import blobs
 
 from feduq.cli.main import run
+from feduq.privacy import accounting
 
 settings.register_profile(
     "seeded",
@@ -15,6 +19,24 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],  # many examples fit a model, and shrinking one would take minutes
 )
 settings.load_profile("seeded")
+
+# With torch and transformers loaded, a full collection takes half a second, and the default makes many.
+gc.set_threshold(50_000)
+
+
+# A worker takes a whole file at a time. These go first, since a long file that came last would run alone.
+LONG_FILES = (
+    "test_real_processes.py",
+    "test_examples.py",
+    "test_typed_api.py",
+    "test_devices.py",
+    "test_sklearn.py",
+    "test_batched.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
 
 
 @pytest.fixture
@@ -43,6 +65,28 @@ def bert(tmp_path_factory):
     from tiny_backbones import text_backbone
 
     return text_backbone(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def torchlib_read_once():
+    """torch parses all of onnxscript's operators at each trace, which takes half a second."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", cache(onnxscript_apis.get_torchlib_ops))
+        yield
+
+
+_ROUGH = {name: cache(getattr(accounting, name).__wrapped__) for name in ("_spent", "least_noise")}
+
+
+@pytest.fixture
+def rough_accounting(monkeypatch):
+    """For private jobs whose ε is not what is tested: a grid that is ten times coarser, with caches of its own."""
+    monkeypatch.setattr(accounting, "_ERROR", 10 * accounting._ERROR)
+    monkeypatch.setattr(accounting, "_FINEST", accounting._FINEST // 10)
+    monkeypatch.setattr(accounting, "_spent", _ROUGH["_spent"])
+    monkeypatch.setattr("feduq.privacy.budget.least_noise", _ROUGH["least_noise"])
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,13 @@
 import ast
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import feduq
+from feduq.cli import main
 
 FOLDER = Path(__file__).parents[1] / "examples"
 
@@ -28,6 +31,21 @@ def nearest_neighbour(found):
 CHECKS = {check.__name__: check for check in (evidential, krum, nearest_neighbour)}
 
 
+@pytest.fixture
+def commands_in_process(monkeypatch):
+    """Runs `python -m feduq` in this process, which has imported torch already."""
+    in_another = subprocess.run
+
+    def here(command, **options):
+        if command[:3] != [sys.executable, "-m", "feduq"]:
+            return in_another(command, **options)
+        assert main.run(command[3:]) == 0
+        return subprocess.CompletedProcess(command, 0, "")
+
+    monkeypatch.setattr(subprocess, "run", here)
+
+
+@pytest.mark.usefixtures("commands_in_process")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs_and_prints(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

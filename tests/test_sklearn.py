@@ -27,7 +27,7 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [FederatedClassifier(**TINY | {"rounds": 2}), FederatedRegressor(**TINY | {"rounds": 2})],
+    [kind(**TINY | {"rounds": 2, "members": 2}) for kind in (FederatedClassifier, FederatedRegressor)],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES.get(type(estimator), {}),
     xfail_strict=True,
 )

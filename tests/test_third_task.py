@@ -85,6 +85,7 @@ def test_its_report_speaks_of_its_own_figures(job, tmp_path):
     assert json.loads((tmp_path / job / "results.json").read_text())["config"]["task"] == "poisson"
 
 
+@pytest.mark.usefixtures("torchlib_read_once")
 def test_its_exported_file_gives_the_same_answers(model, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     model.export(tmp_path / "model.onnx")

@@ -30,12 +30,25 @@ feduq.fit(m, d, methods=["swag"])  # wrong
 feduq.compare(m, d, on_round=lambda info: info.epoch)  # wrong
 feduq.Method("mine", workers=3)  # wrong
 feduq.fitt(m, d)  # wrong
+feduq.fit(m, d, optimizer=lambda w: torch.optim.Adam(w, "fast"))  # wrong
+feduq.fit(m, d, loss=lambda outputs, y: outputs.average())  # wrong
+"""
+# Reading every library takes mypy a minute, so it reads only those whose types the public names have.
+CONFIG = """\
+[mypy]
+cache_dir = .mypy_cache/typed_api
+follow_imports = skip
+
+[mypy-feduq.*,numpy.*,torch,torch._C.*,torch._tensor,torch.types,torch.nn.*,torch.optim.*,torch.utils.data.*]
+follow_imports = silent
 """
 
 
 def test_mypy_rejects_the_wrong_calls_and_only_those(tmp_path):
     (path := tmp_path / "program.py").write_text(PROGRAM)
-    checked = subprocess.run([sys.executable, "-m", "mypy", path], capture_output=True, text=True, cwd=ROOT)
+    (config := tmp_path / "mypy.ini").write_text(CONFIG)
+    command = [sys.executable, "-m", "mypy", "--config-file", config, path]
+    checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     rejected = {int(line) for line in re.findall(r"program\.py:(\d+): error", checked.stdout, re.M)}
     assert rejected == {n for n, line in enumerate(PROGRAM.splitlines(), 1) if "# wrong" in line}, checked.stdout
 

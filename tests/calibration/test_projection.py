@@ -107,6 +107,7 @@ def test_a_reason_names_the_far_number_and_not_the_category_beside_it():
     assert [own.startswith("dose is 40") and "code" not in own for own in reasons[:2]] == [True, True]
 
 
+@pytest.mark.usefixtures("torchlib_read_once")
 def test_folded_features_and_counted_categories_are_exported(tmp_path):
     pytest.importorskip("onnxruntime")
     settings = {"target": "y", "hidden": "4,400", "min_rows": 1, "categorical": "code"}

@@ -187,6 +187,7 @@ def test_a_comparison_judges_its_methods_again_after_a_change(tmp_path):
         ({"method": "swag-rounds"}, {"swag_steps": 2}),
     ],
 )
+@pytest.mark.usefixtures("rough_accounting")
 def test_settings_that_training_depended_on_may_not_change(tmp_path, first, change):
     feduq.fit(net, DATA, rounds=1, resume=tmp_path, **first)
     with pytest.raises(feduq.FeduqError, match=f"{min(change)} was the default"):
@@ -243,6 +244,7 @@ def test_methods_may_be_added_to_a_comparison(tmp_path, first):
     pd.testing.assert_frame_equal(figures(both, resume=tmp_path / "c"), figures(both), rtol=1e-4)
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_private_comparison_keeps_its_methods(tmp_path):
     def compare(methods):
         feduq.compare(net, DATA, methods=methods, epsilon=8, rounds=2, resume=tmp_path / "c")

@@ -3,6 +3,7 @@
 Importing torch takes seconds, so the processes are forked from one that has done it, and then run the command line.
 """
 
+import gc
 import io
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from feduq.cli.main import main, run
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = ["feduq.api", "feduq.cli.main", "feduq.deploy.site.request_handler", "torch._dynamo"]
+PRELOADED += [f"feduq.deploy.coordinator.{name}" for name in ("masked_workers", "service", "superlink_run")]
 FORKS.set_forkserver_preload(PRELOADED)
 
 
@@ -28,6 +30,7 @@ def until(condition, seconds=180):
 
 
 def command(arguments, home, log, prepare):
+    gc.freeze()  # or a collection would go through all that was preloaded, and copy its pages
     os.chdir(home)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):

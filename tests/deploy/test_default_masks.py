@@ -153,7 +153,7 @@ def test_evaluate_is_masked_whatever_the_model_says_and_does_without_a_site_that
 
 def test_a_job_resumes_with_the_sites_that_it_began_with(nearby):
     enrol(nearby)
-    whole, folder = fit(nearby, rounds=3)[0], nearby.home / "checkpoints"
+    whole, folder = fit(nearby, rounds=3, members=2)[0], nearby.home / "checkpoints"
 
     def stop(name, request, reply):
         if b'"round": 2' in b"".join(request):
@@ -162,10 +162,12 @@ def test_a_job_resumes_with_the_sites_that_it_began_with(nearby):
 
     nearby.tamper, plain = stop, nearby.tamper
     with pytest.raises(KeyboardInterrupt):
-        fit(nearby, rounds=3, resume=folder)
+        fit(nearby, rounds=3, members=2, resume=folder)
     nearby.tamper = plain
     enrol(nearby, names="d")
-    np.testing.assert_allclose(fit(nearby, rounds=3, resume=folder)[0].sample(hospital(9)), whole.sample(hospital(9)))
+    np.testing.assert_allclose(
+        fit(nearby, rounds=3, members=2, resume=folder)[0].sample(hospital(9)), whole.sample(hospital(9))
+    )
 
 
 def test_an_absurd_age_and_an_unseen_category_are_unfamiliar_where_much_is_rare(nearby):

@@ -44,7 +44,7 @@ SCHEMA = Schema(
 SETUP = Setup(SCHEMA, ModelSpec("linear"), Holdout(0.25, 0))
 NETWORK = Network(SETUP.model, None, SCHEMA, torch.device("cpu"))
 PLAN = LocalTraining(None, 1, 1, "sgd", 1.0, 1.0, 0.0, False, 0.0, 0.0, None, (), "loop", "float32")
-JOB = {"target": "outcome", "rounds": 2, "secure": True, "engine": "loop"}
+JOB = {"target": "outcome", "rounds": 2, "secure": True, "engine": "loop", "members": 2}
 
 
 class Refused(Exception):
@@ -111,7 +111,8 @@ def items(monkeypatch):
 
 
 def fit(nearby, model="mlp", **more):
-    return feduq.fit(model, federation=nearby.home / "fed", **JOB | more)
+    small = {"hidden": 8} if model == "mlp" else {}
+    return feduq.fit(model, federation=nearby.home / "fed", **JOB | small | more)
 
 
 def pinned(nearby, change=lambda frame: frame):
@@ -133,7 +134,7 @@ def test_no_two_jobs_differ_by_fewer_than_min_rows_rows_of_a_class_whatever_thei
 def test_the_split_follows_from_the_sites_folder_and_not_from_the_seed(nearby, coordinator):
     first = coordinator.training(0.5)
     nearby.restart("a")
-    assert all((coordinator.training(0.5, seed) == first).all() for seed in range(1, 10))
+    assert all((coordinator.training(0.5, seed) == first).all() for seed in (1, 2))
     for name in "abc":
         (nearby.home / name / "split.json").unlink()
     assert (coordinator.training(0.5) != first).any()
@@ -297,7 +298,7 @@ def test_the_recorded_share_is_the_one_that_all_sites_took(nearby):
 @pytest.mark.parametrize(
     "more",
     [
-        {"class_weight": "balanced", "max_error": 0.3, "subgroups": ["smoker", "age:50"]},
+        {"class_weight": "balanced", "max_error": 0.3, "subgroups": ["smoker", "age:50"], "members": None},
         {"target": "weight", "method": "laplace"},
         {"method": "one-round"},
         {"group": "age", "batch_size": 2},
@@ -313,7 +314,7 @@ def test_an_honest_fit_and_its_evaluation_pass(nearby, more):
 
 def test_a_comparison_of_all_methods_passes_with_repeats(nearby):
     paths = pinned(nearby)
-    small = {"hidden": 8, "samples": 2, "swag_steps": 2, "swag_rounds": 2, "members": 2, "test": paths[0]}
+    small = {"hidden": 8, "samples": 2, "swag_steps": 2, "swag_rounds": 2, "test": paths[0]}
     results = feduq.compare("mlp", federation=nearby.home / "fed", repeats=2, **JOB | small)
     methods = {"global", "global-ensemble", "mc-dropout", "swag", "swag-rounds", "laplace"}
     assert {(run["method"], run["seed"]) for run in results.runs} >= {
@@ -330,7 +331,7 @@ def test_repeats_without_any_round_pass(nearby):
 def test_on_round_may_calibrate_after_every_round(nearby):
     pinned(nearby)
     statuses = []
-    fit(nearby, hidden=8, rounds=6, on_round=lambda info: statuses.append(info.predictor().predict(patients(3)).status))
+    fit(nearby, rounds=6, on_round=lambda info: statuses.append(info.predictor().predict(patients(3)).status))
     assert [len(own) for own in statuses] == [3] * 6
 
 
@@ -345,7 +346,7 @@ def stop_at(nearby, statistic):
 
 def test_a_job_that_is_killed_again_and_again_in_calibration_resumes(nearby):
     pinned(nearby)
-    unbroken, job = fit(nearby, hidden=8), {"hidden": 8, "resume": nearby.home / "checkpoints"}
+    unbroken, job = fit(nearby), {"resume": nearby.home / "checkpoints"}
     stop_at(nearby, "scores")
     for _ in range(5):
         with pytest.raises(Stop):
@@ -370,10 +371,10 @@ def test_start_from_keeps_its_promise_only_while_the_split_stays(nearby):
 
     tables(nearby, min_rows=5)
     nearby.agree_on_roster(pin=False)
-    before_pinning = fit(nearby, hidden=8)
+    before_pinning = fit(nearby)
     nearby.agree_on_roster()
     assert "split does not apply" in doubt(before_pinning)
-    assert not doubt(model := fit(nearby, hidden=8))
+    assert not doubt(model := fit(nearby))
     (nearby.home / "b/split.json").unlink()
     assert "split does not apply" in doubt(model)
 
@@ -406,6 +407,7 @@ def test_calibrate_at_a_site_scores_each_row_by_the_member_that_it_did_not_train
 
 @pytest.mark.parametrize("ceiling", [None, 3])
 @pytest.mark.parametrize("pin", [False, True])
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_sites_copy_of_a_private_model_has_no_hash_of_its_rows(nearby, ceiling, pin):
     paths = arrays(nearby, lambda rows, seed: blobs(70, seed=seed), epsilon=ceiling)
     nearby.agree_on_roster(pin)

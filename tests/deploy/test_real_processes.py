@@ -91,8 +91,9 @@ def assert_as_unbroken(cluster, out):
 
 @pytest.mark.parametrize("method", ["swag", "global-ensemble"])
 def test_real_sites_give_the_model_of_the_simulation(cluster, method):
-    real = feduq.fit("mlp", federation=cluster.fed, method=method, rounds=3, **SAME).predict(patients(50, 9))
-    expected = simulated(cluster, method=method, rounds=3).predict(patients(50, 9))
+    settings = {"method": method, "rounds": 3, "members": 2, "swag_steps": 4, "samples": 3}
+    real = feduq.fit("mlp", federation=cluster.fed, **SAME | settings).predict(patients(50, 9))
+    expected = simulated(cluster, **settings).predict(patients(50, 9))
     np.testing.assert_allclose(real.probabilities, expected.probabilities, atol=1e-5)
     assert real.status.tolist() == expected.status.tolist()
 
@@ -214,9 +215,11 @@ def test_nothing_that_a_masked_job_receives_holds_or_resembles_a_sites_part(clus
     received, decode, parts = [], wire.decode, []
     monkeypatch.setattr(wire, "decode", lambda pieces, kind: received.append(b"".join(pieces)) or decode(pieces, kind))
     monkeypatch.setattr(simulated_sums, "to_words", lambda *a: parts.append(to_words(*a)) or parts[-1])
-    feduq.fit("mlp", federation=cluster.fed, rounds=2, secure=True, min_rows=1, **SAME)
+    feduq.fit("mlp", federation=cluster.fed, rounds=2, members=2, secure=True, min_rows=1, **SAME)
     monkeypatch.setattr(FoldSums, "pooled", False)  # or the simulation would not keep the sites apart
-    simulated(cluster, rounds=2, secure=True, min_rows=1)  # which gives each site's updates, moments and histograms
+    simulated(
+        cluster, rounds=2, members=2, secure=True, min_rows=1
+    )  # which gives each site's updates, moments and histograms
     contents = (decode([reply], wire.SiteReply).content for reply in received)
     masked = [content[masks.HEADER :] for content in contents if isinstance(content, torch.Tensor)]
     assert sum(map(len, masked)) == sum(map(len, parts))

@@ -19,7 +19,7 @@ from feduq.deploy.wire import QueryRequest, SiteReply, SiteRequest
 from feduq.models.weight_layout import checksum
 from feduq.statistics.registry import QUERIES
 
-JOB = {"target": "outcome", "rounds": 3, "keep_momentum": True}
+JOB = {"target": "outcome", "rounds": 3, "keep_momentum": True, "members": 2}
 
 
 class Stop(Exception):
@@ -261,7 +261,7 @@ def test_the_figures_of_validate_are_not_masked_since_they_have_a_part_for_each_
     tables(nearby)
     seen = recorded(nearby, lambda request: request.measure and request.measure.statistic == "validation")
     with pytest.raises(Stop):
-        feduq.validate("linear", federation=nearby.home / "fed", target="outcome", rounds=1)
+        feduq.validate("linear", federation=nearby.home / "fed", target="outcome", rounds=1, method="global")
     figures = seen[-1][1].measure
     nearby.agree_on_roster()
     seen = recorded(nearby, lambda request: request.train)

@@ -19,7 +19,7 @@ from feduq.deploy import wire
 from feduq.methods.registry import METHODS
 
 MARKER = "Zq7marker"
-QUICK = {"federation": "fed", "rounds": 2, "engine": "loop"}
+QUICK = {"federation": "fed", "rounds": 2, "engine": "loop", "members": 2}
 
 
 def marked(frame):
@@ -47,7 +47,7 @@ def test_every_method_gives_the_simulations_answers(nearby, method):
     [{"sync_threshold": 0.1, "method": "global-ensemble"}, {"aggregator": "median"}, {"server_optimizer": "adam"}],
 )
 def test_other_ways_to_average_give_the_simulations_answers_and_traffic(nearby, settings):
-    paths, settings = arrays(nearby), settings | {"rounds": 12, "keep_momentum": True, "engine": "loop"}
+    paths, settings = arrays(nearby), settings | {"rounds": 12, "members": 2, "keep_momentum": True, "engine": "loop"}
     real, simulated = feduq.fit("linear", federation="fed", **settings), feduq.fit("linear", paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
     assert replace(real._model.record.cost, seconds=0) == replace(simulated._model.record.cost, seconds=0)
@@ -177,7 +177,7 @@ def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
         return reply
 
     nearby.tamper = note
-    feduq.fit("linear", **QUICK, target="outcome")
+    feduq.fit("linear", **QUICK | {"members": None}, target="outcome")
     assert [names for names in asked.values() if len(names) > 1] == [
         ["input_moments", "category_names", "category_counts", "label_counts"],
         ["training_rows", "threshold_rows"],
@@ -226,7 +226,7 @@ def test_a_site_checks_each_request(nearby, changes, refusal):
     arrays(nearby)
     requests = []
     nearby.tamper = lambda name, request, reply: requests.append(request) or reply
-    feduq.fit("linear", **QUICK)
+    feduq.fit("linear", **QUICK, calibration_share=0)
     request = next(request for request in requests if wire.decode(request, wire.SiteRequest).train)
     assert wire.decode(nearby.members["a"].respond(request), wire.SiteReply).refusal is None
     assert (
@@ -266,7 +266,7 @@ def spoiling(asked, spoil):
         ("scores", lambda reply: reply["scores"]["filled"].neg_(), "out of range"),
         ("class_sums", lambda reply: reply.update(more=1), "malformed at more"),
         ("class_sums", lambda reply: reply["counts"].neg_(), "at counts: a count is out of range"),
-        ("fold_sums", lambda reply: reply["3"]["gram"].fill_(np.nan), "NaN or infinity"),
+        ("fold_sums", lambda reply: reply["1"]["gram"].fill_(np.nan), "NaN or infinity"),
         ("temperature", lambda reply: reply["loss"].resize_(3), r"shape \[3\]"),
     ],
 )
@@ -293,7 +293,8 @@ def test_a_site_that_is_silent_from_the_start_is_left_out_after_the_timeout(near
     with pytest.warns(FeduqWarning) as caught:
         real = feduq.fit("linear", **QUICK, round_timeout=0.2)
     assert "c is absent, and the run goes on without it. It took more than 0.2 s." in [str(w.message) for w in caught]
-    assert_same_weights(real.state_dicts()[0], feduq.fit("linear", paths[:2], rounds=2, engine="loop").state_dicts()[0])
+    simulated = feduq.fit("linear", paths[:2], **QUICK | {"federation": None})
+    assert_same_weights(real.state_dicts()[0], simulated.state_dicts()[0])
 
 
 def after(nearby, moment, event):

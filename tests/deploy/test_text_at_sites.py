@@ -10,7 +10,7 @@ from feduq.data.tables.column_names import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 MARKER = "zebra quartz"
-SETTINGS = {"text": "message", "target": "topic", "rounds": 5, "local_steps": 4, "engine": "loop"}
+SETTINGS = {"text": "message", "target": "topic", "rounds": 5, "local_steps": 4, "engine": "loop", "members": 2}
 
 
 def enrol(nearby, **policy):

@@ -26,7 +26,7 @@ def enrol(nearby, sizes, change=lambda frame: frame, **policy):
 
 
 def test_validation_and_its_promises_are_the_simulations(nearby):
-    paths, settings = enrol(nearby, (500, 400, 300), min_rows=1), SETTINGS | PROMISES
+    paths, settings = enrol(nearby, (500, 400, 300), min_rows=1), SETTINGS | PROMISES | {"members": 2}
     real, simulated = (
         feduq.validate("linear", federation="fed", **settings),
         feduq.validate("linear", paths, **settings),
@@ -114,7 +114,7 @@ def test_validation_goes_on_without_a_site_that_drops_out(nearby):
 
     nearby.tamper = drop_out
     with pytest.warns(FeduqWarning, match="no figures for site02"):
-        validation = feduq.validate("linear", federation="fed", min_workers=2, **SETTINGS)
+        validation = feduq.validate("linear", federation="fed", min_workers=2, method="global", **SETTINGS)
     assert [own["worker"] for own in validation.left_out] == ["site00", "site01"]
 
 

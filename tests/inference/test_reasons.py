@@ -57,7 +57,7 @@ def test_just_the_unfamiliar_rows_have_a_reason_in_any_batch(predictor, monkeypa
 
 def test_an_image_has_a_reason_without_columns():
     x, y = images(200)
-    assert feduq.fit("mlp", (x, y), rounds=3).predict(x[:1] * 0 + 255).reasons.tolist() == [
+    assert feduq.fit("mlp", (x, y), rounds=3, members=2).predict(x[:1] * 0 + 255).reasons.tolist() == [
         "far from all training rows"
     ]
 
@@ -66,7 +66,7 @@ def test_a_reason_stays_text_in_the_csv(cli):
     frame = TRAIN.rename(columns={"age": "=age"})
     frame.to_csv("train.csv", index=False)
     frame[:1].assign(**{"=age": 500}).to_csv("new.csv", index=False)
-    assert cli("fit --train train.csv --target outcome --rounds 2 --out model")[0] == 0
+    assert cli("fit --train train.csv --target outcome --rounds 2 --method global --out model")[0] == 0
     assert pd.read_csv(io.StringIO(cli("predict model new.csv")[1]))["reason"][0].startswith("'=age is 500 (usually")
 
 

@@ -90,6 +90,7 @@ def test_an_ensemble_in_a_comparison_is_watched_whole():
     assert seen == [("global", 1), ("global-ensemble", 3)]
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_private_run_tells_no_loss_and_spends_only_the_rounds_that_it_took():
     seen = []
     predictor = feduq.fit(

@@ -18,6 +18,7 @@ from feduq.jobs.validate import assign_folds
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 SITES = {name: risks(1500, seed) for seed, name in enumerate("abc")} | {"odd": risks(500, 9, shift=-2)}
+SPLIT = OUTCOME | {"method": "global"}  # one model for each worker that is left out, and not five
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +50,15 @@ def test_recalibration_mends_the_site_that_differs(validation):
 def test_the_model_alone_is_judged_on_rows_that_it_did_not_see():
     rng = np.random.default_rng(0)
     noise = [(rng.normal(size=(200, 60)), rng.integers(0, 2, 200)) for _ in range(2)]
-    left_out = feduq.validate("mlp", noise, rounds=30).left_out
-    assert feduq.evaluate(feduq.fit("mlp", noise[:1], rounds=30), noise[0])["auroc"] > 0.85  # it learns them by heart
+    job = {"rounds": 30, "method": "global"}
+    left_out = feduq.validate("mlp", noise, **job).left_out
+    assert feduq.evaluate(feduq.fit("mlp", noise[:1], **job), noise[0])["auroc"] > 0.85  # it learns them by heart
     assert [own["alone"]["auroc"] for own in left_out] == pytest.approx([0.5, 0.5], abs=0.12)
 
 
 def test_a_site_that_follows_its_own_rule_is_better_alone(tmp_path):
     reversed_ = SITES["c"].assign(marker=-SITES["c"]["marker"])[:500]
-    validation = feduq.validate("linear", {"a": SITES["a"], "b": SITES["b"], "own": reversed_}, **OUTCOME)
+    validation = feduq.validate("linear", {"a": SITES["a"], "b": SITES["b"], "own": reversed_}, **SPLIT)
     assert validation.left_out[2]["auroc"] < 0.5 < 0.85 < validation.left_out[2]["alone"]["auroc"]
     validation.save(tmp_path / "out")
     assert "It is behind at own (" in (tmp_path / "out/report.html").read_text()
@@ -74,7 +76,7 @@ def test_every_worker_is_left_out_once_in_folds_of_similar_size(sizes):
 def test_a_tiny_worker_and_a_class_of_one_worker_lose_nothing_else(tmp_path):
     sites = SITES | {"tiny": SITES["a"][:1], "odd": SITES["odd"].assign(outcome=["yes", "no", "unclear", "no"] * 125)}
     with pytest.warns(FeduqWarning, match="Without odd the model has other classes"):
-        validation = feduq.validate("linear", sites, **OUTCOME)
+        validation = feduq.validate("linear", sites, **SPLIT)
     validation.save(tmp_path / "out")
     odd, tiny = validation.left_out[3:]
     assert (odd["rows"], odd["accuracy"] <= 0.75, tiny["rows"], tiny["alone"], tiny["auroc"]) == (
@@ -88,7 +90,7 @@ def test_a_tiny_worker_and_a_class_of_one_worker_lose_nothing_else(tmp_path):
 
 def test_the_overall_figures_join_what_the_sites_spell_differently(tmp_path):
     shouting = SITES["a"].assign(sex=SITES["a"]["sex"].str.lower()).rename(columns=str.upper)
-    feduq.validate("linear", {"a": shouting, "b": SITES["b"]}, subgroups="sex", **OUTCOME).save(tmp_path / "out")
+    feduq.validate("linear", {"a": shouting, "b": SITES["b"]}, subgroups="sex", **SPLIT).save(tmp_path / "out")
     (overall,) = json.loads((tmp_path / "out/results.json").read_text())["runs"]
     ((first, second),) = [own.values() for own in overall["subgroups"].values()]
     assert (first["rows"] + second["rows"], len(overall["importance"])) == (3000, 4)
@@ -97,12 +99,12 @@ def test_the_overall_figures_join_what_the_sites_spell_differently(tmp_path):
 def test_a_worker_that_cannot_judge_or_be_done_without_costs_only_its_own_figures(tmp_path):
     sites = {"a": SITES["a"], "b": SITES["b"], "lacking": SITES["c"].drop(columns="age")}
     with pytest.warns(FeduqWarning, match='no figures for lacking.* no column "age"'):
-        validation = feduq.validate("linear", sites, **OUTCOME)
+        validation = feduq.validate("linear", sites, **SPLIT)
     validation.save(tmp_path / "out")
     assert [own["worker"] for own in validation.left_out] == ["a", "b"]
     assert json.loads((tmp_path / "out/results.json").read_text())["failures"][0]["worker"] == "lacking"
     with pytest.warns(FeduqWarning, match="no figures for a. All training rows have"):
-        validation = feduq.validate("linear", {"a": SITES["a"], "well": SITES["b"].assign(outcome="no")}, **OUTCOME)
+        validation = feduq.validate("linear", {"a": SITES["a"], "well": SITES["b"].assign(outcome="no")}, **SPLIT)
     validation.save(tmp_path / "one class")
     assert "miscalibrated for well (" in (tmp_path / "one class/report.html").read_text()
 
@@ -131,7 +133,7 @@ def test_random_parts_of_one_table_get_a_warning():
 
 
 def test_regression_and_images(tmp_path):
-    validation = feduq.validate("linear", SITES, folds=2, **DOSE)
+    validation = feduq.validate("linear", SITES, folds=2, members=2, **DOSE)
     odd = validation.left_out[3]
     assert (odd["rmse"] > 9, odd["alone"]["rmse"] < 3.5, odd["recalibrated"]["rmse"] < 3.5) == (True, True, True)
     validation.save(tmp_path / "dose")
@@ -153,7 +155,7 @@ def test_what_cannot_be_validated_is_refused(data, settings, message):
 def test_the_command_names_the_site_on_the_first_screen_and_its_config_repeats_it(cli):
     pd.concat(rows.assign(site=f"=<i>{name}") for name, rows in SITES.items()).to_csv("all.csv", index=False)
     line = "validate --train all.csv --target outcome --worker-column site --ignore dose --model linear --rounds 5"
-    status, out, _ = cli(f"{line} --out v")
+    status, out, _ = cli(f"{line} --members 2 --out v")
     assert (status, "miscalibrated for =<i>odd (" in " ".join(out.split())) == (0, True)
     with open("v/report.html", encoding="utf-8") as file:
         page = file.read()

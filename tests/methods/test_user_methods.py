@@ -270,6 +270,7 @@ def test_a_link_is_never_dropped_or_swapped_in_silence(tmp_path):
         feduq.fit(net, DATA, start_from=predictor, rounds=0)
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_schedule_that_asks_for_more_than_in_the_dry_run_loses_only_its_own_run():
     calls = []
 
@@ -282,6 +283,7 @@ def test_a_schedule_that_asks_for_more_than_in_the_dry_run_loses_only_its_own_ru
     assert "not spread over" in result.failures[0]["error"]
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_on_round_is_counted_in_a_budget_that_the_methods_share(monkeypatch):
     monkeypatch.setattr(Budgets, "_account", lambda self, method: "all methods")
     job = {"methods": ["global", "global-ensemble"], "members": 2, "epsilon": 4, "rounds": 2, "local_steps": 1}

@@ -106,7 +106,7 @@ def test_a_flag_that_adamw_was_not_chosen_for_drops_it_and_its_rounds_from_a_con
 
 
 def test_training_further_keeps_muon_with_its_short_rounds_unless_epochs_are_asked_for():
-    start = feduq.fit("cnn", PICTURES, workers=2, width=4, rounds=1, local_steps=3)
+    start = feduq.fit("cnn", PICTURES, workers=2, width=4, method="global", rounds=1, local_steps=3)
     names = "server_optimizer local_steps lr"
     assert chosen("auto", PICTURES, names, start_from=start, rounds=2) == ("muon", 3, start.config["lr"])
     assert chosen("auto", PICTURES, names, start_from=start, local_epochs=1) == ("sgd", None, 0.28)
@@ -114,12 +114,12 @@ def test_training_further_keeps_muon_with_its_short_rounds_unless_epochs_are_ask
 
 @pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_state_dict_brings_its_norm(norm):
-    weights = feduq.fit("cnn", PICTURES, workers=2, width=4, rounds=1, norm=norm).state_dicts()[0]
+    weights = feduq.fit("cnn", PICTURES, workers=2, width=4, method="global", rounds=1, norm=norm).state_dicts()[0]
     assert chosen("cnn", PICTURES, "norm", workers=2, width=4, start_from=weights) == (norm,)
 
 
 def test_a_model_that_is_trained_further_keeps_its_norm_whatever_the_new_skew():
-    start = feduq.fit("cnn", PICTURES, workers=2, partition="classes:1", width=4, rounds=1)
+    start = feduq.fit("cnn", PICTURES, workers=2, partition="classes:1", width=4, method="global", rounds=1)
     assert feduq.fit("auto", PICTURES, partition="iid", start_from=start, rounds=1).config["norm"] == "group"
     with pytest.raises(FeduqError, match="norm is batch, but the model to start from has group"):
         feduq.fit("auto", PICTURES, start_from=start, norm="batch")

@@ -26,6 +26,7 @@ from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
 QUICK = {"target": "y", "workers": 2, "rounds": 25, "local_steps": 8}
+SPLIT = QUICK | {"method": "global"}  # where only the encoding is tested, which all members would share
 
 
 def table(rows=2400, seed=0):
@@ -101,18 +102,18 @@ def test_one_mistyped_cell_is_named_and_costs_no_accuracy(rows):
     train = classes(table(rows))
     train.loc[7, "level"] = 99_999_999
     with pytest.warns(FeduqWarning, match='"level".*99999999.* lies far from all other values'):
-        predictor = feduq.fit("auto", train, **QUICK)
+        predictor = feduq.fit("auto", train, **SPLIT)
     assert feduq.evaluate(predictor, classes(table(seed=1)))["accuracy"] > 0.87
 
 
 def test_a_column_over_orders_of_magnitude_is_learnt():
     train, test = (classes(own).assign(level=np.exp(4 * own["level"])) for own in (table(), table(seed=1)))
-    assert feduq.evaluate(feduq.fit("auto", train, **QUICK), test)["accuracy"] > 0.87
+    assert feduq.evaluate(feduq.fit("auto", train, **SPLIT), test)["accuracy"] > 0.87
 
 
 def test_bins_saturate_but_an_absurd_value_is_still_unfamiliar(tmp_path):
     frame = risks(2400)
-    feduq.fit("auto", frame, **QUICK | {"target": "outcome"}).save(tmp_path / "model")
+    feduq.fit("auto", frame, members=2, **QUICK | {"target": "outcome"}).save(tmp_path / "model")
     p = feduq.load(tmp_path / "model").predict(frame[:50].assign(age=500))
     assert set(p.status) == {"unfamiliar"}
     assert all(reason.startswith("age is 500") for reason in p.reasons)
@@ -125,7 +126,7 @@ def test_a_date_gives_its_weekday_month_and_hour():
     parts = {own.part: own.mean for own in made.setup.schema.features[0].parts}
     expected = {"weekday": times.day_of_week, "month": times.month - 1, "hour": times.hour}
     assert parts == pytest.approx({name: np.mean(values) for name, values in expected.items()})
-    assert feduq.evaluate(feduq.fit("auto", frame[:2000], **QUICK), frame[2000:])["accuracy"] > 0.99
+    assert feduq.evaluate(feduq.fit("auto", frame[:2000], **SPLIT), frame[2000:])["accuracy"] > 0.99
 
 
 @pytest.mark.parametrize(("numbers", "inputs"), [(None, 2), ("standard", 2), ("bins", 14)])
@@ -133,13 +134,13 @@ def test_a_users_module_gets_bins_only_if_it_asks(numbers, inputs):
     def make(input_shape, outputs):
         return nn.Linear(*input_shape, outputs)
 
-    predictor = feduq.fit(make, table(), numbers=numbers, **QUICK | {"rounds": 1})
+    predictor = feduq.fit(make, table(), numbers=numbers, **SPLIT | {"rounds": 1})
     assert predictor.state_dicts()[0]["weight"].shape[1] == inputs
     assert predictor.config["numbers"] == (numbers or "standard")
 
 
 def test_a_model_that_is_trained_further_keeps_its_numbers():
-    start = feduq.fit("auto", table(), numbers="standard", **QUICK | {"rounds": 1})
+    start = feduq.fit("auto", table(), numbers="standard", **SPLIT | {"rounds": 1})
     assert feduq.fit("auto", table(), start_from=start, rounds=1).config["numbers"] == "standard"
     with pytest.raises(FeduqError, match="numbers is bins, but the schema or the model to start from has standard"):
         feduq.fit("auto", table(), start_from=start, rounds=1, numbers="bins")
@@ -149,14 +150,14 @@ def test_a_mistyped_target_is_named_and_does_not_ruin_the_regression():
     train = table()
     train.loc[5, "y"] = 1e9
     with pytest.warns(FeduqWarning, match='"y".* lies far from all other values'):
-        run = feduq.evaluate(feduq.fit("auto", train, **QUICK), table(seed=1))
+        run = feduq.evaluate(feduq.fit("auto", train, members=2, **QUICK), table(seed=1))
     assert run["rmse"] < 0.37
     assert run["interval_width"] < 1.4
 
 
 def test_a_long_tailed_target_is_learnt_and_gets_no_negative_bound():
     train, test = (own.assign(y=np.exp(2 * own["y"])) for own in (table(), table(seed=1)))
-    p = feduq.fit("auto", train, **QUICK).predict(test)
+    p = feduq.fit("auto", train, members=2, **QUICK).predict(test)
     assert np.median(np.abs(np.log(p.mean / test["y"]))) < 0.6  # the noise alone gives 0.45
     assert p.lower.min() >= 0
     assert np.mean((p.lower <= test["y"]) & (test["y"] <= p.upper)) > 0.87
@@ -168,7 +169,7 @@ def test_costs_with_zeros_get_their_true_mean(zeros):
         frame, rng = table(4000, seed), np.random.default_rng(seed + 9)
         return frame.assign(y=(rng.random(4000) > zeros) * np.exp(6 + frame["level"] + 0.7 * rng.normal(size=4000)))
 
-    predictor, test = feduq.fit("auto", costs(0), **QUICK), costs(1)
+    predictor, test = feduq.fit("auto", costs(0), **SPLIT), costs(1)
     truth = (1 - zeros) * np.exp(6 + test["level"] + 0.7**2 / 2)
     assert predictor.config["target_scale"] == "log"
     assert np.median(predictor.predict(test).mean / truth) == pytest.approx(1, abs=0.15)
@@ -188,7 +189,7 @@ def test_a_linear_model_fits_a_straight_line_through_long_tails(model):
         own.assign(level=np.exp(own["level"])).eval("y = 5 + 3 * level + 0.1 * other")
         for own in (table(), table(seed=1))
     )
-    assert feduq.evaluate(feduq.fit(model, train, **QUICK), test)["rmse"] < 0.05 * test["y"].std()
+    assert feduq.evaluate(feduq.fit(model, train, **SPLIT), test)["rmse"] < 0.05 * test["y"].std()
 
 
 @pytest.mark.parametrize(
@@ -210,12 +211,15 @@ def test_a_state_dict_brings_its_own_encoding_back(model, numbers):
 
 
 def test_the_floor_of_zero_goes_when_training_goes_on_with_negative_targets():
-    start = feduq.fit("auto", table().eval("y = y + 5"), **QUICK)
-    assert feduq.evaluate(feduq.fit("auto", table(), start_from=start, **QUICK), table(seed=1))["coverage"] > 0.87
+    start = feduq.fit("auto", table().eval("y = y + 5"), members=2, **QUICK)
+    assert (
+        feduq.evaluate(feduq.fit("auto", table(), start_from=start, members=2, **QUICK), table(seed=1))["coverage"]
+        > 0.87
+    )
 
 
 def test_the_floor_of_zero_goes_when_a_site_calibrates_on_negative_targets():
-    predictor = feduq.fit("auto", table().assign(y=lambda own: own["y"].abs()), **QUICK)
+    predictor = feduq.fit("auto", table().assign(y=lambda own: own["y"].abs()), members=2, **QUICK)
     site, test = (table(600, seed).assign(y=lambda own: own["y"].abs() - 2) for seed in (1, 2))
     assert predictor.predict(test).lower.min() == 0
     assert feduq.evaluate(feduq.calibrate(predictor, site), test)["coverage"] > 0.85

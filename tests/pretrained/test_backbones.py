@@ -173,11 +173,12 @@ def test_going_on_from_a_model_loads_its_backbone_once(fit, bert, tmp_path, monk
     new = str((tmp_path / "old").rename(tmp_path / "new"))
     loads, load = [], backbone.load_pretrained
     monkeypatch.setattr(backbone, "load_pretrained", lambda name, *more: loads.append(name) or load(name, *more))
-    feduq.fit("auto", TRAIN, start_from=tmp_path / "model", backbone=new, rounds=1)
-    feduq.fit("auto", TRAIN, start_from=feduq.load(tmp_path / "model", backbone=new), rounds=1)
+    feduq.fit("auto", TRAIN, start_from=tmp_path / "model", backbone=new, rounds=1, method="global")
+    feduq.fit("auto", TRAIN, start_from=feduq.load(tmp_path / "model", backbone=new), rounds=1, method="global")
     assert loads == [new]
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_private_head_needs_only_the_classes(fit, tmp_path):
     (tmp_path / "schema.toml").write_text('classes = ["food", "music", "sport"]')
     predictor = fit(messages(1500), epsilon=8, schema=tmp_path / "schema.toml", rounds=10)
@@ -195,7 +196,8 @@ def test_lora_moves_only_adapters_and_the_head_and_saves_only_those(fit, tmp_pat
     assert run["bytes_up"] == run["bytes_down"] == 12 * 3 * 4 * count
     assert run["accuracy"] > 0.9
     # The backbone itself is as it was.
-    np.testing.assert_allclose(fit(lora=2, rounds=1, lr=1e-12).features(TEST), fit(rounds=1).features(TEST), atol=1e-4)
+    adapted, frozen = (fit(rounds=1, local_steps=1, method="global", **more) for more in ({"lora": 2, "lr": 1e-12}, {}))
+    np.testing.assert_allclose(adapted.features(TEST), frozen.features(TEST), atol=1e-4)
 
 
 def test_adapters_learn_at_a_fifth_of_the_heads_rate(fit):
@@ -211,7 +213,7 @@ def test_adapters_learn_at_a_fifth_of_the_heads_rate(fit):
 @pytest.mark.parametrize("lora", [None, 2])
 def test_images_of_any_size_get_the_backbones_own_preprocessing(lora, tmp_path):
     folder, (x, y) = image_backbone(tmp_path / "vit"), images(60, side=11, channels=(3,))
-    predictor = feduq.fit("auto", (x, y), backbone=folder, workers=2, lora=lora, rounds=1, lr=1e-12)
+    predictor = feduq.fit("auto", (x, y), backbone=folder, workers=2, lora=lora, rounds=1, method="global", lr=1e-12)
     (tmp_path / "files").mkdir()
     for at in range(3):
         Image.fromarray(x[at]).save(tmp_path / f"files/{at}.png")

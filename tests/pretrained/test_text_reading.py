@@ -39,7 +39,8 @@ def folder(bert, tmp_path):
 
 
 def fit(folder, **more):
-    return feduq.fit("auto", TRAIN, backbone=folder, text="message", target="topic", workers=2, rounds=1, **more)
+    quick = {"method": "global", "workers": 2, "rounds": 1}
+    return feduq.fit("auto", TRAIN, backbone=folder, text="message", target="topic", **quick, **more)
 
 
 def one_by_one(folder, pool):
@@ -85,6 +86,7 @@ def test_a_checkpoint_of_format_3_goes_on_with_the_plain_mean(folder, monkeypatc
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "max"])
+@pytest.mark.usefixtures("torchlib_read_once")
 def test_an_onnx_file_pools_alike_and_names_the_prefix(folder, tmp_path, mode):
     onnx = pytest.importorskip("onnx")
     describe(folder, {"pooling_mode": mode})

@@ -84,6 +84,7 @@ def test_each_worker_adds_the_noise_that_the_results_record(releases):
     assert max(reference_epsilon(run[side]) for side in ("noise", "held_out_noise")) == pytest.approx(4, rel=0.01)
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_the_seed_does_not_give_the_split_and_a_resumed_job_keeps_it(releases, monkeypatch, tmp_path):
     trained, train = [], LocalWorkers.train
 
@@ -104,6 +105,7 @@ def test_the_seed_does_not_give_the_split_and_a_resumed_job_keeps_it(releases, m
     assert not np.array_equal(releases[0][2], releases[3][2])
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_release_that_was_lost_is_not_made_again(monkeypatch, tmp_path):
     monkeypatch.setattr(PrivateRelease, "compute", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -112,6 +114,7 @@ def test_a_release_that_was_lost_is_not_made_again(monkeypatch, tmp_path):
         assert feduq.fit("linear", blobs(90), resume=tmp_path / "c", **QUICK).predict(blobs(3)[0]).status is None
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_declared_table_flags_a_value_far_outside_its_range_and_says_which(tmp_path):
     (tmp_path / "schema.toml").write_text(SCHEMA, encoding="utf-8")
     settings = QUICK | {"target": "outcome", "schema": tmp_path / "schema.toml", "calibration_share": 0.5}
@@ -124,6 +127,7 @@ def test_a_declared_table_flags_a_value_far_outside_its_range_and_says_which(tmp
     assert (answer.status[0], answer.reasons[0][:6]) == ("unfamiliar", "weight")
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_quantity_gets_intervals_that_cover(tmp_path):
     x = normal(7000, 3).numpy()
     y = x[:, 0] + 0.3 * normal(7000, seed=1).numpy()
@@ -136,6 +140,7 @@ def test_a_quantity_gets_intervals_that_cover(tmp_path):
     assert (np.abs(y[6000:] - answer.mean) < answer.std).mean() == pytest.approx(0.68, abs=0.07)
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_too_few_rows_for_the_noise_are_warned_of_and_their_split_cannot_be_found_again():
     with pytest.warns(feduq.FeduqWarning, match="few answers will be ok"):
         predictor = feduq.fit("linear", sites(20, 30, 40), **QUICK | {"workers": None})
@@ -143,12 +148,14 @@ def test_too_few_rows_for_the_noise_are_warned_of_and_their_split_cannot_be_foun
         feduq.calibrate(predictor, blobs(30))
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_a_partition_by_labels_is_named_as_outside_the_guarantee():
     with pytest.warns(feduq.FeduqWarning, match="sizes tell of the classes"):
         predictor = feduq.fit("linear", blobs(300), partition="dirichlet:1", **QUICK)
     assert feduq.evaluate(predictor, blobs(9))["epsilon_excludes"] == "partition"
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_outputs_that_are_not_finite_count_nowhere_and_raise_no_error(releases):
     feduq.fit("linear", blobs(900), **QUICK)
     query, worker, *_ = releases[0]

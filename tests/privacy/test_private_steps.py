@@ -28,6 +28,7 @@ from feduq.worker.local_workers import LocalWorkers
 from feduq.worker.per_sample_gradients import PerSampleGradients, row_gradients
 from feduq.worker.row_gradients import RowGradients, clipped_sum
 
+pytestmark = pytest.mark.usefixtures("rough_accounting")
 ONE_STEP = PLAIN_SGD | {"rounds": 1, "local_steps": 1, "lr": 1.0}
 BOTH_ENGINES = pytest.mark.parametrize("engine", ["loop", "batched"])
 

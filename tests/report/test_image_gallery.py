@@ -9,7 +9,7 @@ from samples import images
 from feduq.cli.flags import merged
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
-QUICK = "--train x.npz --model linear --rounds 1 --workers 2"
+QUICK = "--train x.npz --model linear --rounds 1 --workers 2 --members 2"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from samples import SCHEMA, blobs, patients
 import feduq
 from feduq import FeduqError
 
+pytestmark = pytest.mark.usefixtures("rough_accounting")
 PRIVATE = {"target": "outcome", "epsilon": 8, "rounds": 2, "workers": 2}
 
 

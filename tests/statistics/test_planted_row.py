@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import coordinator
 
 import feduq
 from feduq.calibration.projection import symmetric
@@ -72,6 +73,10 @@ KINDS = {
 def fitted(frame, model="mlp", **more):
     more = {"rounds": 1, "calibration_share": 0, "workers": 12} | more
     return unwrap(feduq.fit(model, frame, target="y", **more))
+
+
+def schema_of(frame, **more):
+    return coordinator("mlp", frame, target="y", workers=12, hidden=4, **more).setup.schema
 
 
 def rows_of(frame):
@@ -181,8 +186,8 @@ def test_no_mean_spread_or_histogram_tells_the_value(kind, numbers, seed, power)
     told = []
     for size in (0.87 * 3**power / scale, 1.16 * 3**power / scale):
         frame = KINDS[kind](ordinary(seed), size if "always" in kind else 9 * size)
-        model = fitted(frame, numbers=numbers)
-        encoder, north = fitted(frame, min_rows=1).schema.encoder, site(model, frame, 5)
+        model = fitted(frame, numbers=numbers, hidden=4)
+        encoder, north = schema_of(frame, min_rows=1).encoder, site(model, frame, 5)
         edges = torch.linspace(-1e5, 1e5, 20001).double().expand(encoder.channels, -1).contiguous()
         sums, counts = north.total(InputMoments(encoder)), north.total(InputHistograms(edges, encoder))
         told.append((model.schema.features, sums.offsets.tolist(), sums.squares.tolist(), counts.tolist()))
@@ -244,7 +249,7 @@ def test_the_scale_of_an_array_of_several_axes_does_not_tell_a_wild_value(shape)
     x, told = np.random.default_rng(0).standard_normal((ROWS, *shape)), []
     for wild in (54_321, 65_432):
         x[0, 0, 0] = wild
-        told.append(unwrap(feduq.fit("mlp", (x, x[:, 1, 1] > 0), rounds=1)).schema.encoder)
+        told.append(unwrap(feduq.fit("mlp", (x, x[:, 1, 1] > 0), rounds=1, method="global")).schema.encoder)
     assert told[0] == told[1]
 
 

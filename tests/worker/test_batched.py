@@ -67,7 +67,7 @@ def test_prediction_equals_the_plain_module(name):
 def test_resnet9_trains_alike_on_both_engines():
     rng = np.random.default_rng(0)
     data = [(rng.integers(0, 255, (size, 8, 8, 3), np.uint8), np.arange(size) % 2) for size in (12, 20)]
-    common = {"rounds": 1, "width": 2, "dropout": 0, "batch_size": 8, "lr": 0.01, "precision": "float32"}
+    common = {"rounds": 1, "members": 2, "width": 2, "dropout": 0, "batch_size": 8, "lr": 0.01, "precision": "float32"}
     loop, fast = (feduq.fit("resnet9", data, engine=e, **common).state_dicts()[0] for e in ("loop", "batched"))
     assert_same_weights(loop, fast, rtol=1e-3, atol=1e-4)
 
@@ -116,7 +116,7 @@ def test_auto_batches_two_workers_but_not_one():
 def test_auto_trains_an_lstm_on_the_loop_and_says_why(caplog):
     data = sites(90, 90, spread=0.3)
     with caplog.at_level(logging.INFO, "feduq"):
-        predictor = feduq.fit(Recurrent, data, rounds=15, optimizer="adamw", lr=0.03)
+        predictor = feduq.fit(Recurrent, data, method="global", rounds=15, optimizer="adamw", lr=0.03)
     assert "Engine: loop, since recurrent" in caplog.text
     assert feduq.evaluate(predictor, data[0])["accuracy"] > 0.9
 
@@ -183,7 +183,13 @@ def test_bfloat16_stays_near_float32_with_batch_norm_and_padding(engine):
     data = data_for("convolution, batch norm", [11, 20], 0)
     exact, rough = (
         feduq.fit(
-            MODELS["convolution, batch norm"][1], data, rounds=2, batch_size=8, engine=engine, precision=precision
+            MODELS["convolution, batch norm"][1],
+            data,
+            rounds=2,
+            members=2,
+            batch_size=8,
+            engine=engine,
+            precision=precision,
         )
         for precision in ("float32", "bfloat16")
     )

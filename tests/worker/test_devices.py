@@ -76,6 +76,7 @@ def test_a_model_from_the_device_opens_with_the_answers_of_the_cpu(case, tmp_pat
     np.testing.assert_allclose(scores["distance"], here.predict(x).scores["distance"], rtol=0.02)
 
 
+@pytest.mark.usefixtures("rough_accounting")
 def test_noise_reaches_the_device():
     with other_device() as device:
         one, other = (feduq.fit("linear", sites(90, 90), epsilon=3, device=device, **SHORT).state_dicts() for _ in "ab")

@@ -23,7 +23,7 @@ from feduq.inference.export.spellings import index_among, is_missing
 from feduq.inference.predictor import unwrap
 from feduq.tasks.classification import Classification
 
-pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::feduq.FeduqWarning"), pytest.mark.usefixtures("torchlib_read_once")]
 QUICK = {"workers": 2, "rounds": 1}
 
 

@@ -1,6 +1,5 @@
 """Whole exported files in onnxruntime. Each export takes seconds, so a test checks several things of its file."""
 
-import functools
 import json
 import sys
 from pathlib import Path
@@ -15,20 +14,11 @@ import torch.nn.functional as F
 from samples import DOSE, OUTCOME, blobs, images, risks
 from tiny_backbones import messages, tokenizer
 from torch import nn
-from torch.onnx._internal._lazy_import import onnxscript_apis
 
 import feduq
 
-pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::feduq.FeduqWarning"), pytest.mark.usefixtures("torchlib_read_once")]
 QUICK = {"workers": 2, "rounds": 1, "samples": 3, "swag_steps": 3, "engine": "loop"}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def torchlib_read_once():
-    """torch parses all of onnxscript's operators at each export, which takes a second."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
-        yield
 
 
 def answers(path, inputs):
@@ -100,7 +90,8 @@ def test_an_own_module_keeps_its_dropout_masks_and_its_link(tmp_path):
 
 
 def test_a_text_model_takes_what_its_tokenizer_gives(tmp_path, bert):
-    model, x = feduq.fit("auto", messages(120), target="topic", text="message", backbone=bert, **QUICK), messages(9, 1)
+    model = feduq.fit("auto", messages(120), target="topic", text="message", backbone=bert, members=2, **QUICK)
+    x = messages(9, 1)
     model.export(tmp_path / "model.onnx")
     tokens = tokenizer()(x["message"].tolist(), padding=True, return_tensors="np")
     inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}
@@ -125,7 +116,7 @@ class Changed(nn.Linear):
     ],
 )
 def test_what_cannot_be_exported_is_refused_and_the_old_file_stays(tmp_path, change, cause):
-    model = feduq.fit(lambda: Changed(change), blobs(60), **QUICK)
+    model = feduq.fit(lambda: Changed(change), blobs(60), method="global", **QUICK)
     (path := tmp_path / "model.onnx").write_text("old")
     with pytest.raises(feduq.FeduqError, match=cause):
         model.export(path, overwrite=True)
