@@ -292,7 +292,7 @@ def test_a_flag_that_is_rare_at_every_site_is_still_scored_by_its_count():
         parts.append(north.total(statistic, model.record.setup))
         assert any("flag" in what for what in north.withheld)
     total = type(parts[0])(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
-    distance, encoder = statistic.distance(model.network, total), model.schema.encoder
+    distance, encoder = statistic.detector(model.network, [total]).distances[0], model.schema.encoder
     (at,) = (place.start for own, place in encoder.inputs_of.items() if own.name == "flag")
     assert distance.mean_inputs(encoder.shape[0])[at] == pytest.approx(0, abs=0.1)
     assert distance.input_variances(encoder.shape[0], distance.rows)[at] == pytest.approx(1, abs=0.2)

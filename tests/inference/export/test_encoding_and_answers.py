@@ -142,7 +142,7 @@ def test_answers_follow_from_samples_as_in_python(settings, distance, statuses):
     rows, calibrated = model.read(x), model.calibrated
     outputs = all_outputs(model.sampler, calibrated.detector if distance else None, calibrated.subgroups, rows)
     if not distance:  # as under epsilon, where the threshold is on the spread
-        edge = torch.tensor(np.log(np.quantile(outputs.strangeness(model.schema.task), 0.9)))
+        edge = torch.tensor(np.log(np.quantile(outputs.strangeness(model.schema.task, None), 0.9)))
         calibrated = replace(calibrated, detector=None, calibration=replace(calibrated.calibration, familiar=edge))
     graph, columns, model = Graph(), input_columns(model), replace(model, calibrated=calibrated)
     add_outputs(model, add_inputs(graph, model, columns, None))
@@ -190,5 +190,5 @@ def test_whatever_a_task_answers_is_in_the_file(monkeypatch):
 
     monkeypatch.setattr(Classification, "answer", answer)
     got = answered(model, x)
-    assert list(got) == ["prediction", "probabilities", "set", "status", "entropy", "distance", "third"]
+    assert list(got) == ["prediction", "probabilities", "set", "status", "entropy", "distance", "ood_score", "third"]
     np.testing.assert_allclose(got["third"], 1 / 3, rtol=1e-14)
