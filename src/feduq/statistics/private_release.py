@@ -46,9 +46,9 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         if len(total.novel) and len(places):
             novel = network.schema.novel(worker.rows.x[places - encoded.first[worker.name]])
         for x, targets in encoded.batches(places, sampler.rows_at_once):
-            outputs, features = sampler.with_features(x)
+            outputs, features, layers = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
-            distances = detector(features, x, inputs).numpy() if detector else None
+            distances = detector(features, layers, x, inputs).numpy() if detector else None
             answers = ModelOutputs(samples, distances, novel[: len(x)], np.zeros((len(x), 1), np.int64))
             novel = novel[len(x) :]
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
@@ -67,7 +67,7 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
         judged = any(own.possible or own.declared for own in network.schema.features)
         return PrivateSums(
             SCORE_BINS.encode(task.conformal_scores(samples, targets, Scaling()), *groups),
-            STRANGENESS_BINS.encode(logs(torch.from_numpy(outputs.strangeness(task)))),
+            STRANGENESS_BINS.encode(logs(outputs.strangeness(task, self.calibrated.detector))),
             confidence_gaps(samples.mean(0), targets) if task.scaling_fit == "logistic" else samples.new_zeros(0),
             workers=0,
             novel=novel_counts(torch.from_numpy(outputs.novel)) if judged else samples.new_zeros(0),
