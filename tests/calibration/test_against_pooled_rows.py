@@ -70,8 +70,8 @@ def test_risks_and_sets_equal_those_of_the_pooled_rows(rows, method):
         assert (p.sets[:, label] >= exact).all()
         beyond = logit(doubts[p.sets[:, label] != exact, label]) - logit(threshold)
         assert (beyond < 0.002 * np.hypot(1, logit(threshold))).all()  # the width of the threshold's bin
-    distances = np.sort(p.scores["distance"][second])
-    strange = p.scores["distance"] > distances[-(-95 * (len(second) + 1) // 100) - 1]
+    scores = np.sort(p.scores["ood_score"][second])
+    strange = p.scores["ood_score"] > scores[-(-95 * (len(second) + 1) // 100) - 1]
     assert ((p.status == "unfamiliar") <= strange).all()
     assert ((p.status == "unfamiliar") != strange).mean() < 0.01
 

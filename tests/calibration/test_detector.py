@@ -130,10 +130,10 @@ class Tokens(nn.Module):
 def test_only_layers_that_get_one_entry_for_each_row_are_read():
     module = Tokens()
     found = find_inner_layers(module, module.last, [torch.zeros(2, 4, 3), torch.zeros(3, 4, 3)])
-    assert [(own.layer, own.values) for own in found] == [(module.second, 6)]
+    assert [(own.layer, own.values) for own in found] == [(module.first, 6), (module.second, 6)]
     deep = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
     found = find_inner_layers(deep, deep[-1], [torch.zeros(2, 2)])
-    assert (len(found), found[0].layer, found[-1].layer) == (8, deep[1], deep[-2])
+    assert (len(found), found[0].layer, found[-1].layer) == (8, deep[0], deep[-2])
 
 
 @given(st.integers(0, 99), st.lists(st.floats(0.5, 20), min_size=3, max_size=3))

@@ -51,16 +51,17 @@ def test_wide_features_are_folded(secure):
     x, y = blobs(200)
     predictor = feduq.fit(wide, (x, y), secure=secure, min_rows=1, **PLAIN)
     vectors = normalised(predictor, x)
-    vectors[:, :116] += vectors[:, 384:]
-    expected = squared_distances(vectors[:, :384], y).min(1) ** 0.5
+    vectors[:, :180] += vectors[:, 320:]
+    expected = squared_distances(vectors[:, :320], y).min(1) ** 0.5
     np.testing.assert_allclose(predictor.predict(x).scores["distance"], expected, rtol=1e-4)
 
 
 def test_one_triangle_goes_up_in_float64_and_one_comes_down_in_float32():
     x, y = blobs(300)
     run = feduq.evaluate(feduq.fit(wide, (x, y), workers=3, rounds=1, calibration_share=0.3), (x, y))
-    triangle, weights, means = 384 * 385 // 2, 4 * 4003, 8 * 3 * 384
-    each = 8 * triangle + 2 * 4 * triangle + 4 * weights + 3 * means  # `fit` ends with a check on the held-out rows
+    triangle, weights, means = 320 * 321 // 2, 4 * 4003, 8 * 3 * 320
+    # It comes down for the score's scales, on held-out and on training rows, for the thresholds, and for a last check.
+    each = 8 * triangle + 4 * 4 * triangle + 6 * weights + 5 * means
     assert 3 * each < run["calibration_bytes"] < 3 * each * 1.05
 
 

@@ -50,7 +50,7 @@ from feduq.statistics.validation_sums import ValidationSums
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
-ROWS = 90
+ROWS = 100
 # Each row is its own group, and so is held out at whichever worker it is.
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}

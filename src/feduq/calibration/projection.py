@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 WIDEST = 2048  # features, and inputs, past which they are always folded
-_LEAST_WIDTH = 384
+_LEAST_WIDTH, _LEAST_BESIDE_LAYERS = 384, 320  # the inner layers take a part of the traffic
 _MANY_INPUTS = 512
 _FEW_LEVELS = 64  # a category with no more is never counted
 
@@ -32,7 +32,9 @@ class Projection:
             raise ValueError("the projection is out of range")
 
     @staticmethod
-    def choose(inputs: int, categories: Sequence[Span], weights: int, backbone: bool) -> "Projection":
+    def choose(
+        inputs: int, categories: Sequence[Span], weights: int, backbone: bool, layers: bool = False
+    ) -> "Projection":
         """Return the projection for a new model. Its widest `categories` are counted, until few `inputs` remain.
 
         The features stay as wide as they can while their triangles send no more than the trainable `weights` do in
@@ -43,8 +45,8 @@ class Projection:
             if inputs > _MANY_INPUTS and end - start > _FEW_LEVELS:
                 counted.append((start, end))
                 inputs -= end - start
-        width = min(WIDEST, max(_LEAST_WIDTH, math.isqrt(2 * weights)))
-        return Projection(WIDEST if backbone else width, tuple(sorted(counted)))
+        width = min(WIDEST, max(_LEAST_BESIDE_LAYERS if layers else _LEAST_WIDTH, math.isqrt(2 * weights)))
+        return Projection(WIDEST if backbone else width, tuple(sorted(counted)), layers)
 
     def vectors(self, features: Tensor, x: Tensor, inputs: int) -> Tensor:
         """Return the vectors [N, D] in float64.

@@ -61,10 +61,10 @@ class Metered(Workers):
 
 
 def _nbytes(value: Any) -> int:
-    """Return the bytes of all tensors in a value, which may nest dataclasses, dicts and lists."""
+    """Return the bytes of all tensors in a value, which may nest dataclasses, dicts, lists and tuples."""
     if isinstance(value, Tensor | State):
         return value.nbytes
     value = [getattr(value, own.name) for own in fields(value)] if is_dataclass(value) else value
     if isinstance(value, dict):
         value = list(value.values())
-    return sum(map(_nbytes, value)) if isinstance(value, list) else 0
+    return sum(map(_nbytes, value)) if isinstance(value, list | tuple) else 0

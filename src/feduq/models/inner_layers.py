@@ -33,7 +33,7 @@ class InnerLayer:
 def find_inner_layers(module: nn.Module, head: nn.Module | None, examples: Sequence[Tensor]) -> list[InnerLayer]:
     """Return up to eight layers, in the order of their calls, that get one entry for each row of each example.
 
-    The first is left out if there are others, since it sees only the input's brightness and contrast.
+    A first convolution is left out if there are others, since it sees only the input's brightness and contrast.
     """
     layers = [own for own in module.modules() if isinstance(own, _KINDS) and own is not head]
     runs = []
@@ -45,7 +45,7 @@ def find_inner_layers(module: nn.Module, head: nn.Module | None, examples: Seque
             module.eval()(x.clone())
         runs.append({layer: own.shape[1] for layer, own in summaries.items() if own is not None and len(own) == len(x)})
     found = [InnerLayer(layer, values) for layer, values in runs[0].items() if runs[-1].get(layer) == values]
-    found = found[1:] or found
+    found = found[1:] if len(found) > 1 and not isinstance(found[0].layer, nn.Linear) else found
     return [found[at] for at in np.linspace(0, len(found) - 1, min(len(found), _MOST_LAYERS)).round().astype(int)]
 
 

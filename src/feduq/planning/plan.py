@@ -206,7 +206,7 @@ def resolve(arguments: Arguments, prepared: Prepared, stored: Stored) -> tuple[P
         training=_local_training(local, prepared.summary, fmean(sizes)),
         promises=prepared.promises,
         stretch=rules.stretch,
-        projection=replace(projection_for(network), layers=rules.layers) if rules.projection else UNPROJECTED,
+        projection=projection_for(network, rules.layers) if rules.projection else UNPROJECTED,
     ), running
 
 

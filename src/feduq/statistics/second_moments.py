@@ -178,10 +178,11 @@ class FoldSums(Statistic[dict[str, ClassSums]]):
         return totals
 
 
-def projection_for(network: Network) -> Projection:
-    """Return the projection that a new model with this network gets."""
+def projection_for(network: Network, layers: bool = False) -> Projection:
+    """Return the projection that a new model with this network gets. With `layers` it reads any inner ones."""
     encoder, weights = network.schema.encoder, network.layout.trainable
-    return Projection.choose(encoder.distance_inputs, encoder.category_spans, weights, encoder.pretrained is not None)
+    backbone, layers = encoder.pretrained is not None, layers and bool(network.inner_layers)
+    return Projection.choose(encoder.distance_inputs, encoder.category_spans, weights, backbone, layers)
 
 
 def _no_features(network: Network, member: Posterior) -> Tensor:
