@@ -24,7 +24,7 @@ def flagged(model, **tables):
 def _stroke(data, share, seed):
     frame = pd.read_csv(data / "stroke/ist.csv").drop(columns=["HOSPNUM", "COUNTRY", "dead_14_days"])
     train, test = split(frame, share, seed)
-    test = test[:5000]
+    test = test.sample(min(5000, len(test)), random_state=seed)
     return flagged(
         feduq.fit("auto", train, target="dead_or_dependent", seed=seed),
         ordinary=test,
@@ -77,12 +77,12 @@ def _made_up(rows, columns, seed):
 
 def long_tails(data):
     """1,000 rows of 20 columns."""
-    return (_made_up(1000, 20, seed) for seed in range(5))
+    return (_made_up(1000, 20, seed) for seed in range(10, 15))
 
 
 def wide(data):
     """400 rows of 200 columns."""
-    return (_made_up(400, 200, seed) for seed in range(3))
+    return (_made_up(400, 200, seed) for seed in range(10, 15))
 
 
 PARTS = {part.__name__: part for part in (stroke, small_stroke, heart, long_tails, wide)}

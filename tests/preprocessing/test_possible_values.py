@@ -10,6 +10,7 @@ import torch
 
 import feduq
 from feduq import FeduqWarning
+from feduq.calibration.detector import as_if_new
 from feduq.calibration.private_calibration import STRANGENESS_BINS, PrivateSums, _alarm_threshold, noise_of
 from feduq.encoders.table import Feature, is_among
 from feduq.inference.export.columns import input_columns
@@ -191,3 +192,10 @@ def test_under_epsilon_unseen_cells_take_their_share_of_the_false_alarms_or_rais
 def test_the_parts_of_the_private_release_together_spend_just_its_budget(with_novel):
     parts = ["scores", "strangeness", "gaps", *["novel"] * with_novel]
     assert sum(noise_of(part, 2.0, 1, with_novel) ** -2 for part in parts) == pytest.approx(2.0**-2)
+
+
+def test_a_held_out_value_is_scaled_at_least_as_far_out_as_the_other_rows_alone_would_put_it():
+    x = torch.from_numpy(np.r_[np.random.default_rng(0).normal(size=399), 10])
+    left_out = float((x[-1] - x[:-1].mean()) / x[:-1].std(correction=0))
+    scaled = as_if_new((x - x.mean()) / x.std(correction=0), 400)
+    assert left_out <= scaled[-1] < 1.2 * left_out

@@ -25,6 +25,7 @@ class Detector:
     distances: tuple[Distance, ...]  # at the last layer
     layers: tuple[tuple[Distance, ...], ...] = ()  # for each inner layer, the same
     scales: Tensor | None = None  # [3, parts]: their medians, widths and weights; with None, the last layer decides
+    own_rows: int = 0  # while thresholds are set: the rows, these among them, by which the inputs were standardised
 
     def __post_init__(self) -> None:
         """Raise ValueError for parts that do not belong together, so that a site rejects a request with them."""
@@ -48,6 +49,7 @@ class Detector:
         `features` and `layers` are [members, N, values]. The first `inputs` of the network's input `x` count as well.
         """
         each = []
+        x = as_if_new(x, self.own_rows) if self.own_rows and inputs else x
         for member, last in enumerate(self.distances):
             inner = zip(self.layers, layers[member].split(self.widths, 1) if self.layers else (), strict=True)
             found = [last(last.vectors(features[member], x, inputs)), *(own[member](part) for own, part in inner)]
@@ -73,7 +75,16 @@ class Detector:
     def of_fold(self, number: int) -> "Detector":
         """Return the detector of that member alone."""
         member = slice(number, number + 1)
-        return Detector(self.distances[member], tuple(own[member] for own in self.layers), self.scales)
+        return replace(self, distances=self.distances[member], layers=tuple(own[member] for own in self.layers))
+
+
+def as_if_new(x: Tensor, rows: int) -> Tensor:
+    """Return standardised values on the scale that the other rows alone give, as a new row's values are.
+
+    A value that outweighs all others was only rounded into the scale. So its part of the variance counts twice, which
+    errs on the safe side, and it is at most doubled.
+    """
+    return x / (1 - 2 * x.square() / rows).clamp(min=0.25).sqrt()
 
 
 def log_parts(distances: Tensor, spread: Tensor) -> Tensor:

@@ -86,7 +86,10 @@ class SplitCalibrator:
                 risks = scaling = stretched(errors.rows, float(errors.squares))
             calibrated, absent = replace(calibrated, scaling=risks), self._absent
             rows, unseen = _AtWorkers(workers, setup, posterior), self._summary.unseen_shares
-            calibrated, found = keep_promises(rows, calibrated, scaling, promises, unseen)
+            own_rows = sum(self._summary.row_counts.values()) * bool(self._summary.caution)
+            as_new = replace(calibrated, detector=detector and replace(detector, own_rows=own_rows))
+            calibrated, found = keep_promises(rows, as_new, scaling, promises, unseen)
+            calibrated = replace(calibrated, detector=detector)
             if posterior.cross and setup.holdout.by == "time":
                 latest = workers.total(LatestScores(posterior, calibrated, scaling, promises), setup)
                 calibrated = _also_covering(calibrated, latest.scores, promises.coverage)
