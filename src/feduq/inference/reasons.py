@@ -92,9 +92,8 @@ class Reasons:
             if any_novel and may_be_novel(feature, table):
                 novel[:, at] = novel_cells(feature, table)[:, kinds].any(1)
         large = far[:, None] & (parts >= _LEAST_PART * parts.max(1, keepdims=True))
-        weights = np.where(novel, np.inf, np.where(large, parts, -np.inf))
-        order = np.argsort(-weights, 1, kind="stable")[:, :_MOST_COLUMNS]
-        named = np.take_along_axis(weights, order, 1) > -np.inf
+        order = np.lexsort((-parts, ~novel))[:, :_MOST_COLUMNS]
+        named = np.take_along_axis(novel | large, order, 1)
         phrases, odd = np.full(order.shape, "", object), np.zeros(order.shape, bool)
         for at in np.unique(order[named]).tolist():
             rows, places = np.nonzero(named & (order == at))

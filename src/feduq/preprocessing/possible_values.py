@@ -297,7 +297,9 @@ def _spread_out(found: Distribution, most: int) -> tuple[Array, Array]:
 def _without_outermost(found: Distribution) -> Distribution:
     """Return the distribution less one row of each cell that a bound may rest on."""
     cells = np.arange(len(found.counts))
-    outer = np.isin(cells, [0, np.argmax(_points(found) > 0), cells[-1]]) | (len(cells) <= _MOST_CODES + _LEAST_STEPS)
+    outer = np.isin(cells, [0, int(np.argmax(_points(found) > 0)), len(cells) - 1]) | (
+        len(cells) <= _MOST_CODES + _LEAST_STEPS
+    )
     return replace(found, counts=found.counts - outer)[found.counts > outer]
 
 

@@ -33,9 +33,9 @@ def text_inputs(graph: Graph, encoder: TextEncoder, table: Encoded | None, subgr
     blank = ~tokens["attention_mask"].any(1)
     parts = [blank.unsqueeze(1).cast(np.float32)] * encoder.text.missing
     parts.append(blank.unsqueeze(1).where(np.float32(0), traced("x", tokens)))
-    gap, unseen = blank & (not encoder.text.missing), (blank & False,) * 2
+    gap, unseen = blank & (not encoder.text.missing), [blank & False] * 2
     if table and table.novel:
-        parts, gap, unseen = [table.x, *parts], gap | table.novel[0], table.novel[1:]
+        parts, gap, unseen = [table.x, *parts], gap | table.novel[0], [*table.novel[1:]]
     metadata = {"max_length": str(model.most_tokens)}
     advice = (
         f'Give "{encoder.text.name}" as input_ids and attention_mask from the tokenizer of '
