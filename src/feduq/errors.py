@@ -11,6 +11,7 @@ from typing import Literal
 # As in pyproject.toml. The installed metadata would be stale in a checkout that has been updated since.
 EXTRAS = {
     "hf": ["datasets>=3"],
+    "spss": ["pyreadstat>=1.3"],
     "deploy": ["flwr==1.42.0", "httpx[socks]"],
     "pretrained": ["transformers>=5.27", "peft>=0.22", "platformdirs>=4"],
     "privacy": ["opacus>=1.6"],

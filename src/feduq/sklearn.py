@@ -160,7 +160,7 @@ class FederatedClassifier(ClassifierMixin, _FederatedEstimator):
         known = self.predictor_.classes  # a schema or a model to start from may bring more
         if len(set(places(distinct(found)[0], known)) - {-1}) < len(found):
             del self.predictor_
-            raise FeduqError("feduq ignores the case, a final dot and leading zeros of the labels in y. Rename them.")
+            raise FeduqError("feduq ignores the case and a final dot of the labels in y. Rename them.")
         self.classes_ = found if len(found) == len(known) else np.array(known)
         return self
 

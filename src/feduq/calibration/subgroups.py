@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feduq.data.codes import known_spelling
 from feduq.data.rows import Index, parts_of
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.table import Table
@@ -46,9 +47,10 @@ class Subgrouping:
         if self.cuts:
             values = column.values("number", table.rows, "Cut points in subgroups need numbers.")
             return np.where(np.isnan(values), missing, np.searchsorted(self.cuts, values, "right"))
-        words, codes = column.words
+        words, codes = column.spellings
         known = {category(value): place for place, value in enumerate(self.values)}
-        return np.array([*(known.get(category(word), len(self.values)) for word in words), missing])[codes[table.rows]]
+        names = (known_spelling(category(word), known.__contains__) for word in words)
+        return np.array([*(known.get(name, len(self.values)) for name in names), missing])[codes[table.rows]]
 
 
 def subgroup_names(subgroupings: Sequence[Subgrouping]) -> list[tuple[str, str]]:

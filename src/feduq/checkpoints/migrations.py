@@ -33,6 +33,7 @@ class Rules:
     top_up: bool = True  # see `Holdout`
     content_lots: bool = True  # see `Holdout.content`
     yes_words: bool = True  # Y, yes and true are one class
+    all_quantities: bool = True  # times of day and counters are numbers, and a column with 0117 and 117 is none
     signals: bool = True  # may go to `cnn1d`
     robust_encoding: bool = True  # image files keep more than 8 bits, and a few wild targets do not set the scale
     skew: bool = True  # the workers' differences count in the defaults
@@ -55,7 +56,7 @@ class Rules:
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
     | {"method": "global", "early_stopping": False, "units": False, "content_lots": False, "yes_words": False}
-    | {"wider_scales": False, "layers": False},
+    | {"all_quantities": False, "wider_scales": False, "layers": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

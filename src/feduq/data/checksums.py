@@ -8,7 +8,7 @@ import numpy as np
 
 from feduq.data.image_files import ImageFiles, file_content
 from feduq.data.rows import Chain, Rows
-from feduq.data.tables.table import Table
+from feduq.data.tables.table import Table, plain_labels
 from feduq.seeds import derive
 
 
@@ -46,7 +46,8 @@ def joint_fingerprint(fingerprints: Mapping[str, str]) -> int:
 
 
 def _labels(rows: Rows) -> bytes:
-    return repr([None if part is None else part.tolist() for part in (rows.y, rows.groups)]).encode()
+    y = None if rows.y is None else plain_labels(rows)
+    return repr([None if part is None else part.tolist() for part in (y, rows.groups)]).encode()
 
 
 def _pieces(x: Any) -> Iterator[Any]:

@@ -70,6 +70,11 @@ def file_content(file: File) -> bytes:
     return file[1] if isinstance(file[1], bytes) else file[1].read_bytes()
 
 
+def holds_images(folder: Path) -> bool:
+    """Whether there is an image anywhere under the folder."""
+    return any(path.suffix.lower() in _SUFFIXES for path in _files(folder))
+
+
 def read_folder(folder: Path, size: int | None, labelled: bool) -> Rows:
     """Read a folder of images as a data set. If it is `labelled`, each folder inside it is a class."""
     found = sorted(_files(folder))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from feduq.data.codes import known_spelling
 from feduq.data.rows import Array, Index
 
 Label = bool | int | float | str
@@ -45,10 +46,10 @@ def group_keys(groups: Array) -> tuple[list[str], Index]:
     return [str(group).casefold() for group in found], codes
 
 
-def positions(y: Array, classes: Sequence[Label]) -> Index:
+def positions(y: Array, classes: Sequence[Label], any_zeros: bool = True) -> Index:
     """Return each row's index in `classes`, [N], or -1 where its label is no class."""
     found, codes = distinct(y)
-    return np.array(places(found, classes), np.int64)[codes]
+    return np.array(places(found, classes, any_zeros), np.int64)[codes]
 
 
 def loosely(label: Label) -> str:
@@ -70,10 +71,11 @@ def meaning_among(labels: Iterable[Label]) -> Callable[[Label], object]:
     return lambda label: text if len(text := loosely(label)) == 1 and letters else _TRUTHS.get(text, text)
 
 
-def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
+def places(labels: Iterable[Label], classes: Sequence[Label], any_zeros: bool = True) -> list[int]:
     """Return each label's index in `classes`, or -1.
 
-    A label that matches no class exactly may match `loosely`, or else by `meaning_among`.
+    A label that matches no class exactly may match `loosely`, or else by `meaning_among`. With `any_zeros`, it
+    also matches the one class that differs from it only in leading zeros.
     """
     known: dict[Label, int] = {label: place for place, label in enumerate(classes)}
     known |= {str(label): place for label, place in known.items()}
@@ -82,7 +84,7 @@ def places(labels: Iterable[Label], classes: Sequence[Label]) -> list[int]:
     forms = loosely, meaning_among([*labels, *classes])
 
     def find(label: Label) -> int:
-        text = str(label)
+        text = known_spelling(str(label), known.__contains__) if any_zeros else str(label)
         matches = (at for form in forms for at, name in enumerate(classes) if form(name) == form(text))
         return known[text] if text in known else next(matches, -1)
 

@@ -9,8 +9,9 @@ import pandas as pd
 from feduq.data.image_files import ImageFiles
 from feduq.data.labels import Label, distinct, loosely, truth_of
 from feduq.data.rows import Array, Rows, parts_of
+from feduq.data.tables.cells import QUANTITIES
 from feduq.data.tables.column_names import key
-from feduq.data.tables.table import Table
+from feduq.data.tables.table import Table, plain_labels
 from feduq.seeds import derive
 
 # The name, kind, mean and standard deviation of each input of a table, and `LABEL` if the target is a class.
@@ -32,7 +33,7 @@ def row_keys(rows: Rows, columns: Columns) -> Array:
             known[columns] = row_keys(whole, columns)
         return np.asarray(known[columns][places])
     inputs = np.concatenate([np.zeros(0, np.uint64), *(_of_inputs(x, columns) for x in parts_of(rows.x))])
-    keys = mixed(mixed(inputs) + _of_words(*distinct(rows.labels))) if LABEL in columns else mixed(inputs)
+    keys = mixed(mixed(inputs) + _of_words(*distinct(plain_labels(rows)))) if LABEL in columns else mixed(inputs)
     return mixed(keys + pd.Series(keys).groupby(keys, sort=False).cumcount().to_numpy(np.uint64))
 
 
@@ -51,8 +52,8 @@ def _of_inputs(x: Any, columns: Columns) -> Array:
         matrix = {own[:2] for own in inputs} == {(str(place), "number") for place in range(len(inputs))}
         for name, kind, mean, std in inputs:
             column = x.cells.column(name)
-            if kind in ("number", "date"):
-                values = column.values("date" if kind == "date" else "number", x.rows, "Correct it.")
+            if kind in QUANTITIES:
+                values = column.values(kind, x.rows, "Correct it.")
                 own = _of_numbers(np.where(abs(values - mean) > _WILD * std, np.inf, values))
             else:
                 words, codes = column.words

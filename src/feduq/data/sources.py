@@ -13,9 +13,10 @@ import torch
 
 from feduq.config.settings import DataSettings
 from feduq.data.arrays import from_arrays, one_each, read_npz
-from feduq.data.image_files import read_folder
+from feduq.data.image_files import holds_images, read_folder
 from feduq.data.named_datasets import is_named, read_named
 from feduq.data.rows import Rows
+from feduq.data.tables.binary_files import parquet_parts
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows, with_labels
@@ -52,6 +53,7 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
     elif isinstance(source[0], pd.DataFrame):
         rows = table_rows(from_frame(origin, source[0], settings), False, source[0])
         y = one_each(origin, "y", source[1], len(rows))
+        rows.x.cells.given_labels = y
         rows = with_labels(rows.x, y) if labelled else replace(rows, y=y)
     else:
         rows = from_arrays(origin, *source)
@@ -147,7 +149,9 @@ def _file_names(paths: list[Path]) -> list[str]:
 def _stem(path: Path) -> str:
     if str(path).startswith("hf:"):
         return path.name.removeprefix("hf:").replace(":", "_")
-    return path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+    if path.is_dir():
+        return path.resolve().name.removesuffix(".parquet")
+    return Path(path.name.removesuffix(".gz")).stem
 
 
 def _is_like_a_dataset(source: Any) -> bool:
@@ -157,6 +161,8 @@ def _is_like_a_dataset(source: Any) -> bool:
 
 
 def _is_table(path: Path) -> bool:
+    if path.is_dir():
+        return not is_named(str(path)) and not holds_images(path) and any(parquet_parts(path))
     return path.is_file() and not is_named(str(path)) and path.suffix.lower() not in (".npz", *_UNREAD)
 
 
@@ -164,13 +170,13 @@ def _read_path(source: str, settings: DataSettings, labelled: bool, features: Se
     path = Path(source)
     if is_named(source):
         return read_named(source, settings, labelled)
-    if path.is_dir():
-        return read_folder(path, settings.image_size, labelled)
     if _is_table(path):
         if not labelled and not features:
             raise FeduqError(f"{path} is read as a table, but the model is not for tables.")
         wanted = [settings.target] if labelled and settings.target else features
         return table_rows(read_table(path, wanted, settings), labelled)
+    if path.is_dir():
+        return read_folder(path, settings.image_size, labelled)
     if not path.is_file():
         raise FeduqError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() in _UNREAD:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
+from feduq.data.tables.table import plain_labels
 from feduq.data.times import Clock, ages_by_position, share_later, whole_blocks
 from feduq.errors import FeduqError
 
@@ -28,7 +29,7 @@ def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> 
     if kind == "iid":
         owner = rng.permutation(len(first)) % workers
     else:
-        classes = _strata(rows.labels[first])
+        classes = _strata(plain_labels(rows)[first])
         count = classes.max() + 1
         if kind == "dirichlet":
             shares = rng.dirichlet(np.full(workers, float(amount)), count)

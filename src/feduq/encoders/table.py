@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feduq.data.codes import known_spelling
 from feduq.data.rows import Array, Index
-from feduq.data.tables.cells import Column
+from feduq.data.tables.cells import Column, Quantity
 from feduq.data.tables.column_names import category, digest
+from feduq.data.tables.number_and_date_parsing import spelt_time
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.piecewise_linear import PiecewiseLinear
@@ -48,6 +50,7 @@ class Feature:
     limit: float = field(default=FARTHEST, repr=False)  # standard deviations at which wild values are cut off
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is; the `time` has only parts
+    clock: bool = field(default=False, repr=False)  # the number is the seconds of a time of day or of a duration
 
     def __post_init__(self) -> None:
         """Raise ValueError for parts that read another column, so that a site rejects a request with them."""
@@ -63,6 +66,16 @@ class Feature:
     def title(self) -> str:
         """What messages call the number that it gives."""
         return f"{self.name}'s {self.part}" if self.part else self.name
+
+    @property
+    def quantity(self) -> Quantity:
+        """What its cells are read as, unless they are words."""
+        return "time" if self.clock else "date" if self.kind == "date" else "number"
+
+    def listed(self, word: object) -> str | None:
+        """Return the name or the digest by which a word is one of the categories, or None."""
+        name = known_spelling(category(word), lambda own: own in self.places or digest(own) in self.places)
+        return name if name in self.places else hashed if (hashed := digest(name)) in self.places else None
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -256,7 +269,7 @@ def feature_values(feature: Feature, table: Table) -> Array:
     column = table.cells.column(feature.name)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
-    values = column.values("date" if feature.kind == "date" else "number", table.rows, advice)
+    values = column.values(feature.quantity, table.rows, advice)
     return _date_part(values, feature.part) if feature.part else values
 
 
@@ -272,6 +285,8 @@ def _date_part(days: Array, part: DatePart) -> Array:
 
 def shown(feature: Feature | None, value: float) -> str:
     """Return a value of a number or a date as a message shows it."""
+    if feature and feature.clock:
+        return spelt_time(value)
     is_date = feature and feature.kind == "date" and not feature.part
     return str(np.datetime64(int(np.floor(value)), "D")) if is_date else f"{value:z.12g}"
 
@@ -298,11 +313,8 @@ def novel_cells(feature: Feature, table: Table) -> Array:
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:
     """Return each row's index among the feature's own inputs, [N], or -1 for none. An unlisted category gets `rare`."""
-    words, codes = table.cells.column(feature.name).words
+    words, codes = table.cells.column(feature.name).spellings
     inverse, present = pd.factorize(codes[table.rows])
-    names, places = (None if code < 0 else category(words[code]) for code in present.tolist()), feature.places
     absent = feature.width - 1 if feature.missing else -1
-    slots = [
-        absent if name is None else places[name] if name in places else places.get(digest(name), rare) for name in names
-    ]
+    slots = [absent if at < 0 else feature.places.get(feature.listed(words[at]) or "", rare) for at in present.tolist()]
     return np.array(slots, np.int64)[inverse]

@@ -64,10 +64,10 @@ def spellings(feature: Feature, table: Table) -> dict[str, str]:
 
 def unlisted_values(feature: Feature, table: Table, earlier: Counter[str]) -> Counter[str]:
     """Count the commonest values that are none of the column's categories, together with the `earlier` counts."""
-    words, codes = table.cells.column(feature.name).words
+    words, codes = table.cells.column(feature.name).spellings
     counts, found = np.bincount(codes[table.rows] + 1, minlength=len(words) + 1), Counter(earlier)
     found[EMPTY] += 0 if feature.missing else int(counts[0])
     for at in np.argsort(-counts[1:], kind="stable")[:_MOST_SPELT]:
-        if (name := category(words[at])) not in feature.places and digest(name) not in feature.places:
+        if feature.listed(words[at]) is None:
             found[tidy(str(words[at]))] += int(counts[at + 1])
     return Counter(dict((+found).most_common(_MOST_UNLISTED)))

@@ -118,7 +118,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     signals = may_take_cnn1d(arguments, settings)
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
-    return Encoding(standardise, signals, binned, robust, robust, scale, rules.thin_is_rare, rules.yes_words, fixed)
+    ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
+    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed)
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

@@ -8,6 +8,8 @@ import numpy as np
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import digest, key
+from feduq.data.tables.counters import counts_something
+from feduq.data.tables.identifiers import HARMLESS, ROW_NUMBER
 from feduq.encoders.table import Feature, TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
@@ -15,7 +17,7 @@ from feduq.federation.queries import Query
 from feduq.preprocessing.number_encoding import infer_numbers, number_moments
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames
-from feduq.statistics.profiles import ColumnProfile, Profile, has_trend, moves_on
+from feduq.statistics.profiles import ColumnProfile, Profile, has_trend, is_followed, moves_on
 
 
 def infer_table_encoder(
@@ -24,13 +26,14 @@ def infer_table_encoder(
     settings: DataSettings,
     binned: bool,
     thin_is_rare: bool,
+    all_quantities: bool,
     of_targets: Query[Any],
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
     """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
 
     `of_targets` is the query that the caller asks next, which travels with the first ones here.
     """
-    columns, dropped, times = _choose_columns(profiles, settings)
+    columns, dropped, times = _choose_columns(profiles, settings, all_quantities)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
     categorical = tuple(column.name for column in columns if column.kind == "category")
@@ -74,11 +77,11 @@ def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
 
 
 def _choose_columns(
-    profiles: Mapping[str, Profile], settings: DataSettings
+    profiles: Mapping[str, Profile], settings: DataSettings, all_quantities: bool
 ) -> tuple[list[Feature], dict[str, str], dict[str, bool]]:
     """Return the input columns with their kinds, the dropped ones, and the `times` of `infer_numbers`.
 
-    The columns are sorted, whatever order a file has.
+    The columns are sorted, whatever order a file has. See `Rules` for `all_quantities`.
     """
     found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
@@ -89,14 +92,22 @@ def _choose_columns(
     columns, dropped, categorical = [], {}, {key(name) for name in settings.categorical}
     for name, shown in names.items():
         parts = list(found[name].values())
+        clock = all_quantities and 2 * sum(part.times for part in parts) > sum(part.filled for part in parts)
+        counter = all_quantities and is_followed(parts) and not settings.window
+        quantity = (counter and counts_something(shown)) or (clock and not settings.window)
         if name in map(key, settings.ignore):
             dropped[shown] = "ignored"
         elif not all(part.is_input for part in parts) or name == key(settings.group or ""):
             continue
-        elif name == key(settings.time or "") and (settings.window or _kind(shown, parts) != "date"):
+        elif name == key(settings.time or "") and (settings.window or not (counter or _kind(shown, parts) == "date")):
             dropped[shown] = "a time, where windows follow the rows' order" if settings.window else "the time"
-        elif reason := _reason_to_drop(parts, name in categorical):
+        elif reason := _reason_to_drop(parts, name in categorical, quantity or name == key(settings.time or "")):
             dropped[shown] = reason
+            if counter and reason == ROW_NUMBER:
+                warn_of_data(
+                    f'"{shown}" is dropped as a row number, though the target changes along it. If it is a time, pass '
+                    f'it as --time. If it is an amount, name it "{shown} amount".'
+                )
             if settings.group is None and any(part.repeats for part in parts):
                 warn_of_data(
                     f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.',
@@ -109,12 +120,17 @@ def _choose_columns(
             warn_of_data(
                 f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.'
             )
+        elif clock and quantity and name not in categorical and not all(p.declared_categorical for p in parts):
+            columns.append(Feature(shown, "number", nonnegative=True, clock=True))
         else:
-            kind = "category" if name in categorical else _kind(shown, parts)
+            if twins := all_quantities and any(part.twin_codes for part in parts):
+                warn_of_data(f'"{shown}" has codes that differ only in leading zeros. They are different categories.')
+            kind = "category" if name in categorical or twins else _kind(shown, parts)
             columns.append(
                 Feature(shown, kind, nonnegative=kind == "number" and not any(p.has_negatives for p in parts))
             )
     times = {name for name in names if name == key(settings.time or "") or moves_on([*found[name].values()])}
+    times -= {key(own.name) for own in columns if own.kind == "number"}  # a counter has no parts, and is read as it is
     return columns, dropped, {names[name]: has_trend([*found[name].values()]) for name in times if settings.time}
 
 
@@ -135,13 +151,16 @@ def _check_named(settings: DataSettings, names: dict[str, str]) -> None:
                 )
 
 
-def _reason_to_drop(parts: list[ColumnProfile], categorical: bool) -> str | None:
-    """Return why a column must be dropped, given each worker's profile of it, or None to keep it."""
+def _reason_to_drop(parts: list[ColumnProfile], categorical: bool, quantity: bool) -> str | None:
+    """Return why a column must be dropped, given each worker's profile of it, or None to keep it.
+
+    A `quantity` may differ from row to row.
+    """
     if not (filled := sum(part.filled for part in parts)):
         return "empty"
-    suspect = [part for part in parts if part.identifying]
+    suspect = [part for part in parts if part.identifying and not (quantity and part.identifying in HARMLESS)]
     # Where a single file's words look private, none of them may leave. A run of numbers can be chance.
-    by_words = any(part.identifying != "a row number" for part in suspect)
+    by_words = any(part.identifying != ROW_NUMBER for part in suspect)
     if not categorical and (by_words or 2 * sum(part.filled for part in suspect) > filled):
         return suspect[0].identifying
     return None

@@ -16,7 +16,7 @@ from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
-from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query
+from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query, zeros_count
 from feduq.preprocessing.unit_choice import clock_of, unit_columns
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
@@ -64,6 +64,7 @@ class Encoding:
     target_scale: str | None = None  # None lets a long tail decide
     thin_is_rare: bool = False  # see `Rules`
     yes_words: bool = True  # see `Rules`
+    all_quantities: bool = True  # see `Rules`
     fixed_inputs: Sequence[str] | None = None  # if given, a group and a time are looked for among all other columns
 
 
@@ -84,12 +85,13 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoder.gives_pixels and not encoding.deep_images:
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.reads_table or any(own.resizes for own in formats.values())
-    targets, task = WorkerTargets(workers, typed_by_hand, encoding.yes_words), choose_task(profiles, settings, given)
+    task = choose_task(profiles, settings, given)
+    targets = WorkerTargets(workers, typed_by_hand, encoding.yes_words, zeros_count(profiles, settings))
     of_targets = target_query(task)
     wild: list[WildValues] = []
     if given is None and encoder.reads_table:
         encoder, dropped, wild = infer_table_encoder(
-            workers, profiles, settings, encoding.binned, encoding.thin_is_rare, of_targets
+            workers, profiles, settings, encoding.binned, encoding.thin_is_rare, encoding.all_quantities, of_targets
         )
     elif given is None and encoding.standardise and not encoder.field_names:
         encoder = as_signals(encoder, settings) if encoding.signals else encoder

@@ -32,7 +32,7 @@ def warn_of_differences(
     categorical = tuple(feature.name for feature in features if feature.kind == "category")
     # As the schema's own query had them, whose replies real sites then need not send again.
     numbers = TableEncoder.with_features(
-        [Feature(f.name, f.kind, nonnegative=f.nonnegative) for f in features if f.kind != "category"]
+        [Feature(f.name, f.kind, nonnegative=f.nonnegative, clock=f.clock) for f in features if f.kind != "category"]
     )
     # A worker that is one patient or one machine is expected to have its own level of the target.
     by_level = not schema.classes and settings.worker_column is None

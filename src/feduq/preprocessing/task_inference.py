@@ -8,8 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from feduq.config.settings import DataSettings, Settings
+from feduq.data.codes import without_zeros
 from feduq.data.labels import Label, loosely, meaning_among, places, shared_order
 from feduq.data.limits import check_limit
+from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, listing, warn, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.target_scale import target_distribution, with_scale, with_sign
@@ -17,7 +19,7 @@ from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.counts import LabelCounts, decode_labels
 from feduq.statistics.moments import TargetMoments, pooled_moments
-from feduq.statistics.profiles import Profile
+from feduq.statistics.profiles import ColumnProfile, Profile
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import TASKS, AnyTask
 from feduq.tasks.regression import Regression
@@ -29,6 +31,7 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
     """Return the task of the given schema, or else the one that was asked for, or else the one the labels suggest."""
     worded = [name for name, profile in profiles.items() if profile.has_words]
     categorical = any(profile.declared_categorical for profile in profiles.values())
+    categorical |= any(own.twin_codes for own in _targets(profiles, settings))
     quantity = any(profile.is_quantity for profile in profiles.values())
     suggested = "regression" if quantity and not categorical and not worded else "classification"
     task = TASKS[given.task.name if given else settings.task or suggested]
@@ -39,6 +42,16 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
             f"{task.name.capitalize()} needs numbers to predict, but the targets at {worded[0]} are words."
         )
     return task
+
+
+def zeros_count(profiles: Mapping[str, Profile], settings: DataSettings) -> bool:
+    """Whether 0117 and 117 are two labels. In tables they are only if one file has both: another may have lost its 0."""
+    targets = _targets(profiles, settings)
+    return not targets or any(own.twin_codes for own in targets)
+
+
+def _targets(profiles: Mapping[str, Profile], settings: DataSettings) -> list[ColumnProfile]:
+    return [column for own in profiles.values() if (column := own.columns.get(key(settings.target or "")))]
 
 
 def target_query(task: type[AnyTask]) -> LabelCounts | TargetMoments:
@@ -65,6 +78,7 @@ class WorkerTargets:
     workers: Workers
     any_case: bool  # labels that differ only in case or a final dot are one
     yes_words: bool = True  # and then so are Y, yes and true, and N, no and false
+    zeros: bool = True  # see `zeros_count`
 
     def mean_and_std(self) -> tuple[float, float]:
         _, mean, std = pooled_moments(self.workers, TargetMoments())
@@ -74,6 +88,7 @@ class WorkerTargets:
         spellings: dict[object, list[Label]] = {}
         form = meaning_among(self._counts) if self.yes_words else loosely
         for label, _ in self._counts.most_common():
+            label = label if self.zeros else without_zeros(label)
             spellings.setdefault(form(label) if self.any_case else label, []).append(label)
         for same in spellings.values():
             if len({str(label) for label in same}) > 1:

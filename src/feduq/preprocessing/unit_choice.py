@@ -8,6 +8,7 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data.tables.column_names import key
+from feduq.data.tables.counters import counts_time
 from feduq.data.tables.unit_columns import ENOUGH_VALUES, may_be_group, numbers_a_unit, time_order
 from feduq.data.times import STRETCHES, Clock
 from feduq.encoders.table import Feature, TableEncoder
@@ -16,7 +17,7 @@ from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.progress import log
 from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
-from feduq.statistics.profiles import ColumnProfile, moves_on
+from feduq.statistics.profiles import ColumnProfile, is_followed, moves_on
 
 Tables = Collection[Mapping[str, ColumnProfile]]  # each one's columns, by key
 _FEWEST = 5  # values in all of a column whose name is plain, and values for each table of any other
@@ -29,7 +30,7 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
     """
     kept = {*inputs, *settings.categorical, *(own.partition(":")[0] for own in settings.subgroups), settings.time or ""}
     shared = set.intersection(*map(set, tables)) - set(map(key, kept))
-    dates, likely, doubtful, tied = [], [], [], []
+    dates, counters, likely, doubtful, tied = [], [], [], [], []
     for parts in ([own[name] for own in tables] for name in sorted(shared)):
         name, values = parts[0].name, sum(part.unit_values for part in parts)
         filled, numbers, dated = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
@@ -39,6 +40,10 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
         identifier = any(part.identifying == "an identifier" for part in parts)
         if 2 * dated > filled and many:
             dates.append((time_order(name, moves_on(parts)), name))
+        elif is_followed(parts) and counts_time(name) and not settings.window:
+            counters.append(name)
+        elif any(part.times for part in parts):
+            continue
         elif numbers_a_unit(name) and values >= _FEWEST:
             likely.append((0, values, name))
         elif many and may_be_group(name, identifier, 2 * numbers > filled):
@@ -66,6 +71,8 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
         else:
             names = listing(name for _, name in dates)
             log.info(f"Several columns may date a row: {names}. If new rows come later, name one with --time.")
+    elif not settings.time and counters:
+        chosen["time"] = counters[0]
     return chosen
 
 

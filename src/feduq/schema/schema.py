@@ -36,7 +36,7 @@ class Schema:
     @property
     def column_kinds(self) -> Columns:
         """What a row's key is made of: each column that the encoder reads, and the label if that is no quantity."""
-        known = {own.name: (own.name, own.kind, own.mean, own.std) for own in self.features}
+        known = {own.name: (own.name, "time" if own.clock else own.kind, own.mean, own.std) for own in self.features}
         columns = tuple(known.get(name, (name, "text", 0.0, 0.0)) for name in self.encoder.columns)
         return columns if self.task.target_dtype.is_floating_point else (*columns, LABEL)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, time
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,9 @@ def _features(columns: Any) -> tuple[Feature, ...]:
         if pair and all(isinstance(value, date) for value in values):
             days = [pd.to_datetime(value, utc=True).timestamp() / 86_400 for value in values]
             features.append(Feature(tidy(name), "date", True, *_scale(name, days)))
+        elif pair and all(isinstance(value, time) for value in values):
+            seconds = [pd.Timedelta(str(value)).total_seconds() for value in values]
+            features.append(Feature(tidy(name), "number", True, *_scale(name, seconds), clock=True))
         elif pair and all(map(_is_number, values)):
             features.append(Feature(tidy(name), "number", True, *_scale(name, values)))
         else:

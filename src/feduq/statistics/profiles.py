@@ -1,6 +1,7 @@
 """A worker's description of its data: its format, column names and kind of target, with no value from any row."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -11,14 +12,16 @@ import torch
 from torch import Tensor
 
 from feduq.data.checksums import fingerprint
+from feduq.data.codes import is_padded, without_zeros
 from feduq.data.image_files import ImageFiles
 from feduq.data.labels import Label, distinct, shared_order
 from feduq.data.limits import LIMITS
 from feduq.data.rows import Array, Rows
-from feduq.data.tables.cells import QUANTITIES, Cells, Column
+from feduq.data.tables.cells import Cells, Column
 from feduq.data.tables.column_names import key, non_input_keys
-from feduq.data.tables.identifiers import has_repeats, identifying
-from feduq.data.tables.table import Table
+from feduq.data.tables.counters import TargetFollows
+from feduq.data.tables.identifiers import ROW_NUMBER, has_repeats, holds_times, identifying
+from feduq.data.tables.table import Table, plain_labels
 from feduq.data.tables.trends import TrendOutweighsSeason
 from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, unit_values
 from feduq.data.tables.unit_evidence import MOST_WITNESSES, UnitEvidence
@@ -87,6 +90,7 @@ class PublicFacts(Query[tuple[InputFormat, list[Label]]]):
 
 
 _MOST_NUMBERED_CLASSES = 20
+_MANY_TWINS = 5
 
 
 @dataclass(frozen=True)
@@ -110,10 +114,13 @@ class ColumnProfile:
     numbered_units: int = 0  # the same, if it plainly numbers such units
     moving_dates: int = 0  # its `dates`, if they move on with the table's time, or others with them
     trending_dates: int = 0  # its `dates`, if the target's trend over them outweighs its season
+    times: int = 0  # cells with a time of day or a duration
+    followed: int = 0  # its `filled`, if it is a run of numbers along which the target changes
+    twin_codes: int = 0  # the worker's rows, if the column has codes that differ only in leading zeros
 
 
 _COUNTS: tuple[str, ...] = ("filled", "numbers", "dates", "moving_dates", "trending_dates")
-_COUNTS += ("unit_values", "tied_values", "numbered_units")
+_COUNTS += ("unit_values", "tied_values", "numbered_units", "times", "followed", "twin_codes")
 
 
 @dataclass(frozen=True)
@@ -136,11 +143,12 @@ class DataProfile(Query[Profile]):
     begins_job = True
 
     def compute(self, worker: WorkerData) -> Profile:
-        rows, labels = worker.rows, distinct(worker.rows.labels)[0]
+        rows, y = worker.rows, plain_labels(worker.rows)
+        labels = distinct(y)[0]
         many, categorical, columns = False, False, {}
         if isinstance(table := rows.x, Table):
             many = _has_many_targets(table.cells, len(labels))
-            categorical = rows.labels.dtype == object and bool(table.cells.settings.target)
+            categorical = y.dtype == object and bool(table.cells.settings.target)
             columns = column_profiles(table, worker.closed, worker.min_rows)
         return Profile(
             InputFormat.of(rows),
@@ -155,9 +163,9 @@ class DataProfile(Query[Profile]):
 
 def are_classes(rows: Rows) -> bool:
     """Whether the labels are words, or numbers that do not look like a quantity. No setting has a say in it."""
-    labels = distinct(rows.labels)[0]
+    labels = distinct(y := plain_labels(rows))[0]
     many = isinstance(rows.x, Table) and len(labels) > _MOST_NUMBERED_CLASSES
-    return rows.labels.dtype == object or not (many or any(isinstance(label, float) for label in labels))
+    return y.dtype == object or not (many or any(isinstance(label, float) for label in labels))
 
 
 def _has_many_targets(cells: Cells, own: int) -> bool:
@@ -170,6 +178,11 @@ def _has_many_targets(cells: Cells, own: int) -> bool:
 def moves_on(parts: Sequence[ColumnProfile]) -> bool:
     """Whether most of a column's dates move on with the time, given each worker's profile of it."""
     return 2 * sum(part.moving_dates for part in parts) > sum(part.dates for part in parts)
+
+
+def is_followed(parts: Sequence[ColumnProfile]) -> bool:
+    """Whether the column is mostly a run of numbers along which the target changes."""
+    return 2 * sum(part.followed for part in parts) > sum(part.filled for part in parts)
 
 
 def has_trend(parts: Sequence[ColumnProfile]) -> bool:
@@ -193,6 +206,12 @@ def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> d
         own = replace(profiles[name], tied_values=tied, numbered_units=numbered)
         trends = bool(column in dates and target and column.remembered(TrendOutweighsSeason(*target)))
         profiles[name] = replace(own, moving_dates=own.dates * (column in moving), trending_dates=own.dates * trends)
+    for name, own in profiles.items():
+        if own.identifying == ROW_NUMBER and columns[name].remembered(TargetFollows(target[0] if target else None)):
+            profiles[name] = replace(own, followed=own.filled)
+        if name not in closed and (own.is_input or columns[name] in target):
+            twins = columns[name].remembered(_TwinCodes(max(min_rows, settings.min_rows), own.is_input))
+            profiles[name] = replace(profiles[name], twin_codes=len(table) * twins)
     return profiles
 
 
@@ -207,7 +226,7 @@ def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -
         filled, numbers, dates = len(table), 0, 0  # counts would confirm a guess at the rows
     else:
         filled = int((~column.void[table.rows]).sum())
-        numbers, dates = (int(column.fits(quantity, table.rows).sum()) for quantity in QUANTITIES)
+        numbers, dates = int(column.fits("number", table.rows).sum()), int(column.fits("date", table.rows).sum())
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
     # Over too few cells, it would tell their sign.
@@ -215,7 +234,27 @@ def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -
     counts, declared = (filled, numbers, dates), column.declared_categorical
     told = name not in closed or closed[name] == "an identifier" or numbers_a_unit(column.name)
     values = column.remembered(unit_values) if told else 0
-    return ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives, values)
+    own = ColumnProfile(column.name, True, *counts, declared, closed.get(name, reason), repeats, negatives, values)
+    timed = name not in closed and column.remembered(holds_times)
+    return replace(own, times=int(column.fits("time", table.rows).sum())) if timed else own
+
+
+@dataclass(frozen=True)
+class _TwinCodes:
+    """Judges whether a column has codes such as 0117 and 117, with `min_rows` rows each, so that neither is a slip."""
+
+    min_rows: int
+    may_be_quantity: bool  # then many such pairs only show that two files were joined
+
+    def __call__(self, column: Column) -> bool:
+        if not column.padded or not column.twins:
+            return False
+        words, codes = column.spellings
+        rows = Counter(words[code] for code in codes[codes >= 0].tolist())
+        pairs = Counter(without_zeros(word) for word in column.twins if rows[word] >= self.min_rows)
+        twinned = sum(map(is_padded, column.twins))
+        joined = self.may_be_quantity and twinned >= _MANY_TWINS and 2 * twinned > sum(map(is_padded, rows))
+        return max(pairs.values(), default=0) > 1 and not joined
 
 
 def _negatives(column: Column) -> Array:

@@ -1,4 +1,4 @@
-"""Reading Excel and Parquet files."""
+"""Reading Excel files, and Parquet files and folders."""
 
 import re
 import warnings
@@ -86,3 +86,37 @@ def read_parquet(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
                 start += len(batch)
     except (OSError, pa.ArrowException) as error:
         raise FeduqError(f"{path} is damaged or no Parquet file ({cause(error)}).") from error
+
+
+def parquet_parts(folder: Path) -> Iterator[Path]:
+    """Yield the Parquet files under a folder, without the hidden ones and those that Spark marks with an underscore."""
+    for path in folder.rglob("*"):
+        if path.suffix.lower() in (".parquet", ".pq") and path.is_file():
+            parts = path.relative_to(folder).parts
+            if not any(part.startswith((".", "_")) and "=" not in part for part in parts):
+                yield path
+
+
+def read_parquet_folder(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
+    """Yield the rows of all Parquet files under a folder. A folder such as site=north gives a column of text."""
+    parquet_library()
+    from pyarrow import dataset
+
+    if (path / "_delta_log").exists() or (path / ".hoodie").exists() or any(path.glob("metadata/*.metadata.json")):
+        raise FeduqError(f"{path} keeps a table's versions, and so deleted rows too. Export it as plain Parquet.")
+    files = sorted(parquet_parts(path), key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(20), str(file)))
+    folders = [part for file in files for part in file.relative_to(path).parent.parts if "=" in part]
+    names = list(map(str, files))
+    try:
+        stored = pa.unify_schemas([*map(parquet_library().read_schema, names)], promote_options="permissive")
+        keys = dict.fromkeys(part.partition("=")[0] for part in folders)
+        added = [pa.field(name, pa.string()) for name in keys if name not in stored.names]  # as text, 007 stays
+        hive, schema = dataset.partitioning(pa.schema(added), flavor="hive"), pa.schema([*stored, *added])
+        table = dataset.dataset(names, schema, "parquet", partitioning=hive, partition_base_dir=str(path))
+        check_table_size(str(path), rows := table.count_rows(), len(schema))
+        start, size = 1, max(1, 2**19 // len(schema))
+        for batch in table.to_batches(batch_size=size, fragment_readahead=1) if rows else [schema.empty_table()]:
+            yield from_arrow(str(path), batch, settings, start)
+            start += len(batch)
+    except (OSError, pa.ArrowException) as error:
+        raise FeduqError(f"{path} has Parquet files that are damaged or do not agree ({cause(error)}).") from error

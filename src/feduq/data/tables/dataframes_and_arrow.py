@@ -11,13 +11,17 @@ import pyarrow.compute as pc
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_table_size
 from feduq.data.tables.cells import Cells
+from feduq.data.tables.column_names import key
 
 
-def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings) -> Cells:
-    """Convert a DataFrame to cells. Its index is left out, and messages number its rows from 0."""
+def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings, start: int = 0) -> Cells:
+    """Convert a DataFrame to cells. Its index is left out, and messages number its rows from `start`."""
     check_table_size(origin, *frame.shape)
     columns = ((str(name), _simple(_from_series(series))) for name, series in frame.items())
-    return Cells(origin, columns, np.arange(len(frame)), settings)
+    cells = Cells(origin, columns, np.arange(start, start + len(frame)), settings)
+    cells.typed = True
+    cells.durations = {key(str(name)) for name, kind in frame.dtypes.items() if kind.kind == "m"}
+    return cells
 
 
 def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) -> Cells:
@@ -27,6 +31,8 @@ def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) 
     cells = Cells(origin, columns, np.arange(start, start + table.num_rows), settings)
     for name, values in zip(table.column_names, table.columns, strict=True):
         cells.column(name).stored = values
+    cells.typed = True
+    cells.durations = {key(field.name) for field in table.schema if pa.types.is_duration(field.type)}
     return cells
 
 

@@ -43,9 +43,8 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSetti
             if is_private(settings) and len(best.names) > 1:
                 break
     if best:
-        # R leaves the column of row numbers out of the header.
-        below = [cells for number, cells in head if number > best.last_line][:3]
-        if below and all(filled_width(c) == len(best.names) + 1 and c[0] == str(n) for n, c in enumerate(below, 1)):
+        below = [cells for number, cells in head if number > best.last_line and filled_width(cells)]
+        if below and _has_row_names(below, len(best.names), is_private(settings)):
             best = replace(best, names=["row id", *best.names])
     if best or not settings.columns:
         return best
@@ -79,6 +78,25 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
         return Refusal(f"{question.format(origin)} It has: {listing(names, 20)}.", question.format("its table"))
     check_one_target(settings.target, names)
     return no_column(origin, wanted[0], names)
+
+
+def _has_row_names(rows: list[list[str]], names: int, private: bool) -> bool:
+    """Whether the rows begin with a cell that the header leaves out, as R writes them: all have one, and each its own.
+
+    Under a single name, a decimal comma or a space looks the same, so only rows that count from 1 have names.
+    """
+    whole = [filled_width(cells) == names + 1 for cells in rows]
+    if all(whole[:3]) and all(cells[0] == str(number) for number, cells in enumerate(rows[:3], 1)):
+        return True
+    firsts = [cells[0].strip() for cells in rows]
+    # R numbers a repeated row 7.1, but a column of fractions is data.
+    named = all(firsts) and len(set(firsts)) == len(rows) and 2 * sum(map(_is_fraction, firsts)) <= len(rows)
+    wider = all(whole) if private else all(len(cells) > names for cells in rows) and 2 * sum(whole) > len(rows)
+    return names > 1 and len(rows) > 1 and named and wider
+
+
+def _is_fraction(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell)) and not cell.isdecimal()
 
 
 def _is_data(cells: list[str]) -> bool:

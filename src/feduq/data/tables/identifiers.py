@@ -18,6 +18,8 @@ _NAMES_A_PERSON = re.compile(
 )
 _NAMES_TEXT = re.compile(r"\b(notes?|comments?|remarks?|free ?text)$")
 _ENOUGH = 20  # rows, before the values alone can tell an identifier
+# These differ from row to row, but name no one, and so a site keeps them open.
+ROW_NUMBER, EXACT_TIMES = HARMLESS = "a row number", "times that differ from row to row"
 
 
 def spoken(name: str) -> str:
@@ -26,11 +28,11 @@ def spoken(name: str) -> str:
 
 
 def identifying(column: Column) -> str | None:
-    """Return "an identifier", "a row number" or "free text" if the column looks like one, or else None."""
+    """Return "an identifier", `ROW_NUMBER`, `EXACT_TIMES` or "free text" if the column looks like one, or None."""
     name, numeric = spoken(column.name), column.mostly("number")
     by_name = "an identifier" if _NAMES_A_ROW.search(name) else None
     if column.mostly("date") or (numeric and not by_name):
-        return "a row number" if numeric and _counts_rows(column) else None
+        return ROW_NUMBER if numeric and _counts_rows(column) else None
     words, codes = column.words
     counts = np.bincount(codes[codes >= 0], minlength=len(words))
     texts = [str(word) for word, count in zip(words, counts, strict=True) if count]
@@ -40,9 +42,16 @@ def identifying(column: Column) -> str | None:
     if _NAMES_TEXT.search(name) or length >= 5:
         return "free text"
     mostly_different = 2 * len(texts) > counts.sum() >= _ENOUGH or len(texts) == counts.sum() >= 8
+    if mostly_different and not by_name and holds_times(column):
+        return EXACT_TIMES
     if by_name or _NAMES_A_PERSON.search(name) or mostly_different or any(map(_ADDRESS.search, texts)):
         return "free text" if length >= 3 else "an identifier"
     return None
+
+
+def holds_times(column: Column) -> bool:
+    """Whether the column holds times of day or durations."""
+    return column.mostly("time") and not column.has_ratios
 
 
 def has_repeats(column: Column) -> bool:

@@ -76,16 +76,20 @@ def parse_numbers(text: pa.Array, rowwise: bool = False) -> Parsed:
     return Parsed.of(*readings)
 
 
-def are_decimals(text: pa.Array) -> bool:
-    """Whether values such as 1.234 in this column are plain decimals, with no separator of thousands.
+_SIGNS = ",", r"\.\d\d0$", r"^[1-9]\d*$"
+
+
+def signs_of_thousands(text: pa.Array) -> frozenset[int]:
+    """Return which of these the cells have: a comma (0), a value like 1.200 (1), and one like 850 (2)."""
+    return frozenset(at for at, sign in enumerate(_SIGNS) if pc.any(pc.match_substring_regex(text, sign)).as_py())
+
+
+def are_decimals(signs: frozenset[int]) -> bool:
+    """Whether values such as 1.234 are plain decimals, in a column with these `signs_of_thousands`.
 
     They are not if the column has a comma, or has 1.200 beside 850, which no program writes.
     """
-
-    def some(pattern: str) -> bool:
-        return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
-
-    return not some(",") and not (some(r"\.\d\d0$") and some(r"^[1-9]\d*$"))
+    return 0 not in signs and not signs >= {1, 2}
 
 
 def _numbers(text: pa.Array, decimal: str, other: str) -> Floats:
@@ -128,6 +132,38 @@ def parse_dates(text: pa.Array) -> Parsed:
         dotted = np.flatnonzero(year_last)[(mark == ".").to_numpy(bool)]
         second[dotted[~np.isnan(first[dotted])]] = np.nan  # nobody who writes dots puts the month first
     return Parsed.of(first, second)
+
+
+DAY = 86_400  # seconds
+_CLOCK = (
+    r"(?i)^(?:(?P<days>-?\d{1,5}) days?,? \+?)?(?P<hours>\d{1,4})"
+    r"(?::(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:[.,]\d+)?))?)?"
+    r"(?:[\s\x{a0}\x{202f}]?(?P<half>[ap])\.? ?m\.?)?$"
+)
+
+
+def parse_times(text: pa.Array) -> Floats:
+    """Parse times of day, such as 21:30 and 9:30 PM, and durations, such as 2 days 01:30:00, as seconds.
+
+    45:30 could be hours or minutes, and is neither.
+    """
+    found, result = pc.extract_regex(text, _CLOCK), np.full(len(text), np.nan)
+    fits = found.is_valid().to_numpy(zero_copy_only=False)
+    *numbers, half = found.drop_null().flatten()
+    spelt = (pc.if_else(pc.equal(own, ""), "nan", pc.replace_substring(own, ",", ".")) for own in numbers)
+    days, hours, minutes, seconds = (pc.cast(own, pa.float64()).to_numpy() for own in spelt)
+    morning, evening = (pc.equal(pc.ascii_lower(half), own).to_numpy(zero_copy_only=False) for own in "ap")
+    valid = np.where(morning | evening, hours <= 12, ~np.isnan(seconds) | (~np.isnan(minutes) & (hours <= 24)))
+    hours = np.where(morning | evening, hours % 12 + 12 * evening, hours)
+    total = np.nan_to_num(np.column_stack([days, hours, minutes, seconds])) @ [DAY, 3600, 60, 1]
+    result[fits] = np.where(valid, total, np.nan)
+    return result
+
+
+def spelt_time(seconds: float) -> str:
+    """Return a time of day or a duration in a form that `parse_times` reads."""
+    days, rest = divmod(round(seconds), DAY)
+    return f"{days} days " * bool(days) + f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
 
 
 def dates_of_numbers(numbers: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """Turning the lines below a header into chunks of `Cells`.
 
-Empty rows, repeats of the header, and notes or totals below the data are left out.
+Empty rows, further rows and repeats of the header, and notes or totals below the data are left out.
 """
 
 import re
@@ -19,6 +19,7 @@ from feduq.data.rows import Index
 from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.column_names import key
 from feduq.data.tables.header_detection import Header, Line, filled_width
+from feduq.data.tables.second_headers import second_header_rows
 from feduq.errors import FeduqError, warn
 
 _CHUNK = 2**19  # cells at a time
@@ -53,19 +54,21 @@ def read_chunks(
     check_limit("columns", width, origin)
     names, size = [_named(name, at) for at, name in enumerate(header.names)], -(-_CHUNK // width)
 
-    def chunk(block: Block) -> Cells:
+    def chunk(block: Block, begins: bool) -> Cells:
         cells = Cells(origin, zip(names, block.columns, strict=True), block.numbers, settings, separator)
         cells.plain_header = header.plain
+        if begins and (above := second_header_rows(cells)):
+            return chunk(block.cut(slice(above, None)), False)
         return cells
 
-    waiting: list[Block] = []
+    waiting, begins = list[Block](), True
     rows = _without_notes(origin, _data(lines, header), width, is_private(settings))
     for block in _as_blocks(origin, rows, width, size, separator):
         while len(block.numbers) > (room := size - sum(len(own.numbers) for own in waiting)):
-            yield chunk(_joined([*waiting, block.cut(slice(room))]))
-            waiting, block = [], block.cut(slice(room, None))
+            yield chunk(_joined([*waiting, block.cut(slice(room))]), begins)
+            waiting, block, begins = [], block.cut(slice(room, None)), False
         waiting.append(block)
-    yield chunk(_joined(waiting))
+    yield chunk(_joined(waiting), begins)
 
 
 def _joined(blocks: list[Block]) -> Block:

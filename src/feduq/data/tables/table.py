@@ -12,11 +12,15 @@ import pandas as pd
 import pyarrow as pa
 
 from feduq.config.settings import DataSettings
-from feduq.data.rows import Array, Index, Rows, RowSelection
-from feduq.data.tables.cells import Cells, Column, Quantity, check_one_target, is_private
+from feduq.data.codes import is_padded, without_zeros
+from feduq.data.labels import distinct
+from feduq.data.rows import Array, Index, Rows, RowSelection, parts_of
+from feduq.data.tables.binary_files import read_parquet_folder
+from feduq.data.tables.cells import Cells, Column, Question, check_one_target, is_private
 from feduq.data.tables.column_names import key
 from feduq.data.tables.csv_files import read_delimited
 from feduq.data.tables.registry import READERS
+from feduq.data.tables.second_headers import second_header_rows
 from feduq.errors import FeduqError, Refusal, listing, warn
 
 
@@ -41,17 +45,18 @@ def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
 
     If a chunk holds an ambiguous number or date, one more pass over the whole file looks for its convention.
     """
-    reader = READERS.get(path.suffix.lower(), read_delimited)
+    reader = read_parquet_folder if path.is_dir() else READERS.get(path.suffix.lower(), read_delimited)
+    per_cent: dict[str, bool] = {}
 
     @cache
-    def proven(quantity: Quantity) -> dict[str, frozenset[int]]:
+    def proven(quantity: Question) -> dict[str, frozenset[int]]:
         proof: dict[str, frozenset[int]] = {}
         for cells in reader(path, wanted, settings):
             proof |= {name: proof.get(name, shown) | shown for name, shown in cells.own_proof(quantity).items()}
         return proof
 
     for cells in reader(path, wanted, settings):
-        cells.proven = proven
+        cells.proven, cells.per_cent = proven, per_cent
         yield cells
 
 
@@ -72,7 +77,8 @@ def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cel
 
     columns = ((column.name, whole(name, column)) for name, column in first.columns.items())
     cells = Cells(first.origin, columns, np.concatenate(numbers), settings, first.separator)
-    cells.plain_header = first.plain_header
+    cells.plain_header, cells.durations = first.plain_header, first.durations
+    cells.typed, cells.labelled_numbers = first.typed, first.labelled_numbers  # a file that has them is one chunk
     return cells
 
 
@@ -92,9 +98,8 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
     target = cells.column(settings.target)
     if settings.text and cells.column(settings.text) is target:
         raise Refusal("text and target name the same column.")
-    as_words = key(settings.target) in map(key, settings.categorical) or target.declared_categorical
     asked = settings.task not in (None, "classification")
-    numeric = asked or (target.mostly("number") and not as_words)
+    numeric = asked or _holds_numbers(target)
     if numeric and is_private(settings) and not asked and target.fits("number").sum() == 1:
         problem = "is the target's only number. With epsilon, one row may not make the target a column of numbers."
         cell = target.cell(int(target.fits("number").argmax()))
@@ -103,7 +108,9 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
     if absent.any():
         rows = listing(cells.row_numbers[absent], 5)
         warn(f'{cells.origin}: {absent.sum():,} rows have no "{target.name}" and are left out (row {rows}).')
-    table = table[~absent]
+    # A DataFrame or a Parquet file may still have the rows that the other readers leave out.
+    above = second_header_rows(cells) if cells.typed else 0
+    table = table[~absent & (table.rows >= above)]
     if numeric:
         advice = (
             f'Correct it, or pass --missing "{target.name}:WORD", or --categorical "{target.name}" if it is a class.'
@@ -112,7 +119,30 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
     else:
         _check_booleans(target, settings)
         y = _words(target, table.rows)
+    if not asked and target.padded:  # whether the zeros count depends on the classes of all workers
+        words, codes = target.spellings
+        padded = np.array([*map(is_padded, words)])[codes[table.rows]]
+        y = np.where(padded, np.array(words, object)[codes[table.rows]], y.astype(object))
     return with_labels(table, y)
+
+
+def target_column(rows: Rows) -> Column | None:
+    """Return the column from which the labels were read, if they come from a table."""
+    x = parts_of(rows.x)[0]
+    return x.cells.columns.get(key(x.cells.settings.target or "")) if isinstance(x, Table) else None
+
+
+def plain_labels(rows: Rows) -> Array:
+    """Return the labels, in which a table's numbers with leading zeros are those numbers, [N]."""
+    if rows.labels.dtype != object or not (target := target_column(rows)) or not target.padded:
+        return rows.labels
+    found, codes = distinct(rows.labels)
+    return np.array([*map(without_zeros, found)], float if _holds_numbers(target) else object)[codes]
+
+
+def _holds_numbers(target: Column) -> bool:
+    as_words = key(target.name) in map(key, target.cells.settings.categorical) or target.declared_categorical
+    return target.mostly("number") and not as_words
 
 
 def with_labels(table: Table, y: Array) -> Rows:

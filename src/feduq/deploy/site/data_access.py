@@ -16,7 +16,7 @@ from feduq.data.relabelling import relabelled
 from feduq.data.rows import Rows
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
-from feduq.data.tables.identifiers import identifying
+from feduq.data.tables.identifiers import HARMLESS, identifying
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
 from feduq.encoders.encoder import Encoder
@@ -154,5 +154,5 @@ def _closed(cells: Cells, own: Settings) -> dict[str, str]:
     plain = Cells(cells.origin, ((c.name, c.raw) for c in cells.columns.values()), cells.row_numbers, own)
     opened = {key(name) for name in (*own.categorical, own.target or "")}
     reasons = {name: identifying(column) for name, column in plain.columns.items() if name not in opened}
-    closed = {name: reason for name, reason in reasons.items() if reason and reason != "a row number"}
+    closed = {name: reason for name, reason in reasons.items() if reason and reason not in HARMLESS}
     return closed | {key(name): "closed by the site" for name in own.ignore}

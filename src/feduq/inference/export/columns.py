@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from feduq.data.codes import paddings
 from feduq.data.rows import Array
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import category, digest, is_digest, key
@@ -25,13 +26,16 @@ class InputColumn:
     input_name: str  # in the file, where an input cannot have the name of an output
     kind: Literal["number", "date", "category", "text"]
     marks: tuple[str, ...]  # the user's words for a missing cell
+    clock: bool = False  # see `Feature`
 
     def values(self, table: Table) -> Array:
         """Return the column for all rows of a table's cells, as the file takes it."""
         column, rows = table.cells.column(self.name), np.arange(len(table.cells))
         if self.kind in ("number", "date"):
-            return column.values("date" if self.kind == "date" else "number", rows, "Correct it.")
-        words, codes = column.words
+            return column.values(
+                "time" if self.clock else "date" if self.kind == "date" else "number", rows, "Correct it."
+            )
+        words, codes = column.spellings
         return np.array([*map(str, words), ""], object)[codes]
 
 
@@ -50,7 +54,8 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
             input_name = f"input_{input_name}"
         if input_name != name:
             warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')
-        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name).missing_marks()))
+        clock = any(own.clock and own.name == name for own in model.schema.features)
+        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name).missing_marks()), clock)
     return columns
 
 
@@ -60,8 +65,8 @@ def category_names(feature: Feature, table: Table | None) -> list[str | None]:
     A name that is not found there is None.
     """
     hashed = any(map(is_digest, feature.categories))
-    words = table.cells.column(feature.name).words[0] if hashed and table is not None else []
-    seen = {digest(name): name for name in map(category, words)}
+    words = table.cells.column(feature.name).spellings[0] if hashed and table is not None else []
+    seen = {digest(name): name for word in words for name in paddings(category(word))}
     return [seen.get(name) if is_digest(name) else name for name in feature.categories]
 
 

@@ -71,5 +71,6 @@ def _metadata(model: TrainedModel) -> dict[str, str]:
     """Return what a caller needs to know besides the names and types of the inputs and outputs."""
     dates = [feature.name for feature in model.schema.features if feature.kind == "date"]
     lists = {"classes": model.schema.classes, "dates": dates}
+    lists["times"] = [feature.name for feature in model.schema.features if feature.clock]
     metadata = {"feduq": version("feduq"), "method": model.record.method}
     return metadata | {name: json.dumps(values, ensure_ascii=False) for name, values in lists.items() if values}

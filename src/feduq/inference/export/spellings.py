@@ -5,18 +5,19 @@ ONNX can neither trim a string nor fold its case without a locale, but it can ma
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from functools import cache
 
 import numpy as np
 
+from feduq.data.codes import LONGEST_NUMBER, unpadded
 from feduq.data.tables.cells import MISSING_WORDS
 from feduq.inference.export.graph import Value
 
 _SPACE = r"[\s\p{Z}\x{feff}\x{200b}-\x{200f}\x{ad}]"
 _PLAIN_NUMBER = re.compile(r"(-?)(0|[1-9]\d*)(\.\d*[1-9])?")
 _ANY_NUMBER = r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?\s*"
-_LONGEST_NUMBER = 15  # characters; a longer run of digits is a code, and is compared as text
 
 
 def is_missing(strings: Value, marks: Sequence[str]) -> Value:
@@ -31,10 +32,11 @@ def index_among(strings: Value, names: Sequence[str | None]) -> Value:
 
     One expression finds each bit of the index, so that many categories need few passes over the strings.
     """
-    bits = []
+    uses = Counter(unpadded(name) for name in names if name is not None)
+    bits, twins = [], {name for name, count in uses.items() if count > 1}
     for bit in range(max(1, len(names).bit_length())):
         having = [name for number, name in enumerate(names, 1) if number >> bit & 1 and name is not None]
-        bits.append(_among(strings, having).cast(np.int64) * 2**bit)
+        bits.append(_among(strings, having, twins).cast(np.int64) * 2**bit)
     return sum(bits[1:], bits[0]) - 1
 
 
@@ -43,16 +45,20 @@ def as_numbers(strings: Value) -> Value:
     return strings.op("RegexFullMatch", pattern=_ANY_NUMBER).where(strings, "nan").cast(float)
 
 
-def _among(strings: Value, names: Iterable[str]) -> Value:
-    choices = "|".join(map(_spellings, names)) or r"\b\B"  # which matches nothing
+def _among(strings: Value, names: Iterable[str], twins: Container[str] = ()) -> Value:
+    choices = "|".join(_spellings(name, unpadded(name) in twins) for name in names) or r"\b\B"  # which matches nothing
     return strings.op("RegexFullMatch", pattern=f"(?i){_SPACE}*(?:{choices}){_SPACE}*")
 
 
-def _spellings(name: str) -> str:
-    """Return the expression for a category's name, whose case is folded. A number may have further zeros."""
-    if len(name) <= _LONGEST_NUMBER and (number := _PLAIN_NUMBER.fullmatch(name)):
+def _spellings(name: str, has_twin: bool) -> str:
+    """Return the expression for a category's name, whose case is folded.
+
+    A number may have any zeros at its end, and at its start too unless another name differs from it only in those.
+    """
+    if len(name) <= LONGEST_NUMBER and (number := _PLAIN_NUMBER.fullmatch(unpadded(name))):
         sign, whole, fraction = number.groups()
-        start = (sign or r"\+?") + "0*" + ("" if fraction and whole == "0" else whole)
+        zeros = name.removesuffix(number[0]) + "0?" * bool(fraction and whole == "0") if has_twin else "0*"
+        start = (sign or r"\+?") + zeros + ("" if fraction and whole == "0" else whole)
         return start + (rf"\{fraction}0*" if fraction else r"(?:\.0*)?")
     return "".join(map(_piece, _pieces().findall(name)))
 

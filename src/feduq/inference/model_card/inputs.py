@@ -61,7 +61,7 @@ def _values(feature: Feature, shares: Array | None = None) -> str:
         return _categories(feature, shares)
     if feature.part:
         return f"any, of which the model reads the {listing(own.part for own in (feature, *feature.parts))}"
-    if feature.kind == "date":
+    if feature.kind == "date" or feature.clock:
         return " to ".join(shown(feature, end) for end in feature.usual) or f"around {shown(feature, feature.mean)}"
     if not feature.usual:
         return "not recorded"
