@@ -45,7 +45,7 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
 
 
 def zeros_count(profiles: Mapping[str, Profile], settings: DataSettings) -> bool:
-    """Whether 0117 and 117 are two labels. In tables they are only if one file has both: another may have lost its 0."""
+    """Whether 0117 and 117 are two labels. In tables one file must have both, since another may have lost its 0."""
     targets = _targets(profiles, settings)
     return not targets or any(own.twin_codes for own in targets)
 

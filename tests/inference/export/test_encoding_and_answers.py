@@ -192,3 +192,15 @@ def test_whatever_a_task_answers_is_in_the_file(monkeypatch):
     got = answered(model, x)
     assert list(got) == ["prediction", "probabilities", "set", "status", "entropy", "distance", "third"]
     np.testing.assert_allclose(got["third"], 1 / 3, rtol=1e-14)
+
+
+def test_codes_with_leading_zeros_and_times_of_day_are_encoded_as_in_python():
+    rng = np.random.default_rng(0)
+    clocks = [f"{minute // 60}:{minute % 60:02}" for minute in range(0, 1440, 12)]
+    train = pd.DataFrame({"code": ["0117", "117", "0389", "25"] * 30, "at": clocks, "y": rng.random(120) < 0.5})
+    model = unwrap(feduq.fit("linear", train, target="y", method="global", **QUICK))
+    codes = ["0117", "117", "117.0", "00117", "389", "0389", "025"]
+    inputs = {"code": np.array(codes, object), "at": np.full(7, 77400.0)}
+    new = pd.DataFrame({"code": codes, "at": "9:30 PM"})
+    assert_encoded_alike(encoded(model, None, inputs), model, new)
+    assert_encoded_alike(encoded(model, new), model, new)

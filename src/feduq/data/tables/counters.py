@@ -13,7 +13,8 @@ from feduq.data.tables.unit_columns import as_numbers
 
 _TIMES = (
     "(year|yr|quarter|month|week|wk|day|hour|minute|second|period|season|cycle|step|tick|epoch)s?"
-    "|t|time|time ?st(ep|amp)|date|doy|elapsed|trend|jahr|monat|woche|tag|ann[ée]e|mois|jour|a[ñn]o|anno|d[ií]a|jaar|dag"
+    "|t|time|time ?st(ep|amp)|date|doy|elapsed|trend"
+    "|jahr|monat|woche|tag|ann[ée]e|mois|jour|a[ñn]o|anno|d[ií]a|jaar|dag"
 )
 _AMOUNTS = (
     "age|dose|dosage|temp|temperature|size|length|height|width|depth|weight|mass|volume|area|distance|altitude|speed"

@@ -149,6 +149,8 @@ def parse_times(text: pa.Array) -> Floats:
     """
     found, result = pc.extract_regex(text, _CLOCK), np.full(len(text), np.nan)
     fits = found.is_valid().to_numpy(zero_copy_only=False)
+    if not fits.any():
+        return result
     *numbers, half = found.drop_null().flatten()
     spelt = (pc.if_else(pc.equal(own, ""), "nan", pc.replace_substring(own, ",", ".")) for own in numbers)
     days, hours, minutes, seconds = (pc.cast(own, pa.float64()).to_numpy() for own in spelt)

@@ -14,17 +14,17 @@ _MOST, _SAMPLE = 3, 100  # such rows, and the rows that they are compared with
 _ENOUGH = 20  # rows, before a word that does not recur says anything
 _GAPS = {*MISSING_WORDS, *NO_NUMBER}
 _IMPORT_ID = re.compile(r"""\{\s*['"]importid['"]""")  # Qualtrics' last header row
+_PLAIN_NUMBER = re.compile(r"\s*-?\d[\d.,/:%-]*\s*")
 _LIKE_A_NUMBER = re.compile(r"[<>≤≥~=+\- ]*[.,]?\d")
 
 
 def second_header_rows(cells: Cells) -> int:
     """Return how many of a table's first rows belong to its header, and warn of them. With epsilon, refuse them."""
     columns = [column.raw[:_SAMPLE] for column in cells.columns.values()]
-    texts = [own for own in columns if pa.types.is_large_string(own.type) or pa.types.is_string(own.type)]
-    if len(cells) < 3 or not texts:
+    texts = [own for own in columns if _is_text(own)]
+    if len(cells) < 3 or not texts or any(_PLAIN_NUMBER.fullmatch(own[0].as_py() or "") for own in texts):
         return 0
-    typed = [own for own in columns if not pa.types.is_large_string(own.type) and not pa.types.is_string(own.type)]
-    most = min([_MOST, len(cells) - 2, *(_leading_gaps(own) for own in typed)])
+    most = min([_MOST, len(cells) - 2, *(_leading_gaps(own) for own in columns if not _is_text(own))])
     words = [[(cell or "").strip().casefold() for cell in own.to_pylist()] for own in texts] if most else []
     count = max((row + 1 for row in range(most) for own in words if _IMPORT_ID.match(own[row])), default=0)
     while count < most and len(columns) > 1 and _describes([(own[count], own[most:]) for own in words]):
@@ -36,6 +36,10 @@ def second_header_rows(cells: Cells) -> int:
             raise FeduqError(f"{where} {what}. With epsilon, feduq does not guess. Delete it, or move it down.")
         warn(f"{where} is left out, since it {what}.")
     return count
+
+
+def _is_text(values: pa.Array) -> bool:
+    return values.type in (pa.large_string(), pa.string())
 
 
 def _leading_gaps(values: pa.Array) -> int:
