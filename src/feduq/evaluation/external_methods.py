@@ -10,6 +10,7 @@ from feduq.calibration.statuses import UNCALIBRATED
 from feduq.data.arrays import as_array
 from feduq.data.labels import distinct, shared_order
 from feduq.data.rows import Array, Rows, as_given
+from feduq.data.tables.table import plain_labels
 from feduq.errors import FeduqError, calling_user_code
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.local_evaluation import MethodResult, judge
@@ -59,7 +60,7 @@ def _answer(name: str, external: ExternalMethod, rows: Rows, most: int | None) -
 
 def _guess_task(name: str, sets: EvaluationSets, width: int) -> Task:
     """Tell the task from the test labels and the width of the function's answer."""
-    found = shared_order(label for rows in sets.tests.values() for label in distinct(rows.labels)[0])
+    found = shared_order(label for rows in sets.tests.values() for label in distinct(plain_labels(rows))[0])
     if len(found) == width:
         return Classification(classes=found)
     if set(found) <= set(range(width)):

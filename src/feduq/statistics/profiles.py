@@ -244,7 +244,7 @@ class _TwinCodes:
     """Judges whether a column has codes such as 0117 and 117, with `min_rows` rows each, so that neither is a slip."""
 
     min_rows: int
-    may_be_quantity: bool  # then many such pairs only show that two files were joined
+    is_input: bool
 
     def __call__(self, column: Column) -> bool:
         if not column.padded or not column.twins:
@@ -253,7 +253,9 @@ class _TwinCodes:
         rows = Counter(words[code] for code in codes[codes >= 0].tolist())
         pairs = Counter(without_zeros(word) for word in column.twins if rows[word] >= self.min_rows)
         twinned = sum(map(is_padded, column.twins))
-        joined = self.may_be_quantity and twinned >= _MANY_TWINS and 2 * twinned > sum(map(is_padded, rows))
+        # In what may be a quantity, many such pairs only show that two files were joined.
+        may_be_quantity = self.is_input or len(rows) > _MOST_NUMBERED_CLASSES
+        joined = may_be_quantity and twinned >= _MANY_TWINS and 2 * twinned > sum(map(is_padded, rows))
         return max(pairs.values(), default=0) > 1 and not joined
 
 

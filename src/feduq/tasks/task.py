@@ -14,6 +14,7 @@ from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated
+from feduq.data.codes import is_padded
 from feduq.data.labels import Label, distinct
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
@@ -97,7 +98,7 @@ class Likelihood(ABC):
 
     def unknown_labels(self, y: Array, origin: str) -> Array:
         """Return those of the labels [N] that training never saw, and refuse labels of the wrong type."""
-        if any(isinstance(label, str) for label in distinct(y)[0]):
+        if any(isinstance(label, str) and not is_padded(label) for label in distinct(y)[0]):
             raise FeduqError(f"The model predicts a number, but the targets of {origin} are words.")
         return y[:0]
 

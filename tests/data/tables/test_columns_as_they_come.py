@@ -73,6 +73,8 @@ def test_a_quantity_with_leading_zeros_stays_a_quantity():
     spelt = [f"{number:02}" for number in numbers]
     model = feduq.fit("linear", [pd.DataFrame({"x": spelt[:60] + [*map(str, numbers[60:])], "y": spelt})], **QUICK)
     assert (model.config["task"], features(model)["x"].kind) == ("regression", "number")
+    errors = [feduq.evaluate(model, pd.DataFrame({"x": numbers, "y": y}))["rmse"] for y in (spelt, numbers)]
+    assert errors[0] == errors[1]
 
 
 def test_leading_zeros_of_labels_do_not_change_a_fingerprint():
@@ -136,6 +138,7 @@ def test_times_of_day_are_an_input_and_ratios_are_categories():
     model = feduq.fit("linear", [frame], **QUICK)
     assert features(model)["x"].mean == pytest.approx(MINUTES.mean() * 60)
     assert features(model)["titre"].kind == "category"
+    assert features(feduq.fit("linear", [frame], start_from=model, **QUICK))["x"].clock
     with pytest.raises(feduq.FeduqError, match='"2130" is not a time'):
         model.predict(frame.assign(x=2130))
 
