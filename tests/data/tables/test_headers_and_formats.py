@@ -51,6 +51,7 @@ def test_a_header_that_lacks_a_name_is_not_taken_for_rs(tmp_path):
         (SURVEY, [["Sleep", "Return"], IMPORT_IDS]),
         (SURVEY, [["I sleep well", "Would you return?"]]),
         (DOSES, [["", "", "mg/kg"]]),
+        (DOSES.assign(age=range(30), wave=2), [["", "", "mg", "years", "2"]]),
         (DOSES, [["Sleep", "Outcome", "Daily dose"], ["-", "-", "[mg]"]]),
     ],
 )

@@ -22,7 +22,7 @@ def second_header_rows(cells: Cells) -> int:
     """Return how many of a table's first rows belong to its header, and warn of them. With epsilon, refuse them."""
     columns = [column.raw[:_SAMPLE] for column in cells.columns.values()]
     texts = [own for own in columns if _is_text(own)]
-    if len(cells) < 3 or not texts or any(_PLAIN_NUMBER.fullmatch(own[0].as_py() or "") for own in texts):
+    if len(cells) < 3 or not texts or any(map(_begins_with_data, texts)):
         return 0
     most = min([_MOST, len(cells) - 2, *(_leading_gaps(own) for own in columns if not _is_text(own))])
     words = [[(cell or "").strip().casefold() for cell in own.to_pylist()] for own in texts] if most else []
@@ -38,6 +38,11 @@ def second_header_rows(cells: Cells) -> int:
     return count
 
 
+def _begins_with_data(values: pa.Array) -> bool:
+    """Whether the first of several different cells is plainly a number. That settles most tables quickly."""
+    return bool(_PLAIN_NUMBER.fullmatch(values[0].as_py() or "")) and len(values.unique()) > 1
+
+
 def _is_text(values: pa.Array) -> bool:
     return values.type in (pa.large_string(), pa.string())
 
@@ -50,19 +55,20 @@ def _describes(columns: Sequence[tuple[str, list[str]]]) -> bool:
     """Whether a row describes the columns, given each one's cell in it and the cells further down.
 
     No cell may be a value. One must be a word above quantities, or two must be phrases above a few short answers.
+    A column with one value throughout may have been filled down over such a row, and then two words are needed.
     """
-    filled = [(cell, below) for cell, below in columns if cell not in _GAPS]
-    if not filled or any(cell in below for cell, below in filled) or _quantities([cell for cell, _ in filled]).any():
+    filled = [(cell, [own for own in below if own not in _GAPS]) for cell, below in columns if cell not in _GAPS]
+    telling = [(cell, below) for cell, below in filled if set(below) != {cell}]
+    if not telling or any(cell in below for cell, below in telling) or _quantities([own for own, _ in telling]).any():
         return False
-    phrases = 0
-    for cell, below in filled:
-        if not (values := [own for own in below if own not in _GAPS]):
-            continue
-        if not _LIKE_A_NUMBER.match(cell) and _quantities(values).all():
+    words = phrases = 0
+    for cell, below in telling:
+        words += bool(below and not _LIKE_A_NUMBER.match(cell) and _quantities(below).all())
+        few = len(below) >= _ENOUGH and 4 * len(set(below)) <= len(below)
+        phrases += few and len(cell.split()) > max(len(own.split()) for own in below)
+        if words > (len(telling) < len(filled)) or phrases >= 2:
             return True
-        few = len(values) >= _ENOUGH and 4 * len(set(values)) <= len(values)
-        phrases += few and len(cell.split()) > max(len(own.split()) for own in values)
-    return phrases >= 2
+    return False
 
 
 def _quantities(words: list[str]) -> np.typing.NDArray[np.bool_]:
