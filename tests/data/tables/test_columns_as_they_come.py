@@ -71,7 +71,7 @@ def test_a_site_whose_spreadsheet_took_the_zeros_shares_the_codes_of_the_others(
 def test_a_quantity_with_leading_zeros_stays_a_quantity():
     numbers = np.arange(120) % 30
     spelt = [f"{number:02}" for number in numbers]
-    model = feduq.fit("linear", [pd.DataFrame({"x": spelt[:60] + [*map(str, numbers[60:])], "y": spelt})], **QUICK)
+    model = feduq.fit("linear", [pd.DataFrame({"x": [*spelt[:60], *map(str, numbers[60:])], "y": spelt})], **QUICK)
     assert (model.config["task"], features(model)["x"].kind) == ("regression", "number")
     errors = [feduq.evaluate(model, pd.DataFrame({"x": numbers, "y": y}))["rmse"] for y in (spelt, numbers)]
     assert errors[0] == errors[1]

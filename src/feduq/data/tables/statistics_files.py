@@ -57,9 +57,10 @@ def read_sas(path: Path, wanted: Sequence[str], settings: DataSettings) -> Itera
 
 @contextmanager
 def _reading(path: Path, program: str, *errors: type[Exception]) -> Iterator[None]:
+    errors += (OSError, ValueError, LookupError, TypeError, StopIteration, struct.error)
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, StopIteration, struct.error, *errors) as error:
+    except errors as error:
         raise FeduqError(
             f"{path} is damaged, or no {program} file that feduq can read ({cause(error)}). Save it as CSV."
         ) from error
