@@ -109,7 +109,7 @@ class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
     def compute(self, worker: WorkerData) -> dict[str, dict[str, int]]:
         result = self.zero(None)
         for name, counts in result.items():
-            for word, count in _count_words(worker.rows.x, name).items():
+            for word, count in _count_words(worker, name).items():
                 entry = digest(word)
                 if self.digests is not None and entry in counts:
                     entry = entry if count >= worker.min_rows else THIN
@@ -134,7 +134,7 @@ class CategoryDigests(Query[dict[str, list[str]]]):
         return self.columns
 
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
-        counts = {name: _count_words(worker.rows.x, name).items() for name in self.columns}
+        counts = {name: _count_words(worker, name).items() for name in self.columns}
         return {name: sorted(digest(word) for word, rows in counts[name] if rows >= worker.min_rows) for name in counts}
 
 
@@ -159,15 +159,16 @@ class CategoryNames(_CommonWords):
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
         table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
         for name in self.columns:
-            common = [word for word, count in _count_words(table, name).items() if count >= least]
+            common = [word for word, count in _count_words(worker, name).items() if count >= least]
             check_limit("categories", len(common), f'{table.cells.origin}, column "{name}",', "Pass --ignore for it.")
             # Many different words may be people who come often, whatever the column is called.
             result[name] = sorted(common) if len(table.cells.column(name).words[0]) <= _MOST_NAMED else []
         return result
 
 
-def _count_words(table: Table, name: str) -> Counter[str]:
-    words, codes = table.cells.column(name).words
+def _count_words(worker: WorkerData, name: str) -> Counter[str]:
+    table = worker.rows.x
+    words, codes = table.cells.column(name).told_words(worker.min_rows)
     codes, counts = codes[table.rows], Counter[str]()
     for code, count in zip(*np.unique(codes[codes >= 0], return_counts=True), strict=True):
         counts[category(words[code])] += int(count)
@@ -184,7 +185,7 @@ class SubgroupValues(_CommonWords):
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
         table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
         for name in self.columns:
-            words, codes = table.cells.column(name).words
+            words, codes = table.cells.column(name).told_words(worker.min_rows)
             found = Counter(str(words[code]) for code in codes[table.rows].tolist() if code >= 0)
             counts = Counter(category(word) for word in found.elements())
             if len(counts) > _MOST_VALUES:

@@ -1,7 +1,6 @@
 """A worker's description of its data: its format, column names and kind of target, with no value from any row."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from feduq.data.checksums import fingerprint
-from feduq.data.codes import is_padded, without_zeros
+from feduq.data.codes import is_padded
 from feduq.data.image_files import ImageFiles
 from feduq.data.labels import Label, distinct, shared_order
 from feduq.data.limits import LIMITS
@@ -247,16 +246,13 @@ class _TwinCodes:
     is_input: bool
 
     def __call__(self, column: Column) -> bool:
-        if not column.padded or not column.twins:
+        if not column.twins:
             return False
-        words, codes = column.spellings
-        rows = Counter(words[code] for code in codes[codes >= 0].tolist())
-        pairs = Counter(without_zeros(word) for word in column.twins if rows[word] >= self.min_rows)
-        twinned = sum(map(is_padded, column.twins))
+        words, twinned = set(column.spellings[0]), sum(map(is_padded, column.twins))
         # In what may be a quantity, many such pairs only show that two files were joined.
-        may_be_quantity = self.is_input or len(rows) > _MOST_NUMBERED_CLASSES
-        joined = may_be_quantity and twinned >= _MANY_TWINS and 2 * twinned > sum(map(is_padded, rows))
-        return max(pairs.values(), default=0) > 1 and not joined
+        may_be_quantity = self.is_input or len(words) > _MOST_NUMBERED_CLASSES
+        joined = may_be_quantity and twinned >= _MANY_TWINS and 2 * twinned > sum(map(is_padded, words))
+        return any(map(is_padded, column.told_words(self.min_rows)[0])) and not joined
 
 
 def _negatives(column: Column) -> Array:

@@ -68,6 +68,11 @@ def test_a_site_whose_spreadsheet_took_the_zeros_shares_the_codes_of_the_others(
     assert set(features(model)["x"].categories) == {"7", "12"}
 
 
+def test_a_codes_name_does_not_tell_of_a_twin_with_too_few_rows():
+    column = read(pd.DataFrame({"x": ["0117"] * 9 + ["117"] * 4})).x.cells.column("x")
+    assert (column.told_words(4)[0], column.told_words(5)[0]) == (["0117", 117], [117, 117])
+
+
 def test_a_quantity_with_leading_zeros_stays_a_quantity():
     numbers = np.arange(120) % 30
     spelt = [f"{number:02}" for number in numbers]

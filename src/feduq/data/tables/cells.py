@@ -237,6 +237,17 @@ class Column:
         uses = Counter(map(without_zeros, words))
         return {word for word in words if uses[without_zeros(word)] > 1}
 
+    def told_words(self, min_rows: int) -> tuple[list[Label], Index]:
+        """Return `words`, but keep twins apart only if two have that many rows. A name would tell of a rarer twin."""
+        words, codes = self.words
+        if not self.twins or min_rows <= 1:
+            return words, codes
+        rows = Counter[Label]()
+        for word, count in zip(words, np.bincount(codes + 1, minlength=len(words) + 1)[1:].tolist(), strict=True):
+            rows[word] += count
+        common = Counter(without_zeros(word) for word in self.twins if rows[word] >= min_rows)
+        return [word if common[bare := without_zeros(word)] > 1 else bare for word in words], codes
+
     @cached_property
     def padded(self) -> bool:
         """Whether some cell is a number with leading zeros."""
