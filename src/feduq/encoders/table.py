@@ -48,6 +48,8 @@ class Feature:
     limit: float = field(default=FARTHEST, repr=False)  # standard deviations at which wild values are cut off
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is; the `time` has only parts
+    # For `monitor`, the rounded shares of all rows that have each of a category's inputs, or a number's gap.
+    shares: tuple[float, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         """Raise ValueError for parts that read another column, so that a site rejects a request with them."""
@@ -268,6 +270,12 @@ def _date_part(days: Array, part: DatePart) -> Array:
     else:
         values = hours % 24 if part == "hour" else (hours // 24 + 3) % 7  # day 0 was a Thursday
     return np.where(np.isnan(days), np.nan, values)
+
+
+def rounded_shares(counts: Sequence[int], min_rows: int) -> tuple[float, ...]:
+    """Return the shares of the counts, each rounded to a multiple of `min_rows` and to no less unless it is 0."""
+    steps = [max(count > 0, round(count / min_rows)) for count in counts]
+    return tuple(own / sum(steps) for own in steps)
 
 
 def shown(feature: Feature | None, value: float) -> str:

@@ -26,7 +26,8 @@ from feduq.errors import FeduqError, listing, warn
 from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.groups import Groups, Sums
-from feduq.monitoring.reference import RARE_AT_SITE, RARER, UNSEEN, Reference, reference_of
+from feduq.monitoring.reference import RARE_AT_SITE, RARER, UNDECLARED, UNSEEN, Reference, reference_of
+from feduq.monitoring.stuck_columns import Runs
 from feduq.monitoring.sums import drift_sums, spellings, unlisted_values
 from feduq.monitoring.two_sample_tests import Shares
 from feduq.monitoring.verdict import LEVEL, verdict
@@ -48,6 +49,8 @@ def monitor_rows(model: TrainedModel, x: Any, by: Any, reading: Settings) -> dic
     groups, done = Groups(own is not None and own.kind == "date", cuts, reading.missing), 0
     spelt: dict[Feature, dict[str, str]] = {feature: {} for feature in reference.columns if feature.kind == "category"}
     unlisted = {feature: Counter[str]() for feature in spelt}
+    least = model.record.config.get("min_rows", Settings().min_rows)
+    runs = {(feature, part): Runs(least) for feature, own_parts in reference.columns.items() for part in own_parts}
     for rows in chain([first], parts):
         if columns:
             model.check(rows)
@@ -55,16 +58,16 @@ def monitor_rows(model: TrainedModel, x: Any, by: Any, reading: Settings) -> dic
         places = np.zeros(len(rows), np.int64)
         if by is not None:
             names, places = groups.assign(*_cells_of(column, given, rows, done))
-        for name, sums in zip(names, drift_sums(model, reference, rows, places, len(names)), strict=True):
+        for name, sums in zip(names, drift_sums(model, reference, rows, places, len(names), runs), strict=True):
             groups.add(name, sums)
         spelt = {feature: spellings(feature, rows.x) | known for feature, known in spelt.items()}
         unlisted = {feature: unlisted_values(feature, rows.x, counts) for feature, counts in unlisted.items()}
         done += len(rows)
     if given is not None and len(given.raw) != done:
         raise FeduqError(f"by has {len(given.raw):,} values for {done:,} rows. Give one for each row.")
-    result = _heading(model, x) | _judge(model, _respelt(reference, spelt), groups, by, own)
+    result = _heading(model, x) | _judge(model, _respelt(reference, spelt), groups, runs, by, own)
     result["by"] = column or None
-    _name_unlisted(result, unlisted, model.record.config.get("min_rows", reading.min_rows))
+    _name_unlisted(result, unlisted, least)
     if not (result["flagged"] or result["predictions"] or result["columns"]):
         warn("Nothing could be checked, so this model can raise no alarm. " + " ".join(reference.left_out))
     elif done < _FEW_ROWS:
@@ -100,13 +103,20 @@ def _name_unlisted(result: dict[str, Any], unlisted: Mapping[Feature, Counter[st
         if check["name"] in counts:
             common = counts[check["name"]].most_common(_MOST_UNLISTED)
             check["unlisted"] = [value for value, count in common if count >= min_rows]
-            before, after = check["reference"]["shares"], check["new"]["shares"]
-            grown = any(after.get(name, 0) > before.get(name, 0) for name in (UNSEEN, RARER, RARE_AT_SITE))
+            before, after = check["reference"].get("shares", {}), check["new"]["shares"]
+            grown = any(after.get(name, 0) > before.get(name, 0) for name in (UNSEEN, UNDECLARED, RARER, RARE_AT_SITE))
             if check["drift"] and grown and check["unlisted"]:
                 check["change"] += f"; values that the model does not list: {listing(check['unlisted'])}"
 
 
-def _judge(model: TrainedModel, reference: Reference, groups: Groups, by: Any, own: Feature | None) -> dict[str, Any]:
+def _judge(
+    model: TrainedModel,
+    reference: Reference,
+    groups: Groups,
+    runs: Mapping[tuple[Feature, str], Runs],
+    by: Any,
+    own: Feature | None,
+) -> dict[str, Any]:
     """Judge all rows together, and then each group without the model's `own` column that the groups are made by."""
     number, least = model.schema.task.monitored_name, model.record.config.get("min_rows", Settings().min_rows)
     tests = {"flagged": reference.flagged, "predictions": reference.predictions} | reference.columns
@@ -120,10 +130,10 @@ def _judge(model: TrainedModel, reference: Reference, groups: Groups, by: Any, o
     # No figure stands for few rows, and neither does the difference between the total and the groups.
     few = reduce(add, (those(sums, False) for _, sums in groups.in_order()))
     parts = [(name, those(sums, True)) for name, sums in groups.in_order()]
-    whole = verdict(reference, reduce(add, (sums for _, sums in parts), those(few, True)), LEVEL, number)
+    whole = verdict(reference, reduce(add, (sums for _, sums in parts), those(few, True)), LEVEL, number, runs)
     others = replace(reference, columns={name: parts for name, parts in reference.columns.items() if name != own})
     each = [
-        {"name": name} | verdict(others, sums, LEVEL / len(parts), number) for name, sums in parts if by is not None
+        {"name": name} | verdict(others, sums, LEVEL / len(parts), number, {}) for name, sums in parts if by is not None
     ]
     return {
         **whole,

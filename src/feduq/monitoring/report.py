@@ -56,9 +56,9 @@ def before_and_after(result: Mapping[str, Any]) -> Plot | None:
         before, after = check["reference"], check["new"]
         ax.set_title(title, color=_DRIFT if part in check["moved"] else "#222222")
         if part == "gaps":
-            _shares(ax, {"empty": before["gaps"]}, {"empty": after["gaps"]})
+            _shares(ax, {"empty": before["gaps"]} if before else {}, {"empty": after["gaps"]})
         elif part != "number" and "shares" in after:
-            _shares(ax, before["shares"], after["shares"])
+            _shares(ax, before.get("shares", {}), after["shares"])
         else:
             _moments(ax, before, after)
     reference = "the training rows for a column, and the held-out rows for predictions"
@@ -69,16 +69,18 @@ def before_and_after(result: Mapping[str, Any]) -> Plot | None:
 
 def _moments(ax: Axes, before: Mapping[str, float], after: Mapping[str, float]) -> None:
     for place, (own, colour, label) in enumerate(((before, _REFERENCE, "reference"), (after, _NEW, "new"))):
-        ax.errorbar(own["mean"], place, xerr=own["std"], fmt="o", capsize=4, color=colour)
-        ax.barh(place, 0, left=own["mean"], color=colour, label=label)
+        if own:  # a model with epsilon has no reference
+            ax.errorbar(own["mean"], place, xerr=own["std"], fmt="o", capsize=4, color=colour)
+            ax.barh(place, 0, left=own["mean"], color=colour, label=label)
     ax.use_sticky_edges = False
     ax.set(yticks=[], ylim=(1.7, -0.7), xlabel="mean ± standard deviation")
 
 
 def _shares(ax: Axes, before: Mapping[str, float], after: Mapping[str, float]) -> None:
-    names = sorted(before, key=lambda name: -abs(after[name] - before[name]))[:_MOST_VALUES]
+    names = sorted(after, key=lambda name: -abs(after[name] - before.get(name, 0)))[:_MOST_VALUES]
     for shift, own, colour, label in ((-0.2, before, _REFERENCE, "reference"), (0.2, after, _NEW, "new")):
-        ax.barh(np.arange(len(names)) + shift, [100 * own[name] for name in names], 0.4, color=colour, label=label)
+        if own:
+            ax.barh(np.arange(len(names)) + shift, [100 * own[name] for name in names], 0.4, color=colour, label=label)
     ax.set_yticks(range(len(names)), [short(name, 24) for name in names])
     ax.set(xlabel="% of the rows", ylim=(len(names) - 0.4, -0.6))
 

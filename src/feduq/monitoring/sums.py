@@ -1,7 +1,7 @@
 """Summing new rows and the model's answers for them, in the form that each reference compares."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,33 @@ from feduq.encoders.table import Feature, TableEncoder, feature_values
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.groups import Sums
 from feduq.monitoring.reference import EMPTY, Reference
+from feduq.monitoring.stuck_columns import Runs
+from feduq.monitoring.two_sample_tests import Shares
 
 _MOST_SPELT = 1000  # values of a column in one part of a file, among which spellings are looked for
 _MOST_UNLISTED = 100  # values of a column that are counted, so that memory stays bounded
 _AT_ONCE = 2**22  # probabilities
 
 
-def drift_sums(model: TrainedModel, reference: Reference, rows: Rows, groups: Index, count: int) -> list[Sums]:
+def drift_sums(
+    model: TrainedModel,
+    reference: Reference,
+    rows: Rows,
+    groups: Index,
+    count: int,
+    runs: Mapping[tuple[Feature, str], Runs],
+) -> list[Sums]:
     """Return the sums of each of `count` groups of checked rows. `groups` [N] gives each row's.
 
     A sum's key is "rows", or a pair: "flagged", "predictions" or a column's feature, and then the reference's part.
+    The rows are also added to the columns' `runs`.
     """
     sums: Sums = {"rows": np.bincount(groups, minlength=count)}
     for feature, values in column_values(model.schema.encoder, reference.columns, rows.x):
         for part, own in reference.columns[feature].items():
-            sums[feature, part] = own.sums(np.isnan(values) * 1 if part == "gaps" else values, groups, count)
+            cells = np.isnan(values) * 1 if part == "gaps" else values
+            sums[feature, part] = own.sums(cells, groups, count)
+            runs[feature, part].add(own.merged(cells) if isinstance(own, Shares) else cells)
     encoder, task = model.schema.encoder, model.schema.task
     answered = np.flatnonzero(encoder.complete(rows.x))  # the others are always unfamiliar
     step = max(1, _AT_ONCE // task.outputs)

@@ -46,11 +46,16 @@ class Shares:
     shares: Array
     rows: float
     places: Index | None = None  # each value's index among the names, where some values count as one
+    declared: bool = False  # only the values are known, and how large the share of the last may be
 
     def sums(self, values: Index, groups: Index, count: int) -> Array:
         """Count each value in each of `count` groups, [count, K]. `values` and `groups` are indices, [N]."""
-        width, values = len(self.names), values if self.places is None else self.places[values]
+        width, values = len(self.names), self.merged(values)
         return np.bincount(groups * width + values, minlength=count * width).reshape(count, width)
+
+    def merged(self, values: Index) -> Index:
+        """Return each value's index among the names."""
+        return values if self.places is None else self.places[values]
 
     def count(self, counts: Array) -> int:
         """Return the number of rows in a group's sums."""
@@ -61,7 +66,7 @@ class Shares:
         found = counts / counts.sum()
         used = np.flatnonzero(self.shares + found)
         before, after = ({"shares": {self.names[k]: float(own[k]) for k in used}} for own in (self.shares, found))
-        return before, after
+        return {} if self.declared else before, after
 
     def changes(self, counts: Array, level: float) -> list[Change]:
         """Test each value's share by Fisher's exact test, with Bonferroni's correction.
@@ -72,6 +77,8 @@ class Shares:
         from scipy.stats import hypergeom  # it is slow to import
 
         rows, known = int(counts.sum()), max(1, round(self.rows))
+        if self.declared:
+            return self._excess(int(counts[-1]), rows, level) if self.shares[-1] < 1 else []
         pooled = counts + np.round(self.shares * known)
         tails = hypergeom.cdf(counts, rows + known, pooled, rows), hypergeom.sf(counts - 1, rows + known, pooled, rows)
         p_values = (np.minimum(*tails) * 2 * (len(counts) if len(counts) > 2 else 1)).clip(max=1)
@@ -85,6 +92,13 @@ class Shares:
         text = ", ".join(f"{self.names[k]} ({self.shares[k]:.1%} → {found[k]:.1%})" for k in named)
         return [Change(size, float(p_values.min()), bool(moved.any()), text)]
 
+    def _excess(self, count: int, rows: int, level: float) -> list[Change]:
+        """Test by the binomial test whether the last value has more than its share."""
+        share, allowed = count / rows, float(self.shares[-1])
+        p_value = float(bdtr(rows - count, rows, 1 - allowed))
+        size = 2 * max(0.0, math.asin(math.sqrt(share)) - math.asin(math.sqrt(allowed)))
+        return [Change(size, p_value, p_value < level, f"{self.names[-1]} ({share:.1%})")]
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -95,6 +109,8 @@ class Moments:
     rows: float
     usual: tuple[float, ...] = ()  # the range that held 95% of them, if it is known
     limits: tuple[float, float] = (-math.inf, math.inf)  # at which their wild values were cut off
+    mostly_one_value: bool = False  # that range was looked for, and has no width
+    declared: bool = False  # the mean and the standard deviation are only a scale
 
     def sums(self, values: Array, groups: Index, count: int) -> Array:
         """Return each group's sums over the values that are not NaN, [count, 8].
@@ -121,7 +137,8 @@ class Moments:
         """Return the mean and the standard deviation, in the reference and in the new rows."""
         first, second = (sums[1:3] / sums[0]).tolist()
         spread = math.sqrt(max(0.0, second - first**2))
-        return {"mean": self.mean, "std": self.std}, {"mean": self.mean + self.std * first, "std": self.std * spread}
+        before = {} if self.declared else {"mean": self.mean, "std": self.std}
+        return before, {"mean": self.mean + self.std * first, "std": self.std * spread}
 
     def changes(self, sums: Array, level: float) -> list[Change]:
         """Test the mean by Welch's test, and the spread.
@@ -129,6 +146,8 @@ class Moments:
         A few rows of a column with a long tail often hold none of that tail. So the mean's variance is never taken to
         be below the reference's, and a narrower spread is tested by how few rows reach the ends of the usual range.
         """
+        if self.declared:
+            return []
         rows, (m1, m2, m3, m4) = int(sums[0]), (sums[3:7] / sums[0]).tolist()
         variance, now = max(0.0, m2 - m1**2), self.figures(sums)[1]
         error = math.sqrt(max(1.0, variance) / rows + 1 / self.rows)

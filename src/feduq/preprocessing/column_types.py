@@ -1,6 +1,7 @@
 """Deciding, from the workers' counts, what each column of a table is and how it is encoded."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from feduq.config.settings import DataSettings
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import digest, key
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.table import Feature, TableEncoder, rounded_shares
 from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query
@@ -175,4 +176,7 @@ def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: in
     feature = Feature(
         name, "category", gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
     )
+    if 100 * counts.get(THIN, 0) <= rows:  # or too many rows' categories are not known
+        inputs = [*(counts[entry] for entry in common), *filter(None, (rare, gaps))]
+        feature = replace(feature, shares=rounded_shares(inputs, min_rows))
     return feature if feature.width > 1 else "the same in every row"

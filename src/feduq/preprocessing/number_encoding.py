@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 
 from feduq.config.settings import DataSettings
-from feduq.encoders.table import DatePart, Feature, TableEncoder
+from feduq.encoders.table import DatePart, Feature, TableEncoder, rounded_shares
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.preprocessing.wild_values import WildValues
@@ -51,6 +51,8 @@ def infer_numbers(
         distribution = replace(distribution, has_codes=True)
         count = int(counts[at])  # a part of a date shares the date's input for a gap
         feature = _standardised(number, count, float(means[at]), float(stds[at]), count if number.part else rows)
+        if isinstance(feature, Feature) and feature.missing:
+            feature = replace(feature, shares=rounded_shares([count, rows - count], min_rows)[1:])
         if isinstance(feature, Feature) and distribution.rows:
             feature = _with_usual_range(feature, distribution.without_wild, min_rows)
             feature = _with_bins(feature, distribution, rows, bins, min_rows) if binned else feature
@@ -77,7 +79,7 @@ def _recurring_parts(time: Feature, trend: bool) -> Feature | str:
     recurring = [part for part, least in _LEAST_DAYS.items() if days >= least and not (trend and part == "month")]
     if not (parts := [own for own in time.parts if own.part in recurring]):
         return "the time"
-    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap)
+    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap, shares=time.shares)
 
 
 def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str]) -> list[Feature]:
