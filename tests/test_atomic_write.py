@@ -163,6 +163,14 @@ def test_output_that_appears_meanwhile_is_not_replaced(tmp_path):
     assert content(tmp_path) == {"out": "another's"}
 
 
+def test_a_file_that_appears_after_the_last_check_is_not_replaced(tmp_path, monkeypatch):
+    link = os.link
+    monkeypatch.setattr(os, "link", lambda stage, target: (target.write_text("another's"), link(stage, target)))
+    with pytest.raises(FeduqError, match="exists already"), staged(tmp_path / "out", False, False):
+        pass
+    assert content(tmp_path) == {"out": "another's"}
+
+
 @pytest.mark.parametrize(("failure", "plain"), [(None, 0), (errno.ENOTSUP, 2), (errno.EIO, None)])
 def test_macos_flushes_the_drives_own_cache_where_it_can(tmp_path, monkeypatch, failure, plain):
     fcntl, full, synced = pytest.importorskip("fcntl"), [], []

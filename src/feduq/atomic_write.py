@@ -67,8 +67,17 @@ def staged(path: Path, overwrite: bool, folder: bool = True) -> Iterator[Path]:
             _spare_own_readme(stage, target)
             _replace_files(stage, target, scratch / "earlier")
             _remove_abandoned(target, replaced=True)
-        else:
+        elif folder or overwrite or not _linked(stage, target):
+            check_free(path, overwrite, folder)
             stage.replace(target)
+
+
+def _linked(stage: Path, target: Path) -> bool:
+    """Give the file a second name, unless that is taken or the file system cannot. A rename would replace a file."""
+    with suppress(OSError):
+        os.link(stage, target)
+        return True
+    return False
 
 
 @contextmanager

@@ -195,3 +195,17 @@ def test_a_second_job_into_the_same_folder_is_refused_while_the_first_runs(cli, 
     assert cli(line)[0] == 0
     assert (second[0][0], "Another job is writing to model" in second[0][2]) == (2, True)
     assert (feduq.load("model").config["seed"], list(files.glob(".*"))) == (0, [])
+
+
+def test_kept_columns_all_stay_and_a_files_name_prints_no_escape_code(cli):
+    x, y = blobs(120)
+    names = ["status", "input_status", "reason", "status_reason"]
+    rows = pd.DataFrame({"a": x[:, 0], "y": y} | {name: f"my {name}" for name in names})
+    for name in ("rows.csv", "odd\x1b[5m.csv"):
+        rows.to_csv(name, index=False)
+    assert cli("fit --train rows.csv --target y --model linear --method global --rounds 1 --out model")[0] == 0
+    first = pd.read_csv(io.StringIO(cli("predict model rows.csv --keep", ",".join(names))[1])).iloc[0]
+    assert first[["input_input_status", *names[1:]]].tolist() == [f"my {name}" for name in names]
+    assert first.index[-1] == "status_status_reason"
+    status, out, err = cli("evaluate model --test rows.csv --ood odd\x1b[5m.csv --out out\x1b[5m")
+    assert (status, "odd [5m" in out, "\x1b" in out + err) == (0, True, False)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import App
 
 from feduq.cli.flags import basic, merged
-from feduq.cli.printing import say
+from feduq.cli.printing import say, show
 from feduq.cli.stop_signals import raising
 from feduq.config.settings import parse_settings
 from feduq.errors import FeduqError
@@ -176,7 +176,7 @@ def approve(path: Site, job: Annotated[str | None, basic("The job to approve.", 
     if job is not None:
         print(f"{approvals.approve(job)}It is approved.")
     elif waiting := approvals.waiting():
-        print(*waiting.values(), f"To approve one: feduq deploy approve {path} JOB", sep="\n")
+        show("\n".join([*waiting.values(), f"To approve one: feduq deploy approve {path} JOB"]))
     else:
         print("No job waits.")
 

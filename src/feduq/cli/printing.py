@@ -27,6 +27,11 @@ def say(message: str) -> None:
     print(_printable(message), file=sys.stderr)
 
 
+def show(text: str) -> None:
+    """Print a result to standard output in the same way."""
+    print(_printable(text))
+
+
 class _Say(logging.Handler):
     """A logging handler that prints each message with `say`."""
 
@@ -72,7 +77,7 @@ def talking() -> Iterator[None]:
     """
     handler, level, seen = _Say(), log.level, set()
 
-    def show(message: Any, *_: Any, **__: Any) -> None:
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
         if str(message) not in seen:
             seen.add(str(message))
             say(f"Warning: {message}")
@@ -82,7 +87,7 @@ def talking() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), redirect_stdout(cast(TextIO, _CheckedOutput(sys.stdout))):
             warnings.simplefilter("always", FeduqWarning)
-            warnings.showwarning = show
+            warnings.showwarning = show_warning
             yield
     finally:
         log.removeHandler(handler)
@@ -100,20 +105,22 @@ def print_results(comparison: "Comparison", out: Path) -> None:
     table = Table("method", box=box.SIMPLE_HEAD, pad_edge=False)
     shown = [0, *entropies[:1], *entropies[1:][-1:]]  # more do not fit a terminal
     for column in (results.columns[place] for place in shown):
-        table.add_column(Text(column.group if column.title == "entropy" else column.title), justify="right")
+        table.add_column(Text(_printable(column.group if column.title == "entropy" else column.title)), justify="right")
     for keys, cells in results.rows:
-        table.add_row(Text(keys[0]), *(f"{cells[place].text} {cells[place].spread}".strip() for place in shown))
+        table.add_row(
+            Text(_printable(keys[0])), *(f"{cells[place].text} {cells[place].spread}".strip() for place in shown)
+        )
     console = Console(markup=False, highlight=False, emoji=False)
     _print_findings(comparison._results)
     console.print(table)
-    console.print(" ".join(verdict(task, comparison.runs, comparison.failures)))
-    print(f"\nReport: {out / 'report.html'}")
+    console.print(_printable(" ".join(verdict(task, comparison.runs, comparison.failures))))
+    show(f"\nReport: {out / 'report.html'}")
 
 
 def print_validation(validation: "Validation", out: Path) -> None:
     """Print the findings of a validation, and the path of its report."""
     _print_findings(validation._results)
-    print(f"\nReport: {out / 'report.html'}")
+    show(f"\nReport: {out / 'report.html'}")
 
 
 def _print_findings(results: "Results") -> None:

@@ -1,7 +1,7 @@
 """The answers as tables, and their writing as Parquet."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +35,19 @@ def answer_tables(
         for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
             columns = {"row": np.arange(done, done + len(part)), **model.schema.task.columns(part)}
             for name, values in kept.items():
-                columns[f"input_{name}" if name in columns else name] = values[start : start + len(part)]
+                heading = _free_name(name, "input_", {*columns, *kept}) if name in columns else name
+                columns[heading] = values[start : start + len(part)]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
-            columns["status_reason" if "reason" in columns else "reason"] = reasons
+            columns[_free_name("reason", "status_", columns)] = reasons
             statuses.update(columns["status"].drop_null().to_pylist())
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
             start, done = start + len(part), done + len(part)
     log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
+
+
+def _free_name(name: str, prefix: str, taken: Container[str]) -> str:
+    """Return the name with the prefix as often in front as it takes to make it a new one."""
+    return _free_name(prefix + name, prefix, taken) if name in taken else name
 
 
 def _kept(rows: Rows, keep: Sequence[str], stored_types: bool) -> dict[str, pa.Array]:

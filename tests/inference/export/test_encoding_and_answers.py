@@ -99,7 +99,7 @@ def test_categories_that_are_known_by_a_hash_need_rows_that_name_them():
     with pytest.raises(feduq.FeduqError, match=r'25 of the categories of "town" only by a hash.*--data'):
         encoded(model, frame)
     assert_encoded_alike(encoded(model, frame, table=model.read(frame).x), model, frame)
-    with pytest.warns(feduq.FeduqWarning, match='lacks 5 of the categories of "town"'):
+    with pytest.raises(feduq.FeduqError, match='too few categories: it knows 5 of the categories of "town"'):
         encoded(model, frame, table=model.read(frame[:20]).x)
 
 

@@ -141,14 +141,15 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch)
         model.export(tmp_path / "model.onnx")
 
 
-def test_a_list_of_values_names_the_hashed_categories_and_the_last_message_owns_up_to_the_rest(tmp_path, caplog):
+def test_a_list_of_values_names_the_hashed_categories_unless_it_lacks_one(tmp_path):
     towns = [f"Place {row % 25}" for row in range(300)]
     x, y = blobs(300)
     model = feduq.fit("linear", (pd.DataFrame({"size": x[:, 0], "town": towns}), y), **QUICK)
     (tmp_path / "towns.csv").write_text("\n".join(["town", *towns[:23]]))
-    with caplog.at_level("INFO", "feduq"), pytest.warns(feduq.FeduqWarning, match="lacks 2 of the categories"):
+    with pytest.raises(feduq.FeduqError, match='2 of the categories of "town"'):
         model.export(tmp_path / "model.onnx", data=tmp_path / "towns.csv")
-    assert 'made-up rows. That does not hold for rows with 2 of the categories of "town"' in caplog.text
-    rows = {"size": np.zeros(23), "town": np.array(towns[:23], object)}
+    (tmp_path / "towns.csv").write_text("\n".join(["town", *towns[:25]]))
+    model.export(tmp_path / "model.onnx", data=tmp_path / "towns.csv")
+    rows = {"size": np.zeros(25), "town": np.array(towns[:25], object)}
     (got,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["probabilities"], rows)
     assert got == pytest.approx(model.predict(pd.DataFrame(rows)).probabilities, abs=1e-5)

@@ -65,23 +65,14 @@ def category_names(feature: Feature, table: Table | None) -> list[str | None]:
     return [seen.get(name) if is_digest(name) else name for name in feature.categories]
 
 
-def unnamed_categories(features: Sequence[Feature], table: Table | None) -> str:
-    """Say how many categories of which columns have no name in the model or the table, or nothing if all have one."""
-    counts = {own.name: category_names(own, table).count(None) for own in features}
-    return listing(f'{count} of the categories of "{name}"' for name, count in counts.items() if count)
-
-
 def check_category_names(features: Sequence[Feature], table: Table | None) -> None:
-    """Refuse categories without a name if no table was given to name them, and else warn of those that it lacks."""
-    if not (unnamed := unnamed_categories(features, table)):
+    """Refuse categories that neither the model nor the table names, since the file would answer them wrongly."""
+    counts = {own.name: category_names(own, table).count(None) for own in features}
+    if not (unnamed := listing(f'{count} of the categories of "{name}"' for name, count in counts.items() if count)):
         return
-    if table is None:
-        raise FeduqError(
-            f"The model cannot be exported by itself: it knows {unnamed} only by a hash, which ONNX cannot compute. "
-            "Pass rows that have them with --data, and the file will name them. If you have no rows, pass a CSV file "
-            "with only the columns named here, and under each the values that it can have."
-        )
-    warn(
-        f"{table.cells.origin} lacks {unnamed} that the model knows only by a hash. The exported file takes those as "
-        "unlisted, and so its answers for them differ from predict's."
+    how = "by itself" if table is None else f"with {table.cells.origin}, which names too few categories"
+    raise FeduqError(
+        f"The model cannot be exported {how}: it knows {unnamed} only by a hash, which ONNX cannot compute. "
+        "Pass rows that have them all with --data, and the file will name them. If you have no rows, pass a CSV file "
+        "with only the columns that have such categories, and under each the values that it can have."
     )

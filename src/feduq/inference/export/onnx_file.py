@@ -13,7 +13,7 @@ from feduq.data.rows import Rows
 from feduq.data.tables.column_names import is_digest, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, FeduqWarning, listing, warn
-from feduq.inference.export.columns import input_columns, unnamed_categories
+from feduq.inference.export.columns import input_columns
 from feduq.inference.export.file_check import FileCheck
 from feduq.inference.export.graph import Graph
 from feduq.inference.export.inputs import add_inputs
@@ -41,9 +41,7 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
     of_data = f" and {check.compare(Rows(given.origin, given.x[:_MOST_CHECKED])):,} of yours" if given else ""
     with staged(path, overwrite, folder=False) as stage:
         stage.write_bytes(content)
-    unnamed = unnamed_categories(model.schema.features, table)
-    exception = f" That does not hold for rows with {unnamed}, which it cannot name." if unnamed else ""
-    log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.{exception}")
+    log.info(f"The file answers as predict does on {checked:,} made-up rows{of_data}.")
     if model.scores:
         warn(f"Your own scores are Python code, and are not in the file: {listing(model.scores)}.")
     if rows.advice:
