@@ -38,8 +38,8 @@ def folder(bert, tmp_path):
     return Path(shutil.copytree(bert, tmp_path / "backbone"))
 
 
-def fit(folder, **more):
-    return feduq.fit("auto", TRAIN, backbone=folder, text="message", target="topic", workers=2, rounds=1, **more)
+def fit(folder, rows=TRAIN, **more):
+    return feduq.fit("auto", rows, backbone=folder, text="message", target="topic", workers=2, rounds=1, **more)
 
 
 def one_by_one(folder, pool):
@@ -88,6 +88,7 @@ def test_a_checkpoint_of_format_3_goes_on_with_the_plain_mean(folder, monkeypatc
 def test_an_onnx_file_pools_alike_and_names_the_prefix(folder, tmp_path, mode):
     onnx = pytest.importorskip("onnx")
     describe(folder, {"pooling_mode": mode})
-    fit(folder).export(tmp_path / "model.onnx", data=TEST)  # which checks its answers against those of predict
+    rows = TRAIN.assign(message=TRAIN.message.mask(TRAIN.topic == "food", "ጥሩ"))  # near the training rows, but unread
+    fit(folder, rows).export(tmp_path / "model.onnx", data=rows[:12])  # which checks its answers against predict
     metadata = {own.key: own.value for own in onnx.load(tmp_path / "model.onnx").metadata_props}
     assert (metadata["prefix"], metadata["max_length"]) == ("very some ", "10")

@@ -104,6 +104,10 @@ class Encoder(ABC):
         """Return a mask [N, 2] of the rows with a gap, and with a category, that the network has no input for."""
         return np.zeros((len(x), 2), bool)
 
+    def unreadable(self, x: Any) -> Array:
+        """Return a mask [N] of the rows whose content is lost in encoding. They are always unfamiliar."""
+        return np.zeros(len(x), bool)
+
     def complete(self, x: Any) -> Array:
         """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
         return np.ones(len(x), bool)

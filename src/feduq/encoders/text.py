@@ -55,8 +55,12 @@ class TextEncoder(TableEncoder):
     def check_values(self, x: Table) -> None:
         super().check_values(x)
         model, texts = _text_model(self.backbone), self._texts(x)
-        most = self._tail if self.backbone.lora else model.most_tokens
-        warn_of_long_texts(model, [text for text in texts if text], most, x.cells.origin)
+        warn_of_long_texts(model, [text for text in texts if text], self._most_tokens, x.cells.origin)
+        if len(places := np.flatnonzero(self.unreadable(x))):
+            warn(
+                f"{x.cells.origin}: {len(places):,} of the texts are mostly unknown to the backbone's tokenizer, first "
+                f"in row {x.cells.row_numbers[x.rows[places[0]]]}. They are never ok. Use a backbone that reads them."
+            )
         if "" in texts and not self.text.missing:
             cell = x.cells.column(self.text.name).cell(int(x.rows[texts.index("")]))
             warn(f"{cell} is empty, as no text was in training.")
@@ -98,6 +102,10 @@ class TextEncoder(TableEncoder):
         found[:, 0] |= x.cells.column(self.text.name).blank[x.rows] & (not self.text.missing)
         return found
 
+    def unreadable(self, x: Table) -> Array:
+        texts = self._texts(x)
+        return _text_model(self.backbone).unreadable(texts, self._most_tokens) & np.array([*map(bool, texts)], bool)
+
     def backbone_features(self, x: Tensor, module: Any) -> Tensor:
         model = _text_model(self.backbone)
         features = model.features(model.inputs(x[:, -self._tail :].long()), module)
@@ -138,6 +146,10 @@ class TextEncoder(TableEncoder):
     def _tail(self) -> int:
         """How many inputs the text itself takes."""
         return self.shape[0] - self._table.shape[0] - self.text.missing
+
+    @property
+    def _most_tokens(self) -> int:
+        return self._tail if self.backbone.lora else _text_model(self.backbone).most_tokens
 
     def _texts(self, x: Table) -> list[str]:
         """Return the rows' texts without the spaces around them, and "" for a missing one."""

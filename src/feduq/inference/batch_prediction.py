@@ -72,10 +72,11 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, detector, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
+    unreadable = schema.unreadable(rows.x)
     for batch in _gathered(sample_batches(sampler, rows, attack, inputs)):
         own = slice(start, start := start + len(batch.inputs))
         distances = detector(batch.features, batch.inputs, schema.encoder.distance_inputs).numpy() if detector else None
-        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
+        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own], unreadable[own])
 
 
 def all_outputs(
@@ -88,7 +89,9 @@ def all_outputs(
 def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
     distances = None if detector is None else np.zeros(0)
-    return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()))
+    return ModelOutputs(
+        _no_rows(sampler).samples, distances, np.zeros((0, 2), bool), memberships(subgroups, ()), np.zeros(0, bool)
+    )
 
 
 def predict_batches(
@@ -110,6 +113,8 @@ def predict_batches(
                 texts[flagged] = reasons.of(
                     rows.x[start + flagged], outputs[flagged], batch.features[0, flagged], batch.inputs[flagged]
                 )
+            if outputs.unreadable.any():
+                texts[outputs.unreadable] = f"{schema.encoder.settings['text']} is mostly unknown to the tokenizer"
             part = replace(part, reasons=texts)
         if scores and len(part):
             logits, vectors = batch.outputs.cpu().double().numpy(), batch.features[0].cpu().numpy()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feduq.calibration.statuses import Calibrated
+from feduq.calibration.statuses import STATUSES, Calibrated
 from feduq.data.rows import Array, Index
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Task
@@ -21,10 +21,13 @@ class ModelOutputs:
     distances: Array | None  # [N]; None for a model that has no distance
     novel: Array  # [N, 2]: the row has a gap, and a category, that training never saw
     subgroups: Index  # [N, columns], as `memberships` gives them
+    unreadable: Array  # [N]
 
     def __getitem__(self, rows: Array) -> "ModelOutputs":
         distances = None if self.distances is None else self.distances[rows]
-        return ModelOutputs(self.samples[:, rows], distances, self.novel[rows], self.subgroups[rows])
+        return ModelOutputs(
+            self.samples[:, rows], distances, self.novel[rows], self.subgroups[rows], self.unreadable[rows]
+        )
 
     @staticmethod
     def join(parts: Sequence["ModelOutputs"]) -> "ModelOutputs":
@@ -34,6 +37,7 @@ class ModelOutputs:
             None if parts[0].distances is None else np.concatenate([present(part.distances) for part in parts]),
             np.concatenate([part.novel for part in parts]),
             np.concatenate([part.subgroups for part in parts]),
+            np.concatenate([part.unreadable for part in parts]),
         )
 
     def strangeness(self, task: Task) -> Array:
@@ -44,7 +48,10 @@ class ModelOutputs:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
         samples, novel, subgroups = map(torch.from_numpy, (self.samples, self.novel, self.subgroups))
         distances = None if self.distances is None else torch.from_numpy(self.distances)
-        return task.prediction(whole_answer(task, calibrated, samples, distances, novel, subgroups))
+        answer = whole_answer(task, calibrated, samples, distances, novel, subgroups)
+        if "status" in answer:
+            answer["status"][torch.from_numpy(self.unreadable)] = STATUSES.index("unfamiliar")
+        return task.prediction(answer)
 
 
 def whole_answer(

@@ -205,6 +205,8 @@ def _check(
         open_backbone_of(schema, settings.backbone, settings.device)
     elif settings.backbone:
         backbone = open_backbone(settings.backbone, str(choose_device(settings.device)))
+        if flaw := backbone.model.flaw:
+            raise FeduqError(f"The backbone {settings.backbone} cannot be used: {flaw}.")
         if not rules.text_reading:
             backbone = replace(backbone, reading=TextReading())
         settings = replace(settings, backbone=backbone.name)

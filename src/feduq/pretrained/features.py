@@ -50,7 +50,8 @@ def image_features(
         batches = [places[start : start + _IMAGES] for start in range(0, len(places), _IMAGES)]
         return _run(backbone, batches, lambda batch: model.inputs(model.pixels([*map(image_at, batch)], side)))
 
-    return cached_features(backbone, (f"{side} ".encode() + content for content in contents), compute)
+    way = f"{side} " + "unmasked " * model.unmasked
+    return cached_features(backbone, (way.encode() + content for content in contents), compute)
 
 
 def _run(

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from feduq.data.rows import Array
 from feduq.errors import FeduqError, cause, listing, need_extra
 from feduq.pretrained.text_reading import TextReading
 
@@ -65,6 +66,14 @@ class PretrainedModel(ABC):
         """Return `features` on the CPU, for inputs on any device."""
         return self.features({name: tensor.to(self.module.device) for name, tensor in inputs.items()}).cpu()
 
+    @property
+    def flaw(self) -> str | None:
+        """Why no new model may be trained on it, if there is a reason. A saved one still opens."""
+        inputs = {name: tensor.to(self.module.device) for name, tensor in self.example().items()}
+        with torch.no_grad(), torch.random.fork_rng([]):
+            same = torch.allclose(self.features(inputs), self.features(inputs), atol=1e-4)
+        return None if same else "it draws random numbers, and so gives one row other features each time"
+
     @cached_property
     def width(self) -> int:
         return self.frozen_features(self.example()).shape[1]
@@ -88,6 +97,32 @@ class TextModel(PretrainedModel):
             raise ValueError("it has no tokenizer")
         self._tokenizer, positions = tokenizer, getattr(module.config, "max_position_embeddings", _MOST_TOKENS)
         self._capacity: int = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
+        self._embedded: int = getattr(module.config, "vocab_size", None) or len(tokenizer)  # ids that have weights
+        self.legibility = _legibility(tokenizer, self._embedded)
+
+    @property
+    def flaw(self) -> str | None:
+        # Published tokenizers often have a special token to spare, which no plain text is given.
+        spare = {*self._tokenizer.all_special_ids} - {*self._tokenizer("")["input_ids"]}
+        if lacking := [at for at in self._tokenizer.get_vocab().values() if at >= self._embedded and at not in spare]:
+            return (
+                f"its weights lack {len(lacking):,} of its tokenizer's tokens. "
+                "Resize its embeddings and train them, or put back the tokenizer that it was trained with"
+            )
+        return super().flaw
+
+    @property
+    def frame(self) -> tuple[int, int]:
+        """The number and the summed `legibility` of the tokens that every text gets: special ones and the prefix."""
+        ids = self._tokenizer(self.reading.prefix.rstrip())["input_ids"]  # a space may join the text's first token
+        ids = [at for at in ids if at < self._embedded]
+        return len(ids), int(self.legibility[ids].sum())
+
+    def unreadable(self, texts: Sequence[str], most: int) -> Array:
+        """Return a mask of the texts that have more unknown tokens than tokens with a letter, or no token at all."""
+        (count, balance), legibility = self.frame, self.legibility
+        ids, _ = self.tokens(texts, most)
+        return np.array([len(own) <= count or legibility[own].sum() < balance for own in ids], bool)
 
     @property
     def most_tokens(self) -> int:
@@ -102,13 +137,20 @@ class TextModel(PretrainedModel):
         cut = [at for at, own in enumerate(ids) if len(own) > most]
         for at in cut:
             ids[at] = self._tokenizer(texts[at], truncation=True, max_length=most)["input_ids"]
+        if len(self._tokenizer) > self._embedded:  # a token without weights is an unknown one
+            ids = [[at if at < self._embedded else self._filler("unk") for at in own] for own in ids]
         return ids, len(cut)
+
+    def _filler(self, kind: str) -> int:
+        """Return the id of that special token, or 0 if there is none with weights."""
+        at: int = getattr(self._tokenizer, f"{kind}_token_id") or 0
+        return at if at < self._embedded else 0
 
     def inputs(self, ids: Tensor) -> Inputs:
         """Return the input for token ids [N, L], which are padded at the end with -1."""
         ids = ids[:, : max(1, int((ids >= 0).sum(1).max()))]
         return {
-            "input_ids": ids.where(ids >= 0, self._tokenizer.pad_token_id or 0),
+            "input_ids": ids.where(ids >= 0, self._filler("pad")),
             "attention_mask": (ids >= 0).long(),
         }
 
@@ -133,6 +175,9 @@ class ImageModel(PretrainedModel):
     def __init__(self, module: Any, processor: Any) -> None:
         super().__init__(module)
         self._processor = processor
+        self.unmasked = module.config.model_type == "vit_mae"  # which would hide patches at random
+        if self.unmasked:
+            module.config.mask_ratio = 0.0
 
     def pixels(self, images: Sequence[Image.Image], side: int | None = None) -> Tensor:
         """Return the images as the encoder wants them sized, [N, 3, H, W] in bytes, or else as squares of `side`."""
@@ -148,6 +193,9 @@ class ImageModel(PretrainedModel):
         x = x * own.rescale_factor if own.do_rescale else x
         if own.do_normalize:
             x = (x - x.new_tensor(own.image_mean).view(-1, 1, 1)) / x.new_tensor(own.image_std).view(-1, 1, 1)
+        if self.unmasked:  # it shuffles the patches by this
+            order = torch.arange(self.module.embeddings.patch_embeddings.num_patches, dtype=x.dtype, device=x.device)
+            return {"pixel_values": x, "noise": order.expand(x.shape[0], -1)}
         return {"pixel_values": x}
 
     def pool(self, hidden: Tensor, inputs: Inputs) -> Tensor:
@@ -160,6 +208,15 @@ class ImageModel(PretrainedModel):
         pixels, size = self.example()["pixel_values"], dict(getattr(self._processor, "size", None) or {})
         edges = sorted(edge for edge in size.values() if edge)  # before any crop
         return list(pixels.shape), edges, [round(value, 4) for value in pixels[0, :, 0, 0].tolist()]
+
+
+def _legibility(tokenizer: Any, count: int) -> Array:
+    """Return for each of the first ids 1 if its token has a letter, -1 for the unknown token, and 0 for any other."""
+    result, special, unknown = np.zeros(count, np.int64), {*tokenizer.all_special_ids}, tokenizer.unk_token_id
+    for word, at in tokenizer.get_vocab().items():
+        if at < count:
+            result[at] = -1 if at == unknown else at not in special and any(map(str.isalpha, word))
+    return result
 
 
 def padded(ids: Sequence[Sequence[int]], length: int | None = None) -> Tensor:

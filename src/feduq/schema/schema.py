@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feduq.data.labels import Label
 from feduq.data.row_keys import LABEL, Columns
-from feduq.data.rows import Array, Chain, Rows
+from feduq.data.rows import Array, Chain, Rows, parts_of
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature
 from feduq.errors import Refusal
@@ -54,6 +54,10 @@ class Schema:
     def novel(self, x: Any) -> Array:
         """Call `Encoder.novel`, on each part if `x` joins several data sets."""
         return np.concatenate([*map(self.novel, x.parts())]) if isinstance(x, Chain) else self.encoder.novel(x)
+
+    def unreadable(self, x: Any) -> Array:
+        """Call `Encoder.unreadable`, on each part if `x` joins several data sets."""
+        return np.concatenate([*map(self.encoder.unreadable, parts_of(x))])
 
     def store(self, x: Any) -> Tensor:
         """Call `Encoder.store`, on each part if `x` joins several data sets."""

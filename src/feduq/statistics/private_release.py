@@ -45,7 +45,9 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
             outputs, features = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
             distances = detector(features, x, inputs).numpy() if detector else None
-            answers = ModelOutputs(samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64))
+            answers = ModelOutputs(
+                samples, distances, np.zeros((len(x), 2), bool), np.zeros((len(x), 1), np.int64), np.zeros(len(x), bool)
+            )
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
             sound = np.isfinite(samples).all((0, 2)) & (network.schema.task.class_of(targets) >= 0).numpy()
             total = add(total, self._of(network, answers[sound], targets.cpu()[sound]))

@@ -84,6 +84,7 @@ class Encoded:
     subgroups: Value | None = None  # [N, columns], as `memberships` gives them
     metadata: Mapping[str, str] = field(default_factory=dict)
     advice: str = ""
+    unreadable: Value | None = None  # [N]
 
 
 class Graph:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from feduq.calibration.statuses import STATUSES
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import no_outputs
@@ -70,7 +71,10 @@ def add_outputs(model: TrainedModel, rows: Encoded) -> None:
     given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
     empty, words = empty_answer(model), model.schema.task.words
     for name, key in output_keys(empty).items():
-        value = graph.constant(words[key]).take(traced(key, given), 0) if key in words else traced(key, given)
+        value = traced(key, given)
+        if key == "status" and rows.unreadable:
+            value = rows.unreadable.where(STATUSES.index("unfamiliar"), value)
+        value = graph.constant(words[key]).take(value, 0) if key in words else value
         graph.output(name, value, empty[key].dtype, [ROWS, *empty[key].shape[1:]])
 
 

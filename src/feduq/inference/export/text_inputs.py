@@ -43,7 +43,17 @@ def text_inputs(graph: Graph, encoder: TextEncoder, table: Encoded | None, subgr
     )
     if prefix := encoder.backbone.reading.prefix:
         metadata["prefix"], advice = prefix, f"{advice} Put {prefix!r} before each text."
-    return Encoded(graph.concat(parts, 1), (gap, unseen), subgroups, metadata, advice)
+    return Encoded(
+        graph.concat(parts, 1), (gap, unseen), subgroups, metadata, advice, unreadable(model, tokens) & ~blank
+    )
+
+
+def unreadable(model: TextModel, tokens: dict[str, Value]) -> Value:
+    """Return the mask that `TextModel.unreadable` gives."""
+    ids, mask, (count, balance) = tokens["input_ids"], tokens["attention_mask"].op("Equal", 1), model.frame
+    legibility = ids.graph.constant(model.legibility.astype(np.int8)).take(ids, 0).cast(np.int64)
+    letters, unknown = ((legibility.op("Equal", sign) & mask).count(1) for sign in (1, -1))
+    return ~((mask.count(1) >= count + 1.0) & (letters - unknown >= float(balance)))
 
 
 def tokens_of(encoder: TextEncoder, table: Table) -> dict[str, Array]:
