@@ -51,6 +51,8 @@ class Feature:
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is; the `time` has only parts
     clock: bool = field(default=False, repr=False)  # the number is the seconds of a time of day or of a duration
+    # For `monitor`, the rounded shares of all rows that have each of a category's inputs, or a number's gap.
+    shares: tuple[float, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         """Raise ValueError for parts that read another column, so that a site rejects a request with them."""
@@ -281,6 +283,12 @@ def _date_part(days: Array, part: DatePart) -> Array:
     else:
         values = hours % 24 if part == "hour" else (hours // 24 + 3) % 7  # day 0 was a Thursday
     return np.where(np.isnan(days), np.nan, values)
+
+
+def rounded_shares(counts: Sequence[int], min_rows: int) -> tuple[float, ...]:
+    """Return the shares of the counts, each rounded to a multiple of `min_rows` and to no less unless it is 0."""
+    steps = [max(count > 0, round(count / min_rows)) for count in counts]
+    return tuple(own / sum(steps) for own in steps)
 
 
 def shown(feature: Feature | None, value: float) -> str:
