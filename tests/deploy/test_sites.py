@@ -180,7 +180,7 @@ def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
     feduq.fit("linear", **QUICK | {"members": None}, target="outcome")
     assert [names for names in asked.values() if len(names) > 1] == [
         ["input_moments", "category_names", "category_counts", "label_counts"],
-        ["training_rows", "threshold_rows"],
+        ["training_rows", "threshold_rows", "row_sketch"],
         ["fold_sums", "log_loss"],
     ]
     once = [name for names in asked.values() for name in names if name != "input_histograms"]
@@ -373,7 +373,7 @@ import torch
 from torch import nn
 def make():
     torch.manual_seed({seed})
-    body = nn.Sequential(nn.Linear(4, 3000), nn.Linear(3000, 8)).requires_grad_(False)
+    body = nn.Sequential(nn.Linear(4, 6000), nn.Linear(6000, 8)).requires_grad_(False)
     return nn.Sequential(body, nn.Linear(8, 3))
 """
 
@@ -401,7 +401,7 @@ def test_frozen_weights_reach_a_site_once_and_only_if_its_own_differ(nearby, met
     }
     real, simulated = feduq.fit(federation="fed", **settings), feduq.fit(data=paths, **settings)
     np.testing.assert_allclose(real.sample(blobs(9)[0]), simulated.sample(blobs(9)[0]), atol=1e-5)
-    assert sum(size > 100_000 for size in sizes) == 3 * copies
+    assert sum(size > 300_000 for size in sizes) == 3 * copies
 
 
 def test_a_job_that_format_1_checkpointed_goes_on_from_its_round(nearby):
