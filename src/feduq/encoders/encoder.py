@@ -104,6 +104,10 @@ class Encoder(ABC):
         """Return a mask [N, 3] of the rows with a gap, a category and a number unlike any in training."""
         return np.zeros((len(x), 3), bool)
 
+    def unreadable(self, x: Any) -> Array:
+        """Return a mask [N] of the rows whose content is lost in encoding. They are always unfamiliar."""
+        return np.zeros(len(x), bool)
+
     def complete(self, x: Any) -> Array:
         """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
         return np.ones(len(x), bool)

@@ -77,11 +77,12 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, detector, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
+    unreadable = schema.unreadable(rows.x)
     for batch in _gathered(sample_batches(sampler, rows, attack, inputs, bool(detector and detector.layers))):
         own = slice(start, start := start + len(batch.inputs))
         measured = batch.features, batch.layers, batch.inputs, schema.encoder.distance_inputs
         distances = detector(*measured).numpy() if detector else None
-        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own])
+        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own], unreadable[own])
 
 
 def all_outputs(
@@ -94,7 +95,9 @@ def all_outputs(
 def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
     distances = None if detector is None else np.zeros((0, 1 + len(detector.layers)))
-    return ModelOutputs(_no_rows(sampler).samples, distances, np.zeros((0, 3), bool), memberships(subgroups, ()))
+    return ModelOutputs(
+        _no_rows(sampler).samples, distances, np.zeros((0, 3), bool), memberships(subgroups, ()), np.zeros(0, bool)
+    )
 
 
 def predict_batches(
@@ -116,6 +119,8 @@ def predict_batches(
                 texts[flagged] = reasons.of(
                     rows.x[start + flagged], outputs[flagged], batch.features[0, flagged], batch.inputs[flagged]
                 )
+            if outputs.unreadable.any():
+                texts[outputs.unreadable] = f"{schema.encoder.settings['text']} is mostly unknown to the tokenizer"
             part = replace(part, reasons=texts)
         if scores and len(part):
             logits, vectors = batch.outputs.cpu().double().numpy(), batch.features[0].cpu().numpy()

@@ -9,7 +9,7 @@ import numpy as np
 
 from feduq.config.settings import DataSettings
 from feduq.encoders.registry import AnyEncoder
-from feduq.encoders.table import DatePart, Feature, TableEncoder
+from feduq.encoders.table import DatePart, Feature, TableEncoder, rounded_shares
 from feduq.errors import listing, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
@@ -62,6 +62,8 @@ def infer_numbers(
         distribution = replace(distribution, has_codes=True)
         count = int(counts[at])  # a part of a date shares the date's input for a gap
         feature = _standardised(number, count, float(means[at]), float(stds[at]), count if number.part else rows)
+        if isinstance(feature, Feature) and feature.missing:
+            feature = replace(feature, shares=rounded_shares([count, rows - count], min_rows)[1:])
         if isinstance(feature, Feature) and distribution.rows:
             feature = _with_usual_range(feature, distribution.without_wild, min_rows)
             feature = _with_bins(feature, distribution, rows, bins, min_rows) if binned else feature
@@ -81,7 +83,7 @@ def infer_numbers(
 
 def admitting(encoder: AnyEncoder, workers: Workers, caution: Caution) -> AnyEncoder:
     """Return a finished model's encoder with possible values that include what is usual in the workers' rows."""
-    if not (numbers := [own for own in encoder.table_features if own.kind == "number"]):
+    if not (numbers := [own for own in encoder.table_features if own.kind == "number" and not own.clock]):
         return encoder
     plain = TableEncoder.with_features([Feature(own.name, "number") for own in numbers])
     _, means, stds = pooled_moments(workers, InputMoments(plain))
@@ -106,7 +108,7 @@ def _recurring_parts(time: Feature, trend: bool) -> Feature | str:
     recurring = [part for part, least in _LEAST_DAYS.items() if days >= least and not (trend and part == "month")]
     if not (parts := [own for own in time.parts if own.part in recurring]):
         return "the time"
-    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap)
+    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap, shares=time.shares)
 
 
 def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str]) -> list[Feature]:

@@ -81,7 +81,9 @@ def _fits(
 ) -> list["_Fit"]:
     """Bound each column, and relax the noisiest ones while more than `most` rows lie outside."""
     choices = [
-        _Rule(number.name, caution, chance).choices(own) if number.kind == "number" else iter([_Fit()])
+        _Rule(number.name, caution, chance).choices(own)
+        if number.kind == "number" and not number.clock
+        else iter([_Fit()])
         for number, own in zip(numbers, found, strict=True)
     ]
     fits = [*map(next, choices)]

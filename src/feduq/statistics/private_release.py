@@ -49,7 +49,9 @@ class PrivateRelease(CalibratedStatistic[PrivateSums]):
             outputs, features, layers = sampler.with_features(x)
             samples, inputs = network.link(outputs).numpy(), network.schema.encoder.distance_inputs
             distances = detector(features, layers, x, inputs).numpy() if detector else None
-            answers = ModelOutputs(samples, distances, novel[: len(x)], np.zeros((len(x), 1), np.int64))
+            answers = ModelOutputs(
+                samples, distances, novel[: len(x)], np.zeros((len(x), 1), np.int64), np.zeros(len(x), bool)
+            )
             novel = novel[len(x) :]
             # A row whose output is not finite, or whose label the schema does not declare, counts nowhere.
             sound = np.isfinite(samples).all((0, 2)) & (network.schema.task.class_of(targets) >= 0).numpy()
