@@ -43,10 +43,11 @@ class Thresholds:
             unfamiliar = unfamiliar | torch.as_tensor(novel)[:, kind]
         return unfamiliar
 
-    def ood_score(self, novel: Tensor, strangeness: Tensor) -> Tensor:
-        """Return a score [N] that is past the threshold for just the unfamiliar rows, whatever made them so."""
+    def judged(self, novel: Tensor, unreadable: Tensor, strangeness: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a mask [N] of the unfamiliar rows, and a score that is higher for each of them than for any other."""
+        by_cells = self.is_unfamiliar(novel, torch.zeros_like(strangeness)) | unreadable
         threshold = self.familiar.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
-        return torch.where(self.is_unfamiliar(novel, torch.zeros_like(strangeness)), 2 * threshold, 0) + strangeness
+        return self.is_unfamiliar(novel, strangeness) | unreadable, strangeness + by_cells * 2 * threshold
 
     def is_clear(self, sets: Tensor, probabilities: Tensor, labels: Tensor) -> Tensor:
         """Return a mask [N] of the answers that are ok if their row is familiar. `labels` are their classes.

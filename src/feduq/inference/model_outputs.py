@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from feduq.calibration.detector import Detector
-from feduq.calibration.statuses import STATUSES, Calibrated
+from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array, Index
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Task
@@ -48,16 +48,19 @@ class ModelOutputs:
 
     def answers(self, task: Task, calibrated: Calibrated) -> Prediction:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
-        samples, novel, subgroups = map(torch.from_numpy, (self.samples, self.novel, self.subgroups))
+        samples, *marks = map(torch.from_numpy, (self.samples, self.novel, self.subgroups, self.unreadable))
         distances = None if self.distances is None else torch.from_numpy(self.distances)
-        answer = whole_answer(task, calibrated, samples, distances, novel, subgroups)
-        if "status" in answer:
-            answer["status"][torch.from_numpy(self.unreadable)] = STATUSES.index("unfamiliar")
-        return task.prediction(answer)
+        return task.prediction(whole_answer(task, calibrated, samples, distances, *marks))
 
 
 def whole_answer(
-    task: Task, calibrated: Calibrated, samples: Tensor, distances: Tensor | None, novel: Tensor, subgroups: Tensor
+    task: Task,
+    calibrated: Calibrated,
+    samples: Tensor,
+    distances: Tensor | None,
+    novel: Tensor,
+    subgroups: Tensor,
+    unreadable: Tensor,
 ) -> dict[str, Tensor]:
     """Return the answer with the detector's scores, and the status as an index into `STATUSES`. Export traces it."""
     calibration = calibrated.calibration
@@ -66,8 +69,7 @@ def whole_answer(
     if distances is not None:
         answer |= {"distance": distances[:, 0], "ood_score": strangeness}
     if calibration:
-        answer["ood_score"] = calibration.ood_score(novel, strangeness)
-        unfamiliar = calibration.is_unfamiliar(novel, strangeness)
+        unfamiliar, answer["ood_score"] = calibration.judged(novel, unreadable, strangeness)
         broken = samples.sum(0).sum(1).isnan()  # `predict` refuses such a row, but an exported file cannot
         ambiguous = (~answer.pop("clear")).long() if "clear" in answer else 0
         answer["status"] = torch.where(unfamiliar | broken, 2, ambiguous)

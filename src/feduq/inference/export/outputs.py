@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from feduq.calibration.statuses import STATUSES
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import no_outputs
@@ -70,12 +69,10 @@ def add_outputs(model: TrainedModel, rows: Encoded) -> None:
     given |= {part: graph.stack([traced(f"network {part}", own) for own in members], 0) for part in _seen(model)}
     given |= {"novel": graph.stack(rows.novel, 1)} if rows.novel else {}
     given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
+    given |= {"unreadable": rows.unreadable} if rows.unreadable else {}
     empty, words = empty_answer(model), model.schema.task.words
     for name, key in output_keys(empty).items():
-        value = traced(key, given)
-        if key == "status" and rows.unreadable:
-            value = rows.unreadable.where(STATUSES.index("unfamiliar"), value)
-        value = graph.constant(words[key]).take(value, 0) if key in words else value
+        value = graph.constant(words[key]).take(traced(key, given), 0) if key in words else traced(key, given)
         graph.output(name, value, empty[key].dtype, [ROWS, *empty[key].shape[1:]])
 
 
@@ -108,9 +105,10 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
             outputs = functional_call(module, weights, x.clone()).reshape(-1, schema.task.outputs)
         novel = given.get("novel", torch.zeros(x.shape[0], 3, dtype=torch.bool))
         subgroups = given.get("subgroups", torch.zeros(x.shape[0], 1, dtype=torch.int64))
+        unreadable = given.get("unreadable", torch.zeros(x.shape[0], dtype=torch.bool))
         distances = detector(given["features"], given.get("layers", x), x, inputs) if detector else None
         samples = network.link(given["stacked"])
-        answer = whole_answer(schema.task, model.calibrated, samples, distances, novel, subgroups)
+        answer = whole_answer(schema.task, model.calibrated, samples, distances, novel, subgroups, unreadable)
         answer |= {"network layers": joined_summaries(inner, taps, x.shape[0])} if inner else {}
         features = taps[-1] if len(taps) > len(inner) else outputs.clone()
         return {"network outputs": outputs, "network features": features} | answer
@@ -121,7 +119,10 @@ def _trace(model: TrainedModel, rows: Encoded, tensors: Tensors) -> Traced:
         example["novel"] = torch.zeros(_ROWS, 3, dtype=torch.bool)
     if rows.subgroups:
         example["subgroups"] = torch.zeros(_ROWS, len(model.calibrated.subgroups), dtype=torch.int64)
-    free = {"x": [0], "stacked": [1], "features": [1], "layers": [1], "novel": [0], "subgroups": [0]}
+    if rows.unreadable:
+        example["unreadable"] = torch.zeros(_ROWS, dtype=torch.bool)
+    free = {name: [0] for name in ("x", "novel", "subgroups", "unreadable")}
+    free |= {name: [1] for name in ("stacked", "features", "layers")}
     return Traced(rows.x.graph, forward, example, free)
 
 
