@@ -66,6 +66,15 @@ def test_a_method_is_added_to_the_first_member_and_other_folds_are_in_doubt(firs
     assert "5 folds and not 10" in doubt(feduq.fit("linear", LATER, start_from=first[0], members=10, **BRIEF))
 
 
+@pytest.mark.parametrize(
+    ("added", "settings", "kept"), [(1, {}, 0), (1, {"missing": ["gone"], "seed": 7}, 0), (300, {}, 700)]
+)
+def test_no_row_follows_from_the_sums_of_two_generations(first, added, settings, kept):
+    data = FIRST | {"south": pd.concat([SOUTH, risks(300, 4)[:added]], ignore_index=True)}
+    record = feduq.fit("linear", data, start_from=first[0], **BRIEF | settings)._model.record
+    assert [own.sketch.rows for own in record.lineage] == [kept, 400]
+
+
 def test_training_that_only_harms_gives_the_start_back(first):
     worse = feduq.fit("linear", FIRST, start_from=first[0], lr=30, early_stopping=True, **BRIEF)
     assert worse._model.posterior.members.floats.equal(first[0]._model.posterior.members.floats)

@@ -5,6 +5,7 @@ Each row adds signs that follow from its lot, so two sets' sums differ as much a
 hardly moves. Their means agree better than chance allows only if the two sets share rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from feduq.data.row_keys import mixed
 from feduq.data.rows import Array
 
+FEWEST_ROWS = 100  # the sums of fewer would confirm a guess at one of them
 _SUMS = 64
 _CHANCE = 0.001  # that either test errs
 _FLAT = 0.01  # the variance below which a mixture of the waves tells nothing
@@ -27,6 +29,14 @@ class Sketch:
     rows: int = 0
     signs: tuple[int, ...] = ()
     waves: tuple[float, ...] = ()
+
+    def stands_apart(self, others: Sequence["Sketch"]) -> bool:
+        """Return whether many rows remain in these sums whatever is subtracted of the others. One row would show."""
+        if not self.rows:
+            return False
+        known, signs = np.array([own.signs for own in others if own.rows], float).reshape(-1, _SUMS).T, self.signs
+        rest = signs - known @ np.linalg.lstsq(known, signs, rcond=None)[0]
+        return not known.size or bool(rest @ rest >= FEWEST_ROWS * max(1, _SUMS - known.shape[1]))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Choosing the rows that are held out for calibration, also where training goes on from a finished model."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ from feduq.calibration.promises import Promises
 from feduq.calibration.sample_size import needed_share
 from feduq.config.settings import DELTA, Settings, as_config
 from feduq.data.holdout import MOST_PINNED_FOLDS, SHARE_STEP, Holdout, on_grid
-from feduq.data.row_sketch import SketchSums
+from feduq.data.row_sketch import FEWEST_ROWS, Sketch, SketchSums
 from feduq.errors import FeduqError, warn_on_card
 from feduq.federation.protocol import Workers
+from feduq.federation.summed_workers import LEAST_WORKERS
 from feduq.inference.trained_model import Record, TrainedModel
 from feduq.planning.arguments import Arguments
 from feduq.planning.method_choice import only_folds, which_cross
@@ -86,18 +88,30 @@ def _doubt_of_split(
     return f"it held out a share of only {unseen:g} and trained on the rest" if share > unseen else ""
 
 
-def draws_by_content(holdout: Holdout) -> bool:
-    """Return whether a row draws another lot when one of its values changes."""
-    return holdout.share > 0 and holdout.by == "row" and holdout.content is not None
+def takes_sketch(holdout: Holdout, row_counts: Iterable[int], masked: bool) -> bool:
+    """Return whether changed rows are looked for, since they would draw other lots.
+
+    A small site sends zeros, so a `masked` sum needs enough others.
+    """
+    hidden = not masked or sum(rows >= FEWEST_ROWS for rows in row_counts) >= LEAST_WORKERS
+    return hidden and holdout.share > 0 and holdout.by == "row" and holdout.content is not None and not holdout.doubt
 
 
 def with_changes_noticed(holdout: Holdout, arguments: Arguments, rows: SketchSums) -> Holdout:
     """Return the rule with a doubt if rows that stand behind the start's weights seem to be here with other values."""
-    lineage = arguments.start.record.lineage if isinstance(arguments.start, TrainedModel) else ()
-    if not holdout.doubt and any(rows.may_have_changed(own.sketch) for own in lineage):
+    if any(map(rows.may_have_changed, _earlier_sketches(arguments))):
         doubt = "some of its rows were changed or replaced, so that they count as new. Fit afresh, or undo the changes"
         warn_of_doubt(holdout := replace(holdout, doubt=doubt))
     return holdout
+
+
+def kept_sketch(holdout: Holdout, arguments: Arguments, rows: SketchSums) -> Sketch:
+    """Return the sums that the model keeps beside those of its earlier generations, or none if rows could show."""
+    return rows.sketch if not holdout.doubt and rows.sketch.stands_apart(_earlier_sketches(arguments)) else Sketch()
+
+
+def _earlier_sketches(arguments: Arguments) -> list[Sketch]:
+    return [own.sketch for own in arguments.start.record.lineage] if isinstance(arguments.start, TrainedModel) else []
 
 
 def _unseen_share(model: Record) -> float:

@@ -27,7 +27,14 @@ from feduq.models.network import Network
 from feduq.planning.arguments import Arguments
 from feduq.planning.defaults import SKEWED, choose_model, choose_training, model_spec
 from feduq.planning.encoding import find_schema, may_take_cnn1d, with_encoding, with_rows_checked
-from feduq.planning.holdout import choose_holdout, draws_by_content, private_holdout, share_for, with_changes_noticed
+from feduq.planning.holdout import (
+    choose_holdout,
+    kept_sketch,
+    private_holdout,
+    share_for,
+    takes_sketch,
+    with_changes_noticed,
+)
 from feduq.planning.method_choice import choose_method, only_folds
 from feduq.planning.units import by_unit, choose_unit, with_unit
 from feduq.preprocessing.promise_inference import infer_promises
@@ -164,16 +171,16 @@ def prepare(
             "The model's last linear layer was not found, so distance is taken on its outputs. Name a layer with head."
         )
     setting = ThresholdRows(only_folds(arguments, settings))
-    sketches = [RowSketch()] * draws_by_content(setup.holdout)
+    sketches = [RowSketch()] * takes_sketch(setup.holdout, summary.row_counts.values(), bool(workers.roster))
     if has_thresholds := bool(setup.holdout.share and not setup.private):
         workers.ask_ahead([TrainingRows(), setting, *sketches], setup)
     row_counts = _training_rows(workers, setup, summary, network)
     threshold_rows = workers.total(setting, setup).tolist() if has_thresholds else []
     if sketches:
         sums = workers.total(RowSketch(), setup)
-        summary = replace(summary, sketch=sums.sketch)
         if not stored.plan and (holdout := with_changes_noticed(setup.holdout, arguments, sums)).doubt:
             setup = replace(setup, holdout=holdout)
+        summary = replace(summary, sketch=kept_sketch(setup.holdout, arguments, sums))
     return Prepared(settings, setup, network, summary, promises, row_counts, threshold_rows, skew)
 
 

@@ -16,7 +16,7 @@ from feduq.config.settings import parse_settings
 from feduq.data.holdout import SALTS, SHARE_STEP, THRESHOLDS, TRAINING, Holdout, group_lots
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
-from feduq.data.row_sketch import SketchSums
+from feduq.data.row_sketch import FEWEST_ROWS, SketchSums
 from feduq.data.tables.column_names import category, digest, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal, listing
@@ -299,7 +299,6 @@ class ThresholdRows(Statistic[Tensor]):
 
 
 _MOST_INPUTS, _BATCH = 256, 1024
-_FEWEST_ROWS = 100  # the sums of fewer would confirm a guess at one of them
 
 
 @dataclass(frozen=True)
@@ -313,7 +312,7 @@ class RowSketch(Statistic[SketchSums]):
 
     def compute(self, worker: WorkerData) -> SketchSums:
         encoded, total = worker.get_encoded(), self.zero(worker.get_network())
-        if len(places := worker.folds(1)[0].all_places) < max(_FEWEST_ROWS, worker.min_rows, worker.crowd.min_rows):
+        if len(places := worker.folds(1)[0].all_places) < max(FEWEST_ROWS, worker.min_rows, worker.crowd.min_rows):
             return total
         lots = np.concatenate(list(encoded.lots.values()))
         for part in np.array_split(places, -(-len(places) // _BATCH)):

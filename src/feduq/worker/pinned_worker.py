@@ -15,7 +15,7 @@ from feduq.federation.protocol import Setup, TrainReply, TrainRequest
 from feduq.federation.queries import Query, Reply
 from feduq.models.network import Network
 from feduq.seeds import derive
-from feduq.statistics.counts import GroupSpread
+from feduq.statistics.counts import GroupSpread, RowSketch
 from feduq.statistics.profiles import are_classes
 from feduq.statistics.second_moments import BatchNormSums
 from feduq.worker.site_worker import SiteWorker
@@ -67,7 +67,7 @@ class PinnedWorker(SiteWorker):
         return super().train(replace(request, plan=replace(request.plan, batch_size=size), seed=seed))
 
     def replies(self, query: Query[Reply], setup: Any) -> Iterator[tuple[str, Reply]]:
-        if isinstance(query, GroupSpread):  # its lots are secret, and others would tell who is here
+        if isinstance(query, GroupSpread | RowSketch):  # its lots are secret, and others would tell who is here
             return iter([(self._name, cast(Reply, query.zero(None)))])
         whole: Any = replace(query, share=1.0, seed=self._order_seed) if isinstance(query, BatchNormSums) else query
         return super().replies(whole, setup)
