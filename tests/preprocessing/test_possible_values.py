@@ -39,6 +39,7 @@ def outside(features, x):
     [
         ("age", lambda rng: rng.integers(18, 91, 2000), [16, 104], [3, 0, 150]),
         ("age", lambda rng: (17 + rng.gamma(2.5, 9, 30_000)).round().clip(max=90), [16, 104], [3, 150]),
+        ("age (yr)", lambda rng: rng.integers(18, 91, 2000), [16, 104], [3, 150]),
         ("day", lambda rng: rng.integers(1, 32, 2000), [1, 31], [45, -1]),
         ("chol", lambda rng: rng.normal(220, 40, 1000).round() * (rng.random(1000) < 0.8), [0, 90, 420], [5.7]),
         ("visits", lambda rng: rng.poisson(0.15, 400), [2, 3, 4], [-1]),

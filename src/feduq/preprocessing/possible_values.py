@@ -14,6 +14,7 @@ import numpy as np
 from feduq.config.settings import Settings
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
+from feduq.data.tables.counters import names_an_amount
 from feduq.data.tables.identifiers import spoken
 from feduq.encoders.table import OPEN, Feature, is_among
 from feduq.preprocessing.distributions import TAIL_ROWS, Distribution
@@ -169,7 +170,7 @@ class _Rule:
         spans = tails.spans(*_spread_out(found, 2 * self.caution.min_rows))
         if tails.step and 1900 <= values[0] <= values[-1] <= 2100:
             return [(min(spans[0][0], _YEARS[0]), max(spans[-1][1], _YEARS[1]))]
-        if words := _TIME.findall(spoken(self.name)):
+        if (words := _TIME.findall(spoken(self.name))) and not names_an_amount(self.name):
             last = min((_CALENDAR[own] for own in words if _CALENDAR.get(own, -OPEN) >= values[-1]), default=OPEN)
             return [(min(spans[0][0], 0.0), max(last, spans[-1][1] if len(values) > _MOST_CODES else 0))]
         return tails.as_codes(found, spans, self.caution.min_rows)

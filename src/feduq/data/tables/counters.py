@@ -24,14 +24,19 @@ _TIME, _AMOUNT = re.compile(rf"\b({_TIMES})\b"), re.compile(rf"\b({_AMOUNTS})\b"
 _STRETCHES, _CHANCE = 8, 1e-3
 
 
+def names_an_amount(name: str) -> bool:
+    """Whether the name is that of an amount. A word of time in it is then its unit, as in age_yr."""
+    return bool(_AMOUNT.search(spoken(name)))
+
+
 def counts_time(name: str) -> bool:
     """Whether the name is that of a time, such as a year or a day."""
-    return bool(_TIME.search(spoken(name))) and not _AMOUNT.search(spoken(name))
+    return bool(_TIME.search(spoken(name))) and not names_an_amount(name)
 
 
 def counts_something(name: str) -> bool:
     """Whether the name is that of a time or an amount. Any other run of numbers may only tell how a file was sorted."""
-    return counts_time(name) or bool(_AMOUNT.search(spoken(name)))
+    return counts_time(name) or names_an_amount(name)
 
 
 @dataclass(frozen=True)
