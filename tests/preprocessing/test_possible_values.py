@@ -166,6 +166,14 @@ def test_other_rows_make_their_usual_values_possible_and_no_others(trains):
     assert share(new, NEW.assign(pain=7)) == share(new, NEW.assign(chol=5.7)) == 1
 
 
+def test_calibrate_rules_out_no_value_that_training_had():
+    train, site = patients(30, 0), patients(40, 1)
+    model = feduq.fit("linear", train, **QUICK)
+    assert [bool(own.possible) for own in model._model.schema.features if own.name in ("chol", "n0")] == [True, False]
+    new = feduq.calibrate(model, site.assign(n0=site["n0"].abs()))._model
+    assert not new.schema.novel(new.read(train).x).any()
+
+
 def test_under_epsilon_the_declared_schema_says_what_is_possible(tmp_path):
     noise = "".join(f"n{at} = [-4, 4]\n" for at in range(12))
     columns = f'chol = [100, 400]\npain = [1, 4]\nward = ["east", "west"]\n{noise}'

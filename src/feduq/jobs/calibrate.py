@@ -172,6 +172,8 @@ def _admitting(model: TrainedModel, name: str, rows: Rows, settings: Settings) -
     if any(own.possible for own in model.schema.features):
         units = 0 if rows.groups is None else len(set(rows.groups.tolist()))
         encoder = admitting(encoder, site, Caution(settings.false_alarms, settings.min_rows, units))
+        # A site's few rows must not rule out what training had.
+        encoder = encoder.with_revised([own for own in model.schema.features if not own.possible])
     if (
         schema := replace(model.schema, encoder=encoder, task=model.schema.task.admitting(rows.labels))
     ) == model.schema:
