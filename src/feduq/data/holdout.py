@@ -18,6 +18,7 @@ from feduq.seeds import derive
 THRESHOLD_SHARE = 2 / 3  # of the held-out rows; the others scale the scores
 SHARE_STEP = 0.05  # of the shares that a site with a roster takes
 MOST_PINNED_FOLDS = round(1 / SHARE_STEP)
+ENOUGH_WORKERS = 10  # to stand for a new one
 SALTS = 32  # the ways in which one seed can draw the groups' lots
 
 Range = tuple[float, float]  # of lots, without its end

@@ -136,10 +136,6 @@ class Encoder(ABC):
         """Return the encoder that gives a module standardised numbers and categories alone."""
         return self
 
-    def with_stds(self, stds: dict[str, float]) -> Self:
-        """Return the encoder that scales the named columns by those standard deviations."""
-        return self
-
     def with_revised(self, features: Sequence["Feature"]) -> Self:
         """Return the encoder with these in place of its features of the same names, whose inputs they must keep."""
         return self

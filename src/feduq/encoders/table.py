@@ -130,9 +130,6 @@ class TableEncoder(Encoder):
 
         return self.with_features([*map(plain, self.features)])
 
-    def with_stds(self, stds: dict[str, float]) -> Self:
-        return replace(self, features=tuple(replace(own, std=stds.get(own.name, own.std)) for own in self.features))
-
     def with_revised(self, features: Sequence[Feature]) -> Self:
         revised = {own.name: own for own in features}
         return replace(self, features=tuple(revised.get(own.name, own) for own in self.features))

@@ -140,10 +140,10 @@ def with_wider_scales(schema: Schema, workers: Workers, min_rows: int) -> Schema
     for own, values, plain_spread in zip(numbers, found, np.hypot(std, mean - centres), strict=True):
         middle, spread = values.without_wild.moments() if values.rows else (own.mean, 0.0)
         if (spread := min(plain_spread, np.hypot(spread, middle - own.mean))) > _WIDER * own.std:
-            wider[own.name] = float(spread)
+            wider[own.name] = replace(own, std=float(spread))
     if wider:
         log.info(f"Scaled anew, since they lie far wider than in the model to start from: {listing(wider)}.")
-    return replace(schema, encoder=schema.encoder.with_stds(wider))
+    return replace(schema, encoder=schema.encoder.with_revised([*wider.values()]))
 
 
 def start_weights(start: TrainedModel | Mapping[str, Any] | None, network: Network) -> State | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data import sources
-from feduq.data.holdout import SHARE_STEP, THRESHOLD_SHARE, THRESHOLDS, Holdout, fold_of
+from feduq.data.holdout import ENOUGH_WORKERS, SHARE_STEP, THRESHOLD_SHARE, THRESHOLDS, Holdout, fold_of
 from feduq.data.tables.column_names import key
 from feduq.data.times import STRETCHES, Clock
 from feduq.errors import FeduqError
@@ -25,7 +25,6 @@ from feduq.preprocessing.unit_choice import with_cuts
 from feduq.seeds import derive
 from feduq.statistics.counts import GroupSpread
 
-_ENOUGH_WORKERS = 10  # to stand for a new one
 _EVEN = 0.25  # the part of its rows that a fold may lack
 _SHARE_OF_WORKERS, _MOST_SHARE = 0.25, 0.5
 _BEYOND = 0.01  # of a period's rows, and a few more, may lie beyond its last cut, and keep their lots
@@ -56,7 +55,7 @@ def choose_unit(arguments: Arguments, settings: Settings, workers: Collection[st
     made_up = sorted(workers) == sources.numbered("worker", len(workers)) and "train" not in arguments.sources
     by_column = key(settings.worker_column or "") in (key(own.partition(":")[0]) for own in settings.subgroups)
     masked = settings.secure and (arguments.settings.members or 0) > len(workers) // LEAST_WORKERS
-    real = len(workers) >= _ENOUGH_WORKERS and not settings.partition and (arguments.federation or not made_up)
+    real = len(workers) >= ENOUGH_WORKERS and not settings.partition and (arguments.federation or not made_up)
     return "worker" if folds and real and not (by_column or masked) else "row"
 
 

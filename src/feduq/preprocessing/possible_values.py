@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from feduq.config.settings import Settings
+from feduq.data.holdout import ENOUGH_WORKERS
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
 from feduq.data.tables.counters import names_an_amount
@@ -30,7 +31,7 @@ _LEAST_FACTOR = 1.5  # a bound lies at least that much further from the median t
 _LEAST_MARGIN, _LEAST_STEPS = 1 / 8, 3  # and beyond them by that part of the range, and by that many whole numbers
 _MOST_TAIL = 0.3  # of the rows, on which a tail is measured
 _ROWS_OF_A_UNIT = 10  # that count as independent, where a column varies within units
-_ENOUGH_WORKERS, _STRETCHES = 10, 50  # workers that stand for a new one, and the units that time is taken to have
+_STRETCHES = 50  # the units that time is taken to have
 _MOST_CODES, _MOST_UNCODED = 12, 0.02  # values of a column of codes, and the share of its rows that have rarer ones
 _SMALL_COUNT = 10  # the largest median of whole numbers that are surely a count
 _NEAR_ZERO = 50  # times less than the median
@@ -52,7 +53,7 @@ class Caution:
 
 def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
     """Return the caution for a job, with as few units as its groups, its time or its workers may be."""
-    units = len(profiles) if len(profiles) >= _ENOUGH_WORKERS and not settings.partition else 0
+    units = len(profiles) if len(profiles) >= ENOUGH_WORKERS and not settings.partition else 0
     if group := key(settings.group or ""):  # several workers may count the groups of one file
         units = max(1, units, *(own.columns[group].unit_values for own in profiles.values() if group in own.columns))
     elif settings.time or settings.window:
