@@ -62,7 +62,7 @@ class TableInputs:
         dtype, shape = str if column.kind == "category" else float, [self._window] if self._window else []
         values = self._graph.input(column.input_name, dtype, [ROWS, *shape])
         values = values.op("Reshape", [-1]) if self._window else values
-        if column.kind != "number" or not column.marks:
+        if column.kind != "number" or column.clock or not column.marks:
             return values
         return values.unsqueeze(1).op("Equal", _numbers_of(column.marks)).any(1).where(np.nan, values)
 
