@@ -167,9 +167,9 @@ def test_other_rows_make_their_usual_values_possible_and_no_others(trains):
 
 
 def test_calibrate_rules_out_no_value_that_training_had():
-    train, site = patients(30, 0), patients(40, 1)
+    train, site = patients(30, 0), patients(400, 1)
     model = feduq.fit("linear", train, **QUICK)
-    assert [bool(own.possible) for own in model._model.schema.features if own.name in ("chol", "n0")] == [True, False]
+    assert [bool(own.possible) for own in model._model.schema.features if own.name in ("n0", "pain")] == [False, True]
     new = feduq.calibrate(model, site.assign(n0=site["n0"].abs()))._model
     assert not new.schema.novel(new.read(train).x).any()
 
