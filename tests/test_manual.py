@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from feduq.statistics.registry import QUERIES
+
 ROOT = Path(__file__).parents[1]
 # What a user reads from start to end. docs/reference/ and the developers' page are for looking things up.
 GUIDES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "design.md")]
@@ -26,3 +28,9 @@ def test_the_links_of_the_readme_lead_somewhere():
     links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert links
     assert not [link for link in links if not (ROOT / link).exists()]
+
+
+def test_every_statistic_that_a_site_answers_is_listed():
+    pages = (ROOT / "docs/reference" / name for name in ("sites.md", "masks.md"))
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    assert [name for name in QUERIES if f"`{name}`" not in text] == []
