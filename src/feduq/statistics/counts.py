@@ -307,7 +307,7 @@ class RowSketch(Statistic[SketchSums]):
 
     row_set, pooled = TRAINING, True
 
-    def zero(self, network: Network) -> SketchSums:
+    def zero(self, network: Network | None) -> SketchSums:
         return SketchSums.of(np.zeros(0), np.zeros((0, 0)))
 
     def compute(self, worker: WorkerData) -> SketchSums:
