@@ -9,8 +9,8 @@ import pandas as pd
 from feduq.data.image_files import ImageFiles
 from feduq.data.labels import Label, distinct, loosely, truth_of
 from feduq.data.rows import Array, Rows, parts_of
-from feduq.data.tables.cells import QUANTITIES
 from feduq.data.tables.column_names import key
+from feduq.data.tables.parsed_column import QUANTITIES
 from feduq.data.tables.table import Table, plain_labels
 from feduq.seeds import derive
 

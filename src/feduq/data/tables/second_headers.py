@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from feduq.data.tables.cells import MISSING_WORDS, NO_NUMBER, Cells, is_private
+from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.number_and_date_parsing import parse_dates, parse_numbers, parse_times
+from feduq.data.tables.parsed_column import MISSING_WORDS, NO_NUMBER
 from feduq.errors import FeduqError, warn
 
 _MOST, _SAMPLE = 3, 100  # such rows, and the rows that they are compared with

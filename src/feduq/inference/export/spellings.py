@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from feduq.data.codes import LONGEST_NUMBER, unpadded
-from feduq.data.tables.cells import MISSING_WORDS
+from feduq.data.tables.parsed_column import MISSING_WORDS
 from feduq.inference.export.graph import Value
 
 _SPACE = r"[\s\p{Z}\x{feff}\x{200b}-\x{200f}\x{ad}]"
