@@ -129,6 +129,7 @@ CLOCKS = [dt.time(minute // 60, minute % 60) for minute in MINUTES]
         *((CLOCKS, suffix) for suffix in (".csv", ".xlsx", ".parquet", ".frame")),
         ([own.strftime("%I:%M %p") for own in CLOCKS], ".csv"),
         (MINUTES / 1440, ".xlsx"),
+        *((pd.Timestamp(day) + pd.to_timedelta(MINUTES, "min"), ".csv") for day in ("1960-01-01", "1899-12-30")),
         *((pd.to_timedelta(MINUTES, "min"), suffix) for suffix in (".csv", ".parquet", ".frame")),
     ],
 )
@@ -146,6 +147,8 @@ def test_times_of_day_are_an_input_and_ratios_are_categories():
     assert features(feduq.fit("linear", [frame], start_from=model, **QUICK))["x"].clock
     with pytest.raises(feduq.FeduqError, match='"2130" is not a time'):
         model.predict(frame.assign(x=2130))
+    with pytest.raises(feduq.FeduqError, match="is not a time"):
+        model.predict(frame.assign(x="2020-01-01 21:30"))
 
 
 def test_a_duration_that_pandas_wrote_as_text_is_still_its_seconds():

@@ -1,6 +1,7 @@
 """Headers of R and of surveys, the files of statistics programs, Parquet folders, and chunks of one file."""
 
 import datetime as dt
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from feduq import FeduqError, FeduqWarning
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.tables import row_chunks
+from feduq.data.tables.identifiers import holds_times
 
 SURVEY = pd.DataFrame({"sleep": ["Agree", "Disagree"] * 15, "y": ["Yes", "No", "No"] * 10})
 DOSES = SURVEY.assign(dose=np.arange(30) / 4)
@@ -122,6 +124,34 @@ def test_a_statistics_programs_numbers_gaps_dates_and_words_are_read(tmp_path, s
     assert words(rows, "town") == ["Bonn", None, "Ulm", "Ulm"]
     assert not rows.x.cells.column("age").declared_categorical
     assert suffix != ".sav" or values(rows, "woke", "time") == [23400] * 4
+
+
+@pytest.mark.parametrize(
+    ("suffix", "writer"),
+    [
+        (".dta", pyreadstat.write_dta),
+        (".sav", pyreadstat.write_sav),
+        (".xpt", pyreadstat.write_xport),
+        (".xpt", partial(pyreadstat.write_xport, file_format_version=5)),
+    ],
+)
+def test_a_statistics_programs_times_of_day_are_times_and_its_stamps_dates(tmp_path, suffix, writer):
+    stamps = pd.to_datetime(["1960-01-01 06:00", None, "1970-01-02 12:00"])
+    times = [dt.time(21, 30, 5), None, dt.time(0)]
+    writer(pd.DataFrame({"woke": times, "seen": stamps, "y": ["Köln", "a", "a"]}), str(path := tmp_path / f"t{suffix}"))
+    rows = read(path)
+    assert [holds_times(rows.x.cells.column(name)) for name in ("woke", "seen")] == [True, False]
+    np.testing.assert_array_equal(values(rows, "woke", "time"), [77405, np.nan, 0])
+    np.testing.assert_array_equal(values(rows, "seen", "date"), [-3652.75, np.nan, 1.5])
+    assert rows.labels[0] == "Köln"
+
+
+def test_a_transport_file_keeps_long_durations_rare_formats_of_dates_and_western_letters(tmp_path):
+    frame, path = pd.DataFrame({"stay": [108000.5], "month": [3684.0], "y": ["KQln"]}), tmp_path / "t.xpt"
+    pyreadstat.write_xport(frame, str(path), variable_format={"stay": "TIME10.2", "month": "MONYY7."})
+    path.write_bytes(path.read_bytes().replace(b"KQln", "Köln".encode("cp1252")))
+    rows = read(path)
+    assert (values(rows, "stay", "time"), values(rows, "month", "date"), rows.labels[0]) == ([108000.5], [31], "Köln")
 
 
 @pytest.mark.parametrize("suffix", [".dta", ".sav"])

@@ -162,6 +162,15 @@ def parse_times(text: pa.Array) -> Floats:
     return result
 
 
+# Programs that have no type for a time of day put it on the day from which they count.
+_EPOCHS = np.array(["1899-12-30", "1899-12-31", "1900-01-01", "1904-01-01", "1960-01-01", "1970-01-01"], "M8[D]")
+
+
+def times_of_dates(days: Floats) -> Floats:
+    """Read the time stamps in a column of times, such as Stata's 1960-01-01 21:30, as seconds. Other days give NaN."""
+    return np.where(np.isin(np.floor(days), _EPOCHS.astype(float)), (days % 1 * DAY).round(3), np.nan)
+
+
 def spelt_time(seconds: float) -> str:
     """Return a time of day or a duration in a form that `parse_times` reads."""
     days, rest = divmod(round(seconds), DAY)

@@ -1,8 +1,11 @@
 """Reading the files of Stata, SPSS and SAS. Each is read whole, and names its own columns."""
 
+import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,8 @@ from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.errors import FeduqError, cause, need_extra
 
 _STATA_MISSING = 2_147_483_621  # the codes from here on stand for . and .a to .z
-_XPORT_ZERO = 16.0**-65  # what pandas makes of a 0
+_STATA_TIME = re.compile(r"%tc[HhMmSsAaPp:._]+")  # the format of a time stamp that shows no date
+_SAS_TIMES = ("TIME", "TIMEAMPM", "TOD", "HHMM", "MMSS", "E8601TM", "B8601TM", "IS8601TM")
 
 
 def read_stata(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
@@ -29,6 +33,8 @@ def read_stata(path: Path, wanted: Sequence[str], settings: DataSettings) -> Ite
             name: {code: word for code, word in sets.get(own, {}).items() if code < _STATA_MISSING}
             for name, own in zip(frame, reader._lbllist, strict=True)
         }
+        for name in compress(list(frame), map(_STATA_TIME.fullmatch, reader._fmtlist)):
+            frame[name] = frame[name].dt.time
     yield _labelled(path, frame, labels, settings)
 
 
@@ -43,13 +49,25 @@ def read_spss(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iter
 
 
 def read_sas(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
-    """Yield the rows of a .sas7bdat file or of a transport file."""
+    """Yield the rows of a .sas7bdat file, or of a transport file of version 5 or 8."""
+    need_extra("spss", "pyreadstat", f"{path} is a SAS file. As those of SPSS, it needs")
+    import pyreadstat
+
+    # pyreadstat would leave many formats of dates as numbers, and take the whole days from a duration.
     transport = path.suffix.lower() == ".xpt"
-    options = {"format": "xport", "encoding": "latin_1"} if transport else {"format": "sas7bdat", "encoding": "infer"}
-    with _reading(path, "SAS"), pd.read_sas(path, iterator=True, **options) as reader:
-        frame = reader.read().replace(_XPORT_ZERO, 0.0)
-        for name, field in zip(frame, reader.fields, strict=True) if transport else ():  # pandas leaves their dates
-            if (form := field["nform"].decode().upper()) in (*sas_date_formats, *sas_datetime_formats):
+    reader: Callable[..., Any] = pyreadstat.read_xport if transport else pyreadstat.read_sas7bdat
+    read = partial(reader, str(path), disable_datetime_conversion=True)
+    with _reading(path, "SAS", pyreadstat.ReadstatError, pyreadstat.PyreadstatError):
+        try:
+            frame, facts = read()
+        except UnicodeDecodeError:  # a transport file does not name its encoding
+            frame, facts = read(encoding="WINDOWS-1252")
+        for name in frame.select_dtypes("number"):
+            form = (facts.original_variable_types.get(name) or "").upper().rstrip("0123456789.")
+            if form in _SAS_TIMES:
+                times = pd.to_timedelta(frame[name], unit="s").dt.round("us")
+                frame[name] = times.map(lambda own: str(own).removeprefix("0 days "), na_action="ignore")
+            elif form in (*sas_date_formats, *sas_datetime_formats):
                 unit = "s" if form in sas_datetime_formats else "D"
                 frame[name] = pd.to_datetime(frame[name], unit=unit, origin="1960-01-01")
     yield from_frame(str(path), frame, settings, start=1)
