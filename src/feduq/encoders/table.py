@@ -56,6 +56,8 @@ class Feature:
     parts: tuple["Feature", ...] = field(default=(), repr=False)  # of a date, each of which is one more number
     part: DatePart | None = field(default=None, repr=False)  # which of those this is; the `time` has only parts
     clock: bool = field(default=False, repr=False)  # the number is the seconds of a time of day or of a duration
+    # The categories that training wrote with leading zeros which their names lack: 0450 for 450, or its digest.
+    with_zeros: tuple[str, ...] = field(default=(), repr=False, compare=False)
     # For `monitor`, the rounded shares of all rows that have each of a category's inputs, or a number's gap.
     shares: tuple[float, ...] = field(default=(), repr=False, compare=False)
 

@@ -107,17 +107,17 @@ class TrainedModel:
         saved = {name: self.record.config.get(name) for name in (*READING, *SHAPING, *series)}
         return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
 
-    def read(self, x: Any) -> Rows:
-        """Read and check the rows that the user wants answers for."""
+    def read(self, x: Any, strict: bool = True) -> Rows:
+        """Read and check the rows that the user wants answers for. See `Schema.check` for `strict`."""
         if (names := self.schema.encoder.field_names) and has_fields(x) and len(x) == len(names):
             x = as_input("The input", x)  # two tensors would pass for x and y
         rows = sources.read(x, "The input", self.reading({}), False, self.schema.encoder.columns)
-        self.check(rows)
+        self.check(rows, strict)
         return rows
 
-    def check(self, rows: Rows) -> None:
+    def check(self, rows: Rows, strict: bool = True) -> None:
         """Refuse rows that do not fit the schema, and warn of values that have shifted from those of training."""
-        self.schema.check(rows)
+        self.schema.check(rows, strict)
         self.schema.encoder.warn_of_shifts(rows.x)
 
     def predict(self, rows: Rows, attack: Attack | None = None, explain: bool = False) -> Prediction:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from feduq.config.settings import DataSettings
+from feduq.data.codes import is_padded
 from feduq.data.limits import check_limit
-from feduq.data.tables.column_names import digest, key
+from feduq.data.tables.column_names import digest, is_digest, key
 from feduq.data.tables.counters import counts_something
 from feduq.data.tables.identifiers import HARMLESS, ROW_NUMBER
 from feduq.encoders.table import Feature, TableEncoder, rounded_shares
@@ -198,6 +199,8 @@ def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: in
     feature = Feature(
         name, "category", gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
     )
+    with_zeros = {word for word in words if is_padded(word) or is_digest(word)} - {*categories}
+    feature = replace(feature, with_zeros=tuple(sorted(with_zeros)))
     if 100 * counts.get(THIN, 0) <= rows:  # or too many rows' categories are not known
         inputs = [*(counts[entry] for entry in common), *filter(None, (rare, gaps))]
         feature = replace(feature, shares=rounded_shares(inputs, min_rows))

@@ -11,9 +11,10 @@ from torch import Tensor
 from feduq.data.labels import Label
 from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows, parts_of
+from feduq.encoders.altered_codes import AlteredCodes
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
 from feduq.encoders.table import Feature
-from feduq.errors import Refusal
+from feduq.errors import FeduqError, Refusal, warn
 from feduq.tasks.registry import TASKS, AnyTask
 
 
@@ -40,8 +41,11 @@ class Schema:
         columns = tuple(known.get(name, (name, "text", 0.0, 0.0)) for name in self.encoder.columns)
         return columns if self.task.target_dtype.is_floating_point else (*columns, LABEL)
 
-    def check(self, rows: Rows) -> None:
-        """Refuse rows that the encoder cannot take."""
+    def check(self, rows: Rows, strict: bool = True) -> None:
+        """Refuse rows that the encoder cannot take. Unless `strict`, `AlteredCodes` only give a warning.
+
+        A real site is not strict, since its refusal would tell the coordinator that some row has a certain code.
+        """
         for x in rows.x.sets if isinstance(rows.x, Chain) else [rows.x]:
             if not self.encoder.accepts(x):
                 found = encoder_for(x)
@@ -49,6 +53,13 @@ class Schema:
                 wants_image = self.encoder.gives_pixels and not found.gives_pixels
                 hint = " Images are uint8, and a single one needs x[None]." if wants_image else ""
                 raise Refusal(f"{rows.origin} {problem}{hint}", f"It {problem}")
+            for feature in self.features:
+                if feature.kind == "category" and (
+                    altered := x.cells.column(feature.name).remembered(AlteredCodes(feature))
+                ):
+                    if strict and altered.certain:
+                        raise FeduqError(altered.message)
+                    warn(altered.message)
             self.encoder.check_values(x)
 
     def novel(self, x: Any) -> Array:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from feduq.calibration.subgroups import Subgrouping, memberships, subgroup_count
 from feduq.config.settings import parse_settings
+from feduq.data.codes import is_padded
 from feduq.data.holdout import SALTS, SHARE_STEP, THRESHOLDS, TRAINING, Holdout, group_lots
 from feduq.data.labels import Label, distinct, group_keys, plain
 from feduq.data.limits import check_limit
 from feduq.data.row_sketch import FEWEST_ROWS, SketchSums
+from feduq.data.rows import Index
 from feduq.data.tables.column_names import category, digest, key
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError, Refusal, listing
@@ -154,7 +156,10 @@ class _CommonWords(Query[dict[str, list[str]]]):
 
 @dataclass(frozen=True)
 class CategoryNames(_CommonWords):
-    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows."""
+    """Asks for the names of each column's categories of which the worker itself has at least `min_rows` rows.
+
+    A code whose name lacks the leading zeros that as many rows have is also given with them, by name or by digest.
+    """
 
     def compute(self, worker: WorkerData) -> dict[str, list[str]]:
         table, least, result = worker.rows.x, max(self.min_rows, worker.min_rows), {}
@@ -162,13 +167,24 @@ class CategoryNames(_CommonWords):
             common = [word for word, count in _count_words(worker, name).items() if count >= least]
             check_limit("categories", len(common), f'{table.cells.origin}, column "{name}",', "Pass --ignore for it.")
             # Many different words may be people who come often, whatever the column is called.
-            result[name] = sorted(common) if len(table.cells.column(name).words[0]) <= _MOST_NAMED else []
+            named = len(table.cells.column(name).words[0]) <= _MOST_NAMED
+            padded = {word for word, count in _count_padded(table, name).items() if count >= least} - {*common}
+            result[name] = sorted([*common, *padded] if named else map(digest, padded))
         return result
 
 
 def _count_words(worker: WorkerData, name: str) -> Counter[str]:
     table = worker.rows.x
-    words, codes = table.cells.column(name).told_words(worker.min_rows)
+    return _counted(table, *table.cells.column(name).told_words(worker.min_rows))
+
+
+def _count_padded(table: Table, name: str) -> dict[str, int]:
+    column = table.cells.column(name)
+    counts = _counted(table, *column.spellings) if column.padded else Counter[str]()
+    return {word: count for word, count in counts.items() if is_padded(word)}
+
+
+def _counted(table: Table, words: Sequence[Label], codes: Index) -> Counter[str]:
     codes, counts = codes[table.rows], Counter[str]()
     for code, count in zip(*np.unique(codes[codes >= 0], return_counts=True), strict=True):
         counts[category(words[code])] += int(count)

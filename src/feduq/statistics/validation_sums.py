@@ -62,7 +62,7 @@ class ValidationSums(CalibratedStatistic[LeftOut]):
 
     def of_rows(self, worker: WorkerData) -> LeftOut:
         network, rows = worker.get_network(), worker.rows
-        network.schema.check(rows)
+        network.schema.check(rows, strict=False)
         outputs = all_outputs(worker.sampler(self.posterior), self.calibrated.detector, self.subgroups, rows)
         federated, nothing = self._federated(network, outputs, worker), self.zero(network).alone
         split = _Split(worker, self.promises, self.alone[worker.name].seed)

@@ -28,7 +28,7 @@ class SiteWorker(LocalWorkers):
         self.hide_among(min_rows)
 
     def _prepare(self, setup: Setup) -> Prepared:
-        setup.schema.check(self._rows)
+        setup.schema.check(self._rows, strict=False)
         content, inputs = setup.holdout.content, [own[:2] for own in setup.schema.column_kinds]
         if content is not None and (setup.private or [own[:2] for own in content] != inputs):
             raise Refusal("Its rows draw their lots by all the model's inputs, and with epsilon by none.")

@@ -45,9 +45,10 @@ class Cells:
         self.durations: set[str] = set()  # the columns of seconds that the file's format has typed as durations
         self.labelled_numbers: dict[str, Floats] = {}  # by column, the codes behind a statistics program's labels
         self.given_labels: Array | None = None  # [rows], if they came beside the table
-        # For a chunk, `stream_table` replaces these: what the whole file proves, and whether numbers are per cent.
+        # For a chunk, `stream_table` replaces these: what the whole file proves, and what earlier chunks have shown.
         self.proven: Callable[[Question], dict[str, frozenset[int]]] = self.own_proof
-        self.per_cent: dict[str, bool] = {}
+        self.per_cent: dict[str, bool] = {}  # by column, whether its numbers have that sign
+        self.signs_of_lost_zeros: dict[tuple[str, str], str] = {}  # by column and kind, in a message's words
         ignored = {key(name) for name in settings.ignore}
         for name, raw in columns:
             if key(name) in self.columns and key(name) not in ignored:

@@ -14,6 +14,7 @@ from feduq.data.tables.number_and_date_parsing import (
     are_decimals,
     dates_of_numbers,
     parse_numbers,
+    times_of_dates,
 )
 from feduq.data.tables.parsed_column import ParsedColumn, Quantity
 from feduq.errors import Refusal, warn
@@ -43,6 +44,8 @@ class ColumnQuantities(ParsedColumn):
                 values = np.where(np.isnan(values), dates_of_numbers(self._numbers.readings[0]), values)
             elif quantity == "time":
                 values = np.where(np.isnan(values), self._times_of_numbers(), values)
+                if (np.isnan(values) & ~self.void).any():
+                    values = np.where(np.isnan(values), times_of_dates(np.fmin(*self._dates.readings)), values)
             else:
                 if self.cells.private:  # a mix of 97% and 97 is refused here too
                     values = np.where(np.isnan(self._parse_numbers(rowwise=False).readings[0]), np.nan, values)
@@ -74,7 +77,7 @@ class ColumnQuantities(ParsedColumn):
 
     def _check_per_cent(self) -> None:
         """Refuse a chunk's bare numbers where an earlier chunk had per cent signs, and the other way round."""
-        if self._typed or not (telling := self.fits("number") & (self._numbers.readings[0] != 0)).any():
+        if self.typed or not (telling := self.fits("number") & (self._numbers.readings[0] != 0)).any():
             return
         row = int(telling.argmax())
         own = self._text[row].as_py().rstrip(")").endswith("%")

@@ -54,7 +54,7 @@ class ColumnWords(ParsedColumn):
     def spellings(self) -> tuple[list[Label], Index]:
         """As `words`, but a number with leading zeros is always a text that has them. A model's codes match these."""
         found, codes = self._distinct
-        if self._typed:
+        if self.typed:
             words = [plain(value) for value in found.to_pylist()]
         else:
             numbers = np.full(len(found) + 1, np.nan)

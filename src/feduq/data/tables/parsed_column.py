@@ -47,7 +47,7 @@ class ParsedColumn:
         if self.declared_categorical:
             self.raw = raw.dictionary_decode()
         self.stored = self.raw
-        self._typed = pa.types.is_integer(self.raw.type) or pa.types.is_floating(self.raw.type)
+        self.typed = pa.types.is_integer(self.raw.type) or pa.types.is_floating(self.raw.type)
         self._judgements: dict[object, Any] = {}
 
     def parsed(self, quantity: Quantity) -> Parsed:
@@ -92,7 +92,7 @@ class ParsedColumn:
     @cached_property
     def signs(self) -> frozenset[int]:
         """The column's `signs_of_thousands`."""
-        return frozenset() if self._typed else signs_of_thousands(self._text)
+        return frozenset() if self.typed else signs_of_thousands(self._text)
 
     @cached_property
     def has_ratios(self) -> bool:
@@ -116,7 +116,7 @@ class ParsedColumn:
 
         Typed numbers stay as they are.
         """
-        if self._typed or self._floats is not None:
+        if self.typed or self._floats is not None:
             return self.raw
         text = pc.utf8_trim_whitespace(self.raw)
         missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
@@ -134,7 +134,7 @@ class ParsedColumn:
     @cached_property
     def _all_numbers(self) -> bool:
         """Whether every cell is text that has just one reading as a number, and none can stand for missing."""
-        if self._typed or self._floats is None or self.missing_marks():
+        if self.typed or self._floats is None or self.missing_marks():
             return False
         return self._numbers.readings[0] is self._floats
 
@@ -148,7 +148,7 @@ class ParsedColumn:
         return self._parse_numbers(self.cells.private)
 
     def _parse_numbers(self, rowwise: bool) -> Parsed:
-        if self._typed:
+        if self.typed:
             values = self.raw.to_numpy(zero_copy_only=False).astype(float)
             values[np.isinf(values)] = np.nan
             return Parsed((values, values))
@@ -158,25 +158,25 @@ class ParsedColumn:
 
     @cached_property
     def _dates(self) -> Parsed:
-        if self._typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
+        if self.typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
             nothing = np.broadcast_to(np.nan, len(self.raw))
             return Parsed((nothing, nothing))
         return parse_dates(self._distinct[0]).take(self._distinct[1])
 
     @cached_property
     def _times(self) -> Parsed:
-        if self._typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
+        if self.typed or not (np.isnan(self._numbers.readings[0]) & ~self.void).any():
             return self._dates
         seconds = np.append(parse_times(self._distinct[0]), np.nan)[self._distinct[1]]
         return Parsed((seconds, seconds))
 
     def _matching(self, pattern: str) -> NDArray[np.bool_]:
-        if self._typed:
+        if self.typed:
             return np.zeros(len(self.raw), bool)
         return pc.match_substring_regex(self._text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
     def _among(self, words: Sequence[str]) -> NDArray[np.bool_]:
-        if self._typed or not words:
+        if self.typed or not words:
             return np.zeros(len(self.raw), bool)
         wanted = pa.array([word.lower() for word in words], self._text.type)
         return pc.is_in(pc.utf8_lower(self._text), wanted).to_numpy(zero_copy_only=False)

@@ -47,6 +47,7 @@ def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
     """
     reader = read_parquet_folder if path.is_dir() else READERS.get(path.suffix.lower(), read_delimited)
     per_cent: dict[str, bool] = {}
+    signs: dict[tuple[str, str], str] = {}
 
     @cache
     def proven(quantity: Question) -> dict[str, frozenset[int]]:
@@ -56,7 +57,7 @@ def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> I
         return proof
 
     for cells in reader(path, wanted, settings):
-        cells.proven, cells.per_cent = proven, per_cent
+        cells.proven, cells.per_cent, cells.signs_of_lost_zeros = proven, per_cent, signs
         yield cells
 
 

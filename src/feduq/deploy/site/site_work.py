@@ -236,7 +236,7 @@ class SiteWork:
     def _measure(self, request: SiteRequest, query: Query[Any], opened: _Opened, worker: SiteWorker) -> Any:
         setup = request.setup
         if setup and query.row_set == "test":
-            setup.schema.check(opened.data.rows)
+            setup.schema.check(opened.data.rows, strict=False)
         (reply,) = worker.by_worker(query, setup).values()
         if setup:
             self._ceiling.charge(request, _split_name(worker, setup))

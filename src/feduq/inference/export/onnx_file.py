@@ -37,7 +37,7 @@ def write_onnx(model: TrainedModel, path: Path, overwrite: bool, data: Any = Non
     content = graph.to_bytes({**_metadata(model), **rows.metadata})
     check = FileCheck(content, model, columns)
     with warnings.catch_warnings(action="ignore", category=FeduqWarning):  # the rows are odd on purpose
-        checked = check.compare(Rows("made-up rows", model.read(made_up_rows(model, columns)).x))
+        checked = check.compare(Rows("made-up rows", model.read(made_up_rows(model, columns), strict=False).x))
     of_data = f" and {check.compare(Rows(given.origin, given.x[:_MOST_CHECKED])):,} of yours" if given else ""
     with staged(path, overwrite, folder=False) as stage:
         stage.write_bytes(content)

@@ -7,6 +7,7 @@ import numpy as np
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import WIDEST
 from feduq.calibration.statuses import Calibrated
+from feduq.data.codes import unpadded
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
 from feduq.encoders.table import Feature, possible_in_words, shown
@@ -78,7 +79,8 @@ def _categories(feature: Feature, shares: Array | None) -> str:
     names = list(feature.categories)
     if shares is not None:
         names = [names[at] for at in np.argsort(-shares[: len(names)], kind="stable")]
-    named = [text(name) for name in names if not is_digest(name)]
+    written = {unpadded(name): name for name in feature.with_zeros}
+    named = [text(written.get(name, name)) for name in names if not is_digest(name)]
     hashed = len(names) - len(named)
     unnamed = f"{hashed:,} value{'s' * (hashed > 1)} that the model knows only by a hash" if hashed else ""
     return ", ".join(filter(None, (listing(named, _MOST_NAMED), unnamed, "rarer ones" * feature.rare)))
