@@ -87,7 +87,7 @@ def test_the_score_of_your_own_network_is_that_of_a_slow_loop_over_the_pooled_ro
         return np.log([*found, entropy / (np.log(2) - entropy)]).T
 
     median, high = np.quantile(parts(x), [0.5, 0.9], 0, method="inverted_cdf")
-    expected = np.maximum(0, 1 + (parts(new) - median) / (high - median)) @ [0.5, 0.5, 0.5, 2]
+    expected = np.maximum(0, 1 + (parts(new) - median) / (high - median)) @ [0.5, 0.5, 0.5, 1]
     assert predictor.predict(new).scores["ood_score"] == pytest.approx(expected, rel=0.03, abs=0.05)
 
 

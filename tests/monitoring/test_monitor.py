@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import warnings
 from datetime import date
 from functools import cache
 from pathlib import Path
@@ -282,3 +283,19 @@ def test_no_figure_stands_for_few_rows_and_none_follows_from_the_total():
         assert (result["groups"][0]["rows"], result["groups"][0]["columns"]) == (1, [])
         told.append({own["name"]: own["new"] for own in result["columns"]})
     assert told[0] == told[1]
+
+
+def test_a_mostly_zero_column_beside_many_categories_is_usual_to_the_monitor_and_to_the_status():
+    """In most categories fewer than `min_rows` rows have a loss, and their sum there must not leave."""
+
+    def people(rows, seed):
+        rng = np.random.default_rng(seed)
+        frame = pd.DataFrame({name: rng.choice([*"abcdefgh"], rows) for name in ("job", "school", "town")})
+        loss = np.where(rng.random(rows) < 0.06, rng.normal(1900, 400, rows).round(), 0)
+        return frame.assign(loss=loss, age=(age := rng.normal(40, 10, rows)), y=age + rng.normal(0, 5, rows) > 40)
+
+    train, new = people(1000, 0), people(2000, 1)
+    with warnings.catch_warnings(action="ignore", category=feduq.FeduqWarning):
+        model = feduq.fit("mlp", train, target="y", hidden=16, workers=2, rounds=3)
+    assert not any(column["drift"] for column in feduq.monitor(model, train)["columns"])
+    assert np.mean(model.predict(new[new["loss"] > 0]).status == "unfamiliar") < 0.75

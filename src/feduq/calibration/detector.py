@@ -14,7 +14,7 @@ from feduq.calibration.conformal import Histogram
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.scaling import logs
 
-_LAST_WEIGHT, _SPREAD_WEIGHT = 0.5, 2.0  # beside 1 for all inner layers together
+_LAST_WEIGHT, _SPREAD_WEIGHT = 0.5, 1.0  # beside 1 for all inner layers together
 _NARROWEST, _LARGEST_LOG = 0.01, 700.0
 
 

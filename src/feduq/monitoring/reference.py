@@ -140,7 +140,7 @@ def _columns(model: TrainedModel, left_out: list[str]) -> dict[Feature, Parts]:
             own: _from_inputs(own, inputs[:, place], rows) if inputs is not None else _from_schema(own, model, rows)
             for own, place in places.items()
         }
-        if _holds_units_out(model):
+        if _holds_units_out(model) or model.posterior.cross:  # a fold's few rows have more values evened out
             columns = {own: parts | _from_schema(own, model, rows) for own, parts in columns.items()}
         if any(own.usual for own in places):
             columns = {own: _with_ranges_known(parts) for own, parts in columns.items()}

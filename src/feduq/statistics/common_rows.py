@@ -50,6 +50,7 @@ class CommonRows:
         schema = sampler.network.schema
         self._encoder, self._inputs = schema.encoder, schema.encoder.distance_inputs
         self._evens = bool(self._inputs and len(places) and min_rows > 1)
+        self._coarse: dict[int, Array] = {}  # by input, the values for the rows below its mode, at it and above it
         self._targets = encoded.targets(places).cpu()
         classes = schema.task.class_of(self._targets)
         self._small = (classes.bincount()[classes] < min_rows).numpy()
@@ -70,7 +71,7 @@ class CommonRows:
             if rows._small.any():
                 worker.withhold("the feature sums of classes", least)
             leaving = rows._small & (not small_classes or rows._small.sum() < least)
-            if rows._evens and not leaving.any() and (leaving := rows._stand_alone() | rows._alone_in_a_group()).any():
+            if rows._evens and not leaving.any() and (leaving := rows._coarsen() | rows._stand_alone()).any():
                 worker.withhold("the feature sums of rows unlike its others", least)
             # Other statistics sum all rows, and the difference must not stand for few either.
             if 0 < (absent := crowd.size - elsewhere - len(rows.places) + leaving.sum()) < least:
@@ -123,10 +124,13 @@ class CommonRows:
         """For each input, the sum and the sum of squares that it has lost, and the rows in which it has changed."""
         losses, scales = np.zeros((3, self._inputs)), np.array(self._encoder.input_scales)
         for x in self._read() if self._evens else ():
-            lost = (x - self._evened(x))[:, : self._inputs].cpu().numpy()
+            values, evened = (own[:, : self._inputs].cpu().numpy() for own in (x, self._evened(x)))
+            lost = values - evened
             lost = lost[lost.any(1)].astype(float)
             rough = roughly(lost * scales) / scales * ((self._bounds.reach == 0) | self._is_level)
             losses += np.sum([rough, rough**2, lost != 0], 1)
+            if coarse := list(self._coarse):
+                losses[1, coarse] += np.square(self._bounds.cut_off(values) - evened)[:, coarse].sum(0)
         named = [len(own.categories) for own in self._sampler.network.schema.features if own.kind == "category"]
         for (start, _), count in zip(self._encoder.category_spans, named, strict=True) if self._evens else ():
             if len(rare := start + np.flatnonzero(self._level_counts[start : start + count] < self._min_rows)):
@@ -138,6 +142,8 @@ class CommonRows:
             return x
         values = x[:, : self._inputs].cpu().numpy()
         result = np.where(self._is_level, values, self._bounds.cut_off(values))
+        for at, three in self._coarse.items():
+            result[:, at] = three[1 + np.sign(result[:, at] - three[1]).astype(int)]
         for start, end in self._encoder.category_spans:
             levels, counts = result[:, start:end], self._level_counts[start:end]
             levels[levels[:, counts < self._min_rows].any(1)] = np.arange(end - start) == counts.argmax()
@@ -162,18 +168,37 @@ class CommonRows:
         rest = torch.cat(rests)
         return ((rest < min(0.55, float(rest.sum()) / 120) * rest.mean() - 1e-4) | torch.cat(moves_rare)).numpy()
 
-    def _alone_in_a_group(self) -> Array:
-        """Return a mask of the few rows that move a number within a large class, level or other group.
+    def _coarsen(self) -> Array:
+        """Give the inputs that few rows of a group move just three values, and return the rows that move the target so.
+
+        The rows on each side of the mode get their mean, so a group's sum tells only how many they are. Leaving those
+        rows out would leave a column that is mostly 0 with no other value, and make all who have one unfamiliar.
+        """
+        inputs = np.flatnonzero(~self._counted.numpy())
+        while (moved := self._alone_in_a_group(np.isin(inputs, list(self._coarse))))[:, : len(inputs)].any():
+            columns = inputs[moved[:, : len(inputs)].any(0)]
+            values = torch.cat([self._evened(x)[:, columns] for x in self._read()]).cpu()
+            for at, own, mode in zip(columns.tolist(), values.T, values.mode(0).values, strict=True):
+                low, high = (
+                    side.mean() if len(side) >= self._min_rows else mode for side in (own[own < mode], own[own > mode])
+                )
+                self._coarse[at] = torch.stack([low, mode, high]).numpy()
+        return np.asarray(moved.any(1))
+
+    def _alone_in_a_group(self, safe: Array) -> Array:
+        """Return a mask [N, columns] of the few values that move a number within a large class, level or other group.
 
         If nearly all men have 0 weeks of pregnancy, the sum over the men is the one other value. Only a column with two
-        values makes groups whose sums a Gram matrix holds.
+        values makes groups whose sums a Gram matrix holds. The first columns that are `safe` are not looked at.
         """
         first = next(self._columns(bins=False))
         modes, (low, high) = first.mode(0).values, first.aminmax(dim=0)
         binary = ((first == low) | (first == high)).all(0)
         sparse = ~binary & ((first == modes).sum(0) >= 3 * self._min_rows)
+        sparse[: len(safe)] &= ~torch.from_numpy(safe)
+        result = np.zeros((len(self.places), len(sparse)), bool)
         if not sparse.any():
-            return np.zeros(len(self.places), bool)
+            return result
 
         def marks() -> Iterator[tuple[Tensor, Tensor]]:
             """Yield whether each row is in each group, and whether it moves each of those numbers."""
@@ -183,17 +208,17 @@ class CommonRows:
 
         counts = torch.as_tensor(sum(groups.T @ F.pad(moves, (0, 1), value=1) for groups, moves in marks()))
         few = ((counts[:, :-1] < self._min_rows) & (counts[:, -1:] >= 4 * self._min_rows)).float()
-        return torch.cat([((groups @ few) * moves).any(1) for groups, moves in marks()]).numpy()
+        result[:, sparse.numpy()] = torch.cat([(groups @ few) * moves > 0 for groups, moves in marks()]).numpy()
+        return result
 
     def _columns(self, bins: bool = True) -> Iterator[Tensor]:
         """Yield, in batches, the class or the target, and the inputs that enter a second moment as they are."""
         encoder, done, classes = self._encoder, 0, self._classes.unique(return_inverse=True)[1]
-        counted = Projection.choose(self._inputs, encoder.category_spans, 0, False).is_counted(self._inputs)
         for read in self._read():
             own, x = slice(done, done := done + len(read)), self._evened(read)
             x = (encoder.expand(x) if bins and self._is_linear else encoder.winsorised(x)[:, : self._inputs]).cpu()
             parts = [
-                x[:, ~F.pad(counted, (0, x.shape[1] - self._inputs))],
+                x[:, ~F.pad(self._counted, (0, x.shape[1] - self._inputs))],
                 F.one_hot(classes[own], int(classes.max()) + 1),
             ]
             parts += [self._targets[own, None]] * self._targets.is_floating_point()
@@ -202,6 +227,10 @@ class CommonRows:
     def _read(self) -> Iterator[Tensor]:
         step = max(1, _BATCH // (self._encoder.module_shape[0] + self._sampler.network.schema.task.outputs))
         return (x for x, _ in self._encoded.batches(self.places, step))
+
+    @cached_property
+    def _counted(self) -> Tensor:
+        return Projection.choose(self._inputs, self._encoder.category_spans, 0, False).is_counted(self._inputs)
 
     @cached_property
     def _bounds(self) -> Bounds:
