@@ -8,7 +8,7 @@ from samples import images, patients
 import feduq
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
-TRAIN = patients(900)
+TRAIN, OUTSIDE = patients(900), ", which lies outside what is possible"
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +24,10 @@ def reason(predictor, **cells):
 def test_a_wild_number_is_named_with_its_value_and_the_usual_range(predictor):
     low, high = np.quantile(TRAIN["age"], [0.025, 0.975], method="inverted_cdf")
     assert reason(predictor) == ""
-    assert reason(predictor, age=500) == f"age is 500 (usually {low} to {high})"
-    assert reason(predictor, seen=pd.Timestamp("1922-03-01")).startswith("seen is 1922-03-01 (usually 2021-")
+    assert reason(predictor, age=500) == f"age is 500{OUTSIDE} (usually {low} to {high})"
+    assert reason(predictor, seen=pd.Timestamp("1922-03-01")).startswith(f"seen is 1922-03-01{OUTSIDE} (usually 2021-")
     both = reason(predictor, weight=700.5, age=900)
-    assert [phrase.partition(" (")[0] for phrase in both.split("; ")] == ["weight is 700.5", "age is 900"]
+    assert [phrase.partition(OUTSIDE)[0] for phrase in both.split("; ")] == ["weight is 700.5", "age is 900"]
 
 
 def test_what_training_never_saw_is_named(predictor):
@@ -39,6 +39,19 @@ def test_the_usual_range_of_a_column_that_is_never_negative_begins_at_0():
     x = np.random.default_rng(0).exponential(size=500)
     predictor = feduq.fit("linear", pd.DataFrame({"wait": x, "y": x > 1}), target="y", rounds=1)
     assert "(usually 0 to " in predictor.predict(pd.DataFrame({"wait": [99]})).reasons[0]
+
+
+def test_the_usual_values_are_the_commonest_and_a_clock_time_is_spelt_as_one(tmp_path):
+    at = np.arange(600)
+    frame = pd.DataFrame({"days": np.where(at % 5, -1, at * 0.7), "season": np.resize([*"aaaabbbccd"], 600)})
+    frame = frame.assign(start=[f"09:{own % 59:02}" for own in at], y=at % 7 < 3)
+    predictor = feduq.fit("linear", frame, target="y", rounds=1, method="global", holdout_by="row")
+    assert "(usually -1 to " in predictor.predict(frame[:1].assign(days=1e7)).reasons[0]
+    assert "(usually a, b, c, d)" in predictor.predict(frame[:1].assign(season="e")).reasons[0]
+    with pytest.warns(feduq.FeduqWarning, match="its mean in training, 09:2"):
+        predictor.predict(frame.assign(start="21:00"))
+    predictor.save(tmp_path / "model")
+    assert "| start | time | 09:0" in (tmp_path / "model" / "README.md").read_text()
 
 
 def test_just_the_unfamiliar_rows_have_a_reason_in_any_batch(predictor, monkeypatch):
@@ -67,7 +80,7 @@ def test_a_reason_stays_text_in_the_csv(cli):
     frame.to_csv("train.csv", index=False)
     frame[:1].assign(**{"=age": 500}).to_csv("new.csv", index=False)
     assert cli("fit --train train.csv --target outcome --rounds 2 --method global --out model")[0] == 0
-    assert pd.read_csv(io.StringIO(cli("predict model new.csv")[1]))["reason"][0].startswith("'=age is 500 (usually")
+    assert pd.read_csv(io.StringIO(cli("predict model new.csv")[1]))["reason"][0].startswith("'=age is 500, which")
 
 
 def test_a_kept_column_named_reason_keeps_its_name_and_place(predictor, cli):

@@ -1,5 +1,6 @@
 """The encoder for tables. A category is stored as one number, and becomes one-hot only for a batch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +26,7 @@ FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing f
 OPEN = 1e300  # the end of a range that has none, since JSON has no infinity
 
 _MIDDLES: tuple[Callable[[Array], Any], ...] = (np.mean, np.median)
+_MANY_IMPOSSIBLE = 0.2  # of a column's values, which puts the others in doubt too
 
 DatePart = Literal["weekday", "month", "hour"]
 
@@ -45,10 +47,12 @@ class Feature:
     lone_gap: bool = field(default=False, repr=False)  # just one row had a missing cell
     lone_category: bool = field(default=False, repr=False)  # just one row had a rarer category
     usual: tuple[float, ...] = field(default=(), repr=False)  # the range of most of a number's values, if it is known
-    possible: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # a number's ranges; none admit any
+    possible: tuple[tuple[float, float], ...] = field(default=(), repr=False)  # ranges of cells; none admit any
     borderline: float = field(default=0.0, repr=False)  # the share of rows that pass only since training had them
     flags_rare: bool = field(default=False, repr=False)  # so few rows had a rarer category that one counts as unseen
     declared: bool = field(default=False, repr=False)  # by a schema file, which does not say whether gaps occur
+    admits_gaps: bool = field(default=False, repr=False)  # later rows often had them, whether or not they have an input
+    admits_unlisted: bool = field(default=False, repr=False)  # the same for other categories than its own
     # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
     edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
     height: float = field(default=0.0, repr=False)  # by which each bin's input rises
@@ -76,13 +80,13 @@ class Feature:
 
     @property
     def expects_gaps(self) -> bool:
-        """Whether training is known to have had missing cells."""
-        return self.missing and not self.declared
+        """Whether missing cells are known to occur."""
+        return (self.missing and not self.declared) or self.admits_gaps
 
     @property
     def expects_unlisted(self) -> bool:
-        """Whether categories other than its own were common in training."""
-        return self.rare and not self.flags_rare
+        """Whether categories other than its own are common."""
+        return (self.rare and not self.flags_rare) or self.admits_unlisted
 
     @property
     def quantity(self) -> Quantity:
@@ -206,8 +210,11 @@ class TableEncoder(Encoder):
                 continue
             values = feature_values(feature, x)
             offsets = values[~np.isnan(values)] - feature.mean
-            if len(offsets) >= 20 and all(abs(middle(offsets)) > 2 * feature.std for middle in _MIDDLES):
-                usual = f"its mean in training, {feature.mean:.4g}"
+            if len(offsets) < 20:
+                continue
+            impossible = np.mean(~is_among(values[~np.isnan(values)], feature.possible)) > _MANY_IMPOSSIBLE
+            if impossible or all(abs(middle(offsets)) > 2 * feature.std for middle in _MIDDLES):
+                usual = f"its mean in training, {shown(feature, float(f'{feature.mean:.4g}'))}"
                 warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
 
     @property
@@ -283,12 +290,17 @@ class TableEncoder(Encoder):
         return [feature for feature in self.features if feature.kind == "category"]
 
 
-def feature_values(feature: Feature, table: Table) -> Array:
+def cell_values(feature: Feature, table: Table) -> Array:
     """Return a column of numbers or dates, [N], with NaN for a missing cell."""
     column = table.cells.column(feature.name)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
-    values = column.values(feature.quantity, table.rows, advice)
+    return column.values(feature.quantity, table.rows, advice)
+
+
+def feature_values(feature: Feature, table: Table) -> Array:
+    """Return the `cell_values`, or that part of them which the feature reads."""
+    values = cell_values(feature, table)
     return _date_part(values, feature.part) if feature.part else values
 
 
@@ -334,7 +346,7 @@ def novel_cells(feature: Feature, table: Table) -> Array:
         blank = table.cells.column(feature.name).blank[table.rows]
         found[1] = not feature.expects_unlisted and (_slots(feature, table, -1) < 0) & ~blank
     else:
-        blank = np.isnan(values := feature_values(feature, table))
+        blank = np.isnan(values := cell_values(feature, table))
         found[2] = ~(blank | is_among(values, feature.possible))
     found[0] = blank & (not feature.expects_gaps)
     return found.T
@@ -348,16 +360,11 @@ def is_among(values: Array, spans: Sequence[tuple[float, float]]) -> Array:
     return inside
 
 
-def possible_in_words(feature: Feature) -> str:
-    """Return the possible values of a number as a message shows them."""
-
-    def words(low: float, high: float) -> str:
-        first, last = (f"{end:z,.6g}" if abs(end) < 1e5 else f"{end:,.0f}" for end in (low, high))
-        if max(-low, high) >= OPEN:
-            return f"up to {last}" if high < OPEN else f"from {first}" if low > -OPEN else "any"
-        return first if first == last else f"{first} to {last}"
-
-    return ", ".join(words(*span) for span in feature.possible) or "any"
+def rounded_range(low: float, high: float, digits: int) -> tuple[float, float]:
+    """Round a range to so many digits of its width. A small end stays a whole number, as many rows may have just -1."""
+    digits -= 1 + math.floor(math.log10(high - low))
+    low, high = (round(end, max(digits, 0) if abs(end) < 100 else digits) for end in (low, high))
+    return low, high
 
 
 def _slots(feature: Feature, table: Table, rare: int) -> Index:

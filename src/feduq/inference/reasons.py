@@ -2,6 +2,7 @@
 
 import calendar
 import math
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any
@@ -12,10 +13,19 @@ from torch import Tensor
 from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.statuses import Thresholds
 from feduq.data.rows import Array, parts_of
-from feduq.data.tables.column_names import category, tidy
+from feduq.data.tables.column_names import is_digest, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, TableEncoder, feature_values, may_be_novel, novel_cells, shown
+from feduq.encoders.table import (
+    Feature,
+    TableEncoder,
+    cell_values,
+    feature_values,
+    may_be_novel,
+    novel_cells,
+    rounded_range,
+    shown,
+)
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing
@@ -23,6 +33,8 @@ from feduq.inference.model_outputs import ModelOutputs
 
 _FAR, _COMBINATION = "far from all training rows", "an unusual combination: "
 _UNSURE = "the model is unusually unsure"
+_IMPOSSIBLE = ", which lies outside what is possible"
+_RARER = "#rarer"
 _MOST_COLUMNS = 3
 _LEAST_PART = 0.25  # of the largest column's part of the distance, for another to be named
 _MOST_SPELT = 100  # values of a file, in which the spelling of the usual ones is looked for
@@ -110,31 +122,32 @@ class Reasons:
             words, codes = table.cells.column(feature.name).words
             texts = ["empty" if code < 0 else tidy(str(words[code]))[:40] for code in codes[table.rows].tolist()]
             usual = self._usual_categories[feature]
-            spelt = {category(word): tidy(str(word)) for word in words[:_MOST_SPELT]}
+            spelt = {feature.listed(word): tidy(str(word)) for word in words[:_MOST_SPELT]}
             # A hash stands for a name that stayed at its site.
-            usually = listing((spelt.get(name, name) for name in usual if not name.startswith("#")), 4) or "another"
-            is_usual = np.array([category(text) in usual for text in texts])
+            names = [spelt.get(name, name) for name in usual if name != _RARER]
+            usually = listing((name for name in names if not is_digest(name)), 4)
+            is_usual = np.array([(text if text == "empty" else feature.listed(text)) in usual for text in texts])
         elif feature.part:
             return self._date_phrases(feature, table, novel)
         else:
             values, (low, high, usually) = feature_values(feature, table), self._usual_range(feature)
             texts = ["empty" if math.isnan(value) else shown(feature, value) for value in values.tolist()]
             is_usual = (low <= values) & (values <= high)
-            novel = novel & (is_usual | np.isnan(values))  # outside the usual range, the value speaks for itself
         remarks = [_remark(feature, text == "empty") * own for text, own in zip(texts, novel.tolist(), strict=True)]
-        return [
-            f"{feature.title} is {text}{remark} (usually {usually})"
-            for text, remark in zip(texts, remarks, strict=True)
-        ], is_usual
+        usually = usually and f" (usually {usually})"
+        phrases = [f"{feature.title} is {text}{remark}{usually}" for text, remark in zip(texts, remarks, strict=True)]
+        return phrases, is_usual
 
     def _date_phrases(self, feature: Feature, table: Table, novel: Array) -> tuple[list[str], Array]:
         """Return the same for a date of which only parts are read: an unusual part of each row, or else all parts."""
         parts = feature, *feature.parts
         ranges = [_usual_places(own) for own in parts]
         phrases, usual = [], []
-        for values, unseen in zip(np.column_stack([feature_values(own, table) for own in parts]), novel, strict=True):
-            if np.isnan(values).any():
-                phrases.append(f"{feature.name} is empty" + _remark(feature, True) * bool(unseen))
+        read = np.column_stack([feature_values(own, table) for own in parts])
+        for values, day, unseen in zip(read, cell_values(feature, table).tolist(), novel.tolist(), strict=True):
+            if (gap := math.isnan(day)) or unseen:
+                cell = "empty" if gap else shown(replace(feature, part=None), day)
+                phrases.append(f"{feature.name} is {cell}" + _remark(feature, gap) * unseen)
                 usual.append(False)
                 continue
             words = [_PART_WORDS[str(own.part)][int(value)] for own, value in zip(parts, values, strict=True)]
@@ -157,10 +170,8 @@ class Reasons:
         )
         for feature, place in self._encoder.inputs_of.items():
             if feature.kind == "category":
-                names, shares = (
-                    [*feature.categories, *["#rarer"] * feature.rare, *["empty"] * feature.missing],
-                    means[place],
-                )
+                names = [*feature.categories, *[_RARER] * feature.rare, *["empty"] * feature.missing]
+                shares = np.array(feature.shares) if feature.shares else means[place]
                 least = min(_USUAL_SHARE, shares.max() / 2)
                 result[feature] = [names[at] for at in np.argsort(-shares, kind="stable") if shares[at] >= least]
         return result
@@ -170,8 +181,11 @@ def _remark(feature: Feature, gap: bool) -> str:
     """Return what makes a cell unfamiliar by itself."""
     if feature.declared and not gap:
         return ", which the schema does not declare"
-    is_rare = feature.declared or (feature.flags_rare and not gap)
-    return f", which training {'hardly ever' if is_rare else 'never'} saw"
+    if feature.kind != "category" and not gap:
+        return _IMPOSSIBLE
+    # The model keeps no trace of a rare category, and so cannot tell it from a new one.
+    may_be_rare = feature.declared or (feature.flags_rare and not gap)
+    return ", which training saw rarely or never" if may_be_rare else ", which training never saw"
 
 
 def _with_text(text: Feature, table: Table, reasons: list[str]) -> list[str]:
@@ -195,6 +209,5 @@ def _usual_range(feature: Feature) -> tuple[float, float, str]:
     """Return the ends of a number's usual range, rounded to two digits of its width, and the range in words."""
     low, high = feature.usual or (feature.mean + side * _USUAL_STDS * feature.std for side in (-1, 1))
     low = max(0.0, low) if feature.nonnegative else low
-    digits = 1 - math.floor(math.log10(high - low))
-    low, high = round(low, digits), round(high, digits)
+    low, high = rounded_range(low, high, 2)
     return low, high, f"{shown(feature, low)} to {shown(feature, high)}"

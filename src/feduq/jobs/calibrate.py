@@ -40,7 +40,7 @@ from feduq.jobs.held_out_check import FEWEST_ROWS, kept_figures, tell_figures
 from feduq.jobs.unseen_rows import unseen_rows
 from feduq.models.posterior import Sampler
 from feduq.monitoring.site_columns import site_columns
-from feduq.preprocessing.number_encoding import admitting
+from feduq.preprocessing.admission import admitting
 from feduq.preprocessing.possible_values import Caution
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
@@ -168,12 +168,10 @@ def _check_classes(model: TrainedModel, rows: Rows) -> None:
 
 def _admitting(model: TrainedModel, name: str, rows: Rows, settings: Settings) -> TrainedModel:
     """Return the model with the site's usual values as possible ones, and without a floor of 0 above its targets."""
-    encoder, site = model.schema.encoder, LocalWorkers({name: rows}, lambda _: model.network, UserCode())
-    if any(own.possible for own in model.schema.features):
-        units = 0 if rows.groups is None else len(set(rows.groups.tolist()))
-        encoder = admitting(encoder, site, Caution(settings.false_alarms, settings.min_rows, units))
-        # A site's few rows must not rule out what training had.
-        encoder = encoder.with_revised([own for own in model.schema.features if not own.possible])
+    site = LocalWorkers({name: rows}, lambda _: model.network, UserCode())
+    units = 0 if rows.groups is None else len(set(rows.groups.tolist()))
+    caution = Caution(settings.false_alarms, settings.min_rows, units, key(model.record.config.get("time") or ""))
+    encoder = admitting(model.schema.encoder, site, len(rows), caution, trains=False)
     if (
         schema := replace(model.schema, encoder=encoder, task=model.schema.task.admitting(rows.labels))
     ) == model.schema:

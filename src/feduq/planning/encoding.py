@@ -14,8 +14,8 @@ from feduq.inference.trained_model import TrainedModel
 from feduq.planning.arguments import Arguments
 from feduq.planning.start_from import with_wider_scales
 from feduq.planning.units import fixed_inputs
+from feduq.preprocessing.admission import admitting
 from feduq.preprocessing.encoder_choice import derived_encoder
-from feduq.preprocessing.number_encoding import admitting
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values
@@ -48,7 +48,8 @@ def find_schema(
         if isinstance(arguments.start, TrainedModel) and settings.rounds != 0 and arguments.rules.wider_scales:
             summary = replace(summary, schema=with_wider_scales(summary.schema, workers, settings.min_rows))
         if isinstance(arguments.start, TrainedModel) and summary.caution:
-            encoder = admitting(summary.schema.encoder, workers, summary.caution)
+            rows = sum(summary.row_counts.values())
+            encoder = admitting(summary.schema.encoder, workers, rows, summary.caution, trains=True)
             summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)

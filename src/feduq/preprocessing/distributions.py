@@ -19,6 +19,7 @@ _MOST_SPLITS, _FEWEST_SPLITS, _SPLITS_IN_ALL = 256, 32, 2**18  # new edges in on
 _TAIL_SPLITS = 8
 _POWERS = 2.0 ** np.arange(-30, 65)
 _STEPS = np.concatenate([np.arange(48), 48 * 2.0 ** np.arange(10)])  # from the mean, in about a twelfth of the spread
+_NINES = np.outer([-1, 1], 10.0 ** np.arange(2, 8) - 1).ravel()  # the usual codes for a gap
 _TAIL = 0.005  # of the rows on either side, which lie beyond the outer edges
 TAIL_ROWS = 10  # times `min_rows`: the outermost rows, on which the length of a tail is measured
 _WILD_GAP = 8  # times as far from the median as any nearer value
@@ -106,7 +107,7 @@ def pooled_distributions(
 
     The first grid has the powers of two, which a wild value cannot distort, and even steps around the mean, which
     resolve a narrow column such as a time stamp. With `tails`, the outermost rows are resolved as finely as
-    `min_rows` allows.
+    `min_rows` allows, and a far code such as 999 has a cell of its own.
     """
     steps = 2.0 ** np.floor(np.log2(np.clip(np.nan_to_num(std) / 8, 1e-300, 1e150)))
     centres = np.round(np.nan_to_num(mean / steps)) * steps
@@ -114,6 +115,9 @@ def pooled_distributions(
         np.concatenate([[0], -_POWERS, _POWERS, centre - step * _STEPS, centre + step * _STEPS])
         for centre, step in zip(centres, steps, strict=True)
     ]
+    for at in range(len(grids) * tails):
+        codes = _NINES[np.abs(_NINES - mean[at]) > 3 * std[at]]
+        grids[at] = np.concatenate([grids[at], codes, codes + 1 / 16])
     found, splits = _counted(count, grids), max(_FEWEST_SPLITS, min(_MOST_SPLITS, _SPLITS_IN_ALL // len(grids)))
     for _ in range(_REFINEMENTS):
         found = _counted(count, [_refined(own, splits, min_rows, tails) for own in found])

@@ -8,12 +8,10 @@ from typing import get_args
 import numpy as np
 
 from feduq.config.settings import DataSettings
-from feduq.encoders.registry import AnyEncoder
 from feduq.encoders.table import DatePart, Feature, TableEncoder, rounded_shares
-from feduq.errors import listing, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
-from feduq.preprocessing.possible_values import Caution, widened, with_possible_values
+from feduq.preprocessing.possible_values import Caution, with_possible_values
 from feduq.preprocessing.wild_values import WildValues
 from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
 
@@ -81,24 +79,6 @@ def infer_numbers(
     return learnt, wild
 
 
-def admitting(encoder: AnyEncoder, workers: Workers, caution: Caution) -> AnyEncoder:
-    """Return a finished model's encoder with possible values that include what is usual in the workers' rows."""
-    if not (numbers := [own for own in encoder.table_features if own.kind == "number" and not own.clock]):
-        return encoder
-    plain = TableEncoder.with_features([Feature(own.name, "number") for own in numbers])
-    _, means, stds = pooled_moments(workers, InputMoments(plain))
-    found = pooled_distributions(
-        lambda edges: workers.total(InputHistograms(edges, plain)), means, stds, caution.min_rows, tails=True
-    )
-    revised = widened(numbers, found, caution)
-    if changed := [f'"{a.name}"' for a, b in zip(numbers, revised, strict=True) if a.possible not in ((), b.possible)]:
-        warn(
-            f"These rows have values of {listing(changed)} that the model took for impossible, and from now on admits. "
-            "If they are in another unit or coding, convert them and start again."
-        )
-    return encoder.with_revised(revised)
-
-
 def _recurring_parts(time: Feature, trend: bool) -> Feature | str:
     """Return the feature for those parts of a time that every fold has seen, or the reason to drop it.
 
@@ -108,7 +88,8 @@ def _recurring_parts(time: Feature, trend: bool) -> Feature | str:
     recurring = [part for part, least in _LEAST_DAYS.items() if days >= least and not (trend and part == "month")]
     if not (parts := [own for own in time.parts if own.part in recurring]):
         return "the time"
-    return replace(parts[0], parts=tuple(parts[1:]), missing=time.missing, lone_gap=time.lone_gap, shares=time.shares)
+    first = replace(parts[0], parts=tuple(parts[1:]), possible=time.possible, borderline=time.borderline)
+    return replace(first, missing=time.missing, lone_gap=time.lone_gap, shares=time.shares)
 
 
 def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str]) -> list[Feature]:

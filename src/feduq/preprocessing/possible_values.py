@@ -1,11 +1,10 @@
 """The values that a column of numbers can plausibly have, from its summed histogram. Any other makes a row unfamiliar.
 
 Each tail is continued from its outermost `min_rows` rows as a power law (Weissman 1978), to where a new row is expected
-only very rarely. A long tail thus gets a wide margin. A column of a few whole numbers is taken for codes.
+only very rarely. A long tail thus gets a wide margin, and an abrupt end a narrow one. A few whole numbers are codes.
 """
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,8 +14,8 @@ from feduq.config.settings import Settings
 from feduq.data.holdout import ENOUGH_WORKERS
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
-from feduq.data.tables.counters import names_an_amount
-from feduq.data.tables.identifiers import spoken
+from feduq.data.tables.counters import calendar_ends, counts_time
+from feduq.data.tables.number_and_date_parsing import DAY
 from feduq.encoders.table import OPEN, Feature, is_among
 from feduq.preprocessing.distributions import TAIL_ROWS, Distribution
 from feduq.statistics.counts import THIN, WITHHELD
@@ -28,18 +27,20 @@ _AIM, _MOST = 0.1, 0.25  # of `false_alarms`: what all columns together aim at, 
 _WARIER = 1000  # times fewer rows are aimed at, if that is passed
 _LEAST_REACH = math.log(10)  # a bound is passed by at most one row in ten tables of this size
 _LEAST_FACTOR = 1.5  # a bound lies at least that much further from the median than the outermost rows
-_LEAST_MARGIN, _LEAST_STEPS = 1 / 8, 3  # and beyond them by that part of the range, and by that many whole numbers
+_LEAST_MARGIN, _LEAST_STEPS = 1 / 6, 3  # and beyond them by that part of the range, and by that many whole numbers
+_ABRUPT = 0.6  # of the mean density on their side of the median, which the last rows of an abrupt end have
+_MOST_END = 1 / 8  # of the rows: where a tail must be measured on more, any end looks abrupt
 _MOST_TAIL = 0.3  # of the rows, on which a tail is measured
 _ROWS_OF_A_UNIT = 10  # that count as independent, where a column varies within units
 _STRETCHES = 50  # the units that time is taken to have
 _MOST_CODES, _MOST_UNCODED = 12, 0.02  # values of a column of codes, and the share of its rows that have rarer ones
+_MOST_GRADES = 32  # values of a scale, which has the ends of a column of codes, but not its holes
 _SMALL_COUNT = 10  # the largest median of whole numbers that are surely a count
 _NEAR_ZERO = 50  # times less than the median
 _NOISY = 3  # rows: fewer outside a column's range are chance, which the next column would have as well
-# Parts of a time go on past the end of training, up to their last value. A larger number counts time without an end.
-_CALENDAR = {"hour": 24, "weekday": 7, "day": 31, "week": 53, "month": 12, "quarter": 4, "season": 4}
-_TIME = re.compile(rf"(?<!per )\b({'|'.join(_CALENDAR)}|year|yr|date|time|timestamp|period|cycle)\b")
-_YEARS = (1800.0, 2200.0)
+_YEARS, _YEAR = 30, 365.25  # by which a year or a date may pass training's, and the days of one
+_COUNTS_ON = 10  # times its range, by which a counter of time may
+_MOST_PILES = 2  # values beyond a bound that are codes, and do not show that the column goes on there
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Caution:
     false_alarms: float
     min_rows: int
     units: int = 0  # roughly the groups, workers or stretches of time, if new rows will be of others
+    time: str = ""  # the key of the column that is the `time`
+
+    def chance(self, columns: int) -> float:
+        """Return how often a new row may lie beyond each end of one of so many columns."""
+        return _AIM * self.false_alarms / (2 * columns)
 
 
 def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
@@ -58,7 +64,8 @@ def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
         units = max(1, units, *(own.columns[group].unit_values for own in profiles.values() if group in own.columns))
     elif settings.time or settings.window:
         units = _STRETCHES
-    return Caution(settings.false_alarms, settings.min_rows, 0 if settings.holdout_by == "row" else units)
+    units *= settings.holdout_by != "row"
+    return Caution(settings.false_alarms, settings.min_rows, units, key(settings.time or ""))
 
 
 def with_possible_values(numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution) -> list[Feature]:
@@ -68,7 +75,7 @@ def with_possible_values(numbers: Sequence[Feature], found: Sequence[Distributio
     If no single column is to blame, all bounds move further out.
     """
     rows = max(1, *(own.rows for own in found))
-    chance, most = _AIM * caution.false_alarms / (2 * len(numbers)), _MOST * caution.false_alarms * rows
+    chance, most = caution.chance(len(numbers)), _MOST * caution.false_alarms * rows
     fits = _fits(numbers, found, caution, chance, most)
     if sum(own.cost for own in fits) > max(most, _NOISY):
         fits = _fits(numbers, found, caution, chance / _WARIER, most)
@@ -82,12 +89,7 @@ def _fits(
     numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution, chance: float, most: float
 ) -> list["_Fit"]:
     """Bound each column, and relax the noisiest ones while more than `most` rows lie outside."""
-    choices = [
-        _Rule(number.name, caution, chance).choices(own)
-        if number.kind == "number" and not number.clock
-        else iter([_Fit()])
-        for number, own in zip(numbers, found, strict=True)
-    ]
+    choices = [_Rule(number, caution, chance).choices(own) for number, own in zip(numbers, found, strict=True)]
     fits = [*map(next, choices)]
     while sum(costs := [own.cost for own in fits]) > most and max(costs) >= _NOISY:
         at = int(np.argmax(costs))
@@ -114,17 +116,28 @@ def with_rare_flagged(
     return result
 
 
-def widened(numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution) -> list[Feature]:
-    """Return a model's features such that they also admit what is usual among other rows."""
-    result = []
-    for old, new, values in zip(numbers, with_possible_values(numbers, found, caution), found, strict=True):
-        if not old.possible:
-            result.append(new)
-        elif values.counts[~is_among(_points(values), old.possible)].sum() < caution.min_rows:
-            result.append(old)
-        else:
-            result.append(replace(old, possible=new.possible and _united([*old.possible, *new.possible])))
-    return result
+def widened(number: Feature, found: Distribution, caution: Caution, columns: int) -> Feature:
+    """Return one of a model's `columns` such that it also admits what is usual among other rows.
+
+    Each side and each hole is judged by itself. A code such as 999 opens just its own cell.
+    """
+    points, spans = _points(found), list(number.possible)
+    ends = [-OPEN, *np.ravel(spans).tolist(), OPEN]
+    for low, high in zip(ends[::2], ends[1::2], strict=True):
+        outside = found[(low < points) & (points < high)]
+        piles = outside[outside.counts >= caution.min_rows]
+        if len(piles.counts) <= _MOST_PILES and outside.rows - piles.rows < caution.min_rows:
+            spans += _cells(piles)
+            continue
+        own = next(_Rule(number, caution, caution.chance(columns)).choices(found)).possible or ((-OPEN, OPEN),)
+        low = max(low, min(0.0, high)) if points[0] >= 0 else low
+        spans += [(max(low, start), min(high, end)) for start, end in own if start < high and low <= end]
+    return replace(number, possible=_united(spans))
+
+
+def rows_outside(number: Feature, found: Distribution) -> int:
+    """Return how many of the rows have none of the possible values."""
+    return found[~is_among(_points(found), number.possible)].rows
 
 
 @dataclass(frozen=True)
@@ -140,13 +153,13 @@ class _Fit:
 class _Rule:
     """Finds the possible values of one column. `chance` is how often a new row may lie beyond each end."""
 
-    name: str
+    number: Feature
     caution: Caution
     chance: float
 
     def choices(self, found: Distribution) -> Iterator[_Fit]:
         """Yield ever more lenient bounds: without the wild values, with them, and none."""
-        if found.rows:
+        if found.rows and not self.number.part:
             yield self._fit(found, replace(found, has_codes=True).without_wild)
             yield self._fit(found, found)
         yield _Fit()
@@ -154,11 +167,11 @@ class _Rule:
     def _fit(self, found: Distribution, kept: Distribution) -> _Fit:
         """Return the bounds for the cells that are `kept`. Another is admitted if it is a common code such as 999."""
         common = found[(found.counts >= self.caution.min_rows) & ~np.isin(found.lows, kept.lows)]
-        codes = [*zip(common.lows.tolist(), common.highs.tolist(), strict=True)]
+        codes = _cells(common)
         spans, narrower = (_united([*self._spans(own), *codes]) for own in (kept, _without_outermost(kept)))
         inside, safe = (is_among(_points(found), own) for own in (spans, narrower))
         cost, borderline = int(found.counts[~(inside & safe)].sum()), int(found.counts[inside & ~safe].sum())
-        return _Fit(() if spans == ((-OPEN, OPEN),) else spans, cost, borderline)
+        return _Fit(spans, cost, borderline)
 
     def _spans(self, found: Distribution) -> list[Span]:
         if not found.rows:
@@ -168,12 +181,23 @@ class _Rule:
         units *= 1 if len(values) <= units else _ROWS_OF_A_UNIT
         weight = max(1.0, found.rows / units) if units else 1.0
         tails = _Tails(weight, max(self.caution.min_rows, weight), self.chance, float(_is_whole(found)))
-        spans = tails.spans(*_spread_out(found, 2 * self.caution.min_rows))
+        spread = _spread_out(found, 2 * self.caution.min_rows)
+        if self.number.kind == "date":
+            return [tails.going_on(*spread, _YEARS * _YEAR)]
+        spans = tails.spans(*spread)
+        low, high, name = spans[0][0], spans[-1][1], self.number.name
+        if self.number.clock:  # which may be a time of day
+            return [(0.0, max(DAY, high))]
         if tails.step and 1900 <= values[0] <= values[-1] <= 2100:
-            return [(min(spans[0][0], _YEARS[0]), max(spans[-1][1], _YEARS[1]))]
-        if (words := _TIME.findall(spoken(self.name))) and not names_an_amount(self.name):
-            last = min((_CALENDAR[own] for own in words if _CALENDAR.get(own, -OPEN) >= values[-1]), default=OPEN)
-            return [(min(spans[0][0], 0.0), max(last, spans[-1][1] if len(values) > _MOST_CODES else 0))]
+            return [tails.going_on(*spread, _YEARS)]
+        first, last = tails.outermost(*spread)
+        low = min(low, 0.0) if values[0] < 0 else 0.0
+        if tails.step and (ends := [end for end in calendar_ends(name) if end >= values[-1]]):
+            whole_turn = last >= min(ends) - 1
+            high = min(ends) if whole_turn or len(values) <= _MOST_CODES else max(min(ends), high)
+            return [(1.0 if values[0] == 1 and values[-1] == high else low, high)]
+        if key(name) == self.caution.time or (counts_time(name) and tails.stops(*spread)):
+            return [(low, max(high, _rounded(last + (margin := _COUNTS_ON * (last - first)), margin)))]
         return tails.as_codes(found, spans, self.caution.min_rows)
 
 
@@ -195,25 +219,46 @@ class _Tails:
         if counts.sum() < self.few:
             return [(0.0, OPEN)]
         median, least = _at(values, counts, counts.sum() / 2), _at(values, counts, self.few)
-        # A column that only happens to have had no negative value thins out toward 0, and comes close to it.
+        # In a wide, small table, some column that thins out toward 0 only happens not to have reached or passed it.
+        by_chance = self._reach(rows) > _LEAST_REACH
         thins_out = zeros + counts[values <= median / 4].sum() < self.weight * 4 * self._reach(rows)
-        by_chance = thins_out and median > _SMALL_COUNT * self.step and self._reach(rows) > _LEAST_REACH
-        zero = min(0.0, low) if by_chance else 0.0
-        # Toward 0 the distances are logarithms already, which a power law would carry too far.
-        step, most = math.log1p(self.step / median), 1 + self._reach(rows)
-        floor = math.exp(-self._bound(-np.log(values)[::-1], counts[::-1], step, most))
-        floor = min(floor, least - _LEAST_STEPS * self.step)
+        if by_chance and thins_out and zeros < _NOISY and median > _SMALL_COUNT * self.step:
+            zero = min(0.0, low)
+        else:
+            zero = 0.0 if zeros or (by_chance and thins_out) else min(self.step, values[0])
+        floor = math.exp(-self._bound(-np.log(values)[::-1], counts[::-1], math.log1p(self.step / median), logs=True))
+        floor = min(
+            floor, max(low, least / 2), least - _LEAST_STEPS * self.step
+        )  # far from 0, a tail is like any other
         floor = _rounded(floor, least - floor) if floor >= max(self.step, median / _NEAR_ZERO) else zero
         return [(0.0, 0.0)] * int(zeros >= self.few) + [(floor, self._rounded_bound(values, counts))]
+
+    def outermost(self, values: Array, counts: Array) -> Span:
+        """Return the values that the `few` lowest and the `few` highest rows reach."""
+        few = min(self.few, counts.sum() / 2)
+        return _at(values, counts, few), -_at(-values[::-1], counts[::-1], few)
+
+    def going_on(self, values: Array, counts: Array, least: float) -> Span:
+        """Return the range of a time with as much again on either side, and no less than `least`."""
+        first, last = self.outermost(values, counts)
+        margin = max(least, last - first) if counts.sum() >= 2 * self.few else OPEN
+        return _rounded(first - margin, margin), _rounded(last + margin, margin)
+
+    def stops(self, values: Array, counts: Array) -> bool:
+        """Return whether the highest rows lie nearly as densely as all above the median."""
+        rows = counts.sum()
+        tail = min(TAIL_ROWS * self.few, _MOST_TAIL * rows)
+        outer, inner, median = (-_at(-values[::-1], counts[::-1], min(own, rows)) for own in (self.few, tail, rows / 2))
+        return bool((tail - self.few) * (outer - median) >= _ABRUPT * (rows / 2 - self.few) * (outer - inner))
 
     def _rounded_bound(self, values: Array, counts: Array) -> float:
         if (bound := self._bound(values, counts, self.step)) == OPEN:
             return OPEN
-        outer = -_at(-values[::-1], counts[::-1], self.few)
+        outer = self.outermost(values, counts)[1]
         return _rounded(bound := max(bound, outer + _LEAST_STEPS * self.step), bound - outer)
 
-    def _bound(self, values: Array, counts: Array, step: float, most: float = OPEN) -> float:
-        """Return the upper bound, at `most` that many times as far out as the outermost rows.
+    def _bound(self, values: Array, counts: Array, step: float, logs: bool = False) -> float:
+        """Return the upper bound. A power law is a straight line if the values are `logs` already.
 
         Distances count from one `step` below the median, which many rows may share.
         """
@@ -226,11 +271,14 @@ class _Tails:
         centre = _at(values, counts, rows / 2) - max(step, width * 1e-9)
         if inner <= centre or width <= 0:
             return OPEN
+        rarer, measured = math.log(self.few / self.weight) + self._reach(rows), math.log(tail / self.few)
+        straight = outer + max(_LEAST_MARGIN * width, (outer - inner) * rarer / measured)
+        if tail <= _MOST_END * rows and self.stops(values, counts) and values[-1] <= straight:
+            return straight
         # The exponent is raised by what so few rows leave in doubt.
-        exponent = math.log((outer - centre) / (inner - centre)) / math.log(tail / self.few) + self.weight / tail
-        factor = math.exp(min(50.0, exponent * (math.log(self.few / self.weight) + self._reach(rows))))
-        factor = min(most, max(_LEAST_FACTOR, factor))
-        return min(OPEN, max(centre + factor * (outer - centre), outer + _LEAST_MARGIN * width))
+        exponent = 0 if logs else math.log((outer - centre) / (inner - centre)) / measured + self.weight / tail
+        factor = max(_LEAST_FACTOR, math.exp(min(50.0, exponent * rarer)))
+        return min(OPEN, max(centre + factor * (outer - centre), straight))
 
     def _reach(self, rows: float) -> float:
         """Return the logarithm of how many times rarer a row beyond a bound is than the outermost of these."""
@@ -240,7 +288,7 @@ class _Tails:
         """Return the range without the holes and the ends in which a column of codes would have had rows by now."""
         common = (found.counts >= min_rows) & _holds_whole(found)
         codes, counts, rare = found.lows[common].tolist(), found.counts[common].tolist(), found[~common]
-        if not 2 <= len(codes) <= _MOST_CODES or rare.rows > max(min_rows, _MOST_UNCODED * found.rows):
+        if not 2 <= len(codes) <= _MOST_GRADES or rare.rows > max(min_rows, _MOST_UNCODED * found.rows):
             return spans
         enough = 2 * self.weight * self._reach(found.rows)
 
@@ -249,15 +297,19 @@ class _Tails:
 
         # Beyond the last value of a count, the rows would go on falling as they did before it.
         first, last = (min(end, end**2 / beside) for end, beside in (counts[:2], counts[:-3:-1]))
-        low, high = spans[0][0], spans[-1][1]
-        lows = [max(low, codes[0] - 0.5) if is_empty(codes[0] - _LEAST_STEPS, codes[0], first) else low]
-        highs = []
-        for at in range(1, len(codes)):
-            if is_empty(codes[at - 1], codes[at], min(counts[at - 1], counts[at])):
-                highs.append(codes[at - 1] + 0.5)
-                lows.append(codes[at] - 0.5)
-        highs.append(codes[-1] + 0.5 if is_empty(codes[-1], codes[-1] + _LEAST_STEPS + 0.5, last) else high)
-        return [*zip(lows, highs, strict=True)]
+        holes = [(-OPEN, codes[0])] * is_empty(codes[0] - _LEAST_STEPS, codes[0], first)
+        holes += [(codes[-1], OPEN)] * is_empty(codes[-1], codes[-1] + _LEAST_STEPS + 0.5, last)
+        if len(codes) <= _MOST_CODES:
+            between = zip(codes, [*codes[1:], codes[-1] + 1], map(min, counts, [*counts[1:], counts[-1]]), strict=True)
+            holes += [(low, high) for low, high, expected in between if is_empty(low, high, expected)]
+        for low, high in holes:
+            parts = [own for start, end in spans for own in ((start, min(end, low)), (max(start, high), end))]
+            spans = [(start, end) for start, end in parts if start <= end and start < OPEN and end > -OPEN]
+        return spans
+
+
+def _cells(found: Distribution) -> list[Span]:
+    return [*zip(found.lows.tolist(), found.highs.tolist(), strict=True)]
 
 
 def _at(values: Array, counts: Array, rows: float) -> float:
@@ -308,10 +360,10 @@ def _without_outermost(found: Distribution) -> Distribution:
 
 
 def _united(spans: Sequence[Span]) -> tuple[Span, ...]:
-    """Return the spans in rising order, with those that touch joined."""
+    """Return the spans in rising order, with those that touch joined. There are none if they hold any value."""
     result: list[Span] = []
     for low, high in sorted(spans):
         if result and low <= result[-1][1]:
             low, high = result[-1][0], max(high, result.pop()[1])
         result.append((float(low), float(high)))
-    return tuple(result)
+    return () if result == [(-OPEN, OPEN)] else tuple(result)

@@ -11,8 +11,9 @@ from feduq.data.tables.cells import Column
 from feduq.data.tables.identifiers import spoken
 from feduq.data.tables.unit_columns import as_numbers
 
+_LAST_VALUES = {"hour": 24, "weekday": 7, "day": 31, "week": 53, "month": 12, "quarter": 4, "season": 4}
 _TIMES = (
-    "(year|yr|quarter|month|week|wk|day|hour|minute|second|period|season|cycle|step|tick|epoch)s?"
+    f"({'|'.join(_LAST_VALUES)}|year|yr|wk|minute|second|period|cycle|step|tick|epoch)s?"
     "|t|time|time ?st(ep|amp)|date|doy|elapsed|trend"
     "|jahr|monat|woche|tag|ann[ée]e|mois|jour|a[ñn]o|anno|d[ií]a|jaar|dag"
 )
@@ -32,6 +33,12 @@ def names_an_amount(name: str) -> bool:
 def counts_time(name: str) -> bool:
     """Whether the name is that of a time, such as a year or a day."""
     return bool(_TIME.search(spoken(name))) and not names_an_amount(name)
+
+
+def calendar_ends(name: str) -> list[int]:
+    """Return the last value of each part of the calendar that the name has, such as 12 for a month but not months."""
+    words = re.sub(r"\bper \w+", "", spoken(name)).split() if counts_time(name) else ()
+    return [_LAST_VALUES[word] for word in words if word in _LAST_VALUES]
 
 
 def counts_something(name: str) -> bool:

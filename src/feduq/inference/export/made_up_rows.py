@@ -10,7 +10,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest, key
 from feduq.data.tables.number_and_date_parsing import spelt_time
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature
+from feduq.encoders.table import Feature, is_among
 from feduq.inference.export.columns import InputColumn
 from feduq.inference.trained_model import TrainedModel
 
@@ -50,6 +50,7 @@ def _column(feature: Feature, spread: Array, rng: np.random.Generator) -> Any:
         named = [name for name in feature.categories if not is_digest(name)]
         return rng.choice([*named * 8, "a new category"], len(spread))
     values = feature.mean + feature.std * spread * rng.normal(size=len(spread))
+    values = np.where(is_among(values, feature.possible), values, values.round())  # or no row would have a code
     if feature.clock:
         return [*map(spelt_time, values)]
     return pd.to_datetime((values.clip(*_DAYS) * 86400).round(), unit="s") if feature.kind == "date" else values

@@ -1,6 +1,6 @@
 """The model card's section on what the model predicts, and from which input."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,12 +9,13 @@ from feduq.calibration.projection import WIDEST
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
-from feduq.encoders.table import Feature, possible_in_words, shown
+from feduq.encoders.table import OPEN, Feature, rounded_range, shown
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
 
 _MOST_NAMED = 12  # values of a column
+_CODE_WIDTH = 0.25  # of the cell by which a code such as 999 is known
 
 
 def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
@@ -31,25 +32,32 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     if not columns:
         return [" ".join(sentences)]
     shares = _category_shares(record, calibrated.distance)
-    rows = [
-        (text(own.name), own.kind, _values(own, shares.get(own)), "yes" if own.missing else "no") for own in columns
-    ]
+    flags_numbers = calibrated.calibration and any(calibrated.calibration.flags_novel[2:])
+    cells = {
+        "Column": [text(own.name) for own in columns],
+        "Kind": ["time" if own.clock else own.kind for own in columns],
+        "Usual values": [_values(own, shares.get(own)) for own in columns],
+        "Possible values": [*map(_possible, columns)] if flags_numbers and any(own.possible for own in columns) else [],
+        "Gaps expected": ["yes" if own.missing or own.admits_gaps else "no" for own in columns],
+    }
+    cells = {heading: own for heading, own in cells.items() if own}
     notes = ["A column's commonest categories come first."] if shares else []
     if any(own.usual for own in columns):
         notes.append("A usual range holds about 95% of the values, or less where the rows were few.")
-    flags_numbers = calibrated.calibration and any(calibrated.calibration.flags_novel[2:])
-    if bounded := [f"{text(own.name)}: {possible_in_words(own)}" for own in columns if own.possible and flags_numbers]:
-        notes.append(f"A number outside these makes its row unfamiliar. {'; '.join(bounded)}.")
+    if "Possible values" in cells:
+        notes.append("A value that is not among the possible ones makes its row unfamiliar.")
     if marks := config.get("missing"):
         notes.append(f"These count as gaps, in all columns or as column:value: {listing(map(quoted, marks), 30)}.")
     if record.names_path("schema") or record.names_path("start_from"):
         notes.append("The table may come from a declared schema or an earlier model, and not from these rows.")
-    return [" ".join(sentences), table(("Column", "Kind", "Usual values", "Gaps expected"), rows), " ".join(notes)]
+    return [" ".join(sentences), table([*cells], zip(*cells.values(), strict=True)), " ".join(notes)]
 
 
 def _category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
-    """Return the shares of each column's categories among the training rows, where the distance holds them."""
+    """Return the shares of each column's categories among the training rows, where the model holds them."""
     encoder = record.setup.schema.encoder
+    if shares := {own: np.array(own.shares) for own in encoder.table_features if own.categories and own.shares}:
+        return shares
     if distance is None or record.setup.private or not encoder.table_features:
         return {}
     # The distance adds further inputs onto the first `WIDEST`, and then has no means of single ones.
@@ -69,8 +77,26 @@ def _values(feature: Feature, shares: Array | None = None) -> str:
         return " to ".join(shown(feature, end) for end in feature.usual) or f"around {shown(feature, feature.mean)}"
     if not feature.usual:
         return "not recorded"
-    digits = 2 - math.floor(math.log10(feature.usual[1] - feature.usual[0]))  # three of the range's width
-    return " to ".join(f"{round(end, digits):z,.15g}" for end in feature.usual)
+    return " to ".join(f"{end:z,.15g}" for end in rounded_range(feature.usual[0], feature.usual[1], 3))
+
+
+def _possible(feature: Feature) -> str:
+    """Return the values that do not by themselves make a row unfamiliar."""
+    if feature.kind == "category" and not feature.expects_unlisted:
+        return "those that it knows"
+
+    def word(end: float) -> str:
+        if feature.kind == "date" or feature.clock:
+            return shown(replace(feature, part=None), end)
+        return f"{end:z,.6g}" if abs(end) < 1e5 else f"{end:,.0f}"
+
+    def words(low: float, high: float) -> str:
+        if max(-low, high) >= OPEN:
+            return f"{word(high)} or less" if high < OPEN else f"{word(low)} or more"
+        is_code = len(feature.possible) > 1 and low and low % 1 == 0 and high - low <= _CODE_WIDTH
+        return word(low) if is_code or low == high else f"{word(low)} to {word(high)}"
+
+    return "; ".join(words(*span) for span in feature.possible) or "any"
 
 
 def _categories(feature: Feature, shares: Array | None) -> str:
