@@ -187,6 +187,11 @@ def test_one_impossible_cell_makes_a_single_row_unfamiliar_and_is_its_reason(num
     assert not model._model.schema.novel(model._model.read(NEW).x).any()
 
 
+def test_a_column_with_many_impossible_values_gets_a_warning_since_its_others_are_in_doubt_too():
+    with pytest.warns(FeduqWarning, match='"pain" lies outside what is possible in 25% of the rows'):
+        fitted(numbers="bins").predict(NEW.assign(pain=np.arange(400) % 4))
+
+
 def test_a_saved_model_keeps_its_bounds_and_its_card_shows_them(tmp_path):
     fitted(numbers="bins").save(tmp_path / "model")
     assert share(feduq.load(tmp_path / "model"), NEW.assign(pain=5)) == 1

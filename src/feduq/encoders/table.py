@@ -26,7 +26,7 @@ FARTHEST = 1e6  # standard deviations: absurd enough, and far from overflowing f
 OPEN = 1e300  # the end of a range that has none, since JSON has no infinity
 
 _MIDDLES: tuple[Callable[[Array], Any], ...] = (np.mean, np.median)
-_MANY_IMPOSSIBLE = 0.2  # of a column's values, which puts the others in doubt too
+_MANY_IMPOSSIBLE = 0.1  # of a column's values, which puts the others in doubt too
 
 DatePart = Literal["weekday", "month", "hour"]
 
@@ -209,13 +209,16 @@ class TableEncoder(Encoder):
             if feature.kind != "number":
                 continue
             values = feature_values(feature, x)
-            offsets = values[~np.isnan(values)] - feature.mean
-            if len(offsets) < 20:
+            if len(values := values[~np.isnan(values)]) < 20:
                 continue
-            impossible = np.mean(~is_among(values[~np.isnan(values)], feature.possible)) > _MANY_IMPOSSIBLE
-            if impossible or all(abs(middle(offsets)) > 2 * feature.std for middle in _MIDDLES):
-                usual = f"its mean in training, {shown(feature, float(f'{feature.mean:.4g}'))}"
-                warn(f'{x.cells.origin}: "{feature.name}" lies far from {usual}. Is it in another unit?')
+            where = f'{x.cells.origin}: "{feature.name}"'
+            if all(abs(middle(values) - feature.mean) > 2 * feature.std for middle in _MIDDLES):
+                mean = shown(feature, feature.mean) if feature.clock else f"{feature.mean:.4g}"
+                warn(f"{where} lies far from its mean in training, {mean}. Is it in another unit?")
+            elif (share := np.mean(~is_among(values, feature.possible))) > _MANY_IMPOSSIBLE:
+                warn(
+                    f"{where} lies outside what is possible in {share:.0%} of the rows. Is it in another unit or coding?"
+                )
 
     @property
     def settings(self) -> dict[str, Any]:
