@@ -122,6 +122,11 @@ def test_other_rows_widen_just_the_side_that_they_need_and_a_code_opens_nothing_
     assert not is_among(np.array(impossible), new.possible).any()
 
 
+def test_a_code_that_few_of_the_other_rows_have_is_no_new_value():
+    old, (found,) = Feature("ill", "number", possible=((0, 0), (1, 1))), distributions(np.arange(300) < 8)
+    assert widened(old, found, Caution(0.05, 5), 16) == old
+
+
 def test_the_borderline_rows_are_those_that_would_lie_outside_had_they_been_left_out():
     x = np.repeat([1.0, 2, 3, 4], [20, 20, 20, 1])
     left_out = [outside(bounded(np.delete(x, at)), x[at, None, None])[0] for at in (0, 20, 40, 60)]

@@ -36,7 +36,7 @@ _STRETCHES = 50  # the units that time is taken to have
 _MOST_CODES, _MOST_UNCODED = 12, 0.02  # values of a column of codes, and the share of its rows that have rarer ones
 _MOST_GRADES = 32  # values of a scale, which has the ends of a column of codes, but not its holes
 _SMALL_COUNT = 10  # the largest median of whole numbers that are surely a count
-_NEAR_ZERO = 50  # times less than the median
+_NEAR_ZERO = 20  # times less than the median
 _NOISY = 3  # rows: fewer outside a column's range are chance, which the next column would have as well
 _YEARS, _YEAR = 30, 365.25  # by which a year or a date may pass training's, and the days of one
 _COUNTS_ON = 10  # times its range, by which a counter of time may
@@ -121,10 +121,10 @@ def widened(number: Feature, found: Distribution, caution: Caution, columns: int
 
     Each side and each hole is judged by itself. A code such as 999 opens just its own cell.
     """
-    points, spans = _points(found), list(number.possible)
+    points, spans, beyond = _points(found), list(number.possible), _is_outside(number, found)
     ends = [-OPEN, *np.ravel(spans).tolist(), OPEN]
     for low, high in zip(ends[::2], ends[1::2], strict=True):
-        outside = found[(low < points) & (points < high)]
+        outside = found[beyond & (low < points) & (points < high)]
         piles = outside[outside.counts >= caution.min_rows]
         if len(piles.counts) <= _MOST_PILES and outside.rows - piles.rows < caution.min_rows:
             spans += _cells(piles)
@@ -137,7 +137,14 @@ def widened(number: Feature, found: Distribution, caution: Caution, columns: int
 
 def rows_outside(number: Feature, found: Distribution) -> int:
     """Return how many of the rows have none of the possible values."""
-    return found[~is_among(_points(found), number.possible)].rows
+    return found[_is_outside(number, found)].rows
+
+
+def _is_outside(number: Feature, found: Distribution) -> Array:
+    """Return a mask of the cells with no possible value. A wide cell that holds a code is taken to have just that."""
+    ends = np.ravel(number.possible)
+    has_code = ((found.lows[:, None] <= ends) & (ends < found.highs[:, None])).any(1) & _is_whole(found)
+    return ~(has_code | is_among(_points(found), number.possible))
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _values(feature: Feature, shares: Array | None = None) -> str:
 def _possible(feature: Feature) -> str:
     """Return the values that do not by themselves make a row unfamiliar."""
     if feature.kind == "category" and not feature.expects_unlisted:
-        return "those that it knows"
+        return "the known ones"
 
     def word(end: float) -> str:
         if feature.kind == "date" or feature.clock:
