@@ -13,7 +13,8 @@ from feduq import FeduqError
 from feduq.config.settings import parse_settings
 from feduq.deploy import wire
 from feduq.deploy.site.epsilon_ceiling import Ceiling
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.privacy.renyi_filter import RenyiFilter
 

@@ -7,7 +7,8 @@ from samples import DOSE, risks
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.deploy import wire
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import Refusal
 from feduq.statistics.held_out import ErrorSums
 from feduq.statistics.moments import InputHistograms, SpreadSums

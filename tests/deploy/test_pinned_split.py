@@ -17,7 +17,8 @@ from feduq import FeduqError
 from feduq.data.holdout import Holdout
 from feduq.deploy import masks, wire
 from feduq.deploy.wire import Masking, QueryRequest, SiteReply, SiteRequest
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.federation.fixed_point import from_words
 from feduq.federation.protocol import Assignment, LocalTraining, Noise, Setup, TrainRequest
 from feduq.inference.predictor import unwrap

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from samples import blobs
 
 import feduq
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.inference.model_card import card, inputs
 from feduq.inference.predictor import unwrap
 from feduq.methods.registry import METHODS

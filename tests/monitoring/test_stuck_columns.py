@@ -9,7 +9,7 @@ import pytest
 from samples import SCHEMA, patients
 
 import feduq
-from feduq.encoders.table import rounded_shares
+from feduq.encoders.feature import rounded_shares
 from feduq.monitoring.report import write_drift_report
 from feduq.monitoring.stuck_columns import Runs
 

@@ -13,7 +13,7 @@ import feduq
 from feduq import FeduqWarning
 from feduq.calibration.detector import as_if_new
 from feduq.calibration.private_calibration import STRANGENESS_BINS, PrivateSums, _alarm_threshold, noise_of
-from feduq.encoders.table import Feature, is_among
+from feduq.encoders.feature import Feature, is_among
 from feduq.inference.export.columns import input_columns
 from feduq.inference.export.graph import Graph
 from feduq.inference.export.inputs import add_inputs, input_values

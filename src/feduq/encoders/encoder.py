@@ -15,7 +15,7 @@ from feduq.data.rows import Array
 from feduq.pretrained.backbone import Backbone
 
 if TYPE_CHECKING:
-    from feduq.encoders.table import Feature
+    from feduq.encoders.feature import Feature
 
 _CHUNK = 2**18  # values that are held in float64 at a time
 

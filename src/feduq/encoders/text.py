@@ -12,7 +12,8 @@ from torch import Tensor
 
 from feduq.data.rows import Array
 from feduq.data.tables.table import Table
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import Refusal, warn
 from feduq.pretrained.backbone import Backbone
 from feduq.pretrained.features import text_features, warn_of_long_texts

@@ -11,7 +11,8 @@ from torch import Tensor
 from feduq.data.rows import Array
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import series_of, warn_of_disorder
-from feduq.encoders.table import TableEncoder, may_be_novel, novel_cells
+from feduq.encoders.feature import may_be_novel, novel_cells
+from feduq.encoders.table import TableEncoder
 
 
 @dataclass(frozen=True)

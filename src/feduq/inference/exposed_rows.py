@@ -11,7 +11,7 @@ from feduq.calibration.mahalanobis import Distance
 from feduq.calibration.projection import WIDEST
 from feduq.config.settings import Settings
 from feduq.data.rows import Array
-from feduq.encoders.table import FARTHEST, Feature
+from feduq.encoders.feature import FARTHEST, Feature
 from feduq.inference.trained_model import Record
 
 

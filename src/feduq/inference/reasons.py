@@ -16,16 +16,8 @@ from feduq.data.rows import Array, parts_of
 from feduq.data.tables.column_names import is_digest, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import (
-    Feature,
-    TableEncoder,
-    cell_values,
-    feature_values,
-    may_be_novel,
-    novel_cells,
-    rounded_range,
-    shown,
-)
+from feduq.encoders.feature import Feature, cell_values, feature_values, may_be_novel, novel_cells, rounded_range, shown
+from feduq.encoders.table import TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from feduq.calibration.sample_size import warn_of_too_few
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import listing, warn, warn_of_data
 from feduq.inference.model_card.promises import new_rows
 from feduq.jobs.fitting import Fitting

@@ -21,7 +21,7 @@ from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import key
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import Table
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel

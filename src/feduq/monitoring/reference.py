@@ -12,7 +12,7 @@ from feduq.config.settings import parse_settings
 from feduq.data.holdout import THRESHOLD_SHARE
 from feduq.data.rows import Array
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import listing
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.two_sample_tests import LEAST_SIZE, Moments, Shares

@@ -11,7 +11,7 @@ import numpy as np
 from feduq.data.rows import Array, Rows
 from feduq.data.unusual_values import Bounds
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import FARTHEST, Feature
+from feduq.encoders.feature import FARTHEST, Feature
 from feduq.monitoring.reference import column_places
 from feduq.monitoring.sums import column_values
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feduq.data.rows import Array
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.monitoring.two_sample_tests import Change, Moments, Shares
 
 _SHORTEST = 20  # rows of a run

@@ -10,7 +10,8 @@ from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.column_names import category, digest, tidy
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, TableEncoder, feature_values
+from feduq.encoders.feature import Feature, feature_values
+from feduq.encoders.table import TableEncoder
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.groups import Sums
 from feduq.monitoring.reference import EMPTY, Reference

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.monitoring.groups import Sums
 from feduq.monitoring.reference import Parts, Reference
 from feduq.monitoring.stuck_columns import Runs, stuck_at_an_end, stuck_throughout

@@ -14,7 +14,8 @@ from feduq.checkpoints.migrations import Rules
 from feduq.config.config_file import unfit_optimizers
 from feduq.config.settings import DECISIONS, FIELDS, OWN, READING, SHAPING, parse_settings
 from feduq.data.tables.column_names import key
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.inference.model_files import load_model

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from feduq.data.tables.column_names import digest, is_digest
+from feduq.encoders.feature import Feature
 from feduq.encoders.registry import AnyEncoder
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.table import TableEncoder
 from feduq.errors import listing, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import pooled_distributions

@@ -11,7 +11,8 @@ from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import digest, key
 from feduq.data.tables.counters import counts_something
 from feduq.data.tables.identifiers import HARMLESS, ROW_NUMBER
-from feduq.encoders.table import Feature, TableEncoder, rounded_shares
+from feduq.encoders.feature import Feature, rounded_shares
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Query

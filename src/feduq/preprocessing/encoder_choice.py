@@ -8,9 +8,10 @@ import numpy as np
 from feduq.config.settings import Settings
 from feduq.data.tables.windows import series_columns
 from feduq.encoders.array import ArrayEncoder, holds_signals
+from feduq.encoders.feature import Feature
 from feduq.encoders.pretrained_image import PretrainedImageEncoder
 from feduq.encoders.registry import ENCODERS, AnyEncoder, make_encoder
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.table import TableEncoder
 from feduq.encoders.text import TextEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError

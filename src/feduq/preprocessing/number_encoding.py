@@ -8,7 +8,8 @@ from typing import get_args
 import numpy as np
 
 from feduq.config.settings import DataSettings
-from feduq.encoders.table import DatePart, Feature, TableEncoder, rounded_shares
+from feduq.encoders.feature import DatePart, Feature, rounded_shares
+from feduq.encoders.table import TableEncoder
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions
 from feduq.preprocessing.possible_values import Caution, with_possible_values

@@ -16,7 +16,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
 from feduq.data.tables.counters import calendar_ends, counts_time
 from feduq.data.tables.number_and_date_parsing import DAY
-from feduq.encoders.table import OPEN, Feature, is_among
+from feduq.encoders.feature import OPEN, Feature, is_among
 from feduq.preprocessing.distributions import TAIL_ROWS, Distribution
 from feduq.statistics.counts import THIN, WITHHELD
 from feduq.statistics.profiles import Profile

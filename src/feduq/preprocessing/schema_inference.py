@@ -10,7 +10,7 @@ from feduq.config.settings import Settings
 from feduq.data.checksums import joint_fingerprint
 from feduq.data.row_sketch import Sketch
 from feduq.data.times import Clock
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature

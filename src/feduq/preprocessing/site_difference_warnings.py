@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from feduq.config.settings import DataSettings
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import listing, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.federation.queries import Statistic

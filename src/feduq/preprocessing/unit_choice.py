@@ -11,7 +11,8 @@ from feduq.data.tables.column_names import key
 from feduq.data.tables.counters import counts_time
 from feduq.data.tables.unit_columns import ENOUGH_VALUES, may_be_group, numbers_a_unit, time_order
 from feduq.data.times import STRETCHES, Clock
-from feduq.encoders.table import Feature, TableEncoder
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import Distribution, pooled_distributions

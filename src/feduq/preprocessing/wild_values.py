@@ -7,7 +7,7 @@ import numpy as np
 
 from feduq.data.rows import Rows
 from feduq.data.tables.table import Table
-from feduq.encoders.table import Feature, feature_values, shown
+from feduq.encoders.feature import Feature, feature_values, shown
 from feduq.errors import listing, warn_of_data
 from feduq.preprocessing.distributions import Distribution
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from feduq.data.labels import Label
 from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows, parts_of
+from feduq.encoders.feature import Feature
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
-from feduq.encoders.table import Feature
 from feduq.errors import Refusal
 from feduq.tasks.registry import TASKS, AnyTask
 

@@ -12,8 +12,9 @@ from feduq.config.config_file import read_toml
 from feduq.data.labels import Label, plain, shared_order
 from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import category, key, tidy
+from feduq.encoders.feature import OPEN, Feature
 from feduq.encoders.registry import AnyEncoder
-from feduq.encoders.table import OPEN, Feature, TableEncoder
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, nearest
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import AnyTask

@@ -15,7 +15,8 @@ from feduq.data.labels import group_keys, positions
 from feduq.data.relabelling import relabelled
 from feduq.data.tables.column_names import digest
 from feduq.data.tables.number_and_date_parsing import parse_times
-from feduq.encoders.table import Feature, TableEncoder, feature_values
+from feduq.encoders.feature import Feature, feature_values
+from feduq.encoders.table import TableEncoder
 from feduq.inference.predictor import unwrap
 from feduq.planning.datasets import by_owner
 from feduq.sklearn import FederatedRegressor

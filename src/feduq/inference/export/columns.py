@@ -12,7 +12,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import category, digest, is_digest, key
 from feduq.data.tables.table import Table
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import FeduqError, listing, warn
 from feduq.inference.export.outputs import OUTPUTS, empty_answer, output_keys
 from feduq.inference.trained_model import TrainedModel

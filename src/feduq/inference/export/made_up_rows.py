@@ -10,7 +10,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest, key
 from feduq.data.tables.number_and_date_parsing import spelt_time
 from feduq.encoders.encoder import Encoder
-from feduq.encoders.table import Feature, is_among
+from feduq.encoders.feature import Feature, is_among
 from feduq.inference.export.columns import InputColumn
 from feduq.inference.trained_model import TrainedModel
 

@@ -12,7 +12,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import category, key
 from feduq.data.tables.number_and_date_parsing import parse_numbers
 from feduq.data.tables.table import Table
-from feduq.encoders.table import FARTHEST, DatePart, Feature
+from feduq.encoders.feature import FARTHEST, DatePart, Feature
 from feduq.inference.export.columns import InputColumn, category_names, check_category_names
 from feduq.inference.export.graph import ROWS, Encoded, Graph, Value
 from feduq.inference.export.spellings import as_numbers, index_among, is_missing

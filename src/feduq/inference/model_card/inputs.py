@@ -9,7 +9,7 @@ from feduq.calibration.projection import WIDEST
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
-from feduq.encoders.table import OPEN, Feature, rounded_range, shown
+from feduq.encoders.feature import OPEN, Feature, rounded_range, shown
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
