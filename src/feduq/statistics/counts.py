@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class CategoryCounts(Statistic[dict[str, dict[str, int]]]):
     """
 
     columns: tuple[str, ...]
-    digests: dict[str, list[str]] | None = None
+    digests: dict[str, list[str]] | None = field(default=None, hash=False)
 
     @property
     def reads_columns(self) -> Sequence[str]:

@@ -90,7 +90,9 @@ def test_a_table_is_encoded_as_in_python():
     inputs["seen"] = ((x["seen"] - pd.Timestamp(0)) / pd.Timedelta(days=1)).to_numpy()
     got = encoded(model, x, inputs)
     assert_encoded_alike(got, model, x)
-    assert np.argwhere(got["novel"]).tolist() == [[5, 0], [6, 2], [7, 1], [8, 0], [9, 0]]
+    assert np.argwhere(got["novel"][:, :2]).tolist() == [[5, 0], [7, 1], [8, 0], [9, 0]]
+    assert got["novel"][[0, 5, 6, 200, 399], 2].tolist() == [True, False, True, False, True]
+    np.testing.assert_array_equal(got["novel"], model.schema.novel(model.read(x).x))
 
 
 def test_categories_that_are_known_by_a_hash_need_rows_that_name_them():
