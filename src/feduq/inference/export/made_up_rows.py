@@ -50,6 +50,8 @@ def _column(feature: Feature, spread: Array, rng: np.random.Generator) -> Any:
         named = [name for name in feature.categories if not is_digest(name)]
         return rng.choice([*named * 8, "a new category"], len(spread))
     values = feature.mean + feature.std * spread * rng.normal(size=len(spread))
+    if feature.part and feature.possible:  # the mean is that of the part, and so a day in 1970
+        values += np.mean(feature.possible[0])
     values = np.where(is_among(values, feature.possible), values, values.round())  # or no row would have a code
     if feature.clock:
         return [*map(spelt_time, values)]
