@@ -12,7 +12,7 @@ from feduq.data.codes import is_padded, paddings
 from feduq.data.labels import plain
 from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import category, digest, is_digest, key
-from feduq.encoders.table import Feature
+from feduq.encoders.feature import Feature
 from feduq.errors import listing
 
 _MANY = 20  # cells, from which it is no chance that they all lack something

@@ -12,8 +12,8 @@ from feduq.data.labels import Label
 from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows, parts_of
 from feduq.encoders.altered_codes import AlteredCodes
+from feduq.encoders.feature import Feature
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
-from feduq.encoders.table import Feature
 from feduq.errors import FeduqError, Refusal, warn
 from feduq.tasks.registry import TASKS, AnyTask
 
