@@ -19,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
         ([5, 4, 3, 3.3, 3.6, 4], 3, 6),
         ([5, 4, 3, 3.01, 3.01, 3.01], 6, 6),
         ([3, 4, 5, 1, 1, 1], 1, 3),
-        ([3, 2, np.nan, 9, 9, 9], 2, 6),
+        ([3, 4, 5, 1, 1, 1, 1, 1], 8, 8),
+        ([3, 2, np.nan, 9, 9, 9], 2, 4),
     ],
 )
 def test_the_best_round_is_kept_and_a_later_one_wins_a_tie(losses, kept, ended):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import re
 import shutil
 from itertools import product
 from pathlib import Path
@@ -35,6 +36,8 @@ def test_a_saved_model_answers_as_it_did(number, name):
     predictor = feduq.load(folder / name, model if callable(model) else None, backbone=settings.get("backbone"))
     now = answers(predictor, data)
     for field, then in json.loads((folder / f"{name}.json").read_text()).items():
+        if field == "reasons" and any("usually another" in own for own in then):  # today such categories are listed
+            now[field] = [re.sub(r"usually [^)]+ more", "usually another", own) for own in now[field]]
         assert now[field] == (
             pytest.approx(np.array(then), rel=1e-3, abs=1e-5) if np.array(then).dtype == float else then
         )

@@ -98,7 +98,7 @@ def test_other_columns_join_the_text_and_are_named_as_reasons(fit):
     assert run["accuracy"] > 0.7
     assert set(list(run["importance"])[:2]) == {"message", "age"}
     odd = with_age(TEST)[:2].assign(age=[900, 50], message=["bread soup rice", ""])
-    assert [own[:16] for own in predictor.predict(odd).reasons] == ["age is 900 (usua", "message is empty"]
+    assert [own[:16] for own in predictor.predict(odd).reasons] == ["age is 900, whic", "message is empty"]
 
 
 def test_a_long_text_is_cut_with_a_warning_and_an_empty_one_is_a_gap(fit):

@@ -201,7 +201,7 @@ def test_codes_with_leading_zeros_and_times_of_day_are_encoded_as_in_python():
     clocks = [f"{minute // 60}:{minute % 60:02}" for minute in range(0, 1440, 12)]
     train = pd.DataFrame({"code": ["0117", "117", "0389", "25"] * 30, "at": clocks, "y": rng.random(120) < 0.5})
     model = unwrap(feduq.fit("linear", train, target="y", method="global", missing=["77400"], **QUICK))  # is no time
-    codes = ["0117", "117", "117.0", "00117", "389", "0389", "025"]
+    codes = ["0117", "117", "117.0", "00117", "00389", "0389", "025"]
     inputs = {"code": np.array(codes, object), "at": np.full(7, 77400.0)}
     new = pd.DataFrame({"code": codes, "at": "9:30 PM"})
     assert_encoded_alike(encoded(model, None, inputs), model, new)
