@@ -1,7 +1,7 @@
-"""Traffic on MNIST: dynamic averaging and more workers with the mlp, and calibration with the cnn.
+"""Traffic on MNIST: dynamic averaging and more workers with the mlp, and the width of the distance with the cnn.
 
 Usage: python benchmarks/traffic.py DATA_FOLDER [PART ...]
-The parts are tune, dynamic, hardness, bytes, steps, calibration, widths and category.
+The parts are tune, dynamic, hardness, bytes, steps, widths and category.
 The folder holds mnist_train.npz, mnist_test.npz and kmnist_test.npz. `tune` is `dynamic` over several thresholds,
 on the last 10,000 training rows in place of the test set. `widths` uses only training rows too, and `category` no data.
 """
@@ -107,19 +107,6 @@ def steps(folder):
             print(f"{workers} workers: {round(count * 2**0.5)} steps are too few", flush=True)
 
 
-def calibration(folder):
-    """The default cnn with 20 workers. `fit` ends with a check on the held-out rows, which counts as calibration."""
-    predictor = feduq.fit("cnn", read(folder, "mnist_train"), workers=20)
-    figures = feduq.evaluate(predictor, read(folder, "mnist_test"), {"kmnist": read(folder, "kmnist_test")[0]})
-    print(
-        f"calibration {figures['calibration_bytes'] / 1e6:.1f} MB, "
-        f"training {(figures['bytes_up'] + figures['bytes_down']) / 1e6:.1f} MB, accuracy {figures['accuracy']:.2%}, "
-        f"KMNIST by distance {figures['ood']['kmnist']['distance']['auroc']:.5f}, "
-        f"KMNIST marked {figures['unfamiliar']['kmnist']:.2%}, "
-        f"MNIST marked {figures['status']['unfamiliar']['share']:.2%}"
-    )
-
-
 def widths(folder):
     """The cnn learns eight digits in the first 25,000 training rows, and the others are sought in the last 8,000."""
     x, y = read(folder, "mnist_train")
@@ -152,7 +139,7 @@ def category(_):
 
 
 if __name__ == "__main__":
-    for part in (tune, dynamic, hardness, bytes, steps, calibration, widths, category):
+    for part in (tune, dynamic, hardness, bytes, steps, widths, category):
         if part.__name__ in sys.argv[2:] or (len(sys.argv) == 2 and part is not tune):
             print(part.__name__)
             part(Path(sys.argv[1]))

@@ -32,7 +32,7 @@ print(f"The set holds the true label for {p.sets[range(len(y_test)), y_test].mea
 print(f"Of the eights and nines, {(strange.status == 'unfamiliar').mean():.1%} are marked unfamiliar.")
 
 figure, axes = plt.subplots(1, 2, figsize=(8, 2.6), layout="constrained")
-for ax, score in zip(axes, ["entropy", "distance"], strict=True):
+for ax, score in zip(axes, ["entropy", "ood_score"], strict=True):
     ax.hist([p.scores[score], strange.scores[score]], bins=20, label=["digits 0 to 7", "eights and nines"])
     ax.set(xlabel=score, ylabel="rows")
 axes[0].legend()
@@ -48,7 +48,7 @@ comparison = feduq.compare(
     rounds=30,
     repeats=3,
 )
-columns = ["accuracy", "ood.strange.entropy.auroc", "ood.strange.distance.auroc", "bytes_up"]
+columns = ["accuracy", "ood.strange.entropy.auroc", "ood.strange.ood_score.auroc", "bytes_up"]
 print(comparison.to_frame().groupby("method", sort=False)[columns].mean().round(3).to_string())
 comparison.save("digits", overwrite=True)
 

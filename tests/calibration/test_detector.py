@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
+from sklearn.datasets import load_digits
 from torch import nn
 
 import feduq
@@ -75,8 +76,9 @@ def test_the_score_of_your_own_network_is_that_of_a_slow_loop_over_the_pooled_ro
 
     def parts(rows):
         found = [predictor.predict(rows).scores["distance"]]
-        for known, own in zip(seen(x), seen(rows), strict=True):
-            known, own = known / known.std(0), own / known.std(0)
+        for known, own, least in zip(seen(x), seen(rows), (0.01, 1), strict=True):
+            spread = known.std(0).clip(min=least * known.std(0).mean())
+            known, own = known / spread, own / spread
             means, size = np.array([known[y == k].mean(0) for k in (0, 1)]), known.shape[1]
             covariance, shrinkage = np.cov((known - means[y]).T, bias=True), size / (size + len(x))
             inverse = np.linalg.inv((1 - shrinkage) * covariance + shrinkage * covariance.trace() / size * np.eye(size))
@@ -89,6 +91,15 @@ def test_the_score_of_your_own_network_is_that_of_a_slow_loop_over_the_pooled_ro
     median, high = np.quantile(parts(x), [0.5, 0.9], 0, method="inverted_cdf")
     expected = np.maximum(0, 1 + (parts(new) - median) / (high - median)) @ [0.5, 0.5, 0.5, 1]
     assert predictor.predict(new).scores["ood_score"] == pytest.approx(expected, rel=0.03, abs=0.05)
+
+
+def test_pixels_that_few_rows_move_do_not_use_up_the_false_alarms():
+    def mlp():
+        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
+
+    x, y = load_digits(return_X_y=True)
+    model = feduq.fit(mlp, (x[y > 1] / 16, y[y > 1]), **QUICK | {"rounds": 10})
+    assert np.mean(model.predict(x[y <= 1] / 16).status == "unfamiliar") > 0.35
 
 
 def test_saving_masks_and_other_batches_leave_the_score_as_it_is(cnn, tmp_path):

@@ -68,7 +68,8 @@ class Detector:
         """Return the detector whose parts are scaled by a histogram of the `log_parts`, with one group for each."""
         edges = [[own.edge(int(share * own.weights.sum())) for share in (0.5, 0.9)] for own in found.tallies()]
         median, high = torch.tensor(edges, dtype=torch.float64).clamp(-_LARGEST_LOG, _LARGEST_LOG).T
-        weights = [_LAST_WEIGHT, *[1 / len(self.layers)] * len(self.layers), _SPREAD_WEIGHT * with_spread]
+        last, spread = (_LAST_WEIGHT, _SPREAD_WEIGHT) if with_spread else (_LAST_WEIGHT + _SPREAD_WEIGHT, 0)
+        weights = [last, *[1 / len(self.layers)] * len(self.layers), spread]
         scales = torch.stack([median, (high - median).clamp(min=_NARROWEST), median.new_tensor(weights)])
         return replace(self, scales=scales)
 

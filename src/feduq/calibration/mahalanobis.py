@@ -172,11 +172,15 @@ def fit_distance(
     return Distance(factor, whitened, overall, mean, sizes, projection, levels, rows, counts)
 
 
-def fit_layer_distance(counts: Tensor, sums: Tensor, gram: Tensor) -> Distance:
-    """Fit the distance on values that have different units, and so are standardised before the shrinkage."""
+def fit_layer_distance(counts: Tensor, sums: Tensor, gram: Tensor, flat: bool = False) -> Distance:
+    """Fit the distance on values that have different units, and so are standardised before the shrinkage.
+
+    `flat` values are single units or pixels. One that is nearly always 0 is not scaled up, or the few ordinary rows
+    that move it would use up the false alarms.
+    """
     rows = counts.sum()
     spread = (gram.diagonal() / rows - (sums.sum(0) / rows).square()).clamp(min=0).sqrt()
-    spread = spread.clamp(min=_LEAST_SPREAD * float(spread.mean()) + 1e-12)
+    spread = spread.clamp(min=(1 if flat else _LEAST_SPREAD) * float(spread.mean()) + 1e-12)
     fitted = fit_distance(counts, sums / spread, gram / torch.outer(spread, spread), 0)
     factor = packed([fitted.whitening / spread[:, None]]).float()
     means = (sums / counts[:, None])[counts > 0] @ triangular(factor, fitted.blocks)

@@ -29,6 +29,11 @@ class InnerLayer:
         """The number of values once they are folded."""
         return min(self.values, _WIDEST)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether its input has no positions, and so is its own summary."""
+        return isinstance(self.layer, nn.Linear) and self.values == self.layer.in_features
+
 
 def find_inner_layers(module: nn.Module, head: nn.Module | None, examples: Sequence[Tensor]) -> list[InnerLayer]:
     """Return up to eight layers, in the order of their calls, that get one entry for each row of each example.
