@@ -259,5 +259,10 @@ class CommonRows:
 def _cut_off(values: Tensor, min_rows: int) -> Tensor:
     if min_rows == 1 or not values.numel() or not values.isfinite().all():
         return values
-    numbers = values.float().numpy()
-    return torch.from_numpy(Bounds.of(numbers, min_rows).cut_off(numbers))
+    numbers = values.float().numpy().copy()
+    # A row holds at most the squared range of a column's sum of squares. Where many hold that much, none is unusual.
+    offsets = numbers - numbers.mean(0)
+    few = np.einsum("ij,ij->j", offsets, offsets) < 4 * min_rows * np.square(np.ptp(numbers, axis=0))
+    if few.any():
+        numbers[:, few] = Bounds.of(own := numbers[:, few], min_rows).cut_off(own)
+    return torch.from_numpy(numbers)
