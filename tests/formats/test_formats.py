@@ -2,7 +2,6 @@
 
 import json
 import re
-import re
 import shutil
 from itertools import product
 from pathlib import Path
