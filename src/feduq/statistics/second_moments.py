@@ -116,8 +116,8 @@ class FeatureSums(Statistic[ClassSums]):
             gram, ends = symmetric(total.gram, blocks), [0, *accumulate(blocks)]
             (sums, last), *inner = ((total.sums[:, a:b], gram[a:b, a:b]) for a, b in pairwise([0, *ends[2:]]))
             distance = fit_distance(total.counts, sums, last, inputs, relative, self.projection, total.level_counts)
-            layers = zip(inner, network.inner_layers if inner else (), strict=True)
-            members.append([distance, *(fit_layer_distance(total.counts, *own, at.is_flat) for own, at in layers)])
+            pairs = zip(inner, network.inner_layers if inner else (), strict=True)
+            members.append([distance, *(fit_layer_distance(total.counts, *own, at.is_flat) for own, at in pairs)])
         distances, *layers = zip(*members, strict=True)
         return Detector(distances, tuple(layers))
 
