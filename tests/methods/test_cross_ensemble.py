@@ -114,6 +114,13 @@ def test_a_new_row_s_distance_is_the_geometric_mean_of_the_members_distances():
     assert predictor.predict(new).scores["distance"] == pytest.approx(np.exp(np.mean(logs, 0)))
 
 
+@pytest.mark.parametrize(("offset", "steps"), [(0, 2), (10, 1)])
+def test_folds_take_two_local_steps_unless_the_workers_targets_differ_widely(offset, steps):
+    rng = np.random.default_rng(0)
+    parts = [(rng.normal(size=(30, 2)), rng.normal(size=30) + offset * worker) for worker in range(3)]
+    assert feduq.fit("linear", parts, on_round=lambda info: True).config["local_steps"] == steps
+
+
 def test_no_two_folds_distances_differ_by_a_column_that_one_row_moves():
     """Six rows have a flag, which is enough for all rows together, but for no fold."""
     train = table(400).assign(flag=(np.arange(400) < 6) * 1.0)

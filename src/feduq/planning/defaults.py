@@ -28,6 +28,7 @@ _TAKES: dict[str, dict[str, Any]] = {
 }
 _FEW_PRIVATE_ROWS = 4000  # under noise, hidden layers need more
 SKEWED = 0.1  # the `target_skew` from which the workers count as different
+_VERY_SKEWED = 0.5  # from which a second local step costs accuracy, as where each worker is one patient
 _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows by heart within a round
 _ROUNDS, _LEAST_STEPS = 200, 8
 _LEAST_IMAGE_STEPS = 400  # in all
@@ -117,7 +118,7 @@ def choose_training(
             local_epochs = 1
         elif cheap and settings.optimizer == "sgd" and not own:
             # Sites of a table differ most, and drift apart within a few steps.
-            local_steps = max(1 + folds, math.ceil(steps / 400))
+            local_steps = max(2 if folds and skew() < _VERY_SKEWED else 1, math.ceil(steps / 400))
         else:
             local_steps = max(8, math.ceil(steps / 200))  # an optimiser that starts afresh needs some steps
     each = local_steps or (local_epochs or 1) * epoch
