@@ -35,7 +35,7 @@ _LEFT_OUT = {
     **dict.fromkeys(("target", "ood_classes"), "It learns y as it is given"),
     **dict.fromkeys(("methods", "repeats", "test_share", "folds", "fgsm"), "It fits one model, and judges none"),
     **dict.fromkeys(("columns", "image_size"), "It reads no files"),
-    **dict.fromkeys(("window", "stride"), "It gives one answer for each row"),
+    **dict.fromkeys(("window", "stride", "horizon"), "It gives one answer for each row"),
     **dict.fromkeys(("min_workers", "round_timeout"), "It runs in simulation"),
     "task": "Its class says the task",
     "random_state": "Use seed",

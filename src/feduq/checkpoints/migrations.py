@@ -46,10 +46,13 @@ class Rules:
     projection: bool = True  # the distance narrows its vectors
     layers: bool = True  # see `Projection`
     units: bool = True  # a group and a time are looked for, and time or workers may be held out
+    usual_windows: bool = True  # windows end at any row, are summarised, and are held to those of training
 
     def overrides(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that these rules decide, for a job that was given those."""
         unset = {name: value for name, value in self.defaults.items() if name not in given}
+        if "window" in given and not self.usual_windows:
+            unset["stride"] = int(given.get("stride", int(given["window"]) // 2))
         return unset | ({"calibration_share": 0.0} if "epsilon" in given and not self.private_holdout else {})
 
 
@@ -57,7 +60,8 @@ class Rules:
 _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
     | {"method": "global", "early_stopping": False, "units": False, "content_lots": False, "yes_words": False}
-    | {"all_quantities": False, "wider_scales": False, "layers": False, "possible_values": False},
+    | {"all_quantities": False, "wider_scales": False, "layers": False, "possible_values": False}
+    | {"usual_windows": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

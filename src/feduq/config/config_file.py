@@ -66,6 +66,7 @@ def unfit_optimizers(recorded: Mapping[str, Any], changes: Mapping[str, Any]) ->
         _AGAINST_MUON & changes.keys() or int(changes.get("local_steps", 0)) > MUON_STEPS
     ):
         return "server_optimizer", "server_lr", "lr", "swag_lr"
-    if recorded.get("numbers") == "bins" and ADAMW.items() <= recorded.items() and _AGAINST_ADAMW & changes.keys():
+    chosen = recorded.get("numbers") == "bins" or "window" in recorded
+    if chosen and ADAMW.items() <= recorded.items() and _AGAINST_ADAMW & changes.keys():
         return *PLAIN_TRAINING, "server_lr", "lr", "swag_lr", "rounds", "local_steps", "batch_size"
     return ()

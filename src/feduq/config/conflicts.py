@@ -28,7 +28,7 @@ def check_together(settings: "Settings", whole: bool) -> None:
             )
         if settings.calibration_share == 0:
             raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
-    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
+    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window"), ("horizon", "window")):
         if whole and getattr(settings, name) and not getattr(settings, needed):
             raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
     if settings.text and settings.text.casefold() in map(str.casefold, settings.ignore):

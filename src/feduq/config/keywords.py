@@ -104,9 +104,11 @@ class Keywords(MethodKeywords, total=False):
     text: str | None
     """The column of a table that holds text, which backbone reads."""
     window: int | None
-    """Cut a table in time order into windows of this many rows, each with its last row's label."""
+    """Cut a log into windows of this many rows, each with its last row's label."""
     stride: int | None
-    """Rows from one window to the next. Default: half of window."""
+    """Rows from one training window to the next. Default: 1, and in a long recording a few at random."""
+    horizon: int | None
+    """With window, predict the target this many rows ahead. Its own past is then an input."""
     min_rows: int | None
     """The fewest rows that a category, a mean or a covariance in the model may stand for."""
     image_size: int | None

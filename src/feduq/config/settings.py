@@ -72,9 +72,11 @@ class DataSettings:
     text: str | None = _setting(None, parsers.text,
         "The column of a table that holds text, which backbone reads.")
     window: int | None = _setting(None, integer(2, 100_000),
-        "Cut a table in time order into windows of this many rows, each with its last row's label.")
+        "Cut a log into windows of this many rows, each with its last row's label.")
     stride: int | None = _setting(None, integer(1),
-        "Rows from one window to the next. Default: half of window.")
+        "Rows from one training window to the next. Default: 1, and in a long recording a few at random.")
+    horizon: int | None = _setting(None, integer(1, 100_000),
+        "With window, predict the target this many rows ahead. Its own past is then an input.")
     min_rows: int = _setting(5, integer(1),
         "The fewest rows that a category, a mean or a covariance in the model may stand for.")
     image_size: int | None = _setting(None, integer(1, 1024),
@@ -309,7 +311,7 @@ READING = (
     "ood_classes",
 )
 # Those that say what a row is, which no later reading may change.
-SHAPING = ("text", "window", "stride")
+SHAPING = ("text", "window", "stride", "horizon")
 # The settings for what calibration promises. A model brings them along to `start_from` and to `calibrate`.
 DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if setting.name != "calibration_share")
 CALIBRATE_SETTINGS = (*DECISIONS, "calibration_share", "target", "columns", "missing", "decimal", "date_order")

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from feduq.data.rows import Array, Rows
+from feduq.data.tables.recordings import own_series
 from feduq.data.tables.table import Table
-from feduq.data.tables.windows import series_columns, series_of
 from feduq.errors import Refusal
 
 STRETCHES = 20  # between the cuts of a clock, which so meet four or five folds and every share on the grid
@@ -62,10 +62,10 @@ def share_later(times: Array) -> Array:
 
 
 def ages_by_position(rows: Rows) -> Array:
-    """Return the share of its recording's rows that follow each, [N]."""
+    """Return the share of its series' rows that follow each, [N]."""
     table = _table(rows)
-    series = series_of(table.cells, series_columns(table.cells.settings))
-    places = pd.Series(series.place[table.rows]).groupby((series.place - series.rank)[table.rows])
+    series = own_series(table.cells)
+    places = pd.Series(series.place[table.rows]).groupby((series.place - series.position)[table.rows])
     return (1 - (places.rank() - 0.5) / places.transform("size")).to_numpy()
 
 
@@ -74,8 +74,8 @@ def whole_blocks(rows: Rows, ages: Array, chance: Array) -> Array:
     if rows.groups is None or _table(rows).cells.settings.group:
         return ages
     table = _table(rows)
-    series = series_of(table.cells, series_columns(table.cells.settings))
-    blocks = pd.Series(ages).groupby([(series.place - series.rank)[table.rows], rows.groups])
+    series = own_series(table.cells)
+    blocks = pd.Series(ages).groupby([(series.place - series.position)[table.rows], rows.groups])
     low, high = blocks.transform("min").to_numpy(), blocks.transform("max").to_numpy()
     return low + chance * (high - low)
 

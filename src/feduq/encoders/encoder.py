@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -64,6 +64,10 @@ class Encoder(ABC):
     def warn_of_shifts(self, x: Any) -> None:  # noqa: B027
         """Warn if the rows as a whole seem to be in another unit than those of training."""
 
+    def views(self, parts: Sequence[Any], device: torch.device) -> Callable[[Tensor], Tensor] | None:
+        """Return a function from indices into the parts, end to end, to their stored rows, if those share values."""
+        return None
+
     def feed(self, stored: Tensor) -> Tensor:
         """Turn stored rows into the network's input, [N, *shape]."""
         return stored
@@ -108,6 +112,14 @@ class Encoder(ABC):
         """Return a mask [N] of the rows whose content is lost in encoding. They are always unfamiliar."""
         return np.zeros(len(x), bool)
 
+    def why_unreadable(self, x: Any) -> list[str]:
+        """Return the reason for each of those rows, or "" where the columns that are `novel` tell it."""
+        return [""] * len(x)
+
+    def last_known(self, x: Any) -> Array:
+        """Under `horizon`, return the latest label that each row's input has, [N]."""
+        raise NotImplementedError
+
     def complete(self, x: Any) -> Array:
         """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
         return np.ones(len(x), bool)
@@ -146,7 +158,7 @@ class Encoder(ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those of the settings `numbers`, `text` and `window` that its fields fix."""
+        """Those of the settings `numbers`, `text`, `window` and `horizon` that its fields fix."""
         return {}
 
     @property
@@ -178,6 +190,11 @@ class Encoder(ABC):
     def module_shape(self) -> tuple[int, ...]:
         """The shape of one row after `expand`."""
         return self.shape
+
+    @property
+    def summarised_channels(self) -> int | None:
+        """How many of the module's first channels are numbers, if `cnn1d` is to take summaries of them."""
+        return None
 
     @property
     def head_shape(self) -> tuple[int, ...]:

@@ -103,6 +103,9 @@ class TextEncoder(TableEncoder):
         found[:, 0] |= x.cells.column(self.text.name).blank[x.rows] & (not self.text.missing)
         return found
 
+    def why_unreadable(self, x: Table) -> list[str]:
+        return [f"{self.settings['text']} is mostly unknown to the tokenizer"] * len(x)
+
     def unreadable(self, x: Table) -> Array:
         texts = self._texts(x)
         return _text_model(self.backbone).unreadable(texts, self._most_tokens) & np.array([*map(bool, texts)], bool)

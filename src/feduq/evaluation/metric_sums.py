@@ -14,7 +14,7 @@ from feduq.evaluation.metrics.by_class import BY_CLASS, CONFUSION
 from feduq.evaluation.metrics.calibration_curves import REGRESSION_CALIBRATION, RISK_CALIBRATION
 from feduq.evaluation.metrics.detection import DETECTION
 from feduq.evaluation.metrics.metric import ExactScores, MetricContext
-from feduq.evaluation.metrics.overall import BY_STATUS, QUALITY, RISK_COVERAGE, UNCALIBRATED_ECE
+from feduq.evaluation.metrics.overall import BY_STATUS, LAST_KNOWN, QUALITY, RISK_COVERAGE, UNCALIBRATED_ECE
 from feduq.tasks.prediction import Prediction
 
 METRICS = {
@@ -25,11 +25,12 @@ METRICS = {
     "uncalibrated_ece": UNCALIBRATED_ECE,
     "risk_calibration": RISK_CALIBRATION,
     "regression_calibration": REGRESSION_CALIBRATION,
+    "last_known": LAST_KNOWN,  # its baseline replaces that of the metrics above
     "confusion": CONFUSION,
     "risk_coverage": RISK_COVERAGE,
 }
 # Those that are also given for each worker and test set.
-OF_A_PART = ("quality", "by_status", "by_class", "risk_calibration", "regression_calibration")
+OF_A_PART = ("quality", "by_status", "by_class", "risk_calibration", "regression_calibration", "last_known")
 
 
 Summary = dict[str, dict[str, Tensor | Histogram | ExactScores]]  # each metric's sums

@@ -12,7 +12,7 @@ from torch import Tensor
 from feduq.calibration.detector import Detector
 from feduq.calibration.statuses import Calibrated
 from feduq.calibration.subgroups import Subgrouping, memberships
-from feduq.data.rows import Array, Rows
+from feduq.data.rows import Array, Rows, parts_of
 from feduq.errors import FeduqError, cause
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.inference.reasons import Reasons
@@ -77,12 +77,13 @@ def output_batches(
         yield _no_rows(sampler), no_outputs(sampler, detector, subgroups)
         return
     novel, members = schema.novel(rows.x), memberships(subgroups, rows.x)
-    unreadable = schema.unreadable(rows.x)
+    unreadable, known = schema.unreadable(rows.x), schema.last_known(rows.x)
     for batch in _gathered(sample_batches(sampler, rows, attack, inputs, bool(detector and detector.layers))):
         own = slice(start, start := start + len(batch.inputs))
         measured = batch.features, batch.layers, batch.inputs, schema.encoder.distance_inputs
         distances = detector(*measured).numpy() if detector else None
-        yield batch, ModelOutputs(batch.samples, distances, novel[own], members[own], unreadable[own])
+        marks = novel[own], members[own], unreadable[own], None if known is None else known[own]
+        yield batch, ModelOutputs(batch.samples, distances, *marks)
 
 
 def all_outputs(
@@ -95,9 +96,8 @@ def all_outputs(
 def no_outputs(sampler: Sampler, detector: Detector | None, subgroups: Sequence[Subgrouping]) -> ModelOutputs:
     """Return the outputs for no rows, whose answers have all the fields and scores that others would have."""
     distances = None if detector is None else np.zeros((0, 1 + len(detector.layers)))
-    return ModelOutputs(
-        _no_rows(sampler).samples, distances, np.zeros((0, 3), bool), memberships(subgroups, ()), np.zeros(0, bool)
-    )
+    marks = np.zeros((0, 3), bool), memberships(subgroups, ()), np.zeros(0, bool), sampler.network.schema.last_known(())
+    return ModelOutputs(_no_rows(sampler).samples, distances, *marks)
 
 
 def predict_batches(
@@ -119,8 +119,9 @@ def predict_batches(
                 texts[flagged] = reasons.of(
                     rows.x[start + flagged], outputs[flagged], batch.features[0, flagged], batch.inputs[flagged]
                 )
-            if outputs.unreadable.any():
-                texts[outputs.unreadable] = f"{schema.encoder.settings['text']} is mostly unknown to the tokenizer"
+            if len(lost := np.flatnonzero(outputs.unreadable)):
+                why = (text for x in parts_of(rows.x[start + lost]) for text in schema.encoder.why_unreadable(x))
+                texts[lost] = [text or before for text, before in zip(why, texts[lost], strict=True)]
             part = replace(part, reasons=texts)
         if scores and len(part):
             logits, vectors = batch.outputs.cpu().double().numpy(), batch.features[0].cpu().numpy()

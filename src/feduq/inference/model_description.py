@@ -45,6 +45,8 @@ def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors
     calibrated = _calibrated(description, thresholds, distance)
     if description["format"] >= 4:
         return record, calibrated
+    if window := record.config.get("window"):  # the stride that they took unasked, by which their lots were drawn
+        record = replace(record, config={"stride": window // 2} | record.config)
     # Earlier formats lack the rows of the distance's classes, and the list of what may give rows away.
     counts = [count for count in record.class_counts if count] if record.setup.schema.classes else [1]
     if (fitted := calibrated.distance) and len(counts) == len(fitted.means):

@@ -1,7 +1,8 @@
 """A model's outputs for some rows before calibration, from which its answers under any calibration follow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from feduq.calibration.detector import Detector
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array, Index
-from feduq.tasks.prediction import Prediction, present
+from feduq.tasks.prediction import Prediction
 from feduq.tasks.task import Task
 
 
@@ -23,23 +24,24 @@ class ModelOutputs:
     novel: Array  # [N, 3]: the row has a gap, a category and a number unlike any in training
     subgroups: Index  # [N, columns], as `memberships` gives them
     unreadable: Array  # [N]
+    last_known: Array | None = None  # [N], as `Schema.last_known` gives it
 
     def __getitem__(self, rows: Array) -> "ModelOutputs":
-        distances = None if self.distances is None else self.distances[rows]
-        return ModelOutputs(
-            self.samples[:, rows], distances, self.novel[rows], self.subgroups[rows], self.unreadable[rows]
-        )
+        fields: dict[str, Any] = {name: own if own is None else own[rows] for name, own in self._by_row.items()}
+        return ModelOutputs(self.samples[:, rows], **fields)
+
+    @property
+    def _by_row(self) -> dict[str, Array | None]:
+        return {name: own for name, own in vars(self).items() if name != "samples"}
 
     @staticmethod
     def join(parts: Sequence["ModelOutputs"]) -> "ModelOutputs":
         """Join the outputs of consecutive batches."""
-        return ModelOutputs(
-            np.concatenate([part.samples for part in parts], 1),
-            None if parts[0].distances is None else np.concatenate([present(part.distances) for part in parts]),
-            np.concatenate([part.novel for part in parts]),
-            np.concatenate([part.subgroups for part in parts]),
-            np.concatenate([part.unreadable for part in parts]),
-        )
+        fields: dict[str, Any] = {
+            name: own if own is None else np.concatenate([getattr(part, name) for part in parts])
+            for name, own in parts[0]._by_row.items()
+        }
+        return ModelOutputs(np.concatenate([part.samples for part in parts], 1), **fields)
 
     def strangeness(self, task: Task, detector: Detector | None) -> Tensor:
         """Return the score on which the threshold for `unfamiliar` is set, [N]."""
@@ -50,7 +52,8 @@ class ModelOutputs:
         """Return the rows' answers, with their sets or intervals and their statuses if there are thresholds."""
         samples, *marks = map(torch.from_numpy, (self.samples, self.novel, self.subgroups, self.unreadable))
         distances = None if self.distances is None else torch.from_numpy(self.distances)
-        return task.prediction(whole_answer(task, calibrated, samples, distances, *marks))
+        prediction = task.prediction(whole_answer(task, calibrated, samples, distances, *marks))
+        return replace(prediction, _last_known=self.last_known)
 
 
 def whole_answer(

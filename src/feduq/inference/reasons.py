@@ -53,11 +53,7 @@ class Reasons:
         if not isinstance(encoder, TableEncoder):
             return [vague] * len(x)
         if isinstance(encoder, WindowEncoder):
-            rows, window = np.concatenate([*map(encoder.rows_so_far, parts_of(x))]).tolist(), encoder.shape[1]
-            return [
-                (cells or vague) if own >= window else f"only {own:,} of a window's {window:,} rows so far"
-                for own, cells in zip(rows, self._of_cells(x, outputs.novel, gaps=False), strict=True)
-            ]
+            return [cells or vague for table in parts_of(x) for cells in self._of_windows(encoder, table)]
         if outputs.distances is None:
             return [cells or vague for cells in self._of_cells(x, outputs.novel)]
         places = {feature: place for feature, place in encoder.inputs_of.items() if feature.kind != "text"}
@@ -76,22 +72,38 @@ class Reasons:
             texts += _with_text(encoder.text, table, found) if isinstance(encoder, TextEncoder) else found
         return texts
 
-    def _of_cells(self, x: Any, novel: Array, gaps: bool = True) -> list[str]:
+    def _of_windows(self, encoder: WindowEncoder, table: Table) -> list[str]:
+        """Name the columns that are empty, stuck or unlike training's in each window, or give "" where none is."""
+        (covered, windows), found = encoder.windows(table), [list[str]() for _ in range(len(table))]
+        on, of_all = (*self._calibration.flags_novel, False), f"of the window's {encoder.window:,} rows"
+        for feature in encoder.features:
+            (gaps, repeats), limits = encoder.gaps_and_repeats(feature, covered, windows), encoder.limits(feature)
+            for at in np.flatnonzero(gaps > limits[0]).tolist():
+                found[at].append(f"{feature.name} is empty in {gaps[at]:,} {of_all}")
+            odd = (novel_cells(feature, covered)[:, 1:] & on[1:3]).any(1)
+            latest = np.maximum.accumulate(np.where(odd, np.arange(len(odd)), -1))[windows.last]
+            if len(rows := np.flatnonzero(named := windows.count(odd) > 0)):
+                phrases, _ = self._phrases(feature, covered[latest[rows]], np.ones(len(rows), bool))
+                for at, phrase, back in zip(rows, phrases, (windows.last - latest)[rows].tolist(), strict=True):
+                    found[at].append(f"{back:,} row{'s' * (back > 1)} earlier, " * bool(back) + phrase)
+            for at in np.flatnonzero((repeats > limits[1]) & on[2] & ~named).tolist():
+                found[at].append(f"{feature.name} is stuck in {repeats[at] + 1:,} {of_all}")
+        return ["; ".join(own[:_MOST_COLUMNS]) + _others(len(own) - _MOST_COLUMNS) for own in found]
+
+    def _of_cells(self, x: Any, novel: Array) -> list[str]:
         """Name the cells that training never saw, or give "" for a row that has none."""
         features, texts = list(self._encoder.table_features), []
         if not (features and novel.any()):
             return [""] * len(x)
         for table in parts_of(x):
             parts, far = np.zeros((len(table), len(features))), np.zeros(len(table), bool)
-            texts += self._of_table(table, features, parts, far, True, gaps)
+            texts += self._of_table(table, features, parts, far, True)
         return [own.removeprefix(_COMBINATION) for own in texts]
 
-    def _of_table(
-        self, table: Table, features: list[Feature], parts: Array, far: Array, any_novel: bool, gaps: bool = True
-    ) -> list[str]:
+    def _of_table(self, table: Table, features: list[Feature], parts: Array, far: Array, any_novel: bool) -> list[str]:
         """Name the cells that training never saw and, in rows that are `far`, those with the largest `parts`."""
         novel = np.zeros(parts.shape, bool)
-        kinds = [kind for kind, on in enumerate(self._calibration.flags_novel) if on and (kind or gaps)]
+        kinds = [kind for kind, on in enumerate(self._calibration.flags_novel) if on]
         for at, feature in enumerate(features):
             if any_novel and may_be_novel(feature, table):
                 novel[:, at] = novel_cells(feature, table)[:, kinds].any(1)
@@ -167,6 +179,10 @@ class Reasons:
                 least = min(_USUAL_SHARE, shares.max() / 2)
                 result[feature] = [names[at] for at in np.argsort(-shares, kind="stable") if shares[at] >= least]
         return result
+
+
+def _others(count: int) -> str:
+    return f"; and {count:,} more" if count > 0 else ""
 
 
 def _remark(feature: Feature, gap: bool) -> str:

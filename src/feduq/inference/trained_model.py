@@ -104,7 +104,7 @@ class TrainedModel:
     def reading(self, changes: Mapping[str, Any]) -> Settings:
         """Return the settings for reading new files: those of training, but for the changes."""
         series = ("group", "worker_column") if "window" in self.record.config else ()
-        saved = {name: self.record.config.get(name) for name in (*READING, *SHAPING, *series)}
+        saved = {name: self.record.config.get(name) for name in (*READING, *SHAPING, *series, "time")}
         return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
 
     def read(self, x: Any, strict: bool = True) -> Rows:

@@ -41,7 +41,7 @@ from feduq.jobs.unseen_rows import unseen_rows
 from feduq.models.posterior import Sampler
 from feduq.monitoring.site_columns import site_columns
 from feduq.preprocessing.admission import admitting
-from feduq.preprocessing.possible_values import Caution
+from feduq.preprocessing.possible_values import Caution, alarms_for_a_row
 from feduq.preprocessing.promise_inference import infer_promises
 from feduq.progress import log
 from feduq.seeds import derive
@@ -49,7 +49,8 @@ from feduq.statistics.evaluation_sums import part_summary
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
-_OF_TRAINING = (*READING, *SHAPING, *DECISIONS, "min_rows", "workers", "partition", "seed", "group", "worker_column")
+_OF_TRAINING: tuple[str, ...] = (*READING, *SHAPING, *DECISIONS, "min_rows", "workers", "partition", "seed")
+_OF_TRAINING += ("group", "worker_column", "time")
 
 
 def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) -> TrainedModel:
@@ -170,7 +171,7 @@ def _admitting(model: TrainedModel, name: str, rows: Rows, settings: Settings) -
     """Return the model with the site's usual values as possible ones, and without a floor of 0 above its targets."""
     site = LocalWorkers({name: rows}, lambda _: model.network, UserCode())
     units = 0 if rows.groups is None else len(set(rows.groups.tolist()))
-    caution = Caution(settings.false_alarms, settings.min_rows, units, key(model.record.config.get("time") or ""))
+    caution = Caution(alarms_for_a_row(settings), settings.min_rows, units, key(settings.time or ""))
     encoder = admitting(model.schema.encoder, site, len(rows), caution, trains=False)
     if (
         schema := replace(model.schema, encoder=encoder, task=model.schema.task.admitting(rows.labels))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from feduq.errors import FeduqError
 from feduq.models.fourier_features import FourierFeatures
+from feduq.models.window_summaries import BesideSummaries, Summaries
 
 _WIDEST = 1024
 
@@ -30,6 +31,7 @@ class ModelSpec:
     frozen_base: bool = False
     # `cnn1d` takes a mean over each of these. One alone could not tell a window's end, which has its label.
     time_parts: Literal[1, 2] = 1
+    summaries: Summaries | None = None  # of a window, which `cnn1d` then reads too
 
 
 def linear(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -91,13 +93,10 @@ def cnn1d(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:
             nn.ReLU(inplace=True),
         ]
         channels = after
-    return nn.Sequential(
-        *layers,
-        nn.AdaptiveAvgPool2d((1, spec.time_parts)),
-        nn.Flatten(),
-        nn.Dropout(spec.dropout),
-        nn.Linear(spec.time_parts * channels, outputs),
-    )
+    layers, features = [*layers, nn.AdaptiveAvgPool2d((1, spec.time_parts)), nn.Flatten()], spec.time_parts * channels
+    if spec.summaries is None:
+        return nn.Sequential(*layers, nn.Dropout(spec.dropout), nn.Linear(features, outputs))
+    return BesideSummaries(nn.Sequential(*layers), features, shape[0], spec.summaries, spec.dropout, outputs)
 
 
 def resnet9(spec: ModelSpec, shape: tuple[int, ...], outputs: int) -> nn.Module:

@@ -63,6 +63,8 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings, inputs: Se
     chosen = {} if inputs is None else _unit_columns(train, settings, inputs)
     if "group" in chosen:
         train = {name: _with_group(rows, chosen["group"]) for name, rows in train.items()}
+        if settings.window:  # a time may run on only within each group
+            chosen |= _unit_columns(train, replace(settings, **chosen), inputs or ())
     settings = replace(settings, **chosen)
     for rows in train.values():
         for column, values in ((settings.group, rows.groups), (settings.worker_column, rows.owners)):

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from feduq.checkpoints.migrations import Rules
 from feduq.config.config_file import ADAMW, MUON_STEPS
 from feduq.config.settings import CLIP, DELTA, PLAIN_TRAINING, ResolvedSettings, Settings
+from feduq.data.tables.column_names import key
 from feduq.encoders.array import holds_signals
 from feduq.encoders.encoder import Encoder
 from feduq.errors import FeduqError, warn
 from feduq.federation.schedules import momentum_factor, momentum_gain, rounded
 from feduq.federation.server_optimizers import SERVER_OPTIMIZERS, extrapolation
 from feduq.models.architectures import BUILT_IN, ModelSpec
+from feduq.models.window_summaries import Summaries
 from feduq.preprocessing.number_encoding import LARGE_TABLE
 from feduq.schema.schema import Schema
 
@@ -33,6 +35,7 @@ _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows
 _ROUNDS, _LEAST_STEPS = 200, 8
 _LEAST_IMAGE_STEPS = 400  # in all
 _LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
+_WINDOWS_IN_A_STEP, _WINDOW_EPOCHS, _MOST_WINDOWS, _LEAST_WINDOW_STEPS = 96, 3, 400_000, 480
 _SKEWED_RATE = 0.02
 _LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.01, 25, 4
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
@@ -76,6 +79,10 @@ def model_spec(settings: Settings, encoder: Encoder, rules: Rules) -> ModelSpec:
     """Return the description from which workers build the network."""
     spec = ModelSpec(settings.model, settings.hidden or (), settings.width or 0, settings.dropout or 0.0, settings.head)
     spec = replace(spec, rowwise=bool(settings.clip) or settings.norm == "group", frozen_base=rules.frozen_base)
+    if (numbers := encoder.summarised_channels) is not None:
+        sensors = [key(own.name) for own in encoder.table_features if own.kind == "number"]
+        anchored = settings.target_scale == "linear" and (target := key(settings.target or "")) in sensors
+        spec = replace(spec, summaries=Summaries(numbers, sensors.index(target) if anchored else None))
     return replace(spec, time_parts=2) if "window" in encoder.settings else spec
 
 
@@ -153,6 +160,8 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
     if settings.lora:
         adamw = replace(settings, lr=_LORA_RATE, weight_decay=0.01, **ADAMW)
         return _with_rounds(adamw, max(_LORA_ROUNDS, math.ceil(usual / _LORA_STEPS)), _LORA_STEPS)
+    if settings.model == "cnn1d" and schema.encoder.expands:
+        return _for_windows(settings, row_counts)
     steps = max(_LEAST_STEPS, math.ceil(usual / _ROUNDS))
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
@@ -168,6 +177,15 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
             rounds = math.ceil(max(_LEAST_IMAGE_STEPS, usual) / steps)
             return replace(settings, rounds=rounds, local_steps=2 * steps, lr=_SKEWED_RATE)
     return settings
+
+
+def _for_windows(settings: Settings, row_counts: list[int]) -> Settings:
+    """Return the settings for a log. Its windows overlap, so a few passes over them are enough."""
+    batch_size = settings.batch_size or min(32, max(8, _WINDOWS_IN_A_STEP // len(row_counts)))
+    seen = min(_MOST_WINDOWS, _WINDOW_EPOCHS * sum(row_counts))
+    steps = max(_LEAST_WINDOW_STEPS, seen / batch_size / len(row_counts))
+    adamw = replace(settings, weight_decay=_LEAST_DECAY, batch_size=batch_size, **ADAMW)
+    return _with_rounds(adamw, math.ceil(steps / _LEAST_STEPS), _LEAST_STEPS)
 
 
 def _epoch_steps(row_counts: list[int], batch_size: int) -> int:

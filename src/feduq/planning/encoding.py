@@ -7,7 +7,8 @@ from typing import Any
 from feduq.config.settings import Settings
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
-from feduq.data.tables.windows import series_columns
+from feduq.data.tables.recordings import series_columns
+from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
@@ -19,6 +20,7 @@ from feduq.preprocessing.encoder_choice import derived_encoder
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values
+from feduq.preprocessing.window_encoding import learnt_from_windows
 from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
@@ -53,6 +55,8 @@ def find_schema(
             summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
+        if isinstance(encoder, WindowEncoder) and not settings.epsilon and arguments.rules.usual_windows:
+            encoder = learnt_from_windows(encoder, workers, summary.clock, settings.false_alarms)
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if isinstance(arguments.start, Mapping):
         summary = replace(summary, schema=_as_weights_had_it(summary.schema, arguments.start, settings))
@@ -103,7 +107,7 @@ def _for_this_job(schema: Schema, settings: Settings) -> Schema:
     """
     encoder = schema.encoder
     saved = encoder.settings | {"lora": encoder.pretrained and encoder.pretrained.lora}
-    for name in ("text", "window", "lora"):
+    for name in ("text", "window", "horizon", "lora"):
         if key(str(getattr(settings, name) or "")) != key(str((value := saved.get(name)) or "")):
             advice = f"Set {name} to {value}" if value else f"Leave {name} out"
             raise FeduqError(f"{name} must be as in the model that gives the schema. {advice}.")
@@ -114,19 +118,26 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     """Return the choices of encoding for the job's model."""
     built_in, robust = arguments.factory is None, arguments.rules.robust_encoding
     # A kernel's widths are made for standardised numbers.
-    binned = settings.numbers == "bins" or (
-        not settings.numbers and built_in and settings.model != "kernel" and not settings.window
-    )
+    binned = settings.numbers == "bins" or (not settings.numbers and built_in and settings.model != "kernel")
+    binned = _takes_summaries(arguments, settings) if settings.window else binned
     own_outputs = not built_in or arguments.user_code.loss or (arguments.variant and arguments.variant.link)
     # On the log scale, a linear model would no longer fit a straight line. A backbone's head may be `one-round`.
     line = "one-round" in (settings.method, *(settings.methods or ())) or settings.backbone
-    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line else None
+    # A forecast is a change from the last known value.
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line or settings.horizon else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
     ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
     return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, rules.possible_values)
+
+
+def _takes_summaries(arguments: Arguments, settings: Settings) -> bool:
+    """Whether windows go to a `cnn1d` with summaries. The weights of one without them keep that."""
+    start = arguments.start
+    fits = not isinstance(start, Mapping) or any(name.startswith("summaries.") for name in start)
+    return arguments.factory is None and may_take_cnn1d(arguments, settings) and arguments.rules.usual_windows and fits
 
 
 def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Settings) -> Schema:

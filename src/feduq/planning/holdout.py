@@ -22,7 +22,7 @@ from feduq.privacy.budget import release_noise
 from feduq.progress import log
 from feduq.statistics.counts import SubgroupCounts
 
-_DECIDE_LOTS = ("group", "positive", "missing", "window", "stride")
+_DECIDE_LOTS = ("group", "positive", "missing", "window", "stride", "horizon")
 
 
 def share_for(promises: Promises, workers: Workers, settings: Settings, summary: DataSummary) -> float:

@@ -90,7 +90,7 @@ def inherit_settings(
         raise FeduqError(f'The model to start from uses "{used[0]}" as it is. To change that, train a new one.')
     if learnt := set(asked.ood_classes) & set(map(str, start.schema.classes)):
         raise FeduqError(f"ood_classes names {min(learnt)}, which the model to start from has learnt.")
-    for name in ("text", "window", "lora"):
+    for name in ("text", "window", "horizon", "lora"):
         if getattr(asked, name) not in (None, before.get(name)):
             raise FeduqError(f"{name} is {given[name]}, but the model to start from has {before.get(name, 'none')}.")
     if given.get("optimizer", before["optimizer"]) == before["optimizer"] != OWN:

@@ -16,6 +16,7 @@ from feduq.errors import listing, warn
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.distributions import pooled_distributions
 from feduq.preprocessing.possible_values import Caution, rows_outside, widened, with_possible_values
+from feduq.preprocessing.window_encoding import admitting_windows
 from feduq.statistics.counts import WITHHELD, CategoryCounts
 from feduq.statistics.moments import InputHistograms, InputMoments, pooled_moments
 
@@ -37,7 +38,8 @@ def admitting(encoder: AnyEncoder, workers: Workers, rows: int, caution: Caution
     old = {own.name: own for own in encoder.table_features}
     numbers, alarms = _numbers([own for own in old.values() if own.kind != "category"], workers, rows, caution, trains)
     alarms |= _categories([own for own in old.values() if own.kind == "category"], workers, rows)
-    if "window" in encoder.settings:  # where a missing cell raises no alarm
+    if window := encoder.settings.get("window"):  # whose gaps have limits of their own
+        encoder = admitting_windows(encoder, workers, caution.false_alarms * window)
         alarms = {own: count for own, count in alarms.items() if own[1] != "gap"}
     new = old | {own.name: own for own in numbers}
     while sum(alarms.values()) > _MOST * caution.false_alarms * rows:

@@ -38,7 +38,7 @@ def infer_table_encoder(
 
     `of_targets` is the query that the caller asks next, which travels with the first ones here.
     """
-    columns, dropped, times = _choose_columns(profiles, settings, all_quantities)
+    columns, dropped, times = _choose_columns(profiles, settings, all_quantities, binned or not settings.window)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
     categorical = tuple(column.name for column in columns if column.kind == "category")
@@ -83,11 +83,12 @@ def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
 
 
 def _choose_columns(
-    profiles: Mapping[str, Profile], settings: DataSettings, all_quantities: bool
+    profiles: Mapping[str, Profile], settings: DataSettings, all_quantities: bool, dated: bool
 ) -> tuple[list[Feature], dict[str, str], dict[str, bool]]:
     """Return the input columns with their kinds, the dropped ones, and the `times` of `infer_numbers`.
 
-    The columns are sorted, whatever order a file has. See `Rules` for `all_quantities`.
+    The columns are sorted, whatever order a file has. See `Rules` for `all_quantities`. If `dated`, the parts of
+    the time are inputs.
     """
     found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
@@ -99,14 +100,14 @@ def _choose_columns(
     for name, shown in names.items():
         parts = list(found[name].values())
         clock = all_quantities and 2 * sum(part.times for part in parts) > sum(part.filled for part in parts)
-        counter = all_quantities and is_followed(parts) and not settings.window
+        counter = all_quantities and is_followed(parts)
         quantity = (counter and counts_something(shown)) or (clock and not settings.window)
         if name in map(key, settings.ignore):
             dropped[shown] = "ignored"
         elif not all(part.is_input for part in parts) or name == key(settings.group or ""):
             continue
-        elif name == key(settings.time or "") and (settings.window or not (counter or _kind(shown, parts) == "date")):
-            dropped[shown] = "a time, where windows follow the rows' order" if settings.window else "the time"
+        elif name == key(settings.time or "") and not (counter or (dated and _kind(shown, parts) == "date")):
+            dropped[shown] = "the time"
         elif reason := _reason_to_drop(parts, name in categorical, quantity or name == key(settings.time or "")):
             dropped[shown] = reason
             if counter and reason == ROW_NUMBER:
@@ -119,8 +120,8 @@ def _choose_columns(
                     f'"{shown}" repeats. If such rows belong together, pass it as --group, or figures are too good.',
                     f'"{shown}" repeats, but is not the group. If such rows belong together, figures are too good.',
                 )
-        elif settings.window and name not in categorical and _kind(shown, parts) == "date":
-            dropped[shown] = "a time, where windows follow the rows' order"
+        elif settings.window and name not in (*categorical, key(settings.time or "")) and _kind(shown, parts) == "date":
+            dropped[shown] = "a date beside the time"
         elif lacking := [worker for worker in profiles if worker not in found[name]]:
             dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn_of_data(

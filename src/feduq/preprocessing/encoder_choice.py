@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from feduq.config.settings import Settings
-from feduq.data.tables.windows import series_columns
+from feduq.data.tables.recordings import series_columns
 from feduq.encoders.array import ArrayEncoder, holds_signals
 from feduq.encoders.feature import Feature
 from feduq.encoders.pretrained_image import PretrainedImageEncoder
@@ -60,7 +60,7 @@ def derived_encoder(
     """Return the encoder that `window`, `backbone` and `text` ask for. `text` is what was learnt about that column."""
     table = plain if isinstance(plain, TableEncoder) else None
     if table and settings.window:
-        return WindowEncoder.over(table, settings.window, series_columns(settings))
+        return WindowEncoder.over(table, settings.window, series_columns(settings), settings.horizon or 0)
     if backbone is None:
         return plain
     backbone = replace(backbone, lora=settings.lora or 0)

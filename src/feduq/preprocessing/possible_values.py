@@ -57,6 +57,11 @@ class Caution:
         return _AIM * self.false_alarms / (2 * columns)
 
 
+def alarms_for_a_row(settings: Settings) -> float:
+    """Return `false_alarms` as it counts for one line of a table, which raises an alarm in all of its windows."""
+    return settings.false_alarms / (settings.window or 1)
+
+
 def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
     """Return the caution for a job, with as few units as its groups, its time or its workers may be."""
     units = len(profiles) if len(profiles) >= ENOUGH_WORKERS and not settings.partition else 0
@@ -65,7 +70,7 @@ def caution_for(settings: Settings, profiles: Mapping[str, Profile]) -> Caution:
     elif settings.time or settings.window:
         units = _STRETCHES
     units *= settings.holdout_by != "row"
-    return Caution(settings.false_alarms, settings.min_rows, units, key(settings.time or ""))
+    return Caution(alarms_for_a_row(settings), settings.min_rows, units, key(settings.time or ""))
 
 
 def with_possible_values(numbers: Sequence[Feature], found: Sequence[Distribution], caution: Caution) -> list[Feature]:

@@ -52,7 +52,11 @@ class DataSummary:
         """
         rows, features = sum(self.row_counts.values()), self.schema.features
         categories = sum(f.borderline if f.flags_rare else f.lone_category / rows for f in features if f.categories)
-        return sum(f.lone_gap for f in features) / rows, categories, sum(f.borderline for f in features if f.possible)
+        numbers, window = (
+            sum(f.borderline for f in features if f.possible),
+            self.schema.encoder.settings.get("window", 1),
+        )
+        return sum(f.lone_gap for f in features) / rows, categories * window, numbers * window
 
 
 @dataclass(frozen=True)

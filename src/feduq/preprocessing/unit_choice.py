@@ -27,7 +27,7 @@ _FEWEST = 5  # values in all of a column whose name is plain, and values for eac
 def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], groups: bool = True) -> dict[str, Any]:
     """Return the settings `group` and `time` that the tables call for, and name the columns that leave a doubt.
 
-    `inputs` must stay inputs. Without `groups`, a group is only suggested.
+    `inputs` must stay inputs. Without `groups` it is too late to take a group, and a likely one is refused.
     """
     kept = {*inputs, *settings.categorical, *(own.partition(":")[0] for own in settings.subgroups), settings.time or ""}
     shared = set.intersection(*map(set, tables)) - set(map(key, kept))
@@ -39,9 +39,11 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
         enough = max(ENOUGH_VALUES, _FEWEST * len(parts))  # the tables may all have the same few
         many = values >= enough
         identifier = any(part.identifying == "an identifier" for part in parts)
-        if 2 * dated > filled and many:
+        if settings.window and (2 * dated > filled or any(part.ordered for part in parts)):
+            counters += [name] * bool(2 * sum(part.ordered for part in parts) > filled)
+        elif 2 * dated > filled and many:
             dates.append((time_order(name, moves_on(parts)), name))
-        elif is_followed(parts) and counts_time(name) and not settings.window:
+        elif is_followed(parts) and counts_time(name):
             counters.append(name)
         elif any(part.times for part in parts):
             continue
@@ -58,7 +60,13 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
     chosen = {}
     if not settings.group and likely and groups:
         chosen["group"] = min(likely)[2]  # of a patient and a session, the one with fewer values holds the other
-    elif not settings.group and (doubtful := doubtful + [name for *_, name in likely]):
+    elif not settings.group and likely:
+        name = min(likely)[2]
+        raise FeduqError(
+            f'"{name}" seems to tell recordings apart, and no window may reach from one into the next. Pass --group '
+            f'"{name}". If it does not, pass it as --categorical.'
+        )
+    elif not settings.group and doubtful:
         log.info(f'"{doubtful[0]}" repeats. If new rows will have other values there, pass it as --group.')
     elif not settings.group and tied:
         warn_of_data(

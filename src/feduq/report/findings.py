@@ -97,7 +97,7 @@ def _baseline(task: Task, run: dict[str, Any], config: dict[str, Any], rows: str
         if all(sign * end < sign * site.figures["baseline"][name] for end in ends)
     ]
     if behind := [] if favours_a_class(config) else behind:
-        text += f" It loses to the site's own {task.baseline_answer} at {listing(behind, 4)}."
+        text += f" It loses to the site's own {task.baseline_of(run)} at {listing(behind, 4)}."
     return Finding("Baseline", "bad" if not beats else "plain" if behind else "good", text)
 
 

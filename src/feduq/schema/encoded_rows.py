@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from feduq.data.holdout import Holdout, Range, RowSet, draw_lots
 from feduq.data.image_files import ImageFiles
-from feduq.data.rows import Array, Index, Rows
+from feduq.data.rows import Array, Index, Rows, parts_of
 from feduq.data.torch_datasets import DatasetRows
 from feduq.pretrained.feature_cache import keeping_features
 from feduq.schema.schema import Schema
@@ -46,19 +47,21 @@ class EncodedRows:
         self.holdout = holdout
         self._held_out, self._places = holdout.range, dict[tuple[str | None, RowSet, Range | None], Index]()
         kinds, row = {type(rows.x) for rows in sets}, schema.store(sets[0].x[:1])[0]
-        self._x: Tensor | None = None
-        if DatasetRows not in kinds and (ImageFiles not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES):
-            self._x = row.new_empty((ends[-1], *row.shape), device=device)
+        self._take = schema.encoder.views([part for rows in sets for part in parts_of(rows.x)], device)
+        fits = DatasetRows not in kinds and (ImageFiles not in kinds or row.nbytes * ends[-1] <= _CACHED_BYTES)
+        if fits and not self._take:
+            stored = row.new_empty((ends[-1], *row.shape), device=device)
+            self._take = partial(stored.index_select, 0)
             step = max(1, _CHUNK // row.numel())
             for rows, end in zip(sets, ends.tolist(), strict=True):
-                own = self._x[end - len(rows) : end]
+                own = stored[end - len(rows) : end]
                 for start in range(0, len(rows), step):
                     own[start : start + step] = schema.store(rows.x[start : start + step])
 
     @property
     def streamed(self) -> bool:
         """Whether inputs are read again for every batch, and not kept in memory."""
-        return self._x is None
+        return self._take is None
 
     def places(self, worker: str | None, row_set: RowSet, held_out: Range | None = None) -> Index:
         """Return the places of a worker's rows of one use, or with None of everyone's.
@@ -85,11 +88,11 @@ class EncodedRows:
     def batch(self, places: Index) -> tuple[Tensor, Tensor]:
         """Return the network's input [N, *shape] and the targets [N] of these rows."""
         index = torch.from_numpy(places).to(self._device)
-        if self._x is None:
+        if self._take is None:
             with keeping_features():
                 x = self._schema.store(self._source[places]).to(self._device)
         else:
-            x = self._x.index_select(0, index)
+            x = self._take(index)
         return self._schema.encoder.feed(x), self._y.index_select(0, index)
 
     def batches(self, places: Index, most: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -70,6 +70,13 @@ class Schema:
         """Call `Encoder.unreadable`, on each part if `x` joins several data sets."""
         return np.concatenate([*map(self.encoder.unreadable, parts_of(x))])
 
+    def last_known(self, x: Any) -> Array | None:
+        """Under `horizon`, return the last known value of each row's target, as `Task.truth` gives it: [N]."""
+        if "horizon" not in self.encoder.settings:
+            return None
+        labels = [self.encoder.last_known(part) for part in parts_of(x) if len(part)] or [np.zeros(0)]
+        return np.concatenate([*map(self.task.truth, labels)])
+
     def store(self, x: Any) -> Tensor:
         """Call `Encoder.store`, on each part if `x` joins several data sets."""
         return torch.cat([*map(self.store, x.parts())]) if isinstance(x, Chain) else self.encoder.store(x)

@@ -90,8 +90,12 @@ class CommonRows:
         return other
 
     def blocks(self, layers: bool = False) -> Iterator[Block]:
-        """Yield the rows in large blocks. A hidden unit may respond to few rows, so features are evened out too."""
+        """Yield the rows in large blocks. A hidden unit may respond to few rows, so features are evened out too.
+
+        One line of a log lies in many windows, and must not pass for many rows.
+        """
         sampler, inputs = self._sampler, self._inputs
+        least = self._min_rows * (self._encoder.settings.get("window", 1) if self._min_rows > 1 else 1)
         count = -(-len(self.places) * max(self._example[1].shape[1], inputs) // _BLOCK) if len(self.places) else 0
         for part in np.array_split(np.arange(len(self.places)), count) if count else ():
             batches = []
@@ -100,7 +104,7 @@ class CommonRows:
                 seen = (own[0] for own in sampler.with_features(x, layers))
                 batches.append((read[:, :inputs].clone(), x[:, :inputs].clone(), *seen))
             read, x, outputs, features, summaries = (torch.cat(own).cpu() for own in zip(*batches, strict=True))
-            features = features if self._is_linear else _cut_off(features, self._min_rows)
+            features = features if self._is_linear else _cut_off(features, least)
             yield Block(
                 read=read,
                 x=x,
@@ -108,7 +112,7 @@ class CommonRows:
                 classes=self._classes[part],
                 outputs=outputs,
                 features=features,
-                layers=_cut_off(summaries, self._min_rows).double(),
+                layers=_cut_off(summaries, least).double(),
             )
 
     def lost_moments(self) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from feduq.data.tables.cells import Cells, Column
 from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.counters import TargetFollows
 from feduq.data.tables.identifiers import ROW_NUMBER, has_repeats, holds_times, identifying
+from feduq.data.tables.recordings import is_age, series_columns, time_column
 from feduq.data.tables.table import Table, plain_labels
 from feduq.data.tables.trends import TrendOutweighsSeason
 from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, rough_count, unit_values
@@ -115,11 +116,12 @@ class ColumnProfile:
     trending_dates: int = 0  # its `dates`, if the target's trend over them outweighs its season
     times: int = 0  # cells with a time of day or a duration
     followed: int = 0  # its `filled`, if it is a run of numbers along which the target changes
+    ordered: int = 0  # its `filled`, if it is the time by which the rows were cut into windows
     twin_codes: int = 0  # the worker's rows, if the column has codes that differ only in leading zeros
 
 
 _COUNTS: tuple[str, ...] = ("filled", "numbers", "dates", "moving_dates", "trending_dates")
-_COUNTS += ("unit_values", "tied_values", "numbered_units", "times", "followed", "twin_codes")
+_COUNTS += ("unit_values", "tied_values", "numbered_units", "times", "followed", "ordered", "twin_codes")
 
 
 @dataclass(frozen=True)
@@ -205,8 +207,13 @@ def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> d
         own = replace(profiles[name], tied_values=tied, numbered_units=numbered)
         trends = bool(column in dates and target and column.remembered(TrendOutweighsSeason(*target)))
         profiles[name] = replace(own, moving_dates=own.dates * (column in moving), trending_dates=own.dates * trends)
+    clock = time_column(table.cells, series_columns(settings), settings.time) if settings.window else None
     for name, own in profiles.items():
-        if own.identifying == ROW_NUMBER and columns[name].remembered(TargetFollows(target[0] if target else None)):
+        if columns[name] is clock and name not in closed:
+            profiles[name] = own = replace(own, ordered=own.filled)
+        # Neighbours in a log are alike, so the target seems to follow any clock.
+        counter = bool(own.ordered and is_age(columns[name])) if settings.window else own.identifying == ROW_NUMBER
+        if counter and columns[name].remembered(TargetFollows(target[0] if target else None)):
             profiles[name] = replace(own, followed=own.filled)
         if name not in closed and (own.is_input or columns[name] in target):
             twins = columns[name].remembered(_TwinCodes(max(min_rows, settings.min_rows), own.is_input))

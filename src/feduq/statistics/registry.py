@@ -35,6 +35,7 @@ from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, P
 from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, FoldSums, HeadSums
 from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.validation_sums import ValidationSums
+from feduq.statistics.window_sums import WindowSums
 
 QUERIES: dict[str, type[Query[Any]]] = {
     "public_facts": PublicFacts,
@@ -52,6 +53,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "target_histogram": TargetHistogram,
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
+    "window_sums": WindowSums,
     "group_spread": GroupSpread,
     "training_rows": TrainingRows,
     "row_sketch": RowSketch,

@@ -86,6 +86,8 @@ class ClassPresentation(Presentation):
 
         A decision that is meant to favour a rare class gives accuracy up, so it is judged by its AUROC.
         """
+        if "answer" in run["baseline"]:
+            return super().against_baseline(run, config, rows)
         on = f"on {run['rows']:,} {rows}"
         label, commonest = max(run["classes"].items(), key=lambda item: item[1]["rows"])
         if favours_a_class(config) and run["auroc"] is not None:

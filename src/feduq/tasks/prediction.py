@@ -37,6 +37,7 @@ class Prediction:
     lower: Array | None = None
     upper: Array | None = None
     reasons: Array | None = None
+    _last_known: Array | None = field(default=None, repr=False)  # the baseline of a forecast
 
     def __len__(self) -> int:
         return len(next(iter(self.scores.values())))

@@ -112,13 +112,17 @@ class Presentation:
         """Return the headline figure with its name."""
         return f"{self.headline_title} {self.show(quality, 2)}"
 
+    def baseline_of(self, run: Figures) -> str:
+        """Return what the run's baseline answers."""
+        return str(run["baseline"].get("answer", self.baseline_answer))
+
     def against_baseline(self, run: Figures, config: Mapping[str, Any], rows: str) -> tuple[bool, str]:
-        """Return whether the model beats the `baseline_answer`, and a sentence that says so."""
+        """Return whether the model beats its baseline, and a sentence that says so."""
         own, baseline = run[self.headline], run["baseline"][self.headline]
         beats = own > baseline if self.higher_is_better else own < baseline
         figures = f"its {self.headline_title} is {own:.4g} against {baseline:.4g} on {run['rows']:,} {rows}"
         verb = "beats" if beats else "does not beat"
-        return beats, f"The model {verb} always answering the {self.baseline_answer}: {figures}."
+        return beats, f"The model {verb} always answering the {self.baseline_of(run)}: {figures}."
 
     def describe_errors_when_ok(self, run: Figures) -> str:
         """Return a clause on how good the ok answers are."""

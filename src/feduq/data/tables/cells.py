@@ -1,7 +1,7 @@
 """The cells of one table, column by column, read as numbers, dates or words on demand."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -45,6 +45,7 @@ class Cells:
         self.durations: set[str] = set()  # the columns of seconds that the file's format has typed as durations
         self.labelled_numbers: dict[str, Floats] = {}  # by column, the codes behind a statistics program's labels
         self.given_labels: Array | None = None  # [rows], if they came beside the table
+        self.series: dict[object, Any] = {}  # what `series_of` has found
         # For a chunk, `stream_table` replaces these: what the whole file proves, and what earlier chunks have shown.
         self.proven: Callable[[Question], dict[str, frozenset[int]]] = self.own_proof
         self.per_cent: dict[str, bool] = {}  # by column, whether its numbers have that sign

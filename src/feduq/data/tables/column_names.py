@@ -24,9 +24,10 @@ def key(name: str) -> str:
 def non_input_keys(settings: DataSettings) -> set[str]:
     """Return the keys of the columns that are no number or category to learn from.
 
-    They are the target, the group, the worker column, the text and ignored ones.
+    They are the group, the worker column, the text, ignored ones, and the target unless its past is an input.
     """
-    names = (settings.target, settings.group, settings.worker_column, settings.text, *settings.ignore)
+    target = None if settings.window and settings.horizon else settings.target
+    names = (target, settings.group, settings.worker_column, settings.text, *settings.ignore)
     return {key(name) for name in names if name}
 
 

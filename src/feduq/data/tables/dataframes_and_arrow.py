@@ -15,13 +15,28 @@ from feduq.data.tables.column_names import key
 
 
 def from_frame(origin: str, frame: pd.DataFrame, settings: DataSettings, start: int = 0) -> Cells:
-    """Convert a DataFrame to cells. Its index is left out, and messages number its rows from `start`."""
+    """Convert a DataFrame to cells. Messages number its rows from `start`."""
     check_table_size(origin, *frame.shape)
-    columns = ((str(name), _simple(_from_series(series))) for name, series in frame.items())
+    both = [*frame.items(), *_index_columns(frame, settings).items()]
+    columns = ((str(name), _simple(_from_series(series))) for name, series in both)
     cells = Cells(origin, columns, np.arange(start, start + len(frame)), settings)
     cells.typed = True
     cells.durations = {key(str(name)) for name, kind in frame.dtypes.items() if kind.kind == "m"}
     return cells
+
+
+def _index_columns(frame: pd.DataFrame, settings: DataSettings) -> dict[str, pd.Series]:
+    """Return the levels of the index that a setting names, and with `window` one of dates. The others are left out."""
+    taken = {key(str(name)) for name in frame.columns}
+    named = {key(name) for name in (settings.time, settings.group, settings.worker_column) if name}
+    found = {}
+    for level, title in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        dates = isinstance(values, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+        name = str(title if title is not None else settings.time if dates and settings.time else "index")
+        if key(name) not in taken and (key(name) in named or (dates and settings.window)):
+            found[name] = pd.Series(values)
+    return found
 
 
 def from_arrow(origin: str, table: Any, settings: DataSettings, start: int = 0) -> Cells:

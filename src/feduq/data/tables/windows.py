@@ -1,105 +1,106 @@
-"""Cutting a table in time order into windows.
+"""Choosing the windows of a log that train a model or judge it.
 
-A window is known by its last row, which gives its label. A series is the rows of one file that share their group and
-their worker, and no window leaves its series.
+A window is known by its last row. Its label is that row's, or under `horizon` that of a later row of its recording.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from feduq.config.settings import DataSettings
-from feduq.data.rows import Index, Rows
-from feduq.data.tables.cells import Cells
-from feduq.data.tables.column_names import key
+from feduq.data.labels import positions
+from feduq.data.row_keys import mixed
+from feduq.data.rows import Array, Index, Rows
+from feduq.data.tables.cells import Column, is_private
+from feduq.data.tables.recordings import Series, series_columns, series_of
 from feduq.data.tables.table import Table
 from feduq.errors import Refusal, warn
 
-_WINDOWS_IN_A_BLOCK = 4  # end to end
-
-
-@dataclass(frozen=True)
-class Series:
-    """Where each row of a table stands in its series."""
-
-    order: Index  # the rows, series by series
-    place: Index  # each row's index in `order`
-    rank: Index  # the number of rows before each in its series
-    length: Index  # the number of rows in each row's series
-
-    def windows(self, last: Index, window: int) -> Index:
-        """Return the rows of each window, [N, window]. Where a series has too few, its first row is repeated."""
-        back = np.minimum(np.arange(window)[::-1], self.rank[last, None])
-        return self.order[self.place[last, None] - back]
-
-
-_KNOWN: WeakKeyDictionary[Cells, dict[tuple[str, ...], Series]] = WeakKeyDictionary()
-
-
-def series_of(cells: Cells, columns: Sequence[str]) -> Series:
-    """Return the series that those of the columns which the table has divide it into."""
-    present, known = tuple(name for name in map(key, columns) if name in cells.columns), _KNOWN.setdefault(cells, {})
-    if present not in known:
-        codes = np.zeros(len(cells), np.int64)
-        for name in present:
-            words, places = cells.columns[name].words
-            own = pd.factorize(np.array([*words, ""], object))[0][places]  # 1 and 1.0 are one value; a blank is at -1
-            codes = pd.factorize(codes * (len(cells) + 1) + own)[0]
-        order = np.argsort(codes, kind="stable")
-        place = np.argsort(order)
-        known[present] = Series(order, place, place - np.searchsorted(codes[order], codes), np.bincount(codes)[codes])
-    return known[present]
-
-
-def series_columns(settings: DataSettings) -> tuple[str, ...]:
-    """Return the columns at whose changes a window must end."""
-    return tuple(filter(None, (settings.group, settings.worker_column)))
+_WINDOWS_IN_A_BLOCK, _BLOCKS = 4, 50  # the fewest, end to end; and the blocks of a long series
+_DENSITY = 1500  # a series has a window at every row while a window times the root of its rows is below twice this
 
 
 def windowed(rows: Rows, settings: DataSettings, split: bool) -> Rows:
-    """Return the rows that end a whole window, about `stride` apart. Without the setting `window`, return all.
+    """Return the rows that end a whole window. Without the setting `window`, return all.
 
-    Rows that will be `split`, and have no groups, are put in blocks that count as groups. A window that lies in two
-    blocks is left out, so that no split has overlapping windows on both sides.
+    Rows that will be `split` are thinned out where they are many. If they have no groups, they are put in blocks that
+    count as groups. A window that lies in two is left out, so that no split has overlapping windows on both sides.
     """
     if not (window := settings.window):
         return rows
     if not isinstance(table := rows.x, Table):
         raise Refusal(f"window cuts a table, but {rows.origin} is none.", "window cuts a table, but it holds none.")
-    series, stride = series_of(table.cells, series_columns(settings)), settings.stride or max(1, window // 2)
-    warn_of_disorder(table.cells, series)
-    start = series.rank[table.rows] - (window - 1)  # of each row's window, in its series
-    origin = series.place[table.rows] - series.rank[table.rows]  # of its series, in the order
-    kept = np.flatnonzero(start >= 0)
-    kept = kept[np.unique((origin + start // stride)[kept], return_index=True)[1]]
-    if stride >= window:  # rows without a target can shift a window into the next
-        kept = kept[np.diff((origin + start)[kept], prepend=-window) >= window]
-    elif split and rows.groups is None:
-        block = stride * -(-_WINDOWS_IN_A_BLOCK * window // stride)
-        kept = kept[start[kept] % block + window <= block]
+    if settings.horizon and table.cells.given_labels is not None:
+        raise Refusal("horizon reads the target's own past. Pass one table, and name its column with target.")
+    series = series_of(table.cells, series_columns(settings), settings.time, window)
+    ahead = (settings.horizon or 0) * (rows.y is not None)
+    span = window + ahead
+    start = series.position[table.rows] - (span - 1)  # of each row's window, in its series
+    kept = np.flatnonzero(series.rank[table.rows] >= span - 1)
+    if split:
+        kept = kept[_thinned(series, table.rows[kept], start[kept], settings)]
+    if split and rows.groups is None and (settings.stride or 0) < span:
+        length = series.length[table.rows]
+        first, last = (_block(start + offset, length, span, settings.stride) for offset in (0, span - 1))
+        kept = kept[(first == last)[kept]]
         # A block's number sets its lot. It follows from its series alone, so a worker finds it again in its own file.
-        rows = replace(rows, groups=series.length[table.rows] ** 2 + start // block)
+        rows = replace(rows, groups=length**2 + first)
     if not len(kept):
-        problem = f"has no series of {window:,} rows that ends in a usable one. Lower window."
+        paused = f' A pause in "{series.time.name}" ends one.' if series.time and _has_pauses(series) else ""
+        problem = f"has no recording of {span:,} rows that ends in a usable one.{paused} Lower window."
         raise Refusal(f"{rows.origin} {problem}", f"It {problem}")
-    if (short := series.length < window).any():
-        warn(
-            f"{rows.origin}: {short.sum():,} rows are left out, since their group or worker has fewer than a window's "
-            f"{window:,}."
-        )
-    return rows.take(np.sort(kept))
+    recording = series.place - series.rank
+    if short := int(np.sum(np.bincount(recording)[recording] < span)):
+        warn(f"{rows.origin}: {short:,} rows are left out, since their recording has fewer than a window's {span:,}.")
+    rows = rows.take(np.sort(kept) if settings.stride else kept[np.argsort(series.place[table.rows[kept]])])
+    return replace(rows, x=replace(rows.x, rows=series.order[series.place[rows.x.rows] - ahead]))
 
 
-def warn_of_disorder(cells: Cells, series: Series) -> None:
-    """Warn if the table has dates, and none of those columns rises through each series."""
-    dates = [column for column in cells.columns.values() if column.mostly("date")]
-    later = series.rank[series.order][1:] > 0
-    falls = [min((np.diff(own[series.order])[later] < 0).sum() for own in c.parsed("date").readings) for c in dates]
-    if dates and min(falls):
-        warn(
-            f'{cells.origin}: windows follow the order of the rows, but "{dates[0].name}" goes back in time. Sort the '
-            "rows, and name the column that tells recordings apart as group."
-        )
+def _has_pauses(series: Series) -> bool:
+    return bool((series.rank < series.position).any())
+
+
+def _thinned(series: Series, rows: Index, start: Index, settings: DataSettings) -> Index:
+    """Return the indices of those windows that train: one in each stride.
+
+    A stride that the user names takes the first. Otherwise it is any, since a fixed one may keep step with the day.
+    """
+    window, origin = settings.window or 0, series.place[rows] - series.position[rows]
+    if stride := settings.stride:
+        order = np.argsort(origin + start)
+        kept = order[np.unique((origin + start // stride)[order], return_index=True)[1]]
+        # Rows without a target can shift a window into the next.
+        return kept[np.diff((origin + start)[kept], prepend=-window) >= window] if stride >= window else kept
+    # Under epsilon a row pays for each of its windows.
+    wanted = window if is_private(settings) else window * np.sqrt(series.length[rows]) / _DENSITY
+    strides = np.clip(wanted, 1, max(1, window // 2)).astype(np.int64)
+    order = np.argsort(_scrambled(start + series.length[rows] ** 2))
+    return order[np.unique((origin + start // strides)[order], return_index=True)[1]]
+
+
+def _block(position: Index, length: Index, span: int, stride: int | None) -> Index:
+    """Return the block that each position lies in. Without a `stride` the blocks' lengths vary, for the same reason."""
+    if stride:
+        return position // (stride * -(-_WINDOWS_IN_A_BLOCK * span // stride))
+    size = np.maximum(_WINDOWS_IN_A_BLOCK * span, length // _BLOCKS)
+    number = position // size
+    return number - (position % size < _scrambled(number) % size * (number > 0))
+
+
+def _scrambled(numbers: Index) -> Index:
+    return (mixed(numbers.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
+
+
+def last_known(target: Column, series: Series, numeric: bool) -> Array:
+    """Return the latest label at or before each row in its series, [rows]. Where there is none it is NaN or ""."""
+    settings, everything = target.cells.settings, np.arange(len(series.order))
+    if numeric:
+        labels, absent = target.values("number", everything, "Correct it."), target.void
+    else:
+        words, codes = target.words
+        labels, absent = np.array([*words, ""], object)[codes], target.blank
+    known = pd.Series(np.where(absent, np.nan, everything)[series.order])
+    latest = known.groupby((series.place - series.position)[series.order]).ffill().to_numpy()[series.place]
+    labels = labels[np.where(np.isnan(latest), everything, latest).astype(np.int64)]
+    return (positions(labels, settings.positive) >= 0).astype(np.int64) if settings.positive else labels

@@ -17,12 +17,13 @@ from feduq.data.rows import Rows
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
 from feduq.data.tables.identifiers import HARMLESS, identifying
+from feduq.data.tables.recordings import own_series
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
 from feduq.encoders.encoder import Encoder
 from feduq.errors import FeduqError, Refusal
 
-ASKED = (*READING, *SHAPING, "group", "task")  # what a coordinator says about reading
+ASKED = (*READING, *SHAPING, "group", "time", "task")  # what a coordinator says about reading
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ class SiteData:
         settings = table.cells.settings
         unread = {*self.closed, *map(key, ignored), key(settings.target or "")} - {key(settings.text or "")}
         return ", ".join(column.name for name, column in table.cells.columns.items() if name not in unread)
+
+    @property
+    def order(self) -> str | None:
+        """The key of the time by which a log's rows are put in order, if they have one."""
+        table = self.rows.x
+        time = own_series(table.cells).time if isinstance(table, Table) and table.cells.settings.window else None
+        return key(time.name) if time else None
 
     @cached_property
     def digest(self) -> str:
@@ -117,7 +125,7 @@ def read_site_data(
         )
     rows = relabelled({"": windowed(rows, settings, split=training)}, replace(settings, positive=()))[0][""]
     data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
-    data.check_open([settings.target])
+    data.check_open([settings.target, settings.time if settings.window else None])
     data.check_text(settings.text)
     return replace(data, rows=relabelled({"": rows}, settings)[0][""])
 

@@ -82,10 +82,15 @@ class PinnedSplit:
         if (now := choices | pinned) != pinned:
             write_whole(self._path, json.dumps({"format": FORMAT, "salt": salt, "reading": now}, indent=1).encode())
 
-    def pin(self, reading: Mapping[str, Any], training: bool) -> str:
-        """Record the choices of a checked reading that has worked, and return the secret of the split."""
+    def pin(self, reading: Mapping[str, Any], training: bool, order: str | None = None) -> str:
+        """Record the choices of a checked reading that has worked, and return the secret of the split.
+
+        `order` is the column by which the rows were cut into windows, which a job may name or leave to be found.
+        """
         salt, pinned = self._stored()
-        self._write(salt, self._choices(reading, training), pinned)
+        ordered = {"time among windows": order} if reading.get("window") and training else {}
+        self._compare(ordered, pinned)
+        self._write(salt, self._choices(reading, training) | ordered, pinned)
         # Bundles of another size would move single rows if the lots stayed.
         return hmac.new(self._key, f"split {salt} {self._own.min_rows}".encode(), "sha256").hexdigest()
 
@@ -94,7 +99,8 @@ class PinnedSplit:
         asked, own = asked_settings(reading), self._own
         choices: dict[str, Any] = {
             "window": asked.window,
-            "stride": asked.window and (asked.stride or max(1, asked.window // 2)),
+            "stride": asked.window and asked.stride,
+            "horizon": asked.horizon,
             "missing": sorted(set(asked.missing) - set(own.missing)),
         }
         if training or asked.window:  # test rows are not split

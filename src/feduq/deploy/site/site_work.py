@@ -312,7 +312,7 @@ class SiteWork:
             clear = masked = SiteWorker(site, data.rows, self._network, own.min_rows, data.closed)
             name = data.digest
         else:
-            secret = self._split.pin(reading, training)
+            secret = self._split.pin(reading, training, data.order)
             masked = PinnedWorker(site, data.rows, self._network, data.closed, data.own, own.min_rows, secret)
             # A job's words for missing choose which cells count, so an open reply would test for any value.
             plain = self.read({**reading, "missing": ()}, source, epsilon) if reading.get("missing") else data

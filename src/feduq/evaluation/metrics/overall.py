@@ -30,6 +30,23 @@ def _quality_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[st
 QUALITY = Metric(_quality_sums, _quality_figures)
 
 
+def _last_known_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
+    """Sum the errors of a forecast that repeats the last known value. Where none is known, the model's own count."""
+    if (known := prediction._last_known) is None:
+        return {}
+    errors = np.abs(known - truth) if truth.dtype.kind == "f" else 1.0 * (known != truth)
+    errors = np.where(np.isnan(errors), context.task.errors(prediction, truth), errors)
+    return {"rows": len(truth), "squared_errors": np.square(errors).sum()}
+
+
+def _last_known_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
+    quality = context.task.quality(float(sums["squared_errors"]), int(sums["rows"]) or 1)
+    return {"baseline": {context.task.headline: quality, "answer": "last known value"}}
+
+
+LAST_KNOWN = Metric(_last_known_sums, _last_known_figures)
+
+
 def _ece_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
     """Undo the calibration, and sum the gaps between confidence and accuracy."""
     if context.calibrated.calibration is None:

@@ -10,7 +10,6 @@ from PIL import Image
 from feduq.data.image_files import ImageFiles
 from feduq.data.rows import Array, Rows, as_given
 from feduq.data.tables.table import Table
-from feduq.data.tables.windows import series_of
 from feduq.encoders.array import ArrayEncoder
 from feduq.encoders.fields import FieldsEncoder
 from feduq.encoders.image import ImageEncoder
@@ -34,7 +33,7 @@ def add_inputs(graph: Graph, model: TrainedModel, columns: Mapping[str, InputCol
     """Declare the graph's inputs, and encode them. `table` may have names that the model knows only by a digest."""
     encoder = model.schema.encoder
     if isinstance(encoder, TableEncoder):
-        inputs = TableInputs(graph, model, columns, encoder.shape[1] if isinstance(encoder, WindowEncoder) else 0)
+        inputs = TableInputs(graph, model, columns, encoder if isinstance(encoder, WindowEncoder) else None)
         if isinstance(encoder, TextEncoder):
             return text_inputs(graph, encoder, inputs.encoded(table) if encoder.features else None, inputs.subgroups())
         return inputs.encoded(table)
@@ -49,9 +48,9 @@ def add_inputs(graph: Graph, model: TrainedModel, columns: Mapping[str, InputCol
 
 
 def usable_rows(model: TrainedModel, rows: Rows) -> Rows:
-    """Return those of the rows that the file can take. It takes only full windows."""
+    """Return those of the rows that the file can take. It takes only full windows, and cannot check their rate."""
     if isinstance(encoder := model.schema.encoder, WindowEncoder):
-        return Rows(rows.origin, rows.x[encoder.rows_so_far(rows.x) >= encoder.shape[1]])
+        return Rows(rows.origin, rows.x[np.array([not own for own in encoder.why_unreadable(rows.x)], bool)])
     return rows
 
 
@@ -61,7 +60,8 @@ def input_values(model: TrainedModel, columns: Mapping[str, InputColumn], rows: 
     if isinstance(encoder, TableEncoder):
         index = x.rows
         if isinstance(encoder, WindowEncoder):
-            index = series_of(x.cells, encoder.series).windows(x.rows, encoder.shape[1])
+            _, windows = encoder.windows(x)
+            index = windows.rows[windows.places(encoder.window)]
         values = {column.input_name: column.values(x)[index] for column in columns.values()}
         return values | (tokens_of(encoder, x) if isinstance(encoder, TextEncoder) else {})
     if isinstance(encoder, ArrayEncoder):

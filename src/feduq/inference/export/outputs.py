@@ -40,7 +40,8 @@ def output_keys(keys: Collection[str]) -> dict[str, str]:
 
 def arrays_of(prediction: Prediction) -> dict[str, Array]:
     """Return a prediction's arrays under the keys of an answer."""
-    return {key: own for key, own in (vars(prediction) | prediction.scores).items() if isinstance(own, np.ndarray)}
+    fields = {key: own for key, own in vars(prediction).items() if not key.startswith("_")}
+    return {key: own for key, own in (fields | prediction.scores).items() if isinstance(own, np.ndarray)}
 
 
 def empty_answer(model: TrainedModel) -> dict[str, Array]:

@@ -13,6 +13,7 @@ from feduq.data.tables.column_names import category, key
 from feduq.data.tables.number_and_date_parsing import parse_numbers
 from feduq.data.tables.table import Table
 from feduq.encoders.feature import FARTHEST, DatePart, Feature
+from feduq.encoders.window import WindowEncoder
 from feduq.inference.export.columns import InputColumn, category_names, check_category_names
 from feduq.inference.export.graph import ROWS, Encoded, Graph, Value
 from feduq.inference.export.spellings import as_numbers, index_among, is_missing
@@ -22,10 +23,13 @@ _DAYS_IN_400_YEARS, _MARCH_OF_YEAR_0 = 146097, -719468
 
 
 class TableInputs:
-    """The inputs of a graph for a table's columns. Each is [N], or [N, `window`] if that is not 0."""
+    """The inputs of a graph for a table's columns. Each is [N], or for `windows` [N, window]."""
 
-    def __init__(self, graph: Graph, model: TrainedModel, columns: Mapping[str, InputColumn], window: int) -> None:
-        self._graph, self._model, self._columns, self._window = graph, model, columns, window
+    def __init__(
+        self, graph: Graph, model: TrainedModel, columns: Mapping[str, InputColumn], windows: WindowEncoder | None
+    ) -> None:
+        self._graph, self._model, self._columns, self._windows = graph, model, columns, windows
+        self._window = windows.window if windows else 0
         self._values = {name: self._input(column) for name, column in columns.items()}
 
     def encoded(self, table: Table | None) -> Encoded:
@@ -44,10 +48,26 @@ class TableInputs:
         x, never = self._graph.concat(parts, 1), gaps[0] & False
         impossible = [self._impossible(feature) for feature in features if feature.possible]
         novel = reduce(or_, gaps), reduce(or_, unseen, never), reduce(or_, impossible, never)
-        if self._window:
-            x = x.op("Reshape", [-1, *self._model.schema.encoder.shape[::-1]]).op("Transpose", perm=[0, 2, 1])
-            novel = self._last(never), self._last(novel[1]), self._last(novel[2])
-        return Encoded(x, novel, self.subgroups())
+        return self._in_windows(self._windows, x, *novel[1:]) if self._windows else Encoded(x, novel, self.subgroups())
+
+    def _in_windows(self, encoder: WindowEncoder, x: Value, unseen: Value, impossible: Value) -> Encoded:
+        """Return the encoded rows as windows, with what `WindowEncoder` finds novel or unreadable in them."""
+
+        def cut(values: Value) -> Value:
+            return values.op("Reshape", [-1, self._window])
+
+        numbers, gappy = cut(impossible).any(1), []
+        for feature in encoder.features:
+            values, (most_gaps, most_repeats) = self._values[key(feature.name)], encoder.limits(feature)
+            marks = self._columns[key(feature.name)].marks
+            gaps = cut(is_missing(values, marks) if feature.kind == "category" else values.op("IsNaN")).count(1)
+            gappy.append(gaps >= most_gaps + 1.0)
+            if feature.kind == "number":
+                before, after = (cut(values).take(np.arange(self._window - 1) + shift, 1) for shift in (0, 1))
+                numbers = numbers | (before.op("Equal", after).count(1) >= most_repeats + 1.0)
+        x = x.op("Reshape", [-1, *encoder.shape[::-1]]).op("Transpose", perm=[0, 2, 1])
+        novel = reduce(or_, gappy), cut(unseen).any(1), numbers
+        return Encoded(x, novel, self.subgroups(), unreadable=novel[0])
 
     def subgroups(self) -> Value | None:
         """Return the number of each row's subgroup in each column, [N, columns], or None without subgroups."""

@@ -78,7 +78,7 @@ def _overall(task: Task, run: Mapping[str, Any]) -> list[tuple[str, str, str]]:
             ends = run.get("intervals", {}).get(name) or ()
             rows.append((title, _shown(run[name], form), " to ".join(_shown(end, form) for end in ends)))
         if name == task.headline and name in run.get("baseline", {}):
-            answer = task.baseline_answer
+            answer = task.baseline_of(run)
             rows.append((f"The same for always answering the {answer}", _shown(run["baseline"][name], form), ""))
     for status, own in run.get("status", {}).items():
         if status in task.statuses:
