@@ -19,10 +19,10 @@ class Pace:
 
     column: str
     dates: bool
-    step: float  # the usual one
-    steps: tuple[float, float]  # the range in which a log's median step may lie
-    rates: tuple[float, float]  # the same for a window's mean step
-    pause: float  # a longer step begins a new recording
+    step: float = 0.0  # the usual one
+    steps: tuple[float, float] = (0.0, 0.0)  # the range in which a log's median step may lie
+    rates: tuple[float, float] = (0.0, 0.0)  # the same for a window's mean step
+    pause: float = 0.0  # a longer step begins a new recording; with 0, each log goes by its own steps
 
     def applies_to(self, time: Column) -> bool:
         """Whether a log's time is in the same unit, as dates are under any name."""

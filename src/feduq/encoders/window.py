@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from feduq.data.rows import Array
-from feduq.data.tables.cells import Column
 from feduq.data.tables.column_names import key
 from feduq.data.tables.recordings import Series, Windows, series_of
 from feduq.data.tables.table import Table
@@ -212,8 +211,8 @@ class WindowEncoder(TableEncoder):
         return self.series_of(x).rank[x.rows] + 1 >= self.window
 
     def last_known(self, x: Table) -> Array:
-        target = x.cells.column(x.cells.settings.target or "")
-        return np.asarray(target.remembered(_LastKnown(self, x[:0]))[x.rows])
+        numeric = key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
+        return np.asarray(x.cells.remembered(last_known, self.series_of(x), numeric)[x.rows])
 
     def attack_step(self) -> Tensor:
         return super().attack_step()[:, None]
@@ -250,15 +249,3 @@ class WindowEncoder(TableEncoder):
             for own, place in zip(self.sensors, places, strict=True)
         ]
         return Channels(self.shape[0], numbers, self.factors)
-
-
-@dataclass(frozen=True)
-class _LastKnown:
-    """Finds the last known labels of a whole table, once for each encoder."""
-
-    encoder: WindowEncoder
-    table: Table = field(compare=False)
-
-    def __call__(self, target: Column) -> Array:
-        numeric = any(key(own.name) == key(target.name) for own in self.encoder.sensors)
-        return last_known(target, self.encoder.series_of(self.table), numeric)

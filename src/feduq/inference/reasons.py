@@ -80,11 +80,13 @@ class Reasons:
             (gaps, repeats), limits = encoder.gaps_and_repeats(feature, covered, windows), encoder.limits(feature)
             for at in np.flatnonzero(gaps > limits[0]).tolist():
                 found[at].append(f"{feature.name} is empty in {gaps[at]:,} {of_all}")
-            odd = (novel_cells(feature, covered)[:, 1:] & on[1:3]).any(1)
+            odd = np.asarray((novel_cells(feature, covered)[:, 1:] & on[1:3]).any(1))
             latest = np.maximum.accumulate(np.where(odd, np.arange(len(odd)), -1))[windows.last]
             if len(rows := np.flatnonzero(named := windows.count(odd) > 0)):
                 phrases, _ = self._phrases(feature, covered[latest[rows]], np.ones(len(rows), bool))
-                for at, phrase, back in zip(rows, phrases, (windows.last - latest)[rows].tolist(), strict=True):
+                for at, phrase, back in zip(
+                    rows.tolist(), phrases, (windows.last - latest)[rows].tolist(), strict=True
+                ):
                     found[at].append(f"{back:,} row{'s' * (back > 1)} earlier, " * bool(back) + phrase)
             for at in np.flatnonzero((repeats > limits[1]) & on[2] & ~named).tolist():
                 found[at].append(f"{feature.name} is stuck in {repeats[at] + 1:,} {of_all}")

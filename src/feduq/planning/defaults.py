@@ -35,7 +35,7 @@ _ROWS_FOR_ADAMW = 256  # of the median worker; a smaller one learns its own rows
 _ROUNDS, _LEAST_STEPS = 200, 8
 _LEAST_IMAGE_STEPS = 400  # in all
 _LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
-_WINDOWS_IN_A_STEP, _WINDOW_EPOCHS, _MOST_WINDOWS, _LEAST_WINDOW_STEPS = 96, 3, 400_000, 480
+_WINDOWS_IN_A_STEP, _WINDOW_EPOCHS, _MOST_WINDOWS, _LEAST_WINDOW_STEPS = 96, 5, 200_000, 640
 _SKEWED_RATE = 0.02
 _LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.01, 25, 4
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
@@ -54,10 +54,10 @@ def choose_model(settings: Settings, schema: Schema, rows: int, signals: bool, n
     if schema.encoder.field_names:
         raise FeduqError(f"The built-in models take one tensor, and not {schema.encoder}. Pass a model of your own.")
     takes: dict[str, Any] = _TAKES[name] | ({"dropout": 0.1} if name == "linear" and schema.encoder.pretrained else {})
-    values = {key: getattr(settings, key) for key in ("hidden", "width", "dropout", "norm")}
-    for key, value in values.items():
-        if value and key not in takes:
-            raise FeduqError(f"The model {name} has no {key}. Leave it out, or choose another model.")
+    values = {own: getattr(settings, own) for own in ("hidden", "width", "dropout", "norm")}
+    for own, value in values.items():
+        if value and own not in takes:
+            raise FeduqError(f"The model {name} has no {own}. Leave it out, or choose another model.")
     if "norm" in takes:
         if settings.clip and settings.norm == "batch":
             raise FeduqError("BatchNorm mixes the rows of a step, so no row's gradient can be clipped. Leave norm out.")

@@ -23,7 +23,7 @@ _PAIRS_FOR_A_NUMBER = 20
 
 def learnt_from_windows(encoder: WindowEncoder, workers: Workers, clock: Clock | None, alarms: float) -> WindowEncoder:
     """Return the encoder with its limits, its pace and its factors. `alarms` is the setting `false_alarms`."""
-    asked = replace(encoder, pace=clock and Pace(clock.column, clock.dates, 0.0, (0.0, 0.0), (0.0, 0.0), 0.0))
+    asked = replace(encoder, pace=Pace(clock.column, clock.dates) if clock else None)
     sums = workers.total(WindowSums(asked, clock.column if clock else ""))
     usual = _usual(encoder, sums, alarms)
     # A scale is learnt from the rows that end a window, and the gaps may all lie between those.

@@ -96,7 +96,10 @@ class CommonRows:
         """
         sampler, inputs = self._sampler, self._inputs
         least = self._min_rows * (self._encoder.settings.get("window", 1) if self._min_rows > 1 else 1)
-        count = -(-len(self.places) * max(self._example[1].shape[1], inputs) // _BLOCK) if len(self.places) else 0
+        inner = 4 * sum(own.width for own in sampler.network.inner_layers) if layers else 0  # in float64, and copied
+        count = (
+            -(-len(self.places) * max(self._example[1].shape[1], inputs, inner) // _BLOCK) if len(self.places) else 0
+        )
         for part in np.array_split(np.arange(len(self.places)), count) if count else ():
             batches = []
             for read, _ in self._encoded.batches(self.places[part], sampler.rows_at_once):

@@ -212,7 +212,9 @@ def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> d
         if columns[name] is clock and name not in closed:
             profiles[name] = own = replace(own, ordered=own.filled)
         # Neighbours in a log are alike, so the target seems to follow any clock.
-        counter = bool(own.ordered and is_age(columns[name])) if settings.window else own.identifying == ROW_NUMBER
+        counter = (
+            bool(own.ordered and columns[name].remembered(is_age)) if settings.window else own.identifying == ROW_NUMBER
+        )
         if counter and columns[name].remembered(TargetFollows(target[0] if target else None)):
             profiles[name] = replace(own, followed=own.filled)
         if name not in closed and (own.is_input or columns[name] in target):

@@ -1,7 +1,7 @@
 """The cells of one table, column by column, read as numbers, dates or words on demand."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import pyarrow as pa
 
@@ -17,6 +17,7 @@ from feduq.data.tables.parsed_column import Quantity as Quantity
 from feduq.errors import FeduqError, Refusal, nearest
 
 Question = Quantity | Literal["thousands"]  # what only a whole file can settle
+Found = TypeVar("Found")
 
 
 class Column(ColumnWords, ColumnQuantities):
@@ -45,7 +46,7 @@ class Cells:
         self.durations: set[str] = set()  # the columns of seconds that the file's format has typed as durations
         self.labelled_numbers: dict[str, Floats] = {}  # by column, the codes behind a statistics program's labels
         self.given_labels: Array | None = None  # [rows], if they came beside the table
-        self.series: dict[object, Any] = {}  # what `series_of` has found
+        self._found: dict[object, Any] = {}
         # For a chunk, `stream_table` replaces these: what the whole file proves, and what earlier chunks have shown.
         self.proven: Callable[[Question], dict[str, frozenset[int]]] = self.own_proof
         self.per_cent: dict[str, bool] = {}  # by column, whether its numbers have that sign
@@ -64,6 +65,12 @@ class Cells:
         if key(name) not in self.columns:
             raise no_column(self.origin, name, [column.name for column in self.columns.values()])
         return self.columns[key(name)]
+
+    def remembered(self, find: Callable[..., Found], *arguments: object) -> Found:
+        """Return `find(self, *arguments)`, which is computed once for all the workers that share the table."""
+        if (name := (find, *arguments)) not in self._found:
+            self._found[name] = find(self, *arguments)
+        return cast(Found, self._found[name])
 
     def own_proof(self, quantity: Question) -> dict[str, frozenset[int]]:
         """Return, for each column that is mostly of this quantity, the conventions that its cells here prove.

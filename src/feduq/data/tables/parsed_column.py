@@ -121,9 +121,10 @@ class ParsedColumn:
         text = pc.utf8_trim_whitespace(self.raw)
         missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
         missing = pc.and_(missing, pc.not_equal(text, "Na")).fill_null(True)  # sodium
-        if pc.any(missing).as_py():
-            return pc.if_else(missing, None, text)
-        return self.raw if text == self.raw else text  # an equal copy would only take memory
+        text = self.raw if text == self.raw and not self.raw.offset else text  # an equal copy would only take memory
+        if not pc.any(missing).as_py():
+            return text
+        return pa.Array.from_buffers(text.type, len(text), [pc.invert(missing).buffers()[1], *text.buffers()[1:]])
 
     @cached_property
     def _floats(self) -> Floats | None:

@@ -4,7 +4,7 @@ A series is the rows of one file that share their group and their worker. A paus
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ class Windows:
         return np.asarray(before[self.last + 1] - before[self.last + 1 - self.length + skip])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
     """Where each row of a table stands in its series and in its recording."""
 
@@ -75,23 +75,32 @@ def series_of(cells: Cells, columns: Sequence[str], time: str | None, window: in
     Rows are ordered by their `time_column`, and those of one time stay in the file's order. A step of more than `pause`
     begins a recording. With 0, that length follows from the table's own steps.
     """
-    known: dict[object, Series]
-    known, name = cells.series, (tuple(map(key, columns)), key(time or ""), window, pause)
-    if name not in known:
-        codes, clock = _codes(cells, columns), time_column(cells, columns, time)
-        times = _times(clock, codes) if clock else np.zeros(len(cells))
-        order = np.lexsort((times, codes))
-        place, index = np.argsort(order), np.arange(len(cells))
-        position = index - np.searchsorted(codes[order], codes[order])
-        steps = np.where(position > 0, np.diff(times[order], prepend=0), 0)
-        if clock and np.sum((steps == 0) & (position > 0)) > _MANY_TIES * len(cells):
-            _check_ties(clock, codes, order)
-        if not pause and steps.any():
-            pause = PAUSE * np.quantile(steps[steps > 0], long_step(window), method="lower")
-        rank = index - np.maximum.accumulate(np.where((position == 0) | (steps > pause), index, 0))
-        length = np.bincount(codes)[codes]
-        known[name] = Series(order, place, position[place], length, rank[place], clock, times, steps[place])
-    return known[name]
+    names, clock = _keys(cells, columns), time_column(cells, columns, time)
+    whole = cells.remembered(_ordered, names, clock)
+    return cells.remembered(_with_pauses, whole, pause or cells.remembered(_own_pause, whole, window))
+
+
+def _ordered(cells: Cells, columns: tuple[str, ...], clock: Column | None) -> Series:
+    codes = _codes(cells, columns)
+    times = _times(clock, codes) if clock else np.zeros(len(cells))
+    place = np.argsort(order := np.lexsort((times, codes)))
+    position = place - np.searchsorted(codes[order], codes)
+    steps = np.where(position > 0, times - times[order[place - 1]], 0)
+    if clock and np.sum((steps == 0) & (position > 0)) > _MANY_TIES * len(cells):
+        _check_ties(clock, codes, order)
+    return Series(order, place, position, np.bincount(codes)[codes], position, clock, times, steps)
+
+
+def _own_pause(cells: Cells, series: Series, window: int) -> float:
+    steps = series.steps[series.steps > 0]
+    return PAUSE * float(np.quantile(steps, long_step(window), method="lower")) if len(steps) else 0.0
+
+
+def _with_pauses(cells: Cells, series: Series, pause: float) -> Series:
+    if not (paused := series.steps > pause).any():
+        return series
+    starts = np.where(paused | (series.position == 0), series.place, 0)[series.order]
+    return replace(series, rank=series.place - np.maximum.accumulate(starts)[series.place])
 
 
 def own_series(cells: Cells) -> Series:
@@ -107,8 +116,11 @@ def long_step(window: int) -> float:
 
 def time_column(cells: Cells, columns: Sequence[str], time: str | None) -> Column | None:
     """Return the column that orders the rows: the named one, or the finest date, or else a number that counts time."""
-    if time and key(time) in cells.columns:
-        return cells.column(time)
+    named = time and cells.columns.get(key(time))
+    return named or cells.remembered(_likeliest_time, _keys(cells, columns))
+
+
+def _likeliest_time(cells: Cells, columns: tuple[str, ...]) -> Column | None:
     settings, codes = cells.settings, _codes(cells, columns)
     others = map(key, filter(None, (settings.target, *columns, *settings.ignore, *settings.categorical)))
     free = [cells.columns[name] for name in sorted(cells.columns.keys() - set(others))]
@@ -118,11 +130,11 @@ def time_column(cells: Cells, columns: Sequence[str], time: str | None) -> Colum
 
     def dates_rows(column: Column) -> bool:
         own = steps(column)
-        return counts_time(column.name) or own.all() or max(np.mean(own >= 0), np.mean(own <= 0)) >= _STEADY
+        return counts_time(column.name) or bool(own.all() or max(np.mean(own >= 0), np.mean(own <= 0)) >= _STEADY)
 
     def counts_on(column: Column) -> bool:
         own = steps(column)
-        return 2 * np.count_nonzero(own) > len(own) and bool((own >= 0).all() or (own <= 0).all())
+        return bool(2 * np.count_nonzero(own) > len(own) and ((own >= 0).all() or (own <= 0).all()))
 
     if dates := [own for own in free if own.mostly("date") and own.remembered(unit_values) and dates_rows(own)]:
         return min(dates, key=lambda own: (-own.remembered(unit_values), time_order(own.name, False)))
@@ -139,10 +151,14 @@ def is_age(column: Column) -> bool:
     return len(spans) > 1 and bool(abs(spans["min"].median()) <= _YOUNG * spans["max"].max())
 
 
+def _keys(cells: Cells, columns: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in map(key, columns) if name in cells.columns)
+
+
 def _codes(cells: Cells, columns: Sequence[str]) -> Index:
     """Number each row's series, [N]."""
     codes = np.zeros(len(cells), np.int64)
-    for name in filter(cells.columns.__contains__, map(key, columns)):
+    for name in _keys(cells, columns):
         words, places = cells.columns[name].words
         own = pd.factorize(np.array([*words, ""], object))[0][places]  # 1 and 1.0 are one value; a blank is at -1
         codes = pd.factorize(codes * (len(cells) + 1) + own)[0]
@@ -154,8 +170,8 @@ def _times(clock: Column, codes: Index) -> Array:
     if not (clock.mostly("date") or clock.mostly("number") or clock.void.all()):
         problem = f'"{clock.name}" holds neither dates nor numbers. Name another column with time.'
         raise Refusal(f"{clock.cells.origin}: {problem}", problem)
-    kind = "date" if clock.mostly("date") else "number"
-    times = pd.Series(clock.values(kind, np.arange(len(codes)), "Correct it, or name another column with time."))
+    advice = "Correct it, or name another column with time."
+    times = pd.Series(clock.values("date" if clock.mostly("date") else "number", np.arange(len(codes)), advice))
     return np.asarray(times.groupby(codes).ffill().groupby(codes).bfill().fillna(0) if times.hasnans else times)
 
 

@@ -75,6 +75,7 @@ def read_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Cel
 
     def whole(name: str, column: Column) -> pa.Array:
         values = pa.concat_arrays(pieces.pop(name))
+        pa.default_memory_pool().release_unused()  # or the pieces' memory would stay with the process
         return values.dictionary_encode() if column.declared_categorical else values
 
     columns = ((column.name, whole(name, column)) for name, column in first.columns.items())

@@ -12,12 +12,13 @@ from feduq.config.settings import DataSettings
 from feduq.data.labels import positions
 from feduq.data.row_keys import mixed
 from feduq.data.rows import Array, Index, Rows
-from feduq.data.tables.cells import Column, is_private
+from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.recordings import Series, series_columns, series_of
 from feduq.data.tables.table import Table
 from feduq.errors import Refusal, warn
 
 _WINDOWS_IN_A_BLOCK, _BLOCKS = 4, 50  # the fewest, end to end; and the blocks of a long series
+_MOST_WINDOWS = 250_000  # of a table, or up to twice as many
 _DENSITY = 1500  # a series has a window at every row while a window times the root of its rows is below twice this
 
 
@@ -74,7 +75,7 @@ def _thinned(series: Series, rows: Index, start: Index, settings: DataSettings) 
         return kept[np.diff((origin + start)[kept], prepend=-window) >= window] if stride >= window else kept
     # Under epsilon a row pays for each of its windows.
     wanted = window if is_private(settings) else window * np.sqrt(series.length[rows]) / _DENSITY
-    strides = np.clip(wanted, 1, max(1, window // 2)).astype(np.int64)
+    strides = np.clip(wanted, max(1, len(series.order) // _MOST_WINDOWS), max(1, window // 2)).astype(np.int64)
     order = np.argsort(_scrambled(start + series.length[rows] ** 2))
     return order[np.unique((origin + start // strides)[order], return_index=True)[1]]
 
@@ -92,9 +93,10 @@ def _scrambled(numbers: Index) -> Index:
     return (mixed(numbers.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
 
 
-def last_known(target: Column, series: Series, numeric: bool) -> Array:
+def last_known(cells: Cells, series: Series, numeric: bool) -> Array:
     """Return the latest label at or before each row in its series, [rows]. Where there is none it is NaN or ""."""
-    settings, everything = target.cells.settings, np.arange(len(series.order))
+    settings, everything = cells.settings, np.arange(len(cells))
+    target = cells.column(settings.target or "")
     if numeric:
         labels, absent = target.values("number", everything, "Correct it."), target.void
     else:

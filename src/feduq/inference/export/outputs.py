@@ -56,18 +56,23 @@ def add_outputs(model: TrainedModel, rows: Encoded) -> None:
     no_dropout = {name: torch.full_like(mask, name.startswith("scale")) for name, mask in masks[0].items()}
     first = _weights(model, posterior.members[0]) | no_dropout
     traced = _trace(model, rows, first)
+    # Some layers cannot reshape a batch without rows, so the network then runs on one of zeros.
+    count = rows.x.op("Shape", end=1)
+    zeros = graph.constant(torch.zeros_like(model.schema.encoder.example(1)).numpy())
+    filled = graph.concat([rows.x, zeros.op("Slice", [0], count.op("Equal", 0).cast(np.int64), [0])], 0)
 
-    def inputs(tensors: Tensors) -> dict[str, Value]:
-        return {"x": rows.x} | {name: graph.constant(own.numpy()) for name, own in tensors.items()}
+    def run(part: str, tensors: Tensors) -> Value:
+        inputs = {"x": filled} | {name: graph.constant(own.numpy()) for name, own in tensors.items()}
+        return traced(f"network {part}", inputs).op("Slice", [0], count, [0])
 
     if posterior.dropout_samples:
-        outputs = [traced("network outputs", inputs(first | own)) for own in masks]
+        outputs = [run("outputs", first | own) for own in masks]
     else:
         states = (posterior.weights[at] for at in range(len(posterior)))
-        outputs = [traced("network outputs", inputs(_weights(model, state))) for state in states]
-    members = [inputs(_weights(model, posterior.members[at]) | no_dropout) for at in range(len(posterior.folds) or 1)]
+        outputs = [run("outputs", _weights(model, state)) for state in states]
+    members = [_weights(model, posterior.members[at]) | no_dropout for at in range(len(posterior.folds) or 1)]
     given = {"x": rows.x, "stacked": graph.stack(outputs, 0)}
-    given |= {part: graph.stack([traced(f"network {part}", own) for own in members], 0) for part in _seen(model)}
+    given |= {part: graph.stack([run(part, own) for own in members], 0) for part in _seen(model)}
     given |= {"novel": graph.stack(rows.novel, 1)} if rows.novel else {}
     given |= {"subgroups": rows.subgroups} if rows.subgroups else {}
     given |= {"unreadable": rows.unreadable} if rows.unreadable else {}
