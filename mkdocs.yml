@@ -20,6 +20,7 @@ nav:
   - Tutorial: tutorial.md
   - From data to answers:
       - Data: data.md
+      - Sensor logs: logs.md
       - Pretrained models and text: pretrained.md
       - Decisions: decisions.md
       - New patients, new sites and next month: new-rows.md

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import feduq
@@ -26,6 +27,13 @@ def krum(found):
 def nearest_neighbour(found):
     assert 5 < len(found["losses"]) == len(found["run"]["rounds"]) < 500
     assert found["run"]["ood"]["eights and nines"]["knn"]["auroc"] > 0.85
+
+
+def fleet(found):
+    answers, left = found["answers"], found["new"]["days_left"].to_numpy()
+    assert np.sqrt(np.mean((answers.mean - left)[19:] ** 2)) < left[19:].std() / 3
+    assert set(found["doubts"].status[60:]) == {"unfamiliar"}
+    assert found["exported"][0] == pytest.approx(answers.mean[-1], abs=0.01)
 
 
 CHECKS = {check.__name__: check for check in (evidential, krum, nearest_neighbour)}
@@ -51,8 +59,8 @@ def test_an_example_runs_and_prints(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
-    if path.stem in CHECKS:
-        CHECKS[path.stem](found)
+    if check := (CHECKS | {"fleet": fleet}).get(path.stem):
+        check(found)
 
 
 @pytest.mark.parametrize("name", CHECKS)
