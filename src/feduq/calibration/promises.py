@@ -34,14 +34,19 @@ def grid(max_error: float) -> Tensor:
     return torch.cat([_OFFSETS.new_tensor([-math.inf]), _OFFSETS + math.log((1 - max_error) / max_error)])
 
 
-def count_answers(log_odds: Tensor, labels: Tensor, wrong: Tensor, classes: int, max_error: float) -> Tensor:
+def count_answers(
+    log_odds: Tensor, labels: Tensor, wrong: Tensor, classes: int, max_error: float, weights: Tensor | None = None
+) -> Tensor:
     """Count the answers that reach each threshold, and the wrong ones among them: [2, classes, CONFIDENCES].
 
-    `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them.
+    `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them. Sums of `weights` [N] are
+    rounded.
     """
-    reached = (log_odds[:, None] >= grid(max_error)).long()
+    reached = (log_odds[:, None] >= grid(max_error)).double() * (1 if weights is None else weights[:, None])
     zeros = reached.new_zeros(classes, CONFIDENCES)
-    return torch.stack([zeros.index_add(0, labels, part) for part in (reached, reached * wrong[:, None])])
+    return (
+        torch.stack([zeros.index_add(0, labels, part) for part in (reached, reached * wrong[:, None])]).round().long()
+    )
 
 
 def least_log_odds(counts: Tensor, max_error: float) -> Tensor:

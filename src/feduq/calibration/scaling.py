@@ -82,23 +82,27 @@ class LogLoss:
     independent: float  # the rows that they are worth
 
 
-def log_loss(logits: Tensor, y: Tensor, slopes: Sequence[float] = (1.0,), biases: bool = True) -> LogLoss:
-    """Sum the loss of logits [N, K], times each of the slopes, against the classes y [N]."""
-    parts, true = [], F.one_hot(y, logits.shape[1])
+def log_loss(
+    logits: Tensor, y: Tensor, weights: Tensor | None = None, slopes: Sequence[float] = (1.0,), biases: bool = True
+) -> LogLoss:
+    """Sum the loss of logits [N, K], times each of the slopes, against the classes y [N] with their weights [N]."""
+    parts, labels = [], F.one_hot(y, logits.shape[1])
+    weights = logits.new_ones(len(y), 1) if weights is None else weights[:, None]
+    true = labels * weights
     for some in double(slopes).split(max(1, 2**20 // max(1, logits.numel()))):
         log_p = (some[:, None, None] * logits).log_softmax(2)  # [slopes, N, K]
         p = log_p.exp()
-        centred = log_p - (p * log_p).sum(2, keepdim=True)
+        centred, weighted = log_p - (p * log_p).sum(2, keepdim=True), p * weights
         gradient = -(true * centred).sum((1, 2))[:, None]
-        hessian = (p * centred**2).sum((1, 2))[:, None, None]
+        hessian = (weighted * centred**2).sum((1, 2))[:, None, None]
         if biases:
-            gradient = torch.cat([gradient, (p - true).sum(1)], 1)
-            first = torch.cat([hessian[:, 0], (p * centred).sum(1)], 1)
-            hessian = F.pad(p.sum(1).diag_embed() - p.mT @ p, (1, 0, 1, 0))
+            gradient = torch.cat([gradient, (weighted - true).sum(1)], 1)
+            first = torch.cat([hessian[:, 0], (weighted * centred).sum(1)], 1)
+            hessian = F.pad(weighted.sum(1).diag_embed() - weighted.mT @ p, (1, 0, 1, 0))
             hessian[:, 0] = hessian[:, :, 0] = first
         parts.append((-(true * log_p).sum((1, 2)), gradient, hessian))
     loss, gradient, hessian = map(torch.cat, zip(*parts, strict=True))
-    return LogLoss(loss, gradient, hessian, true.sum(0), float(len(y)))
+    return LogLoss(loss, gradient, hessian, labels.sum(0), float(len(y)))
 
 
 def recalibrate_probabilities(

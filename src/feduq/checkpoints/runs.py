@@ -26,7 +26,7 @@ from feduq.methods.registry import METHODS
 from feduq.models.network import Network
 from feduq.models.weight_layout import State, checksum
 from feduq.privacy.budget import Ledger
-from feduq.tasks.prediction import Prediction
+from feduq.tasks.prediction import Prediction, by_row
 
 SHARED_BUDGET = "all methods"  # the name of the one budget that a job has at real sites
 _INTERVAL = 2.0  # seconds between checkpoints, at least
@@ -122,7 +122,7 @@ class RunCheckpoints:
         """Write a finished method's figures and predictions."""
         tensors: dict[str, Tensor] = {}
         for number, prediction in enumerate([result.test, *result.ood.values()]):
-            arrays = vars(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
+            arrays = by_row(prediction) | {f"scores/{name}": score for name, score in prediction.scores.items()}
             if prediction.status is not None:
                 arrays["status"] = (prediction.status[:, None] == np.array(STATUSES)).argmax(1)
             if prediction.labels is not None:
@@ -146,7 +146,7 @@ class RunCheckpoints:
                 arrays["status"] = np.array(STATUSES)[arrays["status"]]
             if "probabilities" in arrays:
                 arrays["labels"] = np.array(self._task.classes)[arrays.get("labels", arrays["probabilities"].argmax(1))]
-            return Prediction(scores=scores, **arrays)
+            return Prediction(scores=scores, **arrays, **self._task.axes)
 
         return MethodResult(
             facts["run"], prediction(0), {name: prediction(n) for n, name in enumerate(facts["ood"], 1)}

@@ -90,6 +90,11 @@ class DataSettings:
     time: str | None = _setting(None, parsers.text,
         "The column of dates or numbers that gives a row's time. Default: the only date that is not one of birth.")
 
+    @property
+    def rows_ahead(self) -> int:
+        """How many rows after a window's last its label lies."""
+        return int(self.horizon or 0) if self.window else 0
+
 
 @dataclass(frozen=True)
 class SplitSettings:

@@ -31,7 +31,9 @@ class EvaluationSets:
 
     def truth(self, task: Task) -> Array:
         """Return the true answers for all test rows, end to end."""
-        return task.truth(concatenate_labels([rows.labels for rows in self.tests.values()]))
+        labels = concatenate_labels([rows.labels for rows in self.tests.values()])
+        parts = [*(self.workers or self.places).values()]  # each is a cohort, and they lie end to end
+        return task.truth(np.concatenate([task.cohort(labels[places]) for places in parts]))
 
     def check(self, schema: Schema, if_unknown: str = _COUNT_AS_WRONG) -> None:
         """Refuse sets that do not fit the schema, and warn of input that seems to be scaled otherwise.
@@ -58,3 +60,4 @@ class EvaluationSets:
                     f"{len(strange):,} rows of {rows.origin} have labels that training never saw ({labels}). "
                     f"{if_unknown}"
                 )
+        schema.task.check_judged(self.truth(schema.task), listing(rows.origin for rows in self.tests.values()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -55,10 +55,15 @@ def summarise(
 def figures(summary: Summary, context: MetricContext) -> dict[str, Any]:
     """Return the entries of a run in results.json that follow from a summary of at least one row."""
     result: dict[str, Any] = {}
-    for name, sums in summary.items():
-        arrays = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in sums.items()}
-        for key, value in METRICS[name].figures(arrays, context).items():
-            result[key] = result[key] | value if key in result else value  # several metrics give intervals and curves
+    if not float(cast(Tensor, summary["quality"]["weights"])) and row_count(summary):  # no row's truth is known
+        return {"rows": row_count(summary), context.task.headline: None}
+    found = {
+        name: METRICS[name].figures({k: v.numpy() if isinstance(v, Tensor) else v for k, v in sums.items()}, context)
+        for name, sums in summary.items()
+    }
+    for own in (*found.values(), found["quality"]):  # the task's own figures come first, and have the last word
+        for key, value in own.items():  # several metrics give intervals and curves
+            result[key] = result[key] | value if isinstance(result.get(key), dict) else value
     return result
 
 

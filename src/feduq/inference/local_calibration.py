@@ -35,13 +35,17 @@ class RowsAtHand:
         """
         task, outputs, targets = self.task, self.outputs, self.targets
         samples, (subgroups, classes) = torch.from_numpy(outputs.samples), promises.shape(task.conformal_groups)
-        groups = torch.from_numpy(outputs.subgroups) * classes + task.class_of(targets)[:, None] * promises.by_class
+        true, known = task.class_of(targets), task.weights_of(targets) > 0
+        groups = torch.from_numpy(outputs.subgroups) * classes + true[:, None] * promises.by_class
         scores = task.conformal_scores(samples, targets, scaling)[:, None].expand(groups.shape)
-        weights, counted = torch.stack([row_weights(self.units, own) for own in groups.T], 1), groups >= 0
+        weights, counted = torch.stack([self._weights(own) for own in groups.T], 1), (groups >= 0) & known[:, None]
         positives = Histogram.of(torch.zeros(0), weights=torch.zeros(0, dtype=torch.int64))
         if promises.sensitivity:
-            risks, own = task.conformal_scores(samples, targets, calibrated.scaling), targets == promises.positive
-            positives = Histogram.of(risks[own], weights=row_weights(self.units, targets)[own])
+            risks, own = (
+                task.conformal_scores(samples, targets, calibrated.scaling),
+                known & (true == promises.positive),
+            )
+            positives = Histogram.of(risks[own], weights=self._weights(true)[own])
         strangeness = logs(outputs.strangeness(task, calibrated.detector))
         kinds = torch.from_numpy(outputs.novel @ KIND_BITS)
         capped = "max_error" in task.decisions and not promises.max_error
@@ -52,21 +56,24 @@ class RowsAtHand:
             self._confidences(calibrated.scaling) if capped else torch.zeros(0, dtype=torch.int64),
         )
 
+    def _weights(self, cells: Tensor) -> Tensor:
+        """Return the `row_weights`, times what the task lets each row count for."""
+        return (row_weights(self.units, cells) * self.task.weights_of(self.targets)).ceil().long()
+
     def _confidences(self, scaling: Scaling) -> Tensor:
         """Count the likeliest classes. A decision that favours another class gives it too little confidence for ok."""
-        odds = -label_scores(scaling.logits(torch.from_numpy(self.outputs.samples).mean(0)).softmax(1))
-        odds, said = odds.max(1)
-        return confidence_counts(
-            odds, said, said != self.targets, row_weights(self.units, said), len(self.task.classes)
-        )
+        task, samples = self.task, torch.from_numpy(self.outputs.samples)
+        odds, said = (-label_scores(scaling.logits(task.class_probabilities(samples)).softmax(1))).max(1)
+        wrong = said != task.class_of(self.targets)
+        return confidence_counts(odds, said, wrong, self._weights(said), len(task.classes))
 
     def answer_counts(self, calibrated: Calibrated, max_error: float) -> Tensor:
         """Count the familiar rows' answers, and the wrong ones, by predicted class and confidence."""
         task, prediction = self.task, self.outputs.answers(self.task, calibrated)
         familiar = prediction.status != "unfamiliar"
         said, odds = torch.from_numpy(task.predicted_classes(prediction)), -torch.from_numpy(task.doubt(prediction))
-        wrong = said != self.targets
-        return count_answers(odds[familiar], said[familiar], wrong[familiar], task.conformal_groups, max_error)
+        wrong, weights = said != task.class_of(self.targets), task.weights_of(self.targets) * torch.tensor(familiar)
+        return count_answers(odds, said, wrong, task.conformal_groups, max_error, weights)
 
 
 def calibrate_locally(

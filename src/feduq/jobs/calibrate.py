@@ -69,6 +69,7 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
     """Return the model as the site's rows calibrate it, with its figures on them. `name` is that of their file."""
     record, task = model.record, model.schema.task
     unseen, members = unseen_rows(model, name, rows, settings, all_new)
+    unseen = [*map(model.schema.as_cohort, unseen)]
     named = [(task.class_of(task.encode(part.labels)) >= 0).numpy() for part in unseen]
     parts = [part.take(np.flatnonzero(own)) for part, own in zip(unseen, named, strict=True)]
     if not (kept := np.concatenate(named)).all():
@@ -76,10 +77,11 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
     if not (parts := [part for part in parts if len(part)]):
         raise FeduqError(f"{rows.origin} has no row that the model did not train on. Pass new rows.")
     joined = Rows.join(rows.origin, parts)
-    if task.target_dtype.is_floating_point:  # a wild target would show in the figures that are saved
+    if task.labels_are == "quantities":  # a wild target would show in the figures that are saved
         numbers = joined.labels.astype(float)[:, None]
         joined = replace(joined, y=Bounds.of(numbers, min(settings.min_rows, len(numbers))).coarsened(numbers)[:, 0])
     targets = task.encode(joined.labels)
+    task.check_judged(task.truth(joined.labels), rows.origin)
     counts = task.class_of(targets).bincount(minlength=len(task.classes)).numpy()
     site = LocalWorkers({name: rows}, lambda _: model.network, UserCode())
     known = record.class_counts or counts.tolist()
@@ -100,7 +102,7 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
         calibrated,
         found,
         lots,
-        task.class_of(targets).numpy(),
+        task.class_of(targets).where(task.weights_of(targets) > 0, -1).numpy(),
     )
     config = {name: value for name, value in record.config.items() if name not in DECISIONS}
     config |= {name: value for name, value in as_config(settings).items() if name in DECISIONS}

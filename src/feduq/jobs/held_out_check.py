@@ -44,8 +44,9 @@ def check_on_held_out(model: TrainedModel, coordinator: Coordinator) -> TrainedM
     if calibrated.calibration is None or coordinator.setup.private:
         return model
     summary, cost = coordinator.total(HeldOutSums(model.posterior, calibrated))
-    if row_count(summary) >= FEWEST_ROWS:
-        run = figures(summary, MetricContext(task, calibrated, 0.0, exact=False)) | model.record.remarks
+    run = figures(summary, MetricContext(task, calibrated, 0.0, exact=False)) if row_count(summary) else {}
+    if row_count(summary) >= FEWEST_ROWS and "calibration" in run:
+        run |= model.record.remarks
         tell_figures(task, run, model.record.config, "held-out rows")
         held_out = kept_figures(task, summary, run, model.record.config, "held-out rows")
         model = replace(model, record=replace(model.record, held_out=held_out))
@@ -56,7 +57,7 @@ def kept_figures(
     task: Task, summary: Summary, run: Mapping[str, Any], config: Mapping[str, Any], rows: str
 ) -> dict[str, Any]:
     """Return the figures and weaknesses that a model keeps for its card, and its mix of predictions for `monitor`."""
-    kept = {name: run[name] for name in (*_ON_THE_CARD, task.headline) if name in run}
+    kept = {name: run[name] for name in (*_ON_THE_CARD, task.headline, *task.own_figures) if name in run}
     if "status" in kept:  # the size of the errors of one status may be a single row's
         kept["status"] = {
             name: {k: own[k] for k in own if k in ("share", "accuracy")} for name, own in run["status"].items()
@@ -70,7 +71,7 @@ def kept_figures(
 
 def _risk_bands(sums: Mapping[str, Any], min_rows: int) -> list[dict[str, float]]:
     """Return the mean risk and the observed rate in as many bands as the rows allow, so that none has few rows."""
-    bins = [np.asarray(sums[name]) for name in ("rows", "predicted", "observed")]
+    bins = [np.asarray(sums[name]) for name in ("weights", "predicted", "observed")]
     for count in range(_MOST_BANDS, 0, -1):
         if (bands := merged(count, *bins))[0].min() >= max(FEWEST_ROWS, min_rows):
             return [{"rows": int(n), "predicted": p / n, "observed": y / n} for n, p, y in np.transpose(bands).tolist()]
@@ -83,8 +84,12 @@ def _mix_of_predictions(summary: Summary, run: Mapping[str, Any]) -> dict[str, A
     mix = {"rows": run["rows"]} | ({"classes": predicted} if predicted else {})
     if len(predicted) <= 2:
         bins = next(sums for sums in summary.values() if "predicted" in sums)
-        rows, sums, mean = np.asarray(bins["rows"]), np.asarray(bins["predicted"]), run["calibration"]["predicted"]
-        variance = np.average((sums / rows.clip(min=1) - mean) ** 2, weights=rows)
+        rows, sums, mean = (
+            np.asarray(bins.get("weights", bins["rows"])),
+            np.asarray(bins["predicted"]),
+            run["calibration"]["predicted"],
+        )
+        variance = np.average((sums / np.where(rows, rows, 1) - mean) ** 2, weights=rows)
         mix |= {"mean": mean, "std": float(variance) ** 0.5 if np.ptp(np.flatnonzero(rows)) >= _FEWEST_BINS else None}
     return mix
 

@@ -36,6 +36,7 @@ from feduq.progress import log
 from feduq.statistics.counts import LabelCounts, decode_labels
 from feduq.statistics.profiles import DataProfile
 from feduq.statistics.validation_sums import FEWEST_ROWS, PARTS, ValidationSums
+from feduq.tasks.registry import TASKS
 from feduq.worker.local_workers import LocalWorkers
 
 _MOST_FOLDS = 10  # by default
@@ -59,7 +60,11 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
             assert not isinstance(sites, SummedWorkers)
             among, everyone = (sites.among, sites) if sites else _simulated(arguments, datasets, settings)
             row_counts = {name: own.format.rows for name, own in everyone.by_worker(DataProfile()).items()}
-            if settings.sensitivity and not settings.positive:  # one fold's rarer class may not be the next one's
+            if (
+                settings.sensitivity
+                and not settings.positive
+                and TASKS[settings.task or "classification"].labels_are == "classes"
+            ):  # one fold's rarer class may not be the next one's
                 counts = decode_labels(everyone.total(LabelCounts()))
                 rarer = min(reversed(shared_order(counts)), key=counts.__getitem__, default=None)
                 arguments = replace(arguments, positive=rarer)
@@ -69,7 +74,8 @@ def validate_all(arguments: Arguments, data: Any) -> Results:
                 try:
                     with _new_warnings_only(said, number, row_counts):
                         folds.append(_run_fold(arguments, settings, among, row_counts, names, number))
-                    settings = replace(settings, method=(method := folds[-1].remarks["method"]))  # one for all folds
+                    method, horizon = folds[-1].remarks["method"], folds[-1].schema.task.settings.get("horizon")
+                    settings = replace(settings, method=method, horizon=settings.horizon or horizon)  # for all folds
                     errors |= folds[-1].errors
                 except JobError:
                     raise

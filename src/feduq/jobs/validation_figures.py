@@ -31,7 +31,7 @@ def left_out_figures(reply: LeftOut, context: MetricContext) -> dict[str, Any]:
     """Return the figures of the federated model, with those of the two comparisons nested in them."""
 
     def nested(summary: Summary) -> dict[str, Any] | None:
-        return figures(summary, context) if row_count(summary) else None
+        return own if row_count(summary) and "calibration" in (own := figures(summary, context)) else None
 
     return reply.federated.figures(context) | {"alone": nested(reply.alone), "recalibrated": nested(reply.recalibrated)}
 

@@ -82,15 +82,15 @@ def with_encoding(settings: Settings, schema: Schema) -> Settings:
         raise FeduqError(f"numbers is for the columns of a table, but the data is {schema.encoder}.")
     if settings.target_scale == "log" and not found["target_scale"]:
         raise FeduqError(f"target_scale is for a quantity, but the task is {schema.task.name}. Pass task regression.")
-    if settings.class_weight and not schema.classes:
-        raise FeduqError("class_weight needs classes, but the target is a quantity.")
+    if settings.class_weight and not schema.task.label_classes:
+        raise FeduqError(f"class_weight needs classes as labels, but the task is {schema.task.name}.")
     for name, value in found.items():
         if value and getattr(settings, name) not in (None, value):
             raise FeduqError(
                 f"{name} is {getattr(settings, name)}, but the schema or the model to start from has {value}. Leave "
                 f"{name} out, or train a new model without those."
             )
-    return replace(settings, task=schema.task.name, **found)
+    return replace(settings, task=schema.task.name, **schema.task.settings | found)
 
 
 def may_take_cnn1d(arguments: Arguments, settings: Settings) -> bool:
@@ -106,7 +106,7 @@ def _for_this_job(schema: Schema, settings: Settings) -> Schema:
     The settings decide how rows are cut and trained on, so those that differ from the schema's are refused.
     """
     encoder = schema.encoder
-    saved = encoder.settings | {"lora": encoder.pretrained and encoder.pretrained.lora}
+    saved = encoder.settings | schema.task.settings | {"lora": encoder.pretrained and encoder.pretrained.lora}
     for name in ("text", "window", "horizon", "lora"):
         if key(str(getattr(settings, name) or "")) != key(str((value := saved.get(name)) or "")):
             advice = f"Set {name} to {value}" if value else f"Leave {name} out"
@@ -124,7 +124,7 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     # On the log scale, a linear model would no longer fit a straight line. A backbone's head may be `one-round`.
     line = "one-round" in (settings.method, *(settings.methods or ())) or settings.backbone
     # A forecast is a change from the last known value.
-    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line or settings.horizon else None
+    scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line or settings.rows_ahead else None
     standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
     signals = may_take_cnn1d(arguments, settings)
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt

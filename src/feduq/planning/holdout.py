@@ -30,7 +30,7 @@ def share_for(promises: Promises, workers: Workers, settings: Settings, summary:
     counts = np.array([summary.class_counts], np.int64)
     if promises.subgroups:
         counts = workers.total(SubgroupCounts(promises.subgroups, summary.schema.task)).numpy()
-    positives = summary.class_counts[promises.positive] if promises.sensitivity else 0
+    positives = summary.class_counts[promises.positive] if promises.sensitivity and summary.class_counts else 0
     return needed_share(settings, sum(summary.row_counts.values()), counts, positives)
 
 

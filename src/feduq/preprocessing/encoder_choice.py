@@ -60,7 +60,7 @@ def derived_encoder(
     """Return the encoder that `window`, `backbone` and `text` ask for. `text` is what was learnt about that column."""
     table = plain if isinstance(plain, TableEncoder) else None
     if table and settings.window:
-        return WindowEncoder.over(table, settings.window, series_columns(settings), settings.horizon or 0)
+        return WindowEncoder.over(table, settings.window, series_columns(settings), settings.rows_ahead)
     if backbone is None:
         return plain
     backbone = replace(backbone, lora=settings.lora or 0)

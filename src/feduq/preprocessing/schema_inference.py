@@ -94,7 +94,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.reads_table or any(own.resizes for own in formats.values())
     task = choose_task(profiles, settings, given)
-    targets = WorkerTargets(workers, typed_by_hand, encoding.yes_words, zeros_count(profiles, settings))
+    targets = WorkerTargets(workers, settings, typed_by_hand, encoding.yes_words, zeros_count(profiles, settings))
     of_targets = target_query(task)
     wild: list[WildValues] = []
     caution = caution_for(settings, profiles) if encoding.possible_values else None
@@ -119,7 +119,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoding.robust_target:
         refined, wild_targets = robust_task(workers, schema.task, settings, encoding.target_scale, given is not None)
         schema, wild = replace(schema, task=refined), wild_targets + wild
-    worker_classes, class_counts = targets.counts_in_order(schema.classes)
+    worker_classes, class_counts = targets.counts_in_order(schema.task.label_classes)
     if workers.roster:  # no worker can be told from another
         worker_classes = {}
         if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):

@@ -36,11 +36,11 @@ def warn_of_differences(
         [Feature(f.name, f.kind, nonnegative=f.nonnegative, clock=f.clock) for f in features if f.kind != "category"]
     )
     # A worker that is one patient or one machine is expected to have its own level of the target.
-    by_level = not schema.classes and settings.worker_column is None
+    by_level, classes = schema.task.labels_are == "quantities" and not settings.worker_column, schema.task.label_classes
     if workers.roster:
-        units, labels, categories = _as_sites_find(workers, numbers, by_level, bool(schema.classes), categorical)
+        units, labels, categories = _as_sites_find(workers, numbers, by_level, bool(classes), categorical)
     else:
-        labels = odd_labels({site: dict(zip(schema.classes, own, strict=True)) for site, own in class_counts.items()})
+        labels = odd_labels({site: dict(zip(classes, own, strict=True)) for site, own in class_counts.items()})
         units, categories = Findings(), Findings()
         if categorical:
             names = workers.by_worker(CategoryNames(categorical, settings.min_rows))

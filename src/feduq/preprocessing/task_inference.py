@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from feduq.config.settings import DataSettings, Settings
 from feduq.data.codes import without_zeros
 from feduq.data.labels import Label, loosely, meaning_among, places, shared_order
 from feduq.data.limits import check_limit
+from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
 from feduq.errors import FeduqError, listing, warn, warn_of_data
 from feduq.federation.protocol import Workers
@@ -18,7 +20,7 @@ from feduq.preprocessing.target_scale import target_distribution, with_scale, wi
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.counts import LabelCounts, decode_labels
-from feduq.statistics.moments import TargetMoments, pooled_moments
+from feduq.statistics.moments import TargetHistogram, TargetMoments, pooled_moments
 from feduq.statistics.profiles import ColumnProfile, Profile
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import TASKS, AnyTask
@@ -76,6 +78,7 @@ class WorkerTargets:
     """Answers a task's questions about the targets from the workers' sums."""
 
     workers: Workers
+    settings: DataSettings
     any_case: bool  # labels that differ only in case or a final dot are one
     yes_words: bool = True  # and then so are Y, yes and true, and N, no and false
     zeros: bool = True  # see `zeros_count`
@@ -83,6 +86,9 @@ class WorkerTargets:
     def mean_and_std(self) -> tuple[float, float]:
         _, mean, std = pooled_moments(self.workers, TargetMoments())
         return mean.item(), std.item()
+
+    def histogram(self, edges: Array) -> Array:
+        return np.asarray(self.workers.total(TargetHistogram(torch.from_numpy(edges)[None]))[0])
 
     def classes(self) -> tuple[Label, ...]:
         spellings: dict[object, list[Label]] = {}

@@ -63,7 +63,7 @@ def render(results: Results) -> str:
 def _of_the_methods(results: Results) -> dict[str, Any]:
     """Return the tables, plots and notes that compare the methods and their uncertainty scores."""
     runs, task = results.runs, results.task
-    unlisted = LISTED_PLOTS - set(task.own_plots)
+    unlisted = LISTED_PLOTS - set(task.own_plots) | set(task.unfit_plots)
     repeats = len({run["seed"] for run in (*runs, *results.failures)})
     # Rows that stayed at their sites leave no predictions to draw.
     draws = _OF_THE_METHODS if results.by_method else [coverage_plots.coverage]

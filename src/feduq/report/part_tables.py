@@ -40,6 +40,7 @@ def _columns(results: Results) -> list[Column]:
     group = f"Mean {task.outcome_name}"
     return [
         Column(" ", "rows", ("rows",), "{:,.0f}".format),
+        *(Column("Quality", title, (name,), "{:.3f}".format) for name, (title, *_) in task.own_figures.items()),
         Column("Quality", "AUROC", ("auroc",), two),
         Column("Quality", task.headline_title, (task.headline,), mean),
         Column("Quality", "baseline", ("baseline", task.headline), mean),

@@ -35,6 +35,7 @@ def subgroup_parts(results: Results) -> list[Part]:
         Part(f"{column} {name}", own, "subgroup")
         for column, subgroups in columns.items()
         for name, own in subgroups.items()
+        if "calibration" in own
     ]
 
 

@@ -156,7 +156,9 @@ def gain_table(task: Task, runs: Runs) -> Table | None:
 
 def _quality_columns(task: Task, group: str) -> list[Column]:
     losses = [Column(group, name, (name.lower(),), higher=False) for name in ("NLL", "ECE", "Brier")]
-    return [headline(task, group), Column(group, "MAE", ("mae",), amount, higher=False), *losses]
+    own = [Column(group, title, (name,), higher=higher) for name, (title, _, higher) in task.own_figures.items()]
+    columns = [headline(task, group), *own, Column(group, "MAE", ("mae",), amount, higher=False), *losses]
+    return list({column.path: column for column in columns}.values())
 
 
 def _gain_columns(task: Task) -> list[Column]:

@@ -36,7 +36,7 @@ class EncodedRows:
         draw: Callable[[str, Rows, Holdout], Array] = draw_lots,
     ) -> None:
         self._schema, self._device = schema, device
-        sets = list(worker_rows.values())
+        sets = [*map(schema.as_cohort, worker_rows.values())]
         everything = Rows.join("", sets)
         self._source, self._y = everything.x, schema.task.encode(everything.labels).to(device)
         ends = np.cumsum([len(rows) for rows in sets])

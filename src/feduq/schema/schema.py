@@ -1,6 +1,6 @@
 """The schema: the encoder of the inputs and the task, which all workers share."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,10 @@ class Schema:
 
     @property
     def column_kinds(self) -> Columns:
-        """What a row's key is made of: each column that the encoder reads, and the label if that is no quantity."""
+        """What a row's key is made of: each column that the encoder reads, and the label if that is a class."""
         known = {own.name: (own.name, "time" if own.clock else own.kind, own.mean, own.std) for own in self.features}
         columns = tuple(known.get(name, (name, "text", 0.0, 0.0)) for name in self.encoder.columns)
-        return columns if self.task.target_dtype.is_floating_point else (*columns, LABEL)
+        return (*columns, LABEL) if self.task.label_classes else columns
 
     def check(self, rows: Rows, strict: bool = True) -> None:
         """Refuse rows that the encoder cannot take. Unless `strict`, `AlteredCodes` only give a warning.
@@ -61,6 +61,10 @@ class Schema:
                         raise FeduqError(altered.message)
                     warn(altered.message)
             self.encoder.check_values(x)
+
+    def as_cohort(self, rows: Rows) -> Rows:
+        """Return all rows of one worker, with their labels as `Task.cohort` gives them."""
+        return replace(rows, y=self.task.cohort(rows.labels))
 
     def novel(self, x: Any) -> Array:
         """Call `Encoder.novel`, on each part if `x` joins several data sets."""

@@ -51,8 +51,8 @@ class CommonRows:
         self._encoder, self._inputs = schema.encoder, schema.encoder.distance_inputs
         self._evens = bool(self._inputs and len(places) and min_rows > 1)
         self._coarse: dict[int, Array] = {}  # by input, the values for the rows below its mode, at it and above it
-        self._targets = encoded.targets(places).cpu()
-        classes = schema.task.class_of(self._targets)
+        classes = schema.task.class_of(targets := encoded.targets(places).cpu())
+        self._targets = targets if schema.task.labels_are == "quantities" else classes
         self._small = (classes.bincount()[classes] < min_rows).numpy()
         self._classes = classes.masked_fill(torch.from_numpy(self._small), schema.task.conformal_groups)
         if self._targets.is_floating_point():

@@ -308,6 +308,7 @@ class ThresholdRows(Statistic[Tensor]):
     def compute(self, worker: WorkerData) -> Tensor:
         network, encoded = worker.get_network(), worker.get_encoded()
         places = (worker.folds(1)[0] if self.cross else worker).all_places
+        places = places[network.schema.task.weights_of(encoded.targets(places)).numpy() > 0]
         classes = network.schema.task.class_of(encoded.targets(places))
         if len(places) and (units := worker.units(places)) is not None:
             classes = torch.stack([classes, torch.from_numpy(units)]).unique(dim=1)[0]

@@ -57,11 +57,15 @@ class HeldOutSums(CalibratedStatistic[Summary]):
     row_set = HELD_OUT
 
     def zero(self, network: Network) -> Summary:
-        return part_summary(network.schema.task, self.no_outputs(network), np.zeros(0), self.calibrated)
+        return self._of(network.schema.task, self.no_outputs(network), np.zeros(0))
 
     def of_rows(self, worker: WorkerData) -> Summary:
         outputs = ModelOutputs.join([own for own, _ in self.batches(worker)])
-        summary = part_summary(worker.get_network().schema.task, outputs, shareable_labels(worker), self.calibrated)
+        return self._of(worker.get_network().schema.task, outputs, shareable_labels(worker))
+
+    def _of(self, task: Task, outputs: ModelOutputs, labels: Array) -> Summary:
+        summary = part_summary(task, outputs, labels, self.calibrated)
+        summary["quality"] = {name: own for name, own in summary["quality"].items() if name not in task.revealing_sums}
         for sums in summary.values():
             if "products" in sums:  # a bin with one row would hold its target, and only their total is needed
                 observed: Any = sums["observed"]

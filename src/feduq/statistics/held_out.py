@@ -28,6 +28,7 @@ from feduq.models.posterior import Posterior, Sampler
 from feduq.seeds import derive
 from feduq.statistics.moments import shareable_labels
 from feduq.tasks.prediction import present
+from feduq.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -156,18 +157,21 @@ class LogLossDerivatives(UnseenStatistic[LogLoss]):
             raise ValueError("the slopes are not those of the grid")
 
     def zero(self, network: Network) -> LogLoss:
-        return self._of(torch.zeros(0, network.schema.task.outputs).double(), torch.zeros(0, dtype=torch.int64))
+        task = network.schema.task
+        return self._of(task, torch.zeros(1, 0, task.outputs).double(), task.encode(np.zeros(0)))
 
     def of_rows(self, worker: WorkerData) -> LogLoss:
         if not len(worker.places):
             return self.zero(worker.get_network())
         sampler = worker.sampler(self.posterior)
         batches = worker.get_encoded().batches(worker.places, sampler.rows_at_once)
-        total = reduce(add, (self._of(sampler.network.link(sampler(x)).mean(0), y.cpu()) for x, y in batches))
+        task = sampler.network.schema.task
+        total = reduce(add, (self._of(task, sampler.network.link(sampler(x)), y) for x, y in batches))
         return replace(total, independent=independent_rows(worker.units(worker.places), len(worker.places)))
 
-    def _of(self, probabilities: Tensor, y: Tensor) -> LogLoss:
-        return log_loss(self.scaling.logits(probabilities), y, self.slopes, self.biases)
+    def _of(self, task: Task, samples: Tensor, y: Tensor) -> LogLoss:
+        logits = self.scaling.logits(task.class_probabilities(samples))
+        return log_loss(logits, task.class_of(y), task.weights_of(y), self.slopes, self.biases)
 
 
 @dataclass(frozen=True)
@@ -216,7 +220,7 @@ class ScoreHistograms(CalibratedStatistic[Histograms]):
         return self.promises.subgroups
 
     def zero(self, network: Network) -> Histograms:
-        return self._of(network, self.no_outputs(network), torch.zeros(0, dtype=torch.int64))
+        return self._of(network, self.no_outputs(network), network.schema.task.encode(np.zeros(0)))
 
     def of_rows(self, worker: WorkerData) -> Histograms:
         parts, targets = zip(*self.batches(worker), strict=True)  # a row's weight depends on the other rows of its unit

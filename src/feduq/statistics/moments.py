@@ -101,7 +101,7 @@ def shareable_targets(worker: WorkerData, rows: Rows) -> Array:
 def shareable_labels(worker: WorkerData) -> Array:
     """Return the labels of the rows that a query stands for. A wild number would show in their errors."""
     rows = worker.chosen_rows
-    is_number = worker.get_network().schema.task.target_dtype.is_floating_point
+    is_number = worker.get_network().schema.task.labels_are == "quantities"
     return shareable_targets(worker, rows)[:, 0] if is_number else rows.labels
 
 
@@ -205,10 +205,12 @@ class TargetSpread(Statistic[SpreadSums]):
         return SpreadSums(torch.zeros((), dtype=torch.float64), 0, MomentSums.of(np.zeros((0, 1)), ()))
 
     def compute(self, worker: WorkerData) -> SpreadSums:
-        targets, nothing = self.task.encode(worker.rows.labels).numpy(), self.zero(None)
+        task, nothing = self.task, self.zero(None)
+        encoded = task.encode(worker.rows.labels)
+        targets = (encoded if task.labels_are == "quantities" else task.class_of(encoded)).numpy()
         if not len(targets):
             return nothing
-        if not self.task.target_dtype.is_floating_point:
+        if task.label_classes:
             variance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
             moments = nothing.moments
         else:

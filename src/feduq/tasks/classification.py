@@ -36,7 +36,7 @@ class Classification(ClassPresentation, Task):
     name: Literal["classification"] = "classification"
 
     output_meaning = "a logit for each class"
-    target_dtype, closed_form = torch.int64, "discriminant"
+    target_dtype, labels_are, closed_form = torch.int64, "classes", "discriminant"
     statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "logistic", True
     own_metrics = "by_class", "uncalibrated_ece", "risk_calibration", "confusion"
 
@@ -109,10 +109,7 @@ class Classification(ClassPresentation, Task):
         return answer
 
     def recalibrate(self, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
-        mean, rows = samples.mean(0), weight * len(targets)
-        return recalibrate_probabilities(
-            lambda scaling: replace(log_loss(scaling.logits(mean), targets), independent=rows), start
-        )
+        return recalibrated(self, samples, targets, start, weight)
 
     def errors(self, prediction: Prediction, truth: Array) -> Array:
         return (self.predicted_classes(prediction) != truth).astype(float)
@@ -171,13 +168,21 @@ class Classification(ClassPresentation, Task):
         return logs(linked)
 
 
-def confidence_gaps(probabilities: Array, truth: Array) -> Array:
+def recalibrated(task: Task, samples: Tensor, targets: Tensor, start: Scaling, weight: float) -> Scaling:
+    """Do `recalibrate` for any task with classes."""
+    mean, classes, weights = task.class_probabilities(samples), task.class_of(targets), task.weights_of(targets)
+    return recalibrate_probabilities(
+        lambda own: replace(log_loss(own.logits(mean), classes, weights), independent=weight * len(targets)), start
+    )
+
+
+def confidence_gaps(probabilities: Array, truth: Array, weights: Array | int = 1) -> Array:
     """Return, for each bin of confidence, the summed confidence minus the number of right answers: [bins].
 
     ECE is the sum of their absolute values, divided by the number of rows.
     """
     confidence, edges = probabilities.max(1), np.linspace(0, 1, _CONFIDENCE_BINS + 1)[1:-1]
-    gaps = confidence - (probabilities.argmax(1) == truth)
+    gaps = weights * (confidence - (probabilities.argmax(1) == truth))
     return np.bincount(np.searchsorted(edges, confidence), gaps, _CONFIDENCE_BINS).astype(float)
 
 

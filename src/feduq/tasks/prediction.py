@@ -1,7 +1,7 @@
 """A model's answers for a set of rows, and functions that join and select them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,9 @@ class Prediction:
         std: `[N]`, its standard deviation.
         lower: `[N]`, the lower end of its prediction interval.
         upper: `[N]`, the upper end.
+        risk: `[N]`, in survival the chance of an event by the horizon. The classes are then False and True.
+        times: `[T]`, the times of the survival curves, from 0 on. The horizon is among them.
+        survival: `[N, T]`, the chance of no event up to each of those.
         reasons: `[N]` of text that says why a row is `unfamiliar`, and is empty for any other.
     """
 
@@ -37,6 +40,9 @@ class Prediction:
     lower: Array | None = None
     upper: Array | None = None
     reasons: Array | None = None
+    risk: Array | None = None
+    times: Array | None = None
+    survival: Array | None = None
     _last_known: Array | None = field(default=None, repr=False)  # the baseline of a forecast
 
     def __len__(self) -> int:
@@ -71,10 +77,14 @@ def subset(prediction: Prediction, index: Index) -> Prediction:
 
 
 def _arrays(prediction: Prediction) -> list[Array]:
-    arrays = [values for values in vars(prediction).values() if isinstance(values, np.ndarray)]
-    return [*prediction.scores.values(), *arrays]
+    return [*prediction.scores.values(), *by_row(prediction).values()]
+
+
+def by_row(prediction: Prediction) -> dict[str, Array]:
+    """Return the fields, other than the scores, that have an entry for each row."""
+    return {name: own for name, own in vars(prediction).items() if isinstance(own, np.ndarray) and name != "times"}
 
 
 def _mapped(prediction: Prediction, function: Callable[[Array], Array]) -> Prediction:
-    arrays: dict[str, Any] = {k: function(v) for k, v in vars(prediction).items() if isinstance(v, np.ndarray)}
-    return Prediction(scores={name: function(score) for name, score in prediction.scores.items()}, **arrays)
+    arrays: dict[str, Any] = {name: function(own) for name, own in by_row(prediction).items()}
+    return replace(prediction, scores={name: function(score) for name, score in prediction.scores.items()}, **arrays)

@@ -26,6 +26,10 @@ class Presentation:
     higher_is_better: ClassVar[bool] = False
     ranking: ClassVar[str | None] = None  # the key of a figure that compares sites more fairly than the headline
     own_plots: ClassVar[tuple[str, ...]] = ()  # which of the report's `LISTED_PLOTS` it has
+    unfit_plots: ClassVar[tuple[str, ...]] = ()  # which of the others it lacks
+    # Further figures for the tables and the card, by their keys: a short title, a long one, and whether more is better.
+    own_figures: ClassVar[Mapping[str, tuple[str, str, bool]]] = {}
+    limits: ClassVar[tuple[str, ...]] = ()  # for the card's list of what is not promised
 
     scale: ClassVar[int] = 1  # by which the headline and mean predictions are multiplied on an axis
     sign: ClassVar[str] = ""  # of the unit that this gives

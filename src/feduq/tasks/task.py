@@ -14,6 +14,7 @@ from torch import Tensor
 
 from feduq.calibration.scaling import Scaling
 from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated
+from feduq.config.settings import DataSettings
 from feduq.data.codes import is_padded
 from feduq.data.labels import Label, distinct
 from feduq.data.rows import Array
@@ -31,6 +32,13 @@ class Targets(Protocol):
     def mean_and_std(self) -> tuple[float, float]:
         """Return the mean and the standard deviation of targets that are numbers."""
 
+    def histogram(self, edges: Array) -> Array:
+        """Count such targets between rising edges, [edges + 1]. A value that equals an edge counts above it."""
+
+    @property
+    def settings(self) -> DataSettings:
+        """The job's settings."""
+
 
 @dataclass(frozen=True)
 class Likelihood(ABC):
@@ -41,6 +49,8 @@ class Likelihood(ABC):
 
     output_meaning: ClassVar[str]  # for error messages
     target_dtype: ClassVar[torch.dtype] = torch.float32  # of what `encode` gives
+    # What a label is. A quantity is scaled, and a wild one is hidden. Classes are counted. A task reads others itself.
+    labels_are: ClassVar[Literal["quantities", "classes", "other"]] = "quantities"
     closed_form: ClassVar[Literal["discriminant", "ridge"] | None] = None  # how `one-round` solves the last layer
 
     @classmethod
@@ -53,13 +63,22 @@ class Likelihood(ABC):
     def outputs(self) -> int:
         """K, the number of outputs that a network must have."""
 
+    @property
+    def label_classes(self) -> tuple[Label, ...]:
+        """The `classes`, if a row's label is one of them."""
+        return self.classes if self.labels_are == "classes" else ()
+
+    def cohort(self, y: Array) -> Array:
+        """Return all labels of one worker [N] in a form that may be split, if a row's target depends on the others."""
+        return y
+
     @abstractmethod
     def truth(self, y: Array) -> Array:
         """Convert labels as they were read, [N], to the form that predictions are compared with."""
 
     @abstractmethod
     def encode(self, y: Array) -> Tensor:
-        """Convert labels as they were read, [N], to the targets of the loss."""
+        """Convert labels as they were read, [N], to the targets of the loss: [N], or [N, columns]."""
 
     @abstractmethod
     def corrupt(self, targets: Tensor) -> Tensor:
@@ -168,6 +187,14 @@ class Conformal(Likelihood):
         """Return each row's conformal group, [N], on the CPU. It is -1 for a target that the task does not know."""
         return torch.zeros(len(targets), dtype=torch.int64)
 
+    def weights_of(self, targets: Tensor) -> Tensor:
+        """Return what each row counts for in calibration, [N] in float64 on the CPU."""
+        return torch.ones(len(targets), dtype=torch.float64)
+
+    def class_probabilities(self, samples: Tensor) -> Tensor:
+        """For a task with classes, return their probabilities before calibration, [N, classes]."""
+        return samples.mean(0)
+
     def predict(self, samples: Array, calibrated: Calibrated = UNCALIBRATED) -> Prediction:
         """Return the `answer` for the samples [S, N, K], without sets or intervals."""
         return self.prediction(self.answer(torch.from_numpy(samples), calibrated, None))
@@ -177,7 +204,12 @@ class Conformal(Likelihood):
         arrays: dict[str, Any] = {name: values.numpy() for name, values in answer.items()}
         arrays |= {name: np.array(words)[arrays[name]] for name, words in self.words.items() if name in arrays}
         scores = {name: arrays.pop(name) for name in answer if name not in Prediction.__dataclass_fields__}
-        return Prediction(scores=scores, **arrays)
+        return Prediction(scores=scores, **arrays, **self.axes)
+
+    @property
+    def axes(self) -> dict[str, Any]:
+        """The fields of a `Prediction` that are the same for all rows."""
+        return {}
 
     @property
     def words(self) -> dict[str, tuple[Label, ...]]:
@@ -195,6 +227,8 @@ class Task(Conformal, Presentation):
 
     # Which of the `listed` metrics it has. One must give `calibration`, on which a report's first screen rests.
     own_metrics: ClassVar[tuple[str, ...]]
+    # Those of its `metric_sums` that show single rows' targets. They leave a site only when it is asked to evaluate.
+    revealing_sums: ClassVar[tuple[str, ...]] = ()
     # Where errors have a size, answers past this quantile of them count as wrong.
     wrong_quantile: ClassVar[float | None] = None
 
@@ -215,8 +249,19 @@ class Task(Conformal, Presentation):
         """Return the sums over the rows, as numbers or arrays, from which `metrics` follows."""
 
     @abstractmethod
-    def metrics(self, sums: Mapping[str, Array], rows: int) -> dict[str, float | None]:
+    def metrics(self, sums: Mapping[str, Any], rows: int) -> Mapping[str, Any]:
         """Return the task's metrics other than the headline, under their keys in results.json."""
+
+    def outcome(self, truth: Array) -> Array:
+        """For a task with classes, return the index of each row's true one, [N]."""
+        return truth
+
+    def truth_weights(self, truth: Array) -> Array:
+        """Return what each row counts for in the figures, [N]. It is 0 where the truth is not known."""
+        return np.ones(len(truth), np.int64)
+
+    def check_judged(self, truth: Array, origin: str) -> None:
+        """Refuse rows of which none counts for anything."""
 
     def mean_position(self, mean: Array) -> Array:
         """Return a rising function of the predicted means [N] that is about 1 in size, by which they are binned."""
@@ -236,7 +281,8 @@ class Task(Conformal, Presentation):
 
     def quality_of(self, prediction: Prediction, truth: Array) -> float:
         """Return the headline metric on these rows."""
-        return self.quality(float(np.square(self.errors(prediction, truth)).sum()), len(truth))
+        weights = self.truth_weights(truth)
+        return self.quality(float(weights @ np.square(self.errors(prediction, truth))), float(weights.sum()) or 1)
 
 
 def ratio(part: Any, whole: Any) -> float | None:

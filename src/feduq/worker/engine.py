@@ -88,7 +88,7 @@ def row_losses(own: Loss | None, plan: LocalTraining, network: Network) -> Loss:
 
     def losses(outputs: Tensor, y: Tensor) -> Tensor:
         values = (own or network.schema.task.loss)(outputs, y)
-        if not isinstance(values, Tensor) or values.shape != y.shape:
+        if not isinstance(values, Tensor) or values.shape != y.shape[:1]:
             raise FeduqError('loss must return one value for each row. With torch\'s own, pass reduction="none".')
         return values if weights is None else values * weights[y]
 

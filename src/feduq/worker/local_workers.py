@@ -156,7 +156,7 @@ class LocalWorkers(Workers):
         for name, rows in self._worker_rows.items():
             shared = network, encoded, sampler, self.min_rows, self.withheld, self.closed
             train_alone = partial(self._train_alone, name, setup)
-            rows = setup.holdout.grouped(rows) if setup else rows
+            rows = setup.schema.as_cohort(setup.holdout.grouped(rows)) if setup else rows
             worker = WorkerData(name, rows, query.row_set, *shared, train_alone, self.crowd, zero, query.pooled)
             yield name, query.compute(worker)
 

@@ -26,7 +26,7 @@ def non_input_keys(settings: DataSettings) -> set[str]:
 
     They are the group, the worker column, the text, ignored ones, and the target unless its past is an input.
     """
-    target = None if settings.window and settings.horizon else settings.target
+    target = None if settings.rows_ahead else settings.target
     names = (target, settings.group, settings.worker_column, settings.text, *settings.ignore)
     return {key(name) for name in names if name}
 

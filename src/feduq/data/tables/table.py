@@ -35,7 +35,7 @@ class Table(RowSelection):
     def as_given(self) -> pd.DataFrame:
         """Return the rows as a DataFrame without the target, for the user's own functions."""
         settings = self.cells.settings
-        target = "" if settings.window and settings.horizon else key(settings.target or "")
+        target = "" if settings.rows_ahead else key(settings.target or "")
         if self.frame is not None:
             return self.frame.iloc[self.rows, [key(str(name)) != target for name in self.frame.columns]]
         return pd.DataFrame({c.name: _given(c, self.rows) for name, c in self.cells.columns.items() if name != target})

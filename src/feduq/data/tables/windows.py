@@ -32,10 +32,10 @@ def windowed(rows: Rows, settings: DataSettings, split: bool) -> Rows:
         return rows
     if not isinstance(table := rows.x, Table):
         raise Refusal(f"window cuts a table, but {rows.origin} is none.", "window cuts a table, but it holds none.")
-    if settings.horizon and table.cells.given_labels is not None:
+    if settings.rows_ahead and table.cells.given_labels is not None:
         raise Refusal("horizon reads the target's own past. Pass one table, and name its column with target.")
     series = series_of(table.cells, series_columns(settings), settings.time, window)
-    ahead = (settings.horizon or 0) * (rows.y is not None)
+    ahead = settings.rows_ahead * (rows.y is not None)
     span = window + ahead
     start = series.position[table.rows] - (span - 1)  # of each row's window, in its series
     kept = np.flatnonzero(series.rank[table.rows] >= span - 1)

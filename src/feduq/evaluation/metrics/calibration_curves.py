@@ -23,12 +23,15 @@ def _risk_sums(prediction: Prediction, truth: Array, context: MetricContext) -> 
     p = present(prediction.probabilities)
     event = np.ones(len(p), np.int64) if p.shape[1] == 2 else p.argmax(1)
     odds = log_odds(p, event).numpy().clip(-_SUREST, _SUREST)
-    return binned(odds, log_odds=odds, predicted=p[np.arange(len(p)), event], observed=truth == event)
+    weights, observed = context.task.truth_weights(truth), context.task.outcome(truth) == event
+    values = {"weights": 1, "log_odds": odds, "predicted": p[np.arange(len(p)), event], "observed": observed}
+    return binned(odds, **{name: weights * own for name, own in values.items()}) | {"squares": weights @ weights}
 
 
 def _risk_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
-    used = sums["rows"] > 0
-    rows, predicted, observed = (sums[name][used] for name in ("rows", "predicted", "observed"))
+    used = sums["weights"] > 0
+    rows, predicted, observed = (sums[name][used] for name in ("weights", "predicted", "observed"))
+    wider = float(sums["squares"] / rows.sum())  # unequal weights tell less than as many rows
     odds, ones = sums["log_odds"][used] / rows, np.ones(len(rows))
     fits = {
         "slope": _logistic(np.column_stack([odds, ones]), 0 * odds, rows, observed),
@@ -37,7 +40,7 @@ def _risk_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, 
     means = {"predicted": float(predicted.sum() / rows.sum()), "observed": float(observed.sum() / rows.sum())}
     return {
         "calibration": {name: fit and fit[0] for name, fit in fits.items()} | means,
-        "intervals": {name: fit and normal_interval(*fit) for name, fit in fits.items()},
+        "intervals": {name: fit and normal_interval(fit[0], wider * fit[1]) for name, fit in fits.items()},
         "curves": {"calibration": calibration_curve(rows, predicted, observed)},
     }
 

@@ -10,11 +10,12 @@ from feduq.data.rows import Array
 from feduq.errors import warn
 from feduq.evaluation.metrics.metric import Metric, MetricContext
 from feduq.metrics import aupr, auroc, fpr95
-from feduq.tasks.prediction import Prediction
+from feduq.tasks.prediction import Prediction, subset
 
 
 def _sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    return _ranked(prediction, context.task.errors(prediction, truth) > context.error_cutoff, context)
+    known, wrong = np.flatnonzero(context.task.truth_weights(truth)), context.task.errors(prediction, truth)
+    return _ranked(subset(prediction, known), wrong[known] > context.error_cutoff, context)
 
 
 def _figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:

@@ -90,5 +90,5 @@ def merged(groups: int, rows: Array, *sums: Array) -> list[Array]:
 def calibration_curve(rows: Array, predicted: Array, observed: Array) -> dict[str, list[float]]:
     """Return the mean prediction and the mean outcome in up to ten groups of at least about 30 rows."""
     rows, predicted, observed = merged(int(np.clip(rows.sum() // 30, 1, 10)), rows, predicted, observed)
-    curve = {"rows": rows.astype(int), "predicted": predicted / rows, "observed": observed / rows}
+    curve = {"rows": rows.round().clip(min=1).astype(int), "predicted": predicted / rows, "observed": observed / rows}
     return {name: values.tolist() for name, values in curve.items()}

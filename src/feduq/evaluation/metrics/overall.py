@@ -14,15 +14,22 @@ from feduq.tasks.task import ratio
 
 
 def _quality_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    squared = np.square(context.task.errors(prediction, truth)).sum()
-    return {"rows": len(truth), "squared_errors": squared, **context.task.metric_sums(prediction, truth)}
+    weights, squared = _weighted_errors(prediction, truth, context)
+    sums = {"rows": len(truth), "weights": weights.sum(), "squared_errors": squared.sum()}
+    return sums | context.task.metric_sums(prediction, truth)
+
+
+def _weighted_errors(prediction: Prediction, truth: Array, context: MetricContext) -> tuple[Array, Array]:
+    """Return each row's weight, and its weight times its squared error: [N] each."""
+    weights = context.task.truth_weights(truth)
+    return weights, weights * np.square(context.task.errors(prediction, truth))
 
 
 def _quality_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
     task, rows = context.task, int(sums["rows"])
     return {
         "rows": rows,
-        task.headline: task.quality(float(sums["squared_errors"]), rows or 1),
+        task.headline: task.quality(float(sums["squared_errors"]), float(sums["weights"]) or 1),
         **task.metrics(sums, rows),
     }
 
@@ -68,14 +75,18 @@ def _status_sums(prediction: Prediction, truth: Array, context: MetricContext) -
     if prediction.status is None:
         return {}
     marked = prediction.status == np.array(context.task.statuses)[:, None]  # [statuses, N]
-    return {"rows": marked.sum(1), "squared_errors": marked @ np.square(context.task.errors(prediction, truth))}
+    weights, squared = _weighted_errors(prediction, truth, context)
+    return {"rows": marked.sum(1), "weights": marked @ weights, "squared_errors": marked @ squared}
 
 
 def _status_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
-    task, counts = context.task, sums["rows"].tolist()
+    task, (counts, weights, errors) = (
+        context.task,
+        (sums[own].tolist() for own in ("rows", "weights", "squared_errors")),
+    )
     statuses = {
-        status: {"share": ratio(rows, sum(counts)), task.headline: task.quality(squared, rows) if rows else None}
-        for status, rows, squared in zip(task.statuses, counts, sums["squared_errors"].tolist(), strict=True)
+        status: {"share": ratio(rows, sum(counts)), task.headline: task.quality(squared, weight) if weight else None}
+        for status, rows, weight, squared in zip(task.statuses, counts, weights, errors, strict=True)
     }
     flagged = {name: float(np.mean(prediction.status == "unfamiliar")) for name, prediction in context.ood.items()}
     return {"status": statuses, "unfamiliar": flagged}
@@ -88,12 +99,12 @@ _POINTS = 20
 
 
 def _risk_coverage_sums(prediction: Prediction, truth: Array, context: MetricContext) -> dict[str, Any]:
-    task = context.task
-    return binned(task.doubt(prediction), squared_errors=np.square(task.errors(prediction, truth)))
+    weights, squared = _weighted_errors(prediction, truth, context)
+    return binned(context.task.doubt(prediction), weights=weights, squared_errors=squared)
 
 
 def _risk_coverage_figures(sums: Mapping[str, Any], context: MetricContext) -> dict[str, Any]:
-    rows, squared = (np.cumsum(part).tolist() for part in merged(_POINTS, sums["rows"], sums["squared_errors"]))
+    rows, squared = (np.cumsum(part).tolist() for part in merged(_POINTS, sums["weights"], sums["squared_errors"]))
     curve = {
         "share": [kept / rows[-1] for kept in rows],
         context.task.headline: list(map(context.task.quality, squared, rows)),

@@ -24,7 +24,7 @@ from feduq.models.fixed_dropout import FixedDropout, Intercept
 from feduq.models.inner_layers import joined_summaries, watching
 from feduq.models.last_layer import tapped
 from feduq.models.weight_layout import State
-from feduq.tasks.prediction import Prediction
+from feduq.tasks.prediction import Prediction, by_row
 
 # The outputs in the file's order. Any others that a task has follow them.
 OUTPUTS = ("prediction", "probabilities", "set", "mean", "std", "lower", "upper", "status", *BUILT_IN_SCORES)
@@ -40,8 +40,7 @@ def output_keys(keys: Collection[str]) -> dict[str, str]:
 
 def arrays_of(prediction: Prediction) -> dict[str, Array]:
     """Return a prediction's arrays under the keys of an answer."""
-    fields = {key: own for key, own in vars(prediction).items() if not key.startswith("_")}
-    return {key: own for key, own in (fields | prediction.scores).items() if isinstance(own, np.ndarray)}
+    return {key: own for key, own in by_row(prediction).items() if not key.startswith("_")} | prediction.scores
 
 
 def empty_answer(model: TrainedModel) -> dict[str, Array]:

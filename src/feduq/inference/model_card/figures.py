@@ -73,7 +73,8 @@ def _risks(task: Task, bands: Sequence[Mapping[str, Any]]) -> list[str]:
 def _overall(task: Task, run: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Return a row for each figure over all rows, with the baseline's after the model's."""
     rows, headline = [], (task.headline_title.capitalize(), task.mean_format)
-    for name, (title, form) in ({task.headline: headline} | _OVERALL).items():
+    more = {name: (title, ".3f") for name, (_, title, _) in task.own_figures.items()}
+    for name, (title, form) in ({task.headline: headline} | more | _OVERALL).items():
         if run.get(name) is not None:
             ends = run.get("intervals", {}).get(name) or ()
             rows.append((title, _shown(run[name], form), " to ".join(_shown(end, form) for end in ends)))

@@ -24,7 +24,7 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     schema, config = record.setup.schema, record.config
     target = f"the column {quoted(record.target)}" if record.target else "a row's target"
     sentences = [f"The model predicts {target} as {schema.task.answer_kind(quoted)}."]
-    if positive := config.get("positive"):
+    if positive := schema.task.label_classes and config.get("positive"):
         sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
     if unseen := config.get("ood_classes"):
         sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")

@@ -62,6 +62,7 @@ def limits_section(record: Record, calibrated: Calibrated) -> list[str]:
     """Say what a reader might take to be promised, and is not."""
     config, task = record.config, record.setup.schema.task
     items = ["That the model is accurate, or fit for any purpose. Judge it on new rows, with `feduq evaluate`."]
+    items += task.limits
     if (calibration := calibrated.calibration) is None:
         return [bullets([*items, "That its probabilities or standard deviations match how often it errs."])]
     named = (
