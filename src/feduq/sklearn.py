@@ -32,7 +32,7 @@ __all__ = ["FederatedClassifier", "FederatedRegressor"]
 
 # The settings that an estimator lacks, each with the reason or the remedy.
 _LEFT_OUT = {
-    **dict.fromkeys(("target", "ood_classes"), "It learns y as it is given"),
+    **dict.fromkeys(("target", "ood_classes", "event"), "It learns y as it is given"),
     **dict.fromkeys(("methods", "repeats", "test_share", "folds", "fgsm"), "It fits one model, and judges none"),
     **dict.fromkeys(("columns", "image_size"), "It reads no files"),
     **dict.fromkeys(("window", "stride", "horizon"), "It gives one answer for each row"),

@@ -39,8 +39,8 @@ def count_answers(
 ) -> Tensor:
     """Count the answers that reach each threshold, and the wrong ones among them: [2, classes, CONFIDENCES].
 
-    `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them. Sums of `weights` [N] are
-    rounded.
+    `labels` [N] holds the predicted classes, and `log_odds` [N] how sure the model is of them. Sums of `weights`
+    [N] are rounded.
     """
     reached = (log_odds[:, None] >= grid(max_error)).double() * (1 if weights is None else weights[:, None])
     zeros = reached.new_zeros(classes, CONFIDENCES)

@@ -28,7 +28,7 @@ def check_together(settings: "Settings", whole: bool) -> None:
             )
         if settings.calibration_share == 0:
             raise FeduqError(f"{promised[0]} is set from held-out rows, so calibration_share must be above 0.")
-    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window"), ("horizon", "window")):
+    for name, needed in (("text", "backbone"), ("lora", "backbone"), ("stride", "window")):
         if whole and getattr(settings, name) and not getattr(settings, needed):
             raise FeduqError(f"{name} needs {needed}. {_HINTS[needed]}")
     if settings.text and settings.text.casefold() in map(str.casefold, settings.ignore):
@@ -38,8 +38,24 @@ def check_together(settings: "Settings", whole: bool) -> None:
     if settings.lora and (settings.epsilon or settings.clip):
         raise FeduqError("lora cannot clip each row's gradient. With epsilon or clip, leave the backbone frozen.")
     _check_unit(settings)
+    _check_horizon_and_event(settings, whole)
     if settings.delta and not settings.epsilon:
         raise FeduqError("delta is half of a budget. Pass epsilon too.")
+
+
+def _check_horizon_and_event(settings: "Settings", whole: bool) -> None:
+    if not settings.event:
+        if whole and settings.horizon and not (settings.window and settings.horizon % 1 == 0):
+            raise FeduqError("horizon is a whole number of rows with window, or a time with event. Set one of those.")
+        return
+    if settings.task != "survival":
+        raise FeduqError(f"event is for survival, but task is {settings.task}. Leave one of them out.")
+    for name in ("epsilon", "ood_classes", "target_scale"):
+        if getattr(settings, name):
+            raise FeduqError(f"Survival does not work with {name}. Leave that out.")
+    for name in ("target", "group", "worker_column", "time"):
+        if settings.event.casefold() == (getattr(settings, name) or "").casefold():
+            raise FeduqError(f'event and {name} both name "{settings.event}". Each needs a column of its own.')
 
 
 def _check_unit(settings: "Settings") -> None:

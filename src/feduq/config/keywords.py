@@ -82,11 +82,13 @@ class Keywords(MethodKeywords, total=False):
     target: str | None
     """The column of a table to predict."""
     task: str | None
-    """classification or regression. Default: from the target's values."""
+    """classification, regression or survival. Default: from the target's values, and survival with event."""
+    event: str | None
+    """For survival, the column that says whether the target, a time, ended in an event: 1, yes or true."""
     target_scale: Literal["linear", "log"] | None
     """The scale that a numeric target is learnt on: linear or log. Default: log for a long tail."""
     positive: Words | None
-    """Labels that become class 1, while all others become 0, such as 1,2,3,4."""
+    """Labels that become class 1, while all others become 0, such as 1,2,3,4. In survival, the event's values."""
     ignore: Words | None
     """Columns to leave out."""
     categorical: Words | None
@@ -107,8 +109,8 @@ class Keywords(MethodKeywords, total=False):
     """Cut a log into windows of this many rows, each with its last row's label."""
     stride: int | None
     """Rows from one training window to the next. Default: 1, and in a long recording a few at random."""
-    horizon: int | None
-    """With window, predict the target this many rows ahead. Its own past is then an input."""
+    horizon: float | None
+    """How far ahead to look: rows with window, and in survival the time of the risk, by default the median event's."""
     min_rows: int | None
     """The fewest rows that a category, a mean or a covariance in the model may stand for."""
     image_size: int | None

@@ -50,11 +50,13 @@ class DataSettings:
     target: str | None = _setting(None, text,
         "The column of a table to predict.")
     task: str | None = _setting(None, text,
-        "classification or regression. Default: from the target's values.")
+        "classification, regression or survival. Default: from the target's values, and survival with event.")
+    event: str | None = _setting(None, text,
+        "For survival, the column that says whether the target, a time, ended in an event: 1, yes or true.")
     target_scale: str | None = _setting(None, choice("linear", "log"),
         "The scale that a numeric target is learnt on: linear or log. Default: log for a long tail.")
     positive: tuple[str, ...] = _setting((), words,
-        "Labels that become class 1, while all others become 0, such as 1,2,3,4.")
+        "Labels that become class 1, while all others become 0, such as 1,2,3,4. In survival, the event's values.")
     ignore: tuple[str, ...] = _setting((), words,
         "Columns to leave out.")
     categorical: tuple[str, ...] = _setting((), words,
@@ -75,8 +77,8 @@ class DataSettings:
         "Cut a log into windows of this many rows, each with its last row's label.")
     stride: int | None = _setting(None, integer(1),
         "Rows from one training window to the next. Default: 1, and in a long recording a few at random.")
-    horizon: int | None = _setting(None, integer(1, 100_000),
-        "With window, predict the target this many rows ahead. Its own past is then an input.")
+    horizon: float | None = _setting(None, lambda value: int(x) if (x := number("(0, 1e11)")(value)) % 1 == 0 else x,
+        "How far ahead to look: rows with window, and in survival the time of the risk, by default the median event's.")
     min_rows: int = _setting(5, integer(1),
         "The fewest rows that a category, a mean or a covariance in the model may stand for.")
     image_size: int | None = _setting(None, integer(1, 1024),
@@ -93,7 +95,12 @@ class DataSettings:
     @property
     def rows_ahead(self) -> int:
         """How many rows after a window's last its label lies."""
-        return int(self.horizon or 0) if self.window else 0
+        return int(self.horizon or 0) if self.window and not self.event else 0
+
+    @property
+    def joined_labels(self) -> tuple[str, ...]:
+        """The labels that become class 1."""
+        return () if self.event else self.positive
 
 
 @dataclass(frozen=True)
@@ -313,7 +320,7 @@ GROUPS: dict[str, Any] = {
 # The settings for reading files. A saved model reads new files as it read those that it was trained on.
 READING = (
     *("target", "positive", "ignore", "categorical", "missing", "columns", "decimal", "date_order", "image_size"),
-    "ood_classes",
+    *("ood_classes", "event"),
 )
 # Those that say what a row is, which no later reading may change.
 SHAPING = ("text", "window", "stride", "horizon")
@@ -356,6 +363,8 @@ def parse_settings(given: Mapping[str, Any], whole: bool = False) -> Settings:
                 raise FeduqError(f"{name} cannot be {value!r}. {error}") from None
     if "local_epochs" in values and "local_steps" in values:
         raise FeduqError("Give local_epochs or local_steps, not both.")
+    if "event" in values or values.get("task") == "survival":
+        values = {"task": "survival", "event": "event"} | values
     settings = Settings(**values)
     check_together(settings, whole)
     return settings

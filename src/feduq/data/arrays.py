@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,13 @@ from feduq.errors import FeduqError, cause, listing
 _CHUNK = 2**20  # values checked at a time
 
 
-def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
-    """Read the arrays "x" and "y" of an .npz file. `group` and `owner` name the arrays of groups and of workers."""
+def read_npz(
+    path: Path, group: str | None, owner: str | None, labels: Callable[[Mapping[str, Array], int], Array | None]
+) -> Rows:
+    """Read the array "x" of an .npz file. `group` and `owner` name the arrays of groups and of workers.
+
+    If there is a "y", `labels` reads it, given the file and the number of rows.
+    """
     if not zipfile.is_zipfile(path):
         raise FeduqError(
             f"{path} is not a whole .npz file: it is truncated, or a pickle or another format. "
@@ -26,7 +32,10 @@ def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
     try:
         with np.load(path, allow_pickle=False) as file:
             keys = file.files
-            arrays = {key: file[key] for key in ("x", "y", group, owner) if key in keys}
+            arrays = {key: file[key] for key in ("x", group, owner) if key in keys}
+            y = labels(file, len(np.atleast_1d(arrays["x"]))) if {"x", "y"} <= set(keys) else None
+    except FeduqError:
+        raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise FeduqError(
@@ -36,7 +45,7 @@ def read_npz(path: Path, group: str | None, owner: str | None) -> Rows:
         raise FeduqError(f"{path} is damaged ({cause(error)}).") from error
     if "x" not in arrays:
         raise FeduqError(f'{path} has no array "x". It holds: {listing(keys) or "nothing"}.')
-    return from_arrays(str(path), arrays["x"], arrays.get("y"), arrays.get(group), arrays.get(owner))
+    return from_arrays(str(path), arrays["x"], y, arrays.get(group), arrays.get(owner))
 
 
 def from_arrays(origin: str, x: Any, y: Any = None, groups: Any = None, owners: Any = None) -> Rows:

@@ -34,7 +34,7 @@ def relabelled(sets: Mapping[str, Rows], settings: DataSettings) -> tuple[Sets, 
             kept[name] = rows.take(np.flatnonzero(~is_ood))
             if is_ood.any():
                 aside.append(rows.take(np.flatnonzero(is_ood)))
-    if settings.positive:
+    if settings.joined_labels:
         for name, rows in kept.items():
             marked = _among(rows, settings.positive)
             kept[name] = replace(rows, y=marked.astype(np.int64))

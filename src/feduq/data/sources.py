@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ import torch
 
 from feduq.config.settings import DataSettings
 from feduq.data.arrays import from_arrays, one_each, read_npz
+from feduq.data.follow_up import follow_up_of_arrays, follow_up_of_table
 from feduq.data.image_files import holds_images, read_folder
 from feduq.data.named_datasets import is_named, read_named
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Rows
 from feduq.data.tables.binary_files import parquet_parts
 from feduq.data.tables.cells import Cells
+from feduq.data.tables.column_names import key
 from feduq.data.tables.dataframes_and_arrow import from_frame
 from feduq.data.tables.table import read_table, stream_table, table_rows, with_labels
 from feduq.data.tensor_fields import LABEL_KEYS, has_fields, without_labels
@@ -40,6 +43,8 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
 
     `origin` names it in messages unless it is a file. `features` are column names that help to find a table's header.
     """
+    if labelled and settings.event and not (_is_pair(source) or _has_columns(source)):
+        raise FeduqError(f"{origin} has one label for a row. For survival, pass a table, an .npz file or (x, y).")
     if isinstance(source, str | PathLike):
         rows = _read_path(fspath(source), settings, labelled, features)
     elif isinstance(source, pd.DataFrame):
@@ -52,14 +57,22 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
         rows = from_arrays(origin, source)
     elif isinstance(source[0], pd.DataFrame):
         rows = table_rows(from_frame(origin, source[0], settings), False, source[0])
-        y = one_each(origin, "y", source[1], len(rows))
+        if labelled and settings.event and key(settings.event) in rows.x.cells.columns and np.ndim(source[1]) == 1:
+            y = follow_up_of_table(rows.x.cells, one_each(origin, "y", source[1], len(rows)))
+        else:
+            y = _labels(origin, source[1], len(rows), settings)
         rows.x.cells.given_labels = y
         rows = with_labels(rows.x, y) if labelled else replace(rows, y=y)
     else:
-        rows = from_arrays(origin, *source)
+        rows = from_arrays(origin, source[0])
+        rows = rows if source[1] is None else replace(rows, y=_labels(origin, source[1], len(rows), settings))
     if labelled and rows.y is None:
         raise FeduqError(f'{rows.origin} has no labels. Give (x, y), or an .npz file with "x" and "y".')
     return rows
+
+
+def _labels(origin: str, y: Any, rows: int, settings: DataSettings) -> Array:
+    return follow_up_of_arrays(origin, y, rows, settings) if settings.event else one_each(origin, "y", y, rows)
 
 
 def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
@@ -127,6 +140,9 @@ def _is_pair(source: Any) -> bool:
         if isinstance(x, tuple) and has_fields(x) and not isinstance(y, tuple):
             return isinstance(y, np.ndarray | torch.Tensor | list | pd.Series)
         both_sets = isinstance(x, pd.DataFrame) and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        both_sets = both_sets and (
+            y.shape[1] > 2 or x.shape[1] == 2 or len(x) != len(y)
+        )  # y may be a time and an event
         return not (both_sets or isinstance(x, tuple | str | PathLike | torch.utils.data.Dataset))
     return isinstance(x, np.ndarray | torch.Tensor) and np.ndim(y) == 1 < x.ndim
 
@@ -160,6 +176,13 @@ def _is_like_a_dataset(source: Any) -> bool:
     return not known and hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
 
+def _has_columns(source: Any) -> bool:
+    """Whether this is a table or an .npz file, or a path that will get an error of its own."""
+    if isinstance(source, str | PathLike):
+        return not is_named(fspath(source)) and (_is_table(Path(source)) or not Path(source).is_dir())
+    return isinstance(source, pd.DataFrame)
+
+
 def _is_table(path: Path) -> bool:
     if path.is_dir():
         return not is_named(str(path)) and not holds_images(path) and any(parquet_parts(path))
@@ -181,4 +204,12 @@ def _read_path(source: str, settings: DataSettings, labelled: bool, features: Se
         raise FeduqError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
     if path.suffix.lower() in _UNREAD:
         raise FeduqError(f"{path} {_UNREAD[path.suffix.lower()]}")
-    return read_npz(path, settings.group, settings.worker_column) if labelled else read_npz(path, None, None)
+    if not labelled:
+        return read_npz(path, None, None, lambda *_: None)
+    return read_npz(path, settings.group, settings.worker_column, partial(_npz_labels, str(path), settings))
+
+
+def _npz_labels(origin: str, settings: DataSettings, file: Mapping[str, Array], rows: int) -> Array:
+    if settings.event and settings.event in file:
+        return follow_up_of_arrays(origin, file["y"], rows, settings, file[settings.event])
+    return _labels(origin, file["y"], rows, settings)

@@ -72,7 +72,7 @@ def read_datasets(data: Any, test: Any, ood: Any, settings: Settings, inputs: Se
                 raise FeduqError(f'{rows.origin} has no "{column}".')
     train = {name: windowed(rows, settings, split=True) for name, rows in train.items()}
     _check_found(train, "ood_classes", settings.ood_classes, every=True)
-    _check_found(train, "positive", settings.positive, every=False)
+    _check_found(train, "positive", settings.joined_labels, every=False)
     train, unfamiliar = relabelled(train, settings)
     if not any(map(len, train.values())):
         raise FeduqError("There are no rows to train on.")

@@ -22,6 +22,7 @@ from feduq.schema.schema import Schema
 from feduq.statistics.counts import LabelCounts, decode_labels
 from feduq.statistics.moments import TargetHistogram, TargetMoments, pooled_moments
 from feduq.statistics.profiles import ColumnProfile, Profile
+from feduq.tasks.censoring_hint import hint_at_censoring
 from feduq.tasks.classification import Classification
 from feduq.tasks.registry import TASKS, AnyTask
 from feduq.tasks.regression import Regression
@@ -39,6 +40,8 @@ def choose_task(profiles: Mapping[str, Profile], settings: DataSettings, given: 
     task = TASKS[given.task.name if given else settings.task or suggested]
     if issubclass(task, Classification):
         check_limit("classes", max(profile.labels for profile in profiles.values()), "The target", _FOR_A_QUANTITY)
+    elif task is Regression and settings.target and not (settings.rows_ahead or worded):
+        hint_at_censoring(settings.target, (own.name for own in next(iter(profiles.values())).columns.values()))
     elif worded:
         raise FeduqError(
             f"{task.name.capitalize()} needs numbers to predict, but the targets at {worded[0]} are words."

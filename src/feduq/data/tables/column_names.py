@@ -24,10 +24,11 @@ def key(name: str) -> str:
 def non_input_keys(settings: DataSettings) -> set[str]:
     """Return the keys of the columns that are no number or category to learn from.
 
-    They are the group, the worker column, the text, ignored ones, and the target unless its past is an input.
+    They are the event, the group, the worker column, the text, ignored ones, and the target unless its
+    past is an input.
     """
     target = None if settings.rows_ahead else settings.target
-    names = (target, settings.group, settings.worker_column, settings.text, *settings.ignore)
+    names = (target, settings.event, settings.group, settings.worker_column, settings.text, *settings.ignore)
     return {key(name) for name in names if name}
 
 

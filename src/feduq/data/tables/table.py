@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from feduq.config.settings import DataSettings
 from feduq.data.codes import is_padded, without_zeros
+from feduq.data.follow_up import follow_up_of_table
 from feduq.data.labels import distinct
 from feduq.data.rows import Array, Index, Rows, RowSelection, parts_of
 from feduq.data.tables.binary_files import read_parquet_folder
@@ -35,10 +36,12 @@ class Table(RowSelection):
     def as_given(self) -> pd.DataFrame:
         """Return the rows as a DataFrame without the target, for the user's own functions."""
         settings = self.cells.settings
-        target = "" if settings.rows_ahead else key(settings.target or "")
+        hidden = {key(name) for name in (None if settings.rows_ahead else settings.target, settings.event) if name}
         if self.frame is not None:
-            return self.frame.iloc[self.rows, [key(str(name)) != target for name in self.frame.columns]]
-        return pd.DataFrame({c.name: _given(c, self.rows) for name, c in self.cells.columns.items() if name != target})
+            return self.frame.iloc[self.rows, [key(str(name)) not in hidden for name in self.frame.columns]]
+        return pd.DataFrame(
+            {c.name: _given(c, self.rows) for name, c in self.cells.columns.items() if name not in hidden}
+        )
 
 
 def stream_table(path: Path, wanted: Sequence[str], settings: DataSettings) -> Iterator[Cells]:
@@ -101,6 +104,8 @@ def table_rows(cells: Cells, labelled: bool, frame: pd.DataFrame | None = None) 
     target = cells.column(settings.target)
     if settings.text and cells.column(settings.text) is target:
         raise Refusal("text and target name the same column.")
+    if settings.event:
+        return with_labels(table, follow_up_of_table(cells))
     asked = settings.task not in (None, "classification")
     numeric = asked or _holds_numbers(target)
     if numeric and is_private(settings) and not asked and target.fits("number").sum() == 1:

@@ -100,7 +100,8 @@ class PinnedSplit:
         choices: dict[str, Any] = {
             "window": asked.window,
             "stride": asked.window and asked.stride,
-            "horizon": asked.horizon,
+            "horizon": asked.rows_ahead,
+            "event": asked.event and key(asked.event),
             "missing": sorted(set(asked.missing) - set(own.missing)),
         }
         if training or asked.window:  # test rows are not split
