@@ -61,6 +61,8 @@ def made_up(data, sites):
             "censored": 1 - pd.concat(train)["event"].mean(),
             "coverage of events": answers.sets[truth, 1].mean(),
             "coverage of the others": answers.sets[~truth, 0].mean(),
+            "ok": np.mean(ok := answers.status == "ok"),
+            "wrong among those": np.mean((answers.labels != truth)[ok]),
             "mean risk less the true one": np.mean(answers.risk - risk),
             "its size": abs(np.mean(answers.risk - risk)),
             "mean error of a risk": np.mean(np.abs(answers.risk - risk)),

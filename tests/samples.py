@@ -140,3 +140,13 @@ def renyi_epsilon(history, order, delta=1e-5):
             dp.PoissonSampledDpEvent(noise["rate"], dp.GaussianDpEvent(noise["multiplier"])), noise["steps"]
         )
     return accountant.get_epsilon(delta)
+
+
+def follow_up(rows, seed, longest=900, factor=1):
+    """Return a table of censored times, whether each row's event truly came by day 300, and the chance of that."""
+    rng = np.random.default_rng(seed)
+    age, ward = rng.normal(size=rows), rng.choice(["east", "west"], rows)
+    hazard = factor * np.exp(age + 0.6 * (ward == "west")) / 600
+    time, end = rng.exponential(1 / hazard), rng.uniform(0, longest, rows)
+    frame = pd.DataFrame({"age": age, "ward": ward, "days": np.minimum(time, end), "died": 1 * (time <= end)})
+    return frame, time <= 300, 1 - np.exp(-300 * hazard)

@@ -146,6 +146,7 @@ def predict(
     *,
     out: Annotated[Path | None, basic("A file that ends in .csv or .parquet. Default: CSV on standard output.")] = None,
     keep: Annotated[list[str] | None, basic("Columns to copy into the output, such as an identifier.")] = None,
+    explain: Annotated[bool, basic("Add the columns that raised or lowered each answer, and by how much.")] = False,
     model: OwnModel = None,
     backbone: MovedBackbone = None,
     device: Device = "auto",
@@ -166,7 +167,7 @@ def predict(
     trained = load_model(saved, model, device, {}, backbone=backbone)
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
     parquet = out is not None and out.suffix.lower() == ".parquet"
-    tables = answer_tables(trained, source, columns, reading, stored_types=parquet)
+    tables = answer_tables(trained, source, columns, reading, stored_types=parquet, explain=explain)
     if out is None:
         write_csv(tables, trained.schema.classes, sys.stdout)
         return

@@ -98,6 +98,11 @@ class DataSettings:
         return int(self.horizon or 0) if self.window and not self.event else 0
 
     @property
+    def target_columns(self) -> tuple[str, ...]:
+        """The columns that a row's label is read from, unless the target's past is an input."""
+        return tuple(filter(None, (None if self.rows_ahead else self.target, self.event)))
+
+    @property
     def joined_labels(self) -> tuple[str, ...]:
         """The labels that become class 1."""
         return () if self.event else self.positive

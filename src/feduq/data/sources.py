@@ -140,9 +140,7 @@ def _is_pair(source: Any) -> bool:
         if isinstance(x, tuple) and has_fields(x) and not isinstance(y, tuple):
             return isinstance(y, np.ndarray | torch.Tensor | list | pd.Series)
         both_sets = isinstance(x, pd.DataFrame) and isinstance(y, pd.DataFrame) and y.shape[1] > 1
-        both_sets = both_sets and (
-            y.shape[1] > 2 or x.shape[1] == 2 or len(x) != len(y)
-        )  # y may be a time and an event
+        both_sets = both_sets and (y.shape[1] > 2 or y.columns.isin(x.columns).any())  # or y is a time and an event
         return not (both_sets or isinstance(x, tuple | str | PathLike | torch.utils.data.Dataset))
     return isinstance(x, np.ndarray | torch.Tensor) and np.ndim(y) == 1 < x.ndim
 

@@ -15,6 +15,7 @@ from feduq.evaluation.metrics.calibration_curves import REGRESSION_CALIBRATION, 
 from feduq.evaluation.metrics.detection import DETECTION
 from feduq.evaluation.metrics.metric import ExactScores, MetricContext
 from feduq.evaluation.metrics.overall import BY_STATUS, LAST_KNOWN, QUALITY, RISK_COVERAGE, UNCALIBRATED_ECE
+from feduq.evaluation.metrics.thresholds import BY_THRESHOLD
 from feduq.tasks.prediction import Prediction
 
 METRICS = {
@@ -27,6 +28,7 @@ METRICS = {
     "regression_calibration": REGRESSION_CALIBRATION,
     "last_known": LAST_KNOWN,  # its baseline replaces that of the metrics above
     "confusion": CONFUSION,
+    "by_threshold": BY_THRESHOLD,
     "risk_coverage": RISK_COVERAGE,
 }
 # Those that are also given for each worker and test set.

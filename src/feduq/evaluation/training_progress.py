@@ -67,4 +67,4 @@ def add_gains(runs: Sequence[dict[str, Any]], alone: Mapping[str, float], task: 
         for name, value in alone.items():
             common = run.get("tests", {}).get(name, run)
             own = run.setdefault("workers", {}).setdefault(name, {"rows": common["rows"], figure: common[figure]})
-            own |= {"alone": value, "gain": sign * (own[figure] - value)}
+            own |= {} if own[figure] is None else {"alone": value, "gain": sign * (own[figure] - value)}

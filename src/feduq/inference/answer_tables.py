@@ -16,24 +16,32 @@ from feduq.data.tables.binary_files import parquet_library
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
 from feduq.inference.batch_prediction import predict_batches
+from feduq.inference.explanations import Explainer
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.tasks.class_presentation import text_array
 
 
 def answer_tables(
-    model: TrainedModel, source: Any, keep: Sequence[str], reading: Settings, stored_types: bool = False
+    model: TrainedModel,
+    source: Any,
+    keep: Sequence[str],
+    reading: Settings,
+    stored_types: bool = False,
+    explain: bool = False,
 ) -> Iterator[pa.Table]:
     """Predict a source's rows part by part, and yield at least one table of answers, with the columns in `keep`.
 
     Those are numbers or text, or with `stored_types` of the types that their file gives them.
     """
-    done, statuses = 0, Counter[str]()
+    done, statuses, explainer = 0, Counter[str](), Explainer(model) if explain else None
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
         model.check(rows)
         kept, start = _kept(rows, keep, stored_types), 0
         for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
             columns = {"row": np.arange(done, done + len(part)), **model.schema.task.columns(part)}
+            if explainer:
+                columns["explanation"] = text_array(explainer.texts(rows.x[start : start + len(part)], part))
             for name, values in kept.items():
                 heading = _free_name(name, "input_", {*columns, *kept}) if name in columns else name
                 columns[heading] = values[start : start + len(part)]

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from feduq.atomic_write import check_folder, staged
 from feduq.data.rows import Array
 from feduq.inference.batch_prediction import sample_batches
+from feduq.inference.explanations import Explainer
 from feduq.inference.model_files import write_model
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import with_predictor
@@ -48,6 +50,18 @@ class Predictor:
     def predict(self, x: Any) -> Prediction:
         """Give the answer, the uncertainty scores and the status of each row."""
         return self._model.predict(self._model.read(x), explain=True)
+
+    def explain(self, x: Any) -> pd.DataFrame:
+        """Give each column's part in the answer for each row of a table, with a line for each row.
+
+        A line adds up to the row's answer minus that of the typical row, which has each number's mean and the commonest
+        categories. The answer is the predicted value, or log-odds: of the second of two classes, of an event by the
+        horizon, or with more classes of the predicted one.
+        """
+        explainer = Explainer(self._model)
+        table = self._model.read(x).x
+        index = None if table.frame is None else table.frame.index
+        return pd.DataFrame(explainer.parts(table), index, explainer.columns)
 
     def sample(self, x: Any) -> Array:
         """Give each member's or draw's probabilities before calibration, `[S, N, K]`.

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from feduq.evaluation.results import Results
 from feduq.report import coverage_plots, outcome_plots, score_plots, training_plots
+from feduq.report.decision_curve import decision_curve, threshold_table
 from feduq.report.findings import findings
 from feduq.report.forest_plot import forest
 from feduq.report.image_gallery import gallery
@@ -25,6 +26,7 @@ def template(name: str) -> Template:
 
 _OF_THE_OUTCOME = (
     outcome_plots.predicted_against_observed,
+    decision_curve,
     outcome_plots.confusion_matrix,
     outcome_plots.error_against_answered,
     outcome_plots.column_importance,
@@ -54,6 +56,7 @@ def render(results: Results) -> str:
             findings=findings(results),
             forest=forest(results),
             part_tables=part_tables(results),
+            thresholds=threshold_table(results),
             outcome_plots=[plot for draw in _OF_THE_OUTCOME if (plot := draw(results))],
             methods=None if results.left_out else _of_the_methods(results),
             groups=_groups,

@@ -29,7 +29,7 @@ def predicted_against_observed(results: Results) -> Plot | None:
         if ends := task.observed_interval(y / scale, rows):
             ax.plot([x, x], [scale * end for end in ends], color=_BLUE, linewidth=1)
     ax.axline((predicted[0], predicted[0]), slope=1, linestyle=":", color="#222222", linewidth=1)
-    ax.set(xlabel=f"predicted {short(task.outcome_name, 40)}{unit}", ylabel=f"observed{unit}")
+    ax.set(xlabel=f"predicted {short(task.outcome_name, 40)}{unit}", ylabel=f"{task.observed_name}{unit}")
     caption = "Each dot is a group of rows with similar predictions. On the dotted line, predictions come true."
     caption += f" The {len(sites)} largest sites are drawn too." * (len(sites) > 1)
     return plot("Predicted against observed", caption, figure)

@@ -45,7 +45,7 @@ def _columns(results: Results) -> list[Column]:
         Column("Quality", task.headline_title, (task.headline,), mean),
         Column("Quality", "baseline", ("baseline", task.headline), mean),
         Column(group, "predicted", ("calibration", "predicted"), mean),
-        Column(group, "observed", ("calibration", "observed"), mean),
+        Column(group, task.observed_name, ("calibration", "observed"), mean),
         Column("Calibration", "slope", ("calibration", "slope"), two),
         Column("Calibration", "intercept", ("calibration", "intercept"), task.show_intercept),
         Column("Coverage", "all", ("coverage",), _PERCENT),

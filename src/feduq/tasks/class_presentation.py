@@ -8,7 +8,8 @@ import pyarrow as pa
 from scipy.stats import binom
 
 from feduq.calibration.confidence_intervals import wilson_interval
-from feduq.data.rows import Array
+from feduq.calibration.statuses import log_odds
+from feduq.data.rows import Array, Index
 from feduq.errors import listing
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.presentation import Figures, Presentation, column
@@ -42,6 +43,17 @@ class ClassPresentation(Presentation):
 
     def monitored(self, prediction: Prediction) -> dict[str, Array]:
         return {"label": self.predicted_classes(prediction), "number": present(prediction.probabilities)[:, -1]}
+
+    def explained(self, varied: Prediction, answers: Prediction) -> Array:
+        """It is the log-odds of the second of two classes, or of the class that the row is given."""
+        classes = self._explained_classes(answers).repeat(len(varied) // len(answers))
+        return log_odds(present(varied.probabilities), classes).numpy()
+
+    def explained_names(self, answers: Prediction) -> list[str]:
+        return [f"log-odds of {self.classes[own]}" for own in self._explained_classes(answers).tolist()]
+
+    def _explained_classes(self, answers: Prediction) -> Index:
+        return np.ones(len(answers), np.int64) if len(self.classes) == 2 else self.predicted_classes(answers)
 
     def answer_text(self, prediction: Prediction, row: int) -> str:
         return str(present(prediction.labels)[row])

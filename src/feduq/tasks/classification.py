@@ -38,7 +38,7 @@ class Classification(ClassPresentation, Task):
     output_meaning = "a logit for each class"
     target_dtype, labels_are, closed_form = torch.int64, "classes", "discriminant"
     statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "logistic", True
-    own_metrics = "by_class", "uncalibrated_ece", "risk_calibration", "confusion"
+    own_metrics = "by_class", "uncalibrated_ece", "risk_calibration", "confusion", "by_threshold"
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:

@@ -35,6 +35,7 @@ class Presentation:
     sign: ClassVar[str] = ""  # of the unit that this gives
     mean_format: ClassVar[str] = ".4g"  # of the mean that `mean_name` names
     baseline_answer: ClassVar[str] = "mean"  # what a model without inputs answers
+    observed_name: ClassVar[str] = "observed"  # of the mean outcome, beside the mean prediction
     region: ClassVar[str] = "interval"  # what holds the truth with the promised coverage
     regions: ClassVar[tuple[str, str]] = "An interval", "Intervals"  # the same, to open a sentence
     promise: ClassVar[str] = "Its interval holds the true value"
@@ -55,6 +56,14 @@ class Presentation:
     def predicted_classes(self, prediction: Prediction) -> Index:
         """Return each answer's index in `classes`, [N]. It need not be the likeliest class."""
         return positions(present(prediction.labels), self.classes)
+
+    def explained(self, varied: Prediction, answers: Prediction) -> Array:
+        """Return the number that an explanation adds up to, for equally many variants of each of the rows in turn."""
+        return present(varied.mean)
+
+    def explained_names(self, answers: Prediction) -> list[str]:
+        """Return what that number is for each row."""
+        return ["prediction"] * len(answers)
 
     def answer_text(self, prediction: Prediction, row: int) -> str:
         """Return one answer in a few characters."""

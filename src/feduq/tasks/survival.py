@@ -53,7 +53,7 @@ class Survival(SurvivalPresentation, Task):
 
     output_meaning, labels_are = "a log hazard ratio, and one more for each interval of time", "other"
     statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "logistic", True
-    own_metrics, revealing_sums = ("by_class", "risk_calibration", "confusion"), PAIR_SUMS
+    own_metrics, revealing_sums = ("by_class", "risk_calibration", "confusion", "by_threshold"), PAIR_SUMS
 
     def __post_init__(self) -> None:
         """Raise ValueError for intervals that no job makes, so that a site rejects a request with them."""

@@ -19,6 +19,7 @@ class SurvivalPresentation(ClassPresentation):
         "c_index": ("C-index", "C-index, the share of pairs in which the earlier event had the higher risk", True),
         "brier": ("Brier", "Brier score of the risk by the horizon", False),
     }
+    observed_name = "Kaplan–Meier"
     promise = 'Its set for "event by the horizon" holds the truth'
     limits = (
         "Anything if censoring depends on the inputs or on the outcome, as when the sickest are lost to follow-up. "
@@ -40,6 +41,9 @@ class SurvivalPresentation(ClassPresentation):
         return f"risk by {self.horizon:g}"
 
     outcome_name = monitored_name = mean_name
+
+    def explained_names(self, answers: Prediction) -> list[str]:
+        return [f"log-odds of an event by {self.horizon:g}"] * len(answers)
 
     def answer_kind(self, quoted: Callable[[Any], str]) -> str:
         return f"the time to an event: a survival curve, and the risk of an event by a horizon of {self.horizon:g}"

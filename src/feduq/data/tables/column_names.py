@@ -24,11 +24,9 @@ def key(name: str) -> str:
 def non_input_keys(settings: DataSettings) -> set[str]:
     """Return the keys of the columns that are no number or category to learn from.
 
-    They are the event, the group, the worker column, the text, ignored ones, and the target unless its
-    past is an input.
+    They are the `target_columns`, the group, the worker column, the text and ignored ones.
     """
-    target = None if settings.rows_ahead else settings.target
-    names = (target, settings.event, settings.group, settings.worker_column, settings.text, *settings.ignore)
+    names = (*settings.target_columns, settings.group, settings.worker_column, settings.text, *settings.ignore)
     return {key(name) for name in names if name}
 
 

@@ -35,8 +35,7 @@ class Table(RowSelection):
 
     def as_given(self) -> pd.DataFrame:
         """Return the rows as a DataFrame without the target, for the user's own functions."""
-        settings = self.cells.settings
-        hidden = {key(name) for name in (None if settings.rows_ahead else settings.target, settings.event) if name}
+        hidden = set(map(key, self.cells.settings.target_columns))
         if self.frame is not None:
             return self.frame.iloc[self.rows, [key(str(name)) not in hidden for name in self.frame.columns]]
         return pd.DataFrame(

@@ -125,7 +125,7 @@ def read_site_data(
         )
     rows = relabelled({"": windowed(rows, settings, split=training)}, replace(settings, positive=()))[0][""]
     data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
-    data.check_open([settings.target, settings.event, settings.time if settings.window else None])
+    data.check_open([settings.target, *settings.target_columns, settings.time if settings.window else None])
     data.check_text(settings.text)
     return replace(data, rows=relabelled({"": rows}, settings)[0][""])
 

@@ -32,7 +32,7 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
     if not columns:
         return [" ".join(sentences)]
-    shares = _category_shares(record, calibrated.distance)
+    shares = category_shares(record, calibrated.distance)
     flags_numbers = calibrated.calibration and any(calibrated.calibration.flags_novel[2:])
     cells = {
         "Column": [text(own.name) for own in columns],
@@ -54,7 +54,7 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     return [" ".join(sentences), table([*cells], zip(*cells.values(), strict=True)), " ".join(notes)]
 
 
-def _category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
+def category_shares(record: Record, distance: Distance | None) -> dict[Feature, Array]:
     """Return the shares of each column's categories among the training rows, where the model holds them."""
     encoder = record.setup.schema.encoder
     if shares := {own: np.array(own.shares) for own in encoder.table_features if own.categories and own.shares}:
