@@ -14,11 +14,13 @@ from formats.own_model import X, frozen_ensemble, partly_frozen
 from samples import renyi_epsilon
 
 import feduq
+from feduq.checkpoints.migrations import rules_for
 from feduq.config.config_file import read_config
 from feduq.config.settings import parse_settings
 from feduq.deploy import keys
 from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.deploy.site.epsilon_ceiling import Ceiling
+from feduq.planning.plan import asked_for
 from feduq.privacy.renyi_filter import RenyiFilter
 from feduq.report.repeat_statistics import flatten
 from feduq.worker.local_workers import LocalWorkers
@@ -77,6 +79,15 @@ def test_a_checkpoint_keeps_the_defaults_that_it_began_with(number, job, tmp_pat
     rounding = 3e-3 if number > 1 and job == "skewed" else 1e-4  # muon magnifies the processor's last digits
     now = with_open_defaults(job, shutil.copytree(folder / job, tmp_path / "c"))
     np.testing.assert_allclose(now, json.loads((folder / f"{job}.json").read_text()), rtol=1e-3, atol=rounding)
+
+
+@pytest.mark.parametrize("named", [{}, {"stride": 4}, {"stride": 3}], ids=str)
+def test_a_checkpoint_of_format_3_keeps_its_stride_and_its_settings(named, tmp_path):
+    given = {"window": 8} | named
+    (tmp_path / "checkpoint.json").write_text(json.dumps({"format": 3, "settings": given}))
+    rules = rules_for(tmp_path)
+    settings = parse_settings(given | rules.overrides(given))
+    assert (settings.stride, asked_for(settings, rules)) == (named.get("stride", 4), given)
 
 
 def test_results_keep_every_key_of_format_1(tmp_path):

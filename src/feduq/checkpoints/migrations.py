@@ -51,8 +51,6 @@ class Rules:
     def overrides(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that these rules decide, for a job that was given those."""
         unset = {name: value for name, value in self.defaults.items() if name not in given}
-        if "window" in given and not self.usual_windows:
-            unset["stride"] = int(given.get("stride", int(given["window"]) // 2))
         return unset | ({"calibration_share": 0.0} if "epsilon" in given and not self.private_holdout else {})
 
 
@@ -72,10 +70,13 @@ _UNTIL: dict[int, dict[str, Any]] = {
 def rules_for(folder: str | PathLike[str] | None) -> Rules:
     """Return the rules of the checkpoint in that folder, or today's if it has none. Damage shows on opening it."""
     try:
-        number = int(json.loads(Path(folder, "checkpoint.json").read_bytes())["format"]) if folder else FORMAT
+        manifest = json.loads(Path(folder, "checkpoint.json").read_bytes()) if folder else {"format": FORMAT}
+        number, asked = int(manifest["format"]), dict(manifest.get("settings", {}))
+        stride = 0 if "stride" in asked else int(asked.get("window", 0)) // 2
     except (OSError, ValueError, KeyError, TypeError):
-        number = FORMAT
+        number, stride = FORMAT, 0
     then = {name: value for last in sorted(_UNTIL)[::-1] if last >= number for name, value in _UNTIL[last].items()}
+    then |= {"stride": stride} if stride and number <= 3 else {}
     return Rules(defaults={name: then.pop(name) for name in FIELDS if name in then}, **then)
 
 
