@@ -131,7 +131,7 @@ def test_a_site_does_not_take_the_coordinators_word(asked, change, refusal):
 def test_a_window_is_refused_wherever_a_request_brings_it(tmp_path, asked, own, in_schema):
     ask, ceiling = wire.decode(asked[1], wire.SiteRequest), Ceiling(tmp_path, parse_settings(own))
     ceiling.check_private(ask, approved=not own)
-    windows = WindowEncoder.over(TableEncoder.with_features([Feature("x", "number")]), 8, ())
+    windows = WindowEncoder.over(TableEncoder.with_features([Feature("x", "number")]), 8, (), 0)
     setup = replace(ask.setup, schema=replace(ask.setup.schema, encoder=windows))
     change = {"train": replace(ask.train, setup=setup)} if in_schema else {"reading": {"window": 8}}
     with pytest.raises(FeduqError, match="takes no window"):

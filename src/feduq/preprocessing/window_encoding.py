@@ -24,7 +24,7 @@ _PAIRS_FOR_A_NUMBER = 20
 def learnt_from_windows(encoder: WindowEncoder, workers: Workers, clock: Clock | None, alarms: float) -> WindowEncoder:
     """Return the encoder with its limits, its pace and its factors. `alarms` is the setting `false_alarms`."""
     asked = replace(encoder, pace=Pace(clock.column, clock.dates) if clock else None)
-    sums = workers.total(WindowSums(asked, clock.column if clock else ""))
+    sums = workers.total(WindowSums(asked))
     usual = _usual(encoder, sums, alarms)
     # A scale is learnt from the rows that end a window, and the gaps may all lie between those.
     features = [replace(own, missing=own.missing or usual[own.name][0] > 0) for own in encoder.features]

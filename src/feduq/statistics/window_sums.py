@@ -38,19 +38,18 @@ class LogSums:
     counts: Tensor  # [columns, 2, bins]: the windows by their gaps, and by their repeats
     steps: Tensor  # [2, bins]: the steps between distinct times, and the windows by their mean step
     step_totals: Tensor  # [bins]: the sum of the steps in each, in units of its upper edge
-    products: Tensor  # [2, numbers + 1, numbers + 1]: of the rows with a 1 at their end, and of the steps between rows
+    products: Tensor  # [2, numbers + 1, numbers + 1]: of the standardised rows with a 1 appended, and of their steps
 
 
 @dataclass(frozen=True)
 class WindowSums(Statistic[LogSums]):
-    """Sums over all windows. The products are of standardised numbers, and are taken only for a summarised encoder."""
+    """Sums over all windows. The steps need an encoder with a pace, and the products a summarised one."""
 
     encoder: WindowEncoder
-    time: str = ""  # the column whose steps are counted
 
     @property
     def reads_columns(self) -> Sequence[str]:
-        return [*self.encoder.columns, *filter(None, [self.time])]
+        return [*self.encoder.columns, *([self.encoder.pace.column] if self.encoder.pace else [])]
 
     @property
     def _numbers(self) -> list[Feature]:
@@ -70,7 +69,7 @@ class WindowSums(Statistic[LogSums]):
         for counts, feature in zip(sums.counts, encoder.features, strict=True):
             found = np.searchsorted(edges, encoder.gaps_and_repeats(feature, covered, windows))
             counts += torch.from_numpy(np.array([np.bincount(own, minlength=len(edges)) for own in found]))
-        if self.time:
+        if encoder.pace:
             series = encoder.series_of(x)
             steps = np.where(series.rank > 0, series.steps, 0)[covered.rows]
             sums.steps[1] = _by_step(encoder.rates(x, windows))[0]

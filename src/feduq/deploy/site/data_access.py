@@ -21,6 +21,7 @@ from feduq.data.tables.recordings import own_series
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
 from feduq.encoders.encoder import Encoder
+from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, Refusal
 
 ASKED = (*READING, *SHAPING, "group", "time", "task")  # what a coordinator says about reading
@@ -49,10 +50,14 @@ class SiteData:
             self.check_open([name])
 
     def check_readable(self, encoder: Encoder) -> None:
-        """Raise a `Refusal` if the encoder reads a closed column."""
+        """Raise a `Refusal` if the encoder reads a closed column, or orders the rows otherwise than the site has."""
         text = encoder.settings.get("text")
         self.check_open(encoder.columns[:-1] if text else encoder.columns)
         self.check_text(text)
+        if isinstance(encoder, WindowEncoder) and encoder.pace and isinstance(table := self.rows.x, Table):
+            self.check_open([time := encoder.pace.column, self.order])
+            if not table.cells.settings.time and key(time) in table.cells.columns and key(time) != self.order:
+                raise Refusal(f'It has not put its rows in the order of "{time}". Name that column with --time.')
 
     def describe_columns(self, ignored: Iterable[str]) -> str:
         """Name the columns that a job can read, given those that it ignores."""
@@ -117,17 +122,17 @@ def read_site_data(
         raise Refusal(f'Its data has no "{settings.group}".')
     if own.epsilon and not own.target and isinstance(rows.x, Table):
         raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
+    data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
+    data.check_open([settings.target, settings.time if settings.window else None])
+    data.check_text(settings.text)
     series = settings.group if guarded and settings.window else None
-    if series and isinstance(rows.x, Table) and key(series) not in _closed(rows.x.cells, own):
+    if series and isinstance(rows.x, Table) and key(series) not in data.closed:
         raise Refusal(
             f'Its number of windows would count the values of "{series}". If that column names the series, the site '
             "closes it with --ignore."
         )
     rows = relabelled({"": windowed(rows, settings, split=training)}, replace(settings, positive=()))[0][""]
-    data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
-    data.check_open([settings.target, settings.time if settings.window else None])
-    data.check_text(settings.text)
-    return replace(data, rows=relabelled({"": rows}, settings)[0][""])
+    return replace(data, rows=relabelled({"": rows}, settings)[0][""], own=rows)
 
 
 def _own_rows(settings: Settings, own: Settings) -> Settings:

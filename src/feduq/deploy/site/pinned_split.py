@@ -88,7 +88,7 @@ class PinnedSplit:
         `order` is the column by which the rows were cut into windows, which a job may name or leave to be found.
         """
         salt, pinned = self._stored()
-        ordered = {"time among windows": order} if reading.get("window") and training else {}
+        ordered = {f"time among {'windows' if training else 'test windows'}": order} if reading.get("window") else {}
         self._compare(ordered, pinned)
         self._write(salt, self._choices(reading, training) | ordered, pinned)
         # Bundles of another size would move single rows if the lots stayed.

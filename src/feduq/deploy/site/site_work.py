@@ -45,6 +45,7 @@ from feduq.statistics.counts import MemberRows
 from feduq.statistics.profiles import Profile
 from feduq.statistics.second_moments import FoldSums
 from feduq.statistics.site_comparison import Differences
+from feduq.statistics.window_sums import WindowSums
 from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
 
@@ -199,6 +200,8 @@ class SiteWork:
             columns: tuple[str, ...] = ()
         else:
             data.check_open(columns := tuple(operation.reads_columns))
+            if isinstance(operation, WindowSums):
+                data.check_readable(operation.encoder)
             if setup and setup.private and operation.row_set != "test" and not operation.noisy:
                 raise Refusal("A private run measures nothing without noise.")
         if self._policy.approve:
@@ -290,7 +293,9 @@ class SiteWork:
         if self._opened is None or self._opened[0] != key or anew:
             self._opened = None
             # Otherwise the next check would tell whether two ways of reading give the same rows.
-            if not self._kept.is_unchanged(request.job, "reading", json.dumps(request.reading, sort_keys=True)):
+            # A job that resumes from format 3 names the stride that it had left to the site.
+            ways = request.reading, {name: own for name, own in request.reading.items() if name != "stride"}
+            if not any(self._kept.is_unchanged(request.job, "reading", json.dumps(w, sort_keys=True)) for w in ways):
                 raise Refusal("The job has changed how it reads the rows. Start it again.")
             opened = self._opened_from(request, self._policy.train, True)
             if not self._kept.is_unchanged(request.job, "rows", opened.name):
