@@ -62,6 +62,13 @@ def test_rows_without_a_target_never_make_windows_overlap_that_have_no_blocks():
     assert (rows.x.rows.tolist(), rows.groups) == ([30, 47, 63, 79], None)  # row 31's would overlap the first
 
 
+def test_rows_without_a_target_never_put_a_forecasts_label_into_the_next_window():
+    frame = log(80)
+    rows = cut(frame.assign(state=frame["state"].where(frame.index >= 22)), stride=20, horizon=4)
+    assert rows.groups is None
+    assert np.diff(rows.x.rows).min() >= 20
+
+
 def test_two_spellings_of_a_group_are_one_series():
     assert cut(log(32).assign(device=["7"] * 20 + ["7.0"] * 12), group="device").x.rows.tolist() == [*range(15, 32)]
 

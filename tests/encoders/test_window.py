@@ -1,5 +1,7 @@
 """What a model of windows reads, and which windows it finds unfamiliar."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -8,6 +10,8 @@ import torch
 
 import feduq
 from feduq import FeduqError
+from feduq.config.settings import parse_settings
+from feduq.data import sources
 from feduq.encoders.slow_factors import Channels, slow_factors
 from feduq.inference.predictor import unwrap
 from feduq.schema.encoded_rows import EncodedRows
@@ -177,3 +181,22 @@ def test_a_site_leaves_out_the_one_row_that_breaks_a_relation_between_columns(mo
         products.append(WindowSums(encoder)._products(covered, windows, 5)[0])
     assert products[1][-1, -1] == products[0][-1, -1] - 1
     assert torch.linalg.eigvalsh(products[1])[0] < 1e-8
+
+
+def test_without_a_pace_rows_follow_the_named_time_and_only_a_dead_sensor_is_flagged(model):
+    encoder = replace(
+        unwrap(model).schema.encoder, pace=None, usual={}, factors=()
+    )  # as with epsilon, and in older models
+    frame = changed([36], volts=np.nan).drop(columns="time").assign(k=np.arange(40)[::-1], heat=np.nan)
+    x = sources.read(frame, "", parse_settings({"window": 10, "time": "k"}), labelled=False).x
+    assert encoder.windows(x[:1])[0].rows.tolist() == [*range(9, -1, -1)]
+    volts, heat = (next(own for own in encoder.features if own.name == name) for name in ("volts", "heat"))
+    assert replace(encoder, features=(heat,)).unreadable(x[30:31]).all()
+    assert not replace(encoder, features=(volts,)).unreadable(x[30:31]).any()
+
+
+def test_a_forecast_that_ignores_its_own_past_takes_a_log_that_begins_with_gaps(model):
+    trained, frame = unwrap(model), changed(slice(0, 2), level=np.nan)
+    others = tuple(own for own in trained.schema.features if own.name != "level")
+    schema = replace(trained.schema, encoder=replace(trained.schema.encoder, features=others, factors=()))
+    np.testing.assert_array_equal(schema.last_known(trained.read(frame).x), frame["level"])

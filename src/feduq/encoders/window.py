@@ -82,6 +82,7 @@ class WindowEncoder(TableEncoder):
     def series_of(self, x: Table) -> Series:
         """Return the table's series. Its pauses are those of training, if its time is of the same kind."""
         time, pause = (self.pace.column, self.pace.pause) if self.pace else (None, 0.0)
+        time = x.cells.settings.time or time  # by which the windows' last rows and their labels were chosen
         series = series_of(x.cells, self.series, time, self.window, pause)
         return series if self._paced(series) else series_of(x.cells, self.series, time, self.window)
 
@@ -148,8 +149,8 @@ class WindowEncoder(TableEncoder):
         return columns
 
     def limits(self, feature: Feature) -> tuple[int, int]:
-        """Return the most gaps and repeats of a column in a familiar window."""
-        return self.usual.get(feature.name, ((self.window - 1) * feature.missing, self.window))
+        """Return the most gaps and repeats of a column in a familiar window. Unless learnt, it needs just a value."""
+        return self.usual.get(feature.name, (self.window - 1, self.window))
 
     def gaps_and_repeats(self, feature: Feature, covered: Table, windows: Windows) -> Array:
         """Count a column's empty cells in each window, and its numbers that equal the one before: [2, N]."""
@@ -210,8 +211,8 @@ class WindowEncoder(TableEncoder):
     def complete(self, x: Table) -> Array:
         return self.series_of(x).rank[x.rows] + 1 >= self.window
 
-    def last_known(self, x: Table) -> Array:
-        numeric = key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
+    def last_known(self, x: Table, quantity: bool) -> Array:
+        numeric = quantity or key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
         return np.asarray(x.cells.remembered(last_known, self.series_of(x), numeric)[x.rows])
 
     def attack_step(self) -> Tensor:

@@ -59,7 +59,8 @@ def private_settings(settings: Settings, start: object, real: bool) -> Settings:
     if settings.group:
         warn(f'epsilon protects one row. It does not protect all rows of one "{settings.group}" together.')
     if settings.window:
-        warn("epsilon protects one window. A row of the table lies in several of them, unless stride is window.")
+        apart = "window plus horizon" if settings.horizon else "window"
+        warn(f"epsilon protects one window. A row of the table lies in several of them, unless stride is {apart}.")
     if start is not None:
         warn("epsilon covers only this training. What the model to start from reveals, it goes on revealing.")
     return replace(settings, delta=settings.delta or DELTA, clip=settings.clip or CLIP)

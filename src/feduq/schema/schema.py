@@ -74,7 +74,7 @@ class Schema:
         """Under `horizon`, return the last known value of each row's target, as `Task.truth` gives it: [N]."""
         if "horizon" not in self.encoder.settings:
             return None
-        labels = [self.encoder.last_known(part) for part in parts_of(x) if len(part)] or [np.zeros(0)]
+        labels = [self.encoder.last_known(own, not self.classes) for own in parts_of(x) if len(own)] or [np.zeros(0)]
         return np.concatenate([*map(self.task.truth, labels)])
 
     def store(self, x: Any) -> Tensor:

@@ -40,7 +40,7 @@ def windowed(rows: Rows, settings: DataSettings, split: bool) -> Rows:
     start = series.position[table.rows] - (span - 1)  # of each row's window, in its series
     kept = np.flatnonzero(series.rank[table.rows] >= span - 1)
     if split:
-        kept = kept[_thinned(series, table.rows[kept], start[kept], settings)]
+        kept = kept[_thinned(series, table.rows[kept], start[kept], span, settings)]
     if split and rows.groups is None and (settings.stride or 0) < span:
         length = series.length[table.rows]
         first, last = (_block(start + offset, length, span, settings.stride) for offset in (0, span - 1))
@@ -62,7 +62,7 @@ def _has_pauses(series: Series) -> bool:
     return bool((series.rank < series.position).any())
 
 
-def _thinned(series: Series, rows: Index, start: Index, settings: DataSettings) -> Index:
+def _thinned(series: Series, rows: Index, start: Index, span: int, settings: DataSettings) -> Index:
     """Return the indices of those windows that train: one in each stride.
 
     A stride that the user names takes the first. Otherwise it is any, since a fixed one may keep step with the day.
@@ -72,7 +72,7 @@ def _thinned(series: Series, rows: Index, start: Index, settings: DataSettings) 
         order = np.argsort(origin + start)
         kept = order[np.unique((origin + start // stride)[order], return_index=True)[1]]
         # Rows without a target can shift a window into the next.
-        return kept[np.diff((origin + start)[kept], prepend=-window) >= window] if stride >= window else kept
+        return kept[np.diff((origin + start)[kept], prepend=-span) >= span] if stride >= span else kept
     # Under epsilon a row pays for each of its windows.
     wanted = window if is_private(settings) else window * np.sqrt(series.length[rows]) / _DENSITY
     strides = np.clip(wanted, max(1, len(series.order) // _MOST_WINDOWS), max(1, window // 2)).astype(np.int64)
