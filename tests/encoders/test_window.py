@@ -129,6 +129,7 @@ def test_the_baseline_of_a_forecast_of_classes_is_the_last_label():
     model = feduq.fit("auto", frame, target="state", horizon=2, positive=["high", "some"], **QUICK)
     up = frame["state"] != "low"
     assert feduq.evaluate(model, frame)["baseline"]["accuracy"] == pytest.approx((up == up.shift(-2))[9:-2].mean())
+    assert model.predict(frame[:20].assign(state=None)).status[-1] == "unfamiliar"
 
 
 def test_calibrate_admits_a_sensor_that_a_site_lacks_and_keeps_the_other_checks(model):

@@ -70,7 +70,7 @@ _UNTIL: dict[int, dict[str, Any]] = {
 def rules_for(folder: str | PathLike[str] | None) -> Rules:
     """Return the rules of the checkpoint in that folder, or today's if it has none. Damage shows on opening it."""
     try:
-        manifest = json.loads(Path(folder, "checkpoint.json").read_bytes()) if folder else {"format": FORMAT}
+        manifest: Any = json.loads(Path(folder, "checkpoint.json").read_bytes()) if folder else {"format": FORMAT}
         number, asked = int(manifest["format"]), dict(manifest.get("settings", {}))
         stride = 0 if "stride" in asked else int(asked.get("window", 0)) // 2
     except (OSError, ValueError, KeyError, TypeError):

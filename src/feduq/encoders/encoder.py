@@ -116,8 +116,8 @@ class Encoder(ABC):
         """Return the reason for each of those rows, or "" where the columns that are `novel` tell it."""
         return [""] * len(x)
 
-    def last_known(self, x: Any, quantity: bool) -> Array:
-        """Under `horizon`, return the latest label that each row's input has, [N]. A `quantity` is read as numbers."""
+    def last_known(self, x: Any) -> Array:
+        """Under `horizon`, return the latest label that each row's input has, or NaN: [N]."""
         raise NotImplementedError
 
     def complete(self, x: Any) -> Array:

@@ -211,8 +211,8 @@ class WindowEncoder(TableEncoder):
     def complete(self, x: Table) -> Array:
         return self.series_of(x).rank[x.rows] + 1 >= self.window
 
-    def last_known(self, x: Table, quantity: bool) -> Array:
-        numeric = quantity or key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
+    def last_known(self, x: Table) -> Array:
+        numeric = key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
         return np.asarray(x.cells.remembered(last_known, self.series_of(x), numeric)[x.rows])
 
     def attack_step(self) -> Tensor:

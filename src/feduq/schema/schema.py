@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
@@ -71,11 +72,13 @@ class Schema:
         return np.concatenate([*map(self.encoder.unreadable, parts_of(x))])
 
     def last_known(self, x: Any) -> Array | None:
-        """Under `horizon`, return the last known value of each row's target, as `Task.truth` gives it: [N]."""
+        """Under `horizon`, return the last known value of each row's target, as `Task.truth` gives it, or NaN: [N]."""
         if "horizon" not in self.encoder.settings:
             return None
-        labels = [self.encoder.last_known(own, not self.classes) for own in parts_of(x) if len(own)] or [np.zeros(0)]
-        return np.concatenate([*map(self.task.truth, labels)])
+        labels = np.concatenate([self.encoder.last_known(part) for part in parts_of(x) if len(part)] or [np.zeros(0)])
+        found, known = np.full(len(labels), np.nan), pd.notna(labels)
+        found[known] = self.task.truth(labels[known])
+        return found
 
     def store(self, x: Any) -> Tensor:
         """Call `Encoder.store`, on each part if `x` joins several data sets."""

@@ -94,7 +94,7 @@ def _scrambled(numbers: Index) -> Index:
 
 
 def last_known(cells: Cells, series: Series, numeric: bool) -> Array:
-    """Return the latest label at or before each row in its series, [rows]. Where there is none it is NaN or ""."""
+    """Return the latest label at or before each row in its series, [rows]. Where there is none it is NaN."""
     settings, everything = cells.settings, np.arange(len(cells))
     target = cells.column(settings.target or "")
     if numeric:
@@ -104,5 +104,7 @@ def last_known(cells: Cells, series: Series, numeric: bool) -> Array:
         labels, absent = np.array([*words, ""], object)[codes], target.blank
     known = pd.Series(np.where(absent, np.nan, everything)[series.order])
     latest = known.groupby((series.place - series.position)[series.order]).ffill().to_numpy()[series.place]
-    labels = labels[np.where(np.isnan(latest), everything, latest).astype(np.int64)]
-    return (positions(labels, settings.positive) >= 0).astype(np.int64) if settings.positive else labels
+    found = labels[latest[some := ~np.isnan(latest)].astype(np.int64)]
+    result = np.full(len(cells), np.nan, labels.dtype)
+    result[some] = 1.0 * (positions(found, settings.positive) >= 0) if settings.positive else found
+    return result

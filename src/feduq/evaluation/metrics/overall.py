@@ -35,7 +35,7 @@ def _last_known_sums(prediction: Prediction, truth: Array, context: MetricContex
     if (known := prediction._last_known) is None:
         return {}
     errors = np.abs(known - truth) if truth.dtype.kind == "f" else 1.0 * (known != truth)
-    errors = np.where(np.isnan(errors), context.task.errors(prediction, truth), errors)
+    errors = np.where(np.isnan(known), context.task.errors(prediction, truth), errors)
     return {"rows": len(truth), "squared_errors": np.square(errors).sum()}
 
 
