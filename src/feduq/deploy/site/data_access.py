@@ -123,7 +123,7 @@ def read_site_data(
     if own.epsilon and not own.target and isinstance(rows.x, Table):
         raise Refusal("It has a ceiling on ε, and so must fix the target itself. The site passes --target.")
     data = SiteData(rows, _closed(rows.x.cells, own) if isinstance(rows.x, Table) else {}, rows)
-    data.check_open([settings.target, settings.time if settings.window else None])
+    data.check_open([settings.target, settings.event, settings.time if settings.window else None])
     data.check_text(settings.text)
     series = settings.group if guarded and settings.window else None
     if series and isinstance(rows.x, Table) and key(series) not in data.closed:
