@@ -117,7 +117,7 @@ class Encoder(ABC):
         return [""] * len(x)
 
     def last_known(self, x: Any) -> Array:
-        """Under `horizon`, return the latest label that each row's input has, [N]."""
+        """Under `horizon`, return the latest label that each row's input has, or NaN: [N]."""
         raise NotImplementedError
 
     def complete(self, x: Any) -> Array:
