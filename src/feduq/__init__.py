@@ -7,6 +7,7 @@ from feduq.errors import FeduqError, FeduqWarning
 
 __all__ = [
     "Comparison",
+    "Description",
     "FeduqError",
     "FeduqWarning",
     "Method",
@@ -18,6 +19,7 @@ __all__ = [
     "Validation",
     "calibrate",
     "compare",
+    "describe",
     "evaluate",
     "fit",
     "load",
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from feduq import metrics
     from feduq.api import (
         Comparison,
+        Description,
         Method,
         Participants,
         Prediction,
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
         Validation,
         calibrate,
         compare,
+        describe,
         evaluate,
         fit,
         load,

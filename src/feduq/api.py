@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from feduq.cohort.description import Description
 from feduq.config.keywords import CalibrateKeywords, Keywords
 from feduq.config.settings import parse_settings
 from feduq.data import sources
@@ -26,6 +27,7 @@ from feduq.inference.predictor import Predictor, unwrap
 from feduq.inference.user_scores import Score, check_scores, with_predictor
 from feduq.jobs.calibrate import calibrate_at_site
 from feduq.jobs.compare import compare_all
+from feduq.jobs.describe import describe_all
 from feduq.jobs.evaluate import evaluate_at_sites, evaluate_here
 from feduq.jobs.fit import fit_one
 from feduq.jobs.validate import validate_all
@@ -41,6 +43,7 @@ from feduq.tasks.prediction import Prediction
 
 __all__ = [
     "Comparison",
+    "Description",
     "Method",
     "Participants",
     "Prediction",
@@ -50,6 +53,7 @@ __all__ = [
     "Validation",
     "calibrate",
     "compare",
+    "describe",
     "evaluate",
     "fit",
     "load",
@@ -98,6 +102,20 @@ def _part(data: Any, rows: Rows, index: Index) -> Any:
         return data.iloc[part.x.rows]
     x, y = as_given(part.x), part.labels
     return (torch.from_numpy(x), torch.from_numpy(y)) if rows.tensors and y.dtype.kind in "biuf" else (x, y)
+
+
+def describe(data: Any = None, *, federation: Folder | None = None, **settings: Unpack[Keywords]) -> Description:
+    """Make the cohort table: the rows, the outcome and each column, for each site and for all. Nothing is trained.
+
+    Args:
+        data: A list or dict with one table for each site, or one table.
+        federation: A coordinator's folder. Its real sites then take the place of `data`.
+        settings: The settings for reading a table, and `worker_column`, `min_rows` and `secure`. `target` is optional.
+
+    Returns:
+        The table, without what stands for fewer than `min_rows` rows.
+    """
+    return Description(describe_all(data, {**settings, "federation": federation}))
 
 
 def fit(

@@ -9,7 +9,7 @@ from feduq.cli.checkpoint_cleanup import checkpointed
 from feduq.cli.flags import basic, flags, merged
 from feduq.cli.printing import print_results, print_validation, say
 from feduq.config.parsers import words
-from feduq.config.settings import CALIBRATE_SETTINGS, READING
+from feduq.config.settings import CALIBRATE_SETTINGS, DESCRIBE_SETTINGS, READING
 from feduq.errors import FeduqError
 
 if TYPE_CHECKING:
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     EvaluateFlags = Any
     ValidateFlags = Any
     CalibrateFlags = Any
+    DescribeFlags = Any
 else:
     _COMPARING = ("methods", "repeats", "test_share", "fgsm", "show_images")
     FitFlags, CompareFlags = flags(*_COMPARING, "folds"), flags("method", "folds")
     ValidateFlags, CalibrateFlags = flags(*_COMPARING, "epsilon", "delta"), flags(only=CALIBRATE_SETTINGS)
+    DescribeFlags = flags(only=(*DESCRIBE_SETTINGS, "epsilon"))
     _READ = ("columns", "missing", "decimal", "date_order")
     ReadingFlags, EvaluateFlags = (
         flags(only=_READ),
@@ -49,6 +51,27 @@ DEMO = {"ood_classes": [8, 9], "workers": 8, "partition": "dirichlet:1", "test_s
 def demo(*, out: Results = Path("feduq-demo"), overwrite: Overwrite = False) -> None:
     """Compare all methods on scikit-learn's digits, with 8 and 9 as unfamiliar input."""
     _compare({"train": ["digits"], "show_images": True, **DEMO}, out, overwrite)
+
+
+def describe(
+    *,
+    train: Annotated[list[str] | None, basic("A site's table. Repeat it for several sites.")] = None,
+    federation: Sites = None,
+    out: Annotated[Path, basic("The folder for report.html and describe.json.")],
+    config: Config = None,
+    overwrite: Overwrite = False,
+    settings: DescribeFlags = None,
+) -> None:
+    """Write the cohort table: the rows, the outcome and each column, for each site and for all."""
+    values = merged(config, settings, train=train, federation=federation)
+    if not (values.get("train") or "federation" in values):
+        raise FeduqError("There is nothing to describe. Pass --train or --federation, or set one in the config.")
+    check_folder(out, overwrite, "results.json", "model.json", "monitor.json")
+    from feduq import api
+
+    used = {name: values.get(name) for name in (*DESCRIBE_SETTINGS, "epsilon", "federation")}
+    api.describe(_training_data(values), **used).save(out, overwrite)
+    say(f"Report: {out / 'report.html'}")
 
 
 def compare(

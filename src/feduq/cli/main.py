@@ -25,7 +25,9 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-for place, name in enumerate(("demo", "compare", "validate", "fit", "calibrate", "predict", "evaluate", "export")):
+for place, name in enumerate(
+    ("demo", "describe", "compare", "validate", "fit", "calibrate", "predict", "evaluate", "export")
+):
     app.command(getattr(commands, name), sort_key=place)
 app.command(monitor, sort_key=place + 1)
 app.command(deploy_commands.app)

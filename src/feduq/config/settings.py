@@ -332,6 +332,10 @@ SHAPING = ("text", "window", "stride", "horizon")
 # The settings for what calibration promises. A model brings them along to `start_from` and to `calibrate`.
 DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if setting.name != "calibration_share")
 CALIBRATE_SETTINGS = (*DECISIONS, "calibration_share", "target", "columns", "missing", "decimal", "date_order")
+DESCRIBE_SETTINGS = (
+    *(name for name in READING if name not in ("image_size", "ood_classes")),
+    *("task", "worker_column", "min_rows", "secure", "min_workers", "round_timeout"),
+)
 # The settings in which the methods of one comparison may differ. All are judged on the same rows and splits.
 _OF_A_METHOD = (*fields(TrainingSettings), *fields(AveragingSettings), *fields(UncertaintySettings))
 METHOD_SETTINGS = (

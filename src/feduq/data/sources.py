@@ -22,7 +22,9 @@ from feduq.data.tables.binary_files import parquet_parts
 from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
 from feduq.data.tables.dataframes_and_arrow import from_frame
-from feduq.data.tables.table import read_table, stream_table, table_rows, with_labels
+from feduq.data.tables.header_detection import NothingWanted
+from feduq.data.tables.second_headers import second_header_rows
+from feduq.data.tables.table import Table, read_table, stream_table, table_rows, with_labels
 from feduq.data.tensor_fields import LABEL_KEYS, has_fields, without_labels
 from feduq.data.torch_datasets import read_dataset
 from feduq.errors import FeduqError
@@ -69,6 +71,21 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
     if labelled and rows.y is None:
         raise FeduqError(f'{rows.origin} has no labels. Give (x, y), or an .npz file with "x" and "y".')
     return rows
+
+
+def read_cohort(source: Any, origin: str, settings: DataSettings) -> Rows:
+    """Read a data set that is only to be described. A table then needs no target: all its rows get one label."""
+    if settings.target is None and isinstance(source, pd.DataFrame):
+        cells = from_frame(origin, source, settings)
+    elif settings.target is None and isinstance(source, str | PathLike) and _is_table(Path(source)):
+        try:
+            cells = read_table(Path(source), (), settings)
+        except NothingWanted as error:
+            cells = read_table(Path(source), error.names, settings)
+    else:
+        return read(source, origin, settings, labelled=True)
+    table = Table(cells, np.arange(second_header_rows(cells) if cells.typed else 0, len(cells)))
+    return with_labels(table, np.zeros(len(table), np.int64))
 
 
 def _labels(origin: str, y: Any, rows: int, settings: DataSettings) -> Array:

@@ -68,6 +68,11 @@ class Terms:
     secure: bool = False
     repeats: int = 1
 
+    @property
+    def describes(self) -> bool:
+        """Whether the job only describes the rows, and so has no model and no split."""
+        return self.command == "describe"
+
     @staticmethod
     def of(command: str, settings: Settings) -> "Terms":
         """Return the terms of a job with these settings."""

@@ -22,6 +22,7 @@ def warn_of_no_masks(settings: Settings, federation: Path, command: str) -> None
     """Say why a job across real sites has no masks, and what the coordinator then sees."""
     seen = "its case mix, the distribution of each column, and its updates, from which rows can be rebuilt"
     seen = "the figures and scores of its test rows" if command == "evaluate" else seen
+    seen = "its case mix and the distribution of each column" if command == "describe" else seen
     seen = "its updates and counts, with the noise of epsilon" if settings.epsilon else seen
     why = _obstacle(settings, federation, command) or "it began without them"
     warn(f"This job has no masks, since {why}. The coordinator sees of each site {seen}.")

@@ -38,7 +38,7 @@ def infer_table_encoder(
 
     `of_targets` is the query that the caller asks next, which travels with the first ones here.
     """
-    columns, dropped, times = _choose_columns(profiles, settings, all_quantities, binned or not settings.window)
+    columns, dropped, times = choose_columns(profiles, settings, all_quantities, binned or not settings.window)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
     categorical = tuple(column.name for column in columns if column.kind == "category")
@@ -82,7 +82,7 @@ def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
     return Feature(columns[0].name, "text", filled < sum(profile.format.rows for profile in profiles.values()))
 
 
-def _choose_columns(
+def choose_columns(
     profiles: Mapping[str, Profile], settings: DataSettings, all_quantities: bool, dated: bool
 ) -> tuple[list[Feature], dict[str, str], dict[str, bool]]:
     """Return the input columns with their kinds, the dropped ones, and the `times` of `infer_numbers`.

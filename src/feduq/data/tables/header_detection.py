@@ -26,6 +26,12 @@ class Header:
     plain: bool = False
 
 
+class NothingWanted(Refusal):
+    """Raised if there is no name by which to find the header."""
+
+    names: Sequence[str] = ()  # of the widest line, if it is plainly no row: it has no number, and other lines do
+
+
 def find_header(head: Sequence[Line], wanted: Sequence[str], settings: DataSettings) -> Header | None:
     """Return the header among a file's first lines, or None if there is none.
 
@@ -75,7 +81,10 @@ def no_header(origin: str, head: Sequence[Line], wanted: Sequence[str], settings
         return Refusal(f"{origin} {problem}", f"Its table {problem}")
     if not wanted:
         question = "Say which column of {} to predict, with --target."
-        return Refusal(f"{question.format(origin)} It has: {listing(names, 20)}.", question.format("its table"))
+        error = NothingWanted(f"{question.format(origin)} It has: {listing(names, 20)}.", question.format("its table"))
+        numbers = [number for number, cells in head if any(_NUMERIC.fullmatch(cell.strip()) for cell in cells[1:])]
+        error.names = names if numbers and not any(map(_NUMERIC.fullmatch, names)) else []
+        return error
     check_one_target(settings.target, names)
     return no_column(origin, wanted[0], names)
 

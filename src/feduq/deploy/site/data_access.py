@@ -6,7 +6,7 @@ row or an identifier into names that leave, the site judges both by itself.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from feduq.config.settings import READING, SHAPING, Settings, parse_settings
@@ -90,12 +90,13 @@ def read_site_data(
     training: bool = True,
     guarded: bool = False,
     epsilon: float | None = None,
+    describes: bool = False,
 ) -> SiteData:
     """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow.
 
     A `guarded` site has a ceiling or a roster. Its number of rows is public, so the coordinator may not choose which
     lines are rows: the number would then count any label. With the job's `epsilon` or the site's own, no training row
-    decides how another is read.
+    decides how another is read. A job that only `describes` the rows needs no target, unless a roster is to pin one.
     """
     settings = asked_settings(asked)
     if own.target and key(settings.target or own.target) != key(own.target):
@@ -112,7 +113,10 @@ def read_site_data(
     single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
     settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
     settings = replace(settings, epsilon=(own.epsilon or epsilon) if training else None)
-    rows = sources.read(source, "the site's data", settings, labelled=True)
+    if describes and guarded and not settings.target:
+        raise Refusal("It has a roster, and so holds every job to one target. Pass the one that the model will have.")
+    read = sources.read_cohort if describes else partial(sources.read, labelled=True)
+    rows = read(source, "the site's data", settings)
     if settings.group is not None and rows.groups is None:
         raise Refusal(f'Its data has no "{settings.group}".')
     if own.epsilon and not own.target and isinstance(rows.x, Table):

@@ -33,12 +33,12 @@ class PinnedSplit:
         self._path, self._key, self._own = folder / "split.json", private_key, own
         self._stored()
 
-    def check(self, reading: Mapping[str, Any], training: bool) -> None:
+    def check(self, reading: Mapping[str, Any], training: bool, describes: bool = False) -> None:
         """Refuse a job that reads the training rows, or the test rows, otherwise than an earlier job did."""
         _, pinned = self._stored()
         if "missing" in pinned:
             pinned["missing"] = sorted(set(pinned["missing"]) - set(self._own.missing))
-        choices = self._choices(reading, training)
+        choices = self._choices(reading, training, describes)
         found = pinned.get("chosen group")
         if found and not choices["window"] and choices.get("group") in (None, found):
             choices.pop("group", None)  # a job may name the group or leave it to be found; `pin_unit` compares them
@@ -82,7 +82,7 @@ class PinnedSplit:
         if (now := choices | pinned) != pinned:
             write_whole(self._path, json.dumps({"format": FORMAT, "salt": salt, "reading": now}, indent=1).encode())
 
-    def pin(self, reading: Mapping[str, Any], training: bool, order: str | None = None) -> str:
+    def pin(self, reading: Mapping[str, Any], training: bool, order: str | None = None, describes: bool = False) -> str:
         """Record the choices of a checked reading that has worked, and return the secret of the split.
 
         `order` is the column by which the rows were cut into windows, which a job may name or leave to be found.
@@ -90,11 +90,11 @@ class PinnedSplit:
         salt, pinned = self._stored()
         ordered = {"time among windows": order} if reading.get("window") and training else {}
         self._compare(ordered, pinned)
-        self._write(salt, self._choices(reading, training) | ordered, pinned)
+        self._write(salt, self._choices(reading, training, describes) | ordered, pinned)
         # Bundles of another size would move single rows if the lots stayed.
         return hmac.new(self._key, f"split {salt} {self._own.min_rows}".encode(), "sha256").hexdigest()
 
-    def _choices(self, reading: Mapping[str, Any], training: bool) -> dict[str, Any]:
+    def _choices(self, reading: Mapping[str, Any], training: bool, describes: bool) -> dict[str, Any]:
         """Return the settings that a job chooses, and by which two jobs could differ in one row."""
         asked, own = asked_settings(reading), self._own
         choices: dict[str, Any] = {
@@ -106,6 +106,8 @@ class PinnedSplit:
         }
         if training or asked.window:  # test rows are not split
             choices["group"] = asked.group and key(asked.group)
+        if describes and not asked.window:  # these only decide a row's side, and such a job splits nothing
+            choices = {name: value for name, value in choices.items() if name not in ("event", "group")}
         if not own.target:
             choices["target"] = asked.target and key(asked.target)
         # A job may learn only from a refusal that the file needs one of these.

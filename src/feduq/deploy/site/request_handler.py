@@ -95,7 +95,8 @@ class Site:
     def _columns(self, request: SiteRequest) -> str:
         """Word the columns that a job would read, for the operator. Why it cannot is not told before approval."""
         try:
-            return self._work.read(request.reading).describe_columns(asked_settings(request.reading).ignore)
+            data = self._work.read(request.reading, describes=request.terms.describes)
+            return data.describe_columns(asked_settings(request.reading).ignore)
         except FeduqError as error:
             return f"all that are open. The rows cannot be read as the job asks: {error}"
 

@@ -152,11 +152,17 @@ class SiteWork:
                 log.info(f"Withheld {what}.")
         return [] if self._split else withheld
 
-    def read(self, reading: Mapping[str, Any], source: str | None = None, epsilon: float | None = None) -> SiteData:
+    def read(
+        self,
+        reading: Mapping[str, Any],
+        source: str | None = None,
+        epsilon: float | None = None,
+        describes: bool = False,
+    ) -> SiteData:
         """Read the training rows, or those of `source`, as far as the policy lets the coordinator say how."""
         policy, source = self._policy, source or self._policy.train
         guarded = bool(policy.roster or policy.settings.epsilon)
-        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded, epsilon)
+        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded, epsilon, describes)
         closed = listing((f"{name} ({reason})" for name, reason in data.closed.items()), 40)
         log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
         return data
@@ -185,6 +191,8 @@ class SiteWork:
         self.drop_tensors()
 
     def _operation(self, request: SiteRequest) -> TrainRequest | Query[Any]:
+        if request.terms.describes and request.setup:
+            raise Refusal("A job that describes its rows runs no model on them.")
         if request.train:
             self.drop_tensors()
             return request.train
@@ -303,16 +311,17 @@ class SiteWork:
 
     def _opened_from(self, request: SiteRequest, source: str, training: bool) -> _Opened:
         reading, own, site = request.reading, self._policy.settings, request.site
+        describes = request.terms.describes
         if self._split:
-            self._split.check(reading, training)
-        data = self.read(reading, source, epsilon := request.terms.epsilon)
+            self._split.check(reading, training, describes)
+        data = self.read(reading, source, epsilon := request.terms.epsilon, describes)
         # The same after a restart, and another for anything that could move a row to the other side of a secret split.
         split_by = json.dumps(["split", request.job, site, reading, data.digest], sort_keys=True)
         if self._split is None:  # the other sites of a roster that it has not pinned may be the coordinator's own
             clear = masked = SiteWorker(site, data.rows, self._network, own.min_rows, data.closed)
             name = data.digest
         else:
-            secret = self._split.pin(reading, training, data.order)
+            secret = self._split.pin(reading, training, data.order, describes)
             masked = PinnedWorker(site, data.rows, self._network, data.closed, data.own, own.min_rows, secret)
             # A job's words for missing choose which cells count, so an open reply would test for any value.
             plain = self.read({**reading, "missing": ()}, source, epsilon) if reading.get("missing") else data

@@ -1,0 +1,1 @@
+"""The cohort table, which describes the workers' rows before any training."""
