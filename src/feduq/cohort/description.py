@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from feduq.atomic_write import check_folder, staged
-from feduq.cohort.figures import LEAST_DIFFERENCE, LEVEL, Entry
+from feduq.cohort.differences import LEAST_DIFFERENCE, LEVEL
+from feduq.cohort.sites import Entry
 
 _UNITS = {"time": " (seconds)"}
-_MEDIANS = {"median_follow_up": "median follow-up (reverse Kaplan–Meier)", "median_survival": "median time to event"}
+_MEDIANS = {"median_follow_up": "median follow-up", "median_survival": "median time to event"}
 
 
 class Description:
@@ -76,7 +77,7 @@ def _text(cell: Entry) -> str:
         text = "–" if cell["rows"] is None else f"{cell['rows']:,} ({cell['share']:.1%})"
     else:
         text = _number(cell["median"]) + (cell["q1"] is not None) * f" [{_number(cell['q1'])}, {_number(cell['q3'])}]"
-    return text + " *" * cell.get("differs", False)
+    return text + " *" * cell.get("differs", False) + " †" * cell.get("partial", False)
 
 
 def _number(value: float | str | None) -> str:

@@ -84,12 +84,11 @@ def survival_figures(tables: LifeTables, ticks: Array, min_rows: int) -> list[di
 
 
 def _points(bins: Array, events: Array, min_rows: int) -> list[int]:
-    """Choose among the bins so that none or `min_rows` events lie between neighbours. `events` is cumulative."""
+    """Choose bins that lie `min_rows` events apart, and the last, where the curve ends. `events` is cumulative."""
     points, before = [], 0
-    for at, following in zip(bins, [*bins[1:], None], strict=False):
+    for at in bins.tolist():
         since, to_come = events[at] - before, events[bins[-1]] - events[at]
-        flat_until_here = since == 0 and (following is None or events[following] > before)
-        if flat_until_here or (since >= min_rows and not 0 < to_come < min_rows):
-            points.append(int(at))
+        if (since >= min_rows and not 0 < to_come < min_rows) or (since == 0 and at == bins[-1]):
+            points.append(at)
             before = events[at]
     return points

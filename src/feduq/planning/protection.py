@@ -32,7 +32,7 @@ def _obstacle(settings: Settings, federation: Path, command: str) -> str | None:
     """Return why the job cannot be masked, or None."""
     from feduq.deploy.roster import Roster
 
-    methods = {"compare": settings.methods or (), "evaluate": ()}.get(command, [settings.method])
+    methods = {"compare": settings.methods or (), "evaluate": (), "describe": ()}.get(command, [settings.method])
     asked = [name for name in methods if name != "pooled" and needs_parts_of_workers(name)]  # real sites skip pooled
     if settings.secure is False:
         return "secure is off (if a config says so, delete that line)"
