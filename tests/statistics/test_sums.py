@@ -106,6 +106,9 @@ def example(kind, model):
         "error_cutoff": 0.5,
         "digests": None,
         "labels": None,
+        "terms": (0, 1),
+        "estimates": torch.tensor([0.1, -0.2, 0.3]).double(),
+        "clustered": True,
     }
     return kind(**{field.name: arguments[field.name] for field in fields(kind)})
 

@@ -12,6 +12,7 @@ from feduq.data.rows import Array, as_given
 from feduq.data.torch_datasets import example_array
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.image import ImageEncoder
+from feduq.encoders.terms import Term
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class ArrayEncoder(Encoder):
     @property
     def channels(self) -> int:
         return self.shape[0] if self.by_channel else super().channels
+
+    @property
+    def terms(self) -> list[Term]:
+        if len(self.shape) != 1:
+            return []
+        means, stds = (np.resize(own, self.shape).tolist() for own in (self.mean or 0.0, self.std or 1.0))
+        names = self.columns_at(range(self.shape[0]))
+        return [Term(name, name, "number", mean, std) for name, mean, std in zip(names, means, stds, strict=True)]
 
     @property
     def suited_model(self) -> str | None:

@@ -16,6 +16,7 @@ from feduq.pretrained.backbone import Backbone
 
 if TYPE_CHECKING:
     from feduq.encoders.feature import Feature
+    from feduq.encoders.terms import Term
 
 _CHUNK = 2**18  # values that are held in float64 at a time
 
@@ -175,6 +176,15 @@ class Encoder(ABC):
     def table_features(self) -> tuple["Feature", ...]:
         """The numbers, dates and categories that it reads from a table."""
         return ()
+
+    @property
+    def terms(self) -> list["Term"]:
+        """The terms that coefficients are fitted on. There are none unless the input is plain columns alone."""
+        return []
+
+    def term_values(self, x: Any) -> Array:
+        """Return the values of the `terms` in their own units, [N, terms]. A missing number is NaN."""
+        return self.numbers(x)
 
     @cached_property
     def inputs_of(self) -> dict["Feature", slice]:

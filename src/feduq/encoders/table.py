@@ -24,6 +24,7 @@ from feduq.encoders.feature import (
     shown,
 )
 from feduq.encoders.piecewise_linear import PiecewiseLinear
+from feduq.encoders.terms import Term, table_terms, table_values
 from feduq.errors import warn
 
 _MIDDLES: tuple[Callable[[Array], Any], ...] = (np.mean, np.median)
@@ -151,6 +152,13 @@ class TableEncoder(Encoder):
     @property
     def table_features(self) -> tuple[Feature, ...]:
         return self.features
+
+    @property
+    def terms(self) -> list[Term]:
+        return table_terms(self.features) if self.kind == "table" else []  # text and windows are more than columns
+
+    def term_values(self, x: Table) -> Array:
+        return table_values(self.features, x)
 
     @property
     def expands(self) -> bool:

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from feduq.federation.protocol import AloneTraining
 
 Reply = TypeVar("Reply")
-# Some of the encoded rows; or all rows before there is a schema, those of a worker that was left out, or its test rows.
-Source = RowSet | Literal["all", "left_out", "test"]
+# Some of the encoded rows; or all rows before there is a schema or with it, those of a worker that was left out, or its
+# test rows.
+Source = RowSet | Literal["all", "all_with_schema", "left_out", "test"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Crowd:
     rows: Mapping[str, Rows]  # by worker
     min_rows: int
     exact_scales: bool = False  # for a job whose weights are made for those: see `Rules`
+    is_site: bool = False  # what is summed over these rows leaves the process
     _bounds: dict[object, Bounds] = field(default_factory=dict)
+    _latest: dict[object, Any] = field(default_factory=dict)
 
     @property
     def first(self) -> str:
@@ -50,6 +53,13 @@ class Crowd:
             few = (self.min_rows - 1) * max(1, width // parts[0].shape[1])  # a signal has many values in a channel
             self._bounds[name] = Bounds.of(np.concatenate(parts, dtype=float), 1 if self.exact_scales else few + 1)
         return self._bounds[name]
+
+    def latest(self, name: object, make: Callable[[], Reply]) -> Reply:
+        """Return what `make` gives. It is kept until another name is asked for, for the steps of one iteration."""
+        if name not in self._latest:
+            self._latest.clear()
+            self._latest[name] = make()
+        return self._latest[name]  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def described(record: Record) -> dict[str, Any]:
     setup |= {"holdout": asdict(record.setup.holdout)}
     rest = {name: value for name, value in vars(record).items() if name != "setup"}
     rest |= {"ancestors": list(map(asdict, record.ancestors)), "sketch": asdict(record.sketch)}
+    rest["coefficients"] = record.coefficients and asdict(record.coefficients)
     return rest | setup | {"fingerprint": str(record.fingerprint), "cost": asdict(record.cost)}
 
 

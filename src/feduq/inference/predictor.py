@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from feduq.atomic_write import check_folder, staged
 from feduq.data.rows import Array
 from feduq.inference.batch_prediction import sample_batches
+from feduq.inference.coefficients import coefficient_table
 from feduq.inference.model_files import write_model
 from feduq.inference.trained_model import TrainedModel
 from feduq.inference.user_scores import with_predictor
@@ -72,6 +74,14 @@ class Predictor:
         no_rows = sampler.with_features(model.network.example(2)).features[0, :0]
         batches = sample_batches(sampler, model.read(x))
         return torch.cat([no_rows, *(own.features[0] for own in batches)]).cpu().numpy()
+
+    def coefficients(self) -> pd.DataFrame:
+        """Give a `linear` model's coefficients by term: `estimate`, its 95% interval `lower` to `upper`, and `p_value`.
+
+        They are the maximum-likelihood fit of all rows, in the columns' own units. Odds ratios and hazard ratios are
+        `exp(estimate)`. It warns of terms and rows that were left out, and raises `FeduqError` if there are none.
+        """
+        return coefficient_table(self._model.record)
 
     def state_dicts(self) -> list[dict[str, Tensor]]:
         """Give one ordinary `state_dict` for each member, on the CPU. For a Gaussian posterior it is the mean."""

@@ -15,6 +15,7 @@ from feduq.data.tensor_fields import has_fields
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
 from feduq.inference.batch_prediction import Attack, predict_batches
+from feduq.inference.coefficients import Coefficients
 from feduq.inference.user_scores import Score
 from feduq.models.factories import Factory
 from feduq.models.network import Network
@@ -56,6 +57,7 @@ class Record:
     date: str | None = None  # the day of training; models before format 4 have none
     sketch: Sketch = field(default_factory=Sketch)  # of its rows, where their lots follow from their content
     ancestors: tuple[Ancestor, ...] = ()  # the latest first
+    coefficients: Coefficients | None = None  # of a `linear` model that `fit` has finished
 
     @property
     def lineage(self) -> tuple[Ancestor, ...]:

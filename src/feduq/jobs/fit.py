@@ -9,6 +9,7 @@ from feduq.data import sources
 from feduq.errors import collect_for_card
 from feduq.inference.model_files import shared_files
 from feduq.inference.predictor import Predictor, unwrap
+from feduq.jobs.coefficients import with_coefficients
 from feduq.jobs.held_out_check import check_on_held_out
 from feduq.jobs.resume_check import open_checkpoints
 from feduq.jobs.setup import set_up
@@ -39,6 +40,7 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
         record = replace(model.record, data_warnings=of_data, promise_warnings=said, target_name=_target_name(data))
         model = replace(model, record=record, scores=arguments.scores)
         model = check_on_held_out(model, federation.coordinator)
+        model = with_coefficients(model, federation.coordinator.workers, settings.min_rows)
         if sites:
             sites.deliver(shared_files(model))
         return Predictor(model)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from feduq.federation.queries import Query
+from feduq.statistics.coefficient_sums import NewtonSums, TermCounts
 from feduq.statistics.counts import (
     CategoryCounts,
     CategoryDigests,
@@ -78,6 +79,8 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "log_loss": LogLossDerivatives,
     "answer_counts": AnswerCounts,
     "held_out": HeldOutSums,
+    "term_counts": TermCounts,
+    "newton_sums": NewtonSums,
     "private_release": PrivateRelease,
     "validation": ValidationSums,
 }
@@ -86,3 +89,4 @@ NAMES = {query: name for name, query in QUERIES.items()}
 # How often a job asks for a statistic to find its schema, or to finish one model, where that is more than once.
 # A site with a roster holds it to that.
 MOST_ASKED = {"input_moments": 4, "target_moments": 2, "input_histograms": 6, "target_histogram": 3, "log_loss": 42}
+MOST_ASKED["newton_sums"] = 50

@@ -18,6 +18,7 @@ from feduq.data.rows import Array
 from feduq.errors import FeduqError
 from feduq.metrics import brier, nll
 from feduq.tasks.class_presentation import ClassPresentation
+from feduq.tasks.plain_likelihoods import Logistic
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.task import Targets, Task, ratio
 
@@ -47,6 +48,15 @@ class Classification(ClassPresentation, Task):
     @property
     def outputs(self) -> int:
         return len(self.classes)
+
+    @property
+    def plain_likelihood(self) -> Logistic:
+        if len(self.classes) != 2:
+            raise FeduqError(
+                f"Odds ratios need two classes, and the target has {len(self.classes):,}. Fit again with positive, "
+                "which sets the classes that it names against all others."
+            )
+        return Logistic(str(self.classes[1]))
 
     def truth(self, y: Array) -> Array:
         return positions(y, self.classes)

@@ -14,6 +14,7 @@ from feduq.calibration.scaling import Scaling, double, logs, recalibrate_gaussia
 from feduq.calibration.statuses import Calibrated
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
+from feduq.tasks.plain_likelihoods import LeastSquares
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.presentation import Figures
 from feduq.tasks.task import Targets, Task, ratio
@@ -52,6 +53,10 @@ class Regression(Task):
         if not std > 1e-12 * abs(mean):
             raise FeduqError(f"The target is {mean:g} in every training row, so there is nothing to learn.")
         return cls(target_mean=mean, target_std=std)
+
+    @property
+    def plain_likelihood(self) -> LeastSquares:
+        return LeastSquares(self.target_mean, self.target_std)
 
     def truth(self, y: Array) -> Array:
         return y.astype(float)

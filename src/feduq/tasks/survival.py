@@ -25,6 +25,7 @@ from feduq.tasks.censoring import FEWEST_ROWS, LEAST_FOLLOWED, OUTCOME, censorin
 from feduq.tasks.classification import Classification, confidence_gaps, recalibrated
 from feduq.tasks.concordance import PAIR_SUMS, c_index, pair_sums
 from feduq.tasks.life_table import LifeTable
+from feduq.tasks.plain_likelihoods import ProportionalHazards
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.survival_presentation import SurvivalPresentation
 from feduq.tasks.task import Targets, Task, ratio
@@ -79,6 +80,10 @@ class Survival(SurvivalPresentation, Task):
     @property
     def settings(self) -> dict[str, Any]:
         return {"horizon": int(self.horizon) if self.horizon % 1 == 0 else self.horizon}
+
+    @property
+    def plain_likelihood(self) -> ProportionalHazards:
+        return ProportionalHazards(self.cuts, self.log_rates)
 
     def cohort(self, y: Array) -> Array:
         if y.dtype == OUTCOME:

@@ -19,6 +19,7 @@ from feduq.data.codes import is_padded
 from feduq.data.labels import Label, distinct
 from feduq.data.rows import Array
 from feduq.errors import FeduqError
+from feduq.tasks.plain_likelihoods import PlainLikelihood
 from feduq.tasks.prediction import Prediction
 from feduq.tasks.presentation import Presentation
 
@@ -134,6 +135,11 @@ class Likelihood(ABC):
     def unlink(self, linked: Tensor, checked: bool) -> Tensor:
         """Return the outputs [..., K] that stand for what a user's own link gave. If `checked`, refuse bad values."""
         raise FeduqError(f"The task {self.name} takes no link of your own. Leave link out.")
+
+    @property
+    def plain_likelihood(self) -> PlainLikelihood:
+        """The likelihood that coefficients are fitted by. A task that has none raises the error which says why."""
+        raise FeduqError(f"The task {self.name} has no coefficients.")
 
     @property
     def settings(self) -> dict[str, Any]:

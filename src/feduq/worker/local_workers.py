@@ -79,6 +79,7 @@ class LocalWorkers(Workers):
     """The `Workers` protocol over rows in memory. `build` makes the network for a set-up."""
 
     min_rows = 1  # a simulation withholds nothing
+    is_site = False
 
     def __init__(self, worker_rows: Mapping[str, Rows], build: Callable[[Setup], Network], user_code: UserCode) -> None:
         self._worker_rows = dict(sorted(worker_rows.items()))
@@ -97,7 +98,7 @@ class LocalWorkers(Workers):
 
     def hide_among(self, min_rows: int, exact_scales: bool = False) -> None:
         """Let no mean, spread or covariance over all these rows stand for fewer than that many."""
-        self.crowd = Crowd(self._worker_rows, min_rows, exact_scales)
+        self.crowd = Crowd(self._worker_rows, min_rows, exact_scales, self.is_site)
 
     def split_key(self, holdout: Holdout) -> str:
         """Return the key from which a secret split is drawn. Another share or seed gives an independent split."""

@@ -20,6 +20,8 @@ class SiteWorker(LocalWorkers):
     What it withholds is sent as zeros, or as unchanged weights, so that the coordinator's sums go on.
     """
 
+    is_site = True
+
     def __init__(
         self, name: str, rows: Rows, build: Callable[[Setup], Network], min_rows: int, closed: Mapping[str, str]
     ) -> None:

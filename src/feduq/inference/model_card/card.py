@@ -7,6 +7,7 @@ from feduq.atomic_write import CARD, CARD_MARK
 from feduq.calibration.statuses import Calibrated
 from feduq.errors import listing
 from feduq.federation.update_transforms import describe_outliers
+from feduq.inference.model_card.coefficients import coefficients_section
 from feduq.inference.model_card.figures import figures_section
 from feduq.inference.model_card.inputs import prediction_section
 from feduq.inference.model_card.markdown import bullets, quoted, table, text
@@ -43,6 +44,7 @@ def write_card(folder: Path, record: Record, calibrated: Calibrated, weights_sha
         "What is not promised": limits_section(record, calibrated),
         "Privacy budget": privacy_section(record),
         "Held-out figures": figures_section(record, calibrated),
+        "Coefficients": coefficients_section(record),
         "Files": _files(record, weights_sha256),
     }
     blocks = [f"# Model card: {quoted(record.target)}" if record.target else "# Model card"]
