@@ -25,6 +25,7 @@ nav:
       - Decisions: decisions.md
       - New patients, new sites and next month: new-rows.md
       - Is it safe at our site?: validation.md
+      - Tables for a paper: paper.md
       - Export: export.md
       - Monitoring: monitoring.md
   - Real sites:
@@ -49,6 +50,7 @@ nav:
       - How data is read: reference/reading.md
       - Methods and figures: reference/methods.md
       - Calibration: reference/calibration.md
+      - Coefficients: reference/coefficients.md
       - Validation and the report: reference/validation.md
       - Drift checks: reference/monitoring.md
       - Rules of real sites: reference/sites.md

@@ -51,7 +51,7 @@ class PlainLikelihood(ABC):
         return len(truth)
 
     def marks(self, truth: Array) -> Array:
-        """Return the columns of the outcome by which the sums set rows apart, [N, columns]. The first is the outcome."""
+        """Return the outcome, and all else in the truth by which the sums set rows apart: [N, columns]."""
         return truth[:, None].astype(float)
 
 
