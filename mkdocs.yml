@@ -21,6 +21,7 @@ nav:
   - From data to answers:
       - Data: data.md
       - Sensor logs: logs.md
+      - Time to an event: survival.md
       - Pretrained models and text: pretrained.md
       - Decisions: decisions.md
       - New patients, new sites and next month: new-rows.md
@@ -50,11 +51,13 @@ nav:
       - How data is read: reference/reading.md
       - Methods and figures: reference/methods.md
       - Calibration: reference/calibration.md
+      - Survival: reference/survival.md
       - Coefficients: reference/coefficients.md
       - Validation and the report: reference/validation.md
       - Drift checks: reference/monitoring.md
       - Rules of real sites: reference/sites.md
       - Masks and rosters: reference/masks.md
+      - What sums and weights reveal: reference/disclosure.md
       - Privacy accounting: reference/privacy.md
       - Design and development: design.md
   - Measurements:

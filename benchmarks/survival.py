@@ -42,7 +42,7 @@ def lung(data, **settings):
 
 
 def cohort(rows, rng, censoring):
-    """Weibull times whose hazard follows three inputs. `censoring` gives each row's end of follow-up from its hazard."""
+    """Weibull times whose hazard follows three inputs. `censoring` gives each end of follow-up from the hazard."""
     x = rng.normal(size=(rows, 5))
     hazard = 0.5 * np.exp(0.8 * x[:, 0] + 0.5 * np.abs(x[:, 1]) - 0.4 * x[:, 2] - 0.4)
     time, end = (rng.exponential(size=rows) / hazard) ** (1 / 1.3), censoring(hazard)
