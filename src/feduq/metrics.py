@@ -4,9 +4,11 @@
 `probabilities` is [N, K], and `labels` [N] holds its column numbers.
 """
 
+from importlib import import_module
+from types import ModuleType
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from feduq.errors import FeduqError
 
@@ -18,13 +20,13 @@ Floats = NDArray[np.float64]
 def auroc(negatives: ArrayLike, positives: ArrayLike) -> float | None:
     """Return the area under the ROC curve: the chance that a positive scores above a negative. A tie counts half."""
     ranked = _ranking(negatives, positives)
-    return None if ranked is None else float(roc_auc_score(*ranked))
+    return None if ranked is None else float(_sklearn().roc_auc_score(*ranked))
 
 
 def aupr(negatives: ArrayLike, positives: ArrayLike) -> float | None:
     """Return the area under the precision-recall curve, as the average precision in finding the positives."""
     ranked = _ranking(negatives, positives)
-    return None if ranked is None else float(average_precision_score(*ranked))
+    return None if ranked is None else float(_sklearn().average_precision_score(*ranked))
 
 
 def fpr95(negatives: ArrayLike, positives: ArrayLike) -> float | None:
@@ -32,7 +34,7 @@ def fpr95(negatives: ArrayLike, positives: ArrayLike) -> float | None:
     ranked = _ranking(negatives, positives)
     if ranked is None:
         return None
-    false, true, _ = roc_curve(*ranked, drop_intermediate=False)
+    false, true, _ = _sklearn().roc_curve(*ranked, drop_intermediate=False)
     return float(false[np.searchsorted(true, 0.95)])
 
 
@@ -55,6 +57,11 @@ def ece(probabilities: ArrayLike, labels: ArrayLike, bins: int = 15) -> float:
         raise FeduqError("bins must be at least 1.")
     rows, confidence, accuracy = _reliability(p.max(1), p.argmax(1) == y, bins)
     return float(rows @ np.abs(confidence - accuracy) / len(y))
+
+
+def _sklearn() -> ModuleType:
+    """Return scikit-learn's metrics. Importing them takes a second, which a prediction must not pay."""
+    return import_module("sklearn.metrics")
 
 
 def _reliability(confidence: Floats, right: NDArray[np.bool_], bins: int) -> tuple[Floats, Floats, Floats]:

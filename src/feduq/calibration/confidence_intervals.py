@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy
 
 from feduq.data.rows import Array
 
@@ -48,4 +48,6 @@ def auroc_interval(auroc: float, variance: float) -> Interval:
     """
     if not 0 < variance < math.inf:
         return None
-    return expit(normal_interval(float(logit(auroc)), variance / (auroc * (1 - auroc)) ** 2)).tolist()
+    return scipy.special.expit(
+        normal_interval(float(scipy.special.logit(auroc)), variance / (auroc * (1 - auroc)) ** 2)
+    ).tolist()

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from feduq.calibration.scaling import logs
@@ -110,10 +110,10 @@ def least_threshold(scores: Tally, level: float) -> float:
 
 def tolerance_bound(scores: Tally, level: float) -> float:
     """Return the lowest threshold that admits the share `level` of new scores with 90% confidence (Wilks 1941)."""
-    if binom.ppf(1 - RISK, scores.rows, level) >= scores.rows:
+    if scipy.stats.binom.ppf(1 - RISK, scores.rows, level) >= scores.rows:
         return math.inf
     rows = max(1, (total := int(scores.weights.sum())) // ONE)
-    return scores.edge((int(binom.ppf(1 - RISK, rows, level)) + 1) * total // rows)
+    return scores.edge((int(scipy.stats.binom.ppf(1 - RISK, rows, level)) + 1) * total // rows)
 
 
 def exact(share: float) -> Fraction:

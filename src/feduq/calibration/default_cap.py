@@ -9,9 +9,8 @@ measured rule, and no theorem.
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
-from scipy.special import expit
 from torch import Tensor
 
 from feduq.calibration.unit_weights import ONE
@@ -65,11 +64,11 @@ def _fitted_errors(answers: Array, wrong: Array) -> tuple[Array, Array]:
     rows, mistakes = answers.sum(0), wrong.sum(0)
 
     def gradient(slope: float) -> float:
-        return float(odds @ (mistakes - rows * expit(-slope * odds)) + (slope - 1) / _SLOPE_STD**2)
+        return float(odds @ (mistakes - rows * scipy.special.expit(-slope * odds)) + (slope - 1) / _SLOPE_STD**2)
 
-    slope = brentq(gradient, 0, 1e9) if gradient(0) < 0 else 0.0
-    errors = answers * expit(-slope * odds)
-    curvature, terms = errors * expit(slope * odds), np.stack([odds, np.ones_like(odds)])
+    slope = scipy.optimize.brentq(gradient, 0, 1e9) if gradient(0) < 0 else 0.0
+    errors = answers * scipy.special.expit(-slope * odds)
+    curvature, terms = errors * scipy.special.expit(slope * odds), np.stack([odds, np.ones_like(odds)])
     covariance = np.linalg.inv(terms * curvature.sum(0) @ terms.T + np.diag([_SLOPE_STD**-2, 1.0]))
     change = (curvature * terms[:, None]).cumsum(2)  # of the errors, with the slope and with the intercept
     return errors.cumsum(1), np.sqrt(np.einsum("ipb,ij,jpb->pb", change, covariance, change))

@@ -15,9 +15,8 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import scipy
 import torch
-from scipy.linalg import toeplitz
-from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from feduq.calibration.default_cap import FEWEST_ANSWERS, MARGIN
@@ -40,7 +39,7 @@ class Bins:
     def root(self) -> Tensor:
         """The lower triangular matrix whose square sums the counts from the first bin on."""
         steps = np.arange(1, len(self.edges) + 1)
-        return torch.from_numpy(np.tril(toeplitz(np.cumprod([1, *(1 - 0.5 / steps)]))))
+        return torch.from_numpy(np.tril(scipy.linalg.toeplitz(np.cumprod([1, *(1 - 0.5 / steps)]))))
 
     @cached_property
     def sensitivity(self) -> float:
@@ -62,7 +61,7 @@ class Bins:
         sums = self.sensitivity * self.root
         above, rows = (sums @ encoded)[:-1], float(sums[-1] @ encoded)
         spread = noise * (sums[:-1] - (1 - level) * sums[-1]).norm(dim=1)
-        above = isotonic_regression((above + _MARGIN * spread).numpy()).x
+        above = scipy.optimize.isotonic_regression((above + _MARGIN * spread).numpy()).x
         allowed = (1 - level) * (rows + 1) - 1 + 1e-9
         if above[0] > allowed:
             return math.inf
@@ -145,7 +144,9 @@ def noisy_cap(encoded: Tensor, noise: float, limit: float) -> Tensor:
     else:
         errors, hits = encoded.sum(0, keepdim=True) @ wrong.T, encoded.sum(0, keepdim=True) @ right.T
         spread = noise * len(encoded) ** 0.5 * ((1 - limit) * wrong - limit * right).norm(dim=1)
-    errors = torch.from_numpy(np.stack([isotonic_regression(own).x for own in errors.numpy()])).clamp(min=0)
+    errors = torch.from_numpy(np.stack([scipy.optimize.isotonic_regression(own).x for own in errors.numpy()])).clamp(
+        min=0
+    )
     # At even odds, every row has been counted as right or as wrong, so no answer needs any confidence.
     return _lowest(torch.cat([SCORE_BINS.edges[:middle], double([-math.inf])]), errors, hits, spread, limit)
 
@@ -228,7 +229,7 @@ def private_share(needed: float, promises: Promises, rows: int, classes: int) ->
 
 def _temperature(gaps: Tensor, noise: float) -> float:
     """Return the temperature nearest to 1 at which confidence and accuracy differ by no more than the noise."""
-    rising, log_temperatures = isotonic_regression(-gaps.numpy()).x, _LOG_TEMPERATURES.numpy()
+    rising, log_temperatures = scipy.optimize.isotonic_regression(-gaps.numpy()).x, _LOG_TEMPERATURES.numpy()
     at_one = float(np.interp(0, log_temperatures, rising))
     if abs(at_one) <= noise:
         return 1.0

@@ -11,8 +11,8 @@ from fractions import Fraction
 from typing import Protocol
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from feduq.calibration.conformal import EDGES, RISK, Histogram, Tally, exact, threshold, thresholds, tolerance_bound
@@ -52,7 +52,7 @@ def count_answers(
 def least_log_odds(counts: Tensor, max_error: float) -> Tensor:
     """Return the lowest threshold that passes for each class, [classes], or infinity where none does."""
     answers, wrong = counts.numpy()
-    passes = torch.from_numpy(binom.cdf(wrong, answers, max_error) <= RISK / CONFIDENCES)
+    passes = torch.from_numpy(scipy.stats.binom.cdf(wrong, answers, max_error) <= RISK / CONFIDENCES)
     return torch.where(passes, grid(max_error), math.inf).amin(1)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.stats import binom
+import scipy
 
 from feduq.calibration.confidence_intervals import wilson_interval
 from feduq.calibration.statuses import log_odds
@@ -108,7 +108,7 @@ class ClassPresentation(Presentation):
             return beats, f"The model {verb} guessing: its AUROC is {run['auroc']:.2f} against 0.50 {on}."
         lost = commonest["rows"] - rows_found(commonest)
         gained = sum(map(rows_found, run["classes"].values())) - rows_found(commonest)
-        beats = bool(binom.sf(gained - 1, gained + lost, 0.5) < _LEVEL)
+        beats = bool(scipy.stats.binom.sf(gained - 1, gained + lost, 0.5) < _LEVEL)
         verb = "beats" if beats else "does not clearly beat" if gained > lost else "does not beat"
         figures = f"its accuracy is {run['accuracy']:.1%} against {run['baseline']['accuracy']:.1%} {on}"
         return beats, f'The model {verb} always answering the commonest class, "{label}": {figures}.'

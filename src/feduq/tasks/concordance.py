@@ -7,8 +7,8 @@ has the higher risk. Pairs within one set of rows are counted exactly, and other
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import logit
 
 from feduq.calibration.conformal import EDGES, Histogram
 from feduq.data.rows import Array
@@ -22,7 +22,7 @@ def pair_sums(times: Array, events: Array, risks: Array) -> dict[str, Any]:
     """Return the sums for some rows, whose `times` are in horizons."""
     places = (16 * np.log2(times) + 0.625 * _TIMES).clip(0, _TIMES - 1)
     time_bins = np.floor(places + 1e-9).astype(np.int64)
-    risk_bins = (32 * logit(risks) + _RISKS / 2).clip(0, _RISKS - 1).astype(np.int64)
+    risk_bins = (32 * scipy.special.logit(risks) + _RISKS / 2).clip(0, _RISKS - 1).astype(np.int64)
     cells = torch.from_numpy((events * _TIMES + time_bins) * _RISKS + risk_bins)
     found = Histogram(torch.stack(cells.unique(return_counts=True)), _GROUPS)
     rests = (places - time_bins)[events]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from feduq.data.rows import Array
 
@@ -68,8 +68,8 @@ class Logistic(PlainLikelihood):
 
     def derivatives(self, predictors: Array, truth: Array) -> tuple[Array, Array, Array]:
         signs = 1 - 2 * truth[:, None]
-        wrong = expit(against := signs * predictors)
-        return np.logaddexp(0, against), signs * wrong, wrong * expit(-against)
+        wrong = scipy.special.expit(against := signs * predictors)
+        return np.logaddexp(0, against), signs * wrong, wrong * scipy.special.expit(-against)
 
     def known(self, truth: Array) -> Array:
         return truth >= 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.stats import chi2
+import scipy
 
 from feduq.data.tables.cells import Column
 from feduq.data.tables.identifiers import spoken
@@ -63,4 +63,4 @@ class TargetFollows:
             return False
         means = ranks["y"].groupby(np.ceil(ranks["x"] * _STRETCHES / len(ranks))).transform("mean")
         explained = np.array([ranks["x"].corr(ranks["y"]) ** 2, means.var() / ranks["y"].var()])
-        return bool(chi2.sf((len(ranks) - 1) * explained, [1, _STRETCHES - 1]).min() < _CHANCE)
+        return bool(scipy.stats.chi2.sf((len(ranks) - 1) * explained, [1, _STRETCHES - 1]).min() < _CHANCE)
