@@ -34,7 +34,8 @@ def shared_order(labels: Iterable[Label]) -> tuple[Label, ...]:
 def distinct(y: Array) -> tuple[list[Label], Index]:
     """Return the labels that occur in `y`, and each row's index among them, [N]."""
     codes, found = pd.factorize(y)
-    return (found.tolist() if y.dtype.kind in "biuU" else [plain(label) for label in found]), codes
+    is_plain = y.dtype.kind in "biuU" or (y.dtype.kind == "f" and not (found == found.round()).any())
+    return (found.tolist() if is_plain else [*map(plain, found.tolist() if y.dtype.kind == "f" else found)]), codes
 
 
 def group_keys(groups: Array) -> tuple[list[str], Index]:

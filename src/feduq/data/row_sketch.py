@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import chdtri, ndtri
 from torch import Tensor
 
 from feduq.data.row_keys import mixed
@@ -54,7 +54,8 @@ class SketchSums:
         bits = mixed(lots.view(np.uint64))[:, None] >> np.arange(_SUMS, dtype=np.uint64) & np.uint64(1)
         width = inputs.shape[1]
         draws = (np.random.PCG64(0).random_raw((width + 1, _SUMS)) >> np.uint64(12)) / 2.0**52
-        waves = np.cos(inputs @ ndtri(draws[1:]) * 2 / max(1, width) ** 0.5 + 2 * np.pi * draws[0])
+        angles = inputs @ scipy.special.ndtri(draws[1:]) * 2 / max(1, width) ** 0.5 + 2 * np.pi * draws[0]
+        waves = torch.from_numpy(angles).cos_().numpy()  # several times as fast as numpy's
         sums = bits.sum(0).astype(np.int64), waves.sum(0), waves.T @ waves
         return SketchSums(len(lots), *map(torch.from_numpy, sums))
 
@@ -69,12 +70,14 @@ class SketchSums:
         if not (self.rows and before.rows):
             return False
         unshared = np.square(np.subtract(self.sketch.signs, before.signs)).sum()  # times _SUMS
-        if unshared <= abs(self.rows - before.rows) * chdtri(_SUMS, _CHANCE):  # rows were only added, or only removed
+        if unshared <= abs(self.rows - before.rows) * scipy.special.chdtri(
+            _SUMS, _CHANCE
+        ):  # rows were only added, or only removed
             return False
-        if unshared < (self.rows + before.rows) * chdtri(_SUMS, 1 - _CHANCE):
+        if unshared < (self.rows + before.rows) * scipy.special.chdtri(_SUMS, 1 - _CHANCE):
             return True
         mean = self.waves.numpy() / self.rows
         variances, axes = np.linalg.eigh(self.products.numpy() / self.rows - np.outer(mean, mean))
         varied, gap = variances > _FLAT, (mean - np.divide(before.waves, before.rows)) @ axes
         distance = (gap[varied] ** 2 / variances[varied]).sum() / (1 / self.rows + 1 / before.rows)
-        return bool(distance < chdtri(varied.sum(), 1 - _CHANCE))
+        return bool(distance < scipy.special.chdtri(varied.sum(), 1 - _CHANCE))

@@ -30,15 +30,21 @@ class Bounds:
     @staticmethod
     def of(values: Array, min_rows: int) -> "Bounds":
         """Find the bounds of values [N, columns], with NaN for a missing one. A sample of the rows errs safely."""
-        absent, outer = np.isnan(values), min(min_rows, len(values))
-        counts, columns = np.maximum(1, len(values) - absent.sum(0)), np.arange(values.shape[1])
-        lows, highs = (_smallest(np.where(absent, np.inf, sign * values), outer) * sign for sign in (1, -1))
-        constant = (counts >= 2 * min_rows) & (lows[-1] >= highs[-1])
+        ordered = np.array(values.T, order="C")
+        ordered.sort()  # NaN comes last
+        filled, columns = len(values) - np.count_nonzero(absent := np.isnan(ordered), 1), np.arange(len(ordered))
+        counts = np.maximum(1, filled)
+
+        def ends(beyond: Array) -> tuple[Array, Array]:
+            return ordered[columns, beyond], ordered[columns, counts - 1 - beyond]
+
+        constant = (counts >= 2 * min_rows) & np.greater_equal(*ends(np.minimum(counts, min_rows) - 1))
         beyond = np.where(constant, min_rows - 1, np.minimum(counts // 4, min_rows - 1))  # few, and a minority
-        low, high = (np.where(absent.all(0), 0, ends[beyond, columns]) for ends in (lows, highs))
-        offsets = np.where(absent, 0, values.clip(low, high) - low)
-        shift = offsets.sum(0, dtype=float) / counts
-        squares = np.einsum("ij,ij->j", offsets, offsets, dtype=float) - counts * shift**2
+        low, high = (np.where(filled, end, 0) for end in ends(beyond))
+        offsets = np.subtract(ordered.clip(low[:, None], high[:, None], out=ordered), low[:, None], out=ordered)
+        offsets[absent] = 0
+        shift = offsets.sum(1, dtype=float) / counts
+        squares = np.einsum("ij,ij->i", offsets, offsets, dtype=float) - counts * shift**2
         # Cutting the tails off understates the spread by about the share that is cut (Tukey and McLaughlin 1963).
         reach = np.sqrt(squares.clip(min=0)) / (1 - 2 * beyond / counts) if min_rows > 1 else np.inf + squares
         return Bounds(low, high, low + shift, reach, counts < min_rows)
@@ -47,8 +53,14 @@ class Bounds:
         """Return a mask of the unusual values."""
         return np.abs(values - self.centre) > self.reach
 
+    def has_unusual(self, values: Array) -> bool:
+        """Return whether any of the values [N, columns] is unusual."""
+        return bool(len(values) and self.is_unusual(np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])).any())
+
     def cut_off(self, values: Array) -> Array:
         """Return the values with each unusual one moved to the nearest end of the range."""
+        if not self.has_unusual(values):
+            return values
         return np.where(self.is_unusual(values), values.clip(self.low, self.high), values)
 
     def coarsened(self, values: Array) -> Array:
@@ -57,9 +69,9 @@ class Bounds:
         A value stays on its side of 0.
         """
         values = np.where(self.sparse, np.nan, values) if self.sparse.any() else values
-        if not (unusual := self.is_unusual(values)).any():
+        if not self.has_unusual(values):
             return values
-        largest = np.maximum(_LARGEST, self.reach)
+        unusual, largest = self.is_unusual(values), np.maximum(_LARGEST, self.reach)
         rough = self.centre + roughly(np.where(unusual, values - self.centre, 0)).clip(-largest, largest)
         return np.where(unusual, np.where(values < 0, np.minimum(rough, -1e-9), np.maximum(rough, 0)), values)
 
@@ -73,8 +85,3 @@ def roughly(offsets: Array) -> Array:
 def sample_step(rows: int, width: int) -> int:
     """Return the step that leaves as many rows of that width as `Bounds.of` takes quickly."""
     return -(-rows // max(_LEAST_SAMPLE, _SAMPLE // max(1, width))) or 1
-
-
-def _smallest(values: Array, count: int) -> Array:
-    """Return each column's smallest values in rising order, [count, columns]."""
-    return np.sort(np.partition(np.ascontiguousarray(values.T), count - 1)[:, :count]).T

@@ -141,8 +141,10 @@ def _refined(distribution: Distribution, splits: int, min_rows: int, tails: bool
     # Many rows may all have one value, so no cell takes most of the edges while others need some.
     weights = np.sqrt(counts[dense])
     parts = 2 ** np.log2(np.clip(splits * weights / weights.sum(), 2, None)).round().astype(int)
-    inner = [np.linspace(*cell, endpoint=False) for cell in zip(lows[dense], highs[dense], parts, strict=True)]
     beyond = np.minimum(counts.cumsum(), counts[::-1].cumsum()[::-1]) - counts
     outer = tails & ~dense & (counts > 2 * min_rows) & (beyond < TAIL_ROWS * min_rows)
-    inner += [np.linspace(*cell, _TAIL_SPLITS, endpoint=False) for cell in zip(lows[outer], highs[outer], strict=True)]
-    return np.concatenate([[0], lows, highs, *inner])
+    each = _TAIL_SPLITS * outer
+    each[dense] = parts
+    cells = np.repeat(np.arange(len(each)), each)
+    places = np.arange(len(cells)) - (each.cumsum() - each)[cells]
+    return np.concatenate([[0], lows, highs, places * ((highs - lows)[cells] / each[cells]) + lows[cells]])

@@ -18,6 +18,8 @@ from feduq.statistics.moments import InputHistograms, InputMoments, pooled_momen
 
 _MOST_BINS, _BINS_IN_ALL = 64, 2048
 LARGE_TABLE = 2000  # rows; with fewer, a bend in a column's effect is mostly chance
+HUGE_TABLE = 50_000
+_MOST_CANDIDATES, _CANDIDATES_IN_ALL = 256, 2**15
 _ROWS_FOR_A_BIN = 400
 _LEAST_HEIGHT, _ROWS_FOR_FULL_HEIGHT = 0.2, 16_000
 _FEW_VALUES, _ROWS_FOR_A_VALUE = 32, 100  # a column such as the hour gets an edge at each of its values
@@ -56,7 +58,7 @@ def infer_numbers(
         )
     if caution:
         numbers = with_possible_values(numbers, found, caution)
-    learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers))
+    learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers), settings)
     for at, (number, distribution) in enumerate(zip(numbers, found, strict=True)):
         distribution = replace(distribution, has_codes=True)
         count = int(counts[at])  # a part of a date shares the date's input for a gap
@@ -99,8 +101,15 @@ def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str
     return [replace(own, part=part) for own in columns for part in (None, *get_args(DatePart) * (own in parted))]
 
 
-def _bin_count(rows: int, columns: int) -> int:
+def chooses_bins(rows: int, settings: DataSettings) -> bool:
+    """Whether the bins are only candidates, among which the target chooses. With fewer rows it would choose noise."""
+    return rows >= HUGE_TABLE and not settings.window
+
+
+def _bin_count(rows: int, columns: int, settings: DataSettings) -> int:
     """Return about how many bins each of that many numeric columns gets."""
+    if chooses_bins(rows, settings):
+        return min(_MOST_CANDIDATES, _CANDIDATES_IN_ALL // columns)
     return min(_MOST_BINS, rows // _ROWS_FOR_A_BIN, _BINS_IN_ALL // columns) if rows >= LARGE_TABLE else 0
 
 

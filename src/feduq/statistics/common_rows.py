@@ -130,7 +130,7 @@ class CommonRows:
     def _losses(self) -> Array:
         """For each input, the sum and the sum of squares that it has lost, and the rows in which it has changed."""
         losses, scales = np.zeros((3, self._inputs)), np.array(self._encoder.input_scales)
-        for x in self._read() if self._evens else ():
+        for x in self._read() if self._evens and (self._coarse or self._has_unusual) else ():
             values, evened = (own[:, : self._inputs].cpu().numpy() for own in (x, self._evened(x)))
             lost = values - evened
             lost = lost[lost.any(1)].astype(float)
@@ -145,7 +145,7 @@ class CommonRows:
         return losses
 
     def _evened(self, x: Tensor) -> Tensor:
-        if not self._evens:
+        if not (self._evens and (self._coarse or self._has_unusual)):
             return x
         values = x[:, : self._inputs].cpu().numpy()
         result = np.where(self._is_level, values, self._bounds.cut_off(values))
@@ -245,6 +245,17 @@ class CommonRows:
         return Bounds.of(x[:, : self._inputs].cpu().numpy(), self._min_rows)
 
     @cached_property
+    def _has_unusual(self) -> bool:
+        """Whether some row has a rare level or an unusual number. In a large table, often none has."""
+        if (
+            self._is_level.any()
+            and ((self._level_counts > 0) & (self._level_counts < self._min_rows))[self._is_level].any()
+        ):
+            return True
+        ends = torch.cat([torch.stack(x[:, : self._inputs].aminmax(dim=0)) for x in self._read()]).cpu().numpy()
+        return bool(self._bounds.is_unusual(ends)[:, ~self._is_level].any())
+
+    @cached_property
     def _level_counts(self) -> Array:
         return np.asarray(sum(x[:, : self._inputs].sum(0).cpu().double() for x in self._read()))
 
@@ -264,12 +275,14 @@ class CommonRows:
 
 
 def _cut_off(values: Tensor, min_rows: int) -> Tensor:
-    if min_rows == 1 or not values.numel() or not values.isfinite().all():
+    if min_rows == 1 or not values.numel():
         return values
-    numbers = values.float().numpy().copy()
+    values = values.float()
+    if not (ranges := values.amax(0) - values.amin(0)).isfinite().all():
+        return values
     # A row holds at most the squared range of a column's sum of squares. Where many hold that much, none is unusual.
-    offsets = numbers - numbers.mean(0)
-    few = np.einsum("ij,ij->j", offsets, offsets) < 4 * min_rows * np.square(np.ptp(numbers, axis=0))
+    few = (values - values.mean(0)).square_().sum(0) < 4 * min_rows * ranges.square()
     if few.any():
-        numbers[:, few] = Bounds.of(own := numbers[:, few], min_rows).cut_off(own)
-    return torch.from_numpy(numbers)
+        values, own = values.clone(), values[:, few].numpy()
+        values[:, few] = torch.from_numpy(Bounds.of(own, min_rows).cut_off(own)).float()
+    return values

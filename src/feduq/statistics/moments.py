@@ -130,6 +130,12 @@ def pooled_moments(workers: Workers, statistic: InputMoments | TargetMoments) ->
     return sums.count.numpy(), mean, std
 
 
+def check_edges(edges: Tensor) -> None:
+    """Raise ValueError for edges that no job makes, so that a site rejects a request with them."""
+    if edges.ndim != 2 or edges.dtype != torch.float64 or not (edges.diff() >= 0).all():
+        raise ValueError("the edges are no matrix of rising numbers")
+
+
 @dataclass(frozen=True, eq=False)
 class ValueHistograms(Statistic[Tensor]):
     """Counts each column's values between rising edges. A value that equals an edge counts above it."""
@@ -137,9 +143,7 @@ class ValueHistograms(Statistic[Tensor]):
     edges: Tensor  # [columns, E] in float64; the reply is [columns, E + 1]
 
     def __post_init__(self) -> None:
-        """Raise ValueError for edges that no job makes, so that a site rejects a request with them."""
-        if self.edges.ndim != 2 or self.edges.dtype != torch.float64 or not (self.edges.diff() >= 0).all():
-            raise ValueError("the edges are no matrix of rising numbers")
+        check_edges(self.edges)
 
     def zero(self, network: None) -> Tensor:
         return torch.zeros(len(self.edges), self.edges.shape[1] + 1, dtype=torch.int64)
@@ -148,8 +152,11 @@ class ValueHistograms(Statistic[Tensor]):
         """Count values that come in chunks of [N, columns]. NaN is a missing value."""
         counts = self.zero(None)
         for chunk in chunks:
-            values = torch.tensor(chunk.T, dtype=torch.float64).contiguous()
-            counts.scatter_add_(1, torch.searchsorted(self.edges, values, right=True), (~values.isnan()).long())
+            # Sorting the values and searching for the edges is several times quicker than the other way round.
+            values = torch.from_numpy(np.sort(np.ascontiguousarray(chunk.T, float)))  # NaN comes last
+            filled = torch.from_numpy(np.count_nonzero(~np.isnan(chunk), 0))[:, None]
+            below = torch.searchsorted(values.nan_to_num_(math.inf, math.inf, -math.inf), self.edges)
+            counts += below.diff(prepend=0 * filled, append=filled)
         return counts
 
 
@@ -175,7 +182,7 @@ class InputHistograms(ValueHistograms):
         return self.count(shareable_numbers(worker, self.encoder))
 
 
-_FARTHEST = 4.0  # standard deviations of a numeric target, so that a wild one cannot make the sum
+FARTHEST_TARGET = 4.0  # standard deviations of a numeric target, so that a wild one cannot make the sum
 
 
 @dataclass(frozen=True)
@@ -214,7 +221,7 @@ class TargetSpread(Statistic[SpreadSums]):
             variance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
             moments = nothing.moments
         else:
-            values = targets.astype(float).clip(-_FARTHEST, _FARTHEST)
+            values = targets.astype(float).clip(-FARTHEST_TARGET, FARTHEST_TARGET)
             variance, moments = values.var(), MomentSums.of(values[:, None], ())
         return SpreadSums(
             torch.tensor(len(targets) * max(0.0, variance), dtype=torch.float64), len(targets) - 1, moments

@@ -3,6 +3,7 @@
 from typing import Any
 
 from feduq.federation.queries import Query
+from feduq.statistics.bin_sums import BinSums
 from feduq.statistics.coefficient_sums import NewtonSums, TermCounts
 from feduq.statistics.counts import (
     CategoryCounts,
@@ -54,6 +55,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "target_histogram": TargetHistogram,
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
+    "bin_sums": BinSums,
     "window_sums": WindowSums,
     "group_spread": GroupSpread,
     "training_rows": TrainingRows,
