@@ -48,8 +48,6 @@ def _check_horizon_and_event(settings: "Settings", whole: bool) -> None:
         if whole and settings.horizon and not (settings.window and settings.horizon % 1 == 0):
             raise FeduqError("horizon is a whole number of rows with window, or a time with event. Set one of those.")
         return
-    if settings.task != "survival":
-        raise FeduqError(f"event is for survival, but task is {settings.task}. Leave one of them out.")
     for name in ("epsilon", "ood_classes", "target_scale"):
         if getattr(settings, name):
             raise FeduqError(f"Survival does not work with {name}. Leave that out.")

@@ -374,6 +374,8 @@ def parse_settings(given: Mapping[str, Any], whole: bool = False) -> Settings:
         raise FeduqError("Give local_epochs or local_steps, not both.")
     if "event" in values or values.get("task") == "survival":
         values = {"task": "survival", "event": "event"} | values
+        if values["task"] != "survival":
+            raise FeduqError(f"event is for survival, but task is {values['task']}. Leave one of them out.")
     settings = Settings(**values)
     check_together(settings, whole)
     return settings
