@@ -59,7 +59,7 @@ class Crowd:
         if name not in self._latest:
             self._latest.clear()
             self._latest[name] = make()
-        return self._latest[name]  # type: ignore[no-any-return]
+        return self._latest[name]
 
 
 @dataclass(frozen=True)
