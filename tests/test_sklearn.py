@@ -148,3 +148,5 @@ def test_a_mistaken_setting_is_refused_with_the_remedy():
         FederatedClassifier(workers=np.arange(60) % 2).fit(x, y)
     with pytest.raises(feduq.FeduqError, match="one label of y"):
         FederatedClassifier(positive="ill").fit(x, y)
+    with pytest.raises(feduq.FeduqError, match="a regressor has none"):
+        FederatedRegressor(positive=1).fit(x, y)

@@ -105,7 +105,7 @@ class _FederatedEstimator(BaseEstimator):
             raise FeduqError(
                 "The setting workers is a number. For each row's worker, pass it to fit: fit(X, y, workers=…)."
             )
-        positive = _positive(settings.pop("positive"), y, task) if "positive" in settings else None
+        positive = _positive(settings.pop("positive"), y) if "positive" in settings else None
         labels = pd.Series(y, name=target) if isinstance(target, str) else y
         data: Any = (x, labels)
         if isinstance(workers, int | np.integer):
@@ -187,6 +187,8 @@ class FederatedRegressor(RegressorMixin, _FederatedEstimator):
 
     def fit(self, X: Any, y: Any, workers: Any = None) -> Self:
         """Train and calibrate the model. `workers` holds each row's worker, or says among how many X is split."""
+        if self.get_params(deep=False)["positive"] is not None:
+            raise FeduqError("positive names a class, and a regressor has none.")
         self._fit(X, self._target(y, np.float64), getattr(y, "name", None), workers, "regression")
         return self
 
@@ -217,10 +219,8 @@ def _unpacked(packed: dict[str, Any], scores: Any) -> Predictor:
         return Predictor(load_model(Path(folder), packed["model"], packed["device"], scores or {}, packed["link"]))
 
 
-def _positive(given: Any, y: Array, task: str) -> Label:
+def _positive(given: Any, y: Array) -> Label:
     """Return the label of y that the setting `positive` names."""
-    if task != "classification":
-        raise FeduqError("positive names a class, and a regressor has none.")
     labels, named = distinct(y)[0], [plain(label) for label in np.ravel(given)]
     if len(named) != 1 or (place := places(named, labels)[0]) < 0:
         raise FeduqError(f"positive must be one label of y, but is {given!r}. Choose from: {listing(labels)}.")

@@ -210,6 +210,15 @@ def test_a_state_dict_brings_its_own_encoding_back(model, numbers):
     np.testing.assert_allclose(again.predict(table(9, 1)).mean, first.predict(table(9, 1)).mean, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+def test_a_state_dict_is_taken_to_predict_on_the_linear_scale():
+    skewed, quick = table(4000).assign(y=lambda own: np.exp(6 + 2 * own["level"])), SPLIT | {"rounds": 1}
+    first = feduq.fit("mlp", skewed, target_scale="linear", **quick)
+    with pytest.warns(FeduqWarning, match="taken to predict on the linear scale"):
+        again = feduq.fit("mlp", skewed, start_from=first.state_dicts()[0], **quick)
+    assert again.config["target_scale"] == "linear"
+
+
 def test_the_floor_of_zero_goes_when_training_goes_on_with_negative_targets():
     start = feduq.fit("auto", table().eval("y = y + 5"), members=2, **QUICK)
     assert (

@@ -24,7 +24,6 @@ from feduq.preprocessing.window_encoding import learnt_from_windows
 from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
-from feduq.tasks.regression import Regression
 
 _MOST_HASHED = 200  # workers; hashing more would slow the set-up down
 
@@ -146,9 +145,9 @@ def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Set
     width = next((own.shape[1] for own in weights.values() if len(getattr(own, "shape", ())) == 2), None)
     if encoder.settings.get("numbers") == "bins" and not settings.numbers and encoder.module_shape != (width,):
         encoder = encoder.without_bins()
-    if isinstance(task, Regression) and task.log_ceiling and not settings.target_scale:
+    if not settings.target_scale and task != task.on_linear_scale():
         warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
-        task = replace(task, log_ceiling=0.0)
+        task = task.on_linear_scale()
     return Schema(encoder, task)
 
 

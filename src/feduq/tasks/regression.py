@@ -54,6 +54,9 @@ class Regression(Task):
             raise FeduqError(f"The target is {mean:g} in every training row, so there is nothing to learn.")
         return cls(target_mean=mean, target_std=std)
 
+    def on_linear_scale(self) -> Self:
+        return replace(self, log_ceiling=0.0)
+
     @property
     def plain_likelihood(self) -> LeastSquares:
         return LeastSquares(self.target_mean, self.target_std)

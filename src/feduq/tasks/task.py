@@ -126,6 +126,10 @@ class Likelihood(ABC):
         """Return the task without any bound on its answers that these labels [N] lie beyond."""
         return self
 
+    def on_linear_scale(self) -> Self:
+        """Return the task that learns the target as it is, and not its logarithm."""
+        return self
+
     def checked_samples(self, samples: Array, source: str) -> Array:
         """Return the samples [S, N, K] that a user's function gave, or refuse them. `source` names it."""
         if samples.shape[2] != self.outputs or not np.isfinite(samples).all():

@@ -70,6 +70,6 @@ def _metadata(model: TrainedModel) -> dict[str, str]:
     dates = [feature.name for feature in model.schema.features if feature.kind == "date"]
     lists = {"classes": model.schema.classes, "dates": dates}
     lists["times"] = [feature.name for feature in model.schema.features if feature.clock]
-    lists |= {f"survival_{name}": own.tolist() for name, own in model.schema.task.axes.items()}
+    lists |= {f"{model.schema.task.name}_{name}": own.tolist() for name, own in model.schema.task.axes.items()}
     metadata = {"feduq": version("feduq"), "method": model.record.method}
     return metadata | {name: json.dumps(values, ensure_ascii=False) for name, values in lists.items() if values}
