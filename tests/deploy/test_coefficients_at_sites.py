@@ -8,7 +8,7 @@ from plain_fits import cohort, expected_coefficients
 import feduq
 from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.inference.predictor import unwrap
-from feduq.statistics.coefficient_sums import _common
+from feduq.statistics.coefficient_sums import TermCounts, _common
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -36,6 +36,28 @@ def test_masked_sites_give_the_coefficients_of_the_pooled_rows(nearby, pin, sett
     cuts = getattr(unwrap(predictor).schema.task, "cuts", None)
     expected = expected_coefficients(frame, frame[["age", "flag"]], settings["target"], cuts, "group" in settings)
     pd.testing.assert_frame_equal(predictor.coefficients(), expected, check_names=False, rtol=1e-5, atol=1e-6)
+
+
+def test_a_category_that_is_constant_at_each_site_has_its_terms(nearby):
+    frame = cohort().assign(flag=lambda own: np.where(own.family % 3 == 0, "north", "south"))
+    table = fitted(nearby, frame, target="ill").coefficients()
+    x = pd.DataFrame({"age": frame.age, "flag = north": 1 * (frame.flag == "north")})
+    pd.testing.assert_frame_equal(table, expected_coefficients(frame, x, "ill"), check_names=False, rtol=1e-5)
+
+
+def test_no_small_count_of_a_term_follows_from_the_large_one(nearby, monkeypatch):
+    told, compute = [], TermCounts.compute
+    monkeypatch.setattr(TermCounts, "compute", lambda *own: told.append(compute(*own)) or told[-1])
+    frame = cohort()
+    few = frame.index.isin(frame.index[frame.family % 3 == 0][:3])
+    fitted(nearby, frame.assign(flag=1 * np.where(frame.family % 3 == 0, few, frame.ward == "a")), target="ill")
+    first = next(own for own in told if not own.above[1])
+    assert (first.unusual[1], first.below[1]) == (0, (frame.family % 3 == 0).sum())
+
+
+def test_without_masks_a_site_sums_no_row_that_an_interval_of_time_singles_out(nearby):
+    predictor = fitted(nearby, cohort(), target="days", event="died", secure=False)
+    assert unwrap(predictor).record.coefficients.rows == 445
 
 
 def test_a_site_leaves_out_the_row_that_alone_moves_a_term_there_and_the_result_says_so(nearby):

@@ -109,6 +109,7 @@ def example(kind, model):
         "terms": (0, 1),
         "estimates": torch.tensor([0.1, -0.2, 0.3]).double(),
         "clustered": True,
+        "masked": False,
     }
     return kind(**{field.name: arguments[field.name] for field in fields(kind)})
 

@@ -1,6 +1,8 @@
 """The sums from which Newton's method finds the pooled coefficients, over all rows, held-out ones included."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,7 @@ from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, parts_of
 from feduq.encoders.terms import MOST_TERMS, Term
 from feduq.errors import Refusal
-from feduq.federation.queries import Statistic, WorkerData
+from feduq.federation.queries import Query, Statistic, WorkerData
 from feduq.models.network import Network
 
 _BLOCK = 2**21  # values at a time
@@ -24,7 +26,7 @@ class Movers:
     """For each term, the rows that differ from their site's usual value, and those on each side of its centre."""
 
     unusual: Tensor
-    below: Tensor
+    below: Tensor  # or at it, as are the rows that lack a level
     above: Tensor
 
     @property
@@ -35,7 +37,10 @@ class Movers:
 
 @dataclass(frozen=True)
 class TermCounts(Statistic[Movers]):
-    """Counts the rows that move each of the encoder's terms. A real site counts too few as none."""
+    """Counts the rows that move each of the encoder's terms.
+
+    A real site counts too few as none, and all but too few as all, so that no small count follows by subtraction.
+    """
 
     row_set, pooled = "all_with_schema", True
 
@@ -44,10 +49,12 @@ class TermCounts(Statistic[Movers]):
 
     def compute(self, worker: WorkerData) -> Movers:
         if worker.name != worker.crowd.first:
-            return worker.zero(self)  # type: ignore[no-any-return]
+            return worker.zero(self)
         x = _values(worker)
-        counts = np.array([_moves(x).sum(0), (x < 0).sum(0), (x > 0).sum(0)])
-        return Movers(*(torch.from_numpy(own * (own >= worker.min_rows)) for own in counts))
+        counts = np.array([_moves(x).sum(0), (x <= 0).sum(0), (x > 0).sum(0)])
+        filled = counts[1:].sum(0)
+        told = np.where(filled - counts < worker.min_rows, filled, counts) * (counts >= worker.min_rows)
+        return Movers(*torch.from_numpy(told))
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ class NewtonSums(Statistic[Derivatives]):
     terms: tuple[int, ...]  # among the encoder's
     estimates: Tensor
     clustered: bool = False
+    masked: bool = False  # the sums leave only in a total, in which every interval of time has enough events
 
     row_set = "all_with_schema"
     pooled = True  # so that a group which a simulation has dealt to several workers stays one
@@ -84,12 +92,15 @@ class NewtonSums(Statistic[Derivatives]):
         shapes = (), (size,), (size, size), (size * self.clustered,) * 2
         return Derivatives(0, 0, 0, *(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
 
+    def dense(self, ask: Callable[[Query[Any]], dict[str, Any]]) -> "NewtonSums":
+        return replace(self, masked=True)
+
     def compute(self, worker: WorkerData) -> Derivatives:
         if worker.name != worker.crowd.first:
-            return worker.zero(self)  # type: ignore[no-any-return]
+            return worker.zero(self)
         likelihood = (schema := worker.get_network().schema).task.plain_likelihood
-        name = self.terms, schema, worker.get_encoded().holdout.group
-        x, truth, groups = worker.crowd.latest(name, lambda: _design(worker, self.terms))
+        name = self.terms, self.masked, schema, worker.get_encoded().holdout.group
+        x, truth, groups = worker.crowd.latest(name, lambda: _design(worker, self.terms, self.masked))
         intercepts, slopes = np.split(self.estimates.double().numpy(), [first := likelihood.intercepts])
         size, count = first + len(slopes), 0 if groups is None else len(np.unique(groups))
         loss, gradient, hessian = np.zeros(()), np.zeros(size), np.zeros((size, size))
@@ -121,7 +132,7 @@ def _values(worker: WorkerData) -> Array:
     return x
 
 
-def _design(worker: WorkerData, chosen: tuple[int, ...]) -> tuple[Array, Array, Index | None]:
+def _design(worker: WorkerData, chosen: tuple[int, ...], masked: bool) -> tuple[Array, Array, Index | None]:
     """Return the terms, the truth and the numbered groups of the rows that are summed."""
     schema, holdout = worker.get_network().schema, worker.get_encoded().holdout
     likelihood, sets = schema.task.plain_likelihood, [holdout.grouped(own) for own in worker.crowd.rows.values()]
@@ -130,8 +141,8 @@ def _design(worker: WorkerData, chosen: tuple[int, ...]) -> tuple[Array, Array, 
     groups = pd.factorize(np.concatenate([np.array(names, object)[at] for names, at in keys]))[0] if keys else None
     kept = np.flatnonzero(likelihood.known(truth))
     if worker.crowd.is_site and (least := worker.crowd.min_rows) > 1:
-        terms = schema.encoder.terms
-        columns = np.column_stack([likelihood.marks(truth), x, *_references(x, [terms[at] for at in chosen])])
+        terms, marks = schema.encoder.terms, likelihood.marks(truth)[:, : 1 if masked else None]
+        columns = np.column_stack([marks, x, *_references(x, [terms[at] for at in chosen])])
         if len(kept := _common(columns, groups, kept, least)) < len(x):
             worker.withhold("the coefficients' sums of rows unlike its others", least)
     x = np.nan_to_num(x if len(kept) == len(x) else x[kept], copy=False)
@@ -153,7 +164,7 @@ def _common(columns: Array, groups: Index | None, kept: Index, least: int) -> In
         filled, moves = ~np.isnan(own := columns[kept]), _moves(columns[kept])
         if 0 < moves[:, 0].sum() < least:  # without its few events, the site would seem to have none
             break
-        leaving = moves[:, moves.sum(0) < least].any(1) | filled[:, filled.sum(0) < least].any(1)
+        leaving = np.asarray(moves[:, moves.sum(0) < least].any(1) | filled[:, filled.sum(0) < least].any(1))
         if groups is not None and np.count_nonzero(sizes := np.bincount(groups[kept])) < least:
             leaving |= sizes[groups[kept]] < least
         if not leaving.any():
