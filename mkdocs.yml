@@ -52,6 +52,7 @@ nav:
       - Methods and figures: reference/methods.md
       - Calibration: reference/calibration.md
       - Survival: reference/survival.md
+      - The cohort table: reference/describe.md
       - Coefficients: reference/coefficients.md
       - Validation and the report: reference/validation.md
       - Drift checks: reference/monitoring.md

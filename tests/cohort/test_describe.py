@@ -85,6 +85,31 @@ def test_curves_are_those_of_scikit_survival_and_end_with_min_rows_at_risk(decim
         assert not {1, 2, 3, 4} & set(own["at_risk"])
 
 
+def ward(rows, deaths):
+    """All who live are followed for 30 days, so that a curve and the numbers at risk count the deaths."""
+    days = np.append(deaths, np.full(rows - len(deaths), 30.0))
+    return pd.DataFrame({"days": days, "died": days < 30})
+
+
+def test_no_curve_gives_away_a_withheld_number_of_events():
+    frames = {"a": ward(90, [3, 12]), "b": ward(70, np.linspace(1, 29, 30)), "c": ward(200, np.linspace(1, 29, 60))}
+    figures = describe_all(frames, {"target": "days", "event": "died"})
+    assert [own["rows"] for own in parts(figures["outcome"][0]["levels"]["event"]).values()] == [None, None, 60, 92]
+    curves = parts(figures["survival"])
+    assert [bool(own["survival"]) for own in curves.values()] == [False, False, True, True]
+    assert [own["at_risk"][-1] for own in curves.values()] == [None, None, 149, 282]  # on day 25
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_the_numbers_at_risk_never_fall_by_a_few(others):
+    frames = {"a": ward(90, [2, 3, *[12] * 6, 22, *[27] * 9])}
+    frames |= {name: ward(200, np.linspace(1, 29, 60)) for name in "bc"[:others]}
+    survival = describe_all(frames, {"target": "days", "event": "died"})["survival"]
+    table = np.array([own["at_risk"] for own in parts(survival).values()], float)
+    np.testing.assert_array_equal(table[0], [90, np.nan, np.nan, 82, 82, np.nan])  # every five days
+    assert not others or 1 not in np.isnan(table).sum(0)  # the total gives none away
+
+
 def test_no_small_cell_follows_from_the_shown_ones_and_the_totals():
     rng = np.random.default_rng(2)
     for _ in range(150):

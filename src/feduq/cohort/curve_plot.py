@@ -35,4 +35,7 @@ def curves(figures: dict[str, Any]) -> Plot | None:
         table.grid(False)
         least = figures["min_rows"]
         caption = f"Lines join exact points that lie {least} or more events apart, while {least} or more are at risk."
+        caption += " A site with too few events, or whose events are withheld, has none." * any(
+            not own["times"] for _, own, _ in parts[1:]
+        )
         return plot("Kaplan–Meier curves", caption, figure)

@@ -60,7 +60,9 @@ def describe_rows(workers: Workers, settings: Settings) -> Entry:
         events = tables.events.sum(1)[: len(sites.rows)]
         cells = sites.shares(["event", "censored"], np.stack([events, sites.rows - events]), sites.rows)
         outcome.append({"name": settings.event, **cells})
-        survival = {"at_risk_times": ticks.tolist(), **sites.by_part(survival_figures(tables, ticks, sites.min_rows))}
+        secret = np.array([own["rows"] is None for own in cells["levels"]["event"]["sites"].values()] + [False])
+        curves = survival_figures(tables, ticks, sites.min_rows, secret)
+        survival = {"at_risk_times": ticks.tolist(), **sites.by_part(curves)}
     entries = _numbers(sites, [own for own in features if own.kind != "category"], filled, target)
     entries |= _categories(sites, [own for own in features if own.name not in entries], filled)
     left_out |= {own.name: "no value may be named" for own in features if own.name not in entries}

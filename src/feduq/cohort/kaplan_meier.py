@@ -62,25 +62,42 @@ def life_tables(count: Callable[[Array], Array], min_rows: int) -> tuple[LifeTab
     return tables, ticks
 
 
-def survival_figures(tables: LifeTables, ticks: Array, min_rows: int) -> list[dict[str, Any]]:
-    """Return each part's curve, medians and numbers at risk. The follow-up's median is by reverse Kaplan–Meier."""
+def survival_figures(tables: LifeTables, ticks: Array, min_rows: int, secret: Array) -> list[dict[str, Any]]:
+    """Return each part's curve, medians and numbers at risk. The follow-up's median is by reverse Kaplan–Meier.
+
+    A part whose number of events is `secret` has no curve and no later numbers at risk, since those can tell it.
+    """
     at_risk = tables.at_risk[:, np.searchsorted(tables.ends, ticks)]  # [parts, ticks]
-    hidden = (at_risk > 0) & (at_risk < min_rows)
-    for tick in range(len(ticks) if len(at_risk) > 1 else 0):
-        hidden[:-1, tick] = withheld(at_risk[:-1, [tick]], min_rows)[:, 0]
+    hidden = _hidden_at_risk(at_risk, min_rows, secret)
     medians = {
         name: [None if at is None else rounded(tables.ends[at]) for at in tables.medians(leaving, min_rows)]
         for name, leaving in (("median_survival", tables.events), ("median_follow_up", tables.censored))
     }
     figures, on_grid = [], np.flatnonzero(np.isin(tables.ends, _GRID))
     for part, curve in enumerate(tables.curves(tables.events)):
-        points = _points(on_grid[tables.at_risk[part, on_grid + 1] >= min_rows], tables.events[part].cumsum(), min_rows)
+        bins = on_grid[(tables.at_risk[part, on_grid + 1] >= min_rows) & ~secret[part]]
+        points = _points(bins, tables.events[part].cumsum(), min_rows)
         figures.append(
             {name: own[part] for name, own in medians.items()}
             | {"times": tables.ends[points].tolist(), "survival": curve[points].round(4).tolist()}
             | {"at_risk": np.where(hidden[part], np.array(None), at_risk[part]).tolist()}
         )
     return figures
+
+
+def _hidden_at_risk(at_risk: Array, min_rows: int, secret: Array) -> Array:
+    """Return a mask of the numbers that are small, or a few less than the last shown one, and of their partners."""
+    hidden, shown = np.zeros(at_risk.shape, bool), at_risk[:, 0]
+    for tick, rows in enumerate(at_risk.T[1:], 1):
+        hidden[:, tick] = secret
+        for counts in (rows, shown - rows):
+            hidden[-1, tick] |= 0 < counts[-1] < min_rows
+            if len(counts) > 1:
+                hidden[:-1, tick] |= withheld((counts * ~secret)[:-1, None], min_rows)[:, 0]
+        if hidden[-1, tick]:  # the sites would add up to it
+            hidden[:, tick] |= rows > 0
+        shown = np.where(hidden[:, tick], shown, rows)
+    return hidden
 
 
 def _points(bins: Array, events: Array, min_rows: int) -> list[int]:
