@@ -1,6 +1,9 @@
 """The commands. Each imports the library when it runs, so that --help is quick."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,7 +46,7 @@ Resume = Annotated[bool | None, basic("Go on from the checkpoint that a stopped 
 Saved = Annotated[Path, basic("The folder that fit wrote.", name="MODEL")]
 OwnModel = Annotated[str | None, basic("file.py:factory, if the model is your own.")]
 MovedBackbone = Annotated[str | None, basic("A folder or name that holds the model's backbone, if it has moved.")]
-Device = Annotated[str, basic("A torch device. Default: CUDA where there is one.")]
+Device = Annotated[str, basic("A torch device. Default: CUDA where there is one, but not for a small table model.")]
 
 DEMO = {"ood_classes": [8, 9], "workers": 8, "partition": "dirichlet:1", "test_share": 0.3, "rounds": 40, "repeats": 3}
 
@@ -183,9 +186,10 @@ def predict(
         if out.suffix.lower() in (".xlsx", ".xls", ".npz", ".gz"):
             raise FeduqError(f"predict writes plain CSV or Parquet. End the name {out} in .csv or .parquet.")
         check_free(out, overwrite, folder=False)
-    from feduq.inference.answer_tables import answer_tables, write_parquet
-    from feduq.inference.csv_output import write_csv
-    from feduq.inference.model_files import load_model
+    with _importing():
+        from feduq.inference.answer_tables import answer_tables, write_parquet
+        from feduq.inference.csv_output import write_csv
+        from feduq.inference.model_files import load_model
 
     trained = load_model(saved, model, device, {}, backbone=backbone)
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
@@ -282,3 +286,16 @@ def _training_data(values: dict[str, Any]) -> Any:
     if not train and "federation" not in values:
         raise FeduqError("There is nothing to train on. Pass --train or --federation, or set one in the config.")
     return train[0] if train and len(train) == 1 else train or None
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the garbage collector from what the first import of torch makes. Looking through it takes half a second."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()

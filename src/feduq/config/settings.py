@@ -270,7 +270,7 @@ class RuntimeSettings:
     engine: str = _setting("auto", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")
     device: str = _setting("auto", text,
-        "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
+        "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one, but not for a small table model.")
     precision: str = _setting("auto", choice("auto", "float32", "bfloat16"),
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
     min_workers: int | None = _setting(None, integer(1, 100_000),

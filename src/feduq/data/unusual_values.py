@@ -9,7 +9,7 @@ import numpy as np
 
 from feduq.data.rows import Array
 
-_SAMPLE, _LEAST_SAMPLE = 2**24, 4096  # values, and rows, from which the bounds are found
+_SAMPLE, _LEAST_ROWS, _MOST_ROWS = 2**24, 2**12, 2**16  # the values and the rows from which the bounds are found
 _BASE = 3.0
 _LARGEST = _BASE**40  # a masked sum holds its square
 
@@ -84,4 +84,4 @@ def roughly(offsets: Array) -> Array:
 
 def sample_step(rows: int, width: int) -> int:
     """Return the step that leaves as many rows of that width as `Bounds.of` takes quickly."""
-    return -(-rows // max(_LEAST_SAMPLE, _SAMPLE // max(1, width))) or 1
+    return -(-rows // min(_MOST_ROWS, max(_LEAST_ROWS, _SAMPLE // max(1, width)))) or 1

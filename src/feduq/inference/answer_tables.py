@@ -11,7 +11,7 @@ import pyarrow as pa
 from feduq.config.settings import Settings
 from feduq.data import sources
 from feduq.data.image_files import ImageFiles
-from feduq.data.rows import Rows
+from feduq.data.rows import Array, Rows
 from feduq.data.tables.binary_files import parquet_library
 from feduq.data.tables.table import Table
 from feduq.errors import FeduqError
@@ -20,6 +20,9 @@ from feduq.inference.explanations import Explainer
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.tasks.class_presentation import text_array
+
+_DIGITS = 7
+_POWERS = np.array([float(10**power) for power in range(23)])  # that a float holds exactly
 
 
 def answer_tables(
@@ -32,14 +35,16 @@ def answer_tables(
 ) -> Iterator[pa.Table]:
     """Predict a source's rows part by part, and yield at least one table of answers, with the columns in `keep`.
 
-    Those are numbers or text, or with `stored_types` of the types that their file gives them.
+    Those are numbers or text, and the answers are rounded. With `stored_types` they have the types that their file
+    gives them, and the answers have all their digits.
     """
     done, statuses, explainer = 0, Counter[str](), Explainer(model) if explain else None
     for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
         model.check(rows)
         kept, start = _kept(rows, keep, stored_types), 0
         for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
-            columns = {"row": np.arange(done, done + len(part)), **model.schema.task.columns(part)}
+            answers = model.schema.task.columns(part)
+            columns = {"row": np.arange(done, done + len(part)), **(answers if stored_types else _rounded(answers))}
             if explainer:
                 columns["explanation"] = text_array(explainer.texts(rows.x[start : start + len(part)], part))
             for name, values in kept.items():
@@ -47,10 +52,39 @@ def answer_tables(
                 columns[heading] = values[start : start + len(part)]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
             columns[_free_name("reason", "status_", columns)] = reasons
-            statuses.update(columns["status"].drop_null().to_pylist())
+            statuses.update(
+                {own["values"]: own["counts"] for own in columns["status"].drop_null().value_counts().to_pylist()}
+            )
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
             start, done = start + len(part), done + len(part)
     log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
+
+
+def _rounded(answers: dict[str, Any]) -> dict[str, Any]:
+    """Return the columns with seven significant digits, which is what a network in float32 has.
+
+    A quantity that is far larger than its `std`, such as a time stamp, keeps more. A label stays as it is.
+    """
+    result = dict(answers)
+    for name, column in answers.items():
+        if isinstance(column, np.ndarray) or (name in ("std", "lower", "upper") and not column.null_count):
+            sizes = np.abs(values := np.asarray(column, float))
+            if name in ("prediction", "lower", "upper"):
+                sizes = np.minimum(sizes, 1000 * np.asarray(answers["std"], float))
+            result[name] = _to_digits(values, sizes)
+    return result
+
+
+def _to_digits(values: Array, sizes: Array) -> Array:
+    """Round the values at the last of the digits that numbers of those sizes keep, and to whole numbers at most."""
+    with np.errstate(all="ignore"):
+        places = (_DIGITS - 1 - np.floor(np.log10(sizes))).clip(min=0)
+    usual = places < len(_POWERS)  # and not NaN
+    scales = _POWERS[np.where(usual, places, 0).astype(np.int64)]
+    result = np.where(usual, np.rint(values * scales) / scales, values)
+    tiny = ~usual & (sizes > 0)
+    result[tiny] = [float(f"{value:.{_DIGITS}g}") for value in values[tiny].tolist()]
+    return result
 
 
 def _free_name(name: str, prefix: str, taken: Container[str]) -> str:

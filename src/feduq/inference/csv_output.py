@@ -37,7 +37,8 @@ def write_csv(tables: Iterable[pa.Table], classes: Sequence[Any], file: TextIO) 
         if not number:
             file.write(",".join(map(_cell, table.column_names)) + "\n")
         lines = pc.binary_join_element_wise(*map(cells, table.columns), pa.scalar(",", _TEXT), null_handling="replace")
-        file.write("\n".join([*lines.to_pylist(), ""]))
+        ended = pc.binary_join_element_wise(lines, *pa.array(["", "\n"], _TEXT))
+        file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(ended)], ended), pa.scalar("", _TEXT))[0].as_py())
 
 
 def _cells(values: pa.Array) -> pa.Array:
@@ -58,7 +59,9 @@ def _float_cells(values: pa.Array) -> pa.Array:
     sizes = np.abs(numbers)
     if (short := (sizes >= 1e-9) & (sizes < 1e-6)).any():
         texts = _replaced(texts, short, pc.binary_replace_slice(texts.filter(short), -1, -1, "0"))
-    other = (sizes == np.floor(sizes)) | ((sizes >= 1e-6) & (sizes < 1e-4)) | (sizes >= 1e10)
+    if (whole := sizes == np.floor(sizes)).any():
+        texts = _replaced(texts, whole, pc.binary_replace_slice(texts.filter(whole), 99, 99, ".0"))
+    other = ((sizes >= 1e-6) & (sizes < 1e-4)) | (sizes >= 1e10)
     return _replaced(texts, other, list(map(repr, numbers[other].tolist())))
 
 

@@ -27,7 +27,7 @@ from feduq.models.calling_conventions import Link
 from feduq.models.factories import function_name, own_factory
 from feduq.models.last_layer import tapped
 from feduq.models.module_changes import matching_names
-from feduq.models.network import Network, choose_device
+from feduq.models.network import Network, choose_device, network_on
 from feduq.models.posterior import Posterior
 from feduq.models.weight_layout import State
 from feduq.schema.fingerprint import encoded_fingerprint, sealed
@@ -182,7 +182,7 @@ def load_model(
         warn(f"{path} was trained with {old}, and is now opened with {new}. Is that the same network?")
     check_scores(scores, setup.schema.task.outputs)
     open_backbone_of(setup.schema, backbone, device)
-    network = Network(setup.model, factory, setup.schema, choose_device(device), link)
+    network = network_on(device, setup.model, factory, setup.schema, link)
     posterior, example = saved.posterior(network), _part(saved.tensors, "link")
     _match_distance(network, saved.calibrated.distance)
     detector = saved.calibrated.detector

@@ -14,7 +14,7 @@ from feduq.errors import listing, warn_of_withheld
 from feduq.federation.protocol import Setup, Workers
 from feduq.models.calling_conventions import Link
 from feduq.models.factories import Factory
-from feduq.models.network import Network, choose_device
+from feduq.models.network import Network, choose_device, network_on
 from feduq.models.vmap_check import for_prediction
 from feduq.planning.arguments import Arguments
 from feduq.planning.protection import warn_of_no_masks
@@ -30,9 +30,8 @@ if TYPE_CHECKING:
 
 def builder(factory: Factory | None, settings: RuntimeSettings, link: Link | None = None) -> Callable[[Setup], Network]:
     """Return a function that builds the network for a set-up, and reuses it for the same model and schema."""
-    device = choose_device(settings.device)
-
-    build = lru_cache(1)(lambda model, schema: Network(model, factory, schema, device, link))
+    choose_device(settings.device)  # one that does not work is refused before the rows are summed
+    build = lru_cache(1)(lambda model, schema: network_on(settings.device, model, factory, schema, link))
     return lambda setup: build(setup.model, setup.schema)
 
 

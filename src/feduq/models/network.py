@@ -29,6 +29,7 @@ from feduq.seeds import seeded
 RUNNING = threading.RLock()
 # Up to this many frozen weights may differ from member to member, as those of a randomised prior do.
 _MOST_OWN_FROZEN = 1_000_000
+_GPU_PRODUCTS = 1_000_000  # for a row
 
 
 @dataclass(frozen=True)
@@ -244,6 +245,19 @@ def _own_copy(module: nn.Module) -> nn.Module:
         for hook in (weight._backward_hooks or {}).values():  # deepcopy drops them
             twin.register_hook(hook)
     return own
+
+
+def network_on(device: str, spec: ModelSpec, own: Factory | None, schema: Schema, link: Link | None = None) -> Network:
+    """Build the network on the named device.
+
+    Under `auto` a small network for flat rows stays on the CPU, since a GPU would spend its time launching kernels.
+    """
+    encoder, chosen = schema.encoder, choose_device(device)
+    if device == "auto" and chosen.type != "cpu" and len(encoder.shape) == 1 and not encoder.pretrained:
+        small = Network(spec, own, schema, torch.device("cpu"), link)
+        if small.work.products < _GPU_PRODUCTS:
+            return small
+    return Network(spec, own, schema, chosen, link)
 
 
 def choose_device(name: str) -> torch.device:

@@ -36,7 +36,7 @@ _ROUNDS, _LEAST_STEPS = 200, 8
 _LEAST_IMAGE_STEPS = 400  # in all
 _LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
 _WINDOWS_IN_A_STEP, _WINDOW_EPOCHS, _MOST_WINDOWS, _LEAST_WINDOW_STEPS = 96, 5, 200_000, 640
-# A table whose target has chosen the bins needs few passes. Its steps grow in rows, over all workers, and not in number.
+# A table whose target has chosen the bins needs few passes. More rows make a step of all workers larger.
 _HUGE_RATE, _HUGE_EPOCHS, _LEAST_HUGE_STEP = 0.01, 2.5, 320
 _SKEWED_RATE = 0.02
 _LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.01, 25, 4

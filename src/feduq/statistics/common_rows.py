@@ -23,6 +23,7 @@ from feduq.models.posterior import Sampler
 from feduq.schema.encoded_rows import EncodedRows
 
 _BATCH, _BLOCK = 2**21, 2**24  # values of input at a time, and of features that are evened out together
+_CACHED = 2**17  # values that stay in a core's cache
 _RIDGE = 1e-11  # above what float32's rounding leaves of an exact relation
 
 
@@ -56,7 +57,7 @@ class CommonRows:
         self._small = (classes.bincount()[classes] < min_rows).numpy()
         self._classes = classes.masked_fill(torch.from_numpy(self._small), schema.task.conformal_groups)
         if self._targets.is_floating_point():
-            self._targets = _cut_off(self._targets[:, None], min_rows)[:, 0]
+            self._targets = _cut_off(self._targets[:, None].clone(), min_rows)[:, 0]
 
     @staticmethod
     def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True, elsewhere: int = 0) -> "CommonRows":
@@ -275,14 +276,16 @@ class CommonRows:
 
 
 def _cut_off(values: Tensor, min_rows: int) -> Tensor:
+    """Cut each column's unusual values off, in place where they are float32."""
     if min_rows == 1 or not values.numel():
         return values
     values = values.float()
     if not (ranges := values.amax(0) - values.amin(0)).isfinite().all():
         return values
     # A row holds at most the squared range of a column's sum of squares. Where many hold that much, none is unusual.
-    few = (values - values.mean(0)).square_().sum(0) < 4 * min_rows * ranges.square()
+    mean, step = values.mean(0), max(1, _CACHED // values.shape[1])
+    few = sum((part - mean).square_().sum(0) for part in values.split(step)) < 4 * min_rows * ranges.square()
     if few.any():
-        values, own = values.clone(), values[:, few].numpy()
+        own = values[:, few].numpy()
         values[:, few] = torch.from_numpy(Bounds.of(own, min_rows).cut_off(own)).float()
     return values

@@ -36,15 +36,15 @@ class UnitEvidence:
         """
         values = column.remembered(_first_rows)[0]
         rows = np.flatnonzero(~np.isnan(values))
-        codes, found = pd.factorize(values[rows], sort=True)
-        count = len(found)
-        if not ENOUGH_VALUES <= count < 0.8 * len(rows) or np.bincount(codes).max() > _LARGEST * len(rows):
+        found, sizes = np.unique(values[rows], return_counts=True)
+        if not ENOUGH_VALUES <= (count := len(found)) < 0.8 * len(rows) or sizes.max() > _LARGEST * len(rows):
             return 0, 0
+        codes = pd.factorize(values[rows], sort=True)[0]
         in_runs = np.count_nonzero(np.diff(codes)) < 1.05 * count
         many = count**2 >= len(rows) or (in_runs and count >= _MANY_RUNS)  # a category has few values with many rows
         if not (in_runs or many):
             return 0, 0
-        shared = np.flatnonzero(np.bincount(codes) > 1)[:_MOST_VALUES]
+        shared = np.flatnonzero(sizes > 1)[:_MOST_VALUES]
         compared = np.flatnonzero(np.isin(codes, shared))
         compared = compared[:: 1 + len(compared) // _MOST_ROWS]
         compared = compared[np.argsort(codes[compared], kind="stable")]
