@@ -150,3 +150,11 @@ def follow_up(rows, seed, longest=900, factor=1):
     time, end = rng.exponential(1 / hazard), rng.uniform(0, longest, rows)
     frame = pd.DataFrame({"age": age, "ward": ward, "days": np.minimum(time, end), "died": 1 * (time <= end)})
     return frame, time <= 300, 1 - np.exp(-300 * hazard)
+
+
+def clinic(rows, seed):
+    """Patients whose `score`, and so their being `ill`, rises with their age and with `pain`, coded 1 to 4."""
+    rng = np.random.default_rng(seed)
+    age, pain = rng.integers(30, 80, rows), rng.integers(1, 5, rows)
+    score = age + 5 * pain + rng.normal(0, 8, rows)
+    return pd.DataFrame({"age": age, "pain": pain, "score": score.clip(1), "ill": (score > 67).astype(int)})

@@ -46,6 +46,7 @@ from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ProfileCounts
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.second_moments import FoldSums
+from feduq.statistics.site_coding import CodingVotes
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
@@ -55,8 +56,9 @@ ROWS = 100
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
-# `TargetSpread` measures the split itself, `ProfileCounts` counts workers, and `PrivateRelease` has noise.
-BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease)
+# `TargetSpread` measures the split itself, `ProfileCounts` and `CodingVotes` count workers, and `PrivateRelease`
+# has noise.
+BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, CodingVotes, PrivateRelease)
 STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
 OF_FOLDS = (FoldSums, LatestScores)
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)

@@ -44,6 +44,7 @@ class Feature:
     declared: bool = field(default=False, repr=False)  # by a schema file, which does not say whether gaps occur
     admits_gaps: bool = field(default=False, repr=False)  # later rows often had them, whether or not they have an input
     admits_unlisted: bool = field(default=False, repr=False)  # the same for other categories than its own
+    optional: bool = field(default=False, repr=False)  # a worker's table lacked it, and any that does has gaps there
     # Only `numbers = bins` gives these. Older formats had none, and so the repr lacks them too.
     edges: tuple[float, ...] = field(default=(), repr=False)  # of a number's bins
     height: float = field(default=0.0, repr=False)  # by which each bin's input rises
@@ -86,6 +87,15 @@ class Feature:
         """What its cells are read as, unless they are words."""
         return "time" if self.clock else "date" if self.kind == "date" else "number"
 
+    @property
+    def plain(self) -> "Feature":
+        """The column as it is read, without anything that was learnt from its values."""
+        return Feature(self.name, self.kind, clock=self.clock, optional=self.optional)
+
+    def column_in(self, table: Table) -> Column:
+        """Return its cells in a table."""
+        return table.cells.column(self.name, self.optional)
+
     def listed(self, word: object) -> str | None:
         """Return the name or the digest by which a word is one of the categories, or None."""
         name = known_spelling(category(word), lambda own: own in self.places or digest(own) in self.places)
@@ -99,7 +109,7 @@ class Feature:
 
 def cell_values(feature: Feature, table: Table) -> Array:
     """Return a column of numbers or dates, [N], with NaN for a missing cell."""
-    column = table.cells.column(feature.name)
+    column = feature.column_in(table)
     name = column.name
     advice = f'Correct it, pass --missing "{name}:WORD" if it means missing, or train with --ignore or --categorical.'
     return column.values(feature.quantity, table.rows, advice)
@@ -139,7 +149,7 @@ def may_be_novel(feature: Feature, table: Table) -> bool:
     """Return whether `novel_cells` can find any. It is quick, where many workers share a file."""
     if feature.kind == "category" or feature.possible:
         return True
-    return not feature.expects_gaps and table.cells.column(feature.name).remembered(_has_gaps)
+    return not feature.expects_gaps and feature.column_in(table).remembered(_has_gaps)
 
 
 def _has_gaps(column: Column) -> bool:
@@ -150,7 +160,7 @@ def novel_cells(feature: Feature, table: Table) -> Array:
     """Return a mask [N, 3] of the rows whose missing cell, category and number are unlike any in training."""
     found = np.zeros((3, len(table)), bool)
     if feature.kind == "category":
-        blank = table.cells.column(feature.name).blank[table.rows]
+        blank = feature.column_in(table).blank[table.rows]
         found[1] = not feature.expects_unlisted and (category_slots(feature, table, -1) < 0) & ~blank
     else:
         blank = np.isnan(values := cell_values(feature, table))
@@ -176,7 +186,7 @@ def rounded_range(low: float, high: float, digits: int) -> tuple[float, float]:
 
 def category_slots(feature: Feature, table: Table, rare: int) -> Index:
     """Return each row's index among the feature's own inputs, [N], or -1 for none. An unlisted category gets `rare`."""
-    words, codes = table.cells.column(feature.name).spellings
+    words, codes = feature.column_in(table).spellings
     inverse, present = pd.factorize(codes[table.rows])
     absent = feature.width - 1 if feature.missing else -1
     slots = [absent if at < 0 else feature.places.get(feature.listed(words[at]) or "", rare) for at in present.tolist()]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feduq.data.rows import Array
+from feduq.data.tables.column_names import key
 from feduq.data.tables.table import Table
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.feature import (
@@ -73,11 +74,13 @@ class TableEncoder(Encoder):
 
     def check_values(self, x: Table) -> None:
         for feature in self.features:
+            if feature.optional and key(feature.name) not in x.cells.columns:
+                warn(f'{x.cells.origin} has no column "{feature.name}", which is read as gaps.')
             if feature.kind != "category":
                 feature_values(feature, x)  # refuses a cell that is no number or date
             inputs = replace(feature, possible=(), flags_rare=False, declared=False)  # which leaves what has no input
             if may_be_novel(inputs, x) and len(found := np.argwhere(novel_cells(inputs, x))):
-                column, row = x.cells.column(feature.name), int(x.rows[found[0, 0]])
+                column, row = feature.column_in(x), int(x.rows[found[0, 0]])
                 where = f'{x.cells.origin}, row {x.cells.row_numbers[row]}, column "{column.name}"'
                 what = f"{column.cell(row)} is" if found[0, 1] else f"{where}: the cell is empty or marked as missing,"
                 warn(f"{what} unlike any value of that column in training.")

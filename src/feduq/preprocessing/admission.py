@@ -56,7 +56,7 @@ def _numbers(
     """Return the numbers and dates with wider bounds, and the alarms that remain."""
     if not numbers:
         return [], {}
-    plain = [Feature(own.name, own.kind, clock=own.clock) for own in numbers]
+    plain = [own.plain for own in numbers]
     encoder = TableEncoder.with_features(plain)
     filled, means, stds = pooled_moments(workers, InputMoments(encoder))
     found = pooled_distributions(

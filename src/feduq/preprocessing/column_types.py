@@ -12,6 +12,7 @@ from feduq.data.limits import check_limit
 from feduq.data.tables.column_names import digest, is_digest, key
 from feduq.data.tables.counters import counts_something
 from feduq.data.tables.identifiers import HARMLESS, ROW_NUMBER
+from feduq.data.tables.unit_columns import numbers_a_unit
 from feduq.encoders.feature import Feature, rounded_shares
 from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, nearest, warn_of_data
@@ -33,15 +34,18 @@ def infer_table_encoder(
     all_quantities: bool,
     of_targets: Query[Any],
     caution: Caution | None,
+    absent_as_gaps: bool,
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
     """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
 
     `of_targets` is the query that the caller asks next, which travels with the first ones here.
     """
-    columns, dropped, times = choose_columns(profiles, settings, all_quantities, binned or not settings.window)
+    dated = binned or not settings.window
+    columns, dropped, times = choose_columns(profiles, settings, all_quantities, dated, absent_as_gaps)
     rows = sum(profile.format.rows for profile in profiles.values())
     numeric = [column for column in columns if column.kind != "category"]
-    categorical = tuple(column.name for column in columns if column.kind == "category")
+    categories = {column.name: column for column in columns if column.kind == "category"}
+    categorical = tuple(categories)
     names, counted = CategoryNames(categorical, settings.min_rows), CategoryCounts(categorical)
     of_numbers: list[Query[Any]] = [number_moments(numeric, binned, times)] if numeric else []
     of_categories: list[Query[Any]] = [names, counted] if categorical else []
@@ -61,7 +65,7 @@ def infer_table_encoder(
                 else counts
             )
             words = {word for own in named for word in own.get(name, ())}
-            learnt[name] = _categorical(name, counts, words, rows, settings.min_rows)
+            learnt[name] = _categorical(categories[name], counts, words, rows, settings.min_rows)
         learnt |= with_rare_flagged(learnt, totals, rows, caution) if caution else {}
     dropped |= {column.name: why for column in columns if isinstance(why := learnt[column.name], str)}
     if (
@@ -83,12 +87,16 @@ def text_feature(profiles: Mapping[str, Profile], text: str) -> Feature:
 
 
 def choose_columns(
-    profiles: Mapping[str, Profile], settings: DataSettings, all_quantities: bool, dated: bool
+    profiles: Mapping[str, Profile],
+    settings: DataSettings,
+    all_quantities: bool,
+    dated: bool,
+    absent_as_gaps: bool = True,
 ) -> tuple[list[Feature], dict[str, str], dict[str, bool]]:
     """Return the input columns with their kinds, the dropped ones, and the `times` of `infer_numbers`.
 
-    The columns are sorted, whatever order a file has. See `Rules` for `all_quantities`. If `dated`, the parts of
-    the time are inputs.
+    The columns are sorted, whatever order a file has. See `Rules` for `all_quantities` and `absent_as_gaps`. If
+    `dated`, the parts of the time are inputs.
     """
     found: dict[str, dict[str, ColumnProfile]] = {}
     for worker, profile in profiles.items():
@@ -98,7 +106,7 @@ def choose_columns(
     _check_named(settings, names)
     columns, dropped, categorical = [], {}, {key(name) for name in settings.categorical}
     for name, shown in names.items():
-        parts = list(found[name].values())
+        parts, lacking = list(found[name].values()), [worker for worker in profiles if worker not in found[name]]
         clock = all_quantities and 2 * sum(part.times for part in parts) > sum(part.filled for part in parts)
         counter = all_quantities and is_followed(parts)
         quantity = (counter and counts_something(shown)) or (clock and not settings.window)
@@ -122,20 +130,19 @@ def choose_columns(
                 )
         elif settings.window and name not in (*categorical, key(settings.time or "")) and _kind(shown, parts) == "date":
             dropped[shown] = "a date beside the time"
-        elif lacking := [worker for worker in profiles if worker not in found[name]]:
+        elif lacking and (len(lacking) > len(parts) or _may_be_unit(parts) or not absent_as_gaps):
             dropped[shown] = f"absent at {listing(lacking, 3)}"
             warn_of_data(
                 f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.'
             )
-        elif clock and quantity and name not in categorical and not all(p.declared_categorical for p in parts):
-            columns.append(Feature(shown, "number", nonnegative=True, clock=True))
         else:
-            if twins := all_quantities and any(part.twin_codes for part in parts):
-                warn_of_data(f'"{shown}" has codes that differ only in leading zeros. They are different categories.')
-            kind = "category" if name in categorical or twins else _kind(shown, parts)
-            columns.append(
-                Feature(shown, kind, nonnegative=kind == "number" and not any(p.has_negatives for p in parts))
-            )
+            if lacking:
+                warn_of_data(
+                    f'The column "{shown}" is absent or has another name at {listing(lacking, 3)}, and counts as '
+                    "missing in all rows there."
+                )
+            feature = _feature(shown, parts, name in categorical, clock and quantity, all_quantities)
+            columns.append(replace(feature, optional=bool(lacking)))
     times = {name for name in names if name == key(settings.time or "") or moves_on([*found[name].values()])}
     times -= {key(own.name) for own in columns if own.kind == "number"}  # a counter has no parts, and is read as it is
     return columns, dropped, {names[name]: has_trend([*found[name].values()]) for name in times if settings.time}
@@ -173,6 +180,26 @@ def _reason_to_drop(parts: list[ColumnProfile], categorical: bool, quantity: boo
     return None
 
 
+def _may_be_unit(parts: list[ColumnProfile]) -> bool:
+    """Whether a column might be the time or the group, if every worker had it.
+
+    As a plain input it would let the model recognise the held-out rows, and its figures would be too good.
+    """
+    return numbers_a_unit(parts[0].name) or any(
+        2 * part.dates > part.filled or part.followed or part.numbered_units for part in parts
+    )
+
+
+def _feature(name: str, parts: list[ColumnProfile], categorical: bool, clock: bool, all_quantities: bool) -> Feature:
+    """Return a kept column with its kind. `categorical` is the user's word, and a `clock` holds times of day."""
+    if clock and not categorical and not all(part.declared_categorical for part in parts):
+        return Feature(name, "number", nonnegative=True, clock=True)
+    if twins := all_quantities and any(part.twin_codes for part in parts):
+        warn_of_data(f'"{name}" has codes that differ only in leading zeros. They are different categories.')
+    kind = "category" if categorical or twins else _kind(name, parts)
+    return Feature(name, kind, nonnegative=kind == "number" and not any(part.has_negatives for part in parts))
+
+
 def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "category"]:
     filled, numbers, dates = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
     if all(part.declared_categorical for part in parts):
@@ -186,20 +213,22 @@ def _kind(name: str, parts: list[ColumnProfile]) -> Literal["number", "date", "c
     return "category"
 
 
-def _categorical(name: str, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int) -> Feature | str:
+def _categorical(
+    column: Feature, counts: Mapping[str, int], words: set[str], rows: int, min_rows: int
+) -> Feature | str:
     """Return the feature for a categorical column, or the reason to drop it.
 
     `counts` holds the rows of each category by digest, and `words` the names that workers have told.
     """
     common = sorted(entry for entry, count in counts.items() if count >= min_rows and entry not in (WITHHELD, THIN))
-    check_limit("categories", len(common), f'The column "{name}"', "Pass --ignore for it.")
+    check_limit("categories", len(common), f'The column "{column.name}"', "Pass --ignore for it.")
     if not common:
         return f"no value has {min_rows} rows"
     names = {digest(word): word for word in words}
     categories = tuple(names.get(entry, entry) for entry in common)
     gaps, rare = rows - sum(counts.values()), sum(counts.values()) - sum(counts.get(own, 0) for own in (*common, THIN))
-    feature = Feature(
-        name, "category", gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
+    feature = replace(
+        column, missing=gaps > 0, categories=categories, rare=rare > 0, lone_gap=gaps == 1, lone_category=rare == 1
     )
     with_zeros = {word for word in words if is_padded(word) or is_digest(word)} - {*categories}
     feature = replace(feature, with_zeros=tuple(sorted(with_zeros)))

@@ -74,6 +74,7 @@ class Encoding:
     all_quantities: bool = True  # see `Rules`
     fixed_inputs: Sequence[str] | None = None  # if given, a group and a time are looked for among all other columns
     possible_values: bool = True  # see `Rules`
+    absent_as_gaps: bool = True  # see `Rules`
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -108,6 +109,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
             encoding.all_quantities,
             of_targets,
             caution,
+            encoding.absent_as_gaps,
         )
     elif given is None and encoding.standardise and not encoder.field_names:
         encoder = as_signals(encoder, settings) if encoding.signals else encoder
@@ -128,7 +130,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
                 "another site has enough of it."
             )
     if typed_by_hand and settings.partition is None:
-        warn_of_differences(workers, schema, worker_classes, settings, inferred=given is None)
+        warn_of_differences(workers, schema, worker_classes, len(profiles), settings, inferred=given is None)
     lacks_text = encoder.reads_table and "text" not in encoder.settings
     text = text_feature(profiles, settings.text) if settings.text and lacks_text else None
     fingerprints = {name: profile.fingerprint for name, profile in profiles.items()}

@@ -1,10 +1,12 @@
 """Warnings about a site whose rows do not look like the others'."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from feduq.config.settings import DataSettings
-from feduq.encoders.feature import Feature
+from feduq.data.holdout import ENOUGH_WORKERS
 from feduq.encoders.table import TableEncoder
 from feduq.errors import listing, warn_of_data
 from feduq.federation.protocol import Workers
@@ -12,6 +14,7 @@ from feduq.federation.queries import Statistic
 from feduq.schema.schema import Schema
 from feduq.statistics.counts import CategoryCounts, CategoryNames, LabelCounts
 from feduq.statistics.moments import InputMoments, TargetMoments
+from feduq.statistics.site_coding import CodingVotes, OwnCoding
 from feduq.statistics.site_comparison import (
     TARGET,
     Findings,
@@ -26,14 +29,19 @@ _MOST_SITES = 4  # that get a warning of one kind
 
 
 def warn_of_differences(
-    workers: Workers, schema: Schema, class_counts: Mapping[str, list[int]], settings: DataSettings, inferred: bool
+    workers: Workers,
+    schema: Schema,
+    class_counts: Mapping[str, list[int]],
+    sites: int,
+    settings: DataSettings,
+    inferred: bool,
 ) -> None:
-    """Compare the workers' labels and, if the schema was `inferred` from them, their columns."""
+    """Compare the workers' labels and coding and, if the schema was `inferred` from them, their other values."""
     features = schema.features if inferred else ()
     categorical = tuple(feature.name for feature in features if feature.kind == "category")
     # As the schema's own query had them, whose replies real sites then need not send again.
     numbers = TableEncoder.with_features(
-        [Feature(f.name, f.kind, nonnegative=f.nonnegative, clock=f.clock) for f in features if f.kind != "category"]
+        [replace(f.plain, nonnegative=f.nonnegative) for f in features if f.kind != "category"]
     )
     # A worker that is one patient or one machine is expected to have its own level of the target.
     by_level, classes = schema.task.labels_are == "quantities" and not settings.worker_column, schema.task.label_classes
@@ -50,6 +58,22 @@ def warn_of_differences(
         for site, found in odd_units([TARGET], workers.by_worker(TargetMoments())).items() if by_level else ():
             units.setdefault(site, {}).update(found)
     _warn(units, labels, categories, settings.target or "y")
+    _warn_of_coding(_odd_coding(workers, schema, sites), units, settings.event or settings.target or "y")
+
+
+def _odd_coding(workers: Workers, schema: Schema, sites: int) -> dict[str, list[str]]:
+    """Return, by site, the columns whose codes it finds shifted, and `TARGET` if it finds its outcome reversed."""
+    features = [own for own in schema.features if own.kind in ("number", "category")]
+    if sites < 2 or not features:
+        return {}
+    # Many workers may each be one patient or one machine, in which a quantity takes its own course.
+    task = None if schema.task.labels_are == "quantities" and sites >= ENOUGH_WORKERS else schema.task
+    ballot = CodingVotes(tuple(replace(own.plain, categories=own.categories) for own in features), task)
+    told = workers.by_worker(OwnCoding(ballot, workers.total(ballot), sites))
+    found = {site: set(own.coding) for site, own in told.items()}
+    if sites == 2:  # either may be the one that is right
+        found = {" or ".join(found): set(chain(*found.values()))}
+    return {site: [name for name in (TARGET, *ballot.reads_columns) if name in own] for site, own in found.items()}
 
 
 def _as_sites_find(
@@ -97,6 +121,30 @@ def _warn(units: Findings, labels: Findings, categories: Findings, target: str) 
     _warn_of_some(
         {site: f"At {site}, {clauses(found)}. {unit}" for site, found in units.items()},
         f"The unit or the coding of {columns} may differ",
+    )
+
+
+def _warn_of_coding(coding: Mapping[str, list[str]], units: Findings, outcome: str) -> None:
+    """Warn of reversed outcomes, and of shifted codes in the columns that have had no warning of their `units`."""
+    _warn_of_some(
+        {
+            site: f'At {site}, "{outcome}" rises with the columns with which it falls elsewhere. Is its '
+            "coding reversed? If so, correct it and train again."
+            for site, names in coding.items()
+            if TARGET in names
+        },
+        f'The coding of "{outcome}" may be reversed',
+    )
+    said = {TARGET, *chain(*units.values())}
+    shifted = {site: [f'"{name}"' for name in names if name not in said] for site, names in coding.items()}
+    _warn_of_some(
+        {
+            site: f"At {site}, the codes of {listing(names)} seem shifted against the other sites', as 0 to 3 are "
+            "against 1 to 4. If so, correct the coding and train again."
+            for site, names in shifted.items()
+            if names
+        },
+        f"The codes of {listing(dict.fromkeys(chain(*shifted.values())))} may be shifted by one",
     )
 
 

@@ -167,7 +167,7 @@ class CategoryNames(_CommonWords):
             common = [word for word, count in _count_words(worker, name).items() if count >= least]
             check_limit("categories", len(common), f'{table.cells.origin}, column "{name}",', "Pass --ignore for it.")
             # Many different words may be people who come often, whatever the column is called.
-            named = len(table.cells.column(name).words[0]) <= _MOST_NAMED
+            named = len(table.cells.column(name, optional=True).words[0]) <= _MOST_NAMED
             padded = {word for word, count in _count_padded(table, name).items() if count >= least} - {*common}
             result[name] = sorted([*common, *padded] if named else map(digest, padded))
         return result
@@ -175,11 +175,11 @@ class CategoryNames(_CommonWords):
 
 def _count_words(worker: WorkerData, name: str) -> Counter[str]:
     table = worker.rows.x
-    return _counted(table, *table.cells.column(name).told_words(worker.min_rows))
+    return _counted(table, *table.cells.column(name, optional=True).told_words(worker.min_rows))
 
 
 def _count_padded(table: Table, name: str) -> dict[str, int]:
-    column = table.cells.column(name)
+    column = table.cells.column(name, optional=True)
     counts = _counted(table, *column.spellings) if column.padded else Counter[str]()
     return {word: count for word, count in counts.items() if is_padded(word)}
 

@@ -136,6 +136,10 @@ class Profile:
     declared_categorical: bool  # the target, by the user or the file's format
     columns: dict[str, ColumnProfile]  # by key
 
+    def filled(self, name: str) -> int:
+        """Return the filled cells of a column, which the worker may lack."""
+        return self.columns.get(key(name), ColumnProfile(name)).filled
+
 
 @dataclass(frozen=True)
 class DataProfile(Query[Profile]):

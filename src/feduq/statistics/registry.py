@@ -34,6 +34,7 @@ from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistog
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
 from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, FoldSums, HeadSums
+from feduq.statistics.site_coding import CodingVotes, OwnCoding
 from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.statistics.window_sums import WindowSums
@@ -49,6 +50,8 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,
     "own_differences": OwnDifferences,
+    "coding_votes": CodingVotes,
+    "own_coding": OwnCoding,
     "target_moments": TargetMoments,
     "input_moments": InputMoments,
     "target_histogram": TargetHistogram,

@@ -5,7 +5,7 @@ Under masks nobody has those side by side, so each site compares its own with th
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -32,6 +32,7 @@ class Differences:
     units: dict[str, str]
     labels: dict[str, str]
     categories: dict[str, str]
+    coding: dict[str, str] = field(default_factory=dict)
 
     def without_figures(self) -> "Differences":
         """Return only the names of the columns."""

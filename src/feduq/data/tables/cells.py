@@ -60,11 +60,16 @@ class Cells:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
-    def column(self, name: str) -> Column:
-        """Return the column of that name, whatever its case or padding, or refuse a name that the table lacks."""
-        if key(name) not in self.columns:
+    def column(self, name: str, optional: bool = False) -> Column:
+        """Return the column of that name, whatever its case or padding.
+
+        A name that the table lacks is refused or, if it is `optional`, gives a column of gaps.
+        """
+        if key(name) in self.columns:
+            return self.columns[key(name)]
+        if not optional:
             raise no_column(self.origin, name, [column.name for column in self.columns.values()])
-        return self.columns[key(name)]
+        return self.remembered(_gaps, name)
 
     def remembered(self, find: Callable[..., Found], *arguments: object) -> Found:
         """Return `find(self, *arguments)`, which is computed once for all the workers that share the table."""
@@ -82,6 +87,10 @@ class Cells:
         return {
             name: column.parsed(quantity).proven for name, column in self.columns.items() if column.mostly(quantity)
         }
+
+
+def _gaps(cells: Cells, name: str) -> Column:
+    return Column(cells, name, pa.nulls(len(cells), pa.large_string()))
 
 
 def is_private(settings: DataSettings) -> bool:
