@@ -38,15 +38,15 @@ def describe_rows(workers: Workers, settings: Settings) -> Entry:
         raise FeduqError("describe needs tables, whose columns have names. These rows are arrays or images.")
     if sum(sizes.values()) < settings.min_rows:
         raise FeduqError(f"There are fewer rows than min_rows, which is {settings.min_rows}, so nothing can be shown.")
-    sites, first = Sites.of(workers, sizes, settings.min_rows), next(iter(profiles.values())).columns
+    sites = Sites.of(workers, sizes, settings.min_rows)
+    order = [*dict.fromkeys(name for own in profiles.values() for name in own.columns)]
     features, left_out, _ = choose_columns(profiles, settings, all_quantities=True, dated=True)
     named = non_input_keys(settings)
     for name, column in (item for own in profiles.values() for item in own.columns.items()):
         if not column.is_input and name not in named:
             left_out[column.name] = "a site's own target"
     filled = {
-        own.name: np.array(sites.joined({name: p.columns[key(own.name)].filled for name, p in profiles.items()}))
-        for own in features
+        own.name: np.array(sites.joined({name: p.filled(own.name) for name, p in profiles.items()})) for own in features
     }
     outcome, survival, target = [], None, settings.target
     if target and isinstance(target_query(choose_task(profiles, settings, None)), LabelCounts):
@@ -65,7 +65,7 @@ def describe_rows(workers: Workers, settings: Settings) -> Entry:
     entries |= _categories(sites, [own for own in features if own.name not in entries], filled)
     left_out |= {own.name: "no value may be named" for own in features if own.name not in entries}
     outcome += [entries.pop(target)] if target in entries else []
-    columns = [entries[name] for name in sorted(entries, key=lambda name: [*first].index(key(name)))]
+    columns = [entries[name] for name in sorted(entries, key=lambda name: order.index(key(name)))]
     _mark([*outcome, *columns])
     rows = sites.by_part([{"rows": int(size)} for size in (*sites.rows, sites.rows.sum())])
     facts = {"format": FORMAT, "min_rows": settings.min_rows, "masked": bool(workers.roster), "rows": rows}

@@ -51,7 +51,7 @@ def _of_inputs(x: Any, columns: Columns) -> Array:
         # Columns that are named by their places are a matrix, and give the keys of its array.
         matrix = {own[:2] for own in inputs} == {(str(place), "number") for place in range(len(inputs))}
         for name, kind, mean, std in inputs:
-            column = x.cells.column(name)
+            column = x.cells.column(name, optional=True)  # the schema refuses a table that must have it
             if kind in QUANTITIES:
                 values = column.values(kind, x.rows, "Correct it.")
                 own = _of_numbers(np.where(abs(values - mean) > _WILD * std, np.inf, values))

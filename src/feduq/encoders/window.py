@@ -155,7 +155,7 @@ class WindowEncoder(TableEncoder):
     def gaps_and_repeats(self, feature: Feature, covered: Table, windows: Windows) -> Array:
         """Count a column's empty cells in each window, and its numbers that equal the one before: [2, N]."""
         if feature.kind == "category":
-            gaps = windows.count(covered.cells.column(feature.name).blank[covered.rows])
+            gaps = windows.count(feature.column_in(covered).blank[covered.rows])
             return np.stack([gaps, 0 * gaps])
         values = cell_values(feature, covered)
         repeats = (np.diff(values, prepend=np.nan) == 0) & (feature.kind == "number")
@@ -176,7 +176,7 @@ class WindowEncoder(TableEncoder):
         covered, windows = self.windows(x)
         found = (windows.length < self.window) | ~np.isnan(self._odd_rates(x, windows))
         for feature in self.features:
-            if x.cells.column(feature.name).void[covered.rows].any():
+            if feature.column_in(x).void[covered.rows].any():
                 found |= self.gaps_and_repeats(feature, covered, windows)[0] > self.limits(feature)[0]
         return np.asarray(found)
 

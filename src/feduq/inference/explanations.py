@@ -52,7 +52,7 @@ class Explainer:
 
     def texts(self, x: Table, answers: Prediction) -> list[str]:
         """Return each row's largest parts in words, with its values. The last entry sums the others."""
-        cells = [map(_shown, x.cells.column(name).raw.take(x.rows).to_pylist()) for name in self.columns]
+        cells = [map(_shown, x.cells.column(name, optional=True).raw.take(x.rows).to_pylist()) for name in self.columns]
         texts, names = [], self._model.schema.task.explained_names(answers)
         for scale, parts, values in zip(names, self.parts(x), zip(*cells, strict=True), strict=True):
             order = np.argsort(-np.abs(parts), kind="stable")

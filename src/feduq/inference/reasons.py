@@ -125,7 +125,7 @@ class Reasons:
     def _phrases(self, feature: Feature, table: Table, novel: Array) -> tuple[list[str], Array]:
         """Return each row's cell in words, with the usual values, and a mask of the rows whose cell is a usual one."""
         if feature.kind == "category":
-            words, codes = table.cells.column(feature.name).words
+            words, codes = feature.column_in(table).words
             texts = ["empty" if code < 0 else tidy(str(words[code]))[:40] for code in codes[table.rows].tolist()]
             usual = self._usual_categories[feature]
             spelt = {feature.listed(word): tidy(str(word)) for word in words[:_MOST_SPELT]}

@@ -70,14 +70,14 @@ def column_values(encoder: Encoder, features: Collection[Feature], x: Any) -> It
 
 def spellings(feature: Feature, table: Table) -> dict[str, str]:
     """Return how the table spells a column's categories, which the model knows only in lower case or by digest."""
-    words = table.cells.column(feature.name).words[0][:_MOST_SPELT]
+    words = feature.column_in(table).words[0][:_MOST_SPELT]
     known = {name: tidy(str(word)) for word in words for name in (category(word), digest(category(word)))}
     return {name: word for name, word in known.items() if name in feature.places}
 
 
 def unlisted_values(feature: Feature, table: Table, earlier: Counter[str]) -> Counter[str]:
     """Count the commonest values that are none of the column's categories, together with the `earlier` counts."""
-    words, codes = table.cells.column(feature.name).spellings
+    words, codes = feature.column_in(table).spellings
     counts, found = np.bincount(codes[table.rows] + 1, minlength=len(words) + 1), Counter(earlier)
     found[EMPTY] += 0 if feature.missing else int(counts[0])
     for at in np.argsort(-counts[1:], kind="stable")[:_MOST_SPELT]:

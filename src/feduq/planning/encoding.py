@@ -130,7 +130,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
     ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
-    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, rules.possible_values)
+    later = rules.possible_values, rules.absent_as_gaps
+    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, *later)
 
 
 def _takes_summaries(arguments: Arguments, settings: Settings) -> bool:

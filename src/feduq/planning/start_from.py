@@ -14,7 +14,6 @@ from feduq.checkpoints.migrations import Rules
 from feduq.config.config_file import unfit_optimizers
 from feduq.config.settings import DECISIONS, FIELDS, OWN, READING, SHAPING, parse_settings
 from feduq.data.tables.column_names import key
-from feduq.encoders.feature import Feature
 from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
@@ -131,7 +130,7 @@ def with_wider_scales(schema: Schema, workers: Workers, min_rows: int) -> Schema
     numbers = [own for own in schema.features if own.kind == "number" and own.limit > _WIDER]
     if not numbers:
         return schema
-    plain = TableEncoder.with_features([Feature(own.name, "number", clock=own.clock) for own in numbers])
+    plain = TableEncoder.with_features([own.plain for own in numbers])
     _, mean, std = pooled_moments(workers, InputMoments(plain))
     centres, most = np.array([own.mean for own in numbers]), np.array([_WIDER * own.std for own in numbers])
     if (np.hypot(std, mean - centres) <= most).all():

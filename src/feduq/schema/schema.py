@@ -55,9 +55,7 @@ class Schema:
                 hint = " Images are uint8, and a single one needs x[None]." if wants_image else ""
                 raise Refusal(f"{rows.origin} {problem}{hint}", f"It {problem}")
             for feature in self.features:
-                if feature.kind == "category" and (
-                    altered := x.cells.column(feature.name).remembered(AlteredCodes(feature))
-                ):
+                if feature.kind == "category" and (altered := feature.column_in(x).remembered(AlteredCodes(feature))):
                     if strict and altered.certain:
                         raise FeduqError(altered.message)
                     warn(altered.message)

@@ -27,10 +27,11 @@ class InputColumn:
     kind: Literal["number", "date", "category", "text"]
     marks: tuple[str, ...]  # the user's words for a missing cell
     clock: bool = False  # see `Feature`
+    optional: bool = False  # the same
 
     def values(self, table: Table) -> Array:
         """Return the column for all rows of a table's cells, as the file takes it."""
-        column, rows = table.cells.column(self.name), np.arange(len(table.cells))
+        column, rows = table.cells.column(self.name, self.optional), np.arange(len(table.cells))
         if self.kind in ("number", "date"):
             return column.values(
                 "time" if self.clock else "date" if self.kind == "date" else "number", rows, "Correct it."
@@ -55,7 +56,9 @@ def input_columns(model: TrainedModel) -> dict[str, InputColumn]:
         if input_name != name:
             warn(f'"{name}" is the name of an output, so the input for that column is "{input_name}".')
         clock = any(own.clock and own.name == name for own in model.schema.features)
-        columns[own_key] = InputColumn(name, input_name, kind, tuple(cells.column(name).missing_marks()), clock)
+        optional = any(own.optional and own.name == name for own in model.schema.features)
+        marks = tuple(cells.column(name).missing_marks())
+        columns[own_key] = InputColumn(name, input_name, kind, marks, clock, optional)
     return columns
 
 
@@ -65,7 +68,7 @@ def category_names(feature: Feature, table: Table | None) -> list[str | None]:
     A name that is not found there is None.
     """
     hashed = any(map(is_digest, feature.categories))
-    words = table.cells.column(feature.name).spellings[0] if hashed and table is not None else []
+    words = feature.column_in(table).spellings[0] if hashed and table is not None else []
     seen = {digest(name): name for word in words for name in paddings(category(word))}
     return [seen.get(name) if is_digest(name) else name for name in feature.categories]
 
