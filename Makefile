@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda
 
-.PHONY: install demo test lint generate docs
+.PHONY: install demo test lint generate docs check-gpu
 
 install: .venv/installed
 
@@ -16,6 +17,11 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# The speed table follows also where a job fails, but not where the device cannot be used.
+check-gpu: install
+	@$(BIN)/python scripts/check_gpu.py $(DEVICE); status=$$?; \
+	[ $$status = 2 ] || $(BIN)/python benchmarks/speed/run.py --no-peers --device $(DEVICE) || status=1; exit $$status
 
 lint: install
 	$(BIN)/ruff check .

@@ -70,6 +70,7 @@ class Case:
     rounds: int  # that are timed at a go
     present: int | None = None  # workers in a round, if not all
     dirichlet: float | None = None  # of the workers' sizes
+    device: str = "cpu"
 
     def data(self):
         """One (x, y) of tensors for each worker. The labels are a linear function of the random input."""

@@ -1,6 +1,6 @@
 """Seconds a round for feduq, a plain PyTorch loop, pfl, Flower's simulation and the limit, in one run.
 
-Usage: python benchmarks/speed/run.py [CASE ...] [--passes 3] [--no-peers]
+Usage: python benchmarks/speed/run.py [CASE ...] [--passes 3] [--no-peers] [--device cpu]
 `benchmarks/speed/peers.sh` makes the peers' environments. Run it on an idle machine.
 """
 
@@ -25,7 +25,9 @@ CONTENDERS = {"plain": plain, "limit": limit, "feduq": with_feduq, "loop": parti
 def timed(contender, case, data, rounds):
     """Whole rounds count. feduq reports the time of its own, since a fit also sets up and measures the distance."""
     began = time.perf_counter()
-    return (contender(case, data, rounds) or time.perf_counter() - began) / rounds
+    own = contender(case, data, rounds)
+    torch.zeros(1, device=case.device).item()  # waits for a GPU to finish
+    return (own or time.perf_counter() - began) / rounds
 
 
 def peer(name, key):
@@ -34,8 +36,8 @@ def peer(name, key):
     return json.loads(done.stdout.splitlines()[-1])["seconds"]
 
 
-def measure(key, passes, peers):
-    case = CASES[key]
+def measure(key, passes, peers, device):
+    case = replace(CASES[key], device=device)
     data = case.data()
     few = [(torch.randn(2 * case.batch, *case.shape), torch.arange(2 * case.batch) % 10)] * 2
     for contender in CONTENDERS.values():
@@ -53,12 +55,13 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--device", default="cpu", help="of all contenders but the peers")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # these runs are too short to learn
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     print("| Workload | Plain loop | pfl | Flower | feduq, `loop` | feduq | Limit | Against plain | Against limit |")
     for key in options.cases:
-        s = measure(key, options.passes, not options.no_peers)
+        s = measure(key, options.passes, not options.no_peers, options.device)
         cells = [f"{1000 * s[n]:,.0f}" if n in s else "" for n in ("plain", "pfl", "flower", "loop", "feduq")]
         ratios = f"{1000 * s['limit']:,.1f} | {s['plain'] / s['feduq']:.2f}× | {s['feduq'] / s['limit']:.2f}"
         print(f"| {CASES[key].title} | {' | '.join(cells)} | {ratios} |", flush=True)

@@ -1,5 +1,6 @@
 import csv
 import io
+import subprocess
 import sys
 from itertools import compress
 
@@ -89,3 +90,25 @@ def test_labels_are_spelt_as_python_spells_them(cli, tmp_path, labels):
     rows, expected = list(csv.DictReader(io.StringIO(cli("predict model new.csv")[1]))), predictor.predict(frame)
     assert [row["prediction"] for row in rows] == list(map(str, expected.labels.tolist()))
     assert [row["set"] for row in rows] == ["|".join(map(str, compress(labels, held))) for held in expected.sets]
+
+
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+def test_answers_have_seven_digits_and_more_only_where_the_std_needs_them(cli, tmp_path, offset):
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    predictor = feduq.fit("linear", (x, offset + x @ [1e-3, 2e-3]), workers=2, rounds=1)
+    predictor.save(tmp_path / "model")
+    np.savez(tmp_path / "new.npz", x=x)
+    printed, exact = pd.read_csv(io.StringIO(cli("predict model new.npz")[1]), dtype=str), predictor.predict(x)
+    for name, values in {"prediction": exact.mean, "lower": exact.lower, "upper": exact.upper}.items():
+        assert (np.abs(printed[name].astype(float) - values) <= 1e-3 * exact.std).all()
+    assert printed["std"].astype(float).tolist() == [float(f"{value:.7g}") for value in exact.std]
+    assert printed["distance"].str.replace(".", "").str.lstrip("0").str.len().max() == 7
+
+
+def test_predict_imports_no_library_that_only_training_needs(tmp_path):
+    frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=200), "y": [0, 1] * 100})
+    feduq.fit("mlp", frame, target="y", workers=2, rounds=1).save(tmp_path / "model")
+    frame[:1].to_csv(tmp_path / "new.csv", index=False)
+    code = "import sys; from feduq.cli.main import run; run(['predict', 'model', 'new.csv']); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert {"torch", "sklearn", "scipy.stats", "scipy.special", "matplotlib"} & set(done.stdout.split()) == {"torch"}

@@ -8,7 +8,9 @@ from other_device import other_device
 from samples import blobs, sites
 
 import feduq
+from feduq.inference.predictor import unwrap
 from feduq.methods.registry import METHODS
+from feduq.models import network
 from feduq.models.vmap_check import without_tf32
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -100,3 +102,20 @@ def test_masked_sums_need_no_float64_on_the_device(method):
     with other_device(float64=False) as device:
         found = feduq.fit("linear", (x, y), device=device, dropout=0, **settings).state_dicts()
         torch.testing.assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("data", "more", "kind"),
+    [
+        (table(60, False), {"target": "y"}, "cpu"),
+        (table(60, False), {"target": "y", "hidden": (1024, 1024)}, "meta"),
+        (images(30), {"width": 2}, "meta"),
+    ],
+)
+def test_auto_leaves_a_small_table_model_on_the_cpu(monkeypatch, data, more, kind):
+    trained = unwrap(feduq.fit("auto", data, workers=2, rounds=1, method="global", calibration_share=0, **more))
+    with other_device() as device:
+        monkeypatch.setattr(network, "choose_device", lambda name: torch.device(device))
+        parts = trained.record.setup.model, None, trained.schema
+        assert network.network_on("auto", *parts).device.type == kind
+        assert network.network_on(device, *parts).device.type == "meta"

@@ -80,6 +80,11 @@ class Encoder(ABC):
         """
         return x
 
+    @property
+    def look_up(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        """A quicker way from the input, a weight and a bias to a linear layer's output on what `expand` gives."""
+        return None
+
     def backbone_features(self, x: Tensor, module: Any) -> Tensor:
         """Under `lora`, turn what the module gets into what its head gets, by running `module` as the backbone."""
         raise NotImplementedError

@@ -5,7 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_MANY_IN_ALL, _MANY_EACH = 512, 16  # bins, from which a look-up is quicker than the dense product
 
 
 class PiecewiseLinear:
@@ -28,6 +31,34 @@ class PiecewiseLinear:
         of_bins = source.long(), low, slope, at_mean, -at_mean, height - at_mean
         source, *parts = map(torch.cat, zip(own, of_bins, strict=True))
         self._tensors = {source.device: (source, *(part.float() for part in (ends, *parts)))}
+
+        self._counts = [len(edges) - 1 for edges, _ in bins.values() if len(edges) > 1]
+        self._heights = height.float()
+
+    @property
+    def has_many(self) -> bool:
+        """Whether `looked_up` is the quicker way to a linear layer's output."""
+        return sum(self._counts) >= max(_MANY_IN_ALL, _MANY_EACH * len(self._counts))
+
+    def looked_up(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Return `F.linear(self(x), weight, bias)` for rows on the CPU, without making the bins.
+
+        The bins below a value are full and those above it empty. So a column adds a running sum of its bins' weights,
+        which is looked up at the edges on either side of the value, and interpolated.
+        """
+        source, limits, low, slope, at_mean, _, _ = self._on(x.device)
+        counts, inputs = torch.tensor(self._counts), len(limits)
+        real = (steps := torch.arange(max(self._counts))) < counts[:, None]
+        bins = (counts.cumsum(0) - counts)[:, None] + steps * real  # [columns, the most bins]
+        heights, places = self._heights[bins], inputs + bins
+        sums = F.pad((weight.T[places] * heights[..., None]).cumsum(1), (0, 0, 1, 0))
+        values, lows = x.T[source[places[:, 0]]], low[places].masked_fill(~real, torch.inf)
+        found = torch.searchsorted(lows, values.contiguous()).sub_(1).clamp_(min=0)
+        shares = ((values - lows.gather(1, found)) * (slope[places] / heights).gather(1, found)).clamp_(0, 1).T
+        below = found.T + sums.shape[1] * torch.arange(len(sums))
+        sides, weights = torch.cat([below, below + 1], 1), torch.cat([1 - shares, shares], 1)
+        of_bins = F.embedding_bag(sides, sums.flatten(0, 1), mode="sum", per_sample_weights=weights)
+        return of_bins.add_(F.linear(self.cut_off(x), weight[:, :inputs], bias - weight @ at_mean))
 
     def __call__(self, x: Tensor) -> Tensor:
         source, _, low, slope, at_mean, least, most = self._on(x.device)

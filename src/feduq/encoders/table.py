@@ -120,6 +120,10 @@ class TableEncoder(Encoder):
     def expand(self, x: Tensor) -> Tensor:
         return self._bins(x) if self.expands else x
 
+    @property
+    def look_up(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        return self._bins.looked_up if self.kind == "table" and self.expands and self._bins.has_many else None
+
     def winsorised(self, x: Tensor) -> Tensor:
         return self._bins.cut_off(x) if self.expands else x
 

@@ -52,9 +52,8 @@ def answer_tables(
                 columns[heading] = values[start : start + len(part)]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
             columns[_free_name("reason", "status_", columns)] = reasons
-            statuses.update(
-                {own["values"]: own["counts"] for own in columns["status"].drop_null().value_counts().to_pylist()}
-            )
+            names, counts = columns["status"].drop_null().value_counts().flatten()
+            statuses.update(dict(zip(names.to_pylist(), counts.to_pylist(), strict=True)))
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
             start, done = start + len(part), done + len(part)
     log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +54,7 @@ class Network:
         # Without this block, faulting the activations' pages in again can take half of every step.
         torch.empty(31 * 2**20, dtype=torch.uint8)
         self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
+        self._is_mlp = own is None and spec.name == "mlp"
         self.own_link, self._pinned = link, list[str]()
         self.module = self._build(0, 0).to(device)
         self.layout = Layout(self.module, self._pinned)
@@ -130,6 +131,18 @@ class Network:
             raise FeduqError(f"{origin} does not fit the model: {listing(problems, 4)}.")
         module.load_state_dict(state_dict, strict=False)
         return self._read(module)
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether this is the `mlp`, and `outputs` lets its first layer look a table's many bins up."""
+        return self._is_mlp and self.device.type == "cpu" and self.schema.encoder.look_up is not None
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Return the module's outputs for the network's input."""
+        if not (self.looks_up and (look_up := self.schema.encoder.look_up)):
+            return cast(Tensor, self.module(x))
+        _, first, *others = self.module.children()
+        return cast(Tensor, nn.Sequential(*others)(look_up(x, *first.parameters())))
 
     @cached_property
     def batch_norms(self) -> dict[str, _BatchNorm]:

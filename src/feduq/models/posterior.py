@@ -69,7 +69,8 @@ class Sampler:
 
     def __init__(self, network: Network, posterior: Posterior) -> None:
         self.network, self.posterior = network, posterior
-        self._stacked = Stacked(network.module, network.layout) if for_prediction(network) else None
+        stacks = not network.looks_up and for_prediction(network)
+        self._stacked = Stacked(network.module, network.layout) if stacks else None
 
     @property
     def rows_at_once(self) -> int:
@@ -153,7 +154,7 @@ class Sampler:
         outputs = []
         for place in range(len(states)):
             layout.write(network.module, states[place])
-            outputs.append(network.module(x.clone()))
+            outputs.append(network.outputs(x.clone()))
         return torch.stack(outputs).reshape(shape)
 
     @cached_property
