@@ -259,6 +259,7 @@ def evaluate(
     scores: Mapping[str, Score] | None = None,
     target: str | None = None,
     federation: Folder | None = None,
+    sites: str | Sequence[str] | None = None,
     fgsm: float | None = None,
 ) -> dict[str, Any]:
     """Judge a trained model on test rows and unfamiliar input.
@@ -270,6 +271,7 @@ def evaluate(
         scores: More uncertainty scores, as for `fit`.
         target: A table's column of labels, where it is not the one that the predictor was trained on.
         federation: A coordinator's folder. Its sites' own test rows then take the place of `test`.
+        sites: Those of its sites that take part. Default: all.
         fgsm: Also attack the test rows by a step of this size, and judge them as one more unfamiliar set.
 
     Returns:
@@ -282,7 +284,9 @@ def evaluate(
             raise FeduqError(
                 "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
             )
-        return evaluate_at_sites(unwrap(predictor), Path(federation), ood, given).runs[0]
+        return evaluate_at_sites(unwrap(predictor), Path(federation), ood, given | {"sites": sites}).runs[0]
+    if sites:
+        raise FeduqError("sites chooses among real sites. Pass federation, or leave it out.")
     if isinstance(predictor, Predictor):
         model = unwrap(predictor)
         check_scores(scores, model.schema.task.outputs)

@@ -36,7 +36,7 @@ _LEFT_OUT = {
     **dict.fromkeys(("methods", "repeats", "test_share", "folds", "fgsm"), "It fits one model, and judges none"),
     **dict.fromkeys(("columns", "image_size"), "It reads no files"),
     **dict.fromkeys(("window", "stride", "horizon"), "It gives one answer for each row"),
-    **dict.fromkeys(("min_workers", "round_timeout"), "It runs in simulation"),
+    **dict.fromkeys(("sites", "min_workers", "round_timeout"), "It runs in simulation"),
     "task": "Its class says the task",
     "random_state": "Use seed",
 }

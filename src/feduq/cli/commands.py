@@ -28,7 +28,7 @@ else:
     _READ = ("columns", "missing", "decimal", "date_order")
     ReadingFlags, EvaluateFlags = (
         flags(only=_READ),
-        flags(only=(*_READ, "fgsm", "show_images", "min_workers", "round_timeout", "secure")),
+        flags(only=(*_READ, "fgsm", "show_images", "sites", "min_workers", "round_timeout", "secure")),
     )
 
 Train = Annotated[list[str] | None, basic("Training rows. One is split among --workers; several are one worker each.")]
@@ -222,6 +222,8 @@ def evaluate(
     federation = federation or (None if values.get("test") else values.get("federation"))
     if federation and test:
         raise FeduqError("--federation judges the model on the sites' test rows. Pass it or --test, not both.")
+    if settings and settings.sites and not federation:
+        raise FeduqError("--sites chooses among real sites. Pass --federation, or leave it out.")
     if not (values.get("test") or federation):
         raise FeduqError("There is nothing to judge the model on. Pass --test or --federation.")
     check_folder(out, overwrite, "model.json")
@@ -234,7 +236,7 @@ def evaluate(
         {name: values.get(name) for name in (*READING, "fgsm", "show_images")},
     )
     if federation:
-        waiting = {name: values.get(name) for name in ("min_workers", "round_timeout", "secure")}
+        waiting = {name: values.get(name) for name in ("sites", "min_workers", "round_timeout", "secure")}
         results = evaluate_at_sites(trained, Path(federation), values.get("ood"), reading | waiting)
     else:
         results = evaluate_here(trained, values["test"], values.get("ood"), reading)

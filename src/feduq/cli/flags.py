@@ -98,7 +98,7 @@ def merged(config: Path | None, given: Any, **others: Any) -> dict[str, Any]:
     if values.keys() & changed & {"train", "test", "ood"}:  # it allowed only its own images to be shown
         values.pop("show_images", None)
     if train:
-        values.pop("federation", None)
+        values = {name: value for name, value in values.items() if name not in ("federation", "sites")}
     if "workers" in chosen and 1 < chosen["workers"] < values.get("members", 0):
         del values["members"]
     return values | chosen

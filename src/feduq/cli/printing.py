@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from contextvars import ContextVar
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
@@ -21,10 +23,23 @@ if TYPE_CHECKING:
     from feduq.evaluation.results import Results
     from feduq.report.comparison import Comparison, Validation
 
+_timed = ContextVar("timed", default=False)
+
 
 def say(message: str) -> None:
     """Print a message to standard error, without the control characters that a label or a file's name may hold."""
-    print(_printable(message), file=sys.stderr)
+    time = f"{datetime.now().astimezone().isoformat(timespec='seconds')} " if _timed.get() else ""
+    print(time + _printable(message).replace("\n", f"\n{time}"), file=sys.stderr)
+
+
+@contextmanager
+def with_times() -> Iterator[None]:
+    """Begin each line that the block says with the time, as a service's log needs."""
+    token = _timed.set(True)
+    try:
+        yield
+    finally:
+        _timed.reset(token)
 
 
 def show(text: str) -> None:

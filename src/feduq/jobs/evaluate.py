@@ -59,7 +59,8 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     if settings.fgsm:
         raise FeduqError("fgsm attacks test rows that are here. Pass --test in place of --federation.")
     settings = with_masks_chosen(settings, federation, "evaluate")
-    config = {key: value for key, value in record.config.items() if key not in ("train", "test", "ood", "secure")}
+    config = {k: v for k, v in record.config.items() if k not in ("train", "test", "ood", "secure", "sites")}
+    config |= {"sites": list(settings.sites)} if settings.sites else {}
     config |= {} if settings.secure is None else {"secure": settings.secure}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
     with collect_warnings() as said:

@@ -249,6 +249,8 @@ def _federation(given: dict[str, Any], data: Any, own_code: bool) -> Path | None
     if (path is None) == (data is None):
         raise FeduqError("Give either training data or a federation, whose sites hold their own.")
     if path is None:
+        if given.get("sites"):
+            raise FeduqError("sites chooses among a federation's real sites. In a simulation, give only their data.")
         return None
     if not isinstance(path, str | PathLike):
         raise FeduqError("federation names the folder that feduq deploy init made.")
