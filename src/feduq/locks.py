@@ -8,18 +8,32 @@ from filelock import FileLock, Timeout
 
 from feduq.errors import FeduqError
 
+_LOOK = 0.2  # seconds, far more than `is_held` keeps a lock that was free
+
 
 @contextmanager
-def exclusive(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock file, or raise `refusal` at once if it is held. The system frees it however the process ends."""
+def exclusive(path: Path, refusal: str, patient: bool = False) -> Iterator[None]:
+    """Hold a lock file, or raise `refusal` if it is held. The system frees it however the process ends.
+
+    A lock that others look at with `is_held` must be `patient`.
+    """
     try:
-        held = FileLock(path, blocking=False).acquire()
+        held = FileLock(path, timeout=_LOOK if patient else 0).acquire()
     except OSError as error:
         raise FeduqError(
             refusal if isinstance(error, Timeout) else f"Cannot write {path}: {error.strerror}."
         ) from error
     with held:
         yield
+
+
+def is_held(path: Path) -> bool:
+    """Return whether a process holds the lock file. One that this account cannot open counts as held."""
+    try:
+        with FileLock(path, timeout=_LOOK):
+            return False
+    except OSError:
+        return True
 
 
 @contextmanager

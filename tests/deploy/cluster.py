@@ -14,6 +14,7 @@ import time
 from contextlib import redirect_stderr, redirect_stdout
 
 from feduq.cli.main import main, run
+from feduq.deploy import versions, wire
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = ["feduq.api", "feduq.cli.main", "feduq.deploy.site.request_handler", "torch._dynamo"]
@@ -27,6 +28,12 @@ def until(condition, seconds=180):
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.05)
     return result
+
+
+def next_protocol():
+    """Have this process act as a release of the next protocol."""
+    versions.PROTOCOL += 1
+    wire.VERSION = f"protocol {versions.PROTOCOL}"
 
 
 def command(arguments, home, log, prepare):

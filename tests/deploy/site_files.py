@@ -3,6 +3,8 @@
 import numpy as np
 from samples import blobs, patients
 
+from feduq.deploy.folders import FederationFolder, SiteFolder
+
 
 def tables(nearby, change=lambda frame: frame, sizes=(120, 90, 100), **policy):
     paths = [nearby.home / f"{name}.csv" for name in "abc"]
@@ -20,3 +22,10 @@ def arrays(nearby, make=blobs, **policy):
         np.savez(path, x=x, y=y)
         nearby.add(path.stem, path, path, **{"min_rows": 1} | policy)
     return paths
+
+
+def enrolled(nearby):
+    """Enrol the sites in the coordinator's folder, so that a job is masked by default, and return that folder."""
+    for name in nearby.members:
+        FederationFolder(nearby.home / "fed").enroll(SiteFolder(nearby.home / name).key.public_key(), name)
+    return nearby.home / "fed"

@@ -7,14 +7,16 @@ import signal
 import ssl
 import tomllib
 from contextlib import closing
+from datetime import datetime
 from functools import partial
+from importlib.metadata import version
 from itertools import product
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from deploy.cluster import Cluster, until
+from deploy.cluster import Cluster, next_protocol, until
 from deploy.pauses import pause_in_rounds
 from samples import assert_same_weights, patients
 
@@ -24,6 +26,7 @@ from feduq.deploy.coordinator.service import find_nginx
 from feduq.deploy.coordinator.superlink_control import reached
 from feduq.deploy.coordinator.superlink_run import FlowerRun
 from feduq.deploy.folders import HEADER, Access, FederationFolder
+from feduq.deploy.versions import PROTOCOL
 from feduq.federation.fixed_point import to_words
 from feduq.statistics.second_moments import FoldSums
 from feduq.worker import simulated_sums
@@ -249,6 +252,24 @@ def test_only_an_enrolled_key_gets_in_and_only_until_it_is_revoked(cluster, cli)
     assert cluster.log("east").count("Connected") == 1
     assert "east" not in cli(f"deploy status {cluster.fed}")[1]
     assert cluster.stop("east") == 0
+
+
+def test_status_has_what_each_site_runs_and_another_protocol_stops_a_job_before_it_starts(cluster, cli):
+    cluster.join("later")
+    worker = "deploy", "worker", cluster.home / "later", "--train", cluster.home / "west.csv"
+    cluster.start("later", *worker, prepare=next_protocol)
+    cluster.hear("later", "Connected")
+    asked, fit = len(audit(cluster, "north")), f"fit --federation {cluster.fed} --no-secure --target outcome --out no"
+    assert f"later runs feduq {version('feduq')} (protocol {PROTOCOL + 1})" in cli(fit)[2]
+    assert len(audit(cluster, "north")) == asked
+    assert cluster.stop("later") == 0
+    code, text, _ = cli(f"deploy status {cluster.fed} --json")
+    cluster.deploy("revoke", cluster.fed, "later")
+    later, north = json.loads(text)["sites"][:2]
+    assert (code, later["online"], later["protocol"], north["protocol"]) == (3, False, PROTOCOL + 1, PROTOCOL)
+    logged = [datetime.fromisoformat(line.split()[0]) for line in cluster.log("later").splitlines()]
+    assert logged[0] <= datetime.fromisoformat(later["last_contact"]) <= logged[-1]
+    assert all(datetime.fromisoformat(line.split()[0]) for line in cluster.log("coordinator").splitlines())
 
 
 def test_a_site_does_not_talk_to_a_coordinator_of_another_ca(cluster, tmp_path):

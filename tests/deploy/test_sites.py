@@ -234,18 +234,6 @@ def test_a_site_checks_each_request(nearby, changes, refusal):
     )
 
 
-def test_a_version_mismatch_is_named(nearby):
-    arrays(nearby)
-    older = wire.VERSION.encode(), b"0.0.9"
-    nearby.tamper = lambda name, request, reply: [reply[0].replace(*older), *reply[1:]] if name == "b" else reply
-    with pytest.raises(
-        FeduqError, match=rf"At b: .* site runs feduq 0\.0\.9, and the coordinator feduq {wire.VERSION}"
-    ):
-        feduq.fit("linear", **QUICK)
-    reply = nearby.members["a"].respond([wire.encode(wire.SiteRequest("job", "a", {}))[0].replace(*older)])
-    assert "the coordinator feduq 0.0.9" in wire.decode(reply, wire.SiteReply).refusal
-
-
 def spoiling(asked, spoil):
     def tamper(name, request, reply):
         ask, answer = wire.decode(request, wire.SiteRequest), wire.decode(reply, wire.SiteReply)

@@ -1,7 +1,10 @@
 """The commands that set up and run a federation of real sites."""
 
+import json
+import os
 import signal
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +12,9 @@ from typing import Annotated, Any
 from cyclopts import App
 
 from feduq.cli.flags import basic, merged
-from feduq.cli.printing import say, show
+from feduq.cli.printing import say, show, with_times
 from feduq.cli.stop_signals import raising
-from feduq.config.settings import parse_settings
+from feduq.config.settings import FIELDS, Settings, parse_settings
 from feduq.errors import FeduqError
 
 app = App(name="deploy", help="Run a federation across real sites.")
@@ -99,27 +102,20 @@ def roster(
 
 
 @app.command(sort_key=5)
-def status(path: Fed, /) -> None:
-    """At the coordinator: list the sites, and which are online."""
-    from feduq.deploy.coordinator.superlink_control import reached
+def status(path: Fed, /, *, as_json: Annotated[bool, basic("Print JSON.", name="--json")] = False) -> int:
+    """At the coordinator: show each site's version, last contact and job. Exits with 3 if one is down."""
+    from feduq.deploy.coordinator.status import Status
     from feduq.deploy.folders import FederationFolder
-    from feduq.deploy.keys import fingerprint
 
-    folder = FederationFolder(path)
-    with reached(folder) as control:
-        online = control.online() if control else set()
-    enrolled = folder.enrolled()
-    print(f"The coordinator at {folder.invitation.address} is {'running' if control else 'not running'}.")
-    for name, site_key in enrolled.items():
-        state = "online " if name in online else "offline"
-        print(f"{name:{max(map(len, enrolled))}}  {state}  {fingerprint(site_key)}")
-    if not enrolled:
-        print("No site is enrolled.")
+    found = Status.of(FederationFolder(path))
+    show(json.dumps(found.to_json(), indent=2) if as_json else found.text())
+    return 0 if found.ok else 3
 
 
 @app.command(sort_key=6)
 def coordinator(path: Fed, /) -> None:
     """At the coordinator: take the sites' connections, until stopped."""
+    _refuse_windows("The coordinator needs Linux and nginx")
     with _until_stopped():
         from feduq.deploy.coordinator.service import serve
         from feduq.deploy.folders import FederationFolder
@@ -151,9 +147,8 @@ def worker(
     device: Annotated[str, basic("A torch device. Default: CUDA where there is one.")] = "auto",
 ) -> None:
     """At a site: answer the coordinator's requests, until stopped."""
-    lists = {"ignore": ignore, "categorical": categorical, "columns": columns, "missing": missing}
-    single = {"min_rows": min_rows, "target": target, "decimal": decimal, "date_order": date_order, "device": device}
-    settings = parse_settings(merged(None, None, **lists, **single, epsilon=epsilon, delta=delta))
+    settings = _worker_settings(locals())
+    _refuse_windows("A worker needs Linux or macOS")
     with _until_stopped():
         from feduq.deploy.folders import SiteFolder
 
@@ -181,6 +176,44 @@ def approve(path: Site, job: Annotated[str | None, basic("The job to approve.", 
         print("No job waits.")
 
 
+@app.command(sort_key=9)
+def service(
+    path: Annotated[Path, basic("The coordinator's folder, or a site's.", name="FOLDER")],
+    /,
+    *options: Annotated[str, basic("For a site, after --: the options of deploy worker.", allow_leading_hyphen=True)],
+) -> None:
+    """Print a systemd unit that runs a coordinator or a worker."""
+    _refuse_windows("A service needs Linux with systemd")
+    from feduq.deploy.folders import FederationFolder, SiteFolder
+    from feduq.deploy.systemd_unit import coordinator_unit, worker_unit
+
+    if os.path.exists(path / "federation.toml"):
+        if options:
+            raise FeduqError(f"{path} is a coordinator's folder, and a coordinator takes no options.")
+        print(coordinator_unit(FederationFolder(path)), end="")
+    elif not os.path.exists(path / "site.toml"):
+        raise FeduqError(f"{path} is no folder of feduq deploy init or feduq deploy key that this account can read.")
+    elif not options:
+        raise FeduqError(f"Give the worker's options, as in: feduq deploy service {path} -- --train FILE")
+    else:
+        command, given, _ = app.parse_args(["worker", "SITE", *options], exit_on_error=False, print_error=False)
+        if command is not worker:
+            raise FeduqError("To see the worker's options, run: feduq deploy worker --help")
+        _worker_settings(given.kwargs)
+        print(worker_unit(SiteFolder(path), given.kwargs), end="")
+
+
+def _worker_settings(options: Mapping[str, Any]) -> Settings:
+    """Check and return those of a worker's options that are settings. `model` and `backbone` mean something else."""
+    own = {name: options[name] for name in options.keys() & FIELDS.keys() - {"model", "backbone"}}
+    return parse_settings(merged(None, None, **own))
+
+
+def _refuse_windows(need: str) -> None:
+    if sys.platform == "win32":
+        raise FeduqError(f"{need}. On Windows, run it in WSL 2 or in a virtual machine.")
+
+
 @contextmanager
 def _changed(path: Path) -> Iterator[Any]:
     """Yield the federation's folder to be changed. A running coordinator follows the change before the command ends."""
@@ -200,7 +233,7 @@ def _changed(path: Path) -> Iterator[Any]:
 @contextmanager
 def _until_stopped() -> Iterator[None]:
     """Run a service until a signal stops it. That is how a service ends, so it is no failure."""
-    with raising(KeyboardInterrupt, signal.SIGINT):
+    with raising(KeyboardInterrupt, signal.SIGINT), with_times():
         try:
             yield
         except KeyboardInterrupt:

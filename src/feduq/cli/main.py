@@ -1,6 +1,7 @@
 """The entry point of the command line.
 
-It exits with 0 on success, with 2 and one message on a user's mistake, and with 3 if `monitor` finds drift.
+It exits with 0 on success, with 2 and one message on a user's mistake, and with 3 if `monitor` finds drift or
+`deploy status` a site that is down.
 """
 
 import os

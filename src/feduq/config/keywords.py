@@ -175,6 +175,8 @@ class Keywords(MethodKeywords, total=False):
     """Attackers train on wrong labels, or reverse their update of the weights and multiply it by ten."""
     device: str | None
     """A torch device, such as cpu or cuda:1. auto takes CUDA where there is one."""
+    sites: Words | None
+    """The real sites that take part, such as north,south,west. Default: all. Under a roster, only all."""
     min_workers: int | None
     """Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half."""
     round_timeout: float | None

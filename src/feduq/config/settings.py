@@ -273,6 +273,8 @@ class RuntimeSettings:
         "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
     precision: str = _setting("auto", choice("auto", "float32", "bfloat16"),
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
+    sites: tuple[str, ...] = _setting((), words,
+        "The real sites that take part, such as north,south,west. Default: all. Under a roster, only all.")
     min_workers: int | None = _setting(None, integer(1, 100_000),
         "Real sites that must answer before a run goes on. Default: all, or with round_timeout more than half.")
     round_timeout: float | None = _setting(None, number("(0, inf)"),
@@ -334,7 +336,7 @@ DECISIONS = tuple(setting.name for setting in fields(DecisionSettings) if settin
 CALIBRATE_SETTINGS = (*DECISIONS, "calibration_share", "target", "columns", "missing", "decimal", "date_order")
 DESCRIBE_SETTINGS = (
     *(name for name in READING if name not in ("image_size", "ood_classes")),
-    *("task", "worker_column", "min_rows", "secure", "min_workers", "round_timeout"),
+    *("task", "worker_column", "min_rows", "secure", "sites", "min_workers", "round_timeout"),
 )
 # The settings in which the methods of one comparison may differ. All are judged on the same rows and splits.
 _OF_A_METHOD = (*fields(TrainingSettings), *fields(AveragingSettings), *fields(UncertaintySettings))

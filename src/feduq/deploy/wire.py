@@ -4,11 +4,11 @@ A message is one line of JSON, followed by the tensors that it refers to in the 
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -18,6 +18,7 @@ from torch import Tensor
 from feduq.config.settings import Settings
 from feduq.deploy.masks import SignedKey
 from feduq.deploy.roster import Roster
+from feduq.deploy.versions import HOW_TO_UPGRADE, PROTOCOL, Release
 from feduq.errors import Refusal
 from feduq.federation.protocol import Assignment, Setup, TrainRequest
 from feduq.models.factories import function_name
@@ -29,7 +30,9 @@ from feduq.tensor_stream import safetensors_stream
 T = TypeVar("T")
 Pieces = Sequence[bytes | memoryview]  # an encoded message
 
-VERSION = version("feduq")
+# A message names its protocol and not its release, so that its hash outlasts an upgrade. Protocol 1 has the release's
+# version in this place, and quotes any other text in its refusal.
+VERSION = f"protocol {PROTOCOL}"
 STRICT = ConfigDict(arbitrary_types_allowed=True, extra="forbid", allow_inf_nan=False)
 _PIECE = 2**22
 _MARK = "\0tensor"  # no column has this name
@@ -201,7 +204,7 @@ def encode_all(messages: Iterable[Any]) -> list[Pieces]:
 
 
 def decode(pieces: Pieces, kind: type[T]) -> T:
-    """Parse the pieces as a message of that kind. One that is malformed, or from another version, is refused."""
+    """Parse the pieces as a message of that kind. One that is malformed, or of another protocol, is refused."""
     try:
         text, rest = _first_line(pieces)
         tensors = load(rest) if rest else {}
@@ -210,11 +213,10 @@ def decode(pieces: Pieces, kind: type[T]) -> T:
     except Exception as error:  # whatever the other side sent
         raise Refusal("The message is not one of feduq's.") from error
     if theirs != VERSION:
-        site, coordinator = (VERSION, theirs) if kind is SiteRequest else (theirs, VERSION)
-        raise Refusal(
-            f"The site runs feduq {site!s:.20}, and the coordinator feduq {coordinator!s:.20}. "
-            "Install one version at both."
-        )
+        named = re.fullmatch(r"protocol \d{1,6}", str(theirs))
+        other, own = f"a feduq of {theirs}" if named else f"feduq {theirs!s:.20} (protocol 1)", Release.installed()
+        site, coordinator = (own, other) if kind is SiteRequest else (other, own)
+        raise Refusal(f"The site runs {site}, and the coordinator {coordinator}. {HOW_TO_UPGRADE}")
     return checked(message, kind)
 
 

@@ -1,6 +1,5 @@
 """Connecting a job to its workers, which are in this process or at real sites."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -70,11 +69,12 @@ def real_sites(
     if path is None:
         yield None
         return
+    from feduq.deploy.coordinator.activity import JobNote
     from feduq.deploy.coordinator.masked_workers import MaskedWorkers
     from feduq.deploy.coordinator.remote_workers import RemoteWorkers
+    from feduq.deploy.coordinator.site_choice import check_protocols, choose_sites
     from feduq.deploy.coordinator.site_requests import SiteRequests
     from feduq.deploy.coordinator.superlink_run import linked
-    from feduq.deploy.roster import Roster
     from feduq.deploy.site.data_access import ASKED
     from feduq.deploy.wire import Terms
 
@@ -83,24 +83,20 @@ def real_sites(
         for_prediction(network := build(setup))
         return network
 
-    roster = None
-    if settings.secure:
-        keys = Roster.keys_of_federation(path)
-        if checkpoints:  # a site that has been enrolled since cannot join the job
-            began_with = json.loads(checkpoints.chosen.setdefault("roster", json.dumps(list(keys))))
-            keys = {name: key for name, key in keys.items() if name in began_with}
-        roster = Roster.of(keys)
     with linked(path) as link:
+        exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout, JobNote(path, command))
+        names, roster = choose_sites(path, settings, exchanges.enrolled, checkpoints)
+        reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
+        sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), tried, checkpoints, names)
+        online = [name for name, site in link.sites().items() if site.online and name in sites.taking_part]
+        check_protocols(path, online, exchanges.may_be_absent(len(sites.taking_part)))
         if roster:
             log.info(f"The job is masked: the coordinator gets only sums over {listing(roster.sites)}.")
         else:
             warn_of_no_masks(settings, path, command)
-        exchanges = SiteRequests(link, settings.min_workers, settings.round_timeout)
-        reading = {name: value for name, value in as_config(settings).items() if name in ASKED}
-        names = list(roster.sites) if roster else None
-        sites = RemoteWorkers(exchanges, reading, Terms.of(command, settings), tried, checkpoints, names)
         try:
-            yield MaskedWorkers(sites, roster, tried, settings.weighting == "size") if roster else sites
+            with exchanges.note.shown(sites.taking_part):
+                yield MaskedWorkers(sites, roster, tried, settings.weighting == "size") if roster else sites
         finally:  # it may be why the job failed
             warn_of_withheld(exchanges.withheld)
         sites.release()

@@ -40,7 +40,7 @@ def _obstacle(settings: Settings, federation: Path, command: str) -> str | None:
         return f"{asked[0] if asked else command} needs each site's own part"
     if need := needs_parts(settings):
         return f"secure {need}"
-    if len(Roster.keys_of_federation(federation)) < LEAST_WORKERS:
+    if len(set(settings.sites or Roster.keys_of_federation(federation))) < LEAST_WORKERS:
         return f"they need {LEAST_WORKERS} sites"
     return None
 

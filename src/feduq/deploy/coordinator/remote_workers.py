@@ -47,7 +47,7 @@ class RemoteWorkers(Workers):
     """The workers of a job that runs across real sites. Every reply is checked before it is used.
 
     With `checkpoints`, it stores the job's id, the sites that take part and their replies to the set-up, so that a
-    resumed job goes on with the same ones. With `roster`, only those of the enrolled sites take part.
+    resumed job goes on with the same ones. With `chosen`, only those of the enrolled sites take part.
     """
 
     def __init__(
@@ -57,15 +57,11 @@ class RemoteWorkers(Workers):
         terms: Terms,
         build: Callable[[Setup], Network],
         checkpoints: Checkpoints | None = None,
-        roster: list[str] | None = None,
+        chosen: list[str] | None = None,
     ) -> None:
         self._exchanges, self._reading, self._build, self._checkpoints = exchanges, reading, build, checkpoints
         self._terms = terms
-        self._job, self._sites = secrets.token_hex(16), roster or list(exchanges.enrolled)
-        if strangers := sorted(set(self._sites) - set(exchanges.enrolled)):
-            raise FeduqError(f"The roster has {listing(strangers)}, which is not enrolled. Agree on a new roster.")
-        if others := sorted(set(exchanges.enrolled) - set(self._sites)):
-            warn(f"{listing(others)} is enrolled but not in the roster, and so takes no part. See feduq deploy roster.")
+        self._job, self._sites = secrets.token_hex(16), chosen or list(exchanges.enrolled)
         self._sites_with_rows: int | None = None  # how many sites have rows to train on
         self._of_all = 0  # the number of sites that these were chosen from, if they were
         self._agreed: dict[str, bytes] = {}  # the replies to each request of the set-up
@@ -74,14 +70,19 @@ class RemoteWorkers(Workers):
         if checkpoints and (found := checkpoints.read("sites", torch.device("cpu"))):
             replies, facts = found
             self._job, self._sites, exchanges.withheld = facts["job"], facts["roster"], facts["withheld"]
-            if roster and not set(self._sites) <= set(roster):
+            if chosen and not set(self._sites) <= set(chosen):
                 raise FeduqError("Cannot resume: the roster has changed. Undo that, or start again.")
             exchanges.absent.update(facts["absent"])
-            # Another release stored other replies, so every site must reply to the set-up again.
+            # Another protocol stored other replies, so every site must reply to the set-up again.
             self._all_needed = facts.get("version") != wire.VERSION
             if not self._all_needed:
                 self._agreed = {key: text.numpy().tobytes() for key, text in replies.items()}
         self._saved: object = None
+
+    @property
+    def taking_part(self) -> list[str]:
+        """The names of the job's sites."""
+        return self._sites
 
     @property
     def remarks(self) -> dict[str, Any]:
@@ -235,6 +236,8 @@ class RemoteWorkers(Workers):
         if late := [name for name in self._sites if name not in replied]:
             warn(f"The columns and classes are agreed without {listing(late)}, which cannot join this run later.")
         self._sites = taking_part
+        if not self._of_all:
+            self._exchanges.note.update(taking_part)
 
     def _save(self) -> None:
         """Write the sites' part of the checkpoint, if it has changed.

@@ -16,9 +16,11 @@ from pathlib import Path
 import httpx
 
 from feduq.atomic_write import write_whole
+from feduq.deploy.coordinator.activity import last_contacts
 from feduq.deploy.coordinator.nginx_config import nginx_config
 from feduq.deploy.coordinator.superlink_control import Control
 from feduq.deploy.folders import Access, FederationFolder
+from feduq.deploy.versions import Release
 from feduq.errors import FeduqError, cause
 from feduq.locks import exclusive
 from feduq.progress import log
@@ -55,7 +57,8 @@ def serve(folder: FederationFolder) -> None:
             with _child("nginx", [nginx, "-p", f"{home}/", "-c", "nginx.conf"], home) as check_nginx:
                 while not (home / "run/nginx.pid").exists():
                     check_nginx()
-                log.info(f"The coordinator is ready for sites at {folder.invitation.address}.")
+                address = folder.invitation.address
+                log.info(f"The coordinator is ready for sites at {address}. It runs {Release.installed()}.")
                 _watch(control, check_link, check_nginx)
 
 
@@ -70,7 +73,9 @@ def _watch(control: Control, *checks: Callable[[], None]) -> None:
         except httpx.TransportError:
             continue  # the next check says why
         for name in sorted(now ^ online):
-            log.info(f"{name} is {'online' if name in now else 'offline'}.")
+            contact = last_contacts(control.folder.path).get(name) if name in now else None
+            runs = f" It runs {contact.release}." if contact else ""
+            log.info(f"{name} is {'online' if name in now else 'offline'}.{runs}")
         online = now
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from feduq.deploy import wire
+from feduq.deploy.coordinator.activity import JobNote
 from feduq.deploy.coordinator.superlink_control import Presence
 from feduq.deploy.coordinator.superlink_run import FlowerRun, PendingRequest
 from feduq.deploy.flower_messages import Batch
@@ -75,8 +76,9 @@ class SiteRequests:
     A site has one message at a time. One that it lost, by a restart for example, is sent again.
     """
 
-    def __init__(self, link: FlowerRun, min_workers: int | None, timeout: float | None) -> None:
-        self._link, self._timeout = link, timeout or math.inf
+    def __init__(self, link: FlowerRun, min_workers: int | None, timeout: float | None, note: JobNote) -> None:
+        self._link, self._timeout, self.note = link, timeout or math.inf, note
+        self._unapproved: dict[str, str] = {}  # the job's name at each site that has yet to approve it
         self.enrolled = sorted(link.sites())
         if not self.enrolled:
             raise FeduqError("No site is enrolled. Enrol each with feduq deploy enroll.")
@@ -144,15 +146,17 @@ class SiteRequests:
             for name, outcome in self._collect(self._pending_requests, waited).items():
                 if outcome is not None and name not in stale:
                     try:
+                        self._unapproved.pop(name, None)
                         self._advance(name, outcome, asks, progress[name])
                         if len(progress[name].contents) == len(asks):
                             replies[name] = progress[name].contents
                     except _NotApproved as job:
                         if name not in held:
                             log.info(f"Waiting for {name} to approve the job, with: feduq deploy approve SITE {job}")
-                        held[name] = waited + min(30.0, 1 + waited / 10)
+                        held[name], self._unapproved[name] = waited + min(30.0, 1 + waited / 10), str(job)
                     except Refusal as refusal:
                         refusals[name] = _printable(str(refusal))
+            self.note.update(waiting=self._unapproved)
             if len(replies) == len(names) >= needed:
                 break
         self._first = False

@@ -1,4 +1,4 @@
-"""The SuperLink's process: Flower's own, behind a password, and with polls held until there is something to fetch.
+"""The SuperLink's process: Flower's own behind a password. It notes contacts, and holds polls that would find nothing.
 
 A call takes the SuperLink about 10 ms, whether or not it finds anything, so polls that come too early would take most
 of its time. Holding only delays a call. Flower still authenticates it and answers it.
@@ -6,6 +6,7 @@ of its time. Holding only delays a call. Flower still authenticates it and answe
 
 import asyncio
 import hmac
+from base64 import b64decode
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,18 +15,23 @@ from typing import Any
 from flwr.proto.fleet_pb2 import PullMessagesRequest
 from flwr.proto.message_pb2 import PullObjectRequest
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 from flwr.superlink import extensions
 from flwr.superlink.cli import flower_superlink
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from feduq.deploy.coordinator.activity import note_contact
 from feduq.deploy.folders import HEADER, Access
+from feduq.deploy.versions import VERSION_HEADER, Release
 
 _SITE_WAIT = 5.0  # seconds
 _JOB_WAIT = 0.25  # seconds; between its polls, the job sees to sites that have left or come back
+_CONTACTS = ("/v1/fleet/activate-node", "/v1/fleet/send-node-heartbeat")
 _POLLS: dict[str, Any] = {
     "/v1/fleet/pull-messages": PullMessagesRequest,
     "/v1/fleet/pull-object": PullObjectRequest,
@@ -45,6 +51,23 @@ class PasswordCheck:
             await self._app(scope, receive, send)
         else:
             await Response(status_code=403, headers={"connection": "close"})(scope, receive, send)
+
+
+class NotedContacts:
+    """An ASGI middleware that notes a site's release when it connects and at each heartbeat."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            if message.get("status") == 200:  # so Flower has checked the signature, and that the key is enrolled
+                headers = Headers(scope=scope)
+                key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+                note_contact(Path(), key, Release.from_header(headers.get(VERSION_HEADER, "")))
+            await send(message)
+
+        await self._app(scope, receive, noting if scope.get("path") in _CONTACTS else send)
 
 
 class HeldPolls:
@@ -117,5 +140,6 @@ def _has_reply(state: Any, request: str) -> bool:
 
 
 if __name__ == "__main__":
-    extensions.get_middleware = lambda: (Middleware(PasswordCheck, Access.read(Path()).password), Middleware(HeldPolls))
+    check = Middleware(PasswordCheck, Access.read(Path()).password)
+    extensions.get_middleware = lambda: (check, Middleware(NotedContacts), Middleware(HeldPolls))
     flower_superlink()

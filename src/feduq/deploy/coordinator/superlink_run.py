@@ -1,5 +1,6 @@
 """One job's run on the SuperLink. The job's own process takes the part of Flower's ServerApp."""
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -121,9 +122,11 @@ class FlowerRun:
 @contextmanager
 def linked(path: Path) -> Iterator[FlowerRun]:
     """Yield a `FlowerRun` for one job of the federation whose folder is `path`. Only one job may run at a time."""
+    if sys.platform == "win32":
+        raise FeduqError("A job across real sites runs at the coordinator, which needs Linux. On Windows, use WSL 2.")
     folder = FederationFolder(path)
     start = f"Start it with: feduq deploy coordinator {path}"
-    with exclusive(path / "job.lock", f"Another job is using {path}. A federation runs one at a time."):
+    with exclusive(path / "job.lock", f"Another job is using {path}. A federation runs one at a time.", patient=True):
         try:
             with reached(folder) as control:
                 if control is None:

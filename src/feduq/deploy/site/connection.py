@@ -26,6 +26,7 @@ from feduq.atomic_write import write_whole
 from feduq.deploy import keys, wire
 from feduq.deploy.flower_messages import BUNDLE_HASH, Batch, Incoming, Lost, Outgoing, connect
 from feduq.deploy.folders import Invitation, SiteFolder
+from feduq.deploy.versions import VERSION_HEADER, Release
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.federation.protocol import LARGEST_MESSAGE
 from feduq.progress import log
@@ -62,8 +63,10 @@ class Connection:
     def __init__(self, folder: SiteFolder, respond: Respond) -> None:
         self._folder, self._respond, self._address = folder, respond, folder.invitation.address
         signature = NodeAuthHttpInterceptor(folder.key, folder.key.public_key())
-        proxy = proxy_for(folder.invitation)
-        client = partial(connect, FleetHttpClient, self._address, folder.invitation.ca, signature, proxy=proxy)
+        proxy, headers = proxy_for(folder.invitation), {VERSION_HEADER: Release.installed().header}
+        client = partial(
+            connect, FleetHttpClient, self._address, folder.invitation.ca, signature, proxy=proxy, headers=headers
+        )
         # The link takes a site for offline after two intervals without a heartbeat. So those have a connection of
         # their own, on which no upload stands before them, and one that stalls is given up in time for the next.
         self._client, self._heart = client(), client(timeout=HEARTBEAT_MIN_INTERVAL / 2)

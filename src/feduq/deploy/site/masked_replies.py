@@ -20,7 +20,7 @@ from feduq.deploy import masks, wire
 from feduq.deploy.roster import Roster
 from feduq.deploy.site.kept_state import KeptState
 from feduq.deploy.wire import SiteRequest
-from feduq.errors import FeduqError, Refusal, cause
+from feduq.errors import FeduqError, Refusal, cause, listing
 from feduq.federation.fixed_point import to_words, word_count
 from feduq.federation.protocol import Assignment
 from feduq.progress import log
@@ -81,7 +81,7 @@ class Masker:
         if self._pinned is None or request.masking:
             return
         if not request.public:
-            raise Refusal("It has a roster, and so sends only masked sums. Pass --secure.")
+            raise Refusal("It has a roster, and so sends only masked sums over all sites in it. Pass --secure.")
         if request.site != self._name:
             raise Refusal(f"In its roster it is named {self._name}.")
 
@@ -114,6 +114,11 @@ class Masker:
 
     def _name_in(self, roster: Roster) -> str:
         """Return the site's name in the request's roster, or refuse that roster."""
+        if self._pinned and (lacking := sorted(self._pinned.sites.keys() - roster.sites.keys())):
+            raise Refusal(
+                f"Its roster is {self._pinned.fingerprint}, and the request leaves out {listing(lacking)}. Two sums "
+                "that differ by a site give that site away. Take all its sites, or agree on a new roster."
+            )
         if self._pinned and roster != self._pinned:
             raise Refusal(
                 f"Its roster is {self._pinned.fingerprint}, and the request's is {roster.fingerprint}. Agree on one, "

@@ -24,6 +24,7 @@ from feduq.deploy.site.masked_replies import Masker
 from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.deploy.site.policy import Policy
 from feduq.deploy.site.site_work import SiteWork
+from feduq.deploy.versions import Release
 from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.locks import exclusive
@@ -153,4 +154,6 @@ def work(folder: SiteFolder, policy: Policy) -> None:
     """Connect to the coordinator and reply to its requests, until the process is interrupted."""
     os.umask(0o077)  # the folder may be one that others can enter
     with exclusive(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
-        Connection(folder, Site(folder, policy).respond).serve()
+        connection = Connection(folder, Site(folder, policy).respond)
+        log.info(f"This worker runs {Release.installed()}.")
+        connection.serve()
