@@ -67,6 +67,13 @@ def test_a_message_that_is_too_large_is_refused_however_it_travels(room):
         received[0].pull(link)
 
 
+def test_an_envelope_without_records_is_named_as_one_of_protocol_1():
+    _, link, (message, _) = sent([[b"text"]], 100)
+    message.envelope.ClearField("content")
+    with pytest.raises(Refusal, match=r"from feduq 0.3.0 or earlier \(protocol 1\)"):
+        message.pull(link)
+
+
 def test_an_envelope_that_holds_no_bytes_is_refused():
     _, link, (message, _) = sent([[b"text"]], 100)
     next(item for item in message.envelope.content.items[0].config_record.items if item.key == "bytes").value.sint64 = 5

@@ -80,9 +80,12 @@ def test_status_names_other_protocols_and_a_job_sends_them_nothing(nearby, fed, 
     feduq.fit("linear", federation=fed, sites="a", **JOB)
 
 
-def test_status_exits_with_3_only_while_a_site_is_down(nearby, fed, cli):
+def test_status_exits_with_3_only_while_a_site_is_down_or_its_protocol_unknown(nearby, fed, cli):
     connect(fed, a=PATCH, b=PATCH, c=PATCH)
     next(fed.glob("run/contact-*")).write_text("{")
+    code, text, _ = cli(f"deploy status {fed}")
+    assert (code, text.count("no contact on record")) == (3, 1)
+    connect(fed, a=PATCH, b=PATCH, c=PATCH)
     assert cli(f"deploy status {fed}")[0] == 0
     nearby.off.add("b")
     code, text, _ = cli(f"deploy status {fed} --json")

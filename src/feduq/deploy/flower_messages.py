@@ -28,6 +28,7 @@ from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import get_object_body
 from flwr.supercore.protobuf.client import ProtobufClient
 
+from feduq.deploy.versions import HOW_TO_UPGRADE, Release
 from feduq.errors import Refusal
 
 Client = TypeVar("Client", bound=ProtobufClient)
@@ -173,6 +174,8 @@ class Incoming:
     def pull(self, client: Any) -> Batch | None:
         """Fetch what has arrived, and return the message's pieces, or None if some are yet to come."""
         node, run = Node(node_id=self.metadata.dst_node_id), self.metadata.run_id
+        if not self.envelope.content.items:  # protocol 1 sends all as objects, until it knows the other side
+            raise Refusal(f"The message is from {Release()}, and this is {Release.installed()}. {HOW_TO_UPGRADE}")
         names = [part.object_id for part in self.tree.children]
         if max(len(names), len(self.envelope.content.items)) > _MOST_PIECES:
             raise Refusal(f"The message has more than {_MOST_PIECES:,} parts.")

@@ -81,7 +81,7 @@ class Status:
     @property
     def ok(self) -> bool:
         """Whether the coordinator runs, and every site is online with its protocol."""
-        return self.running and all(site.online and site.compatible is not False for site in self.sites)
+        return self.running and all(site.online and site.compatible for site in self.sites)
 
     def to_json(self) -> dict[str, Any]:
         coordinator = {"address": self.address, "running": self.running, **vars(Release.installed())}
@@ -94,6 +94,8 @@ class Status:
         lines += [site.line(width) for site in self.sites] or ["No site is enrolled."]
         if others := [site.name for site in self.sites if site.compatible is False]:
             lines.append(f"Another protocol than the coordinator's runs at {', '.join(others)}. {HOW_TO_UPGRADE}")
+        if any(site.online and not site.contact for site in self.sites):
+            lines.append("The coordinator notes no contacts. Restart it if it was upgraded, and check its disk.")
         return "\n".join(lines)
 
 
