@@ -270,7 +270,7 @@ class RuntimeSettings:
     engine: str = _setting("auto", choice("auto", "loop", "batched"),
         "loop trains workers one after another, batched many at once; auto picks the faster.")
     device: str = _setting("auto", text,
-        "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one.")
+        "A torch device, such as cpu or cuda:1. auto takes CUDA where there is one, but not for a small table model.")
     precision: str = _setting("auto", choice("auto", "float32", "bfloat16"),
         "float32 or bfloat16. auto takes bfloat16 for large models on hardware that has it.")
     sites: tuple[str, ...] = _setting((), words,
@@ -376,6 +376,8 @@ def parse_settings(given: Mapping[str, Any], whole: bool = False) -> Settings:
         raise FeduqError("Give local_epochs or local_steps, not both.")
     if "event" in values or values.get("task") == "survival":
         values = {"task": "survival", "event": "event"} | values
+        if values["task"] != "survival":
+            raise FeduqError(f"event is for survival, but task is {values['task']}. Leave one of them out.")
     settings = Settings(**values)
     check_together(settings, whole)
     return settings

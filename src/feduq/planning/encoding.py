@@ -8,6 +8,7 @@ from feduq.config.settings import Settings
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.recordings import series_columns
+from feduq.encoders.table import TableEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
@@ -16,7 +17,9 @@ from feduq.planning.arguments import Arguments
 from feduq.planning.start_from import with_wider_scales
 from feduq.planning.units import fixed_inputs
 from feduq.preprocessing.admission import admitting
+from feduq.preprocessing.bin_choice import with_chosen_bins
 from feduq.preprocessing.encoder_choice import derived_encoder
+from feduq.preprocessing.number_encoding import chooses_bins
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values
@@ -24,7 +27,6 @@ from feduq.preprocessing.window_encoding import learnt_from_windows
 from feduq.schema.fingerprint import encoded_fingerprint
 from feduq.schema.schema import Schema
 from feduq.schema.schema_file import Declaration
-from feduq.tasks.regression import Regression
 
 _MOST_HASHED = 200  # workers; hashing more would slow the set-up down
 
@@ -47,10 +49,13 @@ def find_schema(
         assert not isinstance(given, Declaration)
         summary = infer_schema(workers, settings, encoding, given)
         warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
+        encoder, rows = summary.schema.encoder, sum(summary.row_counts.values())
+        if given is None and isinstance(encoder, TableEncoder) and chooses_bins(rows, settings):
+            encoder = with_chosen_bins(encoder, summary.schema.task, workers)
+            summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
         if isinstance(arguments.start, TrainedModel) and settings.rounds != 0 and arguments.rules.wider_scales:
             summary = replace(summary, schema=with_wider_scales(summary.schema, workers, settings.min_rows))
         if isinstance(arguments.start, TrainedModel) and summary.caution:
-            rows = sum(summary.row_counts.values())
             encoder = admitting(summary.schema.encoder, workers, rows, summary.caution, trains=True)
             summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
@@ -130,7 +135,8 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
     ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
-    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, rules.possible_values)
+    later = rules.possible_values, rules.absent_as_gaps
+    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, *later)
 
 
 def _takes_summaries(arguments: Arguments, settings: Settings) -> bool:
@@ -146,9 +152,9 @@ def _as_weights_had_it(schema: Schema, weights: Mapping[str, Any], settings: Set
     width = next((own.shape[1] for own in weights.values() if len(getattr(own, "shape", ())) == 2), None)
     if encoder.settings.get("numbers") == "bins" and not settings.numbers and encoder.module_shape != (width,):
         encoder = encoder.without_bins()
-    if isinstance(task, Regression) and task.log_ceiling and not settings.target_scale:
+    if not settings.target_scale and task != task.on_linear_scale():
         warn("The weights in start_from are taken to predict on the linear scale. If not, set target_scale to log.")
-        task = replace(task, log_ceiling=0.0)
+        task = task.on_linear_scale()
     return Schema(encoder, task)
 
 

@@ -23,6 +23,7 @@ from feduq.models.posterior import Sampler
 from feduq.schema.encoded_rows import EncodedRows
 
 _BATCH, _BLOCK = 2**21, 2**24  # values of input at a time, and of features that are evened out together
+_CACHED = 2**17  # values that stay in a core's cache
 _RIDGE = 1e-11  # above what float32's rounding leaves of an exact relation
 
 
@@ -56,7 +57,7 @@ class CommonRows:
         self._small = (classes.bincount()[classes] < min_rows).numpy()
         self._classes = classes.masked_fill(torch.from_numpy(self._small), schema.task.conformal_groups)
         if self._targets.is_floating_point():
-            self._targets = _cut_off(self._targets[:, None], min_rows)[:, 0]
+            self._targets = _cut_off(self._targets[:, None].clone(), min_rows)[:, 0]
 
     @staticmethod
     def of(worker: WorkerData, sampler: Sampler, small_classes: bool = True, elsewhere: int = 0) -> "CommonRows":
@@ -130,7 +131,7 @@ class CommonRows:
     def _losses(self) -> Array:
         """For each input, the sum and the sum of squares that it has lost, and the rows in which it has changed."""
         losses, scales = np.zeros((3, self._inputs)), np.array(self._encoder.input_scales)
-        for x in self._read() if self._evens else ():
+        for x in self._read() if self._evens and (self._coarse or self._has_unusual) else ():
             values, evened = (own[:, : self._inputs].cpu().numpy() for own in (x, self._evened(x)))
             lost = values - evened
             lost = lost[lost.any(1)].astype(float)
@@ -145,7 +146,7 @@ class CommonRows:
         return losses
 
     def _evened(self, x: Tensor) -> Tensor:
-        if not self._evens:
+        if not (self._evens and (self._coarse or self._has_unusual)):
             return x
         values = x[:, : self._inputs].cpu().numpy()
         result = np.where(self._is_level, values, self._bounds.cut_off(values))
@@ -245,6 +246,17 @@ class CommonRows:
         return Bounds.of(x[:, : self._inputs].cpu().numpy(), self._min_rows)
 
     @cached_property
+    def _has_unusual(self) -> bool:
+        """Whether some row has a rare level or an unusual number. In a large table, often none has."""
+        if (
+            self._is_level.any()
+            and ((self._level_counts > 0) & (self._level_counts < self._min_rows))[self._is_level].any()
+        ):
+            return True
+        ends = torch.cat([torch.stack(x[:, : self._inputs].aminmax(dim=0)) for x in self._read()]).cpu().numpy()
+        return bool(self._bounds.is_unusual(ends)[:, ~self._is_level].any())
+
+    @cached_property
     def _level_counts(self) -> Array:
         return np.asarray(sum(x[:, : self._inputs].sum(0).cpu().double() for x in self._read()))
 
@@ -264,12 +276,16 @@ class CommonRows:
 
 
 def _cut_off(values: Tensor, min_rows: int) -> Tensor:
-    if min_rows == 1 or not values.numel() or not values.isfinite().all():
+    """Cut each column's unusual values off, in place where they are float32."""
+    if min_rows == 1 or not values.numel():
         return values
-    numbers = values.float().numpy().copy()
+    values = values.float()
+    if not (ranges := values.amax(0) - values.amin(0)).isfinite().all():
+        return values
     # A row holds at most the squared range of a column's sum of squares. Where many hold that much, none is unusual.
-    offsets = numbers - numbers.mean(0)
-    few = np.einsum("ij,ij->j", offsets, offsets) < 4 * min_rows * np.square(np.ptp(numbers, axis=0))
+    mean, step = values.mean(0), max(1, _CACHED // values.shape[1])
+    few = sum((part - mean).square_().sum(0) for part in values.split(step)) < 4 * min_rows * ranges.square()
     if few.any():
-        numbers[:, few] = Bounds.of(own := numbers[:, few], min_rows).cut_off(own)
-    return torch.from_numpy(numbers)
+        own = values[:, few].numpy()
+        values[:, few] = torch.from_numpy(Bounds.of(own, min_rows).cut_off(own)).float()
+    return values

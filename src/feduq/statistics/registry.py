@@ -3,6 +3,7 @@
 from typing import Any
 
 from feduq.federation.queries import Query
+from feduq.statistics.bin_sums import BinSums
 from feduq.statistics.coefficient_sums import NewtonSums, TermCounts
 from feduq.statistics.counts import (
     CategoryCounts,
@@ -34,6 +35,7 @@ from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistog
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
 from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, FoldSums, HeadSums
+from feduq.statistics.site_coding import CodingVotes, OwnCoding
 from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.statistics.window_sums import WindowSums
@@ -49,11 +51,14 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,
     "own_differences": OwnDifferences,
+    "coding_votes": CodingVotes,
+    "own_coding": OwnCoding,
     "target_moments": TargetMoments,
     "input_moments": InputMoments,
     "target_histogram": TargetHistogram,
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
+    "bin_sums": BinSums,
     "window_sums": WindowSums,
     "group_spread": GroupSpread,
     "training_rows": TrainingRows,
