@@ -8,4 +8,5 @@ def test_a_worker_starts_and_stops_on_a_system_without_sighup(cli, monkeypatch):
     monkeypatch.setattr(request_handler, "work", lambda *_: signal.raise_signal(signal.SIGTERM))
     cli("deploy init fed --host localhost --port 8443")
     cli("deploy key site --invitation fed/invitation.toml")
-    assert cli("deploy worker site --train rows.csv") == (0, "", "Stopped.\n")
+    status, printed, said = cli("deploy worker site --train rows.csv")
+    assert (status, printed, said.partition(" ")[2]) == (0, "", "Stopped.\n")

@@ -174,7 +174,7 @@ class Keywords(MethodKeywords, total=False):
     poison: Literal["labels", "weights"] | None
     """Attackers train on wrong labels, or reverse their update of the weights and multiply it by ten."""
     device: str | None
-    """A torch device, such as cpu or cuda:1. auto takes CUDA where there is one."""
+    """A torch device, such as cpu or cuda:1. auto takes CUDA where there is one, but not for a small table model."""
     sites: Words | None
     """The real sites that take part, such as north,south,west. Default: all. Under a roster, only all."""
     min_workers: int | None
