@@ -44,10 +44,15 @@ def deal(rows: Rows, workers: int, partition: str, rng: np.random.Generator) -> 
 def hold_back(sets: list[Rows], share: float, rng: np.random.Generator) -> list[np.typing.NDArray[np.bool_]]:
     """Return a mask for each set that marks a random `share` of its rows, or of the groups, which may span sets."""
     if sets[0].groups is None:
-        return [rng.permutation(len(rows)) < min(round(share * len(rows)), len(rows) - 1) for rows in sets]
+        return [random_share(len(rows), share, rng) for rows in sets]
     unit, groups = pd.factorize(np.concatenate([_keys(rows) for rows in sets]))
-    held = rng.permutation(len(groups)) < min(round(share * len(groups)), len(groups) - 1)
+    held = random_share(len(groups), share, rng)
     return np.split(held[unit], np.cumsum([len(rows) for rows in sets])[:-1])
+
+
+def random_share(count: int, share: float, rng: np.random.Generator) -> np.typing.NDArray[np.bool_]:
+    """Return a mask that marks a random `share` of that many units, but never all."""
+    return rng.permutation(count) < min(round(share * count), count - 1)
 
 
 def hold_back_latest(sets: list[Rows], share: float, clock: Clock | None) -> list[np.typing.NDArray[np.bool_]]:
