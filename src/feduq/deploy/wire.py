@@ -16,6 +16,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from feduq.config.settings import Settings
+from feduq.data.held_back import HeldBack
 from feduq.deploy.masks import SignedKey
 from feduq.deploy.roster import Roster
 from feduq.errors import Refusal
@@ -132,6 +133,7 @@ class SiteRequest:
     terms: Terms = Terms()
     model: ModelPart | None = None
     part: TensorPart | None = None  # that the site has said it lacks
+    held_back: HeldBack | None = None  # the rows that are the test rows, and have no other use
 
     def __post_init__(self) -> None:
         """Raise ValueError for a request that asks for two things, of which a check might see only one."""

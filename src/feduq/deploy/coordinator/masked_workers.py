@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from feduq.data.held_back import HeldBack
 from feduq.deploy import wire
 from feduq.deploy.coordinator.remote_workers import RemoteWorkers
 from feduq.deploy.coordinator.reply_validation import check_reply
@@ -35,6 +36,11 @@ class MaskedWorkers(SummedWorkers):
     def deliver(self, files: Iterable[Path]) -> None:
         """Send the files of the finished model to the sites."""
         self._sites.deliver(files)
+
+    def hold_back(self, rule: HeldBack | None) -> None:
+        """Have the sites set test rows aside. The sums that are known so far were of other rows."""
+        self._sites.hold_back(rule)
+        self._of_rows.clear()
 
     def _sum_updates(self, request: TrainRequest, like: dict[str, UpdateSums]) -> Tensor:
         members = sorted({assignment.member for assignment in request.assignments})

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from feduq.checkpoints.folder import Checkpoints
+from feduq.data.held_back import HeldBack
 from feduq.deploy import wire
 from feduq.deploy.coordinator.reply_validation import check_reply, largest_size
 from feduq.deploy.coordinator.site_requests import Ask, SiteRequests
@@ -82,6 +83,7 @@ class RemoteWorkers(Workers):
             if not self._all_needed:
                 self._agreed = {key: text.numpy().tobytes() for key, text in replies.items()}
         self._saved: object = None
+        self._held_back: HeldBack | None = None
 
     @property
     def remarks(self) -> dict[str, Any]:
@@ -177,6 +179,10 @@ class RemoteWorkers(Workers):
         yield part
         part.release()
 
+    def hold_back(self, rule: HeldBack | None) -> None:
+        """From now on, have the sites keep these rows out of everything but the statistics of test rows."""
+        self._held_back = rule
+
     def release(self) -> None:
         """Tell the sites that are online that the job is done."""
         self._exchanges.tell(self._sites, lambda name: SiteRequest(self._job, name, {}))
@@ -197,7 +203,8 @@ class RemoteWorkers(Workers):
     def _question(self, query: Query[Any], setup: Setup | None) -> _Question:
         request, frozen = self._frozen.by_checksum(QueryRequest(NAMES[type(query)], vars(query), setup))
         request, large = by_parts(request)
-        kind, key = query.reply_type(), wire.checksum(wire.encode(request)).hex()
+        asked = [request, self._held_back] if self._held_back else request
+        kind, key = query.reply_type(), wire.checksum(wire.encode(asked)).hex()
         like = query.zero(setup and self._build(setup)) if isinstance(query, Statistic) else None
         stored = wire.decode([self._agreed[key]], SiteReply).content if key in self._agreed else {}
         before = {name: wire.checked(content, kind) for name, content in stored.items()}
@@ -222,7 +229,7 @@ class RemoteWorkers(Workers):
         return self._exchanges.exchange(self._sites, [own.ask for own in questions], len(self._sites) - spare)
 
     def _request(self, site: str, **asked: Any) -> SiteRequest:
-        return SiteRequest(self._job, site, self._reading, terms=self._terms, **asked)
+        return SiteRequest(self._job, site, self._reading, terms=self._terms, held_back=self._held_back, **asked)
 
     def _spare(self, sites: int) -> int:
         """Return how many of that many sites may be absent. Among only some sites, as many may be as among all."""
