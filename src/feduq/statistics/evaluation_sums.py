@@ -15,7 +15,7 @@ from feduq.data.rows import Array
 from feduq.evaluation.metric_sums import METRICS, OF_A_PART, Summary, summarise
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.run_sums import RunSums, shuffled_losses
-from feduq.federation.queries import WorkerData
+from feduq.federation.queries import Query, WorkerData
 from feduq.inference.batch_prediction import all_outputs
 from feduq.inference.model_outputs import ModelOutputs
 from feduq.models.network import Network
@@ -48,6 +48,16 @@ class EvaluationSums(CalibratedStatistic[RunSums]):
         answers = outputs.answers(task, self.calibrated), task.truth(rows.labels if rows else np.zeros(0))
         losses = shuffled_losses(network, self.posterior, rows)
         return RunSums.of(*answers, outputs.subgroups, losses, context, metrics, may_share)
+
+
+@dataclass(frozen=True)
+class TestFileRows(Query[int]):
+    """Asks a real site for the number of rows in its test file. A worker in a simulation has none."""
+
+    public = True
+
+    def compute(self, worker: WorkerData) -> int:
+        return 0
 
 
 @dataclass(frozen=True)

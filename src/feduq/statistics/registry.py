@@ -18,7 +18,7 @@ from feduq.statistics.counts import (
     ThresholdRows,
     TrainingRows,
 )
-from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums
+from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums, TestFileRows
 from feduq.statistics.held_out import (
     AnswerCounts,
     HeldOutLoss,
@@ -72,6 +72,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "training_score_parts": TrainingPartHistograms,
     "scores": ScoreHistograms,
     "latest_scores": LatestScores,
+    "test_rows": TestFileRows,
     "errors": ErrorHistogram,
     "evaluation": EvaluationSums,
     "subgroup_values": SubgroupValues,
