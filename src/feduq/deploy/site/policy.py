@@ -17,3 +17,8 @@ class Policy:
     backbones: tuple[str, ...] = ()
     roster: Roster | None = None  # with it, only masked sums over these sites leave
     approve: bool = False  # each new job waits for the operator
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the site has a ceiling or a roster, so that only its number of rows may leave as it is."""
+        return bool(self.roster or self.settings.epsilon)

@@ -95,7 +95,7 @@ class Site:
     def _columns(self, request: SiteRequest) -> str:
         """Word the columns that a job would read, for the operator. Why it cannot is not told before approval."""
         try:
-            data = self._work.read(request.reading, describes=request.terms.describes)
+            data = self._work.rows.read(request.reading, describes=request.terms.describes)
             return data.describe_columns(asked_settings(request.reading).ignore)
         except FeduqError as error:
             return f"all that are open. The rows cannot be read as the job asks: {error}"
@@ -106,7 +106,7 @@ class Site:
         self._work.drop_tensors()
         received_models.receive(part, stage := self._kept.home(request.job) / "model")
         if part.last:
-            received_models.keep(stage, self._folder / "models", request.site, *self._work.trained_on(request))
+            self._work.keep_model(request, stage, self._folder / "models")
 
     def _end(self, job: str) -> None:
         self._kept.drop(job)
