@@ -185,6 +185,7 @@ def compare(
 
     Args:
         test: A data set, or a list or dict of them. Without it, `test_share` of each worker's rows is held back.
+            Real sites that all have test files are judged on those.
         ood: Unfamiliar input, in the same forms. It needs no labels.
         methods: Built-in methods' names and `Method`s. The default is every built-in method that applies.
         others: Methods that were trained elsewhere, by name: functions from `x` to probabilities `[S, N, K]`.

@@ -14,7 +14,7 @@ import feduq
 from feduq.cli.main import run
 from feduq.deploy import wire
 from feduq.deploy.coordinator import remote_workers
-from feduq.deploy.site import site_work
+from feduq.deploy.site import opened_rows
 from feduq.deploy.site.approvals import Approvals
 from feduq.deploy.wire import ModelPart, QueryRequest, SiteReply, SiteRequest, Terms
 
@@ -117,7 +117,7 @@ def test_taking_a_model_reads_no_rows_and_the_model_names_no_path(nearby, monkey
     nearby.tamper = lambda name, request, reply: seen.append(wire.decode(request, SiteRequest)) or reply
     monkeypatch.setattr(remote_workers.RemoteWorkers, "release", lambda self: None)
     feduq.fit("linear", federation=nearby.home / "fed", **JOB)
-    monkeypatch.delattr(site_work, "read_site_data")
+    monkeypatch.delattr(opened_rows, "read_site_data")
     for request in [own for own in seen if own.model and own.site == "a"]:
         assert ask(nearby, replace(request, reading={"target": "age"})).refusal is None
     assert [str(nearby.home) in file.read_text() for file in nearby.home.glob("a/models/*/*.json")] == [False] * 2

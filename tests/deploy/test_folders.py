@@ -49,7 +49,7 @@ def test_a_revoked_key_stays_out_and_its_name_is_free_again(made):
         ("deploy worker fed --train x.csv", "not a site's folder"),
         ("deploy worker a --train x.csv", "x.csv does not exist"),
         ("fit --federation fed --out model", "is not running"),
-        ("compare --federation fed --out results", "Pass --test"),
+        ("compare --federation fed --fgsm 0.1 --out results", "Pass --test"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(made, command, message):

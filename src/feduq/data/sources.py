@@ -1,7 +1,7 @@
 """Reading and naming the user's data sources. All data comes in through this module, whatever its form."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
@@ -40,15 +40,27 @@ _UNREAD = {
 }
 
 
-def read(source: Any, origin: str, settings: DataSettings, labelled: bool, features: Sequence[str] = ()) -> Rows:
+def _whole(cells: Cells) -> Cells:
+    return cells
+
+
+def read(
+    source: Any,
+    origin: str,
+    settings: DataSettings,
+    labelled: bool,
+    features: Sequence[str] = (),
+    select: Callable[[Cells], Cells] = _whole,
+) -> Rows:
     """Read one data set from a path, a data set's name, a DataFrame, a Dataset, an array or a pair (x, y).
 
     `origin` names it in messages unless it is a file. `features` are column names that help to find a table's header.
+    `select` gives the part of a table's file that is to be read.
     """
     if labelled and settings.event and not (_is_pair(source) or _has_columns(source)):
         raise FeduqError(f"{origin} has one label for a row. For survival, pass a table, an .npz file or (x, y).")
     if isinstance(source, str | PathLike):
-        rows = _read_path(fspath(source), settings, labelled, features)
+        rows = _read_path(fspath(source), settings, labelled, features, select)
     elif isinstance(source, pd.DataFrame):
         rows = table_rows(from_frame(origin, source, settings), labelled, source)
     elif isinstance(source, torch.utils.data.Dataset) or _is_like_a_dataset(source):
@@ -73,7 +85,7 @@ def read(source: Any, origin: str, settings: DataSettings, labelled: bool, featu
     return rows
 
 
-def read_cohort(source: Any, origin: str, settings: DataSettings) -> Rows:
+def read_cohort(source: Any, origin: str, settings: DataSettings, select: Callable[[Cells], Cells] = _whole) -> Rows:
     """Read a data set that is only to be described. A table then needs no target: all its rows get one label."""
     if settings.target is None and isinstance(source, pd.DataFrame):
         cells = from_frame(origin, source, settings)
@@ -82,8 +94,9 @@ def read_cohort(source: Any, origin: str, settings: DataSettings) -> Rows:
             cells = read_table(Path(source), (), settings)
         except NothingWanted as error:
             cells = read_table(Path(source), error.names, settings)
+        cells = select(cells)
     else:
-        return read(source, origin, settings, labelled=True)
+        return read(source, origin, settings, labelled=True, select=select)
     table = Table(cells, np.arange(second_header_rows(cells) if cells.typed else 0, len(cells)))
     return with_labels(table, np.zeros(len(table), np.int64))
 
@@ -204,7 +217,9 @@ def _is_table(path: Path) -> bool:
     return path.is_file() and not is_named(str(path)) and path.suffix.lower() not in (".npz", *_UNREAD)
 
 
-def _read_path(source: str, settings: DataSettings, labelled: bool, features: Sequence[str]) -> Rows:
+def _read_path(
+    source: str, settings: DataSettings, labelled: bool, features: Sequence[str], select: Callable[[Cells], Cells]
+) -> Rows:
     path = Path(source)
     if is_named(source):
         return read_named(source, settings, labelled)
@@ -212,7 +227,7 @@ def _read_path(source: str, settings: DataSettings, labelled: bool, features: Se
         if not labelled and not features:
             raise FeduqError(f"{path} is read as a table, but the model is not for tables.")
         wanted = [settings.target] if labelled and settings.target else features
-        return table_rows(read_table(path, wanted, settings), labelled)
+        return table_rows(select(read_table(path, wanted, settings)), labelled)
     if path.is_dir():
         return read_folder(path, settings.image_size, labelled)
     if not path.is_file():

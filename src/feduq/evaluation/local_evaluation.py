@@ -57,10 +57,16 @@ _MOST_IN_FULL = 200  # workers; more get only the task's own figures, since all 
 
 
 @dataclass(frozen=True)
-class MethodResult:
-    """One run of results.json, and the predictions that the report draws from."""
+class Judged:
+    """One run of results.json. It is all that rows which stay at their sites give."""
 
     run: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MethodResult(Judged):
+    """A run with the predictions that the report draws from."""
+
     test: Prediction
     ood: dict[str, Prediction]
 

@@ -12,6 +12,7 @@ from feduq.inference.trained_model import TrainedModel
 from feduq.jobs.evaluate import warn_if_seen, warn_of_weaknesses
 from feduq.jobs.repeats import Repeats
 from feduq.jobs.resume_check import open_checkpoints
+from feduq.jobs.site_tests import SiteTests, check_judged_at_sites
 from feduq.jobs.worker_connection import builder, real_sites
 from feduq.planning.arguments import Arguments
 from feduq.planning.datasets import read_job_datasets
@@ -35,7 +36,9 @@ def compare_all(arguments: Arguments, data: Any, test: Any, ood: Any, others: Ma
             sites = stack.enter_context(
                 real_sites(arguments.federation, "compare", arguments.settings, build, checkpoints)
             )
-            repeats = Repeats(arguments, datasets, others, checkpoints, sites)
+            at_sites = SiteTests.of(arguments, sites) if sites and test is None else None
+            datasets = replace(datasets, chosen=at_sites.chosen) if at_sites else datasets
+            repeats = Repeats(arguments, datasets, others, checkpoints, sites, at_sites)
             first = repeats.run(0)
         runs = first.runs + [run for number in range(1, arguments.settings.repeats) for run in repeats.run(number).runs]
     for run in runs:
@@ -54,9 +57,9 @@ def _check_comparison(arguments: Arguments, test: Any, others: Mapping[str, Exte
     if arguments.settings.methods == () and not others:
         raise FeduqError("methods is empty, so there is nothing to compare.")
     if test is None and arguments.federation:
-        raise FeduqError("A comparison across sites is judged on the coordinator's own rows. Pass --test.")
-    if test is None and isinstance(arguments.start, TrainedModel):
+        check_judged_at_sites(arguments, others)
+    elif test is None and isinstance(arguments.start, TrainedModel):
         raise FeduqError("The model to start from may have trained on the rows that would be held back. Pass --test.")
-    if test is None and arguments.start is not None:
+    if test is None and isinstance(arguments.start, Mapping):
         warn("The test rows are held back from the training data. The figures hold only if start_from never saw them.")
     warn_if_seen(arguments.sources)

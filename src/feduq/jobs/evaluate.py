@@ -8,13 +8,14 @@ from typing import Any
 
 from feduq.calibration.conformal import exact, thresholds
 from feduq.data import sources
+from feduq.data.rows import Rows
 from feduq.errors import FeduqError, collect_warnings, warn, warn_of_withheld
 from feduq.evaluation.local_evaluation import as_run, check_attack, evaluate_model
 from feduq.evaluation.metric_sums import part_figures, row_count
 from feduq.evaluation.metrics.metric import MetricContext
 from feduq.evaluation.results import Results
 from feduq.evaluation.weaknesses import weaknesses
-from feduq.federation.protocol import EVERYONE
+from feduq.federation.protocol import EVERYONE, Workers
 from feduq.federation.queries import add
 from feduq.federation.summed_workers import LEAST_WORKERS
 from feduq.inference.trained_model import Record, TrainedModel
@@ -63,30 +64,32 @@ def evaluate_at_sites(model: TrainedModel, federation: Path, ood: Any, given: Ma
     config |= {} if settings.secure is None else {"secure": settings.secure}
     config |= {"federation": str(federation.absolute())} | ({"ood": files} if (files := sources.recorded(ood)) else {})
     with collect_warnings() as said:
-        sets, strange = read_evaluation_sets(None, ood, settings, schema.encoder.columns, {}), {}
-        for name, rows in sets.ood.items():
+        sets = read_evaluation_sets(None, ood, settings, schema.encoder.columns, {})
+        for rows in sets.ood.values():
             schema.check(rows)
-            strange[name] = model.predict(rows)
         _warn_of_training(record)
         with real_sites(federation, "evaluate", settings, lambda _: model.network) as sites:
             assert sites is not None
-            cutoff = 0.0
-            if quantile := schema.task.wrong_quantile:  # which errors are the largest shows only over all sites
-                errors = sites.total(
-                    ErrorHistogram(model.posterior, replace(model.calibrated, detector=None)), record.setup
-                )
-                cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
-            summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), record.setup)
-            absence = sites.remarks
-            if 0 < len(sites.roster) < LEAST_WORKERS + len(_without_figures(absence)):
+            run = judge_at_sites(model, sites, sets.ood)
+            if 0 < len(sites.roster) < LEAST_WORKERS + len(_without_figures(run)):
                 warn(f"Fewer than {LEAST_WORKERS} sites have test rows, so the masks have hidden little or nothing.")
-            if not any(row_count(own.overall) for own in summaries.values()):
-                raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
-    context = MetricContext(schema.task, model.calibrated, cutoff, exact=False, ood=strange)
-    by_site = {name: part_figures(own.overall, context) for name, own in summaries.items() if name != EVERYONE}
-    run = as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | absence
     warn_of_weaknesses(schema.task, run, config)
     return Results(config, [run], schema, sets, {}, record.workers, warnings=said)
+
+
+def judge_at_sites(model: TrainedModel, sites: Workers, ood: Mapping[str, Rows]) -> dict[str, Any]:
+    """Return a run of results.json, from the sums of the sites' test rows and from unfamiliar rows that are here."""
+    task, setup, cutoff = model.schema.task, model.record.setup, 0.0
+    if quantile := task.wrong_quantile:  # which errors are the largest shows only over all sites
+        errors = sites.total(ErrorHistogram(model.posterior, replace(model.calibrated, detector=None)), setup)
+        cutoff = min(float(thresholds(errors, exact(quantile)).exp()), 1e300)
+    summaries = sites.by_worker(EvaluationSums(model.posterior, model.calibrated, cutoff), setup)
+    if not any(row_count(own.overall) for own in summaries.values()):
+        raise FeduqError("No site has enough test rows. Each site gives its worker --test.")
+    strange = {name: model.predict(rows) for name, rows in ood.items()}
+    context = MetricContext(task, model.calibrated, cutoff, exact=False, ood=strange)
+    by_site = {name: part_figures(own.overall, context) for name, own in summaries.items() if name != EVERYONE}
+    return as_run(model, reduce(add, summaries.values()).figures(context) | {"workers": by_site}) | sites.remarks
 
 
 def _without_figures(remarks: Mapping[str, Any]) -> list[str]:

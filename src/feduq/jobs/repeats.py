@@ -14,22 +14,27 @@ from feduq.data.relabelling import Sets
 from feduq.errors import Diverged, FeduqError, FeduqWarning, JobError, warn
 from feduq.evaluation.evaluation_sets import EvaluationSets
 from feduq.evaluation.external_methods import ExternalMethod, evaluate_external, sample_external
-from feduq.evaluation.local_evaluation import MethodResult, check_attack, evaluate_model
+from feduq.evaluation.local_evaluation import Judged, MethodResult, check_attack, evaluate_model
 from feduq.evaluation.results import Results
 from feduq.evaluation.training_progress import Curves, add_gains, quality_alone
 from feduq.federation.protocol import Workers
 from feduq.federation.rounds import Run
 from feduq.inference.predictor import unwrap
+from feduq.jobs.evaluate import judge_at_sites
 from feduq.jobs.fitting import Fitting
 from feduq.jobs.setup import set_up
+from feduq.jobs.site_tests import SiteTests, warn_of_other_rows
 from feduq.jobs.startup_log import log_startup
+from feduq.jobs.worker_connection import builder
 from feduq.methods.ensembles import local_obstacle, train_alone
 from feduq.methods.registry import applicable
 from feduq.planning.arguments import Arguments
 from feduq.planning.datasets import Datasets, split_rows, with_split
+from feduq.planning.held_back import choose_held_back
 from feduq.planning.units import choose_unit
 from feduq.privacy.accounting import Split
 from feduq.progress import log
+from feduq.worker.local_workers import LocalWorkers
 
 
 @dataclass
@@ -41,6 +46,7 @@ class Repeats:
     others: Mapping[str, ExternalMethod]
     checkpoints: Checkpoints | None
     sites: Workers | None
+    at_sites: SiteTests | None  # where the coordinator has no test rows
     failures: list[dict[str, Any]] = field(default_factory=list)  # as in results.json
     private_steps: list[Split] = field(default_factory=list)  # of all methods and repeats together
     # The first repeat's choices, which later ones keep: the job's under None, and each variant's under its name.
@@ -52,11 +58,11 @@ class Repeats:
         """Run the repeat of that number, counted from 0."""
         seed = self.arguments.settings.seed + number
         settings = self._settings(None, seed)
-        by_time = choose_unit(self.arguments, settings, (), False) == "time" and bool(settings.time or settings.window)
-        worker_rows, sets = split_rows(self.datasets, settings, True, by_time)
+        worker_rows, sets = self._split(settings)
         main, federations = self._set_up(worker_rows, sets, seed, first=number == 0)
+        judge = self._judge_at_sites if self.at_sites else _evaluate
         results = {
-            name: self._guarded(name, seed, partial(_evaluate, own, name, sets)) for name, own in federations.items()
+            name: self._guarded(name, seed, partial(judge, own, name, sets)) for name, own in federations.items()
         }
         results = {name: results[name] for name in main.coordinator.settings.methods or ()}
         for name, result in results.items():  # at real sites, the later methods have spent from the same budget
@@ -67,17 +73,46 @@ class Repeats:
             results[name] = self._guarded(
                 name, seed, partial(evaluate_external, name, external, sets, task, seed, scores)
             )
-        by_method = {name: result for name, result in results.items() if result}
-        self._succeeded |= bool(by_method)
+        runs = [result.run for result in results.values() if result]
+        self._succeeded |= bool(runs)
         if not self._succeeded and self._errors and number == self.arguments.settings.repeats - 1:
             raise self._errors[0]
-        runs, followed = [result.run for result in by_method.values()], _followed_runs(main, federations)
-        self._add_gains(runs, main, sets)
+        by_method = {name: result for name, result in results.items() if isinstance(result, MethodResult)}
+        followed = _followed_runs(main, federations)
+        if self.at_sites:
+            warn_of_other_rows(runs)
+        else:
+            self._add_gains(runs, main, sets)
         for federation in {id(own): own for own in federations.values()}.values():
             self.private_steps += [federation.budgets.history] if federation.budgets else []
         config, summary = {name: value for name, value in main.config.items() if name != "method"}, main.summary
         made = Results(config, runs, summary.schema, sets, by_method, summary.row_counts)
         return replace(made, class_counts=summary.worker_classes, dropped=summary.dropped, training=followed)
+
+    def _split(self, settings: Settings) -> tuple[Sets, EvaluationSets]:
+        """Set one repeat's test rows aside. Return those training rows and evaluation sets that are here."""
+        arguments, datasets = self.arguments, self.datasets
+        if self.at_sites:
+            self.at_sites.hold_back(settings)
+            return {}, EvaluationSets({}, datasets.ood)
+        unit = choose_unit(arguments, settings, (), False)
+        by_time = unit == "time" and bool(settings.time or settings.window)
+        rule, files = None, {name: rows for name, rows in datasets.train.items() if len(rows)}
+        # Real sites cannot shuffle all groups or sort all times, and their simulation must hold back the same rows.
+        could_be_sites = not (datasets.split or datasets.tests or settings.worker_column or settings.epsilon)
+        in_units = by_time or (unit != "worker" and any(rows.groups is not None for rows in files.values()))
+        if could_be_sites and in_units and arguments.rules.units:
+            workers = LocalWorkers(files, builder(arguments.factory, settings), arguments.user_code)
+            workers.hide_among(settings.min_rows)
+            rule = choose_held_back(workers, settings, unit if by_time or unit == "group" else "row")
+        return split_rows(datasets, settings, True, by_time, rule)
+
+    def _judge_at_sites(self, federation: Fitting, method: str, sets: EvaluationSets) -> Judged:
+        """Train one method, and judge it on the sites' test rows."""
+        assert self.at_sites
+        return _logged(
+            federation, Judged(judge_at_sites(unwrap(federation.fit(method)), self.at_sites.sites, sets.ood))
+        )
 
     def _settings(self, variant: str | None, seed: int) -> Settings:
         """Return a variant's settings, or with None the job's, under that seed. The first repeat's choices stay."""
@@ -94,7 +129,12 @@ class Repeats:
             with nullcontext() if first else warnings.catch_warnings(action="ignore", category=FeduqWarning):
                 made[name] = set_up(own, self._settings(name, seed), self.sites or worker_rows, self.checkpoints)
         schema = made[None].summary.schema
-        sets.check(schema)
+        if self.at_sites:
+            self.at_sites.check(made[None].summary.row_counts)
+            for rows in sets.ood.values():
+                schema.check(rows)
+        else:
+            sets.check(schema)
         for rows in (*sets.tests.values(), *sets.ood.values()):
             memberships(made[None].plan.promises.subgroups, rows.x)  # refuses a set that lacks a column
         if arguments.settings.fgsm:
@@ -111,7 +151,7 @@ class Repeats:
         for home, federation in made.items():
             settings = replace(federation.coordinator.settings, methods=shown)
             self._resolved.setdefault(home, settings)
-            watch = Curves(federation.coordinator.network, sets).watch if first else None
+            watch = Curves(federation.coordinator.network, sets).watch if first and sets.tests else None
             federation = replace(
                 federation, coordinator=replace(federation.coordinator, settings=settings, watch=watch)
             )
@@ -120,7 +160,7 @@ class Repeats:
             log_startup(made[None])
         return made[None], {name: made[home] for name, home in homes.items()}
 
-    def _guarded(self, method: str, seed: int, work: Callable[[], MethodResult]) -> MethodResult | None:
+    def _guarded(self, method: str, seed: int, work: Callable[[], Judged]) -> Judged | None:
         """Return the method's result, or record its failure and return None.
 
         Trouble at real sites is not the method's, and stops the job.
@@ -164,7 +204,7 @@ class Repeats:
         add_gains(runs, quality_alone(coordinator.network, own, sets), main.summary.schema.task)
 
 
-def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> MethodResult:
+def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> Judged:
     """Train and judge one method, or take its result from the checkpoint."""
     store, identity = federation.store, federation.arguments.methods[method].identity
     if store and (result := store.recall_result(identity)):
@@ -173,8 +213,13 @@ def _evaluate(federation: Fitting, method: str, sets: EvaluationSets) -> MethodR
         result = evaluate_model(unwrap(federation.fit(method)), sets, federation.coordinator.settings.fgsm)
         if store:
             store.record_result(identity, result)
-    task = federation.summary.schema.task
-    log.info(f"Seed {result.run['seed']}, {method}: {task.describe_quality(result.run[task.headline])}")
+    return _logged(federation, result)
+
+
+def _logged(federation: Fitting, result: Judged) -> Judged:
+    """Log the result's headline figure, and return the result."""
+    task, run = federation.summary.schema.task, result.run
+    log.info(f"Seed {run['seed']}, {run['method']}: {task.describe_quality(run[task.headline])}")
     return result
 
 

@@ -82,7 +82,7 @@ METHODS = {
 
 def needs_parts_of_workers(method: str) -> bool:
     """Whether a built-in method cannot run under masks."""
-    return method != "auto" and _needs_parts in METHODS[method].obstacles
+    return method in METHODS and _needs_parts in METHODS[method].obstacles
 
 
 def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:

@@ -22,10 +22,11 @@ _LONGEST_NAME = 40
 
 
 class Method:
-    """A method of your own. It stands in `method=` or `methods=[...]` like a built-in's name, in simulation.
+    """A method of your own. It stands in `method=` or `methods=[...]` like a built-in's name.
 
     It is the built-in method `base`, with the parts and the settings that you give in place of that one's. It gets
-    repeats, calibration, statuses, traffic and checkpoints like any other.
+    repeats, calibration, statuses, traffic and checkpoints like any other. Across real sites, only `compare` takes
+    one, and only with `base` and settings.
 
     Args:
         name: Its name in the results.

@@ -111,7 +111,7 @@ def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, 
     if "federation" not in given and given.get("secure") is False:  # its config must not turn real sites' masks off
         del given["secure"]
     if own and "federation" in given:
-        raise FeduqError("A feduq.Method runs only in a simulation. Across real sites, name a built-in method.")
+        _check_for_sites(own, command, given)
     methods = METHODS | {name: parts_of(method)[0] for name, method in own.items()}
     known: dict[str, Any] = {"methods": methods, "compares": command == "compare"}
     arguments, variants = replace(_check(model, data, given, methods, others), **known), {}
@@ -122,8 +122,23 @@ def check_arguments(command: str, model: Any, data: Any, keywords: Mapping[str, 
             replaced = {"local_epochs", "local_steps"} if changes.keys() & {"local_epochs", "local_steps"} else set()
             replaced |= {"lr"} if callable(changes.get("optimizer")) else set()
             own_keywords = {key: value for key, value in given.items() if key not in replaced} | changes
+            own_keywords |= {"secure": True} if arguments.settings.secure else {}
             variants[name] = replace(_check(model, data, own_keywords, methods, others), variant=spec, **known)
     return replace(arguments, variants=variants)
+
+
+def _check_for_sites(own: Mapping[str, Method], command: str, given: Mapping[str, Any]) -> None:
+    """Refuse the user's methods across real sites, unless they are compared and differ only in their settings."""
+    for name, (spec, changes) in zip(own, map(parts_of, own.values()), strict=True):
+        if command != "compare" or OWN in spec.definition.values():
+            raise FeduqError(
+                f'The method "{name}" runs only in a simulation. Across real sites, only compare takes a feduq.Method, '
+                "and only one that is a built-in method with other settings."
+            )
+        if "weighting" in changes:
+            raise FeduqError("Across real sites, weighting is the same for all methods of a job. Pass it to compare.")
+    if given.get("epsilon"):
+        raise FeduqError("Every feduq.Method would spend epsilon again at the sites. Name built-in methods.")
 
 
 def _own_methods(given: dict[str, Any]) -> dict[str, Method]:

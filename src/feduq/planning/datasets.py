@@ -9,6 +9,7 @@ import numpy as np
 
 from feduq.config.settings import Settings
 from feduq.data import sources
+from feduq.data.held_back import HeldBack
 from feduq.data.labels import distinct, group_keys, positions
 from feduq.data.relabelling import Sets, relabelled
 from feduq.data.rows import Array, Dealt, Rows
@@ -134,11 +135,12 @@ def with_split(settings: Settings, datasets: Datasets) -> Settings:
 
 
 def split_rows(
-    datasets: Datasets, settings: Settings, needs_test_rows: bool, by_time: bool = False
+    datasets: Datasets, settings: Settings, needs_test_rows: bool, by_time: bool = False, rule: HeldBack | None = None
 ) -> tuple[Sets, EvaluationSets]:
     """Return one repeat's training rows by worker, and its evaluation sets.
 
-    If test rows are needed and none were given, whole units are held back, and `by_time` the latest stretch.
+    If test rows are needed and none were given, whole units are held back, and `by_time` the latest stretch. With a
+    `rule`, each worker finds its own as a real site would.
     """
     worker_rows = datasets.train
     if datasets.split:
@@ -154,7 +156,10 @@ def split_rows(
     worker_rows = {name: worker_rows[name] for name in sorted(worker_rows) if len(worker_rows[name])}
     if datasets.tests or not needs_test_rows:
         return worker_rows, EvaluationSets(datasets.tests, datasets.ood)
-    marks = _test_marks(list(worker_rows.values()), settings, by_time)
+    if rule:
+        marks = [rule.marks(name, rows) for name, rows in worker_rows.items()]
+    else:
+        marks = _test_marks(list(worker_rows.values()), settings, by_time)
     train, tests = (
         {
             name: rows.take(np.flatnonzero(held == side))
@@ -165,6 +170,8 @@ def split_rows(
     )
     if not tests:
         raise FeduqError(f"test_share {settings.test_share} leaves no test rows. Raise it, or give a test set.")
+    if not train:
+        raise FeduqError(f"test_share {settings.test_share} leaves no training rows. Lower it, or give a test set.")
     joined = Rows.join("the held-back rows", list(tests.values()))
     return train, EvaluationSets({"test": joined}, datasets.ood, EvaluationSets(tests, {}).places)
 

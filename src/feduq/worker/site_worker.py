@@ -29,6 +29,10 @@ class SiteWorker(LocalWorkers):
         self._name, self._rows, self.min_rows, self.closed = name, rows, min_rows, closed
         self.hide_among(min_rows)
 
+    def part(self, places: Index, held_back: Holdout) -> "SiteWorker":
+        """Return a worker of only these rows, which are one side of the rule `held_back`."""
+        return SiteWorker(self._name, self._rows.take(places), self._build, self.min_rows, self.closed)
+
     def _prepare(self, setup: Setup) -> Prepared:
         setup.schema.check(self._rows, strict=False)
         content, inputs = setup.holdout.content, [own[:2] for own in setup.schema.column_kinds]

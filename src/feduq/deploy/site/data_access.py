@@ -6,12 +6,11 @@ row or an identifier into names that leave, the site judges both by itself.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-from feduq.config.settings import READING, SHAPING, Settings, parse_settings
+from feduq.config.settings import READING, SHAPING, Settings, as_config, parse_settings
 from feduq.data import sources
-from feduq.data.checksums import rows_checksum
 from feduq.data.relabelling import relabelled
 from feduq.data.rows import Rows
 from feduq.data.tables.cells import Cells
@@ -20,6 +19,7 @@ from feduq.data.tables.identifiers import HARMLESS, identifying
 from feduq.data.tables.recordings import own_series
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import windowed
+from feduq.deploy.site.job_rows import JobRows
 from feduq.encoders.encoder import Encoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, Refusal
@@ -74,11 +74,6 @@ class SiteData:
         time = own_series(table.cells).time if isinstance(table, Table) and table.cells.settings.window else None
         return key(time.name) if time else None
 
-    @cached_property
-    def digest(self) -> str:
-        """The checksum of the rows, which shows whether they have changed during a job."""
-        return rows_checksum(self.rows)
-
 
 def asked_settings(asked: Mapping[str, Any]) -> Settings:
     """Return the coordinator's settings for reading, or refuse them."""
@@ -96,12 +91,14 @@ def read_site_data(
     guarded: bool = False,
     epsilon: float | None = None,
     describes: bool = False,
+    began: JobRows | None = None,
 ) -> SiteData:
     """Read a site's data with the coordinator's settings `asked`, as far as the site's `own` settings allow.
 
     A `guarded` site has a ceiling or a roster. Its number of rows is public, so the coordinator may not choose which
     lines are rows: the number would then count any label. With the job's `epsilon` or the site's own, no training row
     decides how another is read. A job that only `describes` the rows needs no target, unless a roster is to pin one.
+    Only the rows that the job `began` with are read.
     """
     settings = asked_settings(asked)
     if own.target and key(settings.target or own.target) != key(own.target):
@@ -114,14 +111,13 @@ def read_site_data(
             if not named or key(settings.group) in named:  # an error would tell whether a person is here
                 raise Refusal("Only the site says what is missing in the group's column. Write missing as column:word.")
     if guarded:
-        settings = _own_rows(settings, own)
-    single = {name: getattr(own, name) or getattr(settings, name) for name in ("target", "decimal", "date_order")}
-    settings = replace(settings, **single, columns=own.columns, missing=settings.missing + own.missing)
-    settings = replace(settings, epsilon=(own.epsilon or epsilon) if training else None)
+        _check_rows_are_own(settings, own)
+    settings = replace(_as_read(settings, own, guarded), epsilon=(own.epsilon or epsilon) if training else None)
     if describes and guarded and not settings.target:
         raise Refusal("It has a roster, and so holds every job to one target. Pass the one that the model will have.")
     read = sources.read_cohort if describes else partial(sources.read, labelled=True)
-    rows = read(source, "the site's data", settings)
+    rows = read(source, "the site's data", settings, select=began.of_cells if began else lambda cells: cells)
+    rows = began.of_rows(rows) if began and not isinstance(rows.x, Table) else rows
     if settings.group is not None and rows.groups is None:
         raise Refusal(f'Its data has no "{settings.group}".')
     if own.epsilon and not own.target and isinstance(rows.x, Table):
@@ -139,8 +135,27 @@ def read_site_data(
     return replace(data, rows=relabelled({"": rows}, settings)[0][""], own=rows)
 
 
-def _own_rows(settings: Settings, own: Settings) -> Settings:
-    """Return the coordinator's settings without those that change how the target is read, and refuse any that must."""
+def own_reading(config: Mapping[str, Any], own: Settings, guarded: bool) -> dict[str, Any]:
+    """Return the entries of a model's config that must change for it to read files as the site's worker does."""
+    asked = asked_settings(config)
+    before, read = as_config(asked), as_config(_as_read(asked, own, guarded))
+    return {name: read.get(name) for name in READING if read.get(name) != before.get(name)}
+
+
+def _as_read(asked: Settings, own: Settings, guarded: bool) -> Settings:
+    """Return the coordinator's settings joined with the site's. A `guarded` site alone says how its target is read."""
+    single = {name: getattr(own, name) or getattr(asked, name) for name in ("target", "decimal", "date_order")}
+    settings = replace(asked, **single, columns=own.columns, missing=tuple(dict.fromkeys(asked.missing + own.missing)))
+    if not guarded:
+        return settings
+    target = key(settings.target or "")
+    categorical = [name for name in asked.categorical if key(name) != target]
+    categorical += [name for name in own.categorical if key(name) == target]
+    return replace(settings, task=None, categorical=tuple(categorical))
+
+
+def _check_rows_are_own(settings: Settings, own: Settings) -> None:
+    """Refuse the coordinator's settings that would choose which lines are rows."""
     target = key(own.target or settings.target or "")
     if not set(settings.ood_classes) <= set(own.ood_classes):
         raise Refusal("Its number of rows must not count a class, so it takes no ood_classes.")
@@ -151,9 +166,6 @@ def _own_rows(settings: Settings, own: Settings) -> Settings:
                 "Its number of rows must not count a label, so only the site says what is missing in the target. "
                 "Write missing as column:word, or let the site pass the same --missing."
             )
-    categorical = [name for name in settings.categorical if key(name) != target]
-    categorical += [name for name in own.categorical if key(name) == target]
-    return replace(settings, task=None, categorical=tuple(categorical))
 
 
 def _closed(cells: Cells, own: Settings) -> dict[str, str]:

@@ -39,9 +39,10 @@ def check_job(request: SiteRequest, kept: KeptState, rows: int, own: Settings) -
                 "or lower epsilon."
             )
     asked = kept.home(job) / "asked"
+    set_ups = request.terms.repeats * (1 + len(set(request.terms.methods) - {*METHODS, "auto"}))  # one for each variant
     if setup and not (
         _fits(asked / "shares", setup.holdout.share, 1)
-        and _fits(asked / "set-ups", [setup.schema, setup.model, setup.private], request.terms.repeats)
+        and _fits(asked / "set-ups", [setup.schema, setup.model, setup.private], set_ups)
     ):
         raise Refusal("The job has changed its schema, its model or its held-out share. Start it again.")
     _count(request, asked / ("of a model" if setup else "of the rows"))

@@ -45,11 +45,18 @@ class PinnedSplit:
         self._compare(choices, pinned)
 
     def pin_unit(
-        self, holdout: Holdout, reading: Mapping[str, Any], site: str, roster: Collection[str], folds: int = 0
+        self,
+        holdout: Holdout,
+        reading: Mapping[str, Any],
+        site: str,
+        roster: Collection[str],
+        folds: int = 0,
+        tests: bool = False,
     ) -> Clock | None:
         """Refuse other units or `folds` than an earlier job's, or record them. Return the clock with the first cuts.
 
-        A split of whole sites goes with any other, as long as the same three or more always stay together.
+        A split of whole sites goes with any other, as long as the same three or more always stay together. With
+        `tests` the rule is that of a comparison's test rows, whose share is pinned too.
         """
         if folds > MOST_PINNED_FOLDS:
             raise Refusal(f"It has a roster, and so takes at most {MOST_PINNED_FOLDS} folds. Lower members.")
@@ -62,6 +69,7 @@ class PinnedSplit:
             choices = {"holdout_by": "time" if holdout.by == "time" else "group" if group else "row"}
             choices |= {"chosen group": key(group) or None, "time": clock and key(clock.column)}
             choices |= {"members": folds} if folds else {}
+            choices |= {"test_share": holdout.share} if tests else {}
         self._compare(choices, pinned)
         choices |= {"clock": asdict(holdout.clock)} if holdout.clock else {}
         self._write(salt, choices, pinned)

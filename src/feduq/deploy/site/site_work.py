@@ -1,9 +1,8 @@
-"""A site's work on its rows: reading them, building the network, training, and computing statistics."""
+"""A site's work on its rows: building the network, training, and computing statistics."""
 
 import hmac
-import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -13,13 +12,14 @@ from torch import Tensor
 
 from feduq.config.settings import Settings
 from feduq.data.named_datasets import is_named
-from feduq.data.rows import Array, Rows
 from feduq.deploy.frozen_weights import map_states, with_frozen_weights
 from feduq.deploy.large_tensors import HeldTensors
+from feduq.deploy.site import received_models
 from feduq.deploy.site.approvals import check_columns
-from feduq.deploy.site.data_access import SiteData, asked_settings, read_site_data
+from feduq.deploy.site.data_access import SiteData, asked_settings
 from feduq.deploy.site.epsilon_ceiling import Ceiling
 from feduq.deploy.site.kept_state import KeptState
+from feduq.deploy.site.opened_rows import Opened, OpenedRows
 from feduq.deploy.site.pinned_limits import check_job, open_reply
 from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.deploy.site.policy import Policy
@@ -31,7 +31,7 @@ from feduq.deploy.site.request_validation import (
     decode_query,
 )
 from feduq.deploy.wire import SiteReply, SiteRequest, Upload
-from feduq.errors import FeduqError, Refusal, listing
+from feduq.errors import FeduqError, Refusal
 from feduq.federation.fixed_point import word_count
 from feduq.federation.protocol import LARGEST_MESSAGE, Setup, TrainReply, TrainRequest
 from feduq.federation.queries import Query, Statistic
@@ -42,24 +42,13 @@ from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
 from feduq.statistics.counts import MemberRows
+from feduq.statistics.evaluation_sums import TestFileRows
 from feduq.statistics.profiles import Profile
 from feduq.statistics.second_moments import FoldSums
 from feduq.statistics.site_comparison import Differences
 from feduq.statistics.window_sums import WindowSums
 from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
-
-_NO_TEST = "its figures, since its worker has no --test"
-
-
-@dataclass(frozen=True)
-class _Opened:
-    """A site's rows, and the workers that compute on them what leaves in the clear and what leaves under masks."""
-
-    data: SiteData
-    clear: SiteWorker
-    masked: SiteWorker
-    name: str  # changes with the rows and with a secret split of them, and never leaves
 
 
 class SiteWork:
@@ -76,18 +65,20 @@ class SiteWork:
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
         self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
-        self._opened: tuple[object, _Opened] | None = None
+        self.rows = OpenedRows(policy, secret, kept, split, self._network)
         self._built: tuple[Setup, Network] | None = None
         self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
         self._held, self._withheld, self._logged = HeldTensors(), list[str](), set[str]()
         if policy.settings.target:
-            self.read({})
+            self.rows.read({})
 
     def unmasked(self, request: SiteRequest) -> SiteReply:
         """Return the site's own updates or statistic, without what stands for too few rows."""
         operation: Any = self._operation(request)
+        if isinstance(operation, TestFileRows):
+            return SiteReply(self.rows.in_test_file(request))
         if (opened := self._open(request, operation)) is None:
-            return SiteReply(withheld=[_NO_TEST])
+            return SiteReply(withheld=_lacking(request))
         data, worker = opened.data, opened.clear
         if len(data.rows) < worker.min_rows and not self._policy.roster:
             return SiteReply(withheld=[f"everything, over fewer than {worker.min_rows} rows"])
@@ -122,10 +113,11 @@ class SiteWork:
         ):
             raise Refusal("That query is no sum.")
         if (opened := self._open(request, operation)) is None:
-            if self._split or request.setup is None:
+            if (self._split and not request.held_back) or request.setup is None:
                 raise Refusal("Its worker has no --test, and a masked sum needs every site of the roster.")
             network = self._network(request.setup)
-            nothing, self._withheld = self._with_weights(operation, network, request.frozen).zero(network), [_NO_TEST]
+            nothing = self._with_weights(operation, network, request.frozen).zero(network)
+            self._withheld = _lacking(request)
             return nothing, lambda: nothing
         data, worker = opened.data, opened.masked
         self._withheld = worker.withheld
@@ -153,33 +145,17 @@ class SiteWork:
                 log.info(f"Withheld {what}.")
         return [] if self._split else withheld
 
-    def read(
-        self,
-        reading: Mapping[str, Any],
-        source: str | None = None,
-        epsilon: float | None = None,
-        describes: bool = False,
-    ) -> SiteData:
-        """Read the training rows, or those of `source`, as far as the policy lets the coordinator say how."""
-        policy, source = self._policy, source or self._policy.train
-        guarded = bool(policy.roster or policy.settings.epsilon)
-        data = read_site_data(source, reading, policy.settings, source == policy.train, guarded, epsilon, describes)
-        closed = listing((f"{name} ({reason})" for name, reason in data.closed.items()), 40)
-        log.info(f"Read {len(data.rows):,} rows of {source}." + (f" Closed columns: {closed}." if closed else ""))
-        return data
+    def keep_model(self, request: SiteRequest, stage: Path, models: Path) -> None:
+        """Move the job's model from `stage` into `models`, with a hash of the rows that trained it.
 
-    def trained_on(self, request: SiteRequest) -> tuple[Rows | None, Array | None]:
-        """Return the rows of the request's job, and their lots if those follow from the site's secret.
-
-        It gives no rows if they are no longer open, and none for a private job, since a hash of them has no noise.
+        It gets none if they are no longer open, nor in a private job, since a hash has no noise.
         """
-        if not (self._opened and self._built and self._opened[0] == (request.job, request.site, request.reading)):
-            return None, None
-        opened, setup = self._opened[1], self._built[0]
-        if setup.private or request.terms.epsilon or self._policy.settings.epsilon:
-            return None, None
-        worker = opened.masked
-        return opened.data.rows, worker.lots(setup.holdout) if isinstance(worker, PinnedWorker) else None
+        rows = lots = None
+        opened, setup = self.rows.still_open(request), self._built and self._built[0]
+        if opened and setup and not (setup.private or request.terms.epsilon or self._policy.settings.epsilon):
+            rows, worker = opened.data.rows, opened.masked
+            lots = worker.lots(setup.holdout) if isinstance(worker, PinnedWorker) else None
+        received_models.keep(stage, models, self._policy, request.site, rows, lots)
 
     def drop_tensors(self) -> None:
         """Free the large tensors that queries have brought."""
@@ -187,7 +163,8 @@ class SiteWork:
 
     def close(self) -> None:
         """Free the rows, the network and the tensors of a job that is done."""
-        self._opened = self._built = None
+        self.rows.close()
+        self._built = None
         self._logged.clear()
         self.drop_tensors()
 
@@ -244,7 +221,7 @@ class SiteWork:
 
         return map_states(operation, accept)
 
-    def _measure(self, request: SiteRequest, query: Query[Any], opened: _Opened, worker: SiteWorker) -> Any:
+    def _measure(self, request: SiteRequest, query: Query[Any], opened: Opened, worker: SiteWorker) -> Any:
         setup = request.setup
         if setup and query.row_set == "test":
             setup.schema.check(opened.data.rows, strict=False)
@@ -290,50 +267,11 @@ class SiteWork:
             for row, own in enumerate(reply.assignments)
         }
 
-    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> _Opened | None:
-        """Return the rows that a request is about with their workers, or None for test rows that the site lacks.
-
-        Each job reads the rows anew.
-        """
+    def _open(self, request: SiteRequest, operation: TrainRequest | Query[Any]) -> Opened | None:
+        """Return the rows that a request is about with their workers, or None for test rows that the site lacks."""
         if isinstance(operation, Query) and operation.row_set == "test":
-            return self._opened_from(request, self._policy.test, False) if self._policy.test else None
-        key, anew = (request.job, request.site, request.reading), isinstance(operation, Query) and operation.begins_job
-        if self._opened is None or self._opened[0] != key or anew:
-            self._opened = None
-            # Otherwise the next check would tell whether two ways of reading give the same rows.
-            # A job that resumes from format 3 names the stride that it had left to the site.
-            ways = request.reading, {name: own for name, own in request.reading.items() if name != "stride"}
-            if not any(self._kept.is_unchanged(request.job, "reading", json.dumps(w, sort_keys=True)) for w in ways):
-                raise Refusal("The job has changed how it reads the rows. Start it again.")
-            opened = self._opened_from(request, self._policy.train, True)
-            if not self._kept.is_unchanged(request.job, "rows", opened.name):
-                raise Refusal(
-                    "Its rows have changed since the job began, or its roster or split.json has. Undo that, or start "
-                    "the job again."
-                )
-            self._opened = key, opened
-        return self._opened[1]
-
-    def _opened_from(self, request: SiteRequest, source: str, training: bool) -> _Opened:
-        reading, own, site = request.reading, self._policy.settings, request.site
-        describes = request.terms.describes
-        if self._split:
-            self._split.check(reading, training, describes)
-        data = self.read(reading, source, epsilon := request.terms.epsilon, describes)
-        # The same after a restart, and another for anything that could move a row to the other side of a secret split.
-        split_by = json.dumps(["split", request.job, site, reading, data.digest], sort_keys=True)
-        if self._split is None:  # the other sites of a roster that it has not pinned may be the coordinator's own
-            clear = masked = SiteWorker(site, data.rows, self._network, own.min_rows, data.closed)
-            name = data.digest
-        else:
-            secret = self._split.pin(reading, training, data.order, describes)
-            masked = PinnedWorker(site, data.rows, self._network, data.closed, data.own, own.min_rows, secret)
-            # A job's words for missing choose which cells count, so an open reply would test for any value.
-            plain = self.read({**reading, "missing": ()}, source, epsilon) if reading.get("missing") else data
-            clear = SiteWorker(site, plain.rows, self._network, own.min_rows, data.closed)
-            name = sha256(f"{data.digest}{secret}".encode()).hexdigest()
-        masked.secret = hmac.digest(self._secret, split_by.encode(), "sha256")
-        return _Opened(data, clear, masked, name)
+            return self.rows.test(request)
+        return self.rows.training(request, anew=isinstance(operation, Query) and operation.begins_job)
 
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
@@ -342,6 +280,11 @@ class SiteWork:
             own = network.sample_state.frozen
             self._built, self._frozen = (setup, network), {checksum(own): own}
         return self._built[1]
+
+
+def _lacking(request: SiteRequest) -> list[str]:
+    """Return what a site without test rows has withheld. Who holds none back, the job knows from the row counts."""
+    return [] if request.held_back else ["its figures, since its worker has no --test"]
 
 
 def _folds(operation: TrainRequest | Query[Any]) -> int:
