@@ -32,6 +32,7 @@ nav:
   - Real sites:
       - Set up real sites: deployment.md
       - Run a site: site.md
+      - Services, upgrades and repairs: reference/operations.md
       - Threat model: threat-model.md
       - Secure aggregation: secure-aggregation.md
       - Privacy: privacy.md

@@ -71,8 +71,10 @@ def air(data):
 def activity(data):
     """Phone sensors of new subjects, after training with one worker for each of the others."""
     test = np.load(data / "activity/test.npz")
-    model = feduq.fit("auto", data / "activity/train.npz", worker_column="subject")
-    yield of_classes(model, model.predict(test["x"]), test["y"])
+    for seed in range(3):
+        model = feduq.fit("auto", data / "activity/train.npz", worker_column="subject", seed=seed)
+        flagged = np.mean(model.predict(data / "activity/transitions.npz").status == "unfamiliar")
+        yield of_classes(model, model.predict(test["x"]), test["y"]) | {"transitions flagged": flagged}
 
 
 def parkinsons(data):

@@ -112,3 +112,11 @@ def test_predict_imports_no_library_that_only_training_needs(tmp_path):
     code = "import sys; from feduq.cli.main import run; run(['predict', 'model', 'new.csv']); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert {"torch", "sklearn", "scipy.stats", "scipy.special", "matplotlib"} & set(done.stdout.split()) == {"torch"}
+
+
+def test_a_word_for_missing_adds_to_those_of_training(cli, tmp_path):
+    frame = pd.DataFrame({"x": np.random.default_rng(0).integers(0, 9, 200) * 50, "y": [0, 1] * 100})
+    feduq.fit("linear", frame, target="y", missing="x:0", workers=2, rounds=1).save(tmp_path / "model")
+    (tmp_path / "new.csv").write_text("x,id\n0,a\nunknown,b\n,c\n50,d\n")
+    distances = pd.read_csv(io.StringIO(cli("predict model new.csv --missing unknown")[1]))["distance"]
+    assert distances[0] == distances[1] == distances[2] != distances[3]

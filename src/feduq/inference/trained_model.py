@@ -1,7 +1,7 @@
 """The record of a trained model, which the rest of feduq works with. `Predictor` is its public face."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -104,10 +104,15 @@ class TrainedModel:
         return Sampler(self.network, self.posterior)
 
     def reading(self, changes: Mapping[str, Any]) -> Settings:
-        """Return the settings for reading new files: those of training, but for the changes."""
+        """Return the settings for reading new files: those of training, but for the changes.
+
+        Words for `missing` add to those of training, since the model has never seen one of those as a value.
+        """
         series = ("group", "worker_column") if "window" in self.record.config else ()
         saved = {name: self.record.config.get(name) for name in (*READING, *SHAPING, *series, "time")}
-        return parse_settings(saved | {name: value for name, value in changes.items() if value is not None})
+        given = {name: value for name, value in changes.items() if value is not None}
+        missing = (*parse_settings(saved).missing, *parse_settings({"missing": given.get("missing", ())}).missing)
+        return replace(parse_settings(saved | given), missing=tuple(dict.fromkeys(missing)))
 
     def read(self, x: Any, strict: bool = True) -> Rows:
         """Read and check the rows that the user wants answers for. See `Schema.check` for `strict`."""
