@@ -7,7 +7,7 @@ environment() {
     "${PYTHON:-python3}" -m venv ".peers/$1"
     # The pinned torch goes first: an open range can pull gigabytes of CUDA libraries.
     ".peers/$1/bin/pip" install --quiet -c constraints.txt torch
-    ".peers/$1/bin/pip" install --quiet -c constraints.txt "$2"
+    ".peers/$1/bin/pip" install --quiet "$2"
 }
 
 environment pfl 'pfl==0.6.0'

@@ -340,7 +340,7 @@ def load(
     Args:
         path: The folder that `Predictor.save` or `feduq fit` wrote.
         model: Your factory, if the model is your own.
-        device: A torch device. The default is CUDA where there is one.
+        device: A torch device. The default is CUDA where there is one, but not for a small table model.
         scores: Your own uncertainty scores, as for `fit`.
         method: Your `Method`, if it has a `link`.
         backbone: A folder or name that holds the model's backbone, if that is no longer where it was in training.

@@ -37,7 +37,7 @@ from feduq.federation.protocol import LARGEST_MESSAGE, Setup, TrainReply, TrainR
 from feduq.federation.queries import Query, Statistic
 from feduq.federation.summed_workers import UpdateSums, member_key
 from feduq.models.factories import Factory, function_name, own_factory
-from feduq.models.network import Network, choose_device
+from feduq.models.network import Network, choose_device, network_on
 from feduq.models.weight_layout import State, checksum
 from feduq.pretrained.backbone import open_backbone
 from feduq.progress import log
@@ -60,11 +60,11 @@ class SiteWork:
         for source in filter(None, (policy.train, policy.test)):
             if not is_named(source) and not Path(source).exists():
                 raise FeduqError(f"{source} does not exist.")
-        self._policy, self._device = policy, choose_device(policy.settings.device)
+        self._policy, device = policy, choose_device(policy.settings.device)
         self._secret, self._kept, self._ceiling, self._split = secret, kept, ceiling, split
         named = {function_name(model): own_factory(model) for model in policy.models}
         self._allowed: Mapping[str, Factory] = {name: factory for name, factory in named.items() if factory}
-        self._backbones = {open_backbone(name, str(self._device), download=False).checksum for name in policy.backbones}
+        self._backbones = {open_backbone(name, str(device), download=False).checksum for name in policy.backbones}
         self.rows = OpenedRows(policy, secret, kept, split, self._network)
         self._built: tuple[Setup, Network] | None = None
         self._frozen: dict[bytes, Tensor] = {}  # the frozen weights that it has for that network, by checksum
@@ -212,12 +212,12 @@ class SiteWork:
 
     def _with_weights(self, operation: Any, network: Network, enclosed: list[Tensor]) -> Any:
         """Return the training request or query with each of its states completed, checked and on the device."""
-        self._frozen |= {checksum(weights): weights.to(self._device) for weights in enclosed}
+        self._frozen |= {checksum(weights): weights.to(network.device) for weights in enclosed}
 
         def accept(state: State) -> State:
             state = with_frozen_weights(state, self._frozen)
             check_state(state, network, 1 if isinstance(operation, TrainRequest) else 2)
-            return state.to(self._device)
+            return state.to(network.device)
 
         return map_states(operation, accept)
 
@@ -244,7 +244,7 @@ class SiteWork:
         self, request: SiteRequest, train: TrainRequest, worker: SiteWorker, digest: bytes = b""
     ) -> list[TrainReply]:
         """Run the assignments from the state kept before this round, charge their privacy and keep the new state."""
-        worker.restore(train.run, self._kept.before(request.job, train, self._device))
+        worker.restore(train.run, self._kept.before(request.job, train, self._network(train.setup).device))
         replies = list(worker.train(train))
         self._ceiling.charge(request, _split_name(worker, train.setup))
         if not train.fetch:
@@ -276,7 +276,8 @@ class SiteWork:
     def _network(self, setup: Setup) -> Network:
         if self._built is None or self._built[0] != setup:
             check_backbone(setup, self._backbones)
-            network = Network(setup.model, allowed_factory(setup, self._allowed), setup.schema, self._device)
+            factory = allowed_factory(setup, self._allowed)
+            network = network_on(self._policy.settings.device, setup.model, factory, setup.schema)
             own = network.sample_state.frozen
             self._built, self._frozen = (setup, network), {checksum(own): own}
         return self._built[1]
