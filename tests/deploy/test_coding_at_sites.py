@@ -67,3 +67,9 @@ def test_a_column_that_a_masked_site_lacks_gives_the_simulations_model(nearby, c
     np.testing.assert_allclose(real.predict(new).probabilities, simulated.predict(new).probabilities, atol=1e-4)
     assert not np.allclose(real.predict(new.assign(pain=1)).probabilities, real.predict(new).probabilities)
     assert feduq.evaluate(real, federation=nearby.home / "fed")["rows"] == 450
+    without, has = (feduq.load(next((nearby.home / name / "models").iterdir())) for name in "ba")
+    np.testing.assert_allclose(
+        without.predict(new.drop(columns="pain")).probabilities, real.predict(new.assign(pain=None)).probabilities
+    )
+    with pytest.raises(feduq.FeduqError, match='no column "pain"'):
+        has.predict(new.drop(columns="pain"))

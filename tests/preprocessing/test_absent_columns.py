@@ -1,12 +1,12 @@
 """A column that a site lacks gives what an empty column there would, from training to every use of the model."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from samples import coordinator, patients
 
 import feduq
 from feduq.checkpoints.migrations import rules_for
+from feduq.cli.main import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -28,14 +28,20 @@ def test_the_model_is_that_of_a_site_with_empty_columns(model):
     np.testing.assert_array_equal(model.predict(B).probabilities, expected.predict(B).probabilities)
 
 
-def test_the_sites_own_file_is_answered_as_its_gaps_with_a_warning(model, tmp_path):
-    LACKING.to_csv(path := tmp_path / "a.csv", index=False)
-    with pytest.warns(feduq.FeduqWarning, match='has no column "smoker", which is read as gaps'):
-        got = model.predict(path)
-    expected = model.predict(EMPTY)
-    np.testing.assert_array_equal(got.probabilities, expected.probabilities)
-    assert got.status.tolist() == expected.status.tolist()
-    pd.testing.assert_frame_equal(model.explain(LACKING), model.explain(EMPTY))
+@pytest.mark.parametrize("use", [feduq.Predictor.predict, feduq.Predictor.explain, feduq.monitor])
+def test_a_forgotten_or_misspelt_column_is_refused(model, use):
+    with pytest.raises(feduq.FeduqError, match=r'no column "weight".*weigth.*add it as an empty column'):
+        use(model, B.rename(columns={"weight": "weigth"}))
+
+
+def test_a_column_that_is_said_to_be_absent_is_answered_as_its_gaps(model, tmp_path, capsys):
+    model.save(folder := tmp_path / "m")
+    answers = []
+    for frame, flags in (LACKING, ["--missing", "weight:,smoker:"]), (EMPTY, []):
+        frame.to_csv(path := tmp_path / "a.csv", index=False)
+        assert run(["predict", str(folder), str(path), "--explain", *flags]) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1] != ""
 
 
 def test_a_column_that_every_site_had_is_still_needed(model):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import coordinator
 
 import feduq
 from feduq.config.settings import parse_settings
@@ -17,6 +18,7 @@ from feduq.encoders.table import TableEncoder
 from feduq.inference.predictor import unwrap
 from feduq.statistics.bin_sums import BinSums
 from feduq.tasks.classification import Classification
+from feduq.worker.pinned_worker import PinnedWorker
 from feduq.worker.site_worker import SiteWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
@@ -41,6 +43,13 @@ def test_a_large_table_keeps_the_edges_at_a_jump_and_a_bend_and_none_of_noise(cl
     assert sum(map(len, edges.values())) < 30
 
 
+def test_a_large_table_keeps_a_column_that_only_every_other_row_has():
+    frame = table(66_000, 2)[0]
+    frame.loc[::2, "x1"] = np.nan
+    features = coordinator("mlp", {"a": frame}, target="y").setup.schema.features
+    assert [own.std for own in features] == pytest.approx([1, 1], abs=0.02)
+
+
 def test_a_large_table_learns_its_jump_by_default():
     model, (new, truth) = feduq.fit("auto", table(54_000, 4)[0], target="y"), table(5000, 4, seed=1)
     answers = model.predict(new)
@@ -57,9 +66,11 @@ def test_a_large_table_learns_its_jump_by_default():
         ([np.nan] + [0.5] * 6 + [1.5] * 9, [0, 9, 0]),
     ],
 )
-def test_a_site_tells_no_targets_of_few_rows_even_by_difference(values, told):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_site_tells_no_targets_of_few_rows_even_by_difference(values, told, pinned):
     frame = pd.DataFrame({"x": values, "y": np.arange(len(values)) % 2})
-    worker = SiteWorker("a", sources.read(frame, "", parse_settings({"target": "y"}), labelled=True), None, 5, {})
+    rows = sources.read(frame, "", parse_settings({"target": "y"}), labelled=True)
+    worker = PinnedWorker("a", rows, None, {}, rows, 5, "secret") if pinned else SiteWorker("a", rows, None, 5, {})
     encoder = TableEncoder.with_features([Feature("x", "number")])
     found = worker.total(
         BinSums(torch.tensor([[1.0, 2.0]]).double(), encoder, Classification("classification", (0, 1)))

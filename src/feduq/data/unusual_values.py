@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Index
 
 _SAMPLE, _LEAST_ROWS, _MOST_ROWS = 2**24, 2**12, 2**16  # the values and the rows from which the bounds are found
 _BASE = 3.0
@@ -85,3 +85,9 @@ def roughly(offsets: Array) -> Array:
 def sample_step(rows: int, width: int) -> int:
     """Return the step that leaves as many rows of that width as `Bounds.of` takes quickly."""
     return -(-rows // min(_MOST_ROWS, max(_LEAST_ROWS, _SAMPLE // max(1, width)))) or 1
+
+
+def sample_places(rows: int, step: int) -> Index:
+    """Return one place in each `step` rows. It varies, since rows may take turns, as the visits of patients do."""
+    starts = np.arange(0, rows, step)
+    return starts + np.random.default_rng(0).integers(np.minimum(step, rows - starts))

@@ -11,7 +11,7 @@ import numpy as np
 from feduq.data.holdout import HELD_OUT, Range, RowSet, fold
 from feduq.data.labels import group_keys
 from feduq.data.rows import Array, Index, Rows
-from feduq.data.unusual_values import Bounds, sample_step
+from feduq.data.unusual_values import Bounds, sample_places, sample_step
 from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import State
@@ -49,7 +49,9 @@ class Crowd:
         """Return the bounds of all rows' `values`, of which a row has `width`. They are found once for each name."""
         if name not in self._bounds:
             step = sample_step(self.size, width)
-            parts = [values(own if step == 1 else own.take(np.arange(0, len(own), step))) for own in self.rows.values()]
+            parts = [
+                values(own if step == 1 else own.take(sample_places(len(own), step))) for own in self.rows.values()
+            ]
             few = (self.min_rows - 1) * max(1, width // parts[0].shape[1])  # a signal has many values in a channel
             self._bounds[name] = Bounds.of(np.concatenate(parts, dtype=float), 1 if self.exact_scales else few + 1)
         return self._bounds[name]

@@ -11,7 +11,10 @@ from feduq.data import sources
 from feduq.data.arrays import as_input
 from feduq.data.row_sketch import Sketch
 from feduq.data.rows import Rows
+from feduq.data.tables.cells import no_column
+from feduq.data.tables.table import Table
 from feduq.data.tensor_fields import has_fields
+from feduq.errors import FeduqError
 from feduq.federation.protocol import Setup
 from feduq.federation.traffic import Cost
 from feduq.inference.batch_prediction import Attack, predict_batches
@@ -124,8 +127,24 @@ class TrainedModel:
 
     def check(self, rows: Rows, strict: bool = True) -> None:
         """Refuse rows that do not fit the schema, and warn of values that have shifted from those of training."""
+        self._check_no_column_is_forgotten(rows)
         self.schema.check(rows, strict)
         self.schema.encoder.warn_of_shifts(rows.x)
+
+    def _check_no_column_is_forgotten(self, rows: Rows) -> None:
+        """Refuse a table without a column that only some workers had, unless `missing` has "NAME:".
+
+        Its gaps would pass for those of such a worker, and the answers for that worker's rows would be `ok`.
+        """
+        if not isinstance(rows.x, Table):
+            return
+        cells = rows.x.cells
+        for name in self.schema.absent_from(rows.x):
+            if "" not in cells.column(name, optional=True).missing_marks():
+                hint = "If it is not recorded for these rows, as at some workers, add it as an empty column."
+                raise FeduqError(
+                    f"{no_column(cells.origin, name, [own.name for own in cells.columns.values()])} {hint}"
+                )
 
     def predict(self, rows: Rows, attack: Attack | None = None, explain: bool = False) -> Prediction:
         """Return the prediction for rows that have been checked. `explain` adds the reasons of unfamiliar ones."""

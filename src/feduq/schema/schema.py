@@ -12,6 +12,7 @@ from torch import Tensor
 from feduq.data.labels import Label
 from feduq.data.row_keys import LABEL, Columns
 from feduq.data.rows import Array, Chain, Rows, parts_of
+from feduq.data.tables.column_names import key
 from feduq.encoders.altered_codes import AlteredCodes
 from feduq.encoders.feature import Feature
 from feduq.encoders.registry import ENCODERS, AnyEncoder, encoder_for
@@ -60,6 +61,10 @@ class Schema:
                         raise FeduqError(altered.message)
                     warn(altered.message)
             self.encoder.check_values(x)
+
+    def absent_from(self, x: Any) -> list[str]:
+        """Return the columns that a table lacks, among those that some worker lacked too."""
+        return [own.name for own in self.features if own.optional and key(own.name) not in x.cells.columns]
 
     def as_cohort(self, rows: Rows) -> Rows:
         """Return all rows of one worker, with their labels as `Task.cohort` gives them."""

@@ -60,8 +60,9 @@ class BinSums(Statistic[TargetsInBins]):
                 1, found.mul_(width).add_(places[own]), weights[own] * filled
             )
             gaps += (~filled).sum(1).numpy()
-        if (hidden := torch.from_numpy(_hidden(total.rows.numpy(), gaps, worker.min_rows))).any():
-            worker.withhold("the targets in some bins", worker.min_rows)
+        least = worker.crowd.min_rows if worker.crowd.is_site else 1  # a bin may be as thin in a masked sum
+        if (hidden := torch.from_numpy(_hidden(total.rows.numpy(), gaps, least))).any():
+            worker.withhold("the targets in some bins", least)
         return TargetsInBins(total.rows * ~hidden, total.sums * ~hidden[..., None])
 
 

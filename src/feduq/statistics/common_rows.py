@@ -16,7 +16,7 @@ from torch import Tensor
 
 from feduq.calibration.projection import Projection
 from feduq.data.rows import Array, Index
-from feduq.data.unusual_values import Bounds, roughly, sample_step
+from feduq.data.unusual_values import Bounds, roughly, sample_places, sample_step
 from feduq.errors import listing
 from feduq.federation.queries import WorkerData
 from feduq.models.posterior import Sampler
@@ -242,7 +242,8 @@ class CommonRows:
 
     @cached_property
     def _bounds(self) -> Bounds:
-        x, _ = self._encoded.batch(self.places[:: sample_step(len(self.places), self._inputs)].copy())
+        rows = len(self.places)
+        x, _ = self._encoded.batch(self.places[sample_places(rows, sample_step(rows, self._inputs))])
         return Bounds.of(x[:, : self._inputs].cpu().numpy(), self._min_rows)
 
     @cached_property

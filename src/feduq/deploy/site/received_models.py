@@ -42,7 +42,7 @@ def keep(stage: Path, models: Path, policy: Policy, site: str, rows: Rows | None
     `site` and `rows` are the name and rows that trained it. `lots` are those of a secret split.
     """
     try:
-        saved = _reading_as_the_site(read_model(stage), policy)
+        saved = _reading_as_the_site(read_model(stage), policy, rows)
         write_card(stage, without_paths(saved.record), saved.calibrated, saved.weights_sha256)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:  # it comes from outside
         raise Refusal(str(error), "The model that it received does not open.") from error
@@ -57,9 +57,11 @@ def keep(stage: Path, models: Path, policy: Policy, site: str, rows: Rows | None
     log.info(f"The model is in {folder}.")
 
 
-def _reading_as_the_site(saved: Saved, policy: Policy) -> Saved:
+def _reading_as_the_site(saved: Saved, policy: Policy, rows: Rows | None) -> Saved:
     """Put the worker's options for reading into the model, which would otherwise misread this site's files."""
     changes = own_reading(saved.record.config, policy.settings, policy.guarded)
+    if rows is not None and (absent := saved.record.setup.schema.absent_from(rows.x)):
+        changes["missing"] = [*{**saved.record.config, **changes}.get("missing", ()), *(f"{name}:" for name in absent)]
 
     def changed(config: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in {**config, **changes}.items() if value is not None}
