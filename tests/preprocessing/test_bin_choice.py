@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from samples import coordinator
 
 import feduq
+from feduq.checkpoints.migrations import rules_for
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.encoders.feature import Feature
@@ -48,6 +49,14 @@ def test_a_large_table_keeps_a_column_that_only_every_other_row_has():
     frame.loc[::2, "x1"] = np.nan
     features = coordinator("mlp", {"a": frame}, target="y").setup.schema.features
     assert [own.std for own in features] == pytest.approx([1, 1], abs=0.02)
+
+
+def test_a_job_that_began_in_format_3_keeps_its_bins_and_its_steps(tmp_path, monkeypatch):
+    (tmp_path / "checkpoint.json").write_text('{"format": 3}')
+    monkeypatch.setattr("feduq.planning.arguments.rules_for", lambda folder: rules_for(tmp_path))
+    job = coordinator("mlp", table(54_000, 2)[0], target="y")
+    assert all(60 <= len(own.edges) <= 66 for own in job.setup.schema.features)
+    assert (job.settings.lr, job.settings.rounds) == (0.003, 200)
 
 
 def test_a_large_table_learns_its_jump_by_default():

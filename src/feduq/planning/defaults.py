@@ -108,7 +108,7 @@ def choose_training(
 
     With `folds`, a round costs several times the traffic, so there are fewer.
     """
-    settings = settings if own else choose_optimizers(settings, row_counts, schema, skew)
+    settings = settings if own else choose_optimizers(settings, row_counts, schema, rules, skew)
     settings = replace(settings, **{k: v for k, v in PLAIN_TRAINING.items() if getattr(settings, k) is None})
     cheap = len(schema.encoder.shape) == 1 and not schema.encoder.field_names
     server = str(settings.server_optimizer)
@@ -149,7 +149,9 @@ def choose_training(
     return ResolvedSettings(**vars(settings) | chosen)
 
 
-def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema, skew: Callable[[], float]) -> Settings:
+def choose_optimizers(
+    settings: Settings, row_counts: list[int], schema: Schema, rules: Rules, skew: Callable[[], float]
+) -> Settings:
     """Return the settings with the optimisers that suit the data. Where plain training does, they stay as they are.
 
     `skew` asks the workers, and is called only if the choice depends on it.
@@ -167,7 +169,7 @@ def choose_optimizers(settings: Settings, row_counts: list[int], schema: Schema,
     steps = max(_LEAST_STEPS, math.ceil(usual / _ROUNDS))
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
-        if sum(row_counts) >= HUGE_TABLE:
+        if sum(row_counts) >= HUGE_TABLE and rules.huge_tables:
             step = max(_LEAST_HUGE_STEP, _HUGE_EPOCHS * sum(row_counts) / _ROUNDS / _LEAST_STEPS)
             batch_size = settings.batch_size or 8 * math.ceil(step / len(row_counts) / 8)
             huge = replace(settings, lr=_HUGE_RATE, weight_decay=_LEAST_DECAY, batch_size=batch_size, **ADAMW)

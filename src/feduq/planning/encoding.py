@@ -8,7 +8,6 @@ from feduq.config.settings import Settings
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.recordings import series_columns
-from feduq.encoders.table import TableEncoder
 from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
@@ -17,9 +16,7 @@ from feduq.planning.arguments import Arguments
 from feduq.planning.start_from import with_wider_scales
 from feduq.planning.units import fixed_inputs
 from feduq.preprocessing.admission import admitting
-from feduq.preprocessing.bin_choice import with_chosen_bins
 from feduq.preprocessing.encoder_choice import derived_encoder
-from feduq.preprocessing.number_encoding import chooses_bins
 from feduq.preprocessing.public_schema import public_schema
 from feduq.preprocessing.schema_inference import DataSummary, Encoding, infer_schema
 from feduq.preprocessing.wild_values import warn_of_wild_values
@@ -49,13 +46,10 @@ def find_schema(
         assert not isinstance(given, Declaration)
         summary = infer_schema(workers, settings, encoding, given)
         warn_of_wild_values(summary.wild, worker_rows.values(), encoding.binned)
-        encoder, rows = summary.schema.encoder, sum(summary.row_counts.values())
-        if given is None and isinstance(encoder, TableEncoder) and chooses_bins(rows, settings):
-            encoder = with_chosen_bins(encoder, summary.schema.task, workers)
-            summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
         if isinstance(arguments.start, TrainedModel) and settings.rounds != 0 and arguments.rules.wider_scales:
             summary = replace(summary, schema=with_wider_scales(summary.schema, workers, settings.min_rows))
         if isinstance(arguments.start, TrainedModel) and summary.caution:
+            rows = sum(summary.row_counts.values())
             encoder = admitting(summary.schema.encoder, workers, rows, summary.caution, trains=True)
             summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
@@ -135,7 +129,7 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
     scale, rules = settings.target_scale or scale, arguments.rules
     ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
-    later = rules.possible_values, rules.absent_as_gaps
+    later = rules.possible_values, rules.absent_as_gaps, rules.huge_tables
     return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, *later)
 
 

@@ -35,6 +35,7 @@ def infer_table_encoder(
     of_targets: Query[Any],
     caution: Caution | None,
     absent_as_gaps: bool,
+    candidates: bool,
 ) -> tuple[TableEncoder, dict[str, str], list[WildValues]]:
     """Return the encoder for the workers' tables, the columns that it leaves out with the reasons, and wild values.
 
@@ -51,7 +52,9 @@ def infer_table_encoder(
     of_categories: list[Query[Any]] = [names, counted] if categorical else []
     workers.ask_ahead([*of_numbers, *of_categories, of_targets])
     # A column's feature, or why it says nothing.
-    learnt, wild = infer_numbers(workers, numeric, rows, settings, binned, times, caution) if numeric else ({}, [])
+    learnt, wild = (
+        infer_numbers(workers, numeric, rows, settings, binned, candidates, times, caution) if numeric else ({}, [])
+    )
     if categorical:
         named = workers.by_worker(names).values()
         totals = workers.total(counted)

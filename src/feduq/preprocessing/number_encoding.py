@@ -40,6 +40,7 @@ def infer_numbers(
     rows: int,
     settings: DataSettings,
     binned: bool,
+    candidates: bool,
     times: Mapping[str, bool],
     caution: Caution | None,
 ) -> tuple[dict[str, Feature | str], list[WildValues]]:
@@ -47,6 +48,7 @@ def infer_numbers(
 
     `times` names the time and the dates that move on with it, and says of each whether the target has a trend over it.
     Without a `caution` any value is possible, and under `numbers = standard` the workers then send no histograms.
+    `candidates` asks for many narrow bins, among which the target is to choose.
     """
     min_rows, numbers = settings.min_rows, _with_date_parts(columns, binned, times)
     encoder = TableEncoder.with_features(numbers)
@@ -58,7 +60,7 @@ def infer_numbers(
         )
     if caution:
         numbers = with_possible_values(numbers, found, caution)
-    learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers), settings)
+    learnt, wild, bins = dict[str, Feature | str](), [], _bin_count(rows, len(numbers), candidates)
     for at, (number, distribution) in enumerate(zip(numbers, found, strict=True)):
         distribution = replace(distribution, has_codes=True)
         count = int(counts[at])  # a part of a date shares the date's input for a gap
@@ -101,14 +103,9 @@ def _with_date_parts(columns: list[Feature], binned: bool, times: Collection[str
     return [replace(own, part=part) for own in columns for part in (None, *get_args(DatePart) * (own in parted))]
 
 
-def chooses_bins(rows: int, settings: DataSettings) -> bool:
-    """Whether the bins are only candidates, among which the target chooses. With fewer rows it would choose noise."""
-    return rows >= HUGE_TABLE and not settings.window
-
-
-def _bin_count(rows: int, columns: int, settings: DataSettings) -> int:
+def _bin_count(rows: int, columns: int, candidates: bool) -> int:
     """Return about how many bins each of that many numeric columns gets."""
-    if chooses_bins(rows, settings):
+    if candidates:
         return min(_MOST_CANDIDATES, _CANDIDATES_IN_ALL // columns)
     return min(_MOST_BINS, rows // _ROWS_FOR_A_BIN, _BINS_IN_ALL // columns) if rows >= LARGE_TABLE else 0
 

@@ -11,10 +11,13 @@ from feduq.data.checksums import joint_fingerprint
 from feduq.data.row_sketch import Sketch
 from feduq.data.times import Clock
 from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
 from feduq.errors import warn_of_data
 from feduq.federation.protocol import Workers
+from feduq.preprocessing.bin_choice import with_chosen_bins
 from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
+from feduq.preprocessing.number_encoding import HUGE_TABLE
 from feduq.preprocessing.possible_values import Caution, caution_for
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query, zeros_count
@@ -75,6 +78,7 @@ class Encoding:
     fixed_inputs: Sequence[str] | None = None  # if given, a group and a time are looked for among all other columns
     possible_values: bool = True  # see `Rules`
     absent_as_gaps: bool = True  # see `Rules`
+    huge_tables: bool = True  # see `Rules`
 
 
 def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given: Schema | None = None) -> DataSummary:
@@ -99,6 +103,9 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     of_targets = target_query(task)
     wild: list[WildValues] = []
     caution = caution_for(settings, profiles) if encoding.possible_values else None
+    rows = sum(own.rows for own in formats.values())
+    # With fewer rows, the target would choose noise.
+    candidates = given is None and encoding.huge_tables and rows >= HUGE_TABLE and not settings.window
     if given is None and encoder.reads_table:
         encoder, dropped, wild = infer_table_encoder(
             workers,
@@ -110,6 +117,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
             of_targets,
             caution,
             encoding.absent_as_gaps,
+            candidates,
         )
     elif given is None and encoding.standardise and not encoder.field_names:
         encoder = as_signals(encoder, settings) if encoding.signals else encoder
@@ -121,10 +129,12 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoding.robust_target:
         refined, wild_targets = robust_task(workers, schema.task, settings, encoding.target_scale, given is not None)
         schema, wild = replace(schema, task=refined), wild_targets + wild
+    if candidates and isinstance(encoder, TableEncoder):
+        schema = replace(schema, encoder=with_chosen_bins(encoder, schema.task, workers))
     worker_classes, class_counts = targets.counts_in_order(schema.task.label_classes)
     if workers.roster:  # no worker can be told from another
         worker_classes = {}
-        if class_counts and (unnamed := sum(own.rows for own in formats.values()) - sum(class_counts)):
+        if class_counts and (unnamed := rows - sum(class_counts)):
             warn_of_data(
                 f"{unnamed:,} rows have a label of which their site has fewer than its --min-rows. They train only if "
                 "another site has enough of it."
