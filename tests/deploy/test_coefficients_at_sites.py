@@ -1,5 +1,7 @@
 """Real sites give the pooled coefficients, or say that they could not."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from plain_fits import cohort, expected_coefficients
 import feduq
 from feduq.deploy.folders import FederationFolder, SiteFolder
 from feduq.inference.predictor import unwrap
-from feduq.statistics.coefficient_sums import TermCounts, _common
+from feduq.statistics.coefficient_sums import NewtonSums, TermCounts, _common
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 
@@ -58,6 +60,13 @@ def test_no_small_count_of_a_term_follows_from_the_large_one(nearby, monkeypatch
 def test_without_masks_a_site_sums_no_row_that_an_interval_of_time_singles_out(nearby):
     predictor = fitted(nearby, cohort(), target="days", event="died", secure=False)
     assert unwrap(predictor).record.coefficients.rows == 445
+
+
+def test_a_site_refuses_to_send_unmasked_what_it_sums_only_for_masks(nearby, monkeypatch):
+    monkeypatch.setattr("feduq.jobs.coefficients.NewtonSums", partial(NewtonSums, masked=True))
+    with pytest.raises(feduq.FeduqError, match="did not send its sums"):
+        fitted(nearby, cohort(), target="days", event="died", secure=False).coefficients()
+    assert b"only under masks" in nearby.sent
 
 
 def test_a_site_leaves_out_the_row_that_alone_moves_a_term_there_and_the_result_says_so(nearby):

@@ -156,6 +156,11 @@ class Query(ABC, Generic[Reply]):
         """The table columns that the query names. A real site refuses the query if it has closed one of them."""
         return ()
 
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the reply hides less, since it is to leave only in a sum. A real site refuses it without masks."""
+        return False
+
 
 class Statistic(Query[Reply]):
     """A query whose replies add up: their sum is the reply that one worker with all the rows would give."""

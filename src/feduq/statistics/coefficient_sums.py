@@ -87,6 +87,10 @@ class NewtonSums(Statistic[Derivatives]):
         if not len(set(self.terms)) == len(self.terms) <= MOST_TERMS or not self.estimates.isfinite().all():
             raise ValueError("the terms or their estimates are out of range")
 
+    @property
+    def needs_masks(self) -> bool:
+        return self.masked
+
     def zero(self, network: Network) -> Derivatives:
         size = network.schema.task.plain_likelihood.intercepts + len(self.terms)
         shapes = (), (size,), (size, size), (size * self.clustered,) * 2

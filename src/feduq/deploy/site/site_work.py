@@ -207,6 +207,8 @@ class SiteWork:
             check_training(operation, request.site)
             columns: tuple[str, ...] = ()
         else:
+            if operation.needs_masks and not request.masking:
+                raise Refusal("It answers that query only under masks.")
             data.check_open(columns := tuple(operation.reads_columns))
             if isinstance(operation, WindowSums):
                 data.check_readable(operation.encoder)
