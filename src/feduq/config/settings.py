@@ -98,6 +98,11 @@ class DataSettings:
         return int(self.horizon or 0) if self.window and not self.event else 0
 
     @property
+    def latest_rows_end_early(self) -> bool:
+        """Whether the latest rows have been followed least, so that they cannot stand for new ones."""
+        return bool(self.event and not self.window)
+
+    @property
     def target_columns(self) -> tuple[str, ...]:
         """The columns that a row's label is read from, unless the target's past is an input."""
         return tuple(filter(None, (None if self.rows_ahead else self.target, self.event)))

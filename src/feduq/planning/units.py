@@ -50,7 +50,7 @@ def choose_unit(arguments: Arguments, settings: Settings, workers: Collection[st
         return "row" if _unit_of(start) == "worker" and len(workers) < 2 else _unit_of(start)
     if settings.group or plain:
         return "group" if settings.group else "row"
-    if settings.time or settings.window:
+    if (settings.time or settings.window) and not settings.latest_rows_end_early:
         return "time"
     made_up = sorted(workers) == sources.numbered("worker", len(workers)) and "train" not in arguments.sources
     by_column = key(settings.worker_column or "") in (key(own.partition(":")[0]) for own in settings.subgroups)
@@ -67,6 +67,11 @@ def with_unit(arguments: Arguments, settings: Settings, workers: Collection[str]
         raise FeduqError("holdout_by is group, but no column is plainly one. Name it with group.")
     if unit == "time" and not (settings.time or settings.window):
         raise FeduqError("holdout_by is time, but no single column of a table dates the rows. Name it with time.")
+    if unit == "time" and settings.latest_rows_end_early and not crosses:
+        raise FeduqError(
+            "holdout_by is time, but the latest rows have been followed least, so calibration would see too many "
+            "events. Leave holdout_by out, or take the method cross-ensemble."
+        )
     if unit == "worker":
         size = LEAST_WORKERS if settings.secure else 1
         if has_folds(arguments, settings) and not (arguments.settings.members or _start(arguments)):
