@@ -34,3 +34,18 @@ def test_sites_with_a_roster_hold_every_job_to_one_event(nearby):
     assert feduq.fit("mlp", federation=nearby.home / "fed", **SETTINGS).classes == [False, True]
     with pytest.raises(feduq.FeduqError, match="holds every job to the event of its first"):
         feduq.fit("mlp", federation=nearby.home / "fed", **SETTINGS | {"event": "ward", "positive": "east"})
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_masked_sites_find_a_column_of_the_follow_up_and_another_coding_of_the_event(nearby, pin):
+    for seed, (name, word) in enumerate({"a": "dead", "b": "dead", "c": "lost their life"}.items()):
+        frame = follow_up(200, seed)[0]
+        frame = frame.assign(died=frame["died"].map({0: "alive", 1: word}), weeks=frame["days"] // 7)
+        frame.to_csv(path := nearby.home / f"{name}.csv", index=False)
+        nearby.add(name, path, target="days")
+        FederationFolder(nearby.home / "fed").enroll(SiteFolder(nearby.home / name).key.public_key(), name)
+    nearby.agree_on_roster(pin)
+    with pytest.raises(feduq.FeduqError, match='At c, the event "died" has lost their life'):
+        feduq.fit("mlp", federation=nearby.home / "fed", **SETTINGS, positive="dead")
+    with pytest.raises(feduq.FeduqError, match='"weeks" tells how long'):
+        feduq.fit("mlp", federation=nearby.home / "fed", **SETTINGS, positive=["dead", "lost their life"])

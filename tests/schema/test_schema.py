@@ -6,6 +6,11 @@ from torch import nn
 
 import feduq
 from feduq.data import sources
+from feduq.encoders.feature import Feature
+from feduq.encoders.table import TableEncoder
+from feduq.encoders.window import WindowEncoder
+from feduq.schema.schema import Schema
+from feduq.tasks.survival import Survival
 
 
 def test_workers_with_different_labels_share_one_order():
@@ -58,3 +63,10 @@ def test_an_own_model_gets_the_input_as_documented(x, expected):
 
 def test_files_with_one_stem_are_told_apart_by_their_folders():
     assert list(sources.named(["a/x/data.npz", "b/y/data.npz", "c/other.npz"], "")) == ["x/data", "y/data", "other"]
+
+
+@pytest.mark.parametrize("rows_ahead", [0, 3])
+def test_a_task_and_an_encoder_keep_their_own_fields_of_one_name(rows_ahead):
+    encoder = WindowEncoder.over(TableEncoder.with_features([Feature("wear", "number")]), 4, (), rows_ahead)
+    schema = Schema(encoder, Survival(horizon=9.5, cuts=(0, 9.5)))
+    assert Schema.from_json(schema.to_json()) == schema

@@ -126,6 +126,9 @@ def test_it_is_saved_with_its_card_and_answers_as_csv_and_onnx(model, cli, tmp_p
     card = (tmp_path / "model/README.md").read_text(encoding="utf-8")
     assert "if censoring depends on the inputs" in card
     assert "| Brier score of the risk by the horizon |" in card
+    events = sum(follow_up(1500, seed, longest)[0]["died"].sum() for seed, longest in enumerate([900, 900, 150]))
+    assert f'"died" is 1, yes or true, as in {events:,} of 4,500 rows' in card
+    assert '"True" means an event by 300' in card
     TEST[["age", "ward"]][:99].to_csv(tmp_path / "new.csv", index=False)
     assert cli("predict model new.csv --out answers.csv")[0] == cli("export model --out model.onnx")[0] == 0
     written, answers = pd.read_csv(tmp_path / "answers.csv"), model.predict(TEST[:99])
@@ -168,7 +171,7 @@ def test_every_form_of_the_target_gives_one_model(tmp_path):
     assert "died" not in unwrap(plain).schema.encoder.columns
 
 
-def test_windows_of_a_log_get_a_risk_by_a_horizon_in_the_targets_unit():
+def test_windows_of_a_log_get_a_risk_by_a_horizon_in_the_targets_unit(tmp_path):
     logs = [
         pd.DataFrame({"wear": np.linspace(0, 1, 40), "left": np.arange(40, 0, -1), "failed": n % 3 > 0, "unit": n})
         for n in range(12)
@@ -177,6 +180,8 @@ def test_windows_of_a_log_get_a_risk_by_a_horizon_in_the_targets_unit():
     model = feduq.fit("auto", pd.concat(logs), **settings | {"rounds": 8, "workers": 2})
     risk = model.predict(logs[0][["wear", "unit"]]).risk
     assert risk[-1] > risk[5] + 0.2
+    model.save(tmp_path / "model")
+    np.testing.assert_allclose(feduq.load(tmp_path / "model").predict(logs[0][["wear", "unit"]]).risk, risk)
 
 
 @pytest.mark.parametrize(

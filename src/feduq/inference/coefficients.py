@@ -7,6 +7,7 @@ import pandas as pd
 
 from feduq.encoders.terms import MOST_TERMS
 from feduq.errors import FeduqError, warn
+from feduq.tasks.presentation import positive_labels
 
 if TYPE_CHECKING:
     from feduq.inference.trained_model import Record
@@ -58,4 +59,15 @@ def coefficient_table(record: "Record") -> pd.DataFrame:
     for sentence in found.caveats:
         warn(sentence)
     index, columns = pd.Index(list(found.terms), name="term"), ["estimate", "lower", "upper", "p_value"]
-    return pd.DataFrame(list(found.terms.values()), index, columns)
+    likelihood = record.setup.schema.task.plain_likelihood
+    heading = pd.Index(columns, name=likelihood.heading(_outcome(record)))  # which is printed above the terms
+    return pd.DataFrame(list(found.terms.values()), index, heading)
+
+
+def meaning_of(record: "Record") -> str:
+    """Say what the record's coefficients are, and of which outcome."""
+    return record.setup.schema.task.plain_likelihood.meaning(_outcome(record))
+
+
+def _outcome(record: "Record") -> str:
+    return '" or "'.join(positive_labels(record.config))

@@ -53,7 +53,7 @@ class Explainer:
     def texts(self, x: Table, answers: Prediction) -> list[str]:
         """Return each row's largest parts in words, with its values. The last entry sums the others."""
         cells = [map(_shown, x.cells.column(name).raw.take(x.rows).to_pylist()) for name in self.columns]
-        texts, names = [], self._model.schema.task.explained_names(answers)
+        texts, names = [], self._model.schema.task.explained_names(answers, self._model.record.config)
         for scale, parts, values in zip(names, self.parts(x), zip(*cells, strict=True), strict=True):
             order = np.argsort(-np.abs(parts), kind="stable")
             named = [f"{self.columns[at]} ({values[at]}) {parts[at]:+z.3g}" for at in order[:_MOST_NAMED] if parts[at]]

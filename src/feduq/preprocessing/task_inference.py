@@ -1,8 +1,8 @@
 """Choosing the task, and finding the classes or the scale of the workers' targets."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,13 +13,15 @@ from feduq.data.codes import without_zeros
 from feduq.data.labels import Label, loosely, meaning_among, places, shared_order
 from feduq.data.limits import check_limit
 from feduq.data.rows import Array
-from feduq.data.tables.column_names import key
+from feduq.data.tables.column_names import digest, key
+from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError, listing, warn, warn_of_data
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.target_scale import target_distribution, with_scale, with_sign
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
-from feduq.statistics.counts import LabelCounts, decode_labels
+from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames, LabelCounts, decode_labels
+from feduq.statistics.input_findings import InputFindings
 from feduq.statistics.moments import TargetHistogram, TargetMoments, pooled_moments
 from feduq.statistics.profiles import ColumnProfile, Profile
 from feduq.tasks.censoring_hint import hint_at_censoring
@@ -76,15 +78,36 @@ def robust_task(
     return (task, []) if given else with_scale(task, found, scale, settings.min_rows)
 
 
+def with_fit_inputs(workers: Workers, schema: Schema, group: str | None) -> tuple[Schema, dict[str, str]]:
+    """Return the schema without the columns that the task finds unfit, and the reason for each. It may refuse some."""
+    encoder, task = schema.encoder, schema.task
+    features = tuple(own for own in schema.features if own.kind != "text")
+    if not (task.input_findings and features):
+        return schema, {}
+    found = workers.total(InputFindings(features, task, group or "")).numpy() > 0
+    unfit = task.unfit_inputs([own.name for own in features], found)
+    kept = [own for own in schema.features if own.name not in unfit or own.part]  # the time gives only its parts
+    if not 0 < len(kept) < len(schema.features):
+        return schema, {}
+    encoder = TableEncoder.with_features(kept, encoder.settings.get("numbers") == "bins")
+    return replace(schema, encoder=encoder), {own.name: unfit[own.name] for own in features if own not in kept}
+
+
+def shared_columns(profiles: Mapping[str, Profile]) -> set[str]:
+    """Return the keys of the columns that every worker has."""
+    return set.intersection(*(set(own.columns) for own in profiles.values()))
+
+
 @dataclass(frozen=True)
 class WorkerTargets:
     """Answers a task's questions about the targets from the workers' sums."""
 
     workers: Workers
-    settings: DataSettings
+    settings: Settings
     any_case: bool  # labels that differ only in case or a final dot are one
     yes_words: bool = True  # and then so are Y, yes and true, and N, no and false
     zeros: bool = True  # see `zeros_count`
+    columns: Collection[str] = ()  # the keys of those that every worker has
 
     def mean_and_std(self) -> tuple[float, float]:
         _, mean, std = pooled_moments(self.workers, TargetMoments())
@@ -92,6 +115,17 @@ class WorkerTargets:
 
     def histogram(self, edges: Array) -> Array:
         return np.asarray(self.workers.total(TargetHistogram(torch.from_numpy(edges)[None]))[0])
+
+    def words(self, column: str) -> tuple[dict[str, list[str]], set[str]]:
+        if key(column) not in self.columns:
+            return {}, set()
+        replies = self.workers.by_worker(CategoryNames((column,), least := self.settings.min_rows))
+        named = {name: own.get(column, []) for name, own in replies.items()}
+        if self.settings.partition:  # they are parts of one file
+            named = {"": sorted({word for own in named.values() for word in own})}
+        counts = {} if self.workers.roster else self.workers.total(CategoryCounts((column,)))[column]
+        told = {THIN, WITHHELD, *(digest(word) for own in named.values() for word in own)}
+        return named, {entry for entry, rows in counts.items() if rows >= least} - told
 
     def classes(self) -> tuple[Label, ...]:
         spellings: dict[object, list[Label]] = {}

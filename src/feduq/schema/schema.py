@@ -1,6 +1,6 @@
 """The schema: the encoder of the inputs and the task, which all workers share."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ class Schema:
                         raise FeduqError(altered.message)
                     warn(altered.message)
             self.encoder.check_values(x)
+        self.task.check_coding(rows, strict)
 
     def as_cohort(self, rows: Rows) -> Rows:
         """Return all rows of one worker, with their labels as `Task.cohort` gives them."""
@@ -90,11 +91,17 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields of the encoder and of the task in one flat dict, as model.json holds them."""
-        values = asdict(self.encoder) | asdict(self.task)
-        return {"task": values.pop("name")} | values
+        values = asdict(self.encoder) | {_stored_as(name): own for name, own in asdict(self.task).items()}
+        return {"task": values.pop(_stored_as("name"))} | values
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Schema":
         """Rebuild a schema from what `to_json` gave."""
-        encoder, task = TypeAdapter(ENCODERS[values["kind"]]), TypeAdapter(TASKS[values["task"]])
-        return cls(encoder.validate_python(values), task.validate_python(values | {"name": values["task"]}))
+        encoder, task = TypeAdapter(ENCODERS[values["kind"]]), TASKS[values["task"]]
+        own = {part.name: values[name] for part in fields(task) if (name := _stored_as(part.name)) in values}
+        return cls(encoder.validate_python(values), TypeAdapter(task).validate_python(own | {"name": values["task"]}))
+
+
+def _stored_as(name: str) -> str:
+    """Return the key of a task's field. It has a prefix if any encoder has a field of that name."""
+    return f"task_{name}" if any(name in own.__dataclass_fields__ for own in ENCODERS.values()) else name

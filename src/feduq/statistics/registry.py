@@ -31,6 +31,7 @@ from feduq.statistics.held_out import (
     StandardisedErrors,
     TrainingPartHistograms,
 )
+from feduq.statistics.input_findings import InputFindings
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram, TargetMoments, TargetSpread
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
@@ -55,6 +56,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "target_histogram": TargetHistogram,
     "target_spread": TargetSpread,
     "input_histograms": InputHistograms,
+    "input_findings": InputFindings,
     "bin_sums": BinSums,
     "window_sums": WindowSums,
     "group_spread": GroupSpread,

@@ -12,7 +12,7 @@ from feduq.calibration.statuses import log_odds
 from feduq.data.rows import Array, Index
 from feduq.errors import listing
 from feduq.tasks.prediction import Prediction, present
-from feduq.tasks.presentation import Figures, Presentation, column
+from feduq.tasks.presentation import Figures, Presentation, column, positive_labels
 
 _LEVEL = 0.05  # of the one-sided test against the baseline
 
@@ -49,8 +49,9 @@ class ClassPresentation(Presentation):
         classes = self._explained_classes(answers).repeat(len(varied) // len(answers))
         return log_odds(present(varied.probabilities), classes).numpy()
 
-    def explained_names(self, answers: Prediction) -> list[str]:
-        return [f"log-odds of {self.classes[own]}" for own in self._explained_classes(answers).tolist()]
+    def explained_names(self, answers: Prediction, config: Mapping[str, Any]) -> list[str]:
+        joined = " or ".join(positive_labels(config))
+        return [f"log-odds of {joined or self.classes[own]}" for own in self._explained_classes(answers).tolist()]
 
     def _explained_classes(self, answers: Prediction) -> Index:
         return np.ones(len(answers), np.int64) if len(self.classes) == 2 else self.predicted_classes(answers)
@@ -88,6 +89,10 @@ class ClassPresentation(Presentation):
 
     def answer_kind(self, quoted: Callable[[Any], str]) -> str:
         return f"one of {len(self.classes):,} classes: {listing(map(quoted, self.classes), 30)}"
+
+    def define_classes(self, config: Mapping[str, Any], quoted: Callable[[Any], str], rows: int) -> str:
+        joined = listing(map(quoted, positive_labels(config)), 30)
+        return joined and f"Class 1 stands for {joined}, and class 0 for all other values."
 
     def describe(self, target: str, counts: Sequence[int] | None) -> str:
         counted = [f"{label} ({count:,})" for label, count in zip(self.classes, counts or (), strict=False)]

@@ -38,6 +38,10 @@ class PlainLikelihood(ABC):
     def meaning(self, outcome: str | None) -> str:
         """Say what a coefficient is. `outcome` names the labels that `positive` has joined."""
 
+    def heading(self, outcome: str | None) -> str:
+        """Say in a few words what an estimate is."""
+        return f"{'log ' * self.is_ratio}{self.title.lower()}"
+
     @abstractmethod
     def derivatives(self, predictors: Array, truth: Array) -> tuple[Array, Array, Array]:
         """Return the negative log-likelihood, and its first and second derivatives in the predictors, each [N, J]."""
@@ -65,6 +69,9 @@ class Logistic(PlainLikelihood):
 
     def meaning(self, outcome: str | None) -> str:
         return f'Odds ratios of "{outcome or self.label}", by logistic regression'
+
+    def heading(self, outcome: str | None) -> str:
+        return f'log odds ratio of "{outcome or self.label}"'
 
     def derivatives(self, predictors: Array, truth: Array) -> tuple[Array, Array, Array]:
         signs = 1 - 2 * truth[:, None]

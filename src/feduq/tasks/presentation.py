@@ -61,7 +61,7 @@ class Presentation:
         """Return the number that an explanation adds up to, for equally many variants of each of the rows in turn."""
         return present(varied.mean)
 
-    def explained_names(self, answers: Prediction) -> list[str]:
+    def explained_names(self, answers: Prediction, config: Mapping[str, Any]) -> list[str]:
         """Return what that number is for each row."""
         return ["prediction"] * len(answers)
 
@@ -117,6 +117,10 @@ class Presentation:
         """Say what an answer is, with any label `quoted`."""
         return "a number"
 
+    def define_classes(self, config: Mapping[str, Any], quoted: Callable[[Any], str], rows: int) -> str:
+        """Say what the classes stand for, unless they are the user's own labels. `rows` is the job's number of rows."""
+        return ""
+
     def describe(self, target: str, counts: Sequence[int] | None) -> str:
         """Return a sentence on the target. `counts` holds each class's rows, and is None for a declared target."""
         return f"{self.name.capitalize()} of {target}."
@@ -140,6 +144,12 @@ class Presentation:
     def describe_errors_when_ok(self, run: Figures) -> str:
         """Return a clause on how good the ok answers are."""
         return f"whose {self.headline_title} is {run['status']['ok'][self.headline]:.4g}"
+
+
+def positive_labels(config: Mapping[str, Any]) -> list[str]:
+    """Return the values that a model's `positive` names."""
+    positive = config.get("positive") or ()
+    return [positive] if isinstance(positive, str) else [*map(str, positive)]
 
 
 def amount(value: float) -> str:

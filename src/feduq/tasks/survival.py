@@ -5,7 +5,7 @@ to it unchanged. For sets, statuses and calibration, "event by the horizon" is a
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -19,8 +19,9 @@ from feduq.calibration.confidence_intervals import auroc_interval
 from feduq.calibration.scaling import Scaling, double, logs
 from feduq.calibration.statuses import STATUSES, Calibrated
 from feduq.data.labels import Label
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError
+from feduq.tasks import event_values, later_inputs
 from feduq.tasks.censoring import FEWEST_ROWS, LEAST_FOLLOWED, OUTCOME, censoring_weights, still_followed
 from feduq.tasks.classification import Classification, confidence_gaps, recalibrated
 from feduq.tasks.concordance import PAIR_SUMS, c_index, pair_sums
@@ -28,7 +29,7 @@ from feduq.tasks.life_table import LifeTable
 from feduq.tasks.plain_likelihoods import ProportionalHazards
 from feduq.tasks.prediction import Prediction, present
 from feduq.tasks.survival_presentation import SurvivalPresentation
-from feduq.tasks.task import Targets, Task, ratio
+from feduq.tasks.task import InputColumn, Targets, Task, ratio
 
 _BY_THEN = Classification(classes=(False, True))
 _OWN_SHARE = 0.5  # of an interval's own output. It learns more slowly, so that few rows give proportional hazards.
@@ -51,7 +52,10 @@ class Survival(SurvivalPresentation, Task):
     cuts: tuple[float, ...] = (0.0, 1.0)  # the ends of the intervals
     log_rates: tuple[float, ...] = (0.0,)  # of each interval, over all rows
     followed: tuple[float, ...] = (1.0, 1.0)  # the chance of being uncensored, at even steps from 0 to the horizon
+    censored_values: tuple[str, ...] = ()  # of a table's event under `positive`, by name or by digest
+    counts: tuple[int, int] = (0, 0)  # of the events and of all rows, from which the intervals were chosen
 
+    input_findings, labels_are_times = len(later_inputs.FINDINGS), True
     output_meaning, labels_are = "a log hazard ratio, and one more for each interval of time", "other"
     statuses, decisions, scaling_fit, keeps_scores = STATUSES, ("max_error", "sensitivity"), "logistic", True
     own_metrics, revealing_sums = ("by_class", "risk_calibration", "confusion", "by_threshold"), PAIR_SUMS
@@ -64,6 +68,7 @@ class Survival(SurvivalPresentation, Task):
 
     @classmethod
     def from_targets(cls, targets: Targets) -> Self:
+        values = event_values.censored_values(targets)
         table, least = LifeTable.of(targets), targets.settings.min_rows
         cuts = table.cuts(horizon := table.horizon(targets.settings.horizon, least), least)
         # Rounded, so that neither tells of single rows.
@@ -71,7 +76,18 @@ class Survival(SurvivalPresentation, Task):
         step = min(0.05, max(0.01, least / table.at_risk[0]))
         followed = ((followed / step).round().clip(min=1) * step).clip(max=1).round(3)
         fields = {"cuts": cuts, "log_rates": rates, "followed": followed}
-        return cls(horizon=horizon, **{name: tuple(own.tolist()) for name, own in fields.items()})  # type: ignore[arg-type]
+        fields["counts"] = np.array([table.events.sum(), table.at_risk[0]], int)
+        lists: dict[str, Any] = {name: tuple(own.tolist()) for name, own in fields.items()}
+        return cls(horizon=horizon, censored_values=values, **lists)
+
+    def check_coding(self, rows: Rows, strict: bool) -> None:
+        event_values.check_values(rows, self.censored_values, strict)
+
+    def judge_inputs(self, y: Array, columns: Sequence[InputColumn], apart: Array) -> Array:
+        return later_inputs.findings(np.abs(y), y > 0, self.horizon, columns, apart)
+
+    def unfit_inputs(self, names: Sequence[str], found: Array) -> dict[str, str]:
+        return later_inputs.unfit_inputs(names, found)
 
     @property
     def outputs(self) -> int:

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from feduq.data.tables.column_names import is_digest
+from feduq.errors import listing
 from feduq.tasks.class_presentation import ClassPresentation
 from feduq.tasks.prediction import Prediction, present
-from feduq.tasks.presentation import Figures
+from feduq.tasks.presentation import Figures, positive_labels
 
 
 class SurvivalPresentation(ClassPresentation):
     """The presentation of answers whose classes are "no event" and "event by the horizon"."""
 
     horizon: float
+    censored_values: tuple[str, ...]
+    counts: tuple[int, int]
 
     own_plots = ()  # type: ignore[assignment]
     unfit_plots = "roc_curves", "histograms", "retention"  # they need to know of every answer whether it is right
@@ -42,11 +46,22 @@ class SurvivalPresentation(ClassPresentation):
 
     outcome_name = monitored_name = mean_name
 
-    def explained_names(self, answers: Prediction) -> list[str]:
+    def explained_names(self, answers: Prediction, config: Mapping[str, Any]) -> list[str]:
         return [f"log-odds of an event by {self.horizon:g}"] * len(answers)
 
     def answer_kind(self, quoted: Callable[[Any], str]) -> str:
         return f"the time to an event: a survival curve, and the risk of an event by a horizon of {self.horizon:g}"
+
+    def define_classes(self, config: Mapping[str, Any], quoted: Callable[[Any], str], rows: int) -> str:
+        values = " or ".join(map(quoted, positive_labels(config))) or "1, yes or true"
+        # A model that is trained further keeps the counts of its first rows.
+        counted = f", as in {self.counts[0]:,} of {rows:,} rows" * (self.counts[1] == rows)
+        others = listing(quoted(own) for own in self.censored_values if not is_digest(own))
+        return (
+            f"A row had the event where {quoted(config.get('event', 'event'))} is {values}{counted}. All others are "
+            f"censored{others and f', such as {others}'}. The answer {quoted(True)} means an event by "
+            f"{self.horizon:g}, and {quoted(False)} none by then."
+        )
 
     def describe(self, target: str, counts: Sequence[int] | None) -> str:
         return f"Survival: the risk of an event by a {target} of {self.horizon:g}."

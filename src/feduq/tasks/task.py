@@ -4,9 +4,9 @@ Below, N counts rows, S predictions for each row, and K a network's outputs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from feduq.calibration.statuses import STATUSES, UNCALIBRATED, Calibrated
 from feduq.config.settings import DataSettings
 from feduq.data.codes import is_padded
 from feduq.data.labels import Label, distinct
-from feduq.data.rows import Array
+from feduq.data.rows import Array, Rows
 from feduq.errors import FeduqError
 from feduq.tasks.plain_likelihoods import PlainLikelihood
 from feduq.tasks.prediction import Prediction
@@ -36,9 +36,20 @@ class Targets(Protocol):
     def histogram(self, edges: Array) -> Array:
         """Count such targets between rising edges, [edges + 1]. A value that equals an edge counts above it."""
 
+    def words(self, column: str) -> tuple[dict[str, list[str]], set[str]]:
+        """Return each worker's common values of a column, and the digests of those that are common only in all."""
+
     @property
     def settings(self) -> DataSettings:
         """The job's settings."""
+
+
+class InputColumn(NamedTuple):
+    """A table's column of numbers, dates or numbered categories, [N], with NaN for a missing cell."""
+
+    name: str
+    kind: str
+    values: Array
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,8 @@ class Likelihood(ABC):
     # What a label is. A quantity is scaled, and a wild one is hidden. Classes are counted. A task reads others itself.
     labels_are: ClassVar[Literal["quantities", "classes", "other"]] = "quantities"
     closed_form: ClassVar[Literal["discriminant", "ridge"] | None] = None  # how `one-round` solves the last layer
+    labels_are_times: ClassVar[bool] = False  # but for their sign, so that sites must agree on their unit
+    input_findings: ClassVar[int] = 0  # the kinds of fault that `judge_inputs` looks for
 
     @classmethod
     @abstractmethod
@@ -121,6 +134,17 @@ class Likelihood(ABC):
         if any(isinstance(label, str) and not is_padded(label) for label in distinct(y)[0]):
             raise FeduqError(f"The model predicts a number, but the targets of {origin} are words.")
         return y[:0]
+
+    def check_coding(self, rows: Rows, strict: bool) -> None:  # noqa: B027
+        """Refuse rows whose labels were read from other codes than in training. See `Schema.check` for `strict`."""
+
+    def judge_inputs(self, y: Array, columns: Sequence[InputColumn], apart: Array) -> Array:
+        """Return a mask [columns, `input_findings`] for rows with the labels y. `apart` has one row of each group."""
+        return np.zeros((len(columns), 0), bool)
+
+    def unfit_inputs(self, names: Sequence[str], found: Array) -> dict[str, str]:
+        """Given the workers' findings, return the columns to drop with the reason, or refuse the job."""
+        return {}
 
     def admitting(self, y: Array) -> Self:
         """Return the task without any bound on its answers that these labels [N] lie beyond."""

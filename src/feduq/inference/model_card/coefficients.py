@@ -2,7 +2,7 @@
 
 import math
 
-from feduq.inference.coefficients import INTERCEPT
+from feduq.inference.coefficients import INTERCEPT, meaning_of
 from feduq.inference.model_card.markdown import bullets, quoted, table, text
 from feduq.inference.trained_model import Record
 
@@ -15,7 +15,7 @@ def coefficients_section(record: Record) -> list[str]:
         return []
     if not found.terms:
         return ["There are none.", bullets(map(text, found.caveats))]
-    schema, positive = record.setup.schema, record.config.get("positive") or ()
+    schema = record.setup.schema
     likelihood, terms = schema.task.plain_likelihood, [own for own in schema.encoder.terms if own.name in found.terms]
 
     def shown(value: float) -> str:
@@ -45,9 +45,8 @@ def coefficients_section(record: Record) -> list[str]:
         f"The intervals are cluster-robust, over {found.groups:,} groups.{across}" * bool(found.groups),
         *(f"**Warning.** {text(sentence)}" for sentence in found.caveats),
     ]
-    outcome = positive if isinstance(positive, str) else '" or "'.join(map(str, positive))
     return [
-        f"{text(likelihood.meaning(outcome))}. Each is adjusted for all other terms. They are a fit of their own on "
+        f"{text(meaning_of(record))}. Each is adjusted for all other terms. They are a fit of their own on "
         f"the plain columns of {found.rows:,} rows, held-out ones included, and not the weights that predict.",
         table(("Term", likelihood.title, "95% interval", "p"), rows),
         bullets(notes),

@@ -24,8 +24,8 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
     schema, config = record.setup.schema, record.config
     target = f"the column {quoted(record.target)}" if record.target else "a row's target"
     sentences = [f"The model predicts {target} as {schema.task.answer_kind(quoted)}."]
-    if positive := schema.task.label_classes and config.get("positive"):
-        sentences.append(f"Class 1 stands for {listing(map(quoted, positive), 30)}, and class 0 for all other values.")
+    if classes := schema.task.define_classes(config, quoted, sum(record.workers.values())):
+        sentences.append(classes)
     if unseen := config.get("ood_classes"):
         sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
     columns = [*schema.features, *(own for own in schema.encoder.inputs_of if own.kind == "text")]
