@@ -17,7 +17,15 @@ from feduq.preprocessing.column_types import infer_table_encoder, text_feature
 from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
 from feduq.preprocessing.possible_values import Caution, caution_for
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
-from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query, zeros_count
+from feduq.preprocessing.task_inference import (
+    WorkerTargets,
+    choose_task,
+    robust_task,
+    shared_columns,
+    target_query,
+    with_fit_inputs,
+    zeros_count,
+)
 from feduq.preprocessing.unit_choice import clock_of, unit_columns
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
@@ -94,7 +102,8 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
         encoder = replace(encoder, dtype="uint8")
     typed_by_hand = encoder.reads_table or any(own.resizes for own in formats.values())
     task = choose_task(profiles, settings, given)
-    targets = WorkerTargets(workers, settings, typed_by_hand, encoding.yes_words, zeros_count(profiles, settings))
+    zeros = zeros_count(profiles, settings)
+    targets = WorkerTargets(workers, settings, typed_by_hand, encoding.yes_words, zeros, shared_columns(profiles))
     of_targets = target_query(task)
     wild: list[WildValues] = []
     caution = caution_for(settings, profiles) if encoding.possible_values else None
@@ -116,6 +125,9 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
         std = np.where(std > 1e-12 * np.abs(mean), std, 1.0)  # a constant is only centred
         encoder = encoder.standardised(mean.tolist(), std.tolist())
     schema = given or Schema(encoder, task.from_targets(targets))
+    if given is None:
+        schema, unfit = with_fit_inputs(workers, schema, settings.group)
+        dropped |= unfit
     if encoding.robust_target:
         refined, wild_targets = robust_task(workers, schema.task, settings, encoding.target_scale, given is not None)
         schema, wild = replace(schema, task=refined), wild_targets + wild
