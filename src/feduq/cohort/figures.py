@@ -21,10 +21,12 @@ from feduq.encoders.table import TableEncoder
 from feduq.errors import FeduqError
 from feduq.federation.protocol import Workers
 from feduq.preprocessing.column_types import choose_columns
-from feduq.preprocessing.task_inference import WorkerTargets, choose_task, target_query, zeros_count
+from feduq.preprocessing.site_difference_warnings import warn_of_times
+from feduq.preprocessing.task_inference import WorkerTargets, choose_task, shared_columns, target_query, zeros_count
 from feduq.statistics.counts import THIN, WITHHELD, CategoryCounts, CategoryNames, LabelCounts
 from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistogram
 from feduq.statistics.profiles import DataProfile, summed_profiles
+from feduq.tasks.event_values import censored_values
 
 FORMAT = 1
 _MOST_CODES = 5
@@ -54,6 +56,8 @@ def describe_rows(workers: Workers, settings: Settings) -> Entry:
     elif target:
         features, filled[target] = [*features, Feature(target, "number")], sites.rows
     if settings.event:
+        censored_values(WorkerTargets(workers, settings, any_case=True, columns=shared_columns(profiles)))
+        warn_of_times(workers, target or "")
         tables, ticks = life_tables(
             lambda edges: sites.histograms(TargetHistogram(torch.from_numpy(edges)[None]))[0], sites.min_rows
         )

@@ -37,8 +37,10 @@ def warn_of_differences(
     )
     # A worker that is one patient or one machine is expected to have its own level of the target.
     by_level, classes = schema.task.labels_are == "quantities" and not settings.worker_column, schema.task.label_classes
+    times = schema.task.labels_are_times and not (settings.worker_column and settings.window)
+    level = TargetMoments(unsigned=times) if by_level or times else None
     if workers.roster:
-        units, labels, categories = _as_sites_find(workers, numbers, by_level, bool(classes), categorical)
+        units, labels, categories = _as_sites_find(workers, numbers, level, bool(classes), categorical)
     else:
         labels = odd_labels({site: dict(zip(classes, own, strict=True)) for site, own in class_counts.items()})
         units, categories = Findings(), Findings()
@@ -47,13 +49,13 @@ def warn_of_differences(
             categories = odd_categories(workers.by_worker(CategoryCounts(categorical)), names)
         if numbers.features:
             units = odd_units(number_names(numbers), workers.by_worker(InputMoments(numbers)))
-        for site, found in odd_units([TARGET], workers.by_worker(TargetMoments())).items() if by_level else ():
+        for site, found in odd_units([TARGET], workers.by_worker(level)).items() if level else ():
             units.setdefault(site, {}).update(found)
     _warn(units, labels, categories, settings.target or "y")
 
 
 def _as_sites_find(
-    workers: Workers, numbers: TableEncoder, by_level: bool, by_label: bool, categorical: tuple[str, ...]
+    workers: Workers, numbers: TableEncoder, level: TargetMoments | None, by_label: bool, categorical: tuple[str, ...]
 ) -> tuple[Findings, Findings, Findings]:
     """Let each site compare itself with the totals. It names only the columns, and under a roster not even those."""
 
@@ -63,9 +65,10 @@ def _as_sites_find(
     query = OwnDifferences(
         numbers,
         total(InputMoments(numbers), numbers.features),
-        total(TargetMoments(), by_level),
+        workers.total(level) if level else None,
         total(LabelCounts(), by_label) or {},
         total(CategoryCounts(categorical), categorical) or {},
+        bool(level and level.unsigned),
     )
     told, known = workers.by_worker(query), [TARGET, *query.reads_columns]
 
@@ -78,6 +81,16 @@ def _as_sites_find(
         findings("labels", "it has one that they lack, or only one"),
         findings("categories", "has only values that no other site has"),
     )
+
+
+def warn_of_times(workers: Workers, target: str) -> None:
+    """Compare only the unit of a target that is a time."""
+    level = TargetMoments(unsigned=True)
+    if workers.roster:
+        units = _as_sites_find(workers, TableEncoder.with_features([]), level, False, ())[0]
+    else:
+        units = odd_units([TARGET], workers.by_worker(level))
+    _warn(units, {}, {}, target)
 
 
 def _warn(units: Findings, labels: Findings, categories: Findings, target: str) -> None:

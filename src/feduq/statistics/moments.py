@@ -50,12 +50,14 @@ class TargetMoments(Statistic[MomentSums]):
     """Sums the moments of a numeric target about `centre`, as one column."""
 
     centre: tuple[float, ...] = ()
+    unsigned: bool = False  # see `Task.labels_are_times`
 
     def zero(self, network: None) -> MomentSums:
         return MomentSums.of(np.zeros((0, 1)), ())
 
     def compute(self, worker: WorkerData) -> MomentSums:
-        return MomentSums.of(shareable_targets(worker, worker.rows), self.centre)
+        targets = shareable_targets(worker, worker.rows)
+        return MomentSums.of(np.abs(targets) if self.unsigned else targets, self.centre)
 
 
 @dataclass(frozen=True)

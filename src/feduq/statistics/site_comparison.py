@@ -49,6 +49,7 @@ class OwnDifferences(Query[Differences]):
     target: MomentSums | None
     labels: dict[str, int]
     categories: dict[str, dict[str, int]]
+    unsigned: bool = False  # of the target's moments
 
     @property
     def reads_columns(self) -> Sequence[str]:
@@ -58,7 +59,7 @@ class OwnDifferences(Query[Differences]):
         units: dict[str, str] = {}
         for names, total, statistic in (
             (number_names(self.numbers), self.moments, InputMoments(self.numbers)),
-            ([TARGET], self.target, TargetMoments()),
+            ([TARGET], self.target, TargetMoments(unsigned=self.unsigned)),
         ):
             if total is not None:
                 own = statistic.compute(worker)
