@@ -33,6 +33,8 @@ def log_startup(federation: Fitting) -> None:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in summary.dropped.items()), 40)}.")
     given = s.schema or federation.arguments.schema  # its target's mean is not that of these rows
     log.info(schema.task.describe(s.target or "y", summary.class_counts or (None if given else ())))
+    if classes := schema.task.define_classes(federation.config, _quoted, sum(row_counts.values())):
+        log.info(classes)
     if schema.encoder.reads_table and len(summary.class_counts) > 6 and not isinstance(schema.classes[0], str):
         log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:
