@@ -185,6 +185,7 @@ def compare(
 
     Args:
         test: A data set, or a list or dict of them. Without it, `test_share` of each worker's rows is held back.
+            Real sites that all have test files are judged on those.
         ood: Unfamiliar input, in the same forms. It needs no labels.
         methods: Built-in methods' names and `Method`s. The default is every built-in method that applies.
         others: Methods that were trained elsewhere, by name: functions from `x` to probabilities `[S, N, K]`.
@@ -259,6 +260,7 @@ def evaluate(
     scores: Mapping[str, Score] | None = None,
     target: str | None = None,
     federation: Folder | None = None,
+    sites: str | Sequence[str] | None = None,
     fgsm: float | None = None,
 ) -> dict[str, Any]:
     """Judge a trained model on test rows and unfamiliar input.
@@ -270,6 +272,7 @@ def evaluate(
         scores: More uncertainty scores, as for `fit`.
         target: A table's column of labels, where it is not the one that the predictor was trained on.
         federation: A coordinator's folder. Its sites' own test rows then take the place of `test`.
+        sites: Those of its sites that take part. Default: all.
         fgsm: Also attack the test rows by a step of this size, and judge them as one more unfamiliar set.
 
     Returns:
@@ -282,7 +285,9 @@ def evaluate(
             raise FeduqError(
                 "Sites judge a predictor on their own rows, and run no function of yours. Drop test and scores."
             )
-        return evaluate_at_sites(unwrap(predictor), Path(federation), ood, given).runs[0]
+        return evaluate_at_sites(unwrap(predictor), Path(federation), ood, given | {"sites": sites}).runs[0]
+    if sites:
+        raise FeduqError("sites chooses among real sites. Pass federation, or leave it out.")
     if isinstance(predictor, Predictor):
         model = unwrap(predictor)
         check_scores(scores, model.schema.task.outputs)
@@ -335,7 +340,7 @@ def load(
     Args:
         path: The folder that `Predictor.save` or `feduq fit` wrote.
         model: Your factory, if the model is your own.
-        device: A torch device. The default is CUDA where there is one.
+        device: A torch device. The default is CUDA where there is one, but not for a small table model.
         scores: Your own uncertainty scores, as for `fit`.
         method: Your `Method`, if it has a `link`.
         backbone: A folder or name that holds the model's backbone, if that is no longer where it was in training.

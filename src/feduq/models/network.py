@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ from feduq.seeds import seeded
 RUNNING = threading.RLock()
 # Up to this many frozen weights may differ from member to member, as those of a randomised prior do.
 _MOST_OWN_FROZEN = 1_000_000
+_GPU_PRODUCTS = 1_000_000  # for a row
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Network:
         # Without this block, faulting the activations' pages in again can take half of every step.
         torch.empty(31 * 2**20, dtype=torch.uint8)
         self.schema, self.device, self._spec, self._factory = schema, device, spec, bind(spec, own, schema)
+        self._is_mlp = own is None and spec.name == "mlp"
         self.own_link, self._pinned = link, list[str]()
         self.module = self._build(0, 0).to(device)
         self.layout = Layout(self.module, self._pinned)
@@ -129,6 +131,18 @@ class Network:
             raise FeduqError(f"{origin} does not fit the model: {listing(problems, 4)}.")
         module.load_state_dict(state_dict, strict=False)
         return self._read(module)
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether this is the `mlp`, and `outputs` lets its first layer look a table's many bins up."""
+        return self._is_mlp and self.device.type == "cpu" and self.schema.encoder.look_up is not None
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Return the module's outputs for the network's input."""
+        if not (self.looks_up and (look_up := self.schema.encoder.look_up)):
+            return cast(Tensor, self.module(x))
+        _, first, *others = self.module.children()
+        return cast(Tensor, nn.Sequential(*others)(look_up(x, *first.parameters())))
 
     @cached_property
     def batch_norms(self) -> dict[str, _BatchNorm]:
@@ -244,6 +258,19 @@ def _own_copy(module: nn.Module) -> nn.Module:
         for hook in (weight._backward_hooks or {}).values():  # deepcopy drops them
             twin.register_hook(hook)
     return own
+
+
+def network_on(device: str, spec: ModelSpec, own: Factory | None, schema: Schema, link: Link | None = None) -> Network:
+    """Build the network on the named device.
+
+    Under `auto` a small network for flat rows stays on the CPU, since a GPU would spend its time launching kernels.
+    """
+    encoder, chosen = schema.encoder, choose_device(device)
+    if device == "auto" and chosen.type != "cpu" and len(encoder.shape) == 1 and not encoder.pretrained:
+        small = Network(spec, own, schema, torch.device("cpu"), link)
+        if small.work.products < _GPU_PRODUCTS:
+            return small
+    return Network(spec, own, schema, chosen, link)
 
 
 def choose_device(name: str) -> torch.device:

@@ -19,7 +19,7 @@ from feduq.statistics.counts import (
     ThresholdRows,
     TrainingRows,
 )
-from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums
+from feduq.statistics.evaluation_sums import ErrorHistogram, EvaluationSums, HeldOutSums, TestFileRows
 from feduq.statistics.held_out import (
     AnswerCounts,
     HeldOutLoss,
@@ -36,6 +36,7 @@ from feduq.statistics.moments import InputHistograms, InputMoments, TargetHistog
 from feduq.statistics.private_release import PrivateRelease
 from feduq.statistics.profiles import ColumnNames, DataProfile, ProfileCounts, PublicFacts
 from feduq.statistics.second_moments import BatchNormSums, Curvature, FeatureSums, FoldSums, HeadSums
+from feduq.statistics.site_coding import CodingVotes, OwnCoding
 from feduq.statistics.site_comparison import OwnDifferences
 from feduq.statistics.validation_sums import ValidationSums
 from feduq.statistics.window_sums import WindowSums
@@ -51,6 +52,8 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "category_counts": CategoryCounts,
     "label_counts": LabelCounts,
     "own_differences": OwnDifferences,
+    "coding_votes": CodingVotes,
+    "own_coding": OwnCoding,
     "target_moments": TargetMoments,
     "input_moments": InputMoments,
     "target_histogram": TargetHistogram,
@@ -76,6 +79,7 @@ QUERIES: dict[str, type[Query[Any]]] = {
     "training_score_parts": TrainingPartHistograms,
     "scores": ScoreHistograms,
     "latest_scores": LatestScores,
+    "test_rows": TestFileRows,
     "errors": ErrorHistogram,
     "evaluation": EvaluationSums,
     "subgroup_values": SubgroupValues,

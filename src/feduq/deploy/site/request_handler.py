@@ -24,6 +24,7 @@ from feduq.deploy.site.masked_replies import Masker
 from feduq.deploy.site.pinned_split import PinnedSplit
 from feduq.deploy.site.policy import Policy
 from feduq.deploy.site.site_work import SiteWork
+from feduq.deploy.versions import Release
 from feduq.deploy.wire import SiteReply, SiteRequest
 from feduq.errors import FeduqError, Refusal, cause
 from feduq.locks import exclusive
@@ -95,7 +96,7 @@ class Site:
     def _columns(self, request: SiteRequest) -> str:
         """Word the columns that a job would read, for the operator. Why it cannot is not told before approval."""
         try:
-            data = self._work.read(request.reading, describes=request.terms.describes)
+            data = self._work.rows.read(request.reading, describes=request.terms.describes)
             return data.describe_columns(asked_settings(request.reading).ignore)
         except FeduqError as error:
             return f"all that are open. The rows cannot be read as the job asks: {error}"
@@ -106,7 +107,7 @@ class Site:
         self._work.drop_tensors()
         received_models.receive(part, stage := self._kept.home(request.job) / "model")
         if part.last:
-            received_models.keep(stage, self._folder / "models", request.site, *self._work.trained_on(request))
+            self._work.keep_model(request, stage, self._folder / "models")
 
     def _end(self, job: str) -> None:
         self._kept.drop(job)
@@ -153,4 +154,6 @@ def work(folder: SiteFolder, policy: Policy) -> None:
     """Connect to the coordinator and reply to its requests, until the process is interrupted."""
     os.umask(0o077)  # the folder may be one that others can enter
     with exclusive(folder.path / "worker.lock", f"A worker of {folder.path} runs already."):
-        Connection(folder, Site(folder, policy).respond).serve()
+        connection = Connection(folder, Site(folder, policy).respond)
+        log.info(f"This worker runs {Release.installed()}.")
+        connection.serve()
