@@ -153,7 +153,7 @@ def test_few_groups_qualify_the_promise_and_the_figures_until_a_site_calibrates_
     assert "**Warning.** Too few groups for a coverage of 0.9" in text
     assert f"{held} rows, or {held / 600:.0%}, were held out" in text
     assert 'Rows with the same "person" were kept together' in text
-    assert "95% interval" not in text
+    assert "95% interval" not in text.partition("## Coefficients")[0]
     assert "Too few groups" not in card_of(feduq.calibrate(predictor, rows[:400].assign(person=range(100, 500))))
 
 

@@ -34,6 +34,7 @@ from feduq.statistics.held_out import (
     SlopeDerivatives,
     StandardisedErrors,
 )
+from feduq.statistics.input_findings import InputFindings
 from feduq.statistics.moments import (
     InputMoments,
     MomentSums,
@@ -56,9 +57,9 @@ ROWS = 100
 FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["age"] % 4)
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
-# `TargetSpread` measures the split itself, `ProfileCounts` and `CodingVotes` count workers, and `PrivateRelease`
-# has noise.
-BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, CodingVotes, PrivateRelease)
+# `TargetSpread` measures the split itself, `ProfileCounts`, `CodingVotes` and `InputFindings` count workers, and
+# `PrivateRelease` has noise.
+BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, CodingVotes, InputFindings, PrivateRelease)
 STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
 OF_FOLDS = (FoldSums, LatestScores)
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
@@ -112,6 +113,7 @@ def example(kind, model):
         "estimates": torch.tensor([0.1, -0.2, 0.3]).double(),
         "clustered": True,
         "masked": False,
+        "unsigned": False,
     }
     return kind(**{field.name: arguments[field.name] for field in fields(kind)})
 

@@ -75,4 +75,4 @@ def _values(feature: Feature, table: Table) -> Array:
     """Return a column's numbers, or those of its categories, with NaN for a missing cell."""
     if feature.kind != "category":
         return cell_values(feature, table)
-    return np.where(table.cells.column(feature.name).blank[table.rows], np.nan, category_slots(feature, table, -1))
+    return np.where(feature.column_in(table).blank[table.rows], np.nan, category_slots(feature, table, -1))
