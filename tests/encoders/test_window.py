@@ -201,3 +201,31 @@ def test_a_forecast_that_ignores_its_own_past_takes_a_log_that_begins_with_gaps(
     others = tuple(own for own in trained.schema.features if own.name != "level")
     schema = replace(trained.schema, encoder=replace(trained.schema.encoder, features=others, factors=()))
     np.testing.assert_array_equal(schema.last_known(trained.read(frame).x), frame["level"])
+
+
+def test_a_window_whose_sensors_all_stand_still_is_never_ok_unless_they_rest_at_0(tmp_path):
+    def pump(seed, held=None):
+        frame = log(100, seed, f"u{seed}").drop(columns=["time", "heat"]).assign(cycle=range(100), y=np.arange(100.0))
+        frame["volts"] -= 230
+        if held is not None:
+            frame.loc[60:, ["level", "volts"]] = frame.loc[59, ["level", "volts"]].to_numpy(float) * held
+        return frame
+
+    fleet = pd.concat(pump(seed, (1, 0, None, None, None)[seed % 5]) for seed in range(20))
+    model = feduq.fit("auto", fleet, target="y", group="unit", **QUICK)
+    frozen, idle = pump(50, 1), pump(50, 0)
+    assert set(model.predict(frozen).reasons[68:]) == {"every sensor is empty or stuck: level, volts"}
+    assert not any("stuck" in own for own in (*model.predict(frozen).reasons[:68], *model.predict(idle).reasons))
+    model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    windows = {
+        own.name: np.array([frozen[own.name][70:80], idle[own.name][70:80]], float) for own in session.get_inputs()
+    }
+    assert session.run(["status"], windows)[0].tolist() == ["unfamiliar", model.predict(idle).status[79]]
+
+
+def test_a_sensor_that_was_stuck_for_a_few_training_windows_is_not_admitted_so():
+    frame = log(3000)
+    frame.loc[1000:1024, "volts"] = 230.0
+    model = feduq.fit("auto", frame, target="level", **QUICK)
+    assert model.predict(changed(slice(20, None), volts=230.0)).reasons[-1].startswith("volts is stuck in 10")

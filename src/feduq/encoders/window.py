@@ -7,22 +7,24 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from feduq.data.rows import Array
+from feduq.data.tables.cells import Cells
 from feduq.data.tables.column_names import key
 from feduq.data.tables.recordings import Series, Windows, series_of
+from feduq.data.tables.stamps import names_a_time, part_named
 from feduq.data.tables.table import Table
 from feduq.data.tables.windows import last_known
 from feduq.encoders.feature import Feature, cell_values, novel_cells
 from feduq.encoders.pace import Pace
 from feduq.encoders.slow_factors import MOST_FACTORS, Channels
 from feduq.encoders.table import TableEncoder
-from feduq.errors import Refusal, warn
+from feduq.errors import Refusal, listing, warn
 
 _ROWS_AT_A_TIME = 2**17
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class WindowEncoder(TableEncoder):
     usual: dict[str, tuple[int, int]] = field(default_factory=dict, hash=False)
     summarised: bool = False
     factors: tuple[tuple[float, ...], ...] = ()  # each has a weight for each of the `sensors`, and an offset
+    lively: bool = field(default=False, repr=False)  # in most windows, some sensor changed in nearly every row
 
     def __post_init__(self) -> None:
         """Raise ValueError for factors that no job makes, so that a site rejects a request with them."""
@@ -79,6 +82,29 @@ class WindowEncoder(TableEncoder):
         """The columns of numbers, without the parts of a time."""
         return [own for own in self.features if own.kind == "number"]
 
+    @cached_property
+    def readings(self) -> list[Feature]:
+        """The `sensors` that are no clock or counter, which would go on in a log whose readings have stopped."""
+        sensors = [own for own in self.sensors if not self.pace or key(own.name) != key(self.pace.column)]
+        return [own for own in sensors if not (own.clock or names_a_time(own.name) or part_named(own.name))]
+
+    def describe(self, quoted: Callable[[str], str]) -> list[str]:
+        """Say in sentences how far ahead the model looks, and which time it expects."""
+        pace, sentences = self.pace, []
+        single = pace is not None and pace.rows_at_a_time == 1
+        if self.horizon:
+            span = f" ({pace.shown(self.horizon * pace.step)})" if pace and pace.dates and single else ""
+            rows = f"{self.horizon:,} row{'s' * (self.horizon > 1)}{span}"
+            sentences.append(f"It is a forecast: each answer is for the target {rows} ahead of its row.")
+        if not pace:
+            return [*sentences, "It knows no rate, so keep the rows evenly spaced as in training, the oldest first."]
+        each = "" if single else f", with about {pace.rows_at_a_time:,} rows at each"
+        return [
+            *sentences,
+            f"Rows are put in order by {quoted(pace.column)}, whose usual step is {pace.shown(pace.step)}{each}.",
+            f"A step of more than {pace.shown(pace.pause)} is a pause, after which a window must fill again.",
+        ]
+
     def series_of(self, x: Table) -> Series:
         """Return the table's series. Its pauses are those of training, if its time is of the same kind."""
         time, pause = (self.pace.column, self.pace.pause) if self.pace else (None, 0.0)
@@ -92,7 +118,7 @@ class WindowEncoder(TableEncoder):
         return replace(x, rows=windows.rows), windows
 
     def _paced(self, series: Series) -> Pace | None:
-        return self.pace if self.pace and series.time and self.pace.applies_to(series.time) else None
+        return self.pace if self.pace and self.pace.applies_to(series) else None
 
     def check_values(self, x: Table) -> None:
         if self.series and key(name := self.series[0]) not in x.cells.columns:
@@ -105,6 +131,9 @@ class WindowEncoder(TableEncoder):
         series = self.series_of(x)
         if pace := self._paced(series):
             pace.check(series.steps[x.rows], x.cells.origin)
+            pace.check_sharing(series.finished[x.rows], x.cells.origin)
+            if any(own.kind == "date" for own in self.features):
+                pace.check_zone(series, x.cells.origin)
         elif self.pace:
             warn(f'{x.cells.origin} has no "{self.pace.column}" like training\'s, so its rate cannot be checked.')
 
@@ -143,9 +172,7 @@ class WindowEncoder(TableEncoder):
     def example_columns(self, rows: int, rng: np.random.Generator) -> dict[str, Sequence[Any]]:
         columns: dict[str, Sequence[Any]] = {name: [1.0] * rows for name in self.series}
         if self.pace:
-            possible = next((own.possible for own in self.features if key(own.name) == key(self.pace.column)), ())
-            times = self.pace.step * np.arange(rows) + (max(0.0, possible[0][0]) if possible else 0.0)
-            columns[self.pace.column] = (pd.to_datetime(times, unit="D") if self.pace.dates else times).tolist()
+            columns |= self.pace.example_columns(rows, self.features)
         return columns
 
     def limits(self, feature: Feature) -> tuple[int, int]:
@@ -172,26 +199,54 @@ class WindowEncoder(TableEncoder):
         return found.T
 
     def unreadable(self, x: Table) -> Array:
-        """A window is so if it lacks rows, has another rate, or has more gaps than those of training."""
+        """A window is so if it lacks rows, has another rate, more gaps than those of training, or no live sensor."""
         covered, windows = self.windows(x)
         found = (windows.length < self.window) | ~np.isnan(self._odd_rates(x, windows))
+        found |= (self._odd_sharing(x, windows) > 0) | self._lifeless(covered, windows)
         for feature in self.features:
             if x.cells.column(feature.name).void[covered.rows].any():
                 found |= self.gaps_and_repeats(feature, covered, windows)[0] > self.limits(feature)[0]
         return np.asarray(found)
 
     def why_unreadable(self, x: Table) -> list[str]:
-        series, (_, windows) = self.series_of(x), self.windows(x)
-        paused, rates = (series.rank < series.position)[x.rows].tolist(), self._odd_rates(x, windows).tolist()
-        since = f"since a pause in {series.time.name}" if series.time else ""
-        return [
-            f"only {rows:,} of a window's {self.window:,} rows {since if pause else 'so far'}"
-            if rows < self.window
-            else self.pace.describe(rate)
-            if self.pace and not math.isnan(rate)
-            else ""
-            for rows, pause, rate in zip(windows.length.tolist(), paused, rates, strict=True)
-        ]
+        series, (covered, windows) = self.series_of(x), self.windows(x)
+        since, names = (
+            f"since a pause in {series.time.name}" if series.time else "",
+            [own.name for own in self.readings],
+        )
+
+        def why(rows: int, paused: bool, sharing: int, rate: float, lifeless: bool) -> str:
+            if rows < self.window:
+                return f"only {rows:,} of a window's {self.window:,} rows {since if paused else 'so far'}"
+            if self.pace and (sharing or not math.isnan(rate)):
+                return self.pace.describe_sharing(sharing) if sharing else self.pace.describe(rate)
+            return f"every sensor is empty or stuck: {listing(names, _MOST_NAMED)}" if lifeless else ""
+
+        found = windows.length, (series.rank < series.position)[x.rows], self._odd_sharing(x, windows)
+        more = self._odd_rates(x, windows), self._lifeless(covered, windows)
+        return [why(*own) for own in zip(*(own.tolist() for own in (*found, *more)), strict=True)]
+
+    def _lifeless(self, covered: Table, windows: Windows) -> Array:
+        """Mark the windows in which all `readings` are empty or, if the log is `lively`, never change.
+
+        A machine whose readings are all 0 is at rest.
+        """
+        dead, at_rest = np.full((2, len(windows.last)), bool(self.readings))
+        for feature in self.readings:
+            if not dead.any():
+                break
+            gaps, repeats = self.gaps_and_repeats(feature, covered, windows)
+            dead &= gaps + repeats >= self.window - 1 if self.lively else gaps == self.window
+            at_rest &= cell_values(feature, covered)[windows.last] == 0
+        return np.asarray(dead & ~at_rest)
+
+    def _odd_sharing(self, x: Table, windows: Windows) -> Array:
+        """Return each window's latest number of rows at one time that training never had, or 0."""
+        if not (pace := self._paced(series := self.series_of(x))):
+            return np.zeros(len(x), np.int64)
+        odd = x.cells.remembered(_odd_sharing, pace, series)[windows.rows]
+        latest = np.maximum.accumulate(np.where(odd > 0, np.arange(len(odd)), 0))[windows.last]
+        return np.where(windows.count(odd > 0, skip=1) > 0, odd[latest], 0)
 
     def rates(self, x: Table, windows: Windows) -> Array:
         """Return the mean step between each window's distinct times, [N], or NaN where it has just one."""
@@ -250,3 +305,7 @@ class WindowEncoder(TableEncoder):
             for own, place in zip(self.sensors, places, strict=True)
         ]
         return Channels(self.shape[0], numbers, self.factors)
+
+
+def _odd_sharing(cells: Cells, pace: Pace, series: Series) -> Array:
+    return pace.odd_sharing(series)

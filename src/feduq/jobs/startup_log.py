@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.feature import Feature
+from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing, warn, warn_of_data
 from feduq.inference.model_card.promises import new_rows
 from feduq.jobs.fitting import Fitting
@@ -33,6 +34,8 @@ def log_startup(federation: Fitting) -> None:
         log.info(f"Dropped: {listing((f'{name} ({why})' for name, why in summary.dropped.items()), 40)}.")
     given = s.schema or federation.arguments.schema  # its target's mean is not that of these rows
     log.info(schema.task.describe(s.target or "y", summary.class_counts or (None if given else ())))
+    if isinstance(schema.encoder, WindowEncoder):
+        log.info(" ".join(schema.encoder.describe(_quoted)))
     if schema.encoder.reads_table and len(summary.class_counts) > 6 and not isinstance(schema.classes[0], str):
         log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:

@@ -37,13 +37,14 @@ def drift_sums(
     The rows are also added to the columns' `runs`.
     """
     sums: Sums = {"rows": np.bincount(groups, minlength=count)}
-    for feature, values in column_values(model.schema.encoder, reference.columns, rows.x):
+    encoder, task = model.schema.encoder, model.schema.task
+    # Only rows that end a whole window have trained, and the others are always unfamiliar.
+    answered = np.flatnonzero(encoder.complete(rows.x))
+    for feature, values in column_values(encoder, reference.columns, rows.x):
         for part, own in reference.columns[feature].items():
             cells = np.isnan(values) * 1 if part == "gaps" else values
-            sums[feature, part] = own.sums(cells, groups, count)
+            sums[feature, part] = own.sums(cells[answered], groups[answered], count)
             runs[feature, part].add(own.merged(cells) if isinstance(own, Shares) else cells)
-    encoder, task = model.schema.encoder, model.schema.task
-    answered = np.flatnonzero(encoder.complete(rows.x))  # the others are always unfamiliar
     step = max(1, _AT_ONCE // task.outputs)
     for start in range(0, len(answered) if reference.flagged or reference.predictions else 0, step):
         at = answered[start : start + step]

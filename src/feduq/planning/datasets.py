@@ -178,7 +178,7 @@ def _test_marks(sets: list[Rows], settings: Settings, by_time: bool) -> list[Arr
     if not by_time:
         return hold_back(sets, share, rng)
     tables = [column_profiles(rows.x, {}, 1) if isinstance(rows.x, Table) else {} for rows in sets]
-    return hold_back_latest(sets, share, clock_of(tables, settings.time) if settings.time else None)
+    return hold_back_latest(sets, share, clock_of(tables, settings.time))
 
 
 def _read_sets(given: Any, word: str, settings: Settings, labelled: bool, features: Sequence[str] = ()) -> Sets:

@@ -61,7 +61,7 @@ def find_schema(
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
         if isinstance(encoder, WindowEncoder) and not settings.epsilon and arguments.rules.usual_windows:
-            encoder = learnt_from_windows(encoder, workers, summary.clock, settings.false_alarms)
+            encoder = learnt_from_windows(encoder, workers, summary.order, settings.false_alarms)
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if isinstance(arguments.start, Mapping):
         summary = replace(summary, schema=_as_weights_had_it(summary.schema, arguments.start, settings))

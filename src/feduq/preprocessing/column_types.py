@@ -127,7 +127,7 @@ def choose_columns(
             warn_of_data(
                 f'The column "{shown}" is dropped, since it is absent or has another name at {listing(lacking, 3)}.'
             )
-        elif clock and quantity and name not in categorical and not all(p.declared_categorical for p in parts):
+        elif clock and name not in categorical and not all(p.declared_categorical for p in parts):
             columns.append(Feature(shown, "number", nonnegative=True, clock=True))
         else:
             if twins := all_quantities and any(part.twin_codes for part in parts):

@@ -18,7 +18,7 @@ from feduq.preprocessing.encoder_choice import as_signals, shared_encoder
 from feduq.preprocessing.possible_values import Caution, caution_for
 from feduq.preprocessing.site_difference_warnings import warn_of_differences
 from feduq.preprocessing.task_inference import WorkerTargets, choose_task, robust_task, target_query, zeros_count
-from feduq.preprocessing.unit_choice import clock_of, unit_columns
+from feduq.preprocessing.unit_choice import clock_of, order_of, unit_columns
 from feduq.preprocessing.wild_values import WildValues
 from feduq.schema.schema import Schema
 from feduq.statistics.moments import InputMoments, TargetSpread, pooled_moments
@@ -40,6 +40,7 @@ class DataSummary:
     text: Feature | None = None  # the column that a backbone is to read
     unit_columns: dict[str, Any] = field(default_factory=dict)  # the settings `group` and `time` that real sites led to
     clock: Clock | None = None  # without its cuts
+    order: str | None = None  # the column by which all logs are put in order
     sketch: Sketch = field(default_factory=Sketch)
     caution: Caution | None = None  # with which the columns' possible values are found
 
@@ -87,7 +88,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoding.fixed_inputs is not None:  # the sites have cut their windows, which a group would now be too late for
         chosen = unit_columns(tables, settings, encoding.fixed_inputs, groups=not settings.window)
         settings = replace(settings, **chosen)
-    clock = clock_of(tables, settings.time) if settings.time else None
+    clock = clock_of(tables, settings.time)
     formats = {name: profile.format for name, profile in profiles.items()}
     encoder, dropped = given.encoder if given else shared_encoder(formats, settings), dict[str, str]()
     if encoder.gives_pixels and not encoding.deep_images:
@@ -135,7 +136,7 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     row_counts = {name: own.rows for name, own in formats.items()}
     fingerprint = joint_fingerprint(fingerprints)
     summary = DataSummary(schema, row_counts, fingerprint, class_counts, dropped, worker_classes, wild=wild, text=text)
-    return replace(summary, unit_columns=chosen, clock=clock, caution=caution)
+    return replace(summary, unit_columns=chosen, clock=clock, order=settings.time or order_of(tables), caution=caution)
 
 
 def target_skew(workers: Workers, summary: DataSummary) -> float:

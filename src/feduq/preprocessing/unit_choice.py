@@ -40,7 +40,7 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
         many = values >= enough
         identifier = any(part.identifying == "an identifier" for part in parts)
         if settings.window and (2 * dated > filled or any(part.ordered for part in parts)):
-            counters += [name] * bool(2 * sum(part.ordered for part in parts) > filled)
+            counters += [name] * bool(2 * sum(part.ordered - part.part_of_time for part in parts) > filled)
         elif 2 * dated > filled and many:
             dates.append((time_order(name, moves_on(parts)), name))
         elif is_followed(parts) and counts_time(name):
@@ -85,12 +85,26 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
     return chosen
 
 
-def clock_of(tables: Tables, name: str) -> Clock:
-    """Return the clock, without cuts, in the column that `time` names. A column without times is refused."""
+def order_of(tables: Tables) -> str | None:
+    """Return the column by which all the logs are put in order, if there is one."""
+    names = (name for name in sorted(tables[0]) if all(name in own and own[name].ordered for own in tables))
+    return next((tables[0][name].name for name in names), None)
+
+
+def clock_of(tables: Tables, name: str | None) -> Clock | None:
+    """Return the clock, without cuts, in the column that `time` names. A column without times is refused.
+
+    A part of a log's time, such as its hour, is no clock that all workers share.
+    """
+    if not name:
+        return None
     if lacking := [own for own in tables if key(name) not in own]:
         hint = nearest(name, (column.name for column in lacking[0].values()))
+        hint = "Name only the date: with window, its time of day is found beside it." if "," in name else hint
         raise FeduqError(f'time names the column "{name}", which not every table has. {hint}')
     parts = [own[key(name)] for own in tables]
+    if any(part.part_of_time for part in parts):
+        return None
     filled, numbers, dates = np.sum([(part.filled, part.numbers, part.dates) for part in parts], 0)
     if 2 * max(numbers, dates) <= filled or not filled:
         raise FeduqError(f'time names "{name}", which holds neither dates nor numbers, or is closed at a site.')

@@ -6,7 +6,6 @@ import numpy as np
 
 from feduq.data.rows import Array
 from feduq.data.tables.recordings import PAUSE, long_step
-from feduq.data.times import Clock
 from feduq.encoders.pace import Pace
 from feduq.encoders.registry import AnyEncoder
 from feduq.encoders.slow_factors import slow_factors
@@ -19,11 +18,15 @@ from feduq.statistics.window_sums import STEP_EDGES, LogSums, WindowSums, count_
 _RARE, _MOST_DEAD = 0.1, 0.4  # of `false_alarms`: for all limits together, and for windows with a dead sensor
 _MARGIN = 1.25  # by which a rate may differ from all those of training
 _PAIRS_FOR_A_NUMBER = 20
+_MOST_STUCK = 0.2  # of `false_alarms`, for windows in which a sensor is stuck throughout
+# A sensor is lively if in that share of the windows at most that share of its rows are gaps, and as few are repeats.
+_LIVELY, _FEW = 0.7, 0.25
+_SHORTEST_LIVELY = 4  # rows of a window; fewer may well be equal by chance
 
 
-def learnt_from_windows(encoder: WindowEncoder, workers: Workers, clock: Clock | None, alarms: float) -> WindowEncoder:
+def learnt_from_windows(encoder: WindowEncoder, workers: Workers, time: str | None, alarms: float) -> WindowEncoder:
     """Return the encoder with its limits, its pace and its factors. `alarms` is the setting `false_alarms`."""
-    asked = replace(encoder, pace=Pace(clock.column, clock.dates) if clock else None)
+    asked = replace(encoder, pace=Pace(time, False) if time else None)
     sums = workers.total(WindowSums(asked))
     usual = _usual(encoder, sums, alarms)
     # A scale is learnt from the rows that end a window, and the gaps may all lie between those.
@@ -33,7 +36,8 @@ def learnt_from_windows(encoder: WindowEncoder, workers: Workers, clock: Clock |
         shape=(TableEncoder.with_features(features).shape[0], encoder.window),
         features=tuple(features),
         usual=usual,
-        pace=_pace(sums, clock, encoder.window) if clock and sums.steps[1].any() else None,
+        pace=_pace(sums, time, encoder.window) if time and sums.steps[1].any() else None,
+        lively=_is_lively(asked, sums),
         factors=_factors(encoder, sums.products.numpy()),
     )
 
@@ -56,20 +60,33 @@ def admitting_windows(encoder: AnyEncoder, workers: Workers, alarms: float) -> A
 def _usual(encoder: WindowEncoder, sums: LogSums, alarms: float) -> dict[str, tuple[int, int]]:
     """Return each column's most gaps and repeats, well beyond those of nearly all windows.
 
-    A column that is empty throughout a window is admitted only where that is common, the commonest first.
+    A column that is empty or stuck throughout a window is admitted only where that is common.
     """
     window, edges, counts = encoder.window, count_edges(encoder.window), sums.counts.numpy()
     shares = counts / np.maximum(1, counts.sum(2, keepdims=True))
     gaps, repeats = edges[(shares.cumsum(2) >= 1 - _RARE * alarms / len(counts)).argmax(2)].T
     gaps = np.minimum(2 * gaps + (shares[:, 0, 0] < 1), window - 1)
-    order = np.argsort(dead := shares[:, 0, -1], kind="stable")
-    gaps[order[dead[order].cumsum() > _MOST_DEAD * alarms]] = window
-    limits = zip(gaps.tolist(), ((repeats + window - 1) // 2).tolist(), strict=True)
+    gaps[_common(shares[:, 0, -1], _MOST_DEAD * alarms)] = window
+    repeats = np.minimum((repeats + window - 1) // 2, max(0, window - 2))
+    repeats[_common(shares[:, 1, -2], _MOST_STUCK * alarms)] = window - 1
+    limits = zip(gaps.tolist(), repeats.tolist(), strict=True)
     return dict(zip((own.name for own in encoder.features), limits, strict=True))
 
 
-def _pace(sums: LogSums, clock: Clock, window: int) -> Pace:
-    steps, rates = sums.steps.numpy()
+def _common(shares: Array, most: float) -> Array:
+    """Return the indices of the largest shares, without which the others add up to no more than `most`."""
+    order = np.argsort(shares, kind="stable")
+    return np.asarray(order[shares[order].cumsum() > most])
+
+
+def _is_lively(encoder: WindowEncoder, sums: LogSums) -> bool:
+    counts = sums.counts.numpy()[[*map(encoder.features.index, encoder.readings)]]
+    few = counts[:, :, count_edges(encoder.window) <= _FEW * (encoder.window - 1)]
+    return encoder.window >= _SHORTEST_LIVELY and bool((few.sum(2) >= _LIVELY * counts.sum(2)).all(1).any())
+
+
+def _pace(sums: LogSums, time: str, window: int) -> Pace:
+    (steps, rates, sharing), (numbers, dates, local, zoned) = sums.steps.numpy(), sums.kinds.tolist()
 
     def at(counts: Array, share: float) -> int:
         return int(np.searchsorted(counts.cumsum(), share * counts.sum()))
@@ -82,7 +99,9 @@ def _pace(sums: LogSums, clock: Clock, window: int) -> Pace:
     middle = at(steps, 0.5)
     usual = float(STEP_EDGES[middle] * (float(sums.step_totals[middle]) / steps[middle] or 1))
     pause = float(PAUSE * STEP_EDGES[at(steps, long_step(window))])
-    return Pace(clock.column, clock.dates, float(f"{usual:.4g}"), span(steps, 0.05), span(rates, 0.002), pause)
+    pace = Pace(time, dates > numbers, float(f"{usual:.4g}"), span(steps, 0.05), span(rates, 0.002), pause)
+    pace = replace(pace, zoned=bool(zoned) if bool(zoned) != bool(local) else None)
+    return replace(pace, sharing=span(sharing, 0.05), shared=span(sharing, 0.002)) if sharing.any() else pace
 
 
 def _factors(encoder: WindowEncoder, products: Array) -> tuple[tuple[float, ...], ...]:

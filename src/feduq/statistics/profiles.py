@@ -21,6 +21,7 @@ from feduq.data.tables.column_names import key, non_input_keys
 from feduq.data.tables.counters import TargetFollows
 from feduq.data.tables.identifiers import ROW_NUMBER, has_repeats, holds_times, identifying
 from feduq.data.tables.recordings import is_age, series_columns, time_column
+from feduq.data.tables.stamps import holds_days, stamps_of
 from feduq.data.tables.table import Table, plain_labels
 from feduq.data.tables.trends import TrendOutweighsSeason
 from feduq.data.tables.unit_columns import MovingDates, numbers_a_unit, rough_count, unit_values
@@ -117,11 +118,13 @@ class ColumnProfile:
     times: int = 0  # cells with a time of day or a duration
     followed: int = 0  # its `filled`, if it is a run of numbers along which the target changes
     ordered: int = 0  # its `filled`, if it is the time by which the rows were cut into windows
+    part_of_time: int = 0  # the same, if it gives only a part of that time, as an hour does
     twin_codes: int = 0  # the worker's rows, if the column has codes that differ only in leading zeros
 
 
 _COUNTS: tuple[str, ...] = ("filled", "numbers", "dates", "moving_dates", "trending_dates")
 _COUNTS += ("unit_values", "tied_values", "numbered_units", "times", "followed", "ordered", "twin_codes")
+_COUNTS += ("part_of_time",)
 
 
 @dataclass(frozen=True)
@@ -208,9 +211,12 @@ def column_profiles(table: Table, closed: Mapping[str, str], min_rows: int) -> d
         trends = bool(column in dates and target and column.remembered(TrendOutweighsSeason(*target)))
         profiles[name] = replace(own, moving_dates=own.dates * (column in moving), trending_dates=own.dates * trends)
     clock = time_column(table.cells, series_columns(settings), settings.time) if settings.window else None
+    stamps = stamps_of(clock) if clock else None
+    is_open = not any(key(part.name) in closed for part in (stamps.columns if stamps else ()))
     for name, own in profiles.items():
-        if columns[name] is clock and name not in closed:
-            profiles[name] = own = replace(own, ordered=own.filled)
+        if columns[name] is clock and name not in closed and is_open:
+            is_part = bool(stamps and stamps.dates and not holds_days(clock))
+            profiles[name] = own = replace(own, ordered=own.filled, part_of_time=own.filled * is_part)
         # Neighbours in a log are alike, so the target seems to follow any clock.
         counter = (
             bool(own.ordered and columns[name].remembered(is_age)) if settings.window else own.identifying == ROW_NUMBER

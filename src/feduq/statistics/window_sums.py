@@ -9,6 +9,7 @@ from torch import Tensor
 
 from feduq.data.rows import Array, Index
 from feduq.data.tables.recordings import Windows
+from feduq.data.tables.stamps import zone_counts
 from feduq.data.tables.table import Table
 from feduq.encoders.feature import Feature, cell_values
 from feduq.encoders.slow_factors import FARTHEST
@@ -36,8 +37,11 @@ class LogSums:
     """What `WindowSums` adds up."""
 
     counts: Tensor  # [columns, 2, bins]: the windows by their gaps, and by their repeats
-    steps: Tensor  # [2, bins]: the steps between distinct times, and the windows by their mean step
+    steps: (
+        Tensor  # [3, bins]: the steps between distinct times, the windows by their mean step, the times by their rows
+    )
     step_totals: Tensor  # [bins]: the sum of the steps in each, in units of its upper edge
+    kinds: Tensor  # [4]: the windows whose times are numbers, are dates, lack a time zone, and have one
     products: Tensor  # [2, numbers + 1, numbers + 1]: of the standardised rows with a 1 appended, and of their steps
 
 
@@ -58,8 +62,9 @@ class WindowSums(Statistic[LogSums]):
     def zero(self, network: None) -> LogSums:
         side, bins = len(self._numbers) + 1, len(STEP_EDGES)
         counts = torch.zeros(len(self.encoder.features), 2, len(count_edges(self.encoder.window)), dtype=torch.int64)
-        steps = torch.zeros(2, bins, dtype=torch.int64)
-        return LogSums(counts, steps, steps[0].double(), torch.zeros(2, side, side, dtype=torch.float64))
+        steps = torch.zeros(3, bins, dtype=torch.int64)
+        kinds = torch.zeros(4, dtype=torch.int64)
+        return LogSums(counts, steps, steps[0].double(), kinds, torch.zeros(2, side, side, dtype=torch.float64))
 
     def compute(self, worker: WorkerData) -> LogSums:
         encoder, sums = self.encoder, self.zero(None)
@@ -73,6 +78,9 @@ class WindowSums(Statistic[LogSums]):
             series = encoder.series_of(x)
             steps = np.where(series.rank > 0, series.steps, 0)[covered.rows]
             sums.steps[1] = _by_step(encoder.rates(x, windows))[0]
+            sums.steps[2] = _by_step(series.finished[covered.rows])[0]
+            zones = series.time.remembered(zone_counts) if series.time else (0, 0)
+            sums.kinds[:] = len(x) * torch.tensor([not series.dates, series.dates, *map(bool, zones)])
             sums.steps[0], sums.step_totals[:] = _by_step(steps)
             sums.step_totals[sums.steps[0] < worker.min_rows] = 0  # it would tell a single step exactly
         return replace(sums, products=self._products(covered, windows, worker.min_rows))
@@ -103,7 +111,7 @@ def _leverages(values: Array) -> Array:
 
 def _by_step(steps: Array) -> tuple[Tensor, Tensor]:
     """Return the number of the positive steps in each bin, and their sum in units of its upper edge."""
-    steps = steps[steps > 0].clip(max=STEP_EDGES[-1])
+    steps = steps[steps > 0].astype(float).clip(max=STEP_EDGES[-1])
     bins = np.searchsorted(STEP_EDGES, steps)
     counts, totals = (np.bincount(bins, own, len(STEP_EDGES)) for own in (None, steps / STEP_EDGES[bins]))
     return torch.from_numpy(counts), torch.from_numpy(totals)

@@ -50,7 +50,7 @@ class ColumnQuantities(ParsedColumn):
                 if self.cells.private:  # a mix of 97% and 97 is refused here too
                     values = np.where(np.isnan(self._parse_numbers(rowwise=False).readings[0]), np.nan, values)
                 if (np.isnan(values) & ~self.void).any():  # pandas writes its durations, which are numbers, with days
-                    values = np.where(self._matching(" day"), self._times.readings[0], values)
+                    values = np.where(self.matching(" day"), self._times.readings[0], values)
             values = values if np.isnan(values[self.blank]).all() else np.where(self.blank, np.nan, values)
             self._values[quantity] = values, np.isnan(values) & ~self.void
         values, stray = self._values[quantity]

@@ -48,7 +48,7 @@ class ColumnWords(ParsedColumn):
     @cached_property
     def padded(self) -> bool:
         """Whether some cell is a number with leading zeros."""
-        return bool(self._matching(r"^0\d").any()) and any(map(is_padded, self.spellings[0]))
+        return bool(self.matching(r"^0\d").any()) and any(map(is_padded, self.spellings[0]))
 
     @cached_property
     def spellings(self) -> tuple[list[Label], Index]:

@@ -112,7 +112,11 @@ _YEAR_LAST = rf"^(\d{{1,2}})([-/.]) ?(\d{{1,2}})[-/.] ?(\d\d|\d{{4}})({_TIME})$"
 
 
 def parse_dates(text: pa.Array) -> Parsed:
-    """Parse dates as days since 1970. A time zone is applied where one is written."""
+    """Parse dates as days since 1970. A time zone is applied where one is written.
+
+    A zone's abbreviation other than UTC, such as CET, may stand for several. Such a time is read as a local one.
+    """
+    text = pc.replace_substring_regex(text, r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) (?:[A-Z]{2,4}T|MES?Z|MSK)$", r"\1")
     cells = pd.Series(text.to_pandas(), dtype="string[pyarrow]")
     year_first, named, year_last = (
         pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)

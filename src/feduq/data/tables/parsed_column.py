@@ -97,7 +97,7 @@ class ParsedColumn:
     @cached_property
     def has_ratios(self) -> bool:
         """Whether a cell such as 1:80 or 2:1 shows that one such as 1:20 is no time either."""
-        return bool((self._matching(r"^\d+:\d+$") & np.isnan(self._times.readings[0]) & ~self.blank).any())
+        return bool((self.matching(r"^\d+:\d+$") & np.isnan(self._times.readings[0]) & ~self.blank).any())
 
     def cell(self, row: int) -> str:
         """Describe a cell for a message: its file, row, column and content."""
@@ -171,7 +171,8 @@ class ParsedColumn:
         seconds = np.append(parse_times(self._distinct[0]), np.nan)[self._distinct[1]]
         return Parsed((seconds, seconds))
 
-    def _matching(self, pattern: str) -> NDArray[np.bool_]:
+    def matching(self, pattern: str) -> NDArray[np.bool_]:
+        """Return a mask [rows] of the cells of text in which the pattern is found."""
         if self.typed:
             return np.zeros(len(self.raw), bool)
         return pc.match_substring_regex(self._text, pattern).fill_null(False).to_numpy(zero_copy_only=False)

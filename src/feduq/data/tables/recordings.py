@@ -5,6 +5,7 @@ A series is the rows of one file that share their group and their worker. A paus
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,12 @@ from feduq.config.settings import DataSettings
 from feduq.data.rows import Array, Index
 from feduq.data.tables.cells import Cells, Column
 from feduq.data.tables.column_names import key
-from feduq.data.tables.counters import calendar_ends, counts_time
-from feduq.data.tables.unit_columns import as_numbers, time_order, unit_values
+from feduq.data.tables.stamps import stamps_of
+from feduq.data.tables.time_search import direction, likeliest_time
+from feduq.data.tables.unit_columns import as_numbers
 from feduq.errors import Refusal
 
 PAUSE = 4.5  # times a long step, beyond which one is a pause. So a few lost rows are none, and nor is a weekend.
-_STEADY = 0.9  # the share of its steps that go one way, in a date that orders the rows whatever its name
 _MANY_TIES = 0.1  # of the rows
 _MOST_PAIRS = 2000
 _YOUNG = 0.05  # of the greatest age, at which a series may begin
@@ -54,6 +55,26 @@ class Series:
     time: Column | None  # that orders the rows
     times: Array  # of each row, or 0 without that column
     steps: Array  # the time since the row before, or 0 for the first of a series
+    shared: Index  # the number of rows so far that have each row's time. A row without one has 0
+
+    @property
+    def time_columns(self) -> tuple[Column, ...]:
+        """The columns from which the times are read."""
+        return stamps.columns if self.time and (stamps := stamps_of(self.time)) else ()
+
+    @property
+    def dates(self) -> bool:
+        """Whether the times are in days, and not in a unit of their column's own."""
+        return bool(self.time and (stamps := stamps_of(self.time)) and stamps.dates)
+
+    @cached_property
+    def finished(self) -> Index:
+        """For a row at a new time, the number of rows at the time before, and else 0.
+
+        A recording may begin among the rows of one time, so its first time gives 0 too.
+        """
+        before = self.shared[self.order[self.place - 1]]
+        return np.where((self.steps > 0) & (self.rank > before), before, 0)
 
     def windows(self, last: Index, window: int) -> Windows:
         """Return the windows that end at these rows."""
@@ -82,13 +103,16 @@ def series_of(cells: Cells, columns: Sequence[str], time: str | None, window: in
 
 def _ordered(cells: Cells, columns: tuple[str, ...], clock: Column | None) -> Series:
     codes = _codes(cells, columns)
-    times = _times(clock, codes) if clock else np.zeros(len(cells))
+    times, known = _times(clock, codes) if clock else (np.zeros(len(cells)), np.zeros(len(cells), bool))
     place = np.argsort(order := np.lexsort((times, codes)))
     position = place - np.searchsorted(codes[order], codes)
     steps = np.where(position > 0, times - times[order[place - 1]], 0)
     if clock and np.sum((steps == 0) & (position > 0)) > _MANY_TIES * len(cells):
         _check_ties(clock, codes, order)
-    return Series(order, place, position, np.bincount(codes)[codes], position, clock, times, steps)
+    so_far = known[order].cumsum()
+    earlier = np.maximum.accumulate(np.where(((steps > 0) | (position == 0))[order], so_far - known[order], 0))
+    shared = (so_far - earlier)[place] * known
+    return Series(order, place, position, np.bincount(codes)[codes], position, clock, times, steps, shared)
 
 
 def _own_pause(cells: Cells, series: Series, window: int) -> float:
@@ -115,31 +139,13 @@ def long_step(window: int) -> float:
 
 
 def time_column(cells: Cells, columns: Sequence[str], time: str | None) -> Column | None:
-    """Return the column that orders the rows: the named one, or the finest date, or else a number that counts time."""
+    """Return the column that orders the rows: the named one, or else the likeliest."""
     named = time and cells.columns.get(key(time))
     return named or cells.remembered(_likeliest_time, _keys(cells, columns))
 
 
 def _likeliest_time(cells: Cells, columns: tuple[str, ...]) -> Column | None:
-    settings, codes = cells.settings, _codes(cells, columns)
-    others = map(key, filter(None, (settings.target, *columns, *settings.ignore, *settings.categorical)))
-    free = [cells.columns[name] for name in sorted(cells.columns.keys() - set(others))]
-
-    def steps(column: Column) -> Array:
-        return np.asarray(pd.Series(as_numbers(column)).groupby(codes).diff().dropna())
-
-    def dates_rows(column: Column) -> bool:
-        own = steps(column)
-        return counts_time(column.name) or bool(own.all() or max(np.mean(own >= 0), np.mean(own <= 0)) >= _STEADY)
-
-    def counts_on(column: Column) -> bool:
-        own = steps(column)
-        return bool(2 * np.count_nonzero(own) > len(own) and ((own >= 0).all() or (own <= 0).all()))
-
-    if dates := [own for own in free if own.mostly("date") and own.remembered(unit_values) and dates_rows(own)]:
-        return min(dates, key=lambda own: (-own.remembered(unit_values), time_order(own.name, False)))
-    named = (own for own in free if counts_time(own.name) and not calendar_ends(own.name) and own.mostly("number"))
-    return next(filter(counts_on, named), None)
+    return likeliest_time(cells, _codes(cells, columns), columns)
 
 
 def is_age(column: Column) -> bool:
@@ -165,14 +171,16 @@ def _codes(cells: Cells, columns: Sequence[str]) -> Index:
     return codes
 
 
-def _times(clock: Column, codes: Index) -> Array:
-    """Return each row's time, [N]. A row without one takes that of its neighbour in the file."""
-    if not (clock.mostly("date") or clock.mostly("number") or clock.void.all()):
-        problem = f'"{clock.name}" holds neither dates nor numbers. Name another column with time.'
+def _times(clock: Column, codes: Index) -> tuple[Array, Array]:
+    """Return each row's time and whether it has one, [N] each. A row without one takes its neighbour's in the file."""
+    if not (stamps := stamps_of(clock)):
+        problem = f'"{clock.name}" holds neither dates, times nor numbers. Name another column with time.'
         raise Refusal(f"{clock.cells.origin}: {problem}", problem)
-    advice = "Correct it, or name another column with time."
-    times = pd.Series(clock.values("date" if clock.mostly("date") else "number", np.arange(len(codes)), advice))
-    return np.asarray(times.groupby(codes).ffill().groupby(codes).bfill().fillna(0) if times.hasnans else times)
+    times = pd.Series(stamps.values)
+    times = times.groupby(codes).ffill().groupby(codes).bfill().fillna(0) if times.hasnans else times
+    if stamps.wraps and (way := direction(stamps.values, codes)):  # a step against the way has passed midnight
+        times = times + way * (way * times.groupby(codes).diff() < 0).groupby(codes).cumsum()
+    return np.asarray(times), ~np.isnan(stamps.values)
 
 
 def _check_ties(clock: Column, codes: Index, order: Index) -> None:

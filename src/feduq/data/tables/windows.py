@@ -15,6 +15,7 @@ from feduq.data.rows import Array, Index, Rows
 from feduq.data.tables.cells import Cells, is_private
 from feduq.data.tables.recordings import Series, series_columns, series_of
 from feduq.data.tables.table import Table
+from feduq.data.tables.time_search import check_no_unread_time
 from feduq.errors import Refusal, warn
 
 _WINDOWS_IN_A_BLOCK, _BLOCKS = 4, 50  # the fewest, end to end; and the blocks of a long series
@@ -35,6 +36,8 @@ def windowed(rows: Rows, settings: DataSettings, split: bool) -> Rows:
     if settings.rows_ahead and table.cells.given_labels is not None:
         raise Refusal("horizon reads the target's own past. Pass one table, and name its column with target.")
     series = series_of(table.cells, series_columns(settings), settings.time, window)
+    if split and not series.time:
+        check_no_unread_time(table.cells)
     ahead = settings.rows_ahead * (rows.y is not None)
     span = window + ahead
     start = series.position[table.rows] - (span - 1)  # of each row's window, in its series

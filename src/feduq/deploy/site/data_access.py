@@ -56,6 +56,7 @@ class SiteData:
         self.check_text(text)
         if isinstance(encoder, WindowEncoder) and encoder.pace and isinstance(table := self.rows.x, Table):
             self.check_open([time := encoder.pace.column, self.order])
+            self.check_open(own.name for own in encoder.series_of(table).time_columns)
             if not table.cells.settings.time and key(time) in table.cells.columns and key(time) != self.order:
                 raise Refusal(f'It has not put its rows in the order of "{time}". Name that column with --time.')
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from operator import or_
+from operator import and_, or_
 
 import numpy as np
 import pyarrow as pa
@@ -56,7 +56,7 @@ class TableInputs:
         def cut(values: Value) -> Value:
             return values.op("Reshape", [-1, self._window])
 
-        numbers, gappy = cut(impossible).any(1), []
+        numbers, gappy, dead, at_rest = cut(impossible).any(1), [], [], []
         for feature in encoder.features:
             values, (most_gaps, most_repeats) = self._values[key(feature.name)], encoder.limits(feature)
             marks = self._columns[key(feature.name)].marks
@@ -64,10 +64,14 @@ class TableInputs:
             gappy.append(gaps >= most_gaps + 1.0)
             if feature.kind == "number":
                 before, after = (cut(values).take(np.arange(self._window - 1) + shift, 1) for shift in (0, 1))
-                numbers = numbers | (before.op("Equal", after).count(1) >= most_repeats + 1.0)
+                numbers = numbers | ((repeats := before.op("Equal", after).count(1)) >= most_repeats + 1.0)
+                if feature in encoder.readings:
+                    dead.append(gaps + repeats >= self._window - 1.0 if encoder.lively else gaps >= float(self._window))
+                    at_rest.append(self._last(values).op("Equal", 0.0))
         x = x.op("Reshape", [-1, *encoder.shape[::-1]]).op("Transpose", perm=[0, 2, 1])
         novel = reduce(or_, gappy), cut(unseen).any(1), numbers
-        return Encoded(x, novel, self.subgroups(), unreadable=novel[0])
+        unreadable = novel[0] | (reduce(and_, dead) & ~reduce(and_, at_rest)) if dead else novel[0]
+        return Encoded(x, novel, self.subgroups(), unreadable=unreadable)
 
     def subgroups(self) -> Value | None:
         """Return the number of each row's subgroup in each column, [N, columns], or None without subgroups."""
