@@ -20,6 +20,7 @@ from feduq.calibration.unit_weights import ONE
 from feduq.config.settings import parse_settings
 from feduq.data import sources
 from feduq.data.rows import Rows
+from feduq.data.tables.windows import windowed
 from feduq.deploy.coordinator.reply_validation import check_reply
 from feduq.errors import FeduqError
 from feduq.evaluation.run_sums import RunSums
@@ -47,6 +48,7 @@ from feduq.statistics.profiles import ProfileCounts
 from feduq.statistics.registry import QUERIES
 from feduq.statistics.second_moments import FoldSums
 from feduq.statistics.validation_sums import ValidationSums
+from feduq.statistics.window_sums import WindowSums
 from feduq.worker.engine import UserCode
 from feduq.worker.local_workers import LocalWorkers
 
@@ -56,7 +58,8 @@ FRAME = patients(ROWS).assign(person=np.arange(ROWS), city=lambda frame: frame["
 READ = {"group": "person", "categorical": "city", "subgroups": "smoker,age:50"}
 # The comparisons of `ValidationSums` are each worker's own, and the rest of it is `EvaluationSums`.
 # `TargetSpread` measures the split itself, `ProfileCounts` counts workers, and `PrivateRelease` has noise.
-BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease)
+# `WindowSums` takes the rows of a log, which its own test divides by their series.
+BY_WORKER = (ValidationSums, TargetSpread, ProfileCounts, PrivateRelease, WindowSums)
 STATISTICS = [kind for kind in QUERIES.values() if issubclass(kind, Statistic) and kind not in BY_WORKER]
 OF_FOLDS = (FoldSums, LatestScores)
 OF_QUANTITIES = (TargetMoments, TargetHistogram, StandardisedErrors)
@@ -159,6 +162,25 @@ def test_the_sum_over_any_split_equals_the_statistic_of_all_rows(kind, target, o
         assert_same(zero, expected)
     for reply in split.by_worker(statistic, setup).values():
         check_reply(reply, zero)  # as a coordinator of real sites would
+
+
+@pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
+def test_the_window_sums_of_a_split_by_series_equal_those_of_all_rows():
+    line = np.arange(330)
+    frame = patients(330).assign(person=line // 33, time=np.datetime64("2024-01-01") + line // 3)
+    read = {"target": "outcome", "group": "person", "window": 4}
+    model = unwrap(feduq.fit("auto", [frame], **read, method="global", rounds=1, width=4))
+    rows = windowed(sources.read(frame, "", parse_settings(read), labelled=True), parse_settings(read), split=False)
+    sets = {str(part): rows.take(np.flatnonzero(rows.groups % 3 == part)) for part in range(3)}
+    split, whole = (LocalWorkers(own, None, UserCode()) for own in (sets, {"all": rows}))
+    statistic = WindowSums(model.schema.encoder.without_bins())  # the factors come from a sample of each worker's
+    expected = whole.total(statistic)
+    assert_same(split.total(statistic), expected)
+    assert_same(add(statistic.zero(None), expected), expected)
+    assert expected.counts[0, 0].sum() == 10 * 30
+    assert expected.steps.sum(1).tolist() == [10 * 10, 10 * 30, 10 * 9]
+    for reply in split.by_worker(statistic).values():
+        check_reply(reply, statistic.zero(None))
 
 
 @given(st.sampled_from([0, 1, 1e4, 1e9, -1e13]), st.integers(1, 29), st.integers(0, 99))

@@ -40,6 +40,14 @@ class Pace:
             return False
         return self.dates or (key(series.time.name) == key(self.column) and series.time.mostly("number"))
 
+    def check(self, steps: Array, origin: str) -> None:
+        """Refuse a log that has another rate throughout."""
+        if len(steps := steps[steps > 0]) >= _FEWEST_STEPS and not (
+            self.steps[0] <= (usual := float(np.median(steps))) <= self.steps[1]
+        ):
+            advice = "A window would span another time, so resample the log, or train a model at its rate."
+            raise Refusal(f"{origin}: {self.describe(usual)}. {advice}", f"Its log has another rate. {advice}")
+
     def check_zone(self, series: Series, origin: str) -> None:
         """Refuse dates with a time zone if those of training had none, and the other way round."""
         if series.time and self.zoned is not None and series.time.remembered(zone_counts)[not self.zoned]:

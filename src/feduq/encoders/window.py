@@ -210,17 +210,15 @@ class WindowEncoder(TableEncoder):
 
     def why_unreadable(self, x: Table) -> list[str]:
         series, (covered, windows) = self.series_of(x), self.windows(x)
-        since, names = (
-            f"since a pause in {series.time.name}" if series.time else "",
-            [own.name for own in self.readings],
-        )
+        since = f"since a pause in {series.time.name}" if series.time else ""
+        names = listing((own.name for own in self.readings), _MOST_NAMED)
 
         def why(rows: int, paused: bool, sharing: int, rate: float, lifeless: bool) -> str:
             if rows < self.window:
                 return f"only {rows:,} of a window's {self.window:,} rows {since if paused else 'so far'}"
             if self.pace and (sharing or not math.isnan(rate)):
                 return self.pace.describe_sharing(sharing) if sharing else self.pace.describe(rate)
-            return f"every sensor is empty or stuck: {listing(names, _MOST_NAMED)}" if lifeless else ""
+            return f"every sensor is empty or stuck: {names}" if lifeless else ""
 
         found = windows.length, (series.rank < series.position)[x.rows], self._odd_sharing(x, windows)
         more = self._odd_rates(x, windows), self._lifeless(covered, windows)

@@ -37,9 +37,7 @@ class LogSums:
     """What `WindowSums` adds up."""
 
     counts: Tensor  # [columns, 2, bins]: the windows by their gaps, and by their repeats
-    steps: (
-        Tensor  # [3, bins]: the steps between distinct times, the windows by their mean step, the times by their rows
-    )
+    steps: Tensor  # [3, bins]: the steps between times, the windows by their mean step, and the times by their rows
     step_totals: Tensor  # [bins]: the sum of the steps in each, in units of its upper edge
     kinds: Tensor  # [4]: the windows whose times are numbers, are dates, lack a time zone, and have one
     products: Tensor  # [2, numbers + 1, numbers + 1]: of the standardised rows with a 1 appended, and of their steps

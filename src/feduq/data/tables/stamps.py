@@ -25,7 +25,7 @@ PARTS = {
 _DATE = re.compile(r"date|day|datum|fecha|\b(dt|data|tag|jour)\b")
 _TIME_OF_DAY = re.compile(r"\b(time( ?stamp)?|clock|tod|hour|hr|(uhr)?zeit|heure|h?ora|tijd)\b")
 _FILLERS = {"of", "day", "local", "utc", "gmt", "hh", "mm", "ss"}
-_STAMP = re.compile(r"^(ts|dt|utc|unix|stamp|date ?time|unix ?time|zeit(stempel)?|datum|fecha)\b")
+_STAMP = re.compile(r"^(ts|dt|dteday|utc|unix|stamp|date ?time|unix ?time|zeit(stempel)?|datum|fecha)\b")
 _VALID = 0.9  # of a part's cells
 _ADVICE = "Correct it, or name another column with time."
 

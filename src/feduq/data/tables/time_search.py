@@ -9,8 +9,9 @@ import pandas as pd
 from feduq.data.rows import Array, Index
 from feduq.data.tables.cells import Cells, Column
 from feduq.data.tables.column_names import key
-from feduq.data.tables.counters import calendar_ends, counts_time
+from feduq.data.tables.counters import calendar_ends
 from feduq.data.tables.identifiers import holds_times, spoken
+from feduq.data.tables.parsed_column import QUANTITIES
 from feduq.data.tables.stamps import holds_days, names_a_time, part_named, stamps_of
 from feduq.data.tables.unit_columns import as_numbers, time_order, unit_values
 from feduq.errors import Refusal
@@ -28,8 +29,9 @@ def likeliest_time(cells: Cells, codes: Index, series: tuple[str, ...]) -> Colum
     settings, first = cells.settings, None
     others = set(map(key, filter(None, (settings.target, *series, *settings.ignore, *settings.categorical))))
     for column in _candidates([cells.columns[name] for name in sorted(cells.columns.keys() - others)], codes):
-        assert (stamps := stamps_of(column))
-        moves = np.nan_to_num(_steps(stamps.values, codes)) != 0
+        times = stamps.values if (stamps := stamps_of(column)) else np.zeros(len(codes))
+        order = slice(None) if stamps and stamps.wraps else np.argsort(times)
+        moves = _steps(times[order], codes[order]) != 0
         if moves.any() and (2 * moves.sum() > len(moves) or not time_order(column.name, False)[0]):
             return column
         if first is None or (moves.any() and not first[1]):
@@ -42,14 +44,14 @@ def check_no_unread_time(cells: Cells) -> None:
     settings = cells.settings
     named = set(map(key, filter(None, (settings.target, settings.group, *settings.ignore, *settings.categorical))))
     for name, column in cells.columns.items():
-        plain = name not in named and _PLAINLY_TIME.fullmatch(spoken(column.name))
-        if plain and not column.mostly("number") and not holds_days(column) and not holds_times(column):
-            if 2 * column.matching(r"\d").sum() > len(cells):
-                problem = (
-                    f'"{column.name}" seems to be the time, but cannot be read. Write it as 2024-01-31 13:00:00. If '
-                    "the rows are evenly spaced and the oldest is first, you may pass --ignore for it."
-                )
-                raise Refusal(f"{cells.origin}: {problem}", f"Its column {problem}")
+        if name in named or not _PLAINLY_TIME.fullmatch(spoken(column.name)):
+            continue
+        if not any(map(column.mostly, QUANTITIES)) and 2 * column.matching(r"\d").sum() > len(cells):
+            problem = (
+                f'"{column.name}" seems to be the time, but cannot be read. Write it as 2024-01-31 13:00:00. If the '
+                "rows are evenly spaced and the oldest is first, you may pass --ignore for it."
+            )
+            raise Refusal(f"{cells.origin}: {problem}", f"Its column {problem}")
 
 
 def direction(days: Array, codes: Index) -> int:
@@ -64,7 +66,7 @@ def _candidates(free: list[Column], codes: Index) -> Iterator[Column]:
 
     def dates_rows(column: Column) -> bool:
         own = _steps(as_numbers(column), codes)
-        return counts_time(column.name) or bool(own.all() or max(np.mean(own >= 0), np.mean(own <= 0)) >= _STEADY)
+        return names_a_time(column.name) or bool(own.all() or max(np.mean(own >= 0), np.mean(own <= 0)) >= _STEADY)
 
     dates = [own for own in free if own.mostly("date") and own.remembered(unit_values) and dates_rows(own)]
     yield from sorted(dates, key=lambda own: (-own.remembered(unit_values), time_order(own.name, False)))
@@ -75,8 +77,9 @@ def _candidates(free: list[Column], codes: Index) -> Iterator[Column]:
         yield from (own for own, found in parts.items() if not found.wraps and own in found.columns[size : size + 1])
     yield from (own for own in numbers if own not in parts and not holds_days(own) and _counts_on(own, codes))
     for own in (*(own for own in free if names_a_time(own.name) and holds_times(own)), *parts):
-        assert (found := stamps_of(own))
-        if (len(found.columns) > 1 and not found.wraps) or direction(found.values, codes):
+        if (found := stamps_of(own)) and (
+            (len(found.columns) > 1 and not found.wraps) or direction(found.values, codes)
+        ):
             yield own
 
 
