@@ -187,7 +187,9 @@ def test_rows_that_share_a_time_keep_the_files_order():
     assert frame.index[rows_of_windows(cut(frame, group="device"), 16)[20]].tolist() == [*range(20, 36)]
 
 
-@pytest.mark.parametrize("frame", [hourly().drop(columns="hour")[::-1], pd.concat([log(99).assign(heat=1), log(99, 1).assign(heat=2)])])
+@pytest.mark.parametrize(
+    "frame", [hourly().drop(columns="hour")[::-1], pd.concat([log(99).assign(heat=1), log(99, 1).assign(heat=2)])]
+)
 def test_rows_that_share_a_time_are_refused_if_they_run_backwards_or_are_of_several_machines(frame):
     with pytest.raises(FeduqError, match="run backwards, or to come from several recordings"):
         cut(frame)

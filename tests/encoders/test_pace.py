@@ -72,4 +72,4 @@ def test_the_card_says_how_far_ahead_a_forecast_looks_and_which_time_it_expects(
     models["date and hour"].save(tmp_path / "model")
     card = (tmp_path / "model" / "README.md").read_text(encoding="utf-8")
     assert "each answer is for the target 2 rows (2 hours) ahead" in card
-    assert 'by "Date", whose usual step is 60 minutes' in card
+    assert "other columns. The usual step is 60 minutes" in card

@@ -33,6 +33,7 @@ class Pace:
     sharing: tuple[float, float] = (0.0, 0.0)  # the range in which a log's median number of rows at a time may lie
     shared: tuple[float, float] = (0.0, 0.0)  # the same for any one time
     zoned: bool | None = None  # whether the dates had a time zone, if all were alike
+    split: bool = False  # other columns completed the time, as an hour does a date
 
     def applies_to(self, series: Series) -> bool:
         """Whether a log's time is in the same unit, as dates are under any name."""
@@ -80,7 +81,12 @@ class Pace:
     def describe_sharing(self, rows: float) -> str:
         """Say how a number of rows at one time differs from the usual one."""
         usually = self.rows_at_a_time
-        return f"{rows:,.0f} row{'s have' if round(rows) > 1 else ' has'} the same {self.column} (usually {usually})"
+        return f"{rows:,.0f} row{'s have' if round(rows) > 1 else ' has'} the same {self.title} (usually {usually})"
+
+    @property
+    def title(self) -> str:
+        """What messages call the time."""
+        return "time" if self.split else self.column
 
     @property
     def rows_at_a_time(self) -> int:
@@ -104,11 +110,11 @@ class Pace:
 
     def describe(self, step: float) -> str:
         """Say how a step differs from the usual one."""
-        return f"{self.column} moves on by {self.shown(step)} at a step (usually {self.shown(self.step)})"
+        return f"{self.title} moves on by {self.shown(step)} at a step (usually {self.shown(self.step)})"
 
     def shown(self, step: float) -> str:
         """Return a step with its unit."""
         if not self.dates:
-            return f"{step:.3g}"
+            return f"{float(f'{step:.3g}'):,.15g}"
         unit, two = next(((unit, two) for unit, two in _UNITS.items() if step >= 0.99 * two), ("s", 2 / 86400))
         return f"{2 * step / two:.3g} {unit}"

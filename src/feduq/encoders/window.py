@@ -97,11 +97,12 @@ class WindowEncoder(TableEncoder):
             rows = f"{self.horizon:,} row{'s' * (self.horizon > 1)}{span}"
             sentences.append(f"It is a forecast: each answer is for the target {rows} ahead of its row.")
         if not pace:
-            return [*sentences, "It knows no rate, so keep the rows evenly spaced as in training, the oldest first."]
+            return [*sentences, "It knows no time and no rate. Rows must be spaced as in training, the oldest first."]
+        time = quoted(pace.column) + " and the time's other columns" * pace.split
         each = "" if single else f", with about {pace.rows_at_a_time:,} rows at each"
         return [
             *sentences,
-            f"Rows are put in order by {quoted(pace.column)}, whose usual step is {pace.shown(pace.step)}{each}.",
+            f"Rows are put in order by {time}. The usual step is {pace.shown(pace.step)}{each}.",
             f"A step of more than {pace.shown(pace.pause)} is a pause, after which a window must fill again.",
         ]
 

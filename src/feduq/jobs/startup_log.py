@@ -35,7 +35,8 @@ def log_startup(federation: Fitting) -> None:
     given = s.schema or federation.arguments.schema  # its target's mean is not that of these rows
     log.info(schema.task.describe(s.target or "y", summary.class_counts or (None if given else ())))
     if isinstance(schema.encoder, WindowEncoder):
-        log.info(" ".join(schema.encoder.describe(_quoted)))
+        hint = [] if schema.encoder.pace or s.epsilon else ["If a column gives the time, name it with --time."]
+        log.info(" ".join(schema.encoder.describe(_quoted) + hint))
     if schema.encoder.reads_table and len(summary.class_counts) > 6 and not isinstance(schema.classes[0], str):
         log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:

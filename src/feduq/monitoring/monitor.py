@@ -25,6 +25,7 @@ from feduq.encoders.feature import Feature
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.queries import add
 from feduq.inference.trained_model import TrainedModel
+from feduq.monitoring.design_effect import with_design_effects
 from feduq.monitoring.groups import Groups, Sums
 from feduq.monitoring.reference import RARE_AT_SITE, RARER, UNDECLARED, UNSEEN, Reference, reference_of
 from feduq.monitoring.stuck_columns import Runs
@@ -63,6 +64,7 @@ def monitor_rows(model: TrainedModel, x: Any, by: Any, reading: Settings) -> dic
         spelt = {feature: spellings(feature, rows.x) | known for feature, known in spelt.items()}
         unlisted = {feature: unlisted_values(feature, rows.x, counts) for feature, counts in unlisted.items()}
         done += len(rows)
+    reference = with_design_effects(reference, model, rows)  # a log comes in one part
     if given is not None and len(given.raw) != done:
         raise FeduqError(f"by has {len(given.raw):,} values for {done:,} rows. Give one for each row.")
     result = _heading(model, x) | _judge(model, _respelt(reference, spelt), groups, runs, by, own)

@@ -111,6 +111,7 @@ class Moments:
     limits: tuple[float, float] = (-math.inf, math.inf)  # at which their wild values were cut off
     mostly_one_value: bool = False  # that range was looked for, and has no width
     declared: bool = False  # the mean and the standard deviation are only a scale
+    design_effect: float = 1.0  # the rows that tell as much as one independent row, on either side
 
     def sums(self, values: Array, groups: Index, count: int) -> Array:
         """Return each group's sums over the values that are not NaN, [count, 8].
@@ -150,13 +151,13 @@ class Moments:
             return []
         rows, (m1, m2, m3, m4) = int(sums[0]), (sums[3:7] / sums[0]).tolist()
         variance, now = max(0.0, m2 - m1**2), self.figures(sums)[1]
-        error = math.sqrt(max(1.0, variance) / rows + 1 / self.rows)
+        error = math.sqrt((max(1.0, variance) / rows + 1 / self.rows) * (effect := self.design_effect))
         p_mean = 2 * float(stdtr(rows - 1, -abs(m1) / error)) if rows > 1 else 1.0
         if variance > 1:
             kurtosis = max(3.0, (m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4) / variance**2)
-            tail = ndtr((1 / variance - 1) / math.sqrt((kurtosis - 1) * (1 / rows + 1 / self.rows)))
+            tail = ndtr((1 / variance - 1) / math.sqrt((kurtosis - 1) * effect * (1 / rows + 1 / self.rows)))
         else:
-            tail = bdtr(int(sums[7]), rows, _OUTSIDE_USUAL) if self.usual else 1.0
+            tail = bdtr(int(sums[7] / effect), math.ceil(rows / effect), _OUTSIDE_USUAL) if self.usual else 1.0
         p_spread, ratio = min(1.0, 2 * float(tail)), max(_NARROWEST, math.sqrt(variance))
         scaled = abs(m1) > _OTHER_UNIT and 0.5 < now["std"] * self.mean / (self.std * now["mean"] or math.inf) < 2
         mean = f"mean {_arrow(self.mean, now['mean'], self.std)}" + (" (another unit?)" if scaled else "")

@@ -86,7 +86,7 @@ def _is_lively(encoder: WindowEncoder, sums: LogSums) -> bool:
 
 
 def _pace(sums: LogSums, time: str, window: int) -> Pace:
-    (steps, rates, sharing), (numbers, dates, local, zoned) = sums.steps.numpy(), sums.kinds.tolist()
+    (steps, rates, sharing), (numbers, dates, local, zoned, split) = sums.steps.numpy(), sums.kinds.tolist()
 
     def at(counts: Array, share: float) -> int:
         return int(np.searchsorted(counts.cumsum(), share * counts.sum()))
@@ -100,7 +100,7 @@ def _pace(sums: LogSums, time: str, window: int) -> Pace:
     usual = float(STEP_EDGES[middle] * (float(sums.step_totals[middle]) / steps[middle] or 1))
     pause = float(PAUSE * STEP_EDGES[at(steps, long_step(window))])
     pace = Pace(time, dates > numbers, float(f"{usual:.4g}"), span(steps, 0.05), span(rates, 0.002), pause)
-    pace = replace(pace, zoned=bool(zoned) if bool(zoned) != bool(local) else None)
+    pace = replace(pace, zoned=bool(zoned) if bool(zoned) != bool(local) else None, split=split > 0)
     return replace(pace, sharing=span(sharing, 0.05), shared=span(sharing, 0.002)) if sharing.any() else pace
 
 

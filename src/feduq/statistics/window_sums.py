@@ -39,7 +39,7 @@ class LogSums:
     counts: Tensor  # [columns, 2, bins]: the windows by their gaps, and by their repeats
     steps: Tensor  # [3, bins]: the steps between times, the windows by their mean step, and the times by their rows
     step_totals: Tensor  # [bins]: the sum of the steps in each, in units of its upper edge
-    kinds: Tensor  # [4]: the windows whose times are numbers, are dates, lack a time zone, and have one
+    kinds: Tensor  # [5]: the windows whose times are numbers, are dates, lack a zone, have one, and span columns
     products: Tensor  # [2, numbers + 1, numbers + 1]: of the standardised rows with a 1 appended, and of their steps
 
 
@@ -61,7 +61,7 @@ class WindowSums(Statistic[LogSums]):
         side, bins = len(self._numbers) + 1, len(STEP_EDGES)
         counts = torch.zeros(len(self.encoder.features), 2, len(count_edges(self.encoder.window)), dtype=torch.int64)
         steps = torch.zeros(3, bins, dtype=torch.int64)
-        kinds = torch.zeros(4, dtype=torch.int64)
+        kinds = torch.zeros(5, dtype=torch.int64)
         return LogSums(counts, steps, steps[0].double(), kinds, torch.zeros(2, side, side, dtype=torch.float64))
 
     def compute(self, worker: WorkerData) -> LogSums:
@@ -78,7 +78,8 @@ class WindowSums(Statistic[LogSums]):
             sums.steps[1] = _by_step(encoder.rates(x, windows))[0]
             sums.steps[2] = _by_step(series.finished[covered.rows])[0]
             zones = series.time.remembered(zone_counts) if series.time else (0, 0)
-            sums.kinds[:] = len(x) * torch.tensor([not series.dates, series.dates, *map(bool, zones)])
+            kinds = not series.dates, series.dates, *map(bool, zones), len(series.time_columns) > 1
+            sums.kinds[:] = len(x) * torch.tensor(kinds)
             sums.steps[0], sums.step_totals[:] = _by_step(steps)
             sums.step_totals[sums.steps[0] < worker.min_rows] = 0  # it would tell a single step exactly
         return replace(sums, products=self._products(covered, windows, worker.min_rows))
