@@ -36,6 +36,16 @@ def test_a_split_time_gives_the_order_and_the_rate(models, form):
         model.predict(new[::2])
 
 
+def test_a_day_without_its_year_is_refused_though_the_year_was_no_input(models):
+    with pytest.raises(FeduqError, match='"day" does not give the time as it did in training'):
+        models["parts"].predict(log("parts").drop(columns="year"))
+
+
+def test_a_spreadsheets_days_are_held_to_the_rate_of_dates(models):
+    with pytest.raises(FeduqError, match="moves on by 2 hours"):
+        models["stamp"].predict(log("stamp").assign(t=45292 + np.arange(240) / 24)[::2])
+
+
 @pytest.mark.parametrize("form", ["date", "parts"])
 def test_the_export_is_checked_on_times_that_the_model_accepts(models, form, tmp_path):
     models[form].export(tmp_path / "model.onnx")

@@ -12,7 +12,7 @@ from feduq.data.rows import Array
 from feduq.data.tables.column_names import key
 from feduq.data.tables.number_and_date_parsing import DAY
 from feduq.data.tables.recordings import Series
-from feduq.data.tables.stamps import PARTS, part_named, zone_counts
+from feduq.data.tables.stamps import PARTS, holds_serial_days, part_named, zone_counts
 from feduq.encoders.feature import Feature
 from feduq.errors import Refusal
 
@@ -37,9 +37,12 @@ class Pace:
 
     def applies_to(self, series: Series) -> bool:
         """Whether a log's time is in the same unit, as dates are under any name."""
-        if not series.time or series.dates != self.dates:
+        if not series.time or (series.dates and not self.dates):
             return False
-        return self.dates or (key(series.time.name) == key(self.column) and series.time.mostly("number"))
+        if series.dates:
+            return True
+        same = key(series.time.name) == key(self.column) and series.time.mostly("number")
+        return same and (not self.dates or series.time.remembered(holds_serial_days))
 
     def check(self, steps: Array, origin: str) -> None:
         """Refuse a log that has another rate throughout."""

@@ -135,6 +135,10 @@ class WindowEncoder(TableEncoder):
             pace.check_sharing(series.finished[x.rows], x.cells.origin)
             if any(own.kind == "date" for own in self.features):
                 pace.check_zone(series, x.cells.origin)
+        elif self.pace and self.pace.dates and series.time and key(series.time.name) == key(self.pace.column):
+            others = ", with the columns that completed it in training" * self.pace.split
+            problem = f'"{series.time.name}" does not give the time as it did in training. Write it as it was{others}.'
+            raise Refusal(f"{x.cells.origin}: {problem}", f"Its column {problem}")
         elif self.pace:
             warn(f'{x.cells.origin} has no "{self.pace.column}" like training\'s, so its rate cannot be checked.')
 

@@ -4,14 +4,13 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from feduq.data.rows import Array
 from feduq.data.tables.cells import Cells, Column
 from feduq.data.tables.column_names import key
 from feduq.data.tables.counters import counts_time
 from feduq.data.tables.identifiers import holds_times, spoken
-from feduq.data.tables.number_and_date_parsing import DAY
+from feduq.data.tables.number_and_date_parsing import DAY, dates_of_numbers
 
 # The names of each part, and its least and its greatest value.
 PARTS = {
@@ -61,6 +60,12 @@ def stamps_of(column: Column) -> Stamps | None:
 def holds_days(column: Column) -> bool:
     """Whether the column by itself holds dates, which may be written as 20230131."""
     return column.mostly("date") or column.remembered(_compact_dates) is not None
+
+
+def holds_serial_days(column: Column) -> bool:
+    """Whether the numbers may be a spreadsheet's count of days."""
+    numbers = column.parsed("number").readings[0][column.fits("number")]
+    return bool(numbers.max() < 1e7 and np.isfinite(dates_of_numbers(numbers)).all())
 
 
 def zone_counts(column: Column) -> tuple[int, int]:
@@ -157,16 +162,18 @@ def _since_1970(year: Array, month: Array, day: Array | float = 1.0) -> Array:
 
 
 def _compact_dates(column: Column) -> Array | None:
-    """Read a column that is named like a time as days, if all its numbers are such as 20230131 or 20230131050000."""
+    """Read a column that is named like a time as days, if its numbers are such as 20230131 or 20230131050000."""
     if not (names_a_time(column.name) and column.mostly("number")):
         return None
     numbers = np.where(column.blank, np.nan, column.parsed("number").readings[0])
-    digits = len(f"{np.nanmax(numbers):.0f}")
+    digits = len(f"{np.nanmedian(numbers):.0f}")
     if digits not in (8, 10, 12, 14) or (numbers % 1 > 0).any():
         return None
     year, rest = np.divmod(numbers * 10.0 ** (14 - digits), 1e10)
     parts = [year, *(rest // 100**place % 100 for place in range(4, -1, -1))]
     ranges = zip(parts, PARTS.values(), strict=True)
-    if not all(pd.Series(own).dropna().between(least, most).all() for own, (_, least, most) in ranges):
+    valid = np.all([(least <= own) & (own <= most) for own, (_, least, most) in ranges], 0)
+    if valid.sum() <= _VALID * np.isfinite(numbers).sum():
         return None
-    return np.asarray(_since_1970(*parts[:3]) + np.array([3600, 60, 1]) @ parts[3:] / DAY)
+    values = np.where(valid, parts, np.nan)
+    return np.asarray(_since_1970(*values[:3]) + np.array([3600, 60, 1]) @ values[3:] / DAY)
