@@ -87,8 +87,8 @@ def unit_columns(tables: Tables, settings: Settings, inputs: Iterable[str], grou
 
 def order_of(tables: Tables) -> str | None:
     """Return the column by which all the logs are put in order, if there is one."""
-    names = (name for name in sorted(tables[0]) if all(name in own and own[name].ordered for own in tables))
-    return next((tables[0][name].name for name in names), None)
+    first, *others = ({name: part.name for name, part in own.items() if part.ordered} for own in tables)
+    return next((shown for name, shown in first.items() if all(name in own for own in others)), None)
 
 
 def clock_of(tables: Tables, name: str | None) -> Clock | None:
