@@ -144,7 +144,7 @@ def choose_columns(
                     f'The column "{shown}" is absent or has another name at {listing(lacking, 3)}, and counts as '
                     "missing in all rows there."
                 )
-            feature = _feature(shown, parts, name in categorical, clock and quantity, all_quantities)
+            feature = _feature(shown, parts, name in categorical, clock, all_quantities)
             columns.append(replace(feature, optional=bool(lacking)))
     times = {name for name in names if name == key(settings.time or "") or moves_on([*found[name].values()])}
     times -= {key(own.name) for own in columns if own.kind == "number"}  # a counter has no parts, and is read as it is
