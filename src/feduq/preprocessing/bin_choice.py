@@ -19,10 +19,11 @@ from feduq.tasks.registry import AnyTask
 
 _CHANCE = 14.0  # variances of the target. Among a column's candidates, chance seldom explains that much.
 _MOST_TERMS, _TERMS_IN_ALL = 32, 256
+_EVEN_BINS, _MOST_EVEN_COLUMNS = 8, 24  # among more columns, such bins learn more noise than they find
 
 
 def with_chosen_bins(encoder: TableEncoder, task: AnyTask, workers: Workers) -> TableEncoder:
-    """Return the encoder with only those edges that its bins need to follow the target."""
+    """Return the encoder with those edges that its bins need to follow the target, and in a narrow table a few more."""
     numbers = [own for feature in encoder.features if feature.kind != "category" for own in (feature, *feature.parts)]
     if not (width := max((len(own.edges) for own in numbers), default=0)):
         return encoder
@@ -38,7 +39,7 @@ def with_chosen_bins(encoder: TableEncoder, task: AnyTask, workers: Workers) -> 
         for at, own in enumerate(numbers)
         for gain, kept in _terms(np.array(own.edges), rows[at], sums[at], _CHANCE * variance)
     ]
-    chosen: list[set[float]] = [set() for _ in numbers]
+    chosen = [_even_edges(own.edges if len(numbers) <= _MOST_EVEN_COLUMNS else ()) for own in numbers]
     for _, at, kept in sorted(terms, reverse=True)[:_TERMS_IN_ALL]:
         chosen[at] |= {numbers[at].edges[0], *kept, numbers[at].edges[-1]}
     of_number = {own: tuple(sorted(kept)) for own, kept in zip(numbers, chosen, strict=True)}
@@ -47,6 +48,11 @@ def with_chosen_bins(encoder: TableEncoder, task: AnyTask, workers: Workers) -> 
         return replace(own, edges=of_number.get(own, ()), parts=tuple(map(thinned, own.parts)))
 
     return encoder.with_revised([*map(thinned, encoder.features)])
+
+
+def _even_edges(edges: tuple[float, ...]) -> set[float]:
+    """Return a few edges for an effect that a column has only together with another, which its means do not show."""
+    return {edges[round(at * (len(edges) - 1) / _EVEN_BINS)] for at in range(_EVEN_BINS + 1) if edges}
 
 
 def _terms(edges: Array, rows: Array, sums: Array, least: float) -> Iterator[tuple[float, tuple[float, ...]]]:
