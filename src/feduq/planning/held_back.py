@@ -27,8 +27,7 @@ def choose_held_back(workers: Workers, settings: Settings, unit: str) -> HeldBac
     if unit == "group":
         units = replace(units, group=settings.group or "")
         units = units if "pinned" in workers.remarks else replace(units, salt=_salt(workers, units))
-    elif unit == "time" and settings.time:
-        clock = clock_of([own.columns for own in profiles.values()], settings.time)
+    elif unit == "time" and (clock := clock_of([own.columns for own in profiles.values()], settings.time)):
         if not (clock := with_cuts(clock, workers, settings.min_rows)[0]).cuts:
             raise FeduqError(f'All rows have the same "{clock.column}", so time splits nothing. Set holdout_by row.')
         units = replace(units, clock=clock)
