@@ -130,6 +130,14 @@ class Encoder(ABC):
         """Return a mask [N] of the rows that have all the earlier rows that their input is made of."""
         return np.ones(len(x), bool)
 
+    def series_numbers(self, x: Any) -> Array | None:
+        """Return a number for each row's series, such as its machine, [N], or None if rows stand alone."""
+        return None
+
+    def describe(self, quoted: Callable[[str], str]) -> list[str]:
+        """Say in sentences what it expects of the rows together, such as their order and rate."""
+        return []
+
     def attack_step(self) -> Tensor:
         """Return how far an FGSM step of size 1 moves each of the network's inputs.
 

@@ -269,6 +269,10 @@ class WindowEncoder(TableEncoder):
     def complete(self, x: Table) -> Array:
         return self.series_of(x).rank[x.rows] + 1 >= self.window
 
+    def series_numbers(self, x: Table) -> Array:
+        series = self.series_of(x)
+        return np.asarray((series.place - series.position)[x.rows])
+
     def last_known(self, x: Table) -> Array:
         numeric = key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)
         return np.asarray(x.cells.remembered(last_known, self.series_of(x), numeric)[x.rows])

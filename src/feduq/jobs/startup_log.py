@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from feduq.calibration.sample_size import warn_of_too_few
 from feduq.encoders.feature import Feature
-from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing, warn, warn_of_data
 from feduq.inference.model_card.promises import new_rows
 from feduq.jobs.fitting import Fitting
@@ -36,9 +35,10 @@ def log_startup(federation: Fitting) -> None:
     log.info(schema.task.describe(s.target or "y", summary.class_counts or (None if given else ())))
     if classes := schema.task.define_classes(federation.config, _quoted, sum(row_counts.values())):
         log.info(classes)
-    if isinstance(schema.encoder, WindowEncoder):
-        hint = [] if schema.encoder.pace or s.epsilon else ["If a column gives the time, name it with --time."]
-        log.info(" ".join(schema.encoder.describe(_quoted) + hint))
+    if sentences := schema.encoder.describe(_quoted):
+        log.info(" ".join(sentences))
+    if s.window and not (summary.order or s.epsilon):
+        log.info("If a column gives the time, name it with --time.")
     if schema.encoder.reads_table and len(summary.class_counts) > 6 and not isinstance(schema.classes[0], str):
         log.info("If the target is a quantity, pass --task regression.")
     if s.calibration_share and not s.epsilon:

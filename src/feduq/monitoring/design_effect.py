@@ -7,7 +7,6 @@ import pandas as pd
 
 from feduq.data.rows import Array, Index, Rows
 from feduq.encoders.feature import feature_values
-from feduq.encoders.window import WindowEncoder
 from feduq.inference.trained_model import TrainedModel
 from feduq.monitoring.reference import Reference
 from feduq.monitoring.two_sample_tests import Moments
@@ -16,10 +15,10 @@ from feduq.monitoring.two_sample_tests import Moments
 def with_design_effects(reference: Reference, model: TrainedModel, rows: Rows) -> Reference:
     """Return the reference with each number's design effect in a whole log, if the model has `window` and `group`."""
     encoder = model.schema.encoder
-    if not (isinstance(encoder, WindowEncoder) and "group" in model.record.config):
+    if "group" not in model.record.config or (machines := encoder.series_numbers(rows.x)) is None:
         return reference
-    series, x = encoder.series_of(rows.x), rows.x[encoder.complete(rows.x)]
-    machines, columns = (series.place - series.position)[x.rows], dict(reference.columns)
+    full, columns = encoder.complete(rows.x), dict(reference.columns)
+    x, machines = rows.x[full], machines[full]
     for feature, parts in reference.columns.items():
         if isinstance(number := parts.get("value"), Moments):
             z = (feature_values(feature, x) - number.mean) / number.std

@@ -8,7 +8,6 @@ from feduq.config.settings import Settings
 from feduq.data.rows import Rows
 from feduq.data.tables.column_names import key
 from feduq.data.tables.recordings import series_columns
-from feduq.encoders.window import WindowEncoder
 from feduq.errors import FeduqError, listing, warn
 from feduq.federation.protocol import Workers
 from feduq.inference.trained_model import TrainedModel
@@ -54,7 +53,7 @@ def find_schema(
             summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if not isinstance(arguments.schema, Schema):
         encoder = derived_encoder(summary.schema.encoder, settings, arguments.backbone, summary.text)
-        if isinstance(encoder, WindowEncoder) and not settings.epsilon and arguments.rules.usual_windows:
+        if not settings.epsilon and arguments.rules.usual_windows:
             encoder = learnt_from_windows(encoder, workers, summary.order, settings.false_alarms)
         summary = replace(summary, schema=replace(summary.schema, encoder=encoder))
     if isinstance(arguments.start, Mapping):

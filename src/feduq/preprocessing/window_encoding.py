@@ -24,8 +24,10 @@ _LIVELY, _FEW = 0.7, 0.25
 _SHORTEST_LIVELY = 4  # rows of a window; fewer may well be equal by chance
 
 
-def learnt_from_windows(encoder: WindowEncoder, workers: Workers, time: str | None, alarms: float) -> WindowEncoder:
-    """Return the encoder with its limits, its pace and its factors. `alarms` is the setting `false_alarms`."""
+def learnt_from_windows(encoder: AnyEncoder, workers: Workers, time: str | None, alarms: float) -> AnyEncoder:
+    """Return a log's encoder with its limits, its pace and its factors. `alarms` is the setting `false_alarms`."""
+    if not isinstance(encoder, WindowEncoder):
+        return encoder
     asked = replace(encoder, pace=Pace(time, False) if time else None)
     sums = workers.total(WindowSums(asked))
     usual = _usual(encoder, sums, alarms)

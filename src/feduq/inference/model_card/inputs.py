@@ -11,7 +11,6 @@ from feduq.data.codes import unpadded
 from feduq.data.rows import Array
 from feduq.data.tables.column_names import is_digest
 from feduq.encoders.feature import OPEN, Feature, rounded_range, shown
-from feduq.encoders.window import WindowEncoder
 from feduq.errors import listing
 from feduq.inference.model_card.markdown import quoted, table, text
 from feduq.inference.trained_model import Record
@@ -29,8 +28,7 @@ def prediction_section(record: Record, calibrated: Calibrated) -> list[str]:
         sentences.append(classes)
     if unseen := config.get("ood_classes"):
         sentences.append(f"Rows of {listing(map(quoted, unseen), 30)} were kept out of training.")
-    if isinstance(schema.encoder, WindowEncoder):
-        sentences += schema.encoder.describe(quoted)
+    sentences += schema.encoder.describe(quoted)
     columns = [*schema.features, *(own for own in schema.encoder.inputs_of if own.kind == "text")]
     sentences.append(f"It takes {text(schema.encoder)}{', and reads these columns' if columns else ''}.")
     if not columns:
