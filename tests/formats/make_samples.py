@@ -53,6 +53,16 @@ def visits(rows):
     return table(rows).assign(patient_id=np.arange(rows) // 5)
 
 
+def followed(rows):
+    frame = table(rows).drop(columns="label")
+    return frame.assign(amount=frame["amount"] + 11, died=np.arange(rows) % 4 > 0)
+
+
+def hourly(rows):
+    frame = table(4 * rows).drop(columns="label")
+    return frame.assign(time=pd.date_range("2020-01-01", periods=len(frame), freq="h"))
+
+
 def images(rows):
     return (np.arange(rows * 64).reshape(rows, 8, 8) ** 2 % 251).astype(np.uint8), np.arange(rows) % 2
 
@@ -92,7 +102,11 @@ SINCE_FORMAT_3 = {
     "text": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "method": "one-round"}),
     "text-lora": ("auto", messages, {"target": "label", "text": "message", "backbone": BACKBONE, "lora": 1, "lr": 0.1}),
 }
-SINCE_FORMAT_4 = {"groups": ("linear", visits, {"target": "label", "ignore": "amount"})}
+SINCE_FORMAT_4 = {
+    "groups": ("linear", visits, {"target": "label", "ignore": "amount"}),
+    "survival": ("linear", followed, {"target": "amount", "event": "died", "horizon": 10}),
+    "forecast": ("cnn1d", hourly, {"target": "amount", "window": 8, "horizon": 2, "width": 2}),
+}
 
 
 def resumable(folder, number):
