@@ -134,11 +134,17 @@ def one_gap(frame):
 
 def test_what_a_site_withholds_from_a_sum_is_told_unless_it_is_pinned(nearby, caplog):
     enrol(nearby, one_gap)
-    assert "b withheld the covariances of unusual values of chol" in fit(nearby, calibration_share=0)[1]
+    assert "b withheld the covariances of unusual values," in fit(nearby, calibration_share=0)[1]
     nearby.agree_on_roster()
     with caplog.at_level("INFO", "feduq"):
         assert "withheld" not in fit(nearby, calibration_share=0)[1]
-    assert "Withheld the covariances of unusual values of chol" in caplog.text
+    assert "Withheld the covariances of unusual values," in caplog.text
+
+
+def test_what_a_site_withholds_in_several_folds_is_named_once(nearby):
+    enrol(nearby, lambda frame: one_gap(frame).assign(age=frame.age.mask(frame.index.isin([1, 2]))))
+    said = fit(nearby, method="cross-ensemble")[1]
+    assert 0 < said.count("the covariances of unusual values") <= said.count(" withheld ")
 
 
 def test_evaluate_is_masked_whatever_the_model_says_and_does_without_a_site_that_has_no_test_rows(nearby):

@@ -17,7 +17,6 @@ from torch import Tensor
 from feduq.calibration.projection import Projection
 from feduq.data.rows import Array, Index
 from feduq.data.unusual_values import Bounds, roughly, sample_places, sample_step
-from feduq.errors import listing
 from feduq.federation.queries import WorkerData
 from feduq.models.posterior import Sampler
 from feduq.schema.encoded_rows import EncodedRows
@@ -80,8 +79,9 @@ class CommonRows:
             if not leaving.any():
                 break
             rows = CommonRows(sampler, encoded, rows.places[~leaving], least)
-        if changed := rows._encoder.columns_at(np.flatnonzero(rows._losses[2]).tolist()):
-            worker.withhold(f"the covariances of unusual values of {listing(changed)}", least)
+        # Each fold and repeat changes other columns. Named, they would crowd all else out of a site's notes.
+        if rows._encoder.columns_at(np.flatnonzero(rows._losses[2]).tolist()):
+            worker.withhold("the covariances of unusual values", least)
         return rows
 
     def under(self, sampler: Sampler) -> "CommonRows":
