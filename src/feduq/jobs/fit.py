@@ -33,7 +33,7 @@ def fit_one(arguments: Arguments, data: Any) -> Predictor:
             workers = sites or split_rows(datasets, settings, False)[0]
             federation = set_up(arguments, settings, workers, checkpoints, build if sites else None)
             method = federation.plan.settings.method
-            applicable(arguments.methods[method], federation.coordinator, [method])
+            applicable({method: (arguments.methods[method], federation.coordinator)}, [method])
             log_startup(federation)
             model = unwrap(federation.for_methods([method]).fit(method))
         of_data = said.pop("data", [])

@@ -142,11 +142,8 @@ class Repeats:
         for name, external in self.others.items():
             sample_external(name, external, next(iter(sets.tests.values())), schema.task, 2)
         homes = {name: name if name in made else None for name in arguments.methods if asked is None or name in asked}
-        homes = {
-            name: home
-            for name, home in homes.items()
-            if applicable(arguments.methods[name], made[home].coordinator, asked)
-        }
+        candidates = {name: (arguments.methods[name], made[home].coordinator) for name, home in homes.items()}
+        homes = {name: homes[name] for name in applicable(candidates, asked)}
         shown = tuple(dict.fromkeys(name for name in asked or homes if name in homes))
         for home, federation in made.items():
             settings = replace(federation.coordinator.settings, methods=shown)

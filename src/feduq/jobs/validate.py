@@ -152,7 +152,7 @@ def _run_fold(
         federation = set_up(arguments, settings, training)
         coordinator = federation.coordinator
         method = coordinator.settings.method
-        applicable(arguments.methods[method], coordinator, [method])
+        applicable({method: (arguments.methods[method], coordinator)}, [method])
         if number == 1:
             log_startup(federation)
         elif federation.threshold_rows:

@@ -1,6 +1,6 @@
 """All built-in methods, in the order in which they run: one that builds on another comes after it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from feduq.errors import FeduqError, warn
@@ -85,14 +85,22 @@ def needs_parts_of_workers(method: str) -> bool:
     return method in METHODS and _needs_parts in METHODS[method].obstacles
 
 
-def applicable(method: MethodSpec, coordinator: Coordinator, asked: Sequence[str] | None) -> bool:
-    """Return whether a method can run in this job. One that cannot is refused if it was asked for, or else skipped."""
-    if asked is None and not method.by_default(coordinator):
-        return False
-    if (obstacle := method.obstacle(coordinator) or round_obstacle(coordinator)) is None:
-        return True
-    # A simulation's config, which may list pooled, serves real sites too.
-    if asked is not None and not (method.name == "pooled" and len(set(asked)) > 1):
-        raise FeduqError(f"{method.name} cannot run: {obstacle}.")
-    warn(f"{method.name} is skipped: {obstacle}.")
-    return False
+def applicable(methods: Mapping[str, tuple[MethodSpec, Coordinator]], asked: Sequence[str] | None) -> list[str]:
+    """Return the methods that can run in this job. One that cannot is refused if it was asked for, or else skipped.
+
+    Those that are skipped for the same reason share a warning.
+    """
+    running, skipped = [], dict[str, list[str]]()
+    for name, (method, coordinator) in methods.items():
+        if asked is None and not method.by_default(coordinator):
+            continue
+        if (obstacle := method.obstacle(coordinator) or round_obstacle(coordinator)) is None:
+            running.append(name)
+        # A simulation's config, which may list pooled, serves real sites too.
+        elif asked is None or (method.name == "pooled" and len(set(asked)) > 1):
+            skipped.setdefault(obstacle, []).append(method.name)
+        else:
+            raise FeduqError(f"{method.name} cannot run: {obstacle}.")
+    for obstacle, (first, *others) in skipped.items():
+        warn(f"{first} is skipped: {obstacle}." + (f" The same goes for {', '.join(others)}." if others else ""))
+    return running
