@@ -52,7 +52,7 @@ def test_a_pinned_site_tells_only_its_log(nearby, caplog):
     nearby.agree_on_roster()
     with caplog.at_level("INFO", "feduq"):
         assert fit(nearby)[1] == []
-    assert "differs from the others in pain: is coded 0 to 3, but elsewhere 1 to 4" in caplog.text
+    assert "differs from the others in pain: it is coded 0 to 3, but elsewhere 1 to 4" in caplog.text
     assert caplog.text.count("as if its coding were reversed") == 1
 
 

@@ -32,11 +32,11 @@ def test_a_revoked_key_stays_out_and_its_name_is_free_again(made):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("deploy init fed --host hub.example --port 8443", "exists already"),
+        ("deploy init fed --host hub.example --port 8443", "shuts every site out"),
         ("deploy init new --host https://hub --port 1", "neither a host name"),
         ("deploy init new --host hub;x --port 1", "neither a host name"),
         ("deploy init new --host hub --port 70000", "between 1 and 65535"),
-        ("deploy key a --invitation fed/invitation.toml", "exists already"),
+        ("deploy key a --invitation fed/invitation.toml", "makes a new key"),
         ("deploy key fed --invitation fed/invitation.toml", "folder of their own"),
         ("deploy key new --invitation fed/federation.toml", "no valid host"),
         ("deploy enroll fed a/key.pub --name other", "already, as north"),

@@ -185,7 +185,7 @@ def test_a_request_that_comes_again_gets_the_same_bytes_or_a_refusal(nearby, fir
     assert not (ask(nearby, "a", anew(request)).content == parts[0]).any()
     assert "answered this request before" in ask(nearby, "a", request).refusal
     ask(nearby, "a", SiteRequest(request.job, "a", {}))
-    assert "no longer has the key" in ask(nearby, "a", request).refusal
+    assert "lost this job's masking key" in ask(nearby, "a", request).refusal
 
 
 def test_a_job_that_breaks_in_mid_round_resumes_to_the_weights_of_an_unbroken_one(nearby):

@@ -86,7 +86,8 @@ class FederationFolder:
         files["invitation.toml"] = Invitation(host, port, files["ca.pem"].decode()).text()
         files["federation.toml"] = tomli_w.dumps({"format": FORMAT, "listen": listen, "port": port}).encode()
         _check_owner(path)
-        _create(path, files, overwrite, "site.toml")
+        cost = "makes new certificates, and shuts every site out until it has the new invitation"
+        _create(path, files, overwrite, "site.toml", cost)
         return FederationFolder(path)
 
     def enrolled(self) -> dict[str, EllipticCurvePublicKey]:
@@ -160,7 +161,8 @@ class SiteFolder:
     def create(path: Path, invitation: Path, overwrite: bool) -> "SiteFolder":
         """Make the folder from the coordinator's invitation file, with a new pair of keys."""
         files = {"site.toml": Invitation.read(invitation).text(), **keys.site_keys()}
-        _create(path, files, overwrite, "federation.toml")
+        cost = "makes a new key, which must be enrolled. The audit log, the models and the account of ε stay"
+        _create(path, files, overwrite, "federation.toml", cost)
         return SiteFolder(path)
 
 
@@ -169,14 +171,16 @@ def enrolled_keys(federation: Path) -> dict[str, EllipticCurvePublicKey]:
     return dict(sorted((file.stem, keys.read_public(file)) for file in (federation / "sites").glob("*.pub")))
 
 
-def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str) -> None:
+def _create(path: Path, files: Mapping[str, bytes], overwrite: bool, foreign: str, cost: str) -> None:
     """Write the files into a folder, unless it holds the file `foreign`, which marks the other kind of folder.
 
-    The folder may hold unrelated files, such as the invitation or the data.
+    The folder may hold unrelated files, such as the invitation or the data. `cost` says what `overwrite` does.
     """
     if (path / foreign).exists():
         raise FeduqError(f"{path} holds {foreign}. A coordinator and a site each need a folder of their own.")
-    with staged(path, overwrite or not any((path / name).exists() for name in files)) as stage:
+    if not overwrite and any((path / name).exists() for name in files):
+        raise FeduqError(f"{path} exists already. --overwrite {cost}.")
+    with staged(path, True) as stage:
         stage.chmod(0o700)
         for name, content in files.items():
             (stage / name).touch(0o600 if name.endswith(".key") else 0o644)

@@ -53,7 +53,9 @@ def pair_secrets(
     if signed.keys() != roster.sites.keys():
         raise Refusal("The request does not have one key for each site of the roster.")
     if signed[name].key != own.public_key().public_bytes_raw().hex():
-        raise Refusal("It no longer has the key that the request names for it. Start the job again.")
+        raise Refusal(
+            "It has lost this job's masking key, from kept/ in its folder. Start the job again with --overwrite."
+        )
     found = {}
     for other in roster.sites.keys() - {name}:
         key, signature = signed[other].key, signed[other].signature

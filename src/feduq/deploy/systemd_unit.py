@@ -105,8 +105,8 @@ def _unit(role: str, folder: Path, options: Sequence[str], own: Sequence[str], r
     # systemd takes no quote in a program's path, and leaves a doubled $ in it as it is.
     start = ["/usr/bin/env"] if set(sys.executable) & set("\"'\\$") else []
     command = [*start, sys.executable, "-m", "feduq", "deploy", role, str(folder), *options]
-    if temporary := [place for place in _TEMPORARY if any(word.startswith(f"{place}/") for word in command)]:
-        warn(f"The service needs files in {temporary[0]}, which the system may delete. Move them to a lasting disk.")
+    if temporary := [word for word in command if any(word.startswith(f"{place}/") for place in _TEMPORARY)]:
+        warn(f"The service needs {', '.join(temporary)}, which the system may delete. Move that to a lasting disk.")
     lines = [f"ReadWritePaths={' '.join(_TEMPORARY)}" if temporary else "PrivateTmp=yes", *own]
     return _TEMPLATE.format(
         role=role,

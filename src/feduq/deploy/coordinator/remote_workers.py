@@ -213,7 +213,10 @@ class RemoteWorkers(Workers):
         def check(name: str, content: Any) -> Any:
             check_reply(reply := wire.checked(content, kind), like)
             if before and reply != before[name]:
-                raise FeduqError(f"Cannot resume: the rows at {name} have changed. Undo that, or start again.")
+                raise FeduqError(
+                    f"Cannot resume: the rows at {name} have changed, or its key has. Restore the rows, or start "
+                    "again with --overwrite."
+                )
             return reply
 
         max_bytes = largest_size(like) + (_TEXT_BYTES if setup else _NAME_BYTES)

@@ -136,7 +136,8 @@ class SiteRequests:
                 reminded = waited
                 self._awaited.update(offline)
                 log.info(
-                    f"Waiting for {listing(offline)}: offline. {needed} of {len(names)} must answer (min_workers)."
+                    f"Waiting for {listing(offline)}: offline. {needed} of {len(names)} sites must answer, and the job "
+                    "goes on by itself once they do."
                 )
             elif waited > max(self._timeout, reminded + _REMINDER):
                 reminded = waited

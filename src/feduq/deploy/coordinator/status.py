@@ -92,6 +92,10 @@ class Status:
         width = max((len(site.name) for site in self.sites), default=0)
         lines = [f"The coordinator at {self.address} is {state}. This is {own}."]
         lines += [site.line(width) for site in self.sites] or ["No site is enrolled."]
+        if not self.running:
+            lines.append("Start its service, or run feduq deploy coordinator. The sites then connect by themselves.")
+        elif down := [site.name for site in self.sites if not site.online]:
+            lines.append(f"At {', '.join(down)}, read the worker's log, as docs/reference/operations.md shows.")
         if others := [site.name for site in self.sites if site.compatible is False]:
             lines.append(f"Another protocol than the coordinator's runs at {', '.join(others)}. {HOW_TO_UPGRADE}")
         if any(site.online and not site.contact for site in self.sites):

@@ -93,7 +93,10 @@ class Masker:
         own = JobKey(self._kept.home(job))
         if not (request.train or request.measure):
             if self._pinned is None:
-                log.info(f"Masking over the coordinator's roster, {roster.fingerprint}. Pin it with --roster.")
+                log.info(
+                    f"Masking over the coordinator's roster, {roster.fingerprint}. To make that binding, see "
+                    "docs/secure-aggregation.md."
+                )
             return masks.sign(own.key, self._identity, job, roster)
         if self._pairs[0] != (source := (own.key.private_bytes_raw(), signed, job, roster)):
             self._pairs = source, masks.pair_secrets(name, own.key, signed, job, roster)

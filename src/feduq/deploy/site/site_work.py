@@ -233,7 +233,8 @@ class SiteWork:
         if isinstance(reply, Differences):
             for found in vars(reply).values():
                 for name, what in found.items():
-                    log.info(f"This site differs from the others in {name or 'the target'}: {what}.")
+                    where, what = name or "the target", what.removeprefix("it ")
+                    log.info(f"This site differs from the others in {where}: it {what}.")
             return Differences({}, {}, {}) if self._split else reply.without_figures()
         if isinstance(reply, Profile):  # a plain hash would confirm a guess at the rows
             # Two hashes that are equal would also tell that no row has the labels in which `positive` differs.
