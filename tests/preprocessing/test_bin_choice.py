@@ -51,6 +51,15 @@ def test_a_large_table_keeps_a_column_that_only_every_other_row_has():
     assert [own.std for own in features] == pytest.approx([1, 1], abs=0.02)
 
 
+def test_a_large_table_of_survival_drops_the_date_of_entry():
+    random = np.random.default_rng(0)
+    entry, (x, time) = random.integers(0, 2000, 54_000), random.exponential(900, (2, 54_000))
+    frame = pd.DataFrame({"x": x, "time": np.minimum(time, 2001 - entry), "event": time < 2001 - entry})
+    frame["entry"] = pd.Timestamp("2015-01-01") + pd.to_timedelta(entry, "D")
+    job = coordinator("mlp", frame, target="time", event="event", horizon=365)
+    assert [own.name for own in job.setup.schema.features] == ["x"]
+
+
 def test_a_job_that_began_in_format_3_keeps_its_bins_and_its_steps(tmp_path, monkeypatch):
     (tmp_path / "checkpoint.json").write_text('{"format": 3}')
     monkeypatch.setattr("feduq.planning.arguments.rules_for", lambda folder: rules_for(tmp_path))
@@ -86,6 +95,18 @@ def test_a_site_tells_no_targets_of_few_rows_even_by_difference(values, told, pi
     )
     assert found.rows[0].tolist() == found.sums[0].sum(1).tolist() == told
     assert found.sums[0, 1, 1] == frame["y"][frame["x"] == 1.5].sum()
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_site_tells_the_same_wherever_the_one_row_of_a_class_lies(pinned):
+    def told(place):
+        frame = pd.DataFrame({"x": np.arange(30) / 10, "y": 1 * (np.arange(30) == place)})
+        rows = sources.read(frame, "", parse_settings({"target": "y"}), labelled=True)
+        worker = PinnedWorker("a", rows, None, {}, rows, 5, "secret") if pinned else SiteWorker("a", rows, None, 5, {})
+        encoder, task = TableEncoder.with_features([Feature("x", "number")]), Classification("classification", (0, 1))
+        return worker.total(BinSums(torch.tensor([[1.0, 2.0]]).double(), encoder, task)).sums.tolist()
+
+    assert told(3) == told(25)
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

@@ -142,8 +142,8 @@ def infer_schema(workers: Workers, settings: Settings, encoding: Encoding, given
     if encoding.robust_target:
         refined, wild_targets = robust_task(workers, schema.task, settings, encoding.target_scale, given is not None)
         schema, wild = replace(schema, task=refined), wild_targets + wild
-    if candidates and isinstance(encoder, TableEncoder):
-        schema = replace(schema, encoder=with_chosen_bins(encoder, schema.task, workers))
+    if candidates and isinstance(schema.encoder, TableEncoder):
+        schema = replace(schema, encoder=with_chosen_bins(schema.encoder, schema.task, workers))
     worker_classes, class_counts = targets.counts_in_order(schema.task.label_classes)
     if workers.roster:  # no worker can be told from another
         worker_classes = {}

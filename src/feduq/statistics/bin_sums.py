@@ -26,7 +26,10 @@ class TargetsInBins:
 
 @dataclass(frozen=True, eq=False)
 class BinSums(Statistic[TargetsInBins]):
-    """Sums the encoded targets between each number's edges. A real site leaves out the bins that have few rows."""
+    """Sums the encoded targets between each number's edges. A real site leaves out the bins that have few rows.
+
+    It counts a class of few rows as its commonest, since the bins of a class of one row are that row's values.
+    """
 
     edges: Tensor  # [columns, E] in float64, which make E + 1 bins
     encoder: TableEncoder
@@ -47,10 +50,14 @@ class BinSums(Statistic[TargetsInBins]):
     def compute(self, worker: WorkerData) -> TargetsInBins:
         total, encoded, done = self.zero(None), self.task.encode(worker.rows.labels), 0
         bins, width = total.sums.shape[1:]
+        least = worker.crowd.min_rows if worker.crowd.is_site else 1  # a bin may be as thin in a masked sum
         if self.task.labels_are == "quantities":
             places, weights = torch.zeros(len(encoded), dtype=torch.int64), encoded.double()
         else:
             places, weights = self.task.class_of(encoded) % width, torch.ones(len(encoded), dtype=torch.float64)
+        if (small := (counts := places.bincount(minlength=1))[places] < least).any():
+            places[small] = counts.argmax()  # if they were left out, the histograms would show where
+            worker.withhold("the bins of a class", least)
         weights, gaps = weights.clamp(-FARTHEST_TARGET, FARTHEST_TARGET), np.zeros(len(self.edges), np.int64)
         for chunk in shareable_numbers(worker, self.encoder):
             own, values = slice(done, done := done + len(chunk)), torch.from_numpy(np.ascontiguousarray(chunk.T, float))
@@ -60,7 +67,6 @@ class BinSums(Statistic[TargetsInBins]):
                 1, found.mul_(width).add_(places[own]), weights[own] * filled
             )
             gaps += (~filled).sum(1).numpy()
-        least = worker.crowd.min_rows if worker.crowd.is_site else 1  # a bin may be as thin in a masked sum
         if (hidden := torch.from_numpy(_hidden(total.rows.numpy(), gaps, least))).any():
             worker.withhold("the targets in some bins", least)
         return TargetsInBins(total.rows * ~hidden, total.sums * ~hidden[..., None])
