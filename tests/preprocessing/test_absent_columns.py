@@ -28,7 +28,7 @@ def test_the_model_is_that_of_a_site_with_empty_columns(model):
     np.testing.assert_array_equal(model.predict(B).probabilities, expected.predict(B).probabilities)
 
 
-@pytest.mark.parametrize("use", [feduq.Predictor.predict, feduq.Predictor.explain, feduq.monitor])
+@pytest.mark.parametrize("use", [feduq.Predictor.predict, feduq.Predictor.explain, feduq.monitor, feduq.calibrate])
 def test_a_forgotten_or_misspelt_column_is_refused(model, use):
     with pytest.raises(feduq.FeduqError, match=r'no column "weight".*weigth.*add it as an empty column'):
         use(model, B.rename(columns={"weight": "weigth"}))

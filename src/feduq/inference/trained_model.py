@@ -127,11 +127,11 @@ class TrainedModel:
 
     def check(self, rows: Rows, strict: bool = True) -> None:
         """Refuse rows that do not fit the schema, and warn of values that have shifted from those of training."""
-        self._check_no_column_is_forgotten(rows)
+        self.check_no_column_is_forgotten(rows)
         self.schema.check(rows, strict)
         self.schema.encoder.warn_of_shifts(rows.x)
 
-    def _check_no_column_is_forgotten(self, rows: Rows) -> None:
+    def check_no_column_is_forgotten(self, rows: Rows) -> None:
         """Refuse a table without a column that only some workers had, unless `missing` has "NAME:".
 
         Its gaps would pass for those of such a worker, and the answers for that worker's rows would be `ok`.

@@ -148,6 +148,7 @@ def _read(model: TrainedModel, data: Any, settings: Settings) -> tuple[str, Rows
     if not len(rows := relabelled({name: windowed(rows, settings, split=True)}, settings)[0][name]):
         raise FeduqError(f"{rows.origin} has no labelled rows to calibrate on.")
     _check_classes(model, rows)
+    model.check_no_column_is_forgotten(rows)
     EvaluationSets({name: rows}, {}).check(model.schema, "They are left out.")
     model.schema.encoder.warn_of_shifts(rows.x)
     return name, rows
