@@ -213,3 +213,20 @@ def test_the_command_writes_a_new_model_and_replaces_none_unasked(predictor, cli
     expected = feduq.calibrate(predictor, NEW[:300], max_error=0.2, subgroups="sex")
     assert feduq.load("east").predict(NEW).status.tolist() == expected.predict(NEW).status.tolist()
     assert cli("calibrate model --data east.csv --out model")[0] == 2
+
+
+def test_words_for_missing_add_to_those_of_training_and_stay_with_the_new_model(tmp_path):
+    def with_gaps(frame, dose, noise):
+        places = np.arange(len(frame))
+        return frame.assign(
+            dose=frame["dose"].mask(places % 4 == 0, dose), noise=frame["noise"].mask(places % 5 == 0, noise)
+        )
+
+    job = {"target": "outcome", "rounds": 1, "method": "global"}
+    model = feduq.fit("linear", with_gaps(risks(300, 1), 0, np.nan), missing="dose:0", **job)
+    coded, empty = (with_gaps(risks(300, 2), *words) for words in ((0, -1), (np.nan, np.nan)))
+    for adapt in feduq.calibrate, lambda start, rows, **own: feduq.fit("linear", rows, start_from=start, **job | own):
+        adapt(model, coded, missing="noise:-1").save(tmp_path / "new", overwrite=True)
+        got, expected = feduq.load(tmp_path / "new").predict(coded), adapt(model, empty).predict(empty)
+        np.testing.assert_allclose(got.probabilities, expected.probabilities)
+        assert got.status.tolist() == expected.status.tolist()

@@ -49,6 +49,7 @@ class Rules:
     usual_windows: bool = True  # windows end at any row, are summarised, and are held to those of training
     absent_as_gaps: bool = True  # a column that some workers lack is kept
     huge_tables: bool = True  # the target chooses their bins, and their batches grow with the rows
+    adds_missing: bool = True  # words for `missing` add to those of the model to start from
 
     def overrides(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that these rules decide, for a job that was given those."""
@@ -61,7 +62,7 @@ _UNTIL: dict[int, dict[str, Any]] = {
     3: {"masks": False, "text_reading": False, "exact_scales": True, "thin_is_rare": True, "json_digest": False}
     | {"method": "global", "early_stopping": False, "units": False, "content_lots": False, "yes_words": False}
     | {"all_quantities": False, "wider_scales": False, "layers": False, "possible_values": False}
-    | {"usual_windows": False, "absent_as_gaps": False, "huge_tables": False},
+    | {"usual_windows": False, "absent_as_gaps": False, "huge_tables": False, "adds_missing": False},
     1: PLAIN_TRAINING
     | {"numbers": "standard"}
     | dict.fromkeys(["frozen_base", "top_up", "signals", "robust_encoding", "skew", "inherits_momentum"], False)

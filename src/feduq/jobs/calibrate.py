@@ -51,13 +51,15 @@ from feduq.worker.local_workers import LocalWorkers
 
 _OF_TRAINING: tuple[str, ...] = (*READING, *SHAPING, *DECISIONS, "min_rows", "workers", "partition", "seed")
 _OF_TRAINING += ("group", "worker_column", "time")
+_OF_THE_SITE = (*DECISIONS, "missing", "decimal", "date_order")  # the calibrated model keeps these
 
 
 def calibrate_at_site(model: TrainedModel, data: Any, given: Mapping[str, Any]) -> TrainedModel:
     """Return the model with its probabilities and thresholds set anew from those rows of `data` that it never saw."""
     if (share := given.get("calibration_share")) not in (None, 1):
         raise FeduqError("In calibrate, calibration_share can only be 1, which says that no row trained the model.")
-    settings = _settings(model.record.config, {**given, "calibration_share": None})
+    missing = model.reading({"missing": given.get("missing")}).missing
+    settings = _settings(model.record.config, {**given, "calibration_share": None, "missing": missing})
     name, rows = _read(model, data, settings)
     with collect_for_card() as said:
         result = _calibrated(_admitting(model, name, rows, settings), name, rows, settings, share == 1)
@@ -104,8 +106,8 @@ def _calibrated(model: TrainedModel, name: str, rows: Rows, settings: Settings, 
         lots,
         task.class_of(targets).where(task.weights_of(targets) > 0, -1).numpy(),
     )
-    config = {name: value for name, value in record.config.items() if name not in DECISIONS}
-    config |= {name: value for name, value in as_config(settings).items() if name in DECISIONS}
+    config = {name: value for name, value in record.config.items() if name not in _OF_THE_SITE}
+    config |= {name: value for name, value in as_config(settings).items() if name in _OF_THE_SITE}
     remarks = {name: value for name, value in record.remarks.items() if name not in ("withheld", "no_guarantee")}
     remarks |= {"recalibrated_on": len(joined)} | (
         {"positive": str(task.classes[promises.positive])} if promises.sensitivity else {}

@@ -115,6 +115,8 @@ def inherit_settings(
         inherited = [name for name in inherited if name not in DECISIONS]
     inherited += [] if "epsilon" in given else ["time"]
     result = {name: before[name] for name in inherited if name in before} | given
+    if asked.missing and rules.adds_missing:
+        result["missing"] = start.reading({"missing": asked.missing}).missing
     if given["model"] == "auto":
         result["model"] = before["model"]
     if given.get("rounds") == 0 and len(start.posterior.members) > 1:
