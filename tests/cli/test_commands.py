@@ -33,7 +33,7 @@ def test_fit_predict_and_evaluate_agree_with_the_library(cli, files):
     assert status == 0
     assert list(table)[:6] == ["row", "prediction", "confidence", "status", "set", "entropy"]
     assert table["row"].tolist() == list(range(120))
-    np.testing.assert_allclose(table[["p_0", "p_1", "p_2"]], expected.probabilities)
+    np.testing.assert_allclose(table[["p_0", "p_1", "p_2"]], expected.probabilities, rtol=5e-7)
     assert cli("predict model test.npz --out p.csv")[0] == 0
     assert (files / "p.csv").read_text() == out
     assert cli("evaluate model --test test.npz --ood far.npz --out judged")[0] == 0

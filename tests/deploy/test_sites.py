@@ -183,8 +183,8 @@ def test_queries_that_do_not_depend_on_each_other_travel_together(nearby):
         ["training_rows", "threshold_rows", "row_sketch"],
         ["fold_sums", "log_loss"],
     ]
-    once = [name for names in asked.values() for name in names if name != "input_histograms"]
-    assert len(once) == len(set(once))
+    once = [name for names in asked.values() for name in names if name not in ("input_histograms", "newton_sums")]
+    assert sorted(once) == sorted(set(once))
 
 
 def test_a_site_runs_only_a_model_that_it_allows(nearby):

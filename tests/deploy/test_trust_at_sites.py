@@ -44,7 +44,7 @@ def test_real_sites_get_the_same_first_pages(nearby, cli):
     real, here = (
         (nearby.home / name / "report.html").read_text().partition("<details")[0] for name in ("real", "here")
     )
-    assert real.count("<img") == here.count("<img") == 5
+    assert real.count("<img") == here.count("<img") == 6
     assert real.count('class="finding ') == here.count('class="finding ') >= 6
 
 

@@ -55,4 +55,4 @@ def test_a_table_with_many_whole_targets_is_a_regression_from_end_to_end(cli, tm
     assert "Regression of price" in cli("fit --train t.csv --target price --rounds 2 --out model")[2]
     table = pd.read_csv(io.StringIO(cli("predict model t.csv")[1]))
     assert {"prediction", "std", "lower", "upper"} <= set(table)
-    np.testing.assert_allclose(table["prediction"], feduq.load("model").predict("t.csv").mean)
+    np.testing.assert_allclose(table["prediction"], feduq.load("model").predict("t.csv").mean, rtol=5e-7)

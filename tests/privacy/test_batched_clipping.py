@@ -33,7 +33,7 @@ class Varied(nn.Module):
 def job():
     made = coordinator(fixed(Varied), sites(20, 20), clip=0.5, lr=0.5, calibration_share=0)
     prepared = made.workers._prepared_for(made.setup)
-    prepared.encoded._x[:2, 0] = torch.tensor([torch.nan, 1e38])
+    prepared.encoded._take.func.__self__[:2, 0] = torch.tensor([torch.nan, 1e38])
     prepared.encoded.relabel(np.array([2]), torch.tensor([-1]))  # a label that is no class
     return made, prepared
 

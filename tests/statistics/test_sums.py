@@ -170,7 +170,7 @@ def test_the_sum_over_any_split_equals_the_statistic_of_all_rows(kind, target, o
 @pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 def test_the_window_sums_of_a_split_by_series_equal_those_of_all_rows():
     line = np.arange(330)
-    frame = patients(330).assign(outcome=line % 2, person=line // 33, time=np.datetime64("2024-01-01") + line // 3)
+    frame = patients(330).assign(outcome=line % 2, person=line // 33, seen=np.datetime64("2024-01-01") + line // 3)
     read = {"target": "outcome", "group": "person", "window": 4}
     model = unwrap(feduq.fit("auto", [frame], **read, method="global", rounds=1, width=4))
     rows = windowed(sources.read(frame, "", parse_settings(read), labelled=True), parse_settings(read), split=False)

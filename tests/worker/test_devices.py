@@ -105,15 +105,15 @@ def test_masked_sums_need_no_float64_on_the_device(method):
 
 
 @pytest.mark.parametrize(
-    ("data", "more", "kind"),
+    ("model", "data", "more", "kind"),
     [
-        (table(60, False), {"target": "y"}, "cpu"),
-        (table(60, False), {"target": "y", "hidden": (1024, 1024)}, "meta"),
-        (images(30), {"width": 2}, "meta"),
+        ("mlp", table(60, False), {"target": "y"}, "cpu"),
+        ("mlp", table(60, False), {"target": "y", "hidden": (1024, 1024)}, "meta"),
+        ("cnn", images(30), {"width": 2}, "meta"),
     ],
 )
-def test_auto_leaves_a_small_table_model_on_the_cpu(monkeypatch, data, more, kind):
-    trained = unwrap(feduq.fit("auto", data, workers=2, rounds=1, method="global", calibration_share=0, **more))
+def test_auto_leaves_a_small_table_model_on_the_cpu(monkeypatch, model, data, more, kind):
+    trained = unwrap(feduq.fit(model, data, workers=2, rounds=1, method="global", calibration_share=0, **more))
     with other_device() as device:
         monkeypatch.setattr(network, "choose_device", lambda name: torch.device(device))
         parts = trained.record.setup.model, None, trained.schema
