@@ -75,7 +75,10 @@ def activity(data, seed):
     train, test = (as_log(data / f"activity/{part}.npz") for part in ("train", "test"))
     model = feduq.fit("auto", train, target="activity", window=128, worker_column="subject", seed=seed)
     full = np.flatnonzero(test.groupby("subject").cumcount() >= 127)
-    return of_classes(model, subset(model.predict(test), full), test["activity"][full])
+    answers, truth = subset(model.predict(test), full), test["activity"][full]
+    halves = full % 64 == 63  # at least half of such a window shows its label
+    right = answers.labels == truth.to_numpy()
+    return of_classes(model, answers, truth) | {"accuracy at every 64th row": right[halves].mean()}
 
 
 def memory(data, seed):
