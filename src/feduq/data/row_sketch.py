@@ -54,10 +54,10 @@ class SketchSums:
         bits = mixed(lots.view(np.uint64))[:, None] >> np.arange(_SUMS, dtype=np.uint64) & np.uint64(1)
         width = inputs.shape[1]
         draws = (np.random.PCG64(0).random_raw((width + 1, _SUMS)) >> np.uint64(12)) / 2.0**52
-        angles = inputs @ scipy.special.ndtri(draws[1:]) * 2 / max(1, width) ** 0.5 + 2 * np.pi * draws[0]
-        waves = torch.from_numpy(angles).cos_().numpy()  # several times as fast as numpy's
-        sums = bits.sum(0).astype(np.int64), waves.sum(0), waves.T @ waves
-        return SketchSums(len(lots), *map(torch.from_numpy, sums))
+        # The products are torch's: numpy has threads of its own, and the two sets would wait for each other's cores.
+        phases, rates = torch.from_numpy(2 * np.pi * draws[0]), torch.special.ndtri(torch.from_numpy(draws[1:]))
+        waves = torch.addmm(phases, torch.from_numpy(inputs), rates, alpha=2 / max(1, width) ** 0.5).cos_()
+        return SketchSums(len(lots), torch.from_numpy(bits.sum(0).astype(np.int64)), waves.sum(0), waves.T @ waves)
 
     @property
     def sketch(self) -> Sketch:

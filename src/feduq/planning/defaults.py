@@ -37,7 +37,7 @@ _LEAST_IMAGE_STEPS = 400  # in all
 _LEAST_DECAY, _DECAY_ROWS = 0.1, 1500
 _WINDOWS_IN_A_STEP, _WINDOW_EPOCHS, _MOST_WINDOWS, _LEAST_WINDOW_STEPS = 96, 5, 200_000, 640
 # A table whose target has chosen the bins needs few passes. More rows make a step of all workers larger.
-_HUGE_RATE, _HUGE_EPOCHS, _LEAST_HUGE_STEP = 0.01, 2.5, 320
+_HUGE_RATE, _HUGE_EPOCHS, _HUGE_ROUNDS, _LEAST_HUGE_STEP = 0.01, 2.5, 100, 640
 _SKEWED_RATE = 0.02
 _LORA_RATE, _LORA_ROUNDS, _LORA_STEPS = 0.01, 25, 4
 # A user who sets one of these has an optimiser in mind, and the value would not suit another.
@@ -170,10 +170,10 @@ def choose_optimizers(
     large = sum(row_counts) >= LARGE_TABLE and median(row_counts) >= _ROWS_FOR_ADAMW
     if settings.model == "mlp" and schema.encoder.expands and large and skew() < SKEWED:
         if sum(row_counts) >= HUGE_TABLE and rules.huge_tables:
-            step = max(_LEAST_HUGE_STEP, _HUGE_EPOCHS * sum(row_counts) / _ROUNDS / _LEAST_STEPS)
+            step = max(_LEAST_HUGE_STEP, _HUGE_EPOCHS * sum(row_counts) / _HUGE_ROUNDS / _LEAST_STEPS)
             batch_size = settings.batch_size or 8 * math.ceil(step / len(row_counts) / 8)
             huge = replace(settings, lr=_HUGE_RATE, weight_decay=_LEAST_DECAY, batch_size=batch_size, **ADAMW)
-            return _with_rounds(huge, _ROUNDS // 2, 2 * _LEAST_STEPS)
+            return _with_rounds(huge, _HUGE_ROUNDS, _LEAST_STEPS)
         decay = rounded(max(_LEAST_DECAY, _DECAY_ROWS / sum(row_counts)))  # as a prior, it counts less beside more rows
         return _with_rounds(replace(settings, weight_decay=decay, **ADAMW), _ROUNDS, steps)
     # Long local training ends near a worker's own optimum, and must not be lengthened. Nor must an attacker's step.

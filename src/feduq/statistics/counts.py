@@ -315,7 +315,7 @@ class ThresholdRows(Statistic[Tensor]):
         return classes.bincount(minlength=len(self.zero(network)))
 
 
-_MOST_INPUTS, _BATCH = 256, 1024
+_MOST_INPUTS, _BATCH = 256, 2048
 
 
 @dataclass(frozen=True)

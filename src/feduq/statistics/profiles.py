@@ -246,8 +246,8 @@ def _column(table: Table, name: str, closed: Mapping[str, str], min_rows: int) -
     if name in closed:
         filled, numbers, dates = len(table), 0, 0  # counts would confirm a guess at the rows
     else:
-        filled = int((~column.void[table.rows]).sum())
-        numbers, dates = int(column.fits("number", table.rows).sum()), int(column.fits("date", table.rows).sum())
+        masks = ~column.void[table.rows], column.fits("number", table.rows), column.fits("date", table.rows)
+        filled, numbers, dates = (int(np.count_nonzero(mask)) for mask in masks)
     reason = column.remembered(identifying)
     repeats = reason == "an identifier" and column.remembered(has_repeats)
     # Over too few cells, it would tell their sign.

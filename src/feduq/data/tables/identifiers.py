@@ -61,6 +61,9 @@ def has_repeats(column: Column) -> bool:
 
 def _counts_rows(column: Column) -> bool:
     """Whether the column looks like row numbers: whole numbers without a repeat, and with few gaps."""
-    values = column.parsed("number").readings[0][column.fits("number")]
+    numbers = column.parsed("number").readings[0]
+    if (first := numbers[:_ENOUGH][column.fits("number", slice(_ENOUGH))]).size > np.unique(first.round()).size:
+        return False  # most columns end here
+    values = numbers[column.fits("number")]
     dense = len(values) >= _ENOUGH and np.ptp(values) < 1.2 * len(values)
     return bool(dense and (values == values.round()).all() and len(np.unique(values)) == len(values))

@@ -87,7 +87,7 @@ class ParsedColumn:
 
     def mostly(self, quantity: Quantity) -> bool:
         """Whether more than half of the filled cells can be read as this quantity."""
-        return bool(2 * self.fits(quantity).sum() > (~self.void).sum())
+        return bool(2 * np.count_nonzero(self.fits(quantity)) > np.count_nonzero(~self.void))
 
     @cached_property
     def signs(self) -> frozenset[int]:
