@@ -290,7 +290,7 @@ def test_a_flag_that_is_rare_at_every_site_is_still_scored_by_its_count():
     for at in range(8):  # each has three rows with the flag
         north = SiteWorker("north", rows.take(np.arange(at, ROWS, 8)), lambda _: model.network, 5, {})
         parts.append(north.total(statistic, model.record.setup))
-        assert any("flag" in what for what in north.withheld)
+        assert any("covariances of unusual values" in what for what in north.withheld)
     total = type(parts[0])(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
     distance, encoder = statistic.detector(model.network, [total]).distances[0], model.schema.encoder
     (at,) = (place.start for own, place in encoder.inputs_of.items() if own.name == "flag")

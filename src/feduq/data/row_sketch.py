@@ -56,7 +56,8 @@ class SketchSums:
         draws = (np.random.PCG64(0).random_raw((width + 1, _SUMS)) >> np.uint64(12)) / 2.0**52
         # The products are torch's: numpy has threads of its own, and the two sets would wait for each other's cores.
         phases, rates = torch.from_numpy(2 * np.pi * draws[0]), torch.special.ndtri(torch.from_numpy(draws[1:]))
-        waves = torch.addmm(phases, torch.from_numpy(inputs), rates, alpha=2 / max(1, width) ** 0.5).cos_()
+        x = torch.from_numpy(np.ascontiguousarray(inputs))
+        waves = torch.addmm(phases, x, rates, alpha=2 / max(1, width) ** 0.5).cos_()
         return SketchSums(len(lots), torch.from_numpy(bits.sum(0).astype(np.int64)), waves.sum(0), waves.T @ waves)
 
     @property
