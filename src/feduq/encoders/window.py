@@ -270,8 +270,7 @@ class WindowEncoder(TableEncoder):
         return self.series_of(x).rank[x.rows] + 1 >= self.window
 
     def series_numbers(self, x: Table) -> Array:
-        series = self.series_of(x)
-        return np.asarray((series.place - series.position)[x.rows])
+        return self.series_of(x).origin[x.rows]
 
     def last_known(self, x: Table) -> Array:
         numeric = key(x.cells.settings.target or "") in (key(own.name) for own in self.sensors)

@@ -58,6 +58,11 @@ class Series:
     shared: Index  # the number of rows so far that have each row's time. A row without one has 0
 
     @property
+    def origin(self) -> Index:
+        """For each row, the place of its series' first row, which also numbers the series."""
+        return self.place - self.position
+
+    @property
     def time_columns(self) -> tuple[Column, ...]:
         """The columns from which the times are read."""
         return stamps.columns if self.time and (stamps := stamps_of(self.time)) else ()

@@ -70,7 +70,7 @@ def _thinned(series: Series, rows: Index, start: Index, span: int, settings: Dat
 
     A stride that the user names takes the first. Otherwise it is any, since a fixed one may keep step with the day.
     """
-    window, origin = settings.window or 0, series.place[rows] - series.position[rows]
+    window, origin = settings.window or 0, series.origin[rows]
     if stride := settings.stride:
         order = np.argsort(origin + start)
         kept = order[np.unique((origin + start // stride)[order], return_index=True)[1]]
@@ -106,7 +106,7 @@ def last_known(cells: Cells, series: Series, numeric: bool) -> Array:
         words, codes = target.words
         labels, absent = np.array([*words, ""], object)[codes], target.blank
     known = pd.Series(np.where(absent, np.nan, everything)[series.order])
-    latest = known.groupby((series.place - series.position)[series.order]).ffill().to_numpy()[series.place]
+    latest = known.groupby(series.origin[series.order]).ffill().to_numpy()[series.place]
     found = labels[latest[some := ~np.isnan(latest)].astype(np.int64)]
     result = np.full(len(cells), np.nan, labels.dtype)
     result[some] = 1.0 * (positions(found, settings.positive) >= 0) if settings.positive else found
