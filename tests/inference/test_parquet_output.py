@@ -1,5 +1,6 @@
 import io
 import sys
+import threading
 from decimal import Decimal
 from itertools import compress
 
@@ -12,6 +13,7 @@ import pytest
 import feduq
 from feduq.data.tables import row_chunks
 from feduq.inference import answer_tables
+from feduq.inference.batch_prediction import predict_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::feduq.FeduqWarning")
 X = np.random.default_rng(0).normal(size=(300, 2))
@@ -84,3 +86,25 @@ def test_a_pyarrow_without_parquet_is_named(cli, tmp_path, monkeypatch, line):
     status, _, said = cli(f"predict model {line}")
     assert status == 2
     assert "Parquet needs a pyarrow" in said
+
+
+@pytest.mark.parametrize("method", ["global", "swag", "mc-dropout"])
+def test_chunks_that_are_answered_side_by_side_give_the_file_and_the_messages_of_one_thread(
+    cli, tmp_path, monkeypatch, method
+):
+    feduq.fit("mlp", (FRAME[["a", "b"]], X[:, 0]), method=method, workers=2, rounds=4, hidden="8").save(tmp_path / "m")
+    FRAME.assign(a=FRAME["a"].mask(FRAME.index % 70 == 69), b=FRAME["b"] * 3).to_csv(tmp_path / "new.csv", index=False)
+    monkeypatch.setattr(row_chunks, "_CHUNK", 60)
+    monkeypatch.setattr(answer_tables, "thread_count", lambda: 1)
+    alone, threads = cli("predict m new.csv --keep id"), set()
+    assert "row 281" in alone[2]
+    assert "b is" in alone[1]
+
+    def noting(*arguments, **more):
+        threads.add(threading.current_thread())
+        return predict_batches(*arguments, **more)
+
+    monkeypatch.setattr(answer_tables, "thread_count", lambda: 3)
+    monkeypatch.setattr(answer_tables, "predict_batches", noting)
+    assert cli("predict m new.csv --keep id") == alone
+    assert threads - {threading.main_thread()}

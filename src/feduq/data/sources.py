@@ -1,6 +1,6 @@
 """Reading and naming the user's data sources. All data comes in through this module, whatever its form."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -105,14 +105,20 @@ def _labels(origin: str, y: Any, rows: int, settings: DataSettings) -> Array:
     return follow_up_of_arrays(origin, y, rows, settings) if settings.event else one_each(origin, "y", y, rows)
 
 
-def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str]) -> Iterator[Rows]:
+def read_in_parts(source: Any, settings: DataSettings, features: Sequence[str], ahead: int = 0) -> Iterator[Rows]:
     """Yield unlabelled rows. A table file comes in chunks, so that it takes little memory however long it is.
 
-    A chunk lasts only until the next has come. Windows need the rows before them, so their table comes whole.
+    A chunk lasts while at most `ahead` later ones have come. Windows need the rows before them, so their table comes
+    whole.
     """
-    if features and not settings.window and isinstance(source, str | PathLike) and _is_table(Path(source)):
-        return _one_at_a_time(stream_table(Path(source), features, settings))
+    if comes_in_chunks(source, settings, features):
+        return _short_lived(stream_table(Path(source), features, settings), ahead)
     return iter([read(source, "The input", settings, False, features)])
+
+
+def comes_in_chunks(source: Any, settings: DataSettings, features: Sequence[str]) -> bool:
+    """Whether `read_in_parts` gives this source in chunks of bounded size."""
+    return bool(features) and not settings.window and isinstance(source, str | PathLike) and _is_table(Path(source))
 
 
 def several(sources: Any) -> bool:
@@ -146,13 +152,14 @@ def recorded(sources: Any) -> list[str] | None:
     return [path if is_named(path) else str(Path(path).absolute()) for path in map(fspath, items)]
 
 
-def _one_at_a_time(chunks: Iterator[Cells]) -> Iterator[Rows]:
+def _short_lived(chunks: Iterator[Cells], ahead: int) -> Iterator[Rows]:
     """Cells and their columns refer to each other, and would pile up until Python next looks for such cycles."""
-    cells = next(chunks)
-    yield table_rows(cells, False)
-    for following in chunks:
-        cells.columns.clear()
-        yield table_rows(cells := following, False)
+    alive = deque[Cells]()
+    for cells in chunks:
+        if len(alive) > ahead:
+            alive.popleft().columns.clear()
+        alive.append(cells)
+        yield table_rows(cells, False)
 
 
 def _is_one_input(source: Mapping[Any, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from feduq.inference.explanations import Explainer
 from feduq.inference.trained_model import TrainedModel
 from feduq.progress import log
 from feduq.tasks.class_presentation import text_array
+from feduq.thread_pool import ThreadPool, thread_count
 
 _DIGITS = 7
 _POWERS = np.array([float(10**power) for power in range(23)])  # that a float holds exactly
@@ -37,26 +39,40 @@ def answer_tables(
 
     Those are numbers or text, and the answers are rounded. With `stored_types` they have the types that their file
     gives them, and the answers have all their digits.
+
+    A light model answers several chunks of a file side by side, while this thread reads, checks and writes.
     """
-    done, statuses, explainer = 0, Counter[str](), Explainer(model) if explain else None
-    for rows in sources.read_in_parts(source, reading, model.schema.encoder.columns):
-        model.check(rows)
+    statuses, explainer = Counter[str](), Explainer(model) if explain else None
+    wanted = source, reading, model.schema.encoder.columns
+    side_by_side = sources.comes_in_chunks(*wanted) and model.sampler.is_light and not explain
+    threads = ThreadPool(thread_count()) if side_by_side and thread_count() > 1 else None
+
+    def checked() -> Iterator[tuple[Rows, int]]:
+        done = 0
+        for rows in sources.read_in_parts(*wanted, threads.ahead if threads else 0):
+            model.check(rows)
+            yield rows, done
+            done += len(rows)
+
+    def answered(rows: Rows, done: int) -> Iterator[pa.Table]:
         kept, start = _kept(rows, keep, stored_types), 0
         for part in predict_batches(model.sampler, model.calibrated, rows, {}, explain=True):
-            answers = model.schema.task.columns(part)
-            columns = {"row": np.arange(done, done + len(part)), **(answers if stored_types else _rounded(answers))}
+            own, answers = slice(start, start := start + len(part)), model.schema.task.columns(part)
+            columns = {"row": done + np.arange(own.start, own.stop), **(answers if stored_types else _rounded(answers))}
             if explainer:
-                columns["explanation"] = text_array(explainer.texts(rows.x[start : start + len(part)], part))
+                columns["explanation"] = text_array(explainer.texts(rows.x[own], part))
             for name, values in kept.items():
-                heading = _free_name(name, "input_", {*columns, *kept}) if name in columns else name
-                columns[heading] = values[start : start + len(part)]
+                columns[_free_name(name, "input_", {*columns, *kept}) if name in columns else name] = values[own]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
             columns[_free_name("reason", "status_", columns)] = reasons
-            names, counts = columns["status"].drop_null().value_counts().flatten()
-            statuses.update(dict(zip(names.to_pylist(), counts.to_pylist(), strict=True)))
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
-            start, done = start + len(part), done + len(part)
-    log.info(f"Rows: {done:,}" + "".join(f"; {status}: {count:,}" for status, count in statuses.most_common()) + ".")
+
+    parts = starmap(answered, checked())
+    for table in chain.from_iterable(threads.map(list, parts) if threads else parts):
+        statuses.update({own["values"]: own["counts"] for own in table["status"].value_counts().to_pylist()})
+        yield table
+    counts = (f"; {status}: {count:,}" for status, count in statuses.most_common() if status)
+    log.info(f"Rows: {statuses.total():,}{''.join(counts)}.")
 
 
 def _rounded(answers: dict[str, Any]) -> dict[str, Any]:

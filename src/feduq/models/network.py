@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, cast
@@ -180,10 +180,22 @@ class Network:
     @cached_property
     def work(self) -> Work:
         """The cost of one row, as counted in a forward pass."""
-        x = self.example(2)
-        with torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as counter:
-            self.module.eval()(x)
-        return Work((x.numel() + counter.values) // 2, max(self.layout.trainable, counter.products // 2))
+        both = self._counted(self.module, 2)
+        return Work(both.values // 2, max(self.layout.trainable, both.products // 2))
+
+    @cached_property
+    def values_in_outputs(self) -> int:
+        """The values that one more row adds to a call of `outputs`. A look-up makes far fewer than the module does."""
+        if not self.looks_up:
+            return self.work.values
+        return self._counted(self.outputs, 3).values - self._counted(self.outputs, 2).values
+
+    def _counted(self, forward: Callable[[Tensor], Any], rows: int) -> Work:
+        x = self.example(rows)
+        with RUNNING, torch.no_grad(), seeded(0, device=self.device), _WorkCounter() as counter:
+            self.module.eval()
+            forward(x)
+        return Work(x.numel() + counter.values, counter.products)
 
     def _read(self, module: nn.Module) -> State:
         return self.shared(self.layout.read(module, frozen=True))

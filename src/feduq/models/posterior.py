@@ -22,6 +22,7 @@ from feduq.models.weight_layout import State
 from feduq.seeds import seeded
 
 _VALUES = 2**22  # alive in one forward pass
+_LIGHT = 500_000  # multiplications a row
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,13 @@ class Sampler:
     def rows_at_once(self) -> int:
         """The number of rows in a batch that keeps the memory of a forward pass bounded."""
         outputs = 8 * len(self.posterior) * self.network.schema.task.outputs  # several float64 copies are made
-        return max(1, _VALUES // max(self.network.work.values, outputs))
+        return max(1, _VALUES // max(self.network.values_in_outputs, outputs))
+
+    @property
+    def is_light(self) -> bool:
+        """Whether the network is the smaller part of a prediction's work, so that one core serves it."""
+        passes = len(self.posterior.members if self._heads else self.posterior)
+        return not self.network.schema.encoder.pretrained and passes * self.network.work.products <= _LIGHT
 
     def batches(self, x: Any) -> Iterator[Tensor]:
         """Yield the network's input on the device, `rows_at_once` at a time, from rows as they were read."""
@@ -95,7 +102,7 @@ class Sampler:
                 samples = range(posterior.dropout_samples)
                 return torch.cat([self._dropout.forward(run, x, posterior.seed, sample) for sample in samples])
             # Few rows leave room for many members in one pass.
-            step = max(1, _VALUES // (len(x) * network.work.values + network.layout.trainable))
+            step = max(1, _VALUES // (len(x) * network.values_in_outputs + network.layout.trainable))
             return torch.cat([self._run(posterior.weights[at : at + step], x) for at in range(0, len(posterior), step)])
 
     def with_features(self, x: Tensor, layers: bool = False) -> Pass:

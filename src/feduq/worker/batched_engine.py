@@ -16,12 +16,12 @@ from feduq.models.vmap_check import for_training
 from feduq.models.vmap_forward import quietly
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.seeds import seeded
+from feduq.thread_pool import ThreadPool, thread_count
 from feduq.worker.batched_optimizer import BatchedOptimizer
 from feduq.worker.batched_step import BatchedStep
 from feduq.worker.engine import UserCode, Welford, WorkItem, WorkResult, row_losses
 from feduq.worker.replay import Draw
 from feduq.worker.step_batches import Batch, StepBatches
-from feduq.worker.thread_pool import ThreadPool, thread_count
 
 # Values, of activations and weights, that the chunks in work may hold. On a CPU, more than the cache holds is slower.
 _CPU_VALUES, _OTHER_VALUES = 12 * 2**20, 2**28

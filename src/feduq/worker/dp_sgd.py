@@ -14,12 +14,12 @@ from feduq.models.weight_layout import State
 from feduq.schema.encoded_rows import EncodedRows
 from feduq.secret_random import add_secret_noise
 from feduq.seeds import seeded
+from feduq.thread_pool import ThreadPool, thread_count
 from feduq.worker.engine import Loss, UserCode, WorkItem, WorkResult
 from feduq.worker.layer_gradients import LayerGradients
 from feduq.worker.loop_engine import LoopEngine
 from feduq.worker.per_sample_gradients import paddings, row_gradients
 from feduq.worker.row_gradients import clipped_sum
-from feduq.worker.thread_pool import ThreadPool, thread_count
 
 _VALUES = 2**22  # of the rows' gradients and activations at a time
 _THREAD_PRODUCTS = 2**23  # in a step; with fewer, a thread would mostly run Python

@@ -18,7 +18,7 @@ _MOST = 4  # more would queue for the interpreter's lock
 
 
 def thread_count() -> int:
-    """Return the most threads that may train chunks side by side."""
+    """Return the most threads that may work side by side."""
     return min(_MOST, torch.get_num_threads())
 
 
@@ -38,13 +38,18 @@ class ThreadPool:
             started.result()
         torch.set_num_threads(cores)  # the count is each thread's own, but the last one set is the default for new ones
 
+    @property
+    def ahead(self) -> int:
+        """The most items that `map` has taken beyond the one whose result it yields."""
+        return self._count + 1
+
     def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
         """Yield the function's result for each item, in order. Only a few run ahead, so results do not pile up."""
         running: deque[Future[B]] = deque()
         try:
             for item in items:
                 running.append(self._threads.submit(function, item))
-                if len(running) > self._count + 1:
+                if len(running) > self.ahead:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
