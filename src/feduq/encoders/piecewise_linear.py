@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feduq.data.bisection import edges_below
+
 _MANY_IN_ALL, _MANY_EACH = 512, 16  # bins, from which a look-up is quicker than the dense product
 
 
@@ -53,7 +55,7 @@ class PiecewiseLinear:
         heights, places = self._heights[bins], inputs + bins
         sums = F.pad((weight.T[places] * heights[..., None]).cumsum(1), (0, 0, 1, 0))
         values, lows = x.T[source[places[:, 0]]].contiguous(), low[places].masked_fill(~real, torch.inf)
-        found = _last_below(lows, values)
+        found = edges_below(lows[:, 1:], values)
         shares = ((values - lows.gather(1, found)) * (slope[places] / heights).gather(1, found)).clamp_(0, 1).T
         below = found.T + sums.shape[1] * torch.arange(len(sums))
         sides, weights = torch.cat([below, below + 1], 1), torch.cat([1 - shares, shares], 1)
@@ -73,16 +75,3 @@ class PiecewiseLinear:
         if device not in self._tensors:
             self._tensors[device] = tuple(part.to(device) for part in next(iter(self._tensors.values())))
         return self._tensors[device]
-
-
-def _last_below(edges: Tensor, values: Tensor) -> Tensor:
-    """Return the place of the last of a line's rising edges that is below each of that line's values, or else 0.
-
-    This bisection has no branches, and takes less than half the time of `searchsorted`.
-    """
-    halvings = (edges.shape[1] - 1).bit_length()
-    edges = F.pad(edges, (0, 2**halvings - edges.shape[1]), value=torch.inf)
-    found = torch.zeros(values.shape, dtype=torch.long)
-    for step in (2**power for power in reversed(range(halvings))):
-        found.add_(values > edges[:, step:].gather(1, found), alpha=step)
-    return found

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feduq.data.bisection import edges_below
 from feduq.data.rows import Array
 from feduq.encoders.table import TableEncoder
 from feduq.federation.queries import Statistic, WorkerData
@@ -61,7 +62,7 @@ class BinSums(Statistic[TargetsInBins]):
         weights, gaps = weights.clamp(-FARTHEST_TARGET, FARTHEST_TARGET), np.zeros(len(self.edges), np.int64)
         for chunk in shareable_numbers(worker, self.encoder):
             own, values = slice(done, done := done + len(chunk)), torch.from_numpy(np.ascontiguousarray(chunk.T, float))
-            found, filled = torch.searchsorted(self.edges, values, right=True), ~values.isnan()
+            found, filled = edges_below(self.edges, values, or_equal=True), ~values.isnan()
             total.rows.scatter_add_(1, found, filled.long())
             total.sums.view(-1, bins * width).scatter_add_(
                 1, found.mul_(width).add_(places[own]), weights[own] * filled

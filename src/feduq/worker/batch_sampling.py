@@ -12,6 +12,8 @@ from feduq.secret_random import secret_uniform
 from feduq.seeds import derive, shuffled
 from feduq.worker.engine import Momentum, WorkItem
 
+_epoch_order = lru_cache(16)(shuffled)  # an epoch of a few large workers lasts many rounds
+
 
 def make_work_item(
     request: TrainRequest, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index, pairs: bool
@@ -32,7 +34,7 @@ def make_work_item(
     first, end = request.round * steps, (request.round + 1) * steps
     orders = []
     for epoch in range(first // steps_per_epoch, -(-end // steps_per_epoch)):
-        order = shuffled(len(rows), *key, "order", epoch)[:used]
+        order = _epoch_order(len(rows), *key, "order", epoch)[:used]
         orders.append(order[max(0, first - epoch * steps_per_epoch) * size : (end - epoch * steps_per_epoch) * size])
     batch_sizes = _batch_sizes(used, size, first % steps_per_epoch, steps)
     order = orders[0] if len(orders) == 1 else np.concatenate(orders)

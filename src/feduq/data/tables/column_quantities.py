@@ -54,14 +54,14 @@ class ColumnQuantities(ParsedColumn):
             values = values if np.isnan(values[self.blank]).all() else np.where(self.blank, np.nan, values)
             self._values[quantity] = values, np.isnan(values) & ~self.void
         values, stray = self._values[quantity]
-        if stray[rows].any():
+        if stray.any() and stray[rows].any():
             more = int(stray.sum()) - 1
             others = f", and neither {'is 1 other cell' if more == 1 else f'are {more:,} other cells'}" if more else ""
             raise Refusal(
                 f"{self.cell(int(stray.argmax()))} is not a {quantity}{others}. {advice}",
                 f'Its column "{self.name}" has a cell that is not a {quantity}. {advice}',
             )
-        return values[rows]
+        return values.take(rows)
 
     @cached_property
     def _values(self) -> dict[Quantity, tuple[Floats, NDArray[np.bool_]]]:

@@ -48,6 +48,7 @@ class ParsedColumn:
             self.raw = raw.dictionary_decode()
         self.stored = self.raw
         self.typed = pa.types.is_integer(self.raw.type) or pa.types.is_floating(self.raw.type)
+        self._fitting: dict[Quantity, NDArray[np.bool_]] = {}
         self._judgements: dict[object, Any] = {}
 
     def parsed(self, quantity: Quantity) -> Parsed:
@@ -77,7 +78,9 @@ class ParsedColumn:
 
     def fits(self, quantity: Quantity, rows: Index | slice = slice(None)) -> NDArray[np.bool_]:
         """Return a mask of those of `rows` whose cell is not blank and can be read as this quantity."""
-        return ~np.isnan(self.parsed(quantity).readings[0][rows]) & ~self.blank[rows]
+        if quantity not in self._fitting:
+            self._fitting[quantity] = ~np.isnan(self.parsed(quantity).readings[0]) & ~self.blank
+        return self._fitting[quantity][rows].copy()
 
     def remembered(self, judge: Callable[[Self], Any]) -> Any:
         """Return `judge(self)`, which is computed once for all the workers that share the column's file."""
