@@ -15,7 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/feduq demo --out demo --overwrite
 
+# Tests start many processes. Where Python is told to keep no bytecode, each would compile the package again.
 test: install
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The speed table follows also where a job fails, but not where the device cannot be used.

@@ -1,4 +1,5 @@
 import gc
+import os
 from functools import cache
 
 import numpy as np
@@ -77,16 +78,37 @@ def torchlib_read_once():
         yield
 
 
-_ROUGH = {name: cache(getattr(accounting, name).__wrapped__) for name in ("_spent", "least_noise")}
+@cache
+def cached_apart(name, coarser):
+    return cache(getattr(accounting, name).__wrapped__)
+
+
+def quicken_accounting(monkeypatch, coarser):
+    """Opacus sizes its grid by a Rényi bound over 151 orders, which takes most of its time. Any orders give a bound."""
+    accounting.load_opacus()
+    monkeypatch.setattr("opacus.accountants.RDPAccountant.DEFAULT_ALPHAS", [2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 63])
+    monkeypatch.setattr(accounting, "_ERROR", coarser * accounting._ERROR)
+    monkeypatch.setattr(accounting, "_FINEST", accounting._FINEST // coarser)
+    monkeypatch.setattr(accounting, "_spent", cached_apart("_spent", coarser))
+    monkeypatch.setattr("feduq.privacy.budget.least_noise", cached_apart("least_noise", coarser))
+
+
+@pytest.fixture
+def quick_accounting(monkeypatch):
+    """For private jobs whose ε is checked: a grid as fine as the real one."""
+    quicken_accounting(monkeypatch, 1)
 
 
 @pytest.fixture
 def rough_accounting(monkeypatch):
-    """For private jobs whose ε is not what is tested: a grid that is ten times coarser, with caches of its own."""
-    monkeypatch.setattr(accounting, "_ERROR", 10 * accounting._ERROR)
-    monkeypatch.setattr(accounting, "_FINEST", accounting._FINEST // 10)
-    monkeypatch.setattr(accounting, "_spent", _ROUGH["_spent"])
-    monkeypatch.setattr("feduq.privacy.budget.least_noise", _ROUGH["least_noise"])
+    """For private jobs whose ε is not what is tested: a grid that is ten times coarser."""
+    quicken_accounting(monkeypatch, 10)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. Those of what is synced put in their own function."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)

@@ -163,6 +163,7 @@ def test_a_posteriors_noise_follows_the_seed_and_batch_norm_is_refreshed():
     assert model.network.layout.views(model.posterior.draws)["1.running_mean"].std(0).min() > 0
 
 
+@pytest.mark.usefixtures("quick_accounting")
 def test_every_step_of_a_users_method_is_charged_to_its_own_budget():
     methods = ["global", Method("noisy", schedule=everyone, posterior=noisy, members=2), Method("longer", rounds=5)]
     runs = feduq.compare(net, DATA, TEST, methods=methods, epsilon=4, rounds=3, local_steps=2).runs

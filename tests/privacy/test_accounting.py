@@ -68,6 +68,7 @@ def test_the_noise_spends_nearly_all_of_any_budget(epsilon, delta):
         {"local_steps": None, "local_epochs": 1},
     ],
 )
+@pytest.mark.usefixtures("quick_accounting")
 def test_every_step_of_a_method_is_charged_to_one_budget(taken, settings):
     run = feduq.evaluate(feduq.fit(net, sites(40, 50, 60), **QUICK | settings), blobs(20))
     assert 0.98 * 4 < run["epsilon"] <= 4
@@ -90,6 +91,7 @@ def test_a_comparison_gives_each_method_the_full_budget_and_states_their_total(t
 
 
 @pytest.mark.parametrize("lost", [1, 7])
+@pytest.mark.usefixtures("quick_accounting")
 def test_a_round_that_is_repeated_after_a_resume_is_charged_twice(taken, tmp_path, lost):
     settings = QUICK | {"rounds": 8, "resume": tmp_path / "checkpoints"}
     taken.stop = lambda request: request.round == lost

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def restored(description: dict[str, Any], thresholds: Tensors, distance: Tensors
     """Rebuild the record and the calibration, from this format or an earlier one."""
     task = "classification" if description["schema"].get("classes") else "regression"  # format 1 names none
     setup = description | {"schema": Schema.from_json({"task": task} | description["schema"])}
-    record = TypeAdapter(Record).validate_python(description | {"setup": setup})
+    record = _adapter(Record).validate_python([description | {"setup": setup}])[0]
     calibrated = _calibrated(description, thresholds, distance)
     if description["format"] >= 4:
         return record, calibrated
@@ -96,8 +97,13 @@ def _calibrated(description: dict[str, Any], thresholds: Tensors, distance: Tens
         "calibration": entry | {"scaling": entry["score_scaling"]} | thresholds if thresholds else None,
         "bytes": description["calibration_bytes"],
     }
-    adapter = TypeAdapter(list[Calibrated], config=ConfigDict(arbitrary_types_allowed=True))  # which needs the list
-    return adapter.validate_python([entry | parts])[0]
+    return _adapter(Calibrated).validate_python([entry | parts])[0]
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """Return the adapter for a list of that kind, since pydantic takes no config for a dataclass at the top."""
+    return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:

@@ -201,7 +201,8 @@ def _days(cells: pd.Series, forms: Sequence[str] = ("ISO8601", "mixed")) -> Floa
     """Parse each cell by the first form that fits. ISO 8601 comes first, since it is quick."""
     days = np.full(len(cells), np.nan)
     for form in forms:
-        rest = np.isnan(days)
+        if not (rest := np.isnan(days)).any():
+            break
         times = pd.to_datetime(cells[rest], format=form, errors="coerce", utc=True)
         days[rest] = (times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds() / 86400
     return days
