@@ -114,7 +114,7 @@ def _for_this_job(schema: Schema, settings: Settings) -> Schema:
 
 def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     """Return the choices of encoding for the job's model."""
-    built_in, robust = arguments.factory is None, arguments.rules.robust_encoding
+    built_in, rules = arguments.factory is None, arguments.rules
     # A kernel's widths are made for standardised numbers.
     binned = settings.numbers == "bins" or (not settings.numbers and built_in and settings.model != "kernel")
     binned = _takes_summaries(arguments, settings) if settings.window else binned
@@ -123,13 +123,22 @@ def _encoding(arguments: Arguments, settings: Settings) -> Encoding:
     line = "one-round" in (settings.method, *(settings.methods or ())) or settings.backbone
     # A forecast is a change from the last known value.
     scale = "linear" if own_outputs or settings.model in ("linear", "kernel") or line or settings.rows_ahead else None
-    standardise = built_in and not (settings.backbone and not settings.text)  # a backbone scales images itself
-    signals = may_take_cnn1d(arguments, settings)
-    fixed = fixed_inputs(arguments) if arguments.federation else None  # a simulation has looked before it dealt
-    scale, rules = settings.target_scale or scale, arguments.rules
-    ruled = rules.thin_is_rare, rules.yes_words, rules.all_quantities
-    later = rules.possible_values, rules.absent_as_gaps, rules.huge_tables
-    return Encoding(standardise, signals, binned, robust, robust, scale, *ruled, fixed, *later)
+    return Encoding(
+        standardise=built_in and not (settings.backbone and not settings.text),  # a backbone scales images itself
+        signals=may_take_cnn1d(arguments, settings),
+        binned=binned,
+        deep_images=rules.robust_encoding,
+        robust_target=rules.robust_encoding,
+        target_scale=settings.target_scale or scale,
+        thin_is_rare=rules.thin_is_rare,
+        yes_words=rules.yes_words,
+        all_quantities=rules.all_quantities,
+        # A simulation has looked before it dealt.
+        fixed_inputs=fixed_inputs(arguments) if arguments.federation else None,
+        possible_values=rules.possible_values,
+        absent_as_gaps=rules.absent_as_gaps,
+        huge_tables=rules.huge_tables,
+    )
 
 
 def _takes_summaries(arguments: Arguments, settings: Settings) -> bool:

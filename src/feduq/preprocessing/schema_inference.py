@@ -71,7 +71,7 @@ class DataSummary:
         return sum(f.lone_gap for f in features) / rows, categories * window, numbers * window
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Encoding:
     """The choices of encoding that follow from the job, and not from the rows."""
 

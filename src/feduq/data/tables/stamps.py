@@ -132,9 +132,10 @@ def _with_clock(days: Stamps) -> Stamps:
 def _parts(cells: Cells, *parts: str) -> dict[Column, Array]:
     """Return the columns of these parts with their values, up to the first that the table lacks."""
     found = {}
-    for names, least, most in map(PARTS.__getitem__, parts):
+    for part in parts:
+        _, least, most = PARTS[part]
         for column in _free(cells):
-            if re.fullmatch(names, spoken(column.name)) and column.mostly("number"):
+            if part_named(column.name) == part and column.mostly("number"):
                 values = np.where(column.blank, np.nan, column.parsed("number").readings[0])
                 if (valid := (least <= values) & (values <= most)).sum() > _VALID * np.isfinite(values).sum():
                     found[column] = np.where(valid, values, np.nan)
