@@ -5,8 +5,8 @@ Cores that split one small kernel spend much of their time waiting for each othe
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -43,16 +43,31 @@ class ThreadPool:
         """The most items that `map` has taken beyond the one whose result it yields."""
         return self._count + 1
 
-    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-        """Yield the function's result for each item, in order. Only a few run ahead, so results do not pile up."""
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
+        """Yield the function's result for each item, in order. Only a few run ahead, so results do not pile up.
+
+        An error in making an item comes in its turn too. Nothing runs on once the generator is closed.
+        """
         running: deque[Future[B]] = deque()
+
+        def oldest() -> B:
+            wait([running[0]])  # in its place, so that an interrupt still waits for it below
+            return running.popleft().result()
+
         try:
-            for item in items:
-                running.append(self._threads.submit(function, item))
+            for future in self._started(function, items):
+                running.append(future)
                 if len(running) > self.ahead:
-                    yield running.popleft().result()
+                    yield oldest()
             while running:
-                yield running.popleft().result()
+                yield oldest()
         finally:
-            for future in running:
-                future.cancel()
+            wait([future for future in running if not future.cancel()])
+
+    def _started(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[Future[B]]:
+        try:
+            yield from (self._threads.submit(function, item) for item in items)
+        except Exception as error:
+            failed: Future[B] = Future()
+            failed.set_exception(error)
+            yield failed

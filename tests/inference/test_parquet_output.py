@@ -108,3 +108,16 @@ def test_chunks_that_are_answered_side_by_side_give_the_file_and_the_messages_of
     monkeypatch.setattr(answer_tables, "predict_batches", noting)
     assert cli("predict m new.csv --keep id") == alone
     assert threads - {threading.main_thread()}
+
+
+@pytest.mark.parametrize("keep", ["id", "nothing"])
+def test_an_error_comes_in_its_turn_though_chunks_are_read_ahead(cli, tmp_path, monkeypatch, keep):
+    saved(tmp_path, X[:, 0])
+    (tmp_path / "bad.csv").write_text((tmp_path / "new.csv").read_text() + "high,1,x\n")
+    monkeypatch.setattr(row_chunks, "_CHUNK", 300)
+    found = []
+    for threads in (1, 3):
+        monkeypatch.setattr(answer_tables, "thread_count", lambda threads=threads: threads)
+        found.append(cli(f"predict model bad.csv --keep {keep}"))
+    assert found[0] == found[1]
+    assert (found[1][0], len(found[1][1].splitlines())) == (2, 301 * (keep == "id"))

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -195,15 +195,16 @@ def predict(
     columns, reading = [word for item in keep or () for word in words(item)], trained.reading(merged(None, settings))
     parquet = out is not None and out.suffix.lower() == ".parquet"
     tables = answer_tables(trained, source, columns, reading, stored_types=parquet, explain=explain)
-    if out is None:
-        write_csv(tables, trained.schema.classes, sys.stdout)
-        return
-    with staged(out, overwrite, folder=False) as stage:
-        if parquet:
-            write_parquet(tables, stage)
-        else:
-            with stage.open("w", encoding="utf-8", newline="") as file:
-                write_csv(tables, trained.schema.classes, file)
+    with closing(tables):
+        if out is None:
+            write_csv(tables, trained.schema.classes, sys.stdout)
+            return
+        with staged(out, overwrite, folder=False) as stage:
+            if parquet:
+                write_parquet(tables, stage)
+            else:
+                with stage.open("w", encoding="utf-8", newline="") as file:
+                    write_csv(tables, trained.schema.classes, file)
 
 
 def evaluate(

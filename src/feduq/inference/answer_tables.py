@@ -1,7 +1,8 @@
 """The answers as tables, and their writing as Parquet."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
 from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from feduq.progress import log
 from feduq.tasks.class_presentation import text_array
 from feduq.thread_pool import ThreadPool, thread_count
 
+_FEW_OUTPUTS = 16  # with more, the answers of the chunks that wait would take much memory
 _DIGITS = 7
 _POWERS = np.array([float(10**power) for power in range(23)])  # that a float holds exactly
 
@@ -34,7 +36,7 @@ def answer_tables(
     reading: Settings,
     stored_types: bool = False,
     explain: bool = False,
-) -> Iterator[pa.Table]:
+) -> Generator[pa.Table, None, None]:
     """Predict a source's rows part by part, and yield at least one table of answers, with the columns in `keep`.
 
     Those are numbers or text, and the answers are rounded. With `stored_types` they have the types that their file
@@ -44,7 +46,8 @@ def answer_tables(
     """
     statuses, explainer = Counter[str](), Explainer(model) if explain else None
     wanted = source, reading, model.schema.encoder.columns
-    side_by_side = sources.comes_in_chunks(*wanted) and model.sampler.is_light and not explain
+    light = model.sampler.is_light and model.schema.task.outputs <= _FEW_OUTPUTS and not explain
+    side_by_side = light and sources.comes_in_chunks(*wanted)
     threads = ThreadPool(thread_count()) if side_by_side and thread_count() > 1 else None
 
     def checked() -> Iterator[tuple[Rows, int]]:
@@ -68,9 +71,10 @@ def answer_tables(
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
 
     parts = starmap(answered, checked())
-    for table in chain.from_iterable(threads.map(list, parts) if threads else parts):
-        statuses.update({own["values"]: own["counts"] for own in table["status"].value_counts().to_pylist()})
-        yield table
+    with closing(threads.map(list, parts)) if threads else nullcontext(parts) as answers:
+        for table in chain.from_iterable(answers):
+            statuses.update({own["values"]: own["counts"] for own in table["status"].value_counts().to_pylist()})
+            yield table
     counts = (f"; {status}: {count:,}" for status, count in statuses.most_common() if status)
     log.info(f"Rows: {statuses.total():,}{''.join(counts)}.")
 

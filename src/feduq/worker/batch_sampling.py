@@ -1,6 +1,7 @@
 """Choosing the rows of each training step: by shuffled epochs, or by Poisson sampling for DP-SGD."""
 
 import secrets
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -12,16 +13,21 @@ from feduq.secret_random import secret_uniform
 from feduq.seeds import derive, shuffled
 from feduq.worker.engine import Momentum, WorkItem
 
-_epoch_order = lru_cache(16)(shuffled)  # an epoch of a few large workers lasts many rounds
-
 
 def make_work_item(
-    request: TrainRequest, assignment: Assignment, start: State, momentum: Momentum | None, rows: Index, pairs: bool
+    request: TrainRequest,
+    assignment: Assignment,
+    start: State,
+    momentum: Momentum | None,
+    rows: Index,
+    pairs: bool,
+    shuffle: Callable[..., Index] = shuffled,
 ) -> WorkItem:
     """Make the work item of an assignment, with this round's batches out of the worker's `rows`.
 
     A worker walks through an endless sequence of shuffled epochs, and each round takes the next batches. With `pairs`,
-    a last batch of one row is left out of its epoch: BatchNorm cannot normalise it.
+    a last batch of one row is left out of its epoch: BatchNorm cannot normalise it. `shuffle` may be a cache of
+    `shuffled`, since a large worker's epoch lasts many rounds.
     """
     plan, key = request.plan, (request.seed, assignment.worker, assignment.member)
     size = plan.batch_size
@@ -34,7 +40,7 @@ def make_work_item(
     first, end = request.round * steps, (request.round + 1) * steps
     orders = []
     for epoch in range(first // steps_per_epoch, -(-end // steps_per_epoch)):
-        order = _epoch_order(len(rows), *key, "order", epoch)[:used]
+        order = shuffle(len(rows), *key, "order", epoch)[:used]
         orders.append(order[max(0, first - epoch * steps_per_epoch) * size : (end - epoch * steps_per_epoch) * size])
     batch_sizes = _batch_sizes(used, size, first % steps_per_epoch, steps)
     order = orders[0] if len(orders) == 1 else np.concatenate(orders)

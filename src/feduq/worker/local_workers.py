@@ -3,9 +3,10 @@
 import hmac
 import json
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -29,7 +30,7 @@ from feduq.models.network import Network
 from feduq.models.posterior import Posterior, Sampler
 from feduq.models.weight_layout import Layout, State
 from feduq.schema.encoded_rows import EncodedRows
-from feduq.seeds import derive
+from feduq.seeds import derive, shuffled
 from feduq.worker.batch_sampling import make_work_item, private_work_item
 from feduq.worker.batched_dp_sgd import BatchedDpSgdEngine
 from feduq.worker.batched_engine import BatchedEngine
@@ -90,6 +91,7 @@ class LocalWorkers(Workers):
         self.withheld: list[str] = []
         self.closed: Mapping[str, str] = {}
         self._kept: dict[tuple[str, str, int], _Kept] = {}  # by run, worker and member
+        self._shuffles = defaultdict[tuple[str, int], Callable[..., Index]](lambda: lru_cache(1)(shuffled))
 
     @property
     def names(self) -> list[str]:
@@ -253,7 +255,8 @@ class LocalWorkers(Workers):
             names = self.names if assignment.worker == EVERYONE else [assignment.worker]
             expected = sum(len(self._worker_rows[name]) for name in names) * (1 - request.setup.holdout.share)
             return private_work_item(request.plan, assignment, start, kept.momentum, rows, expected)
-        return make_work_item(request, assignment, start, kept.momentum, rows, pairs=bool(prepared.network.batch_norms))
+        pairs, shuffle = bool(prepared.network.batch_norms), self._shuffles[assignment.worker, assignment.member]
+        return make_work_item(request, assignment, start, kept.momentum, rows, pairs, shuffle)
 
     def _keep(self, request: TrainRequest, result: WorkResult, uploaded: bool) -> None:
         """Store what the workers need in the next round: their momentum, and weights that they did not upload."""

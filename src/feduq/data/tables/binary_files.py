@@ -27,7 +27,8 @@ def read_workbook(path: Path, wanted: Sequence[str], settings: DataSettings) -> 
     from openpyxl import load_workbook
 
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles that it does not know
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it does not know
             book = load_workbook(path, read_only=True, data_only=True)
         with closing(book):
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
