@@ -5,6 +5,7 @@ EARLIER is a checkout of that version. It fits the models, so that both versions
 The contenders take turns, and the median counts. Run it on an idle machine.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -62,6 +63,8 @@ def demo(earlier):
 
 if __name__ == "__main__":
     checkout = Path(sys.argv[1]).absolute()
+    for own in (TODAY, checkout):
+        compileall.compile_dir(own / "src", quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for part in (one_row, many_rows, demo):

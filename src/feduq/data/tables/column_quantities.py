@@ -4,7 +4,6 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from feduq.data.rows import Index
 from feduq.data.tables.column_names import key
@@ -52,20 +51,20 @@ class ColumnQuantities(ParsedColumn):
                 if (np.isnan(values) & ~self.void).any():  # pandas writes its durations, which are numbers, with days
                     values = np.where(self.matching(" day"), self._times.readings[0], values)
             values = values if np.isnan(values[self.blank]).all() else np.where(self.blank, np.nan, values)
-            self._values[quantity] = values, np.isnan(values) & ~self.void
+            self._values[quantity] = values, np.flatnonzero(np.isnan(values) & ~self.void)
         values, stray = self._values[quantity]
-        if stray.any() and stray[rows].any():
-            more = int(stray.sum()) - 1
+        if len(stray) and np.isin(rows, stray).any():
+            more = len(stray) - 1
             others = f", and neither {'is 1 other cell' if more == 1 else f'are {more:,} other cells'}" if more else ""
             raise Refusal(
-                f"{self.cell(int(stray.argmax()))} is not a {quantity}{others}. {advice}",
+                f"{self.cell(int(stray[0]))} is not a {quantity}{others}. {advice}",
                 f'Its column "{self.name}" has a cell that is not a {quantity}. {advice}',
             )
-        return values.take(rows)
+        return values[rows]
 
     @cached_property
-    def _values(self) -> dict[Quantity, tuple[Floats, NDArray[np.bool_]]]:
-        """For each quantity that has been asked for, the values [rows] and a mask of the cells that are none."""
+    def _values(self) -> dict[Quantity, tuple[Floats, Index]]:
+        """For each quantity that has been asked for, the values [rows] and the places of the cells that are none."""
         return {}
 
     def _times_of_numbers(self) -> Floats:
