@@ -112,6 +112,13 @@ def no_waiting_for_the_disk(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def plots_without_layout(request, monkeypatch):
+    """Laying a plot out draws it a second time. Only the tests of the report do that."""
+    if request.path.parent.name != "report":
+        monkeypatch.setattr("matplotlib.figure.Figure.get_layout_engine", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     """Keep features out of the user's cache."""
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path.with_name(f"{tmp_path.name}-cache"))

@@ -53,7 +53,7 @@ def commands_in_process(monkeypatch):
     monkeypatch.setattr(subprocess, "run", here)
 
 
-@pytest.mark.usefixtures("commands_in_process")
+@pytest.mark.usefixtures("commands_in_process", "torchlib_read_once")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs_and_prints(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -47,6 +47,7 @@ def test_a_spreadsheets_days_are_held_to_the_rate_of_dates(models):
 
 
 @pytest.mark.parametrize("form", ["date", "parts"])
+@pytest.mark.usefixtures("torchlib_read_once")
 def test_the_export_is_checked_on_times_that_the_model_accepts(models, form, tmp_path):
     models[form].export(tmp_path / "model.onnx")
 

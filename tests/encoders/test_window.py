@@ -65,6 +65,7 @@ def test_gaps_like_those_of_training_raise_no_alarm(model):
     assert not any("empty" in own for own in model.predict(frame).reasons[with_gap])
 
 
+@pytest.mark.usefixtures("torchlib_read_once")
 def test_the_exported_file_flags_the_same_windows_and_takes_none(model, tmp_path):
     model.export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
