@@ -44,6 +44,7 @@ _ENGINES: dict[str, Callable[..., Engine]] = {
     "clipped loop": DpSgdEngine,
     "clipped batched": BatchedDpSgdEngine,
 }
+_LONG_EPOCH = 2000  # rows, from which an epoch's order is worth keeping
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,7 +256,8 @@ class LocalWorkers(Workers):
             names = self.names if assignment.worker == EVERYONE else [assignment.worker]
             expected = sum(len(self._worker_rows[name]) for name in names) * (1 - request.setup.holdout.share)
             return private_work_item(request.plan, assignment, start, kept.momentum, rows, expected)
-        pairs, shuffle = bool(prepared.network.batch_norms), self._shuffles[assignment.worker, assignment.member]
+        shuffle = self._shuffles[assignment.worker, assignment.member] if len(rows) >= _LONG_EPOCH else shuffled
+        pairs = bool(prepared.network.batch_norms)
         return make_work_item(request, assignment, start, kept.momentum, rows, pairs, shuffle)
 
     def _keep(self, request: TrainRequest, result: WorkResult, uploaded: bool) -> None:
