@@ -65,7 +65,8 @@ def answer_tables(
             if explainer:
                 columns["explanation"] = text_array(explainer.texts(rows.x[own], part))
             for name, values in kept.items():
-                columns[_free_name(name, "input_", {*columns, *kept}) if name in columns else name] = values[own]
+                heading = _free_name(name, "input_", {*columns, *kept}) if name in columns else name
+                columns[heading] = values[own]
             reasons = pa.repeat("", len(part)) if part.reasons is None else pa.array(part.reasons, pa.string())
             columns[_free_name("reason", "status_", columns)] = reasons
             yield pa.table(list(columns.values()), text_array(columns).to_pylist())
